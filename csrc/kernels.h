@@ -1,0 +1,145 @@
+// What the kernels take, and the table through which one instruction set offers them.
+//
+// Activations are contiguous float32. A kernel splits its work into items that may run on any
+// thread in any order. Every output is summed in one fixed order, whatever the number of rows,
+// items or threads: that is what makes speculative output equal plain output bit for bit.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace dflash2 {
+
+using Index = std::ptrdiff_t;
+
+enum class Storage { float32, bfloat16, float16 };
+
+// A weight matrix as [panels, inputs, panel width]: the order in which a product reads it.
+struct Matrix {
+  const void* panels;
+  Storage storage;
+  Index outputs, inputs;
+};
+
+struct Product {
+  Matrix matrix;
+  const float* bias;      // [outputs], or null
+  const float* residual;  // [rows, outputs], or null
+  float* out;             // [rows, outputs]
+};
+
+// Up to three products of one input, shared among the threads as one job.
+struct Linear {
+  static constexpr int kMostProducts = 3;
+  const float* x;
+  Product products[kMostProducts];
+  int count;
+};
+
+struct TakeRows {
+  Matrix matrix;
+  const int64_t* ids;
+  float* out;
+};
+
+struct RmsNorm {
+  const float *x, *weight;
+  float* out;
+  Index width;
+  float eps;
+};
+
+// Cosines, then sines, of each row's position times each frequency.
+struct Rotation {
+  const int64_t* positions;
+  const float* frequencies;
+  float* out;
+  Index pairs;
+  float scale;
+};
+
+struct Rotate {
+  const float *x, *rotation;
+  float* out;
+  Index heads, pairs;
+};
+
+struct SwiGlu {
+  const float *gate, *up;
+  float* out;
+  Index width;
+};
+
+struct Convolve {
+  const float* x;
+  const float* base;      // [taps, width]
+  const float* dynamic;   // [rows, 2 sides, taps, groups], offset to the side in use
+  const float* residual;  // or null
+  float* out;
+  Index block, taps, width, groups;
+};
+
+struct TopK {
+  const float* x;
+  float* values;
+  int64_t* indices;
+  Index width, k;
+};
+
+// One slot's share of a pass. Its cache is [layers, key heads, strip], and a strip holds the keys
+// as panels of positions, then the values as panels of channels.
+struct Segment {
+  float* cache;
+  Index capacity, length;  // positions: room for, and committed so far
+  Index first_row, rows;
+  const Index* parents;  // each row's parent within the segment; null for a chain
+};
+
+struct Batch {
+  const Segment* segments;
+  Index count;
+};
+
+// Writes a pass's keys and values after each slot's committed ones.
+struct Store {
+  const Batch* batch;
+  const float *keys, *values;
+  Index layer, key_heads, head_dim;
+};
+
+struct Attend {
+  const Batch* batch;
+  const float* queries;
+  float* out;
+  Index layer, key_heads, head_dim, heads;
+  Index window;  // 0 for none
+  bool causal;
+};
+
+template <class Args>
+struct Kernel {
+  Index (*items)(const Args&, Index rows);
+  void (*run)(const Args&, Index rows, Index item);
+};
+
+struct Kernels {
+  const char* name;
+  Index panel_width;
+  Kernel<Linear> linear;
+  Kernel<TakeRows> take_rows;
+  Kernel<RmsNorm> rms_norm;
+  Kernel<Rotation> rotation;
+  Kernel<Rotate> rotate;
+  Kernel<SwiGlu> swiglu;
+  Kernel<Convolve> convolve;
+  Kernel<TopK> top_k;
+  Kernel<Store> store;
+  Kernel<Attend> attend;
+};
+
+extern const Kernels avx512, avx2, neon, portable;
+
+// At least `count` floats that belong to the calling thread until its next call.
+float* scratch(Index count);
+
+}  // namespace dflash2

@@ -1,0 +1,105 @@
+// Kernels that make one row of output at a time.
+#pragma once
+
+#include "vec.h"
+
+namespace dflash2 {
+namespace {
+
+void rms_norm(const RmsNorm& args, Index row) {
+  const Index width = args.width;
+  const float* x = args.x + row * width;
+  Vec squares{};
+  for (Index i = 0; i < width; i += kLanes) {
+    const Vec value = load(x + i, width - i);
+    squares = fma(value, value, squares);
+  }
+  const float scale = 1 / __builtin_sqrtf(sum(squares) / width + args.eps);
+  for (Index i = 0; i < width; i += kLanes)
+    store(args.out + row * width + i, load(x + i, width - i) * scale * load(args.weight + i, width - i), width - i);
+}
+
+void rotation(const Rotation& args, Index row) {
+  float* out = args.out + row * 2 * args.pairs;
+  for (Index i = 0; i < args.pairs; ++i) {
+    const float angle = float(args.positions[row]) * args.frequencies[i];
+    out[i] = __builtin_cosf(angle) * args.scale;
+    out[args.pairs + i] = __builtin_sinf(angle) * args.scale;
+  }
+}
+
+void rotate(const Rotate& args, Index row) {
+  const Index pairs = args.pairs;
+  const float* turn = args.rotation + row * 2 * pairs;
+  for (Index head = row * args.heads; head < (row + 1) * args.heads; ++head) {
+    const float* x = args.x + head * 2 * pairs;
+    float* out = args.out + head * 2 * pairs;
+    for (Index i = 0; i < pairs; i += kLanes) {
+      const Index left = pairs - i;
+      const Vec cos = load(turn + i, left), sin = load(turn + pairs + i, left);
+      const Vec first = load(x + i, left), second = load(x + pairs + i, left);
+      store(out + i, first * cos - second * sin, left);
+      store(out + pairs + i, second * cos + first * sin, left);
+    }
+  }
+}
+
+void swiglu(const SwiGlu& args, Index row) {
+  const Index end = (row + 1) * args.width;
+  for (Index i = row * args.width; i < end; i += kLanes) {
+    const Vec gate = load(args.gate + i, end - i);
+    store(args.out + i, gate / (1.f + exp(-gate)) * load(args.up + i, end - i), end - i);
+  }
+}
+
+void convolve(const Convolve& args, Index row) {
+  const Index width = args.width, group_size = width / args.groups;
+  const Index taps = least(args.taps, row % args.block + 1);  // nothing lies before a block's anchor
+  const float* dynamic = args.dynamic + row * 2 * args.taps * args.groups;
+  for (Index group = 0; group < args.groups; ++group) {
+    const Index end = (group + 1) * group_size;
+    for (Index i = group * group_size; i < end; i += kLanes) {
+      Vec total = args.residual ? load(args.residual + row * width + i, end - i) : Vec{};
+      for (Index tap = 0; tap < taps; ++tap) {
+        const Vec weight = load(args.base + tap * width + i, end - i) + dynamic[tap * args.groups + group];
+        total = fma(weight, load(args.x + (row - tap) * width + i, end - i), total);
+      }
+      store(args.out + row * width + i, total, end - i);
+    }
+  }
+}
+
+// Largest first; of equal values, the lowest index first. Few vectors beat the current k-th value,
+// so nearly all are passed over with one comparison.
+void top_k(const TopK& args, Index row) {
+  const Index k = args.k;
+  const float* x = args.x + row * args.width;
+  float* values = args.values + row * k;
+  int64_t* indices = args.indices + row * k;
+  const auto insert = [&](Index index, Index place) {
+    for (; place > 0 && x[index] > values[place - 1]; --place) {
+      values[place] = values[place - 1];
+      indices[place] = indices[place - 1];
+    }
+    values[place] = x[index];
+    indices[place] = index;
+  };
+  for (Index i = 0; i < k; ++i) insert(i, i);
+  for (Index start = k; start < args.width; start += kLanes) {
+    if (!any_above(load(x + start, args.width - start), splat(values[k - 1]))) continue;
+    for (Index i = start; i < least(start + kLanes, args.width); ++i)
+      if (x[i] > values[k - 1]) insert(i, k - 1);
+  }
+}
+
+// Makes a kernel of a function of one row. An item is `Rows` rows: enough to be worth a thread.
+template <class Args, void (*Function)(const Args&, Index), Index Rows>
+constexpr Kernel<Args> by_rows() {
+  return {[](const Args&, Index rows) { return ceil_div(rows, Rows); },
+          [](const Args& args, Index rows, Index item) {
+            for (Index row = item * Rows; row < least(rows, (item + 1) * Rows); ++row) Function(args, row);
+          }};
+}
+
+}  // namespace
+}  // namespace dflash2

@@ -1,0 +1,26 @@
+// Compiled once for each instruction set, which DFLASH2_ISA names.
+#include "attention.h"
+#include "linear.h"
+#include "rowwise.h"
+
+#define DFLASH2_QUOTE(name) #name
+#define DFLASH2_NAME(name) DFLASH2_QUOTE(name)
+
+namespace dflash2 {
+
+constexpr Kernels DFLASH2_ISA = {
+    DFLASH2_NAME(DFLASH2_ISA),
+    kPanel,
+    {linear_items, linear},
+    by_rows<TakeRows, take_row, 1>(),
+    by_rows<RmsNorm, rms_norm, 16>(),
+    by_rows<Rotation, rotation, 16>(),
+    by_rows<Rotate, rotate, 16>(),
+    by_rows<SwiGlu, swiglu, 1>(),
+    by_rows<Convolve, convolve, 4>(),
+    by_rows<TopK, top_k, 1>(),
+    {store_items, store_rows},
+    {attend_items, attend},
+};
+
+}  // namespace dflash2

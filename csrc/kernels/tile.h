@@ -1,0 +1,103 @@
+// The inner loop of every product: a few rows of activations times one panel.
+#pragma once
+
+#include "vec.h"
+
+namespace dflash2 {
+namespace {
+
+// How each storage type becomes float32 vectors. `lane` says where an output of the panel lands.
+struct Float32 {
+  using Element = float;
+  static constexpr int lane(int output) { return output; }
+  static DFLASH2_INLINE void read(const Element* from, Vec* to) {
+    DFLASH2_UNROLL
+    for (int v = 0; v < kVectors; ++v) to[v] = load(from + v * kLanes);
+  }
+};
+
+struct Float16 {
+  using Element = uint16_t;
+  static constexpr int lane(int output) { return output; }
+  static DFLASH2_INLINE void read(const Element* from, Vec* to) {
+    DFLASH2_UNROLL
+    for (int v = 0; v < kVectors; ++v) to[v] = widen(load<Halves>(from + v * kLanes));
+  }
+};
+
+// A shift widens the even outputs and a mask the odd ones, so they come out in separate vectors.
+struct BFloat16 {
+  using Element = uint16_t;
+  static constexpr int lane(int output) {
+    return output / (2 * kLanes) * 2 * kLanes + output % 2 * kLanes + output / 2 % kLanes;
+  }
+  static DFLASH2_INLINE void read(const Element* from, Vec* to) {
+    DFLASH2_UNROLL
+    for (int v = 0; v < kVectors; v += 2) {
+      const Bits pairs = load<Bits>(from + v * kLanes);
+      to[v] = (Vec)(pairs << 16);
+      to[v + 1] = (Vec)(pairs & 0xffff0000);
+    }
+  }
+};
+
+template <class Function>
+DFLASH2_INLINE void with_format(Storage storage, Function function) {
+  switch (storage) {
+    case Storage::float32: return function(Float32{});
+    case Storage::float16: return function(Float16{});
+    case Storage::bfloat16: return function(BFloat16{});
+  }
+}
+
+template <class T>
+struct Strided {
+  T* data;
+  Index stride;
+  T* operator[](Index row) const { return data + row * stride; }
+};
+
+// Memory to request while a tile runs: `step` bytes further for each input.
+struct Prefetch {
+  const char* from;
+  Index step;
+};
+
+constexpr Index kCacheLine = 64;
+constexpr Index kPrefetchDistance = 2048;
+
+// For a panel that is read once, straight from memory.
+template <class Element>
+DFLASH2_INLINE Prefetch just_ahead(const Element* panel) {
+  return {reinterpret_cast<const char*>(panel) + kPrefetchDistance, kPanel * sizeof(Element)};
+}
+
+// out[row][output] = sum over inputs, in order, of x[row][input] * panel[input][output].
+template <class Format, int Rows = kTileRows>
+void tile(Index rows, Strided<const float> x, const typename Format::Element* panel, Index inputs,
+          Strided<float> out, Prefetch prefetch) {
+  if constexpr (Rows > 1) {
+    if (rows < Rows) return tile<Format, Rows - 1>(rows, x, panel, inputs, out, prefetch);
+  }
+  Vec sums[Rows][kVectors] = {};
+  for (Index input = 0; input < inputs; ++input, panel += kPanel, prefetch.from += prefetch.step) {
+    for (Index line = 0; line < kPanel * Index(sizeof *panel); line += kCacheLine)
+      __builtin_prefetch(prefetch.from + line);
+    Vec weights[kVectors];
+    Format::read(panel, weights);
+    DFLASH2_UNROLL
+    for (int row = 0; row < Rows; ++row) {
+      const Vec activation = splat(x[row][input]);
+      DFLASH2_UNROLL
+      for (int v = 0; v < kVectors; ++v) sums[row][v] = fma(weights[v], activation, sums[row][v]);
+    }
+  }
+  DFLASH2_UNROLL
+  for (int row = 0; row < Rows; ++row) {
+    DFLASH2_UNROLL
+    for (int v = 0; v < kVectors; ++v) store(out[row] + v * kLanes, sums[row][v]);
+  }
+}
+
+}  // namespace
+}  // namespace dflash2

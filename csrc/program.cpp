@@ -1,0 +1,83 @@
+#include "program.h"
+
+#include <atomic>
+#include <cstdint>
+#include <thread>
+
+namespace dflash2 {
+namespace {
+
+struct alignas(128) Counter {
+  std::atomic<Index> value{0};
+};
+
+// Takes the next of a share's `size` items, or returns -1. The counter only ever grows: values
+// from `base` on belong to this step, so no thread has to reset it between steps.
+Index claim(Counter& share, Index base, Index size) {
+  Index seen = share.value.load(std::memory_order_relaxed);
+  while (true) {
+    const Index taken = seen > base ? seen - base : 0;
+    if (taken >= size) return -1;
+    if (share.value.compare_exchange_weak(seen, base + taken + 1, std::memory_order_relaxed)) return taken;
+  }
+}
+
+void wait_until(const Counter& counter, Index value) {
+  for (Index spins = 0; counter.value.load(std::memory_order_acquire) < value; ++spins) {
+    if (spins > 2000) std::this_thread::yield();
+#if defined(__x86_64__)
+    __builtin_ia32_pause();
+#endif
+  }
+}
+
+}  // namespace
+
+// Each thread streams through its own share of a step's items, then helps with the others'. A step
+// ends when its items are done, not when every thread arrives, so a thread that the system has put
+// aside holds nobody up unless it is in the middle of an item.
+void Program::run(Index count, int threads) const {
+  if (steps_.size() == 1 && steps_[0].items(count) == 1) return steps_[0].run(count, 0);
+  std::vector<Counter> shares(threads);
+  Counter arrived, finished;
+#pragma omp parallel num_threads(threads)
+  {
+    const int self = arrived.value++;
+    Index base = 0;
+    for (const Step& step : steps_) {
+      const Index items = step.items(count);
+      wait_until(finished, base);
+      Index done = 0;
+      for (int turn = 0; turn < threads; ++turn) {
+        const int owner = (self + turn) % threads;
+        const Index first = items * owner / threads, size = items * (owner + 1) / threads - first;
+        for (Index item; (item = claim(shares[owner], base, size)) >= 0; ++done) step.run(count, first + item);
+      }
+      if (done) finished.value.fetch_add(done, std::memory_order_release);
+      base += items;
+    }
+  }
+}
+
+float* scratch(Index count) {
+  constexpr uintptr_t kAlignment = 64;
+  thread_local std::vector<float> buffer;
+  if (buffer.size() < count + kAlignment) buffer.resize(2 * count + kAlignment);
+  return reinterpret_cast<float*>((reinterpret_cast<uintptr_t>(buffer.data()) + kAlignment - 1) & -kAlignment);
+}
+
+std::vector<const Kernels*> available_kernels() {
+  std::vector<const Kernels*> found;
+#if defined(DFLASH2_HAS_avx2)
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {  // these imply F16C
+    if (__builtin_cpu_supports("avx512f")) found.push_back(&avx512);
+    found.push_back(&avx2);
+  }
+#elif defined(DFLASH2_HAS_neon)
+  found.push_back(&neon);
+#endif
+  found.push_back(&portable);
+  return found;
+}
+
+}  // namespace dflash2

@@ -1,0 +1,37 @@
+// A list of kernel calls that a team of threads runs from start to end, with no Python between them.
+#pragma once
+
+#include <functional>
+#include <vector>
+
+#include "kernels.h"
+
+namespace dflash2 {
+
+// The instruction sets that this build has and this processor can run, best first.
+std::vector<const Kernels*> available_kernels();
+
+class Program {
+ public:
+  explicit Program(const Kernels& kernels) : kernels(kernels) {}
+
+  // The call will cover `rows_each` rows for each unit of the count given to `run`.
+  template <class Args>
+  void add(Kernel<Args> kernel, Index rows_each, const Args& args) {
+    steps_.push_back({[=](Index count) { return kernel.items(args, count * rows_each); },
+                      [=](Index count, Index item) { kernel.run(args, count * rows_each, item); }});
+  }
+
+  void run(Index count, int threads) const;
+
+  const Kernels& kernels;
+
+ private:
+  struct Step {
+    std::function<Index(Index count)> items;
+    std::function<void(Index count, Index item)> run;
+  };
+  std::vector<Step> steps_;
+};
+
+}  // namespace dflash2
