@@ -1,0 +1,30 @@
+"""DFlash 2 speculative decoding: the same output, sooner."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from dflash2.config.options import SamplingParams
+    from dflash2.errors import ContextLengthError, DFlash2Error
+    from dflash2.llm import LLM
+    from dflash2.replies import Piece, Reply, Stats
+
+__version__ = "0.1.0"
+__all__ = ["LLM", "ContextLengthError", "DFlash2Error", "Piece", "Reply", "SamplingParams", "Stats"]
+
+# Imported on first use, so that `dflash2 --help` does not wait for torch.
+_MODULES = {
+    "ContextLengthError": "errors",
+    "DFlash2Error": "errors",
+    "LLM": "llm",
+    "Piece": "replies",
+    "Reply": "replies",
+    "SamplingParams": "config.options",
+    "Stats": "replies",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module 'dflash2' has no attribute {name!r}")
+    return getattr(import_module(f"dflash2.{_MODULES[name]}"), name)

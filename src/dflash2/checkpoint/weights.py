@@ -1,0 +1,108 @@
+"""A folder's safetensors files, read one tensor at a time."""
+
+import hashlib
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from dflash2.config.fields import Fields
+from dflash2.errors import DFlash2Error, first_line
+
+_FLOATS = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
+
+
+class WeightFiles:
+    def __init__(self, paths: list[Path]) -> None:
+        self.folder = paths[0].parent
+        self._paths = paths
+        # Read, not mapped: a mapped file would stay in memory beside the packed copy of its weights.
+        files = [_open(path, "pread") for path in paths]
+        self._files = {name: file for file in files for name in file.keys()}  # noqa: SIM118 (not a dict)
+        self.size = sum(path.stat().st_size for path in paths)
+
+    @classmethod
+    def of_model(cls, folder: Path) -> Self:
+        """The weights of a folder in the transformers layout, whole or sharded."""
+        whole, index = folder / "model.safetensors", folder / "model.safetensors.index.json"
+        if whole.exists():
+            return cls([whole])
+        if not index.exists():
+            raise DFlash2Error(
+                f"{folder} has no {whole.name} and no {index.name}. Other formats, pickles among them, are "
+                "never loaded: save the weights as safetensors."
+            )
+        fields = Fields.read(index)
+        shards = list(fields.get("weight_map", dict).values())
+        if not shards or not all(isinstance(shard, str) and shard == Path(shard).name for shard in shards):
+            fields.fail("weight_map", "must name files in the same folder")
+        return cls([folder / shard for shard in sorted(set(shards))])
+
+    @property
+    def names(self) -> Collection[str]:
+        return self._files.keys()
+
+    def shape(self, name: str) -> tuple[int, ...]:
+        return tuple(self._files[name].get_slice(name).get_shape())
+
+    def dtype(self, name: str) -> torch.dtype | None:
+        """The tensor's type, if it is one that we compute with."""
+        return _FLOATS.get(self._files[name].get_slice(name).get_dtype())
+
+    def main_dtype(self) -> torch.dtype | None:
+        """The type of the largest tensor."""
+        return self.dtype(max(self.names, key=lambda name: torch.Size(self.shape(name)).numel()))
+
+    def read(self, name: str) -> Tensor:
+        return self._files[name].get_tensor(name)
+
+    def check(self, expected: Mapping[str, tuple[int, ...]], *, ignore: Collection[str] = ()) -> None:
+        """Refuse files that do not hold exactly the `expected` floating-point tensors."""
+        present = [name for name in expected if name in self.names]
+        faults = {
+            "missing": [name for name in expected if name not in self.names],
+            "unexpected": [name for name in self.names if name not in expected and name not in ignore],
+            "not bf16, f16 or f32": [name for name in present if self.dtype(name) is None],
+            "of the wrong shape": [
+                f"{name} is {list(self.shape(name))}, not {list(expected[name])}"
+                for name in present
+                if self.shape(name) != expected[name]
+            ],
+        }
+        found = [f"Tensors {fault}: {_some(names)}." for fault, names in faults.items() if names]
+        if found:
+            raise DFlash2Error(
+                f"The weights in {self.folder} do not match its config.json. {' '.join(found)} "
+                "Use the config and the unquantised weights that were saved together."
+            )
+
+    def fingerprint(self) -> str:
+        """Tells a model from its fine-tunes by the first row of each matrix, however it is sharded."""
+        digest = hashlib.sha256()
+        rows = {}
+        for path in self._paths:
+            file = _open(path, "mmap")
+            for name in file.keys():  # noqa: SIM118 (not a dict)
+                if len(self.shape(name)) == 2 and self.dtype(name) and "lm_head" not in name:
+                    rows[name] = file.get_slice(name)[:1].bfloat16().float().numpy().tobytes()
+        for name in sorted(rows):
+            digest.update(rows[name])
+        return digest.hexdigest()[:16]
+
+
+def _open(path: Path, backend: str) -> Any:
+    try:
+        file = safe_open(path, "pt", backend=backend)
+    except (SafetensorError, OSError) as error:
+        problem = f"is damaged or cut short ({first_line(error)})" if path.exists() else "is missing"
+        raise DFlash2Error(f"{path} {problem}. Fetch or copy it again.") from None
+    if not file.keys():
+        raise DFlash2Error(f"{path} holds no tensors. Fetch or copy it again.")
+    return file
+
+
+def _some(names: list[str], most: int = 6) -> str:
+    return "; ".join(names[:most]) + (f"; and {len(names) - most} more" if len(names) > most else "")

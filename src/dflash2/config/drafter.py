@@ -1,0 +1,105 @@
+"""A DFlash or DFlash 2 drafter's settings, from the authors' config.json."""
+
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+from dflash2.config.fields import Fields, is_kind
+from dflash2.config.stack import StackConfig
+from dflash2.errors import UnsupportedError
+
+MAX_BLOCK_SIZE = 64
+
+# Keys with which other drafters change the maths, each with the values that change nothing.
+_FOREIGN_KEYS: dict[str, tuple[Any, ...]] = {
+    "attention_mode": ("gqa",),
+    "attention_sink_bias": (False,),
+    "attention_value_scale": (1,),
+    "causal": (),
+    "draft_vocab_size": (),
+    "has_own_lm_head": (False,),
+    "is_neox_style": (True,),
+    "projector_type": (),
+    "rope_is_neox_style": (True,),
+    "sample_from_anchor": (False,),
+    "speculators_model_type": (),
+    "swa_window_size": (),
+    "target_hidden_size": (),
+    "use_swa": (False,),
+}
+
+
+@dataclass(frozen=True)
+class ConvolutionConfig:
+    taps: int
+    group_size: int
+
+
+@dataclass(frozen=True)
+class DrafterConfig:
+    """DFlash 2 has a convolution and a selector; DFlash has neither."""
+
+    stack: StackConfig
+    block_size: int  # the anchor and the drafts
+    mask_token: int
+    taps: tuple[int, ...]  # the target layers whose outputs it reads, counted from zero
+    target_layers: int
+    embedding_scale: float = 1.0
+    logit_scale: float = 1.0
+    logit_cap: float | None = None
+    convolution: ConvolutionConfig | None = None
+    selector_rank: int | None = None
+    candidates: int = 16
+
+    @classmethod
+    def parse(cls, fields: Fields) -> Self:
+        fields = fields.with_section("dflash_config")
+        for key, harmless in _FOREIGN_KEYS.items():
+            if key in fields.values and fields.values[key] not in harmless:
+                fields.fail(key, "is not implemented; use a drafter in the DFlash authors' layout", UnsupportedError)
+        kind = fields.get("architectures", list, [])
+        if kind not in (["DFlashDraftModel"], ["DFlash2DraftModel"]):
+            fields.fail("architectures", f"is {kind}; a drafter is a DFlashDraftModel or a DFlash2DraftModel")
+
+        # The layers are Qwen3's whatever the target's family.
+        stack = StackConfig.parse(Fields(fields.values | {"model_type": "qwen3"}, fields.source))
+        layers = [replace(layer, causal=fields.get("is_causal", bool, bool(layer.window))) for layer in stack.layers]
+        block_size, mask_token = fields.get("block_size", int, 16), fields.get("mask_token_id", int)
+        if not 2 <= block_size <= MAX_BLOCK_SIZE:
+            fields.fail("block_size", f"must be from 2 to {MAX_BLOCK_SIZE}, not {block_size}")
+        if not 0 <= mask_token < stack.vocab_size:
+            fields.fail("mask_token_id", f"must be from 0 to {stack.vocab_size - 1}, not {mask_token}")
+        target_layers, cap = fields.positive("num_target_layers", int), fields.get("final_logit_softcapping", float, 0)
+        config = cls(
+            stack=replace(stack, layers=tuple(layers)),
+            block_size=block_size,
+            mask_token=mask_token,
+            taps=_taps(fields, target_layers),
+            target_layers=target_layers,
+            embedding_scale=fields.positive("input_embedding_scale", float, 1),
+            logit_scale=fields.positive("output_multiplier", float, 1),
+            logit_cap=cap if cap > 0 else None,
+            candidates=min(cls.candidates, stack.vocab_size),
+        )
+        if kind == ["DFlashDraftModel"]:
+            return config
+
+        group_size, candidates = fields.positive("conv_group_size", int), fields.positive("selector_top_k", int)
+        if stack.hidden_size % group_size:
+            fields.fail("conv_group_size", f"is {group_size}, and must divide the hidden size {stack.hidden_size}")
+        if candidates > stack.vocab_size:
+            fields.fail("selector_top_k", f"is {candidates}, more than the vocabulary's {stack.vocab_size} tokens")
+        return replace(
+            config,
+            convolution=ConvolutionConfig(fields.positive("conv_kernel_size", int), group_size),
+            selector_rank=fields.positive("selector_rank", int),
+            candidates=candidates,
+        )
+
+
+def _taps(fields: Fields, target_layers: int) -> tuple[int, ...]:
+    taps = fields.get("target_layer_ids", list)
+    if not taps or not all(is_kind(tap, int) and 0 <= tap < target_layers for tap in taps):
+        fields.fail("target_layer_ids", f"must list layers from 0 to {target_layers - 1}, not {taps}")
+    if len(set(taps)) != len(taps):
+        fields.fail("target_layer_ids", f"must name each layer once, not {taps}")
+    return tuple(taps)

@@ -1,0 +1,84 @@
+"""What a user chooses: how a model runs, and how a reply is sampled."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from dflash2.config.fields import is_kind
+from dflash2.errors import DFlash2Error
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+# The first value of each option is its default.
+CHOICES = {
+    "strategy": ("auto", "chain", "lookup", "plain"),
+    "backend": ("auto", "builtin", "transformers"),
+    "device": ("auto", "cpu", "cuda", "mps"),
+    "weights": ("auto",),
+    "verification": ("noise", "rejection"),
+}
+
+MAX_STOPS, MAX_STOP_LENGTH = 64, 1024
+
+
+def check_choices(**chosen: object) -> None:
+    for option, value in chosen.items():
+        if value not in CHOICES[option]:
+            raise DFlash2Error(f"{option} cannot be {value!r}. Choose from: {', '.join(CHOICES[option])}.")
+
+
+@dataclass(frozen=True)
+class SamplingParams:
+    """How one reply is drawn. Penalties apply first, then temperature, top-k, top-p and min-p.
+
+    Attributes:
+        max_tokens: The most tokens to generate. A reply also ends when the model's context is full.
+        temperature: 0 takes the likeliest token every time.
+        top_p: Keep the fewest likeliest tokens whose probabilities reach this sum.
+        top_k: Keep this many of the likeliest tokens; 0 keeps all.
+        min_p: Drop tokens less likely than this fraction of the likeliest.
+        seed: Makes a sampled reply repeatable. None picks a new one for each reply.
+        stop: A string or several. The text ends before the first one that appears.
+        repetition_penalty: Divides the positive logits, and multiplies the negative ones, of tokens
+            in the prompt or the reply.
+        presence_penalty: Subtracted from the logit of each token in the reply.
+        frequency_penalty: Subtracted once for every time the token is in the reply.
+    """
+
+    max_tokens: int = 512
+    temperature: float = 0.0
+    top_p: float = 1.0
+    top_k: int = 0
+    min_p: float = 0.0
+    seed: int | None = None
+    stop: str | Sequence[str] | None = ()
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+
+    def __post_init__(self) -> None:
+        self._check("max_tokens", int, lambda n: n >= 1, "a whole number, 1 or more")
+        self._check("temperature", float, lambda t: 0 <= t <= 1000, "a number from 0 to 1000")
+        self._check("top_p", float, lambda p: 0 < p <= 1, "above 0 and at most 1")
+        self._check("top_k", int, lambda k: k >= 0, "a whole number, or 0 for no limit")
+        self._check("min_p", float, lambda p: 0 <= p <= 1, "a number from 0 to 1")
+        self._check("repetition_penalty", float, lambda r: 0.001 <= r <= 1000, "a number from 0.001 to 1000")
+        for name in ("presence_penalty", "frequency_penalty"):
+            self._check(name, float, lambda p: abs(p) <= 1000, "a number from -1000 to 1000")
+        if self.seed is not None:
+            self._check("seed", int, lambda _: True, "a whole number or None")
+        if not isinstance(self.stop, str | Sequence | None) or not all(
+            isinstance(stop, str) and 0 < len(stop) <= MAX_STOP_LENGTH for stop in self.stop_strings
+        ):
+            raise DFlash2Error(f"stop must be a string or a list of strings, each of 1 to {MAX_STOP_LENGTH} characters.")
+        if len(self.stop_strings) > MAX_STOPS:
+            raise DFlash2Error(f"stop has {len(self.stop_strings)} strings. Give at most {MAX_STOPS}.")
+
+    @property
+    def stop_strings(self) -> tuple[str, ...]:
+        return (self.stop,) if isinstance(self.stop, str) else tuple(self.stop or ())
+
+    def _check(self, name: str, kind: type, allowed: Callable[[Any], bool], expected: str) -> None:
+        value = getattr(self, name)
+        if not is_kind(value, kind) or not allowed(value):
+            raise DFlash2Error(f"{name} must be {expected}, not {value!r}.")

@@ -1,0 +1,152 @@
+"""The shape of a stack of transformer layers, which a target and a drafter describe alike."""
+
+import math
+from dataclasses import dataclass
+from typing import Self
+
+from dflash2.config.fields import Fields
+from dflash2.errors import UnsupportedError
+
+
+@dataclass(frozen=True)
+class Llama3Scaling:
+    factor: float
+    original_positions: int
+    low_freq_factor: float
+    high_freq_factor: float
+
+
+@dataclass(frozen=True)
+class YarnScaling:
+    factor: float
+    original_positions: int
+    beta_fast: float
+    beta_slow: float
+    truncate: bool
+    attention_factor: float
+
+
+@dataclass(frozen=True)
+class RotaryConfig:
+    theta: float
+    scaling: Llama3Scaling | YarnScaling | None = None
+
+    @classmethod
+    def parse(cls, fields: Fields) -> Self:
+        positions = fields.positive("max_position_embeddings", int)
+        fields = fields.with_section("rope_scaling").with_section("rope_parameters")
+        if fields.get("partial_rotary_factor", float, 1) != 1:
+            fields.fail("partial_rotary_factor", "is not implemented", UnsupportedError)
+        theta = fields.positive("rope_theta", float, 10_000)
+        kind = fields.get("rope_type", str, fields.get("type", str, "default"))
+        if kind == "default":
+            return cls(theta)
+        if kind not in ("llama3", "yarn"):
+            fields.fail("rope_type", f"is {kind!r}; only default, llama3 and yarn are implemented", UnsupportedError)
+        original = fields.positive("original_max_position_embeddings", int, positions)
+        factor = fields.positive("factor", float, positions / original)
+        if kind == "llama3":
+            low, high = fields.positive("low_freq_factor", float), fields.positive("high_freq_factor", float)
+            return cls(theta, Llama3Scaling(factor, original, low, high))
+
+        def magnitude(weight: float) -> float:
+            return 1 + 0.1 * weight * math.log(max(factor, 1))
+
+        above, below = fields.get("mscale", float, 0), fields.get("mscale_all_dim", float, 0)
+        usual = magnitude(above) / magnitude(below) if above and below else magnitude(1)
+        scaling = YarnScaling(
+            factor,
+            original,
+            beta_fast=fields.positive("beta_fast", float, 32),
+            beta_slow=fields.positive("beta_slow", float, 1),
+            truncate=fields.get("truncate", bool, True),
+            attention_factor=fields.positive("attention_factor", float, usual),
+        )
+        return cls(theta, scaling)
+
+
+@dataclass(frozen=True)
+class Visibility:
+    """Which keys a layer's queries see: none ahead if `causal`, and none `window` or more positions away."""
+
+    causal: bool = True
+    window: int | None = None
+
+
+@dataclass(frozen=True)
+class StackConfig:
+    vocab_size: int
+    hidden_size: int
+    intermediate_size: int
+    heads: int
+    key_heads: int
+    head_dim: int
+    norm_eps: float
+    max_positions: int
+    rotary: RotaryConfig
+    layers: tuple[Visibility, ...]
+    qk_norm: bool
+    qkv_bias: bool
+    output_bias: bool
+    mlp_bias: bool
+
+    @classmethod
+    def parse(cls, fields: Fields) -> Self:
+        """Read a Llama, Qwen2 or Qwen3 config, with the defaults that transformers gives each."""
+        family = fields.get("model_type", str)
+        if family not in ("llama", "qwen2", "qwen3"):
+            fields.fail("model_type", f"is {family!r}, not llama, qwen2 or qwen3", UnsupportedError)
+        if (activation := fields.get("hidden_act", str, "silu")) != "silu":
+            fields.fail("hidden_act", f"is {activation!r}; only silu is implemented", UnsupportedError)
+        if "quantization_config" in fields.values:
+            fields.fail("quantization_config", "is set; only bf16, f16 and f32 weights are read", UnsupportedError)
+
+        hidden_size, heads = fields.positive("hidden_size", int), fields.positive("num_attention_heads", int)
+        key_heads = fields.positive("num_key_value_heads", int, heads)
+        if heads % key_heads:
+            fields.fail("num_key_value_heads", f"is {key_heads}, and must divide the {heads} attention heads")
+        head_dim = fields.positive("head_dim", int, 128 if family == "qwen3" else hidden_size // heads)
+        if head_dim % 2:
+            fields.fail("head_dim", f"must be even, not {head_dim}")
+
+        rotary, positions = RotaryConfig.parse(fields), fields.positive("max_position_embeddings", int)
+        if isinstance(rotary.scaling, YarnScaling):
+            positions = max(positions, int(rotary.scaling.factor * rotary.scaling.original_positions))
+        attention_bias = family != "qwen2" and fields.get("attention_bias", bool, False)
+        return cls(
+            vocab_size=fields.positive("vocab_size", int),
+            hidden_size=hidden_size,
+            intermediate_size=fields.positive("intermediate_size", int),
+            heads=heads,
+            key_heads=key_heads,
+            head_dim=head_dim,
+            norm_eps=fields.positive("rms_norm_eps", float, 1e-6),
+            max_positions=positions,
+            rotary=rotary,
+            layers=tuple(Visibility(window=window) for window in _windows(fields, family)),
+            qk_norm=family == "qwen3",
+            qkv_bias=attention_bias or family == "qwen2",
+            output_bias=attention_bias,
+            mlp_bias=family == "llama" and fields.get("mlp_bias", bool, False),
+        )
+
+
+def _windows(fields: Fields, family: str) -> list[int | None]:
+    """Each layer's sliding window, or None where it attends to everything."""
+    count = fields.positive("num_hidden_layers", int)
+    if family == "llama":
+        return [None] * count
+    sliding = fields.get("use_sliding_window", bool, False)
+    window = fields.positive("sliding_window", int) if sliding and "sliding_window" in fields.values else None
+    kinds = fields.optional("layer_types", list)
+    if kinds is None:
+        first = fields.get("max_window_layers", int, 28)
+        return [window if layer >= first else None for layer in range(count)]
+    if len(kinds) != count:
+        fields.fail("layer_types", f"has {len(kinds)} entries, and needs one for each of the {count} layers")
+    for kind in kinds:
+        if kind not in ("full_attention", "sliding_attention"):
+            fields.fail("layer_types", f"holds {kind!r}, which is not implemented", UnsupportedError)
+    if window is None and "sliding_attention" in kinds:
+        fields.fail("layer_types", "has sliding layers; also set `use_sliding_window` and `sliding_window`")
+    return [window if kind == "sliding_attention" else None for kind in kinds]

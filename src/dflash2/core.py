@@ -1,0 +1,134 @@
+"""What the engine, targets and proposers say to each other."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol, Self
+
+import torch
+from torch import Tensor
+
+from dflash2.config.drafter import MAX_BLOCK_SIZE
+from dflash2.sampling import Distribution, Sampler
+
+MAX_DRAFT_NODES = MAX_BLOCK_SIZE - 1
+
+
+class Span(NamedTuple):
+    """A slot's new tokens in one pass: prompt text, or a tree to verify, with each token's parent row."""
+
+    slot: int
+    tokens: Sequence[int]
+    parents: Sequence[int] | None = None  # the root's is -1
+
+
+class Output(NamedTuple):
+    """What a pass yields for one span."""
+
+    logits: Tensor  # [rows, vocab]; for prompt text, the last row only
+    features: Tensor | None  # [rows, taps * hidden], if any layer was tapped
+
+
+@dataclass(frozen=True)
+class Draft:
+    """A tree of guesses below a request's newest token. A node comes after its parent, and -1 is that token."""
+
+    tokens: Sequence[int] = ()
+    parents: Sequence[int] = ()
+    # The drafter's own estimate that each node is right if its parent is. Lookup gives none.
+    chances: Sequence[float] | None = None
+    # For a chain verified by rejection sampling: what each token was drawn from.
+    drawn_from: Sequence[Distribution] | None = None
+
+    @classmethod
+    def chain(
+        cls,
+        tokens: Sequence[int],
+        chances: Sequence[float] | None = None,
+        drawn_from: Sequence[Distribution] | None = None,
+    ) -> Self:
+        return cls(tokens, range(-1, len(tokens) - 1), chances, drawn_from)
+
+    def child(self, node: int, token: int) -> int | None:
+        """The child of `node` that guesses `token`."""
+        children = range(node + 1, len(self.tokens))
+        return next((i for i in children if self.parents[i] == node and self.tokens[i] == token), None)
+
+    def pruned(self, depth: int, *, branches: bool) -> "Draft":
+        """The first nodes that lie within `depth` of the root; without `branches`, first children only."""
+        kept, depths = {-1: -1}, {-1: 0}
+        for node, parent in enumerate(self.parents):
+            fits = parent in kept and depths[parent] < depth and len(kept) <= MAX_DRAFT_NODES
+            if fits and (branches or kept[parent] == len(kept) - 2):
+                kept[node], depths[node] = len(kept) - 1, depths[parent] + 1
+        nodes = list(kept)[1:]
+        return Draft(
+            [self.tokens[node] for node in nodes],
+            [kept[self.parents[node]] for node in nodes],
+            self.chances and [self.chances[node] for node in nodes],
+            self.drawn_from and [self.drawn_from[node] for node in nodes],
+        )
+
+
+@dataclass(eq=False)
+class Request:
+    """A request as a proposer sees it. Once the prompt is read, all but the last token are in the cache."""
+
+    tokens: list[int]  # the prompt, then the reply so far
+    limit: int  # the length at which it ends
+    sampler: Sampler
+    slot: int = -1
+
+
+class Table(Protocol):
+    """A [vocab, hidden] matrix that a target lends to its drafter."""
+
+    @property
+    def in_features(self) -> int: ...
+    @property
+    def out_features(self) -> int: ...
+    @property
+    def bias(self) -> Tensor | None: ...
+    def __call__(self, hidden: Tensor, /) -> Tensor: ...
+    def rows(self, ids: Tensor) -> Tensor: ...
+
+
+class Target(Protocol):
+    """The model whose output is promised. `forward` is tentative, and one `commit` for each span follows it."""
+
+    kernels: str
+    device: torch.device
+    dtype: torch.dtype  # of activations
+    vocab_size: int
+    layer_count: int
+    context_length: int
+    supports_trees: bool
+
+    def tables(self) -> tuple[Table, Table]:
+        """Its raw embedding table and its output head."""
+
+    def open(self, capacity: int) -> int:
+        """A new, empty slot with room for `capacity` tokens."""
+
+    def forward(self, spans: Sequence[Span], taps: tuple[int, ...]) -> list[Output]: ...
+
+    def commit(self, slot: int, rows: Sequence[int]) -> None:
+        """Make history of a path from the root of the slot's last span, and forget its other rows."""
+
+    def close(self, slot: int) -> None: ...
+
+
+class Proposer(Protocol):
+    """Guesses what the target will say. Its guesses decide the speed, never the output."""
+
+    @property
+    def taps(self) -> tuple[int, ...]:
+        """The target layers whose outputs it reads."""
+
+    def open(self, request: Request) -> None: ...
+
+    def observe(self, request: Request, features: Tensor) -> None:
+        """Take the tapped states of the rows just committed."""
+
+    def propose(self, requests: Sequence[Request]) -> list[Draft]: ...
+
+    def close(self, request: Request) -> None: ...

@@ -1,0 +1,1 @@
+"""The decode loop. It knows token ids only."""

@@ -1,0 +1,34 @@
+"""A useless drafter still gives correct text, so somebody has to say that it is useless."""
+
+from collections import Counter
+
+from dflash2.errors import notices
+
+_PASSES_TO_JUDGE = 64
+_USELESS_BELOW = 1.1
+
+
+class AcceptanceWatch:
+    """Warns once if a drafter's drafts have so far yielded about one token a pass."""
+
+    def __init__(self) -> None:
+        self._passes: Counter[int] = Counter()  # by the number of drafts accepted
+        self._warned = False
+
+    def record(self, accepted: int) -> None:
+        self._passes[accepted] += 1
+        total = self._passes.total()
+        if self._warned or total < _PASSES_TO_JUDGE:
+            return
+        length = 1 + sum(drafts * count for drafts, count in self._passes.items()) / total
+        if length < _USELESS_BELOW:
+            self._warned = True
+            reached = [sum(n for drafts, n in self._passes.items() if drafts >= at) for at in (1, 2, 3)]
+            notices.warning(
+                "The drafter yields only %.2f tokens a pass over %d passes (accepted by position: %s). Likely "
+                "causes: it was trained for another model, its target_layer_ids are off by one, the text is unlike "
+                "its training data, or the temperature is high. The output is unaffected; strategy lookup may be faster.",
+                length,
+                total,
+                ", ".join(f"{at}: {count / total:.0%}" for at, count in enumerate(reached, 1)),
+            )

@@ -1,0 +1,23 @@
+"""The errors a user can cause, and the logger that carries notices."""
+
+import logging
+
+notices = logging.getLogger("dflash2")
+
+
+class DFlash2Error(ValueError):
+    """Bad input. The message names the cause and the fix."""
+
+
+class ContextLengthError(DFlash2Error):
+    """The prompt leaves no room for a reply."""
+
+
+class UnsupportedError(DFlash2Error):
+    """A valid checkpoint that uses something our own layers do not implement."""
+
+
+def first_line(error: BaseException) -> str:
+    """Another library's error, short enough to quote inside one of ours."""
+    lines = str(error).strip().splitlines()
+    return lines[0].rstrip(".")[:300] if lines else type(error).__name__

@@ -1,0 +1,43 @@
+"""From a folder or a Hugging Face hub name to files on disk."""
+
+import os
+import re
+from pathlib import Path
+
+from dflash2.errors import DFlash2Error, first_line
+
+# Data only: no pickles and no code.
+_MODEL_FILES = ["*.json", "*.safetensors", "*.jinja", "*.model", "merges.txt", "vocab.txt"]
+_HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
+
+
+def locate(name: str | os.PathLike[str]) -> Path:
+    """The folder of a model or a drafter, downloaded first if `name` is a hub name."""
+    if not isinstance(name, str | os.PathLike) or not str(name):
+        raise DFlash2Error(f"Name a model by its folder or its hub name, not {name!r}.")
+    path = Path(name).expanduser()
+    if path.is_dir():
+        return path
+    if path.exists():
+        raise DFlash2Error(f"{name} is a file. Name the folder that holds config.json and the .safetensors files.")
+    if not isinstance(name, str) or not _HUB_NAME.fullmatch(name):
+        raise DFlash2Error(f"There is no folder {name}. Name an existing folder, or a hub model as owner/name.")
+    return download(name, "model", _MODEL_FILES, ignore=["*/*"], otherwise="name a local folder")
+
+
+def download(name: str, kind: str, files: list[str], *, ignore: list[str] | None = None, otherwise: str) -> Path:
+    """Fetch the matching files of a hub repository. A cached copy serves when the hub cannot be reached."""
+    from huggingface_hub import errors, snapshot_download
+
+    try:
+        return Path(snapshot_download(name, repo_type=kind, allow_patterns=files, ignore_patterns=ignore))
+    except errors.GatedRepoError:
+        problem = f"The {kind} {name} is gated. Accept its terms on the hub and run `hf auth login`"
+    except (errors.RepositoryNotFoundError, errors.HFValidationError):
+        problem = f"The hub has no {kind} {name} that you may read. Check the name and `hf auth login`"
+    except Exception as error:  # the HTTP client's errors share no base class with the hub's
+        problem = (
+            f"Cannot get the {kind} {name} from the Hugging Face hub ({first_line(error.__cause__ or error)}), "
+            "and no whole copy is cached. Check the name and the connection"
+        )
+    raise DFlash2Error(f"{problem}, or {otherwise}.")

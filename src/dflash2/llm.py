@@ -1,0 +1,171 @@
+"""The public API: text in, text out."""
+
+import copy
+import numbers
+import threading
+import time
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Self, cast
+
+from dflash2.config.options import DEFAULT_MODEL, SamplingParams, check_choices
+from dflash2.engine.loop import Engine
+from dflash2.errors import ContextLengthError, DFlash2Error, notices
+from dflash2.pair import Location, Pair
+from dflash2.proposers.loading import build_proposer
+from dflash2.replies import Piece, Reply, ReplyBuilder
+from dflash2.text.stream import TextStream
+from dflash2.text.template import Message
+
+Prompt = str | Sequence[int] | Sequence[Message]
+
+# Text longer than this for each token of context is refused without being tokenized.
+_MOST_CHARACTERS_PER_TOKEN = 64
+
+
+class LLM:
+    """A language model that decodes speculatively. Calls from several threads share its passes.
+
+    Args:
+        model: A hub name or a folder.
+        draft: The drafter's hub name or folder, or "bundled". By default, the drafter known for
+            this model; if none is, lookup alone.
+        strategy: "auto" merges the drafter with lookup. "chain" is the published algorithm and nothing
+            else, "lookup" uses no drafter, and "plain" does not speculate. All give the same output.
+        backend: "builtin" is our decoder for Llama, Qwen2 and Qwen3, and "transformers" runs any causal
+            language model. "auto" takes the first where it can.
+        device: "cpu", "cuda", "mps", or "auto" for the best one present.
+        weights: "auto" runs the target's weights exactly as stored.
+        verification: With "noise", a seed gives the same reply under every strategy. "rejection" is
+            the published rule for strategy "chain": the same distribution, but other draws.
+    """
+
+    def __init__(
+        self,
+        model: Location = DEFAULT_MODEL,
+        draft: Location | None = None,
+        *,
+        strategy: str = "auto",
+        backend: str = "auto",
+        device: str = "auto",
+        weights: str = "auto",
+        verification: str = "noise",
+    ) -> None:
+        check_choices(backend=backend, device=device, weights=weights)
+        _check_strategy(strategy, verification)
+        self._pair = Pair(model, draft, backend=backend, device=device, drafting=strategy in ("auto", "chain"))
+        self._lock = threading.RLock()
+        self._start(strategy, verification)
+        if strategy == "auto" and not self._pair.drafter:
+            notices.warning(
+                "No drafter is known for %s, so only lookup will draft. Pass one as the draft, "
+                "or make one with `dflash2 train`.",
+                model,
+            )
+
+    def generate(self, prompt: str | Sequence[int], params: SamplingParams | None = None) -> Reply:
+        """Continue raw text or token ids."""
+        return self.batch([prompt], params)[0]
+
+    def chat(self, messages: Sequence[Message], params: SamplingParams | None = None) -> Reply:
+        """Answer a conversation, written out by the model's chat template."""
+        if isinstance(messages, str):
+            raise DFlash2Error('chat takes messages, such as [{"role": "user", "content": "Hi"}]. For text, use generate.')
+        return self.batch([messages], params)[0]
+
+    def stream(self, prompt: Prompt, params: SamplingParams | None = None) -> Generator[Piece, None, None]:
+        """Yield the reply to messages, raw text or token ids, a token at a time. Closing it stops the work."""
+        with self._requests([prompt], [params]) as (request_id,):
+            yield from self._pieces(request_id)
+
+    def batch(
+        self, prompts: Sequence[Prompt], params: SamplingParams | Sequence[SamplingParams] | None = None
+    ) -> list[Reply]:
+        """Answer several prompts in shared passes, with one `params` for all or one for each."""
+        if isinstance(prompts, str) or not isinstance(prompts, Sequence):
+            raise DFlash2Error("batch takes a list of prompts. For one prompt, use generate or chat.")
+        each = params if isinstance(params, Sequence) else [params] * len(prompts)
+        if len(each) != len(prompts):
+            raise DFlash2Error(f"There are {len(prompts)} prompts and {len(each)} params. Give one for all, or one each.")
+        with self._requests(prompts, each) as ids:
+            return [piece.reply for request_id in ids for piece in self._pieces(request_id) if piece.reply]
+
+    def _start(self, strategy: str, verification: str) -> None:
+        proposer = build_proposer(strategy, self._pair.drafter, rejection=verification == "rejection")
+        self._engine = Engine(self._pair.target, proposer, self._pair.end_tokens)
+        self._builders: dict[int, ReplyBuilder] = {}
+
+    def _with_strategy(self, strategy: str, verification: str = "noise") -> Self:
+        """The same weights behind another engine."""
+        _check_strategy(strategy, verification)
+        other = copy.copy(self)
+        other._start(strategy, verification)
+        return other
+
+    def _encode(self, prompt: Prompt) -> list[int]:
+        tokenizer, context = self._pair.tokenizer, self._pair.target.context_length
+        if isinstance(prompt, bytes) or not isinstance(prompt, Sequence):
+            raise DFlash2Error(f"A prompt is text, a list of token ids or a list of messages, not {type(prompt).__name__}.")
+        if isinstance(prompt, str):
+            text = prompt
+        elif any(isinstance(item, Mapping) for item in prompt):
+            text = tokenizer.render(cast(Sequence[Message], prompt))
+        elif all(isinstance(item, numbers.Integral) for item in prompt):
+            return [int(token) for token in cast(Sequence[int], prompt)]
+        else:
+            raise DFlash2Error("A list prompt holds token ids or messages. For several prompts, use batch.")
+        if len(text) > context * _MOST_CHARACTERS_PER_TOKEN:
+            raise ContextLengthError(
+                f"The prompt has {len(text):,} characters, and the model's context holds {context:,} tokens. "
+                "Shorten the prompt."
+            )
+        return tokenizer.encode(text, framed=isinstance(prompt, str))
+
+    @contextmanager
+    def _requests(self, prompts: Sequence[Prompt], params: Sequence[SamplingParams | None]) -> Iterator[list[int]]:
+        """Submit requests, and cancel whatever is left of them on the way out."""
+        ids: list[int] = []
+        try:
+            for prompt, given in zip(prompts, params, strict=True):
+                ids.append(self._submit(prompt, SamplingParams() if given is None else given))
+            yield ids
+        finally:
+            with self._lock:
+                for request_id in ids:
+                    self._engine.cancel(request_id)
+                    del self._builders[request_id]
+
+    def _submit(self, prompt: Prompt, params: SamplingParams) -> int:
+        if not isinstance(params, SamplingParams):
+            raise DFlash2Error(f"params must be a SamplingParams, not {type(params).__name__}.")
+        started, tokens = time.perf_counter(), self._encode(prompt)
+        text = TextStream(self._pair.tokenizer.decode, params.stop_strings)
+        builder = ReplyBuilder(text, len(tokens), self._pair.target.kernels, started)
+        with self._lock:
+            request_id = self._engine.submit(tokens, params, builder.stops_at)
+            self._builders[request_id] = builder
+        return request_id
+
+    def _pieces(self, request_id: int) -> Iterator[Piece]:
+        pieces = self._builders[request_id].pieces
+        while True:
+            while not pieces:
+                with self._lock:
+                    if pieces:  # another thread's step brought them
+                        break
+                    if request_id not in self._engine:
+                        raise RuntimeError("This request was dropped when a pass that it shared failed.")
+                    for update in self._engine.step():
+                        if builder := self._builders.get(update.request_id):
+                            builder.add(update)
+            piece = pieces.popleft()
+            yield piece
+            if piece.reply:
+                return
+
+
+def _check_strategy(strategy: str, verification: str) -> None:
+    check_choices(strategy=strategy, verification=verification)
+    # Choosing between lookup and a draft by the token that was drawn would bias rejection sampling.
+    if verification == "rejection" and strategy != "chain":
+        raise DFlash2Error(f"Verification by rejection needs strategy chain, not {strategy}.")

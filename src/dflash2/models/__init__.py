@@ -1,0 +1,1 @@
+"""The networks. Attribute names follow the checkpoints, and all arithmetic goes through `Ops`."""

@@ -1,0 +1,41 @@
+"""The Llama, Qwen2 and Qwen3 decoder, up to its output head."""
+
+from torch import Tensor, nn
+
+from dflash2.config.stack import StackConfig
+from dflash2.models.layer import Attend, Layer
+from dflash2.models.parts import Linear, Part, RmsNorm
+from dflash2.models.rotary import Rotary
+from dflash2.ops.reference import Ops
+
+
+class Decoder(Part):
+    def __init__(self, ops: Ops, config: StackConfig) -> None:
+        super().__init__(ops)
+        self.embed_tokens = Linear(ops, config.hidden_size, config.vocab_size)
+        self.rotary = Rotary(ops, config)
+        self.layers = nn.ModuleList(Layer(ops, config, index) for index in range(len(config.layers)))
+        self.norm = RmsNorm(ops, config.hidden_size, config.norm_eps)
+
+    def forward(self, tokens: Tensor, positions: Tensor, attend: Attend, taps: tuple[int, ...]) -> list[Tensor]:
+        """The final state, then each tapped layer's output, all [tokens, hidden]."""
+        x, rotation = self.embed_tokens.rows(tokens), self.rotary(positions)
+        states = {}
+        for index, layer in enumerate(self.layers):
+            x = layer(x, rotation, attend)
+            if index in taps:
+                states[index] = x
+        # As in transformers, which drafters are trained against, the last layer is read after the norm.
+        final = states[len(self.layers) - 1] = self.norm(x)
+        return [final, *(states[tap] for tap in taps)]
+
+
+class LanguageModel(Part):
+    def __init__(self, ops: Ops, config: StackConfig, *, tied: bool) -> None:
+        super().__init__(ops)
+        self.model = Decoder(ops, config)
+        self.lm_head = None if tied else Linear(ops, config.hidden_size, config.vocab_size)
+
+    @property
+    def head(self) -> Linear:
+        return self.lm_head or self.model.embed_tokens

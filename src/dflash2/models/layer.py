@@ -1,0 +1,93 @@
+"""The one transformer layer. A target runs it plain, and DFlash 2 with a convolution around each sublayer."""
+
+from collections.abc import Callable
+from typing import Protocol
+
+from torch import Tensor
+
+from dflash2.config.drafter import ConvolutionConfig
+from dflash2.config.stack import StackConfig
+from dflash2.models.parts import Linear, Part, RmsNorm, unloaded
+from dflash2.ops.reference import Ops
+
+
+class Attend(Protocol):
+    """Owns keys, values and visibility. It takes [..., heads, head_dim] and returns the queries' shape."""
+
+    def __call__(self, layer: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor: ...
+
+
+class Attention(Part):
+    def __init__(self, ops: Ops, config: StackConfig, index: int) -> None:
+        super().__init__(ops)
+        self.index, self.head_dim = index, config.head_dim
+        hidden, wide, narrow = config.hidden_size, config.heads * config.head_dim, config.key_heads * config.head_dim
+        self.q_proj = Linear(ops, hidden, wide, bias=config.qkv_bias)
+        self.k_proj = Linear(ops, hidden, narrow, bias=config.qkv_bias)
+        self.v_proj = Linear(ops, hidden, narrow, bias=config.qkv_bias)
+        self.o_proj = Linear(ops, wide, hidden, bias=config.output_bias)
+        self.q_norm = RmsNorm(ops, config.head_dim, config.norm_eps) if config.qk_norm else None
+        self.k_norm = RmsNorm(ops, config.head_dim, config.norm_eps) if config.qk_norm else None
+
+    def forward(self, x: Tensor, residual: Tensor | None, rotation: Tensor, attend: Attend) -> Tensor:
+        queries, keys, values = self._heads(x, self.q_proj, self.k_proj, self.v_proj)
+        queries, keys = self._turn(queries, self.q_norm, rotation), self._turn(keys, self.k_norm, rotation)
+        return self.o_proj(attend(self.index, queries, keys, values).flatten(-2), residual)
+
+    def keys_and_values(self, x: Tensor, rotation: Tensor) -> tuple[Tensor, Tensor]:
+        """For rows that are attended to but ask nothing themselves: a drafter's context."""
+        keys, values = self._heads(x, self.k_proj, self.v_proj)
+        return self._turn(keys, self.k_norm, rotation), values
+
+    def _heads(self, x: Tensor, *projections: Linear) -> list[Tensor]:
+        return [out.unflatten(-1, (-1, self.head_dim)) for out in self.ops.linear(x, *projections)]
+
+    def _turn(self, heads: Tensor, norm: RmsNorm | None, rotation: Tensor) -> Tensor:
+        return self.ops.rotate(norm(heads) if norm else heads, rotation)
+
+
+class Mlp(Part):
+    def __init__(self, ops: Ops, config: StackConfig) -> None:
+        super().__init__(ops)
+        self.gate_proj = Linear(ops, config.hidden_size, config.intermediate_size, bias=config.mlp_bias)
+        self.up_proj = Linear(ops, config.hidden_size, config.intermediate_size, bias=config.mlp_bias)
+        self.down_proj = Linear(ops, config.intermediate_size, config.hidden_size, bias=config.mlp_bias)
+
+    def forward(self, x: Tensor, residual: Tensor | None) -> Tensor:
+        gate, up = self.ops.linear(x, self.gate_proj, self.up_proj)
+        return self.down_proj(self.ops.swiglu(gate, up), residual)
+
+
+class Convolution(Part):
+    """Mixes each row with those just before it, on the way into a sublayer and again on the way out."""
+
+    def __init__(self, ops: Ops, hidden_size: int, config: ConvolutionConfig) -> None:
+        super().__init__(ops)
+        self.taps = config.taps
+        self.base_kernel = unloaded(2, config.taps, hidden_size)
+        self.kernel_projection = Linear(ops, hidden_size, 2 * config.taps * hidden_size // config.group_size)
+
+    def forward(self, sublayer: Callable[..., Tensor], x: Tensor, residual: Tensor, *arguments: object) -> Tensor:
+        dynamic = self.kernel_projection(x).unflatten(-1, (2, self.taps, -1))
+        inner = sublayer(self.ops.convolve(x, self.base_kernel, dynamic, 0), None, *arguments)
+        return self.ops.convolve(inner, self.base_kernel, dynamic, 1, residual)
+
+
+class Layer(Part):
+    def __init__(self, ops: Ops, config: StackConfig, index: int, convolution: ConvolutionConfig | None = None) -> None:
+        super().__init__(ops)
+        self.input_layernorm = RmsNorm(ops, config.hidden_size, config.norm_eps)
+        self.attention_conv = Convolution(ops, config.hidden_size, convolution) if convolution else None
+        self.self_attn = Attention(ops, config, index)
+        self.post_attention_layernorm = RmsNorm(ops, config.hidden_size, config.norm_eps)
+        self.mlp_conv = Convolution(ops, config.hidden_size, convolution) if convolution else None
+        self.mlp = Mlp(ops, config)
+
+    def forward(self, x: Tensor, rotation: Tensor, attend: Attend) -> Tensor:
+        """`x` is [tokens, hidden], or [blocks, block_size, hidden], which the convolution needs."""
+        x = (self.attention_conv or _directly)(self.self_attn, self.input_layernorm(x), x, rotation, attend)
+        return (self.mlp_conv or _directly)(self.mlp, self.post_attention_layernorm(x), x)
+
+
+def _directly(sublayer: Callable[..., Tensor], x: Tensor, residual: Tensor, *arguments: object) -> Tensor:
+    return sublayer(x, residual, *arguments)

@@ -1,0 +1,111 @@
+"""The primitives on our CPU kernels: float32 arithmetic on weights kept as they were stored.
+
+A row's result is the same to the bit whatever else is in the pass, and however many threads run it.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dflash2 import _kernels  # type: ignore[attr-defined]
+from dflash2.config.stack import StackConfig
+from dflash2.ops.native_cache import NativeCache
+from dflash2.ops.pages import Arena
+from dflash2.ops.reference import Function, Ops, Weights
+from dflash2.ops.tape import Launcher, Replay, address
+
+_STORAGE = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
+
+
+def instruction_sets() -> dict[str, Any]:
+    """The kernel sets that this processor can run, by name, best first."""
+    return {kernels.name: kernels for kernels in _kernels.available()}
+
+
+class NativeOps(Ops):
+    def __init__(self, name: str) -> None:
+        super().__init__("cpu", torch.float32)
+        self.name = name
+        self._launch = Launcher(instruction_sets()[name])
+        self._arena = Arena()
+
+    def place_matrix(self, weight: Tensor) -> Tensor:
+        """Pack as [panels, inputs, panel_width], the last panel padded with zeros."""
+        width = self._launch.kernels.panel_width
+        outputs, inputs = weight.shape
+        whole, rest = divmod(outputs, width)
+        panels = self._arena.zeros((whole + bool(rest), inputs, width), weight.dtype)
+        panels[:whole] = weight[: whole * width].reshape(whole, width, inputs).mT
+        panels[whole:, :, :rest] = weight[whole * width :].T
+        return panels
+
+    def cache(self, config: StackConfig) -> NativeCache:
+        return NativeCache(config, self._launch)
+
+    def capture(self, function: Function) -> Function:
+        return Replay(self._launch, function)
+
+    def linear(self, x: Tensor, *maps: Weights, residual: Tensor | None = None) -> list[Tensor]:
+        *rows, inputs = x.shape
+        outputs = [self._launch.empty(*rows, each.out_features) for each in maps]
+        assert all(each.weight.shape[1] == inputs for each in maps)
+        assert residual is None or all(residual.shape == out.shape for out in outputs)
+        products = [
+            (_matrix(each), address(each.bias), address(residual), address(out))
+            for each, out in zip(maps, outputs, strict=True)
+        ]
+        self._launch("linear", rows, address(x), products)
+        return outputs
+
+    def take_rows(self, table: Weights, ids: Tensor) -> Tensor:
+        out = self._launch.empty(*ids.shape, table.weight.shape[1])
+        self._launch("take_rows", ids.shape, _matrix(table), address(ids, torch.int64), address(out))
+        return out
+
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        out = self._launch.empty(*x.shape)
+        assert weight.shape == x.shape[-1:]
+        self._launch("rms_norm", x.shape[:-1], address(x), address(weight), address(out), x.shape[-1], eps)
+        return out
+
+    def rotation(self, positions: Tensor, frequencies: Tensor, scale: float) -> Tensor:
+        out = self._launch.empty(*positions.shape, 2 * len(frequencies))
+        tensors = address(positions, torch.int64), address(frequencies), address(out)
+        self._launch("rotation", positions.shape, *tensors, len(frequencies), scale)
+        return out
+
+    def rotate(self, x: Tensor, rotation: Tensor) -> Tensor:
+        *rows, heads, head_dim = x.shape
+        out = self._launch.empty(*x.shape)
+        assert rotation.shape == (*rows, head_dim)
+        self._launch("rotate", rows, address(x), address(rotation), address(out), heads, head_dim // 2)
+        return out
+
+    def swiglu(self, gate: Tensor, up: Tensor) -> Tensor:
+        out = self._launch.empty(*gate.shape)
+        assert gate.shape == up.shape
+        self._launch("swiglu", gate.shape[:-1], address(gate), address(up), address(out), gate.shape[-1])
+        return out
+
+    def convolve(self, x: Tensor, base: Tensor, dynamic: Tensor, side: int, residual: Tensor | None = None) -> Tensor:
+        blocks, block_size, hidden = x.shape
+        taps, groups = dynamic.shape[-2:]
+        out = self._launch.empty(*x.shape)
+        assert (base.shape, dynamic.shape[:3]) == ((2, taps, hidden), (blocks, block_size, 2))
+        own_side = address(dynamic) + side * taps * groups * dynamic.itemsize
+        tensors = address(x), address(base[side]), own_side, address(residual), address(out)
+        self._launch("convolve", (blocks, block_size), *tensors, block_size, taps, hidden, groups)
+        return out
+
+    def top_k(self, x: Tensor, k: int) -> tuple[Tensor, Tensor]:
+        *rows, width = x.shape
+        assert 0 < k <= width
+        values, indices = self._launch.empty(*rows, k), self._launch.empty(*rows, k, dtype=torch.int64)
+        self._launch("top_k", rows, address(x), address(values), address(indices, torch.int64), width, k)
+        return values, indices
+
+
+def _matrix(weights: Weights) -> Any:
+    panels = weights.weight
+    return _kernels.Matrix(panels.data_ptr(), _STORAGE[panels.dtype], weights.out_features, panels.shape[1])

@@ -1,0 +1,1 @@
+"""Where guesses come from: a drafter, the text so far, or both."""

@@ -1,0 +1,106 @@
+"""Draft a whole block in one pass of a DFlash or DFlash 2 drafter."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dflash2.core import Draft, Request, Table
+from dflash2.errors import notices
+from dflash2.models.drafter import Drafter, Lattice
+from dflash2.ops.cache import Segment
+from dflash2.proposers.head import DraftHead
+from dflash2.sampling import Distribution, Floats, Stream, Tokens, softmax
+
+# Features wait until a draft needs them, or until this many rows make a pass of their own worthwhile.
+_MOST_WAITING_ROWS = 96
+
+
+class BlockProposer:
+    """With `rejection`, sampled drafts are drawn independently and carry their distributions, as published.
+
+    Otherwise the walk adds the very noise that the target will add, and so tends to draw what it draws.
+    """
+
+    def __init__(self, drafter: Drafter, embedding: Table, head: DraftHead, *, rejection: bool = False) -> None:
+        self.taps = drafter.config.taps
+        self._drafter, self._embedding, self._head, self._rejection = drafter, embedding, head, rejection
+        self._ops = ops = drafter.ops
+        self._cache = ops.cache(drafter.config.stack)
+        self._waiting: dict[int, list[Tensor]] = {}
+        self._warned = False
+        self._masks = self._embed([drafter.config.mask_token] * (drafter.config.block_size - 1))
+        self._run_blocks = ops.capture(lambda x, positions: [drafter(x, positions, self._cache)])
+        self._run_context = ops.capture(self._store_context)
+
+    def open(self, request: Request) -> None:
+        self._cache.open(request.slot, request.limit + self._drafter.config.block_size)
+
+    def observe(self, request: Request, features: Tensor) -> None:
+        waiting = self._waiting.setdefault(request.slot, [])
+        waiting.append(features)
+        if sum(rows.shape[0] for rows in waiting) >= _MOST_WAITING_ROWS:
+            self._absorb([request])
+
+    def propose(self, requests: Sequence[Request]) -> list[Draft]:
+        if not requests:
+            return []
+        lattice = self.lattice(requests)
+        candidates, scores = lattice.candidates.cpu().numpy(), lattice.scores.cpu().numpy()
+        return [self._walk(*each) for each in zip(requests, candidates, scores, strict=True)]
+
+    def close(self, request: Request) -> None:
+        self._cache.close(request.slot)
+        self._head.close(request)
+        self._waiting.pop(request.slot, None)
+
+    def lattice(self, requests: Sequence[Request]) -> Lattice:
+        """Run one block for each request, anchored at its newest token. The blocks are never committed."""
+        config = self._drafter.config
+        self._absorb(requests)
+        anchors = [request.tokens[-1] for request in requests]
+        x = torch.cat([self._embed(anchors)[:, None], self._masks.expand(len(requests), -1, -1)], 1)
+        positions = self._cache.plan([Segment(request.slot, config.block_size) for request in requests])
+        hidden = self._run_blocks(x, positions.view(len(requests), -1))[0][:, 1:].contiguous()
+        logits, candidates = self._head(requests, hidden, config.candidates)
+        return self._drafter.lattice(hidden, candidates.new_tensor(anchors), candidates, logits)
+
+    def _embed(self, tokens: list[int]) -> Tensor:
+        rows = self._ops.place(self._embedding.rows(torch.tensor(tokens, device=self._ops.device)))
+        scale = self._drafter.config.embedding_scale
+        return rows if scale == 1 else rows * scale
+
+    def _absorb(self, requests: Sequence[Request]) -> None:
+        """Turn waiting features into context. They come from accepted tokens, so this is never undone."""
+        waiting = {request.slot: self._waiting.pop(request.slot) for request in requests if request.slot in self._waiting}
+        if not waiting:
+            return
+        segments = [Segment(slot, sum(rows.shape[0] for rows in parts)) for slot, parts in waiting.items()]
+        features = torch.cat([rows for parts in waiting.values() for rows in parts])
+        self._run_context(self._ops.place(features), self._cache.plan(segments))
+        for segment in segments:
+            self._cache.commit(segment.slot, range(segment.rows))
+
+    def _store_context(self, features: Tensor, positions: Tensor) -> list[Tensor]:
+        for layer, (keys, values) in enumerate(self._drafter.context(features, positions)):
+            self._cache.store(layer, keys, values)
+        return []
+
+    def _walk(self, request: Request, candidates: Tokens, scores: Floats) -> Draft:
+        """Take the best candidate after the one just taken, position by position."""
+        if not np.isfinite(scores).all():
+            if not self._warned:
+                notices.warning("The drafter gave scores that are not finite, so those drafts are skipped.")
+                self._warned = True
+            return Draft()
+        sampler = request.sampler
+        stream = Stream.PROPOSAL if self._rejection else Stream.TOKEN
+        tokens, chances, drawn_from, taken = [], [], [], 0
+        for position, (offered, pairs) in enumerate(zip(candidates, scores, strict=True), len(request.tokens)):
+            row = pairs[taken] if sampler.greedy else pairs[taken] / sampler.params.temperature
+            taken = int((row if sampler.greedy else row + sampler.gumbel(stream, position, offered)).argmax())
+            drawn_from.append(Distribution(offered, softmax(row)))
+            tokens.append(int(offered[taken]))
+            chances.append(float(drawn_from[-1].probabilities[taken]))
+        return Draft.chain(tokens, chances, drawn_from if self._rejection and not sampler.greedy else None)

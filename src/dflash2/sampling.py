@@ -1,0 +1,117 @@
+"""From logits to a token: penalties, filters, and draws whose noise is a pure function of the seed."""
+
+import math
+import secrets
+from collections.abc import Sequence
+from enum import IntEnum
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dflash2.config.options import SamplingParams
+
+Floats = NDArray[np.floating]
+Tokens = NDArray[np.integer]
+
+_COLDEST = 1e-6  # below this temperature, scores would overflow and the draw is greedy anyway
+
+
+class Stream(IntEnum):
+    """Independent sources of noise for one position."""
+
+    TOKEN = 0  # the target's own draw; a drafter may look at it
+    PROPOSAL = 1  # the other three serve rejection sampling
+    ACCEPTANCE = 2
+    CORRECTION = 3
+
+
+class Distribution(NamedTuple):
+    tokens: Tokens
+    probabilities: Floats
+
+
+def softmax(scores: Floats) -> Floats:
+    weights = np.exp(scores.astype(np.float64) - scores.max())
+    return weights / weights.sum()
+
+
+class Sampler:
+    """One request's way of choosing tokens. Tell it each token of the reply with `count`."""
+
+    def __init__(self, params: SamplingParams, prompt: Sequence[int], vocab_size: int) -> None:
+        self.params = params
+        self.greedy = params.temperature < _COLDEST
+        self._seed = secrets.randbits(64) if params.seed is None else params.seed % 2**64
+        self._counts: Floats | None = None
+        if params.repetition_penalty != 1 or params.presence_penalty or params.frequency_penalty:
+            self._counts = np.zeros(vocab_size, np.float32)
+            self._prompt = np.unique(prompt)
+
+    def count(self, token: int) -> None:
+        if self._counts is not None:
+            self._counts[token] += 1
+
+    def choose(self, logits: Floats, position: int) -> int:
+        """The token at `position`. It depends on nothing a drafter does."""
+        if self.greedy:
+            return int(self._penalised(logits).argmax())
+        tokens, scores = self._filtered(logits)
+        return int(tokens[(scores + self.gumbel(Stream.TOKEN, position, tokens)).argmax()])
+
+    def margin(self, logits: Floats, position: int, first: int, second: int) -> float:
+        """How far apart two tokens were in the race for `position`, in units of logits."""
+        pair = np.array([first, second])
+        scores = self._penalised(logits)[pair]
+        if not self.greedy:
+            scores = scores + self.params.temperature * self.gumbel(Stream.TOKEN, position, pair)
+        return float(abs(scores[0] - scores[1]))
+
+    def distribution(self, logits: Floats) -> Distribution:
+        """What `choose` draws from, in order of token id."""
+        tokens, scores = self._filtered(logits)
+        return Distribution(tokens, softmax(scores))
+
+    def uniform(self, stream: Stream, position: int, tokens: Tokens) -> Floats:
+        """A number in (0, 1) for each token, fixed by the seed, the stream, the position and the token."""
+        key = _scramble(_scramble(np.array([self._seed], np.uint64)) + np.uint64(position * len(Stream) + stream))
+        bits = _scramble(tokens.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15) + key)
+        fractions = (bits >> np.uint64(1)).view(np.int64).astype(np.float32) * np.float32(2**-63)
+        return fractions.clip(2**-64, 1 - 2**-24)
+
+    def gumbel(self, stream: Stream, position: int, tokens: Tokens) -> Floats:
+        """Noise such that the largest of score plus noise is an exact draw from the scores' softmax."""
+        # The largest noise comes from fractions near zero, where floats are densest.
+        return -np.log(-np.log1p(-self.uniform(stream, position, tokens)))
+
+    def _penalised(self, logits: Floats) -> Floats:
+        if self._counts is None:
+            return logits
+        params, logits, replied = self.params, logits.copy(), self._counts.nonzero()[0]
+        seen = np.concatenate([self._prompt, replied])
+        logits[seen] *= np.where(logits[seen] > 0, 1 / params.repetition_penalty, params.repetition_penalty)
+        logits[replied] -= params.presence_penalty + params.frequency_penalty * self._counts[replied]
+        return logits
+
+    def _filtered(self, logits: Floats) -> tuple[Tokens, Floats]:
+        """The tokens that pass the filters, and their scores. Each filter is a floor, so ties all pass."""
+        params, logits = self.params, self._penalised(logits)
+        scores = (logits - logits.max()) / np.float32(params.temperature)
+        floor = math.log(params.min_p) if params.min_p else -math.inf
+        best = scores
+        if 0 < params.top_k < len(scores):
+            best = scores[scores >= np.partition(scores, -params.top_k)[-params.top_k]]
+            floor = max(floor, best.min())
+        if params.top_p < 1:
+            best = np.sort(best)[::-1]
+            mass = np.exp(best).cumsum(dtype=np.float64)
+            floor = max(floor, best[mass.searchsorted(params.top_p * mass[-1])])
+        tokens = (scores >= floor).nonzero()[0]
+        return tokens, scores[tokens]
+
+
+def _scramble(bits: NDArray[np.uint64]) -> NDArray[np.uint64]:
+    """The SplitMix64 finaliser."""
+    bits = (bits ^ (bits >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    bits = (bits ^ (bits >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return bits ^ (bits >> np.uint64(31))

@@ -1,0 +1,1 @@
+"""The two ways to run a target: our own decoder, and transformers."""

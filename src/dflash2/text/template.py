@@ -1,0 +1,83 @@
+"""A model's chat template, rendered in Jinja's sandbox the way transformers renders it."""
+
+import json
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NoReturn
+
+import jinja2
+from jinja2.ext import Extension, loopcontrols
+from jinja2.nodes import Node
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from dflash2.config.fields import Fields
+from dflash2.errors import DFlash2Error, first_line
+
+Message = Mapping[str, Any]
+
+
+class ChatTemplate:
+    def __init__(self, source: str, special_tokens: Mapping[str, str]) -> None:
+        self._source, self._special_tokens = source, special_tokens
+
+    @classmethod
+    def find(cls, folder: Path, config: Fields, special_tokens: Mapping[str, str]) -> "ChatTemplate | None":
+        """The template in its own file, or else the one in the tokenizer's `config`."""
+        if (path := folder / "chat_template.jinja").exists():
+            return cls(path.read_text("utf-8", "replace"), special_tokens)
+        source = config.values.get("chat_template")
+        if isinstance(source, list):
+            named = (entry for entry in source if isinstance(entry, dict) and entry.get("name") == "default")
+            source = next(named, {}).get("template")
+        return cls(source, special_tokens) if isinstance(source, str) else None
+
+    def render(self, messages: Sequence[Message]) -> str:
+        """The conversation as text, up to where the assistant's reply begins."""
+        check_messages(messages)
+        variables = {"messages": messages, "add_generation_prompt": True, "tools": None, "documents": None}
+        try:
+            return self._template.render(**self._special_tokens, **variables)
+        except Exception as error:  # a template is a program, and can fail like any other
+            raise DFlash2Error(
+                f"The model's chat template failed on these messages: {first_line(error)}. "
+                "Check their roles, order and content."
+            ) from None
+
+    @cached_property
+    def _template(self) -> jinja2.Template:
+        environment = ImmutableSandboxedEnvironment(
+            trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
+        )
+        environment.filters["tojson"] = lambda value, **options: json.dumps(value, **{"ensure_ascii": False} | options)
+        helpers = {"raise_exception": _refuse, "strftime_now": lambda pattern: datetime.now().strftime(pattern)}
+        return environment.from_string(self._source, helpers)
+
+
+def check_messages(messages: Sequence[Message]) -> None:
+    example = '{"role": "user", "content": "Hi"}'
+    if isinstance(messages, str) or not isinstance(messages, Sequence) or not messages:
+        raise DFlash2Error(f"Messages must be a list with at least one entry, such as [{example}].")
+    for number, message in enumerate(messages, 1):
+        if not (
+            isinstance(message, Mapping)
+            and isinstance(message.get("role"), str)
+            and (isinstance(message.get("content"), str | list) or message.get("tool_calls"))
+        ):
+            raise DFlash2Error(f"Message {number} needs a role and content, such as {example}.")
+
+
+class _GenerationTag(Extension):
+    """`{% generation %}` marks the assistant's text for training, and renders as its body."""
+
+    tags = {"generation"}  # noqa: RUF012 (Jinja's own declaration)
+
+    def parse(self, parser: Parser) -> list[Node]:
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+def _refuse(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)

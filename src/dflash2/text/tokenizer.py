@@ -1,0 +1,67 @@
+"""A model's tokenizer, read without transformers wherever it ships a tokenizer.json."""
+
+import hashlib
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+
+from dflash2.config.fields import Fields
+from dflash2.errors import DFlash2Error, first_line
+from dflash2.text.template import ChatTemplate, Message
+
+
+class Tokenizer:
+    def __init__(self, folder: Path) -> None:
+        self._backend = _read(folder)
+        self._backend.no_truncation()
+        self._backend.no_padding()
+        config = Fields.read(folder / "tokenizer_config.json", required=False)
+        named = Fields.read(folder / "special_tokens_map.json", required=False).values | config.values
+        texts = {key: value.get("content") if isinstance(value, dict) else value for key, value in named.items()}
+        special = {key: text for key, text in texts.items() if key.endswith("_token") and isinstance(text, str)}
+        self.end_token: int | None = self._backend.token_to_id(special.get("eos_token", ""))
+        self.template = ChatTemplate.find(folder, config, special)
+
+    def encode(self, text: str, *, framed: bool = True) -> list[int]:
+        """`framed` lets the tokenizer add its start token; a chat template writes its own."""
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise DFlash2Error(
+                f"The prompt is not valid Unicode at character {error.start + 1}. Save or pass it as UTF-8."
+            ) from None
+        return self._backend.encode(text, add_special_tokens=framed).ids
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        return self._backend.decode(tokens, skip_special_tokens=True)
+
+    def render(self, messages: Sequence[Message]) -> str:
+        if self.template is None:
+            raise DFlash2Error("This model has no chat template. Give it raw text, or use its instruct version.")
+        return self.template.render(messages)
+
+    def fingerprint(self) -> str:
+        """Identifies the ordinary tokens and their ids. Added tokens, which fine-tunes change, do not count."""
+        added, digest = self._backend.get_added_tokens_decoder(), hashlib.sha256()
+        for token in range(self._backend.get_vocab_size(with_added_tokens=False)):
+            if token not in added:
+                digest.update(f"{token} {self._backend.id_to_token(token)}\n".encode())
+        return digest.hexdigest()[:16]
+
+
+def _read(folder: Path) -> Any:
+    path = folder / "tokenizer.json"
+    if not any((folder / name).exists() for name in (path.name, "tokenizer.model", "vocab.json", "vocab.txt")):
+        raise DFlash2Error(f"{folder} has no tokenizer.json. Save the model's tokenizer into the same folder.")
+    try:
+        if path.exists():
+            return tokenizers.Tokenizer.from_file(str(path))
+        from transformers import AutoTokenizer  # it converts the older formats
+
+        return AutoTokenizer.from_pretrained(folder, trust_remote_code=False).backend_tokenizer
+    except Exception as error:  # tokenizers raises the base class itself
+        raise DFlash2Error(
+            f"The tokenizer in {folder} cannot be read ({first_line(error)}). Fetch or save its tokenizer.json again."
+        ) from None
