@@ -3,6 +3,7 @@
 import os
 import re
 from pathlib import Path
+from typing import Any
 
 from dflash2.errors import DFlash2Error, first_line
 
@@ -28,9 +29,18 @@ def locate(name: str | os.PathLike[str]) -> Path:
 def download(name: str, kind: str, files: list[str], *, ignore: list[str] | None = None, otherwise: str) -> Path:
     """Fetch the matching files of a hub repository. A cached copy serves when the hub cannot be reached."""
     from huggingface_hub import errors, snapshot_download
+    from huggingface_hub.utils.tqdm import tqdm
+
+    class PatientBar(tqdm):
+        """Stays out of sight when everything is cached already."""
+
+        def __init__(self, *arguments: Any, **options: Any) -> None:
+            super().__init__(*arguments, **options | {"delay": 1})
 
     try:
-        return Path(snapshot_download(name, repo_type=kind, allow_patterns=files, ignore_patterns=ignore))
+        return Path(
+            snapshot_download(name, repo_type=kind, allow_patterns=files, ignore_patterns=ignore, tqdm_class=PatientBar)
+        )
     except errors.GatedRepoError:
         problem = f"The {kind} {name} is gated. Accept its terms on the hub and run `hf auth login`"
     except (errors.RepositoryNotFoundError, errors.HFValidationError):

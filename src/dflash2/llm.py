@@ -70,7 +70,9 @@ class LLM:
     def chat(self, messages: Sequence[Message], params: SamplingParams | None = None) -> Reply:
         """Answer a conversation, written out by the model's chat template."""
         if isinstance(messages, str):
-            raise DFlash2Error('chat takes messages, such as [{"role": "user", "content": "Hi"}]. For text, use generate.')
+            raise DFlash2Error(
+                'chat takes messages, such as [{"role": "user", "content": "Hi"}]. For text, use generate.'
+            )
         return self.batch([messages], params)[0]
 
     def stream(self, prompt: Prompt, params: SamplingParams | None = None) -> Generator[Piece, None, None]:
@@ -86,7 +88,9 @@ class LLM:
             raise DFlash2Error("batch takes a list of prompts. For one prompt, use generate or chat.")
         each = params if isinstance(params, Sequence) else [params] * len(prompts)
         if len(each) != len(prompts):
-            raise DFlash2Error(f"There are {len(prompts)} prompts and {len(each)} params. Give one for all, or one each.")
+            raise DFlash2Error(
+                f"There are {len(prompts)} prompts and {len(each)} params. Give one for all, or one each."
+            )
         with self._requests(prompts, each) as ids:
             return [piece.reply for request_id in ids for piece in self._pieces(request_id) if piece.reply]
 
@@ -105,7 +109,9 @@ class LLM:
     def _encode(self, prompt: Prompt) -> list[int]:
         tokenizer, context = self._pair.tokenizer, self._pair.target.context_length
         if isinstance(prompt, bytes) or not isinstance(prompt, Sequence):
-            raise DFlash2Error(f"A prompt is text, a list of token ids or a list of messages, not {type(prompt).__name__}.")
+            raise DFlash2Error(
+                f"A prompt is text, a list of token ids or a list of messages, not {type(prompt).__name__}."
+            )
         if isinstance(prompt, str):
             text = prompt
         elif any(isinstance(item, Mapping) for item in prompt):

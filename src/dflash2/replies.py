@@ -77,7 +77,9 @@ class ReplyBuilder:
         reply = self._finish(update.finish_reason) if update.finish_reason else None
         for index, token in enumerate(update.tokens):
             last = index == len(update.tokens) - 1
-            self.pieces.append(Piece(self._texts[start + index], token, index < update.accepted, reply if last else None))
+            self.pieces.append(
+                Piece(self._texts[start + index], token, index < update.accepted, reply if last else None)
+            )
 
     def _finish(self, finish_reason: FinishReason) -> Reply:
         if len(self._texts) < len(self._tokens):

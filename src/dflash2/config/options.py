@@ -70,7 +70,9 @@ class SamplingParams:
         if not isinstance(self.stop, str | Sequence | None) or not all(
             isinstance(stop, str) and 0 < len(stop) <= MAX_STOP_LENGTH for stop in self.stop_strings
         ):
-            raise DFlash2Error(f"stop must be a string or a list of strings, each of 1 to {MAX_STOP_LENGTH} characters.")
+            raise DFlash2Error(
+                f"stop must be a string or a list of strings, each of 1 to {MAX_STOP_LENGTH} characters."
+            )
         if len(self.stop_strings) > MAX_STOPS:
             raise DFlash2Error(f"stop has {len(self.stop_strings)} strings. Give at most {MAX_STOPS}.")
 

@@ -27,7 +27,8 @@ class AcceptanceWatch:
             notices.warning(
                 "The drafter yields only %.2f tokens a pass over %d passes (accepted by position: %s). Likely "
                 "causes: it was trained for another model, its target_layer_ids are off by one, the text is unlike "
-                "its training data, or the temperature is high. The output is unaffected; strategy lookup may be faster.",
+                "its training data, or the temperature is high. The output is unaffected; "
+                "strategy lookup may be faster.",
                 length,
                 total,
                 ", ".join(f"{at}: {count / total:.0%}" for at, count in enumerate(reached, 1)),

@@ -60,7 +60,9 @@ class Engine:
         """Whether the request is waiting or running."""
         return request_id in self._jobs
 
-    def submit(self, prompt: Sequence[int], params: SamplingParams, stops_at: Callable[[int], bool] | None = None) -> int:
+    def submit(
+        self, prompt: Sequence[int], params: SamplingParams, stops_at: Callable[[int], bool] | None = None
+    ) -> int:
         """Queue a request. `stops_at` hears each reply token but an end token, and says if the reply stops there."""
         context, vocab_size = self._target.context_length, self._target.vocab_size
         if not prompt:

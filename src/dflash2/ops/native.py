@@ -3,12 +3,10 @@
 A row's result is the same to the bit whatever else is in the pass, and however many threads run it.
 """
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
-from dflash2 import _kernels  # type: ignore[attr-defined]
+from dflash2 import _kernels
 from dflash2.config.stack import StackConfig
 from dflash2.ops.native_cache import NativeCache
 from dflash2.ops.pages import Arena
@@ -18,7 +16,7 @@ from dflash2.ops.tape import Launcher, Replay, address
 _STORAGE = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
 
 
-def instruction_sets() -> dict[str, Any]:
+def instruction_sets() -> dict[str, _kernels.Kernels]:
     """The kernel sets that this processor can run, by name, best first."""
     return {kernels.name: kernels for kernels in _kernels.available()}
 
@@ -106,6 +104,6 @@ class NativeOps(Ops):
         return values, indices
 
 
-def _matrix(weights: Weights) -> Any:
+def _matrix(weights: Weights) -> _kernels.Matrix:
     panels = weights.weight
     return _kernels.Matrix(panels.data_ptr(), _STORAGE[panels.dtype], weights.out_features, panels.shape[1])

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from dflash2 import _kernels  # type: ignore[attr-defined]
+from dflash2 import _kernels
 from dflash2.config.stack import StackConfig
 from dflash2.ops.cache import Segment, Slot, SlotCache
 from dflash2.ops.pages import fresh_pages
@@ -16,12 +16,14 @@ class NativeCache(SlotCache):
     def __init__(self, config: StackConfig, launcher: Launcher) -> None:
         super().__init__(config, torch.device("cpu"), torch.float32)
         self._launch = launcher
-        self._panel: int = launcher.kernels.panel_width
+        self._panel = launcher.kernels.panel_width
         self._plan = _kernels.Plan()
 
     def store(self, layer: int, keys: Tensor, values: Tensor) -> None:
         assert keys.shape[-2:] == values.shape[-2:] == (self.config.key_heads, self.config.head_dim)
-        self._launch("store", keys.shape[:-2], self._plan.address, address(keys), address(values), layer, *keys.shape[-2:])
+        self._launch(
+            "store", keys.shape[:-2], self._plan.address, address(keys), address(values), layer, *keys.shape[-2:]
+        )
 
     def __call__(self, layer: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
         self.store(layer, keys, values)

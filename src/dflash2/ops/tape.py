@@ -7,21 +7,18 @@ takes Python out of the pass while the model stays written once, in Python.
 import weakref
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from dflash2 import _kernels  # type: ignore[attr-defined]
+from dflash2 import _kernels
 from dflash2.ops.reference import Function
-
-
 
 
 class Launcher:
     """Runs each kernel call at once, or appends it to the tape being recorded."""
 
-    def __init__(self, kernels: Any) -> None:
+    def __init__(self, kernels: _kernels.Kernels) -> None:
         self.kernels = kernels
         self.tape: Tape | None = None
 

@@ -73,7 +73,9 @@ class BlockProposer:
 
     def _absorb(self, requests: Sequence[Request]) -> None:
         """Turn waiting features into context. They come from accepted tokens, so this is never undone."""
-        waiting = {request.slot: self._waiting.pop(request.slot) for request in requests if request.slot in self._waiting}
+        waiting = {
+            request.slot: self._waiting.pop(request.slot) for request in requests if request.slot in self._waiting
+        }
         if not waiting:
             return
         segments = [Segment(slot, sum(rows.shape[0] for rows in parts)) for slot, parts in waiting.items()]

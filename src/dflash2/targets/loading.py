@@ -34,7 +34,11 @@ def load_target(folder: Path, backend: str, device: torch.device) -> Target:
 def read_end_tokens(folder: Path) -> set[int]:
     """The end-of-text ids that the model's configs name."""
     config = Fields.read(folder / "config.json")
-    for fields in (Fields.read(folder / "generation_config.json", required=False), config, config.section("text_config")):
+    for fields in (
+        Fields.read(folder / "generation_config.json", required=False),
+        config,
+        config.section("text_config"),
+    ):
         if (stated := fields.values.get("eos_token_id")) is not None:
             tokens = stated if isinstance(stated, list) else [stated]
             if not all(is_kind(token, int) for token in tokens):

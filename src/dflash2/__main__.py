@@ -1,0 +1,3 @@
+from dflash2.cli import main
+
+raise SystemExit(main())

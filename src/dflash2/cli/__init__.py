@@ -1,0 +1,46 @@
+"""The `dflash2` command. A command's module imports torch only once it runs."""
+
+import argparse
+import io
+import logging
+import os
+import sys
+from collections.abc import Sequence
+
+from dflash2 import __version__
+from dflash2.cli import bench, chat, generate
+from dflash2.errors import DFlash2Error, notices
+
+_COMMANDS = {"generate": generate, "chat": chat, "bench": bench}
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(
+        prog="dflash2", description="DFlash 2 speculative decoding: the same output, sooner."
+    )
+    parser.add_argument("--version", action="version", version=f"dflash2 {__version__}")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for name, module in _COMMANDS.items():
+        command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
+        module.add_arguments(command)
+        command.set_defaults(run=module.run)
+    options = parser.parse_args(arguments)
+
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # a terminal need not know every character a model does
+    handler = logging.StreamHandler()
+    handler.setFormatter(logging.Formatter("note: %(message)s"))
+    notices.addHandler(handler)
+    try:
+        return options.run(options)
+    except DFlash2Error as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        print(file=sys.stderr)
+        return 130
+    except BrokenPipeError:  # the reader left; Python would complain again when it flushes at exit
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    finally:
+        notices.removeHandler(handler)

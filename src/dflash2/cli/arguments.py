@@ -1,0 +1,75 @@
+"""The options that commands share."""
+
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from dataclasses import fields
+from typing import Any
+
+from dflash2.config.options import CHOICES, DEFAULT_MODEL, SamplingParams
+
+_MODEL_HELP = {
+    "strategy": "auto merges the drafter with lookup; chain is the published algorithm alone; plain does not speculate",
+    "backend": "our own decoder (Llama, Qwen2, Qwen3), or transformers for any model",
+    "device": "where to run",
+    "weights": "auto runs the weights exactly as stored",
+    "verification": "noise gives plain decoding's very tokens; rejection is the published rule, for chain",
+}
+_SAMPLING_HELP = {
+    "temperature": "0 takes the likeliest token",
+    "top_p": "keep the likeliest tokens up to this total probability",
+    "top_k": "keep this many of the likeliest tokens; 0 keeps all",
+    "min_p": "drop tokens less likely than this fraction of the likeliest",
+    "repetition_penalty": "above 1 discourages tokens of the prompt and the reply",
+    "presence_penalty": "subtracted from the logits of tokens in the reply",
+    "frequency_penalty": "subtracted once for each time a token is in the reply",
+}
+
+
+def count(text: str) -> int:
+    if not text.isdecimal() or not int(text):
+        raise ArgumentTypeError(f"must be a whole number, 1 or more, not {text!r}")
+    return int(text)
+
+
+def add_model_arguments(parser: ArgumentParser, *, several_strategies: bool = False) -> None:
+    group = parser.add_argument_group("model")
+    group.add_argument("--model", default=DEFAULT_MODEL, help="a hub name or a folder (default: %(default)s)")
+    group.add_argument(
+        "--draft", help="a drafter's hub name or folder, or `bundled` (default: the one known for the model)"
+    )
+    for name, choices in CHOICES.items():
+        several = several_strategies and name == "strategy"
+        group.add_argument(
+            f"--{name}",
+            choices=choices,
+            nargs="+" if several else None,
+            default=[choices[0]] if several else choices[0],
+            help=f"{_MODEL_HELP[name]} (default: {choices[0]})",
+        )
+
+
+def add_sampling_arguments(parser: ArgumentParser, max_tokens: int = SamplingParams.max_tokens) -> None:
+    group = parser.add_argument_group("sampling")
+    group.add_argument(
+        "--max-tokens", type=count, default=max_tokens, metavar="N", help="the longest reply (default: %(default)s)"
+    )
+    for name, text in _SAMPLING_HELP.items():
+        default = getattr(SamplingParams, name)
+        group.add_argument(
+            f"--{name.replace('_', '-')}",
+            type=type(default),
+            default=default,
+            metavar="X",
+            help=f"{text} (default: {default:g})",
+        )
+    group.add_argument("--seed", type=int, metavar="N", help="makes a sampled reply repeatable")
+    group.add_argument(
+        "--stop", action="append", metavar="TEXT", help="end the reply before this text; may be repeated"
+    )
+
+
+def model_options(options: Namespace) -> dict[str, Any]:
+    return {name: getattr(options, name) for name in ("model", "draft", *CHOICES)}
+
+
+def sampling_params(options: Namespace) -> SamplingParams:
+    return SamplingParams(**{field.name: getattr(options, field.name) for field in fields(SamplingParams)})

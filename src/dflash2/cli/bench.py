@@ -1,0 +1,97 @@
+"""Measure speed and acceptance beside plain decoding, and check that the outputs are equal."""
+
+import json
+import os
+import sys
+import time
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+from typing import Any
+
+from dflash2.cli.arguments import add_model_arguments, add_sampling_arguments, count, model_options, sampling_params
+from dflash2.errors import DFlash2Error
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add(
+        "--dataset",
+        nargs="+",
+        action="extend",
+        default=[],
+        metavar="NAME_OR_FILE",
+        help="gsm8k, math500, humaneval, mbpp, mt-bench, or a JSONL, JSON, CSV, Parquet or text file of prompts",
+    )
+    add("--data-dir", type=Path, metavar="FOLDER", help="read the named sets from here (gsm8k.jsonl, ...), not the hub")
+    add("--field", metavar="NAME", help="the column or key of the prompts in your files, if it is an unusual one")
+    add("--prompts", type=count, default=24, metavar="N", help="the most prompts to take from each set (default: 24)")
+    add("--url", action="append", default=[], help="also time this OpenAI-compatible server; may be repeated")
+    add("--url-model", metavar="NAME", help="the model to ask the server for (default: --model)")
+    add("--costs", action="store_true", help="also time a pass by its width, and prefill by the prompt's length")
+    add("--out", type=Path, metavar="FILE", help="a new file for the results (default: bench-DATE-TIME.json)")
+    add("--json", action="store_true", help="print the results as JSON instead of tables")
+    add_model_arguments(parser, several_strategies=True)
+    add_sampling_arguments(parser, max_tokens=256)
+
+
+def run(options: Namespace) -> int:
+    params, out = sampling_params(options), _new_file(options.out)
+    if not options.dataset and not options.costs:
+        raise DFlash2Error("There is nothing to measure. Pass --dataset gsm8k, or a file of your own prompts.")
+
+    from dflash2.measure.datasets import load_datasets
+
+    datasets = load_datasets(options.dataset, options.prompts, folder=options.data_dir, field=options.field)
+
+    from dflash2.cli.tables import faults, print_results
+    from dflash2.measure.bench import Benchmark
+
+    settings = model_options(options)
+    benchmark = Benchmark(settings.pop("strategy"), params, urls=options.url, url_model=options.url_model, **settings)
+    complete = False
+    try:
+        for heat in benchmark.run(datasets) if datasets else ():
+            _progress(f"{heat.dataset}: prompt {heat.prompt + 1} of {len(datasets[heat.dataset])}")
+        if options.costs:
+            _progress("Timing passes and prefill")
+            benchmark.measure_costs()
+        complete = True
+    finally:  # whatever ended the run, what it measured is kept
+        _progress("")
+        results = benchmark.results() | {"complete": complete}
+        if measured := results["requests"] or results["pass_costs"]:
+            print(json.dumps(results)) if options.json else print_results(results)
+            _save(results, out)
+    if not measured:
+        raise DFlash2Error("Every prompt was too long for the model's context. Use shorter ones.")
+    if found := faults(results):
+        raise DFlash2Error(
+            f"{len(found)} replies differ from plain decoding by more than rounding. Please report this."
+        )
+    return 0
+
+
+def _new_file(path: Path | None) -> Path:
+    """Checked before the run, which may take an hour."""
+    path = path or Path(time.strftime("bench-%Y%m%d-%H%M%S.json"))
+    if path.exists():
+        raise DFlash2Error(f"{path} exists already. Remove it, or give --out another name.")
+    if not path.parent.is_dir() or not os.access(path.parent, os.W_OK):
+        raise DFlash2Error(f"{path} cannot be written. Give --out a file in an existing folder that you may write to.")
+    return path
+
+
+def _save(results: dict[str, Any], path: Path) -> None:
+    try:
+        with path.open("x") as file:
+            json.dump(results, file)
+    except OSError as error:
+        raise DFlash2Error(f"The results above could not be saved to {path} ({error.strerror}).") from None
+    print(f"Saved {'the' if results['complete'] else 'partial'} results to {path}", file=sys.stderr)
+
+
+def _progress(text: str) -> None:
+    if sys.stderr.isatty():
+        print(f"\r\x1b[K{text}", end="", file=sys.stderr, flush=True)
+    elif text:
+        print(text, file=sys.stderr)

@@ -1,0 +1,58 @@
+"""Hold a conversation in the terminal."""
+
+import contextlib
+import io
+import sys
+from argparse import ArgumentParser, Namespace
+
+from dflash2.cli.arguments import add_model_arguments, add_sampling_arguments, model_options, sampling_params
+from dflash2.cli.printing import add_color_argument, print_reply
+from dflash2.errors import ContextLengthError, DFlash2Error
+
+_HELP = "/clear starts a new conversation, Ctrl-C stops a reply, and /exit or Ctrl-D leaves."
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("--system", metavar="TEXT", help="a system message")
+    add_color_argument(parser)
+    add_model_arguments(parser)
+    add_sampling_arguments(parser)
+
+
+def run(options: Namespace) -> int:
+    params = sampling_params(options)
+
+    from dflash2.llm import LLM
+
+    llm = LLM(**model_options(options))
+    opening = [{"role": "system", "content": options.system}] if options.system else []
+    llm._encode([*opening, {"role": "user", "content": "Hi"}])  # a model that cannot chat fails now, not after typing
+    if isinstance(sys.stdin, io.TextIOWrapper):
+        sys.stdin.reconfigure(errors="surrogateescape")  # so that bad bytes cost one message, not the conversation
+    print(_HELP, file=sys.stderr)
+    history = opening
+    while (line := _read_line()) not in ("/exit", "/quit"):
+        if line == "/clear":
+            history = opening
+        elif line:
+            asked = [*history, {"role": "user", "content": line}]
+            try:
+                with contextlib.closing(llm.stream(asked, params)) as pieces:
+                    history = [*asked, {"role": "assistant", "content": print_reply(pieces, color=options.color).text}]
+            except KeyboardInterrupt:
+                print("\n[stopped; this turn is forgotten]", file=sys.stderr)
+            except DFlash2Error as error:
+                hint = " Or type /clear." if isinstance(error, ContextLengthError) else ""
+                print(f"error: {error}{hint}", file=sys.stderr)
+    return 0
+
+
+def _read_line() -> str:
+    interactive = sys.stdin.isatty() and sys.stdout.isatty()
+    if interactive:
+        with contextlib.suppress(ImportError):
+            import readline  # noqa: F401 (importing it gives `input` editing and history)
+    try:
+        return input("\n> " if interactive else "").strip()
+    except EOFError:
+        return "/exit"

@@ -1,0 +1,33 @@
+"""A streamed reply on the terminal."""
+
+import re
+import sys
+from argparse import ArgumentParser
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from dflash2.replies import Piece, Reply
+
+_GREEN, _PLAIN = "\x1b[32m", "\x1b[0m"
+_CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def add_color_argument(parser: ArgumentParser) -> None:
+    parser.add_argument("--color", "--colour", action="store_true", help="show accepted drafts in green")
+
+
+def print_reply(pieces: Iterable["Piece"], *, color: bool) -> "Reply":
+    """Stream the text to standard output, then put its speed under it on standard error."""
+    terminal = sys.stdout.isatty()
+    for piece in pieces:
+        text = _CONTROL.sub("", piece.text) if terminal else piece.text  # a model must not steer the terminal
+        print(f"{_GREEN}{text}{_PLAIN}" if color and piece.drafted and text else text, end="", flush=True)
+    print(flush=True)
+    assert piece.reply
+    reply, stats = piece.reply, piece.reply.stats
+    parts = [f"{len(reply.token_ids)} tokens" + (" (cut at the limit)" if reply.finish_reason == "length" else "")]
+    if stats.passes:
+        parts += [f"{stats.tokens_per_second:.1f} tokens per second", f"{stats.acceptance_length:.2f} tokens per pass"]
+    print(f"[{', '.join(parts)}, {stats.kernels} kernels]", file=sys.stderr)
+    return reply

@@ -1,0 +1,100 @@
+"""A benchmark's results, for reading."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+Results = dict[str, Any]
+
+_LEGEND = """\
+Tokens/s and speedup leave out prefill; the total includes it. Below 1.00x is a slowdown.
+Tokens/pass counts the target's own token: the mean over requests, then all tokens over all passes.
+Loops: replies in which over 30% of the 8-token phrases repeat. They flatter speculation."""
+
+
+def print_results(results: Results) -> None:
+    console = Console(markup=False, emoji=False, highlight=False, width=140)  # names are users' text
+    machine, memory = results["machine"], results["memory"]
+    console.print(f"{results['model']}, drafter: {results['draft'] or 'none'}", soft_wrap=True)
+    console.print(
+        f"{machine['processor']}, {machine['threads']} threads, {machine['device']}, {results['kernels']} kernels"
+    )
+    if results["summary"]:
+        headings = ["Set", "Run", "Tokens/s", "Speedup", "Without\nloops", "Tokens\n/pass", "Pooled"]
+        headings += ["First\ntoken", "Total", "Total\nspeedup", "Equal", "Loops"]
+        console.print(_table(headings, map(_summary_cells, results["summary"]), labels=2))
+        console.print(_LEGEND)
+    if costs := results["pass_costs"]:
+        rows = [[str(c["tokens"]), f"{c['seconds'] * 1000:.1f} ms", f"{c['relative']:.2f}x"] for c in costs]
+        console.print(_table(["Tokens in a pass", "Time", "Against one"], rows))
+    if costs := results["prefill_costs"]:
+        rows = [
+            [
+                f"{c['tokens']:,}",
+                f"{c['seconds']:.2f} s",
+                f"{c['tokens'] / c['seconds']:.0f}",
+                _megabytes(c["added_bytes"]),
+            ]
+            for c in costs
+        ]
+        console.print(_table(["Prompt tokens", "Prefill", "Tokens/s", "Added memory"], rows))
+    device = f"; {_megabytes(memory['device_peak_bytes'])} on the device" if memory["device_peak_bytes"] else ""
+    console.print(
+        f"Peak memory: {_megabytes(memory['peak_bytes'])} for the whole run, "
+        f"of which {_megabytes(memory['libraries_bytes'])} are Python and its libraries{device}"
+    )
+    for request in _differing(results, "rounding", "fault"):
+        found = request["difference"]
+        console.print(
+            f"{request['dataset']}, prompt {request['prompt'] + 1}: {request['contender']} leaves plain at token "
+            f"{found['position']}, with a logit gap of {_figure(found['gap'], '.2g')}: {found['kind']}"
+        )
+    if _differing(results, "text", "draw"):
+        console.print(
+            "Another engine rounds differently, and rejection sampling draws differently: neither need equal plain."
+        )
+
+
+def faults(results: Results) -> list[Results]:
+    return _differing(results, "fault")
+
+
+def _differing(results: Results, *kinds: str) -> list[Results]:
+    return [each for each in results["requests"] if each["difference"] and each["difference"]["kind"] in kinds]
+
+
+def _summary_cells(row: Results) -> list[str]:
+    return [
+        row["dataset"],
+        row["contender"],
+        _figure(row["tokens_per_second"], ".1f"),
+        _figure(row["speedup"], ".2f", "x"),
+        _figure(row["speedup_without_loops"], ".2f", "x"),
+        _figure(row["acceptance_length"], ".2f"),
+        _figure(row["acceptance_length_pooled"], ".2f"),
+        f"{row['time_to_first_token'] * 1000:.0f} ms",
+        f"{row['total_seconds']:.1f} s",
+        _figure(row["total_speedup"], ".2f", "x"),
+        f"{row['equal']}/{row['requests']}",
+        str(row["looping"]),
+    ]
+
+
+def _table(headings: Sequence[str], rows: Iterable[Sequence[str]], labels: int = 0) -> Table:
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    for index, heading in enumerate(headings):
+        table.add_column(heading, justify="left" if index < labels else "right", overflow="fold")
+    for row in rows:
+        table.add_row(*row)
+    return table
+
+
+def _figure(value: float | None, style: str, unit: str = "") -> str:
+    return "-" if value is None else f"{value:{style}}{unit}"
+
+
+def _megabytes(size: int | None) -> str:
+    return _figure(size and size / 1e6, ",.0f", " MB")

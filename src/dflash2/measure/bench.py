@@ -1,0 +1,94 @@
+"""A whole benchmark: load once, race, and gather the results in the form in which they are saved."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict
+from functools import partial
+from typing import Any
+
+from dflash2 import __version__
+from dflash2.config.options import SamplingParams
+from dflash2.errors import DFlash2Error
+from dflash2.llm import LLM
+from dflash2.measure import machine
+from dflash2.measure.contenders import Contender, Server, Strategy
+from dflash2.measure.costs import PassCost, PrefillCost, pass_costs, prefill_costs
+from dflash2.measure.race import Heat, race, seeded
+from dflash2.measure.summary import summarise
+from dflash2.text.prompts import Conversation
+
+FORMAT_VERSION = 1
+
+
+class Benchmark:
+    """Plain decoding always runs, as the baseline. `options` go to `LLM`."""
+
+    def __init__(
+        self,
+        strategies: Sequence[str],
+        params: SamplingParams,
+        *,
+        urls: Sequence[str] = (),
+        url_model: str | None = None,
+        verification: str = "noise",
+        **options: Any,
+    ) -> None:
+        if verification == "rejection" and "chain" not in strategies:
+            raise DFlash2Error("Verification by rejection needs strategy chain. Add it to the strategies.")
+        self._libraries = machine.resident_bytes()
+        llm = LLM(strategy=next((name for name in ("chain", "auto") if name in strategies), "plain"), **options)
+        self._pair, self._params, self._verification = llm._pair, seeded(params), verification
+        self._contenders: list[Contender] = [
+            Strategy(llm, name, verification if name == "chain" else "noise")
+            for name in dict.fromkeys(["plain", *strategies])
+        ]
+        for url in urls:
+            server = Server(url, url_model or self._pair.name, partial(self._pair.tokenizer.encode, framed=False))
+            if any(server.name == other.name for other in self._contenders):
+                server.name += f" ({len(self._contenders)})"
+            self._contenders.append(server)
+        self._heats: list[Heat] = []
+        self._passes: list[PassCost] = []
+        self._prefills: list[PrefillCost] = []
+
+    def run(self, datasets: Mapping[str, Sequence[Conversation]]) -> Iterator[Heat]:
+        for heat in race(self._contenders, datasets, self._params):
+            self._heats.append(heat)
+            yield heat
+
+    def measure_costs(self) -> None:
+        self._passes = pass_costs(self._pair.target)
+        self._prefills = prefill_costs(self._pair.target)
+
+    def results(self) -> dict[str, Any]:
+        """Everything measured so far, as JSON data. docs/benchmarks.md describes it."""
+        pair = self._pair
+        return {
+            "format_version": FORMAT_VERSION,
+            "dflash2": __version__,
+            "model": pair.name,
+            "draft": pair.draft_name,
+            "kernels": pair.target.kernels,
+            "machine": machine.describe(pair.target.device),
+            "sampling": asdict(self._params),
+            "verification": self._verification,
+            "memory": {
+                "peak_bytes": machine.peak_bytes(),
+                "libraries_bytes": self._libraries,
+                "device_peak_bytes": machine.peak_device_bytes(pair.target.device),
+            },
+            "summary": [asdict(row) for row in summarise(self._heats)],
+            "pass_costs": [asdict(cost) for cost in self._passes],
+            "prefill_costs": [asdict(cost) for cost in self._prefills],
+            "requests": [
+                {
+                    "dataset": heat.dataset,
+                    "prompt": heat.prompt,
+                    "turn": heat.turn,
+                    "contender": name,
+                    "loops": answer.loops,
+                }
+                | asdict(answer)
+                for heat in self._heats
+                for name, answer in heat.answers.items()
+            ],
+        }

@@ -1,0 +1,62 @@
+"""Run contenders on the same prompts, taking turns, so that a machine's changes of pace hit all alike."""
+
+import secrets
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from dflash2.config.options import SamplingParams
+from dflash2.errors import ContextLengthError, notices
+from dflash2.measure.answers import Answer
+from dflash2.measure.contenders import Contender
+from dflash2.text.prompts import Conversation, user_turns
+from dflash2.text.template import Message
+
+_WARM_UP = user_turns("Write a long story about a lighthouse.").messages
+_WARM_UP_TOKENS = 64
+
+
+@dataclass(frozen=True)
+class Heat:
+    """One request, as answered by every contender."""
+
+    dataset: str
+    prompt: int
+    turn: int
+    answers: dict[str, Answer]
+
+
+def seeded(params: SamplingParams) -> SamplingParams:
+    """Sampled replies can be compared only under one seed."""
+    return replace(params, seed=secrets.randbits(31)) if params.seed is None else params
+
+
+def race(
+    contenders: Sequence[Contender], datasets: Mapping[str, Sequence[Conversation]], params: SamplingParams
+) -> Iterator[Heat]:
+    """The first contender is the baseline, and later turns of a conversation follow its replies."""
+    for contender in contenders:
+        contender.answer(_WARM_UP, replace(params, max_tokens=_WARM_UP_TOKENS))
+    heats = 0
+    for dataset, conversations in datasets.items():
+        for prompt, conversation in enumerate(conversations):
+            messages = conversation.messages
+            for turn, follow_up in enumerate([*conversation.follow_ups, None]):
+                try:
+                    answers = _answer_all(contenders, heats, messages, params)
+                except ContextLengthError as error:
+                    notices.warning("Skipped a prompt of %s. %s", dataset, error)
+                    break
+                heats += 1
+                yield Heat(dataset, prompt, turn, answers)
+                reply = {"role": "assistant", "content": answers[contenders[0].name].text}
+                messages = [*messages, reply, {"role": "user", "content": follow_up}]
+
+
+def _answer_all(
+    contenders: Sequence[Contender], heat: int, messages: Sequence[Message], params: SamplingParams
+) -> dict[str, Answer]:
+    first = heat % len(contenders)
+    answers = {each.name: each.answer(messages, params) for each in [*contenders[first:], *contenders[:first]]}
+    for each in contenders[1:]:
+        answers[each.name].difference = each.compare(messages, params, answers[contenders[0].name], answers[each.name])
+    return {each.name: answers[each.name] for each in contenders}

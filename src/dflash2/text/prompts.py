@@ -1,0 +1,89 @@
+"""From a user's records, in any of the usual shapes, to conversations that await a reply."""
+
+from pathlib import Path
+from typing import Any, NamedTuple, TypeGuard
+
+from dflash2.errors import DFlash2Error, notices
+from dflash2.text.records import Record, key_of, read_records
+from dflash2.text.template import Message
+
+# The first of these that a record has holds its prompt.
+FIELDS = (
+    *("messages", "conversations", "conversation", "turns"),
+    *("prompt", "question", "problem", "instruction", "query", "input", "text", "content", "user", "message"),
+)
+_ROLES = {"human": "user", "gpt": "assistant", "bot": "assistant", "model": "assistant", "developer": "system"}
+
+
+class Conversation(NamedTuple):
+    messages: list[Message]
+    follow_ups: tuple[str, ...] = ()  # the user's later turns, each sent after a reply
+
+
+def user_turns(first: str, *follow_ups: str) -> Conversation:
+    return Conversation([{"role": "user", "content": first}], follow_ups)
+
+
+def read_prompts(path: Path, field: str | None = None) -> list[Conversation]:
+    """`field` names the column or key of the prompts, where it is not one of the usual ones."""
+    fields = (key_of(field),) if field else FIELDS
+    records = read_records(path, fields)
+    conversations = [_conversation(record, fields) for record in records]
+    if empty := [record.where for record, found in zip(records, conversations, strict=True) if not found]:
+        notices.warning("Skipped %d rows with an empty prompt; the first is %s.", len(empty), empty[0])
+    if not any(conversations):
+        raise DFlash2Error(f"{path} holds no prompts. Write one on each line.")
+    return [conversation for conversation in conversations if conversation]
+
+
+def _conversation(record: Record, fields: tuple[str, ...]) -> Conversation | None:
+    value, row = record.value, {}
+    if isinstance(value, dict):
+        row = {key_of(key): item for key, item in value.items()}
+        present = [field for field in fields if field in row]
+        if not present:
+            raise DFlash2Error(
+                f"{record.where} has no `{fields[0] if len(fields) == 1 else 'prompt'}`, only "
+                f"{', '.join(value) or 'an empty object'}. Name the one that holds the prompt with --field."
+            )
+        field = next((field for field in present if row[field] is not None), present[0])
+        value = row[field]
+        if field == "instruction" and isinstance(value, str):  # Alpaca and Dolly
+            value = "\n\n".join(part for part in (value, row.get("input"), row.get("context")) if _has_text(part))
+
+    if value in (None, []) or (isinstance(value, str) and not _has_text(value)):
+        return None
+    if isinstance(value, str):
+        value = [value]
+    if isinstance(value, list) and all(map(_has_text, value)):
+        conversation = user_turns(*value)
+    elif isinstance(value, list) and all(isinstance(item, dict) for item in value):
+        conversation = Conversation([_message(item, record) for item in value])
+        while conversation.messages and conversation.messages[-1]["role"] in ("assistant", "system"):
+            conversation.messages.pop()  # the model writes the last reply anew
+        if not conversation.messages:
+            return None
+    else:
+        raise DFlash2Error(
+            f"{record.where}: a prompt is text, a list of turns or a list of messages, not {value!r:.60}."
+        )
+    if _has_text(row.get("system")) and conversation.messages[0]["role"] != "system":
+        conversation.messages.insert(0, {"role": "system", "content": row["system"]})
+    return conversation
+
+
+def _message(item: dict[str, Any], record: Record) -> Message:
+    """An OpenAI or ShareGPT message."""
+    item = {key_of(key): value for key, value in item.items() if value is not None}
+    role, content = item.pop("from", item.get("role")), item.pop("value", item.get("content"))
+    if isinstance(content, list) and all(isinstance(part, dict) and _has_text(part.get("text")) for part in content):
+        content = "\n".join(part["text"] for part in content)
+    if content is None and item.get("tool_calls"):
+        content = ""
+    if not isinstance(role, str) or not isinstance(content, str):
+        raise DFlash2Error(f"{record.where}: every message needs a `role`, and text as its `content`.")
+    return item | {"role": _ROLES.get(key_of(role), key_of(role)), "content": content}
+
+
+def _has_text(value: object) -> TypeGuard[str]:
+    return isinstance(value, str) and bool(value.strip())
