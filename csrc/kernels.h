@@ -12,6 +12,13 @@ namespace dflash2 {
 
 using Index = std::ptrdiff_t;
 
+constexpr Index kCacheLine = 64;
+constexpr Index kPrefetchDistance = 8192;  // bytes
+
+// Arguments of __builtin_prefetch. Weights go to the second-level cache, leaving the first to activations.
+enum Access { kRead, kWrite };
+constexpr int kSecondLevel = 2;
+
 enum class Storage { float32, bfloat16, float16 };
 
 // A weight matrix as [panels, inputs, panel width]: the order in which a product reads it.
@@ -34,6 +41,12 @@ struct Linear {
   const float* x;
   Product products[kMostProducts];
   int count;
+};
+
+// silu(gate) * up, for two products of one input. Only the gate's `out` is written.
+struct SwiGlu {
+  const float* x;
+  Product gate, up;
 };
 
 struct TakeRows {
@@ -62,12 +75,6 @@ struct Rotate {
   const float *x, *rotation;
   float* out;
   Index heads, pairs;
-};
-
-struct SwiGlu {
-  const float *gate, *up;
-  float* out;
-  Index width;
 };
 
 struct Convolve {
@@ -120,17 +127,19 @@ template <class Args>
 struct Kernel {
   Index (*items)(const Args&, Index rows);
   void (*run)(const Args&, Index rows, Index item);
+  // Where an item starts streaming weights, for a waiting thread to fetch ahead. May be left out.
+  const void* (*stream)(const Args&, Index item) = nullptr;
 };
 
 struct Kernels {
   const char* name;
   Index panel_width;
   Kernel<Linear> linear;
+  Kernel<SwiGlu> swiglu;
   Kernel<TakeRows> take_rows;
   Kernel<RmsNorm> rms_norm;
   Kernel<Rotation> rotation;
   Kernel<Rotate> rotate;
-  Kernel<SwiGlu> swiglu;
   Kernel<Convolve> convolve;
   Kernel<TopK> top_k;
   Kernel<Store> store;

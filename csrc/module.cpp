@@ -31,11 +31,19 @@ void bind(nb::class_<Program>& program, const char* name, Kernel<Args> Kernels::
 
 using ProductFields = std::tuple<Matrix, Address, Address, Address>;
 
+Product product(const ProductFields& fields) {
+  const auto& [matrix, bias, residual, out] = fields;
+  return {matrix, In(bias), In(residual), Out(out)};
+}
+
+void add_swiglu(Program& self, Index rows_each, Address x, const ProductFields& gate, const ProductFields& up) {
+  self.add(self.kernels.swiglu, rows_each, SwiGlu{In(x), product(gate), product(up)});
+}
+
 void add_linear(Program& self, Index rows_each, Address x, const std::vector<ProductFields>& products) {
   if (products.size() > Linear::kMostProducts) throw nb::value_error("too many products in one call");
   Linear args{In(x), {}, 0};
-  for (const auto& [matrix, bias, residual, out] : products)
-    args.products[args.count++] = {matrix, In(bias), In(residual), Out(out)};
+  for (const ProductFields& fields : products) args.products[args.count++] = product(fields);
   self.add(self.kernels.linear, rows_each, args);
 }
 
@@ -77,12 +85,12 @@ NB_MODULE(_kernels, module) {
   nb::class_<Program> program(module, "Program");
   program.def(nb::init<const Kernels&>())
       .def("run", &Program::run, nb::call_guard<nb::gil_scoped_release>())
-      .def("linear", add_linear);
+      .def("linear", add_linear)
+      .def("swiglu", add_swiglu);
   bind<Matrix, const int64_t*, Out>(program, "take_rows", &Kernels::take_rows);
   bind<In, In, Out, Index, float>(program, "rms_norm", &Kernels::rms_norm);
   bind<const int64_t*, In, Out, Index, float>(program, "rotation", &Kernels::rotation);
   bind<In, In, Out, Index, Index>(program, "rotate", &Kernels::rotate);
-  bind<In, In, Out, Index>(program, "swiglu", &Kernels::swiglu);
   bind<In, In, In, In, Out, Index, Index, Index, Index>(program, "convolve", &Kernels::convolve);
   bind<In, Out, int64_t*, Index, Index>(program, "top_k", &Kernels::top_k);
   bind<const Batch*, In, In, Index, Index, Index>(program, "store", &Kernels::store);

@@ -22,11 +22,20 @@ Index claim(Counter& share, Index base, Index size) {
   }
 }
 
-void wait_until(const Counter& counter, Index value) {
-  for (Index spins = 0; counter.value.load(std::memory_order_acquire) < value; ++spins) {
-    if (spins > 2000) std::this_thread::yield();
+// Weights do not depend on the step before, so the time spent waiting for it goes into fetching them.
+void wait_until(const Counter& counter, Index value, const void* weights) {
+  constexpr Index kBurst = 1024, kMostFetched = 128 << 10, kPatience = 2000;
+  Index fetched = 0, spins = 0;
+  const auto fetch = [&](Index bytes) {
+    for (const Index end = fetched + bytes; fetched < end; fetched += kCacheLine)
+      __builtin_prefetch(static_cast<const char*>(weights) + fetched, kRead, kSecondLevel);
+  };
+  if (weights) fetch(kPrefetchDistance);  // what a kernel's own prefetching starts beyond
+  while (counter.value.load(std::memory_order_acquire) < value) {
+    if (weights && fetched < kMostFetched) fetch(kBurst);
+    else if (++spins > kPatience) std::this_thread::yield();
 #if defined(__x86_64__)
-    __builtin_ia32_pause();
+    else __builtin_ia32_pause();
 #endif
   }
 }
@@ -46,7 +55,7 @@ void Program::run(Index count, int threads) const {
     Index base = 0;
     for (const Step& step : steps_) {
       const Index items = step.items(count);
-      wait_until(finished, base);
+      wait_until(finished, base, items ? step.stream(items * self / threads) : nullptr);
       Index done = 0;
       for (int turn = 0; turn < threads; ++turn) {
         const int owner = (self + turn) % threads;

@@ -19,7 +19,8 @@ class Program {
   template <class Args>
   void add(Kernel<Args> kernel, Index rows_each, const Args& args) {
     steps_.push_back({[=](Index count) { return kernel.items(args, count * rows_each); },
-                      [=](Index count, Index item) { kernel.run(args, count * rows_each, item); }});
+                      [=](Index count, Index item) { kernel.run(args, count * rows_each, item); },
+                      [=](Index item) { return kernel.stream ? kernel.stream(args, item) : nullptr; }});
   }
 
   void run(Index count, int threads) const;
@@ -30,6 +31,7 @@ class Program {
   struct Step {
     std::function<Index(Index count)> items;
     std::function<void(Index count, Index item)> run;
+    std::function<const void*(Index item)> stream;
   };
   std::vector<Step> steps_;
 };

@@ -8,42 +8,54 @@ namespace {
 
 Index panel_count(const Matrix& matrix) { return ceil_div(matrix.outputs, kPanel); }
 
-template <class Format>
-const typename Format::Element* panel_at(const Matrix& matrix, Index panel) {
-  return static_cast<const typename Format::Element*>(matrix.panels) + panel * matrix.inputs * kPanel;
+const void* panel_at(const Matrix& matrix, Index panel) {
+  const Index element = matrix.storage == Storage::float32 ? 4 : 2;
+  return static_cast<const char*>(matrix.panels) + panel * matrix.inputs * kPanel * element;
 }
 
-// Puts one row of a tile's sums in output order, and adds the bias and the residual.
-template <class Format>
-DFLASH2_INLINE void finish(const Product& product, const float* sums, Index row, Index first_output) {
-  float ordered[kPanel];
-  _Pragma("GCC unroll 32")
-  for (int output = 0; output < kPanel; ++output) ordered[output] = sums[Format::lane(output)];
-  const Index count = least(kPanel, product.matrix.outputs - first_output);
-  const Index at = row * product.matrix.outputs + first_output;
-  for (Index i = 0; i < count; i += kLanes) {
-    Vec value = load(ordered + i);
-    if (product.bias) value += load(product.bias + first_output + i, count - i);
-    if (product.residual) value += load(product.residual + at + i, count - i);
-    store(product.out + at + i, value, count - i);
+// One panel of outputs for a few rows. The rows of a pass are cut evenly into `tiles` such blocks.
+struct Block {
+  Index panel, tile, tiles, first_row, rows;
+  Index width;  // outputs in this panel: only the last can fall short
+  Index stride;
+
+  Index at(Index row) const { return (first_row + row) * stride + panel * kPanel; }
+};
+
+using Sums = float[kTileRows][kPanel];
+
+template <class Function>
+DFLASH2_INLINE void for_each_block(const Product& product, Index panel, Index rows, Function function) {
+  const Index outputs = product.matrix.outputs, tiles = ceil_div(rows, kTileRows);
+  for (Index t = 0, first = 0; t < tiles; ++t) {
+    const Index count = tiles == 1 ? rows : ceil_div(rows - first, tiles - t);
+    const Block block{panel, t, tiles, first, count, least(kPanel, outputs - panel * kPanel), outputs};
+    // Another core may hold these lines. Ask for them now, and they arrive while the sums are made.
+    for (Index row = 0; row < count; ++row) {
+      request<kWrite>(product.out + block.at(row), block.width);
+      if (product.residual) request<kRead>(product.residual + block.at(row), block.width);
+    }
+    function(block);
+    first += count;
   }
 }
 
-template <class Format>
-void multiply_panel(const float* x, Index rows, const Product& product, Index index) {
-  const Index inputs = product.matrix.inputs;
-  const auto* panel = panel_at<Format>(product.matrix, index);
-  const Index tiles = ceil_div(rows, kTileRows);
-  // Several tiles reread this panel from the cache, and between them fetch the next at an even pace.
-  const Index step = kPanel * sizeof *panel / tiles;
-  const char* next = reinterpret_cast<const char*>(panel + inputs * kPanel);
-  for (Index t = 0; t < tiles; ++t) {
-    const Index first = rows * t / tiles, count = rows * (t + 1) / tiles - first;
-    const Prefetch prefetch = tiles == 1 ? just_ahead(panel) : Prefetch{next + t * inputs * step, step};
-    float sums[kTileRows][kPanel];
-    tile<Format>(count, {x + first * inputs, inputs}, panel, inputs, {sums[0], kPanel}, prefetch);
-    for (Index row = 0; row < count; ++row) finish<Format>(product, sums[row], first + row, index * kPanel);
-  }
+// The block's products plus the bias, in output order.
+void multiply(const float* x, const Product& product, const Block& block, Sums& sums) {
+  with_format(product.matrix.storage, [&](auto format) {
+    using Format = decltype(format);
+    const Index inputs = product.matrix.inputs;
+    const auto* panel = static_cast<const typename Format::Element*>(panel_at(product.matrix, block.panel));
+    Prefetch prefetch = just_ahead(panel);
+    if (block.tiles > 1) {  // they reread this panel from the cache, and fetch the next at an even pace
+      prefetch.step /= block.tiles;
+      prefetch.from = reinterpret_cast<const char*>(panel + inputs * kPanel) + block.tile * inputs * prefetch.step;
+    }
+    tile<Format>(block.rows, {x + block.first_row * inputs, inputs}, panel, inputs, {sums[0], kPanel}, prefetch);
+  });
+  if (!product.bias) return;
+  for (Index row = 0; row < block.rows; ++row)
+    for (Index i = 0; i < block.width; ++i) sums[row][i] += product.bias[block.panel * kPanel + i];
 }
 
 // An item is one panel.
@@ -53,11 +65,49 @@ Index linear_items(const Linear& args, Index) {
   return panels;
 }
 
-void linear(const Linear& args, Index rows, Index panel) {
+// The product that an item belongs to. The item becomes a panel of that product.
+const Product* locate(const Linear& args, Index& item) {
   const Product* product = args.products;
-  for (; panel >= panel_count(product->matrix); ++product) panel -= panel_count(product->matrix);
-  with_format(product->matrix.storage,
-              [&](auto format) { multiply_panel<decltype(format)>(args.x, rows, *product, panel); });
+  for (; item >= panel_count(product->matrix); ++product) item -= panel_count(product->matrix);
+  return product;
+}
+
+const void* linear_stream(const Linear& args, Index panel) {
+  const Product* product = locate(args, panel);
+  return panel_at(product->matrix, panel);
+}
+
+void linear(const Linear& args, Index rows, Index panel) {
+  const Product* product = locate(args, panel);
+  for_each_block(*product, panel, rows, [&](const Block& block) {
+    alignas(64) Sums sums;
+    multiply(args.x, *product, block, sums);
+    for (Index row = 0; row < block.rows; ++row) {
+      for (Index i = 0; i < block.width; i += kLanes) {
+        Vec value = load(sums[row] + i);
+        if (product->residual) value += load(product->residual + block.at(row) + i, block.width - i);
+        store(product->out + block.at(row) + i, value, block.width - i);
+      }
+    }
+  });
+}
+
+Index swiglu_items(const SwiGlu& args, Index) { return panel_count(args.gate.matrix); }
+
+const void* swiglu_stream(const SwiGlu& args, Index panel) { return panel_at(args.gate.matrix, panel); }
+
+void swiglu(const SwiGlu& args, Index rows, Index panel) {
+  for_each_block(args.gate, panel, rows, [&](const Block& block) {
+    alignas(64) Sums gates, ups;
+    multiply(args.x, args.gate, block, gates);
+    multiply(args.x, args.up, block, ups);
+    for (Index row = 0; row < block.rows; ++row) {
+      for (Index i = 0; i < block.width; i += kLanes) {
+        const Vec gate = load(gates[row] + i);
+        store(args.gate.out + block.at(row) + i, gate / (1.f + exp(-gate)) * load(ups[row] + i), block.width - i);
+      }
+    }
+  });
 }
 
 // An id outside the table gives a row of NaNs, never a read outside it.
@@ -70,12 +120,12 @@ void take_row(const TakeRows& args, Index row) {
   }
   with_format(args.matrix.storage, [&](auto format) {
     using Format = decltype(format);
-    const auto* panel = panel_at<Format>(args.matrix, id / kPanel);
-    const int lane = Format::lane(id % kPanel);
+    const auto* panel = static_cast<const typename Format::Element*>(panel_at(args.matrix, id / kPanel));
     for (Index input = 0; input < inputs; ++input) {
       Vec weights[kVectors];
       Format::read(panel + input * kPanel, weights);
-      out[input] = weights[lane / kLanes][lane % kLanes];
+      Format::order(weights);
+      out[input] = weights[id % kPanel / kLanes][id % kLanes];
     }
   });
 }

@@ -9,6 +9,8 @@ namespace {
 void rms_norm(const RmsNorm& args, Index row) {
   const Index width = args.width;
   const float* x = args.x + row * width;
+  request<kRead>(x, width);
+  request<kWrite>(args.out + row * width, width);
   Vec squares{};
   for (Index i = 0; i < width; i += kLanes) {
     const Vec value = load(x + i, width - i);
@@ -41,14 +43,6 @@ void rotate(const Rotate& args, Index row) {
       store(out + i, first * cos - second * sin, left);
       store(out + pairs + i, second * cos + first * sin, left);
     }
-  }
-}
-
-void swiglu(const SwiGlu& args, Index row) {
-  const Index end = (row + 1) * args.width;
-  for (Index i = row * args.width; i < end; i += kLanes) {
-    const Vec gate = load(args.gate + i, end - i);
-    store(args.out + i, gate / (1.f + exp(-gate)) * load(args.up + i, end - i), end - i);
   }
 }
 

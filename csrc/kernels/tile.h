@@ -6,10 +6,10 @@
 namespace dflash2 {
 namespace {
 
-// How each storage type becomes float32 vectors. `lane` says where an output of the panel lands.
+// How each storage type becomes float32 vectors. `order` puts their lanes in the order of the outputs.
 struct Float32 {
   using Element = float;
-  static constexpr int lane(int output) { return output; }
+  static DFLASH2_INLINE void order(Vec*) {}
   static DFLASH2_INLINE void read(const Element* from, Vec* to) {
     DFLASH2_UNROLL
     for (int v = 0; v < kVectors; ++v) to[v] = load(from + v * kLanes);
@@ -18,7 +18,7 @@ struct Float32 {
 
 struct Float16 {
   using Element = uint16_t;
-  static constexpr int lane(int output) { return output; }
+  static DFLASH2_INLINE void order(Vec*) {}
   static DFLASH2_INLINE void read(const Element* from, Vec* to) {
     DFLASH2_UNROLL
     for (int v = 0; v < kVectors; ++v) to[v] = widen(load<Halves>(from + v * kLanes));
@@ -28,8 +28,9 @@ struct Float16 {
 // A shift widens the even outputs and a mask the odd ones, so they come out in separate vectors.
 struct BFloat16 {
   using Element = uint16_t;
-  static constexpr int lane(int output) {
-    return output / (2 * kLanes) * 2 * kLanes + output % 2 * kLanes + output / 2 % kLanes;
+  static DFLASH2_INLINE void order(Vec* vectors) {
+    DFLASH2_UNROLL
+    for (int v = 0; v < kVectors; v += 2) interleave(vectors[v], vectors[v + 1]);
   }
   static DFLASH2_INLINE void read(const Element* from, Vec* to) {
     DFLASH2_UNROLL
@@ -63,9 +64,6 @@ struct Prefetch {
   Index step;
 };
 
-constexpr Index kCacheLine = 64;
-constexpr Index kPrefetchDistance = 2048;
-
 // For a panel that is read once, straight from memory.
 template <class Element>
 DFLASH2_INLINE Prefetch just_ahead(const Element* panel) {
@@ -73,16 +71,14 @@ DFLASH2_INLINE Prefetch just_ahead(const Element* panel) {
 }
 
 // out[row][output] = sum over inputs, in order, of x[row][input] * panel[input][output].
-template <class Format, int Rows = kTileRows>
-void tile(Index rows, Strided<const float> x, const typename Format::Element* panel, Index inputs,
-          Strided<float> out, Prefetch prefetch) {
-  if constexpr (Rows > 1) {
-    if (rows < Rows) return tile<Format, Rows - 1>(rows, x, panel, inputs, out, prefetch);
-  }
+// Out of line, so that the loop has every register to itself.
+template <class Format, int Rows>
+__attribute__((noinline)) void tile(Strided<const float> x, const typename Format::Element* panel, Index inputs,
+                                    Strided<float> out, Prefetch prefetch) {
   Vec sums[Rows][kVectors] = {};
   for (Index input = 0; input < inputs; ++input, panel += kPanel, prefetch.from += prefetch.step) {
     for (Index line = 0; line < kPanel * Index(sizeof *panel); line += kCacheLine)
-      __builtin_prefetch(prefetch.from + line);
+      __builtin_prefetch(prefetch.from + line, kRead, kSecondLevel);
     Vec weights[kVectors];
     Format::read(panel, weights);
     DFLASH2_UNROLL
@@ -94,9 +90,19 @@ void tile(Index rows, Strided<const float> x, const typename Format::Element* pa
   }
   DFLASH2_UNROLL
   for (int row = 0; row < Rows; ++row) {
+    Format::order(sums[row]);
     DFLASH2_UNROLL
     for (int v = 0; v < kVectors; ++v) store(out[row] + v * kLanes, sums[row][v]);
   }
+}
+
+template <class Format, int Rows = kTileRows>
+DFLASH2_INLINE void tile(Index rows, Strided<const float> x, const typename Format::Element* panel, Index inputs,
+                         Strided<float> out, Prefetch prefetch) {
+  if constexpr (Rows > 1) {
+    if (rows < Rows) return tile<Format, Rows - 1>(rows, x, panel, inputs, out, prefetch);
+  }
+  tile<Format, Rows>(x, panel, inputs, out, prefetch);
 }
 
 }  // namespace

@@ -92,6 +92,31 @@ DFLASH2_INLINE bool any_above(Vec a, Vec b) {
 }
 #endif
 
+// a0 a1 a2 a3 and b0 b1 b2 b3 become a0 b0 a1 b1 and a2 b2 a3 b3.
+DFLASH2_INLINE void interleave(Vec& a, Vec& b) {
+#if defined(__clang__)  // it has no shuffle by a computed mask, and finds the instruction from the loop
+  const Vec both[] = {a, b};
+  DFLASH2_UNROLL
+  for (int lane = 0; lane < kLanes; ++lane) {
+    a[lane] = both[lane % 2][lane / 2];
+    b[lane] = both[lane % 2][(kLanes + lane) / 2];
+  }
+#else
+  Bits from{};
+  DFLASH2_UNROLL
+  for (int lane = 0; lane < kLanes; ++lane) from[lane] = lane % 2 * kLanes + lane / 2;
+  const Vec low = __builtin_shuffle(a, b, from);
+  b = __builtin_shuffle(a, b, from + kLanes / 2);
+  a = low;
+#endif
+}
+
+// Starts bringing `count` floats into this core's cache.
+template <Access Purpose>
+DFLASH2_INLINE void request(const float* from, Index count) {
+  for (Index i = 0; i < count; i += kCacheLine / sizeof(float)) __builtin_prefetch(from + i, Purpose);
+}
+
 // Folds the upper half of the lanes onto the lower half until one is left.
 template <class Combine>
 DFLASH2_INLINE float reduce(Vec v, Combine combine) {

@@ -54,8 +54,7 @@ class Mlp(Part):
         self.down_proj = Linear(ops, config.intermediate_size, config.hidden_size, bias=config.mlp_bias)
 
     def forward(self, x: Tensor, residual: Tensor | None) -> Tensor:
-        gate, up = self.ops.linear(x, self.gate_proj, self.up_proj)
-        return self.down_proj(self.ops.swiglu(gate, up), residual)
+        return self.down_proj(self.ops.swiglu(x, self.gate_proj, self.up_proj), residual)
 
 
 class Convolution(Part):

@@ -45,16 +45,15 @@ class NativeOps(Ops):
         return Replay(self._launch, function)
 
     def linear(self, x: Tensor, *maps: Weights, residual: Tensor | None = None) -> list[Tensor]:
-        *rows, inputs = x.shape
-        outputs = [self._launch.empty(*rows, each.out_features) for each in maps]
-        assert all(each.weight.shape[1] == inputs for each in maps)
-        assert residual is None or all(residual.shape == out.shape for out in outputs)
-        products = [
-            (_matrix(each), address(each.bias), address(residual), address(out))
-            for each, out in zip(maps, outputs, strict=True)
-        ]
-        self._launch("linear", rows, address(x), products)
+        outputs = [self._launch.empty(*x.shape[:-1], each.out_features) for each in maps]
+        products = [_product(x, each, residual, out) for each, out in zip(maps, outputs, strict=True)]
+        self._launch("linear", x.shape[:-1], address(x), products)
         return outputs
+
+    def swiglu(self, x: Tensor, gate: Weights, up: Weights) -> Tensor:
+        out = self._launch.empty(*x.shape[:-1], gate.out_features)
+        self._launch("swiglu", x.shape[:-1], address(x), _product(x, gate, None, out), _product(x, up, None, out))
+        return out
 
     def take_rows(self, table: Weights, ids: Tensor) -> Tensor:
         out = self._launch.empty(*ids.shape, table.weight.shape[1])
@@ -80,12 +79,6 @@ class NativeOps(Ops):
         self._launch("rotate", rows, address(x), address(rotation), address(out), heads, head_dim // 2)
         return out
 
-    def swiglu(self, gate: Tensor, up: Tensor) -> Tensor:
-        out = self._launch.empty(*gate.shape)
-        assert gate.shape == up.shape
-        self._launch("swiglu", gate.shape[:-1], address(gate), address(up), address(out), gate.shape[-1])
-        return out
-
     def convolve(self, x: Tensor, base: Tensor, dynamic: Tensor, side: int, residual: Tensor | None = None) -> Tensor:
         blocks, block_size, hidden = x.shape
         taps, groups = dynamic.shape[-2:]
@@ -107,3 +100,9 @@ class NativeOps(Ops):
 def _matrix(weights: Weights) -> _kernels.Matrix:
     panels = weights.weight
     return _kernels.Matrix(panels.data_ptr(), _STORAGE[panels.dtype], weights.out_features, panels.shape[1])
+
+
+def _product(x: Tensor, weights: Weights, residual: Tensor | None, out: Tensor) -> tuple[_kernels.Matrix, int, int, int]:
+    assert (weights.weight.shape[1], weights.out_features) == (x.shape[-1], out.shape[-1])
+    assert residual is None or residual.shape == out.shape
+    return _matrix(weights), address(weights.bias), address(residual), address(out)

@@ -54,6 +54,10 @@ class Ops:
         products = [F.linear(x, each.weight, each.bias) for each in maps]
         return products if residual is None else [product + residual for product in products]
 
+    def swiglu(self, x: Tensor, gate: Weights, up: Weights) -> Tensor:
+        gates, ups = self.linear(x, gate, up)
+        return F.silu(gates) * ups
+
     def take_rows(self, table: Weights, ids: Tensor) -> Tensor:
         return F.embedding(ids, table.weight)
 
@@ -70,9 +74,6 @@ class Ops:
         cos, sin = rotation[..., None, :].chunk(2, -1)
         first, second = x.chunk(2, -1)
         return torch.cat([first * cos - second * sin, second * cos + first * sin], -1)
-
-    def swiglu(self, gate: Tensor, up: Tensor) -> Tensor:
-        return F.silu(gate) * up
 
     def convolve(self, x: Tensor, base: Tensor, dynamic: Tensor, side: int, residual: Tensor | None = None) -> Tensor:
         """Mix each row of [blocks, block_size, hidden] with those before it in its block, and add `residual`.
