@@ -70,6 +70,7 @@ struct Plan {
 }  // namespace
 
 NB_MODULE(_kernels, module) {
+  nb::set_leak_warnings(false);  // a model that is still loaded when Python exits is no leak
   module.def("available", available_kernels, nb::rv_policy::reference);
   nb::class_<Kernels>(module, "Kernels").def_ro("name", &Kernels::name).def_ro("panel_width", &Kernels::panel_width);
 

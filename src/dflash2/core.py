@@ -24,7 +24,7 @@ class Span(NamedTuple):
 class Output(NamedTuple):
     """What a pass yields for one span."""
 
-    logits: Tensor  # [rows, vocab]; for prompt text, the last row only
+    logits: Tensor  # [rows, vocab]; for prompt text, the last row only. Valid until the next pass
     features: Tensor | None  # [rows, taps * hidden], if any layer was tapped
 
 

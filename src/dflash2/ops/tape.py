@@ -7,6 +7,7 @@ takes Python out of the pass while the model stays written once, in Python.
 import weakref
 from collections import defaultdict
 from collections.abc import Sequence
+from functools import cache
 
 import torch
 from torch import Tensor
@@ -41,12 +42,13 @@ class Tape:
         self.capacity = capacity
         self.program = _kernels.Program(launcher.kernels)
         self._idle: defaultdict[int, list[Tensor]] = defaultdict(list)
-        self.inputs = [example.new_empty(capacity, *example.shape[1:]) for example in examples]
+        inputs = [example.new_empty(capacity, *example.shape[1:]) for example in examples]
         launcher.tape = self
         try:
-            self.outputs = function(*self.inputs)
+            outputs = function(*inputs)
         finally:
             launcher.tape = None
+        self.first_rows = cache(lambda count: ([x[:count] for x in inputs], [x[:count] for x in outputs]))
 
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         """A buffer that is lent again once the function drops it, so all layers share a few warm ones."""
@@ -65,15 +67,16 @@ class Replay:
         self._launcher, self._function = launcher, function
         self._tape: Tape | None = None
 
-    def __call__(self, *inputs: Tensor) -> list[Tensor]:
+    def __call__(self, *inputs: Tensor) -> Sequence[Tensor]:
         count = inputs[0].shape[0]
         if self._tape is None or count > self._tape.capacity:
             # Rows that no pass reaches are never touched, so spare capacity takes no memory.
             self._tape = Tape(self._launcher, self._function, inputs, max(2 * count, 512))
-        for buffer, given in zip(self._tape.inputs, inputs, strict=True):
-            buffer[:count] = given
+        buffers, outputs = self._tape.first_rows(count)
+        for buffer, given in zip(buffers, inputs, strict=True):
+            buffer.copy_(given)
         self._tape.program.run(count, torch.get_num_threads())
-        return [output[:count] for output in self._tape.outputs]
+        return outputs
 
 
 def address(tensor: Tensor | None, dtype: torch.dtype = torch.float32) -> int:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from functools import partial
 
 import torch
+from torch import Tensor
 
 from dflash2.checkpoint.weights import WeightFiles
 from dflash2.config.fields import Fields
@@ -36,7 +37,7 @@ class BuiltinTarget:
         self.layer_count = len(config.layers)
         self._ops, self._cache = ops, ops.cache(config)
         self._slots = itertools.count()
-        self._passes: dict[tuple[int, ...], Function] = {}
+        self._passes: dict[tuple[tuple[int, ...], bool], Function] = {}
 
     def tables(self) -> tuple[Table, Table]:
         return self._model.model.embed_tokens, self._model.head
@@ -47,16 +48,21 @@ class BuiltinTarget:
         return slot
 
     def forward(self, spans: Sequence[Span], taps: tuple[int, ...]) -> list[Output]:
-        if taps not in self._passes:
-            self._passes[taps] = self._ops.capture(partial(self._model.model, attend=self._cache, taps=taps))
-        sizes = [len(span.tokens) for span in spans]
+        # Between passes the processor's caches are cold and every torch call counts, so drafts alone,
+        # the usual case, take the head along in the captured pass.
+        drafts_only = all(span.parents for span in spans)
+        if (taps, drafts_only) not in self._passes:
+            self._passes[taps, drafts_only] = self._ops.capture(partial(self._pass, taps, drafts_only))
         positions = self._cache.plan([Segment(span.slot, len(span.tokens), span.parents) for span in spans])
         tokens = torch.tensor([token for span in spans for token in span.tokens], device=self.device)
-        hidden, *tapped = self._passes[taps](tokens, positions)
+        final, *tapped = self._passes[taps, drafts_only](tokens, positions)
 
-        scored = [rows if span.parents else rows[-1:] for span, rows in zip(spans, hidden.split(sizes), strict=True)]
-        logits = self._model.head(torch.cat(scored)).split([rows.shape[0] for rows in scored])
-        features = torch.cat(tapped, 1).split(sizes) if taps else [None] * len(spans)
+        sizes = [len(span.tokens) for span in spans]
+        features = _split(torch.cat(tapped, 1), sizes) if taps else [None] * len(spans)
+        logits = _split(final, sizes)
+        if not drafts_only:
+            scored = [rows if span.parents else rows[-1:] for span, rows in zip(spans, logits, strict=True)]
+            logits = _split(self._model.head(torch.cat(scored)), [len(rows) for rows in scored])
         return [Output(*pair) for pair in zip(logits, features, strict=True)]
 
     def commit(self, slot: int, rows: Sequence[int]) -> None:
@@ -64,3 +70,11 @@ class BuiltinTarget:
 
     def close(self, slot: int) -> None:
         self._cache.close(slot)
+
+    def _pass(self, taps: tuple[int, ...], with_head: bool, tokens: Tensor, positions: Tensor) -> list[Tensor]:
+        hidden, *tapped = self._model.model(tokens, positions, self._cache, taps)
+        return [self._model.head(hidden) if with_head else hidden, *tapped]
+
+
+def _split(rows: Tensor, sizes: list[int]) -> Sequence[Tensor]:
+    return rows.split(sizes) if len(sizes) > 1 else [rows]
