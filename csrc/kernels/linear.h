@@ -121,12 +121,7 @@ void take_row(const TakeRows& args, Index row) {
   with_format(args.matrix.storage, [&](auto format) {
     using Format = decltype(format);
     const auto* panel = static_cast<const typename Format::Element*>(panel_at(args.matrix, id / kPanel));
-    for (Index input = 0; input < inputs; ++input) {
-      Vec weights[kVectors];
-      Format::read(panel + input * kPanel, weights);
-      Format::order(weights);
-      out[input] = weights[id % kPanel / kLanes][id % kLanes];
-    }
+    for (Index input = 0; input < inputs; ++input) out[input] = Format::value(panel[input * kPanel + id % kPanel]);
   });
 }
 

@@ -9,6 +9,7 @@ namespace {
 // How each storage type becomes float32 vectors. `order` puts their lanes in the order of the outputs.
 struct Float32 {
   using Element = float;
+  static DFLASH2_INLINE float value(Element stored) { return stored; }
   static DFLASH2_INLINE void order(Vec*) {}
   static DFLASH2_INLINE void read(const Element* from, Vec* to) {
     DFLASH2_UNROLL
@@ -18,6 +19,7 @@ struct Float32 {
 
 struct Float16 {
   using Element = uint16_t;
+  static DFLASH2_INLINE float value(Element stored) { return widen(Halves{stored})[0]; }
   static DFLASH2_INLINE void order(Vec*) {}
   static DFLASH2_INLINE void read(const Element* from, Vec* to) {
     DFLASH2_UNROLL
@@ -28,6 +30,7 @@ struct Float16 {
 // A shift widens the even outputs and a mask the odd ones, so they come out in separate vectors.
 struct BFloat16 {
   using Element = uint16_t;
+  static DFLASH2_INLINE float value(Element stored) { return ((Vec)(Bits{stored} << 16))[0]; }
   static DFLASH2_INLINE void order(Vec* vectors) {
     DFLASH2_UNROLL
     for (int v = 0; v < kVectors; v += 2) interleave(vectors[v], vectors[v + 1]);

@@ -1,6 +1,6 @@
 """A drafter's folder, in the authors' layout or our compact one (docs/drafters.md)."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,8 +16,9 @@ BUNDLED = Path(__file__).parent.parent / "bundled" / "smollm2-135m-instruct"
 COMPACT_VERSION = 1
 
 _FREQUENT = "frequent_tokens"
-_PROJECTIONS = {
-    f"candidate_selector.{side}_codebook": f"candidate_selector.{side}_projection"
+# Like the codebooks that they stand for, the projections have no suffix on disk.
+_RENAMED = {
+    f"candidate_selector.{side}_projection.weight": f"candidate_selector.{side}_projection"
     for side in ("predecessor", "successor")
 }
 
@@ -50,33 +51,19 @@ class DrafterFiles:
         )
 
         compact = folder / "compact.safetensors"
-        self._compact = compact.exists()
-        self._files = WeightFiles([compact]) if self._compact else WeightFiles.of_model(folder)
+        self.compact = compact.exists()
+        self._files = WeightFiles([compact]) if self.compact else WeightFiles.of_model(folder)
         hidden, taps = self.config.stack.hidden_size, len(self.config.taps)
         shape = self._files.shape("fc.weight") if "fc.weight" in self._files.names else ()
         if len(shape) == 2 and shape[0] == hidden and shape[1] != taps * hidden:
             fields.fail("target_layer_ids", f"lists {taps} layers, but fc.weight reads {shape[1] / hidden:g}")
 
     def check(self, expected: Mapping[str, tuple[int, ...]]) -> None:
-        """Refuse files that cannot supply exactly the `expected` tensors of the authors' layout."""
-        if not self._compact:
-            return self._files.check(expected)
-        stored = dict(expected)
-        for codebook, projection in _PROJECTIONS.items():
-            if codebook in stored:
-                stored[projection] = (stored.pop(codebook)[1], self.config.stack.hidden_size)
-        return self._files.check(stored, ignore=[_FREQUENT])
+        """Refuse files that do not hold exactly the `expected` parameters."""
+        self._files.check({_RENAMED.get(name, name): shape for name, shape in expected.items()}, ignore=[_FREQUENT])
 
-    def read(self, name: str, embedding: Callable[[Tensor], Tensor]) -> Tensor:
-        """A tensor of the authors' layout. `embedding` multiplies rows by the target's embedding table."""
-        if not self._compact or name not in _PROJECTIONS:
-            return self._files.read(name)
-        projection = self._files.read(_PROJECTIONS[name])
-        codebook = torch.empty(self.config.stack.vocab_size, len(projection), dtype=torch.bfloat16)
-        for rows, columns in zip(projection.split(12), codebook.split(12, dim=1), strict=True):
-            products = embedding(rows).float()
-            columns.copy_(products.sub_(products.mean(1, keepdim=True)).T)
-        return codebook
+    def read(self, name: str) -> Tensor:
+        return self._files.read(_RENAMED.get(name, name))
 
     def frequent_tokens(self) -> Tensor | None:
         """The tokens worth scoring when drafting, if the drafter lists them."""

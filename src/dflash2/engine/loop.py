@@ -48,10 +48,12 @@ class Engine:
         end_tokens: Collection[int] = (),
         *,
         max_requests: int = 16,
-        prefill_rows: int = 240,
+        prefill_rows: int | None = None,
     ) -> None:
         self._target, self._proposer, self._end_tokens = target, proposer, end_tokens
-        self._max_requests, self._prefill_rows = max_requests, prefill_rows
+        self._max_requests = max_requests
+        # The native kernels are at full speed on few rows, whose activations then stay in the cache.
+        self._prefill_rows = prefill_rows or (512 if target.kernels == "torch" else 96)
         self._jobs: dict[int, _Job] = {}
         self._ids = itertools.count()
         self._watch = AcceptanceWatch()

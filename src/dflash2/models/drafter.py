@@ -7,8 +7,9 @@ from torch import Tensor, nn
 
 from dflash2.config.drafter import DrafterConfig
 from dflash2.models.layer import Attend, Layer
-from dflash2.models.parts import Linear, Part, RmsNorm, unloaded
+from dflash2.models.parts import Linear, Part, RmsNorm
 from dflash2.models.rotary import Rotary
+from dflash2.models.selector import Embed, ProjectedSelector, Selector, StoredSelector
 from dflash2.ops.reference import Ops
 
 
@@ -19,28 +20,10 @@ class Lattice(NamedTuple):
     scores: Tensor  # [blocks, drafts, k before, k]; at the first position every row follows the anchor
 
 
-class Selector(Part):
-    """Scores how well a candidate follows the token before it."""
-
-    def __init__(self, ops: Ops, vocab_size: int, hidden_size: int, rank: int) -> None:
-        super().__init__(ops)
-        self.predecessor_codebook = unloaded(vocab_size, rank)
-        self.successor_codebook = unloaded(vocab_size, rank)
-        self.hidden_projection = Linear(ops, hidden_size, rank)
-
-    def place(self, name: str, stored: Tensor) -> Tensor:
-        return stored.to(self.ops.device)  # large, and only a few rows are read at a time
-
-    def forward(self, hidden: Tensor, before: Tensor, candidates: Tensor) -> Tensor:
-        """[..., hidden], [..., j] tokens before and [..., k] candidates give [..., j, k] scores."""
-        gate = self.hidden_projection(hidden).float()[..., None, :]
-        predecessors = nn.functional.embedding(before, self.predecessor_codebook).float()
-        successors = nn.functional.embedding(candidates, self.successor_codebook).float()
-        return (predecessors * gate) @ successors.mT
-
-
 class Drafter(Part):
-    def __init__(self, ops: Ops, config: DrafterConfig) -> None:
+    """Given `embed`, which looks tokens up in the target's table, its selector takes the compact form."""
+
+    def __init__(self, ops: Ops, config: DrafterConfig, embed: Embed | None = None) -> None:
         super().__init__(ops)
         self.config, stack = config, config.stack
         self.fc = Linear(ops, len(config.taps) * stack.hidden_size, stack.hidden_size)
@@ -48,9 +31,10 @@ class Drafter(Part):
         self.rotary = Rotary(ops, stack)
         self.layers = nn.ModuleList(Layer(ops, stack, i, config.convolution) for i in range(len(stack.layers)))
         self.norm = RmsNorm(ops, stack.hidden_size, stack.norm_eps)
-        self.candidate_selector = (
-            Selector(ops, stack.vocab_size, stack.hidden_size, config.selector_rank) if config.selector_rank else None
-        )
+        self.candidate_selector: Selector | None = None
+        if config.selector_rank:
+            sizes = stack.hidden_size, config.selector_rank, stack.vocab_size
+            self.candidate_selector = ProjectedSelector(ops, *sizes, embed) if embed else StoredSelector(ops, *sizes)
 
     def context(self, features: Tensor, positions: Tensor) -> list[tuple[Tensor, Tensor]]:
         """Each layer's keys and values for the target's tapped states, [tokens, taps * hidden]."""
@@ -77,6 +61,6 @@ class Drafter(Part):
         k = candidates.shape[-1]
         scores = logits[:, :, None].expand(-1, -1, k, -1)
         if self.candidate_selector:
-            before = torch.cat([anchors[:, None, None].expand(-1, 1, k), candidates[:, :-1]], 1)
-            scores = scores + self.candidate_selector(hidden, before, candidates)
+            tokens = torch.cat([anchors[:, None, None].expand(-1, 1, k), candidates], 1)
+            scores = scores + self.candidate_selector(hidden, tokens)
         return Lattice(candidates, scores)

@@ -33,10 +33,10 @@ class LoadedDrafter:
             )
         # A drafter's activations can overflow float16.
         ops = choose_ops(target.device, torch.float32 if target.dtype == torch.float16 else target.dtype)
-        self.model = Drafter(ops, config)
+        self.model = Drafter(ops, config, self.embedding.rows if files.compact else None)
         files.check(self.model.shapes())
         self._frequent_tokens = files.frequent_tokens()
-        self.model.load(lambda name: files.read(name, lambda rows: self.embedding(ops.place(rows))))
+        self.model.load(files.read)
 
     @cached_property
     def _shortlist(self) -> Shortlist | None:

@@ -1,0 +1,62 @@
+"""The selector, which scores how well a candidate follows the token before it."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from dflash2.models.parts import Linear, Part, unloaded
+from dflash2.ops.reference import Ops
+
+Embed = Callable[[Tensor], Tensor]
+
+
+class Selector(Part, ABC):
+    def __init__(self, ops: Ops, hidden_size: int, rank: int) -> None:
+        super().__init__(ops)
+        self.hidden_projection = Linear(ops, hidden_size, rank)
+
+    @abstractmethod
+    def codes(self, tokens: Tensor) -> Sequence[Tensor]:
+        """Each token's [..., rank] code as a predecessor, and as a successor."""
+
+    def forward(self, hidden: Tensor, tokens: Tensor) -> Tensor:
+        """[blocks, drafts, k before, k] scores for [blocks, drafts, hidden] and [blocks, 1 + drafts, k] tokens."""
+        predecessors, successors = self.codes(tokens)
+        gate = self.hidden_projection(hidden).float()[:, :, None]
+        return (predecessors[:, :-1] * gate) @ successors[:, 1:].float().mT
+
+
+class StoredSelector(Selector):
+    """The authors' form: a codebook for each side, with a row for every token."""
+
+    def __init__(self, ops: Ops, hidden_size: int, rank: int, vocab_size: int) -> None:
+        super().__init__(ops, hidden_size, rank)
+        self.predecessor_codebook = unloaded(vocab_size, rank)
+        self.successor_codebook = unloaded(vocab_size, rank)
+
+    def place(self, name: str, stored: Tensor) -> Tensor:
+        return stored.to(self.ops.device)  # large, and only a few rows are read at a time
+
+    def codes(self, tokens: Tensor) -> Sequence[Tensor]:
+        return F.embedding(tokens, self.predecessor_codebook), F.embedding(tokens, self.successor_codebook)
+
+
+class ProjectedSelector(Selector):
+    """The compact form: a code is a projection of the token's embedding, less the mean embedding."""
+
+    def __init__(self, ops: Ops, hidden_size: int, rank: int, vocab_size: int, embed: Embed) -> None:
+        super().__init__(ops, hidden_size, rank)
+        self.predecessor_projection = Linear(ops, hidden_size, rank)
+        self.successor_projection = Linear(ops, hidden_size, rank)
+        self._embed = embed
+        total = torch.zeros(hidden_size, device=ops.device)
+        for tokens in torch.arange(vocab_size, device=ops.device).split(512):
+            total += embed(tokens).float().sum(0)
+        self._mean = ops.place(total / vocab_size)
+
+    def codes(self, tokens: Tensor) -> Sequence[Tensor]:
+        centred = self.ops.place(self._embed(tokens)) - self._mean
+        return self.ops.linear(centred, self.predecessor_projection, self.successor_projection)
