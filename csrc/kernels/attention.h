@@ -108,7 +108,8 @@ void attend_tile(const Attend& args, const Segment& segment, Index head, Range t
   const Strip strip(args, segment, head);
 
   Index rows[kTileRows], offsets[kTileRows];
-  Range visible[kTileRows], all{segment.capacity, 0};
+  // A tree's weights move among its rows, so all of them take part, even those behind the window.
+  Range visible[kTileRows], all{segment.parents ? segment.length / kPanel * kPanel : segment.capacity, 0};
   for (Index i = 0; i < count; ++i) {
     const Index query = tile_queries.begin + i;
     rows[i] = query / group;

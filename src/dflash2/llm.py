@@ -15,7 +15,7 @@ from dflash2.pair import Location, Pair
 from dflash2.proposers.loading import build_proposer
 from dflash2.replies import Piece, Reply, ReplyBuilder
 from dflash2.text.stream import TextStream
-from dflash2.text.template import Message
+from dflash2.text.template import Message, check_messages
 
 Prompt = str | Sequence[int] | Sequence[Message]
 
@@ -69,10 +69,7 @@ class LLM:
 
     def chat(self, messages: Sequence[Message], params: SamplingParams | None = None) -> Reply:
         """Answer a conversation, written out by the model's chat template."""
-        if isinstance(messages, str):
-            raise DFlash2Error(
-                'chat takes messages, such as [{"role": "user", "content": "Hi"}]. For text, use generate.'
-            )
+        check_messages(messages)
         return self.batch([messages], params)[0]
 
     def stream(self, prompt: Prompt, params: SamplingParams | None = None) -> Generator[Piece, None, None]:

@@ -102,7 +102,9 @@ def _matrix(weights: Weights) -> _kernels.Matrix:
     return _kernels.Matrix(panels.data_ptr(), _STORAGE[panels.dtype], weights.out_features, panels.shape[1])
 
 
-def _product(x: Tensor, weights: Weights, residual: Tensor | None, out: Tensor) -> tuple[_kernels.Matrix, int, int, int]:
+def _product(
+    x: Tensor, weights: Weights, residual: Tensor | None, out: Tensor
+) -> tuple[_kernels.Matrix, int, int, int]:
     assert (weights.weight.shape[1], weights.out_features) == (x.shape[-1], out.shape[-1])
     assert residual is None or residual.shape == out.shape
     return _matrix(weights), address(weights.bias), address(residual), address(out)

@@ -11,18 +11,14 @@ from dflash2.errors import notices
 from dflash2.models.drafter import Drafter, Lattice
 from dflash2.ops.cache import Segment
 from dflash2.proposers.head import DraftHead
-from dflash2.sampling import Distribution, Floats, Stream, Tokens, softmax
+from dflash2.proposers.walk import walk
+from dflash2.sampling import Floats, Tokens
 
 # Features wait until a draft needs them, or until this many rows make a pass of their own worthwhile.
 _MOST_WAITING_ROWS = 96
 
 
 class BlockProposer:
-    """With `rejection`, sampled drafts are drawn independently and carry their distributions, as published.
-
-    Otherwise the walk adds the very noise that the target will add, and so tends to draw what it draws.
-    """
-
     def __init__(self, drafter: Drafter, embedding: Table, head: DraftHead, *, rejection: bool = False) -> None:
         self.taps = drafter.config.taps
         self._drafter, self._embedding, self._head, self._rejection = drafter, embedding, head, rejection
@@ -48,7 +44,7 @@ class BlockProposer:
             return []
         lattice = self.lattice(requests)
         candidates, scores = lattice.candidates.cpu().numpy(), lattice.scores.cpu().numpy()
-        return [self._walk(*each) for each in zip(requests, candidates, scores, strict=True)]
+        return [self._draft(*each) for each in zip(requests, candidates, scores, strict=True)]
 
     def close(self, request: Request) -> None:
         self._cache.close(request.slot)
@@ -89,20 +85,10 @@ class BlockProposer:
             self._cache.store(layer, keys, values)
         return []
 
-    def _walk(self, request: Request, candidates: Tokens, scores: Floats) -> Draft:
-        """Take the best candidate after the one just taken, position by position."""
+    def _draft(self, request: Request, candidates: Tokens, scores: Floats) -> Draft:
         if not np.isfinite(scores).all():
             if not self._warned:
                 notices.warning("The drafter gave scores that are not finite, so those drafts are skipped.")
                 self._warned = True
             return Draft()
-        sampler = request.sampler
-        stream = Stream.PROPOSAL if self._rejection else Stream.TOKEN
-        tokens, chances, drawn_from, taken = [], [], [], 0
-        for position, (offered, pairs) in enumerate(zip(candidates, scores, strict=True), len(request.tokens)):
-            row = pairs[taken] if sampler.greedy else pairs[taken] / sampler.params.temperature
-            taken = int((row if sampler.greedy else row + sampler.gumbel(stream, position, offered)).argmax())
-            drawn_from.append(Distribution(offered, softmax(row)))
-            tokens.append(int(offered[taken]))
-            chances.append(float(drawn_from[-1].probabilities[taken]))
-        return Draft.chain(tokens, chances, drawn_from if self._rejection and not sampler.greedy else None)
+        return walk(request, candidates, scores, rejection=self._rejection)

@@ -2,6 +2,7 @@
 
 import inspect
 import itertools
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -99,10 +100,13 @@ class TransformersTarget:
             log.set_verbosity(verbosity)
             if progress:
                 log.enable_progress_bar()
-        if unfilled := sorted([*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])]):
+        # Tensors of another part, such as a vision tower, may go unused. One more of a kind in use may not.
+        kinds = {_kind(name) for name, _ in model.named_parameters()}
+        surplus = [name for name in report["unexpected_keys"] if _kind(name) in kinds]
+        if wrong := sorted([*report["missing_keys"], *surplus, *(name for name, *_ in report["mismatched_keys"])]):
             raise DFlash2Error(
-                f"The weights in {folder} do not match its config.json: {len(unfilled)} tensors are missing or of "
-                f"the wrong shape, such as {', '.join(unfilled[:3])}. Use the files that were saved together."
+                f"The weights in {folder} do not match its config.json: {len(wrong)} tensors are missing, extra or "
+                f"of the wrong shape, such as {', '.join(wrong[:3])}. Use the files that were saved together."
             )
         return cls(model.to(device))
 
@@ -170,3 +174,8 @@ class TransformersTarget:
         if (cached - fresh).norm() <= tolerance * (fresh - fresh.mean()).norm():
             return None
         return f"its layers, {' and '.join(sorted(kinds))}, give other logits after a rejected draft"
+
+
+def _kind(name: str) -> str:
+    """A tensor's name without its layer number."""
+    return re.sub(r"\d+", "", name)

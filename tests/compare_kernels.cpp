@@ -1,0 +1,77 @@
+// Runs every NEON kernel beside its portable twin, under an emulator where torch is not to be had.
+#include <cmath>
+#include <cstdio>
+#include <cstring>
+#include <random>
+
+#include "program.h"
+
+using namespace dflash2;
+using Floats = std::vector<float>;
+
+constexpr Index kRows = 21, kHeads = 4, kHeadDim = 12, kWidth = kHeads * kHeadDim, kOutputs = 45, kBest = 5;
+
+// The outputs of all kernels for the first `rows` rows, one list for each kernel.
+std::vector<Floats> run_all(const Kernels& kernels, Index rows) {
+  std::mt19937 random(1);
+  const auto noise = [&](Index count) {
+    Floats values(count);
+    for (float& value : values) value = int(random() % 255 - 127) / 128.f;  // exact in every storage type
+    return values;
+  };
+  std::vector<Floats> outputs;
+  const auto out = [&](Index width) { return outputs.emplace_back(rows * width).data(); };
+  const Floats x = noise(kRows * kWidth), y = noise(kRows * kWidth), weights = noise(kOutputs * kWidth);
+  std::vector<int64_t> ids(kRows), indices(kRows * kBest);
+  for (int64_t& id : ids) id = random() % kOutputs;
+
+  const Index panel = kernels.panel_width;
+  Floats singles((kOutputs + panel) * kWidth);
+  std::vector<uint16_t> brains(singles.size());
+  std::vector<__fp16> halves(singles.size());
+  for (Index i = 0; i < kOutputs * kWidth; ++i) {
+    const Index output = i / kWidth, at = (output / panel * kWidth + i % kWidth) * panel + output % panel;
+    halves[at] = singles[at] = weights[i];
+    std::memcpy(&brains[at], reinterpret_cast<const char*>(&weights[i]) + 2, 2);
+  }
+
+  Program program(kernels);
+  for (const Matrix matrix : {Matrix{singles.data(), Storage::float32, kOutputs, kWidth},
+                              Matrix{brains.data(), Storage::bfloat16, kOutputs, kWidth},
+                              Matrix{halves.data(), Storage::float16, kOutputs, kWidth}}) {
+    program.add(kernels.linear, 1, {x.data(), {{matrix, y.data(), y.data(), out(kOutputs)}}, 1});
+    program.add(kernels.swiglu, 1, {x.data(), {matrix, nullptr, nullptr, out(kOutputs)}, {matrix, y.data()}});
+    program.add(kernels.take_rows, 1, {matrix, ids.data(), out(kWidth)});
+  }
+  program.add(kernels.rms_norm, 1, {x.data(), y.data(), out(kWidth), kWidth, 1e-5f});
+  program.add(kernels.rotation, 1, {ids.data(), y.data(), out(kHeadDim), kHeadDim / 2, 1.f});
+  program.add(kernels.rotate, 1, {x.data(), y.data(), out(kWidth), kHeads, kHeadDim / 2});
+  program.add(kernels.convolve, 1, {x.data(), weights.data(), y.data(), y.data(), out(kWidth), 7, 2, kWidth, 3});
+  program.add(kernels.top_k, 1, {x.data(), out(kBest), indices.data(), kWidth, kBest});
+
+  Floats cache(1 << 16);
+  std::vector<Index> parents{-1};
+  for (Index row = 1; row < kRows; ++row) parents.push_back(random() % row);
+  const Segment segment{cache.data(), 64, 0, 0, rows, parents.data()};
+  const Batch batch{&segment, 1};
+  program.add(kernels.store, 1, {&batch, y.data(), weights.data(), 0, 2, kHeadDim});
+  program.add(kernels.attend, 1, {&batch, x.data(), out(kWidth), 0, 2, kHeadDim, kHeads, 3, true});
+  program.run(rows, 2);
+  return outputs;
+}
+
+int main() {
+  const Kernels& best = *available_kernels().front();
+  const auto expected = run_all(portable, kRows), whole = run_all(best, kRows);
+  for (Index rows = 1; rows <= kRows; ++rows) {
+    const auto part = run_all(best, rows);
+    for (size_t kernel = 0; kernel < part.size(); ++kernel) {
+      for (size_t i = 0; i < part[kernel].size(); ++i) {
+        if (part[kernel][i] == whole[kernel][i] && std::fabs(part[kernel][i] - expected[kernel][i]) < 1e-4) continue;
+        std::printf("output %zu differs at %zu with %td rows\n", kernel, i, rows);
+        return 1;
+      }
+    }
+  }
+  std::printf("%s agrees with portable, and is batch-invariant\n", best.name);
+}

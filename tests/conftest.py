@@ -1,0 +1,62 @@
+import functools
+import shutil
+
+import pytest
+import tiny
+import torch
+
+from dflash2.targets.loading import load_target
+
+
+@pytest.fixture(autouse=True)
+def _own_environment(monkeypatch):
+    monkeypatch.delenv("DFLASH2_KERNELS", raising=False)
+    torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def _on_the_cpu(request, monkeypatch):
+    """Device "auto" must mean the native kernels, also on a machine with a GPU."""
+    if not request.node.get_closest_marker("gpu"):
+        monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+        monkeypatch.setattr(torch.backends.mps, "is_available", lambda: False)
+
+
+@pytest.fixture(scope="session")
+def saved(tmp_path_factory):
+    """A family's random transformers model, and the folder it is saved in."""
+
+    @functools.cache
+    def save(family):
+        model = tiny.random_model(family)
+        return model, tiny.save_model(tmp_path_factory.mktemp(family), model)
+
+    return save
+
+
+@pytest.fixture
+def load(monkeypatch):
+    """Load a folder as a target on the named kernels, or through transformers."""
+
+    def load(folder, kernels=tiny.NATIVE[0]):
+        backend = "transformers" if kernels == "transformers" else "builtin"
+        monkeypatch.setenv("DFLASH2_KERNELS", "torch" if kernels == "transformers" else kernels)
+        return load_target(folder, backend, torch.device("cpu"))
+
+    return load
+
+
+@pytest.fixture
+def target(saved, load):
+    return load(saved("llama")[1])
+
+
+@pytest.fixture
+def model_folder(saved, tmp_path):
+    """A copy that a test may damage."""
+    return shutil.copytree(saved("llama")[1], tmp_path / "model")
+
+
+@pytest.fixture
+def drafter_folder(tmp_path):
+    return tiny.save_drafter(tmp_path / "drafter")

@@ -1,0 +1,118 @@
+"""The commands, and what they import."""
+
+import io
+import json
+import os
+import re
+import socket
+import subprocess
+import sys
+
+import pytest
+import tiny
+
+from dflash2 import LLM, SamplingParams
+from dflash2.cli import main
+
+
+@pytest.fixture
+def folder(saved):
+    return str(saved("llama")[1])
+
+
+def in_new_process(*arguments, before="", **variables):
+    """The finished process, and the heavy libraries that it imported."""
+    script = f"""import sys; {before}
+from dflash2.cli import main
+try: sys.exit(main())
+finally: print(*[name for name in ("torch", "numpy", "transformers") if name in sys.modules])"""
+    command = [sys.executable, "-c", script, *arguments]
+    process = subprocess.run(command, capture_output=True, text=True, env=os.environ | variables, timeout=120)
+    return process, process.stdout.splitlines()[-1].split()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status"),
+    [(["--help"], 0), (["bench", "--help"], 0), ([], 2), (["generate"], 2), (["chat", "--top-p", "7"], 1)],
+)
+def test_help_and_usage_errors_import_nothing_heavy(arguments, status):
+    process, heavy = in_new_process(*arguments)
+    assert (process.returncode, heavy) == (status, [])
+
+
+def test_the_builtin_path_does_without_transformers(folder):
+    process, heavy = in_new_process("generate", "Hi", "--model", folder, "--max-tokens", "3")
+    assert (process.returncode, heavy) == (0, ["torch", "numpy"])
+
+
+def test_without_the_extension_torch_ops_run_and_say_so(folder):
+    hidden = "sys.modules['dflash2._kernels'] = None"
+    process, _ = in_new_process(
+        "generate", "Hi", "--model", folder, "--max-tokens", "9", "--json", "--device", "cpu", before=hidden
+    )
+    reply = json.loads(process.stdout.splitlines()[0])
+    assert reply["stats"]["kernels"] == "torch"
+    assert reply["token_ids"] == LLM(folder).chat([{"role": "user", "content": "Hi"}], SamplingParams(9)).token_ids
+    assert "native kernels are not installed" in process.stderr
+
+
+def test_an_unreachable_hub_gives_one_message(tmp_path):
+    with socket.socket() as closed:  # ours, and not listening
+        closed.bind(("127.0.0.1", 0))
+        endpoint = f"http://127.0.0.1:{closed.getsockname()[1]}"
+        process, _ = in_new_process("generate", "Hi", HF_ENDPOINT=endpoint, HF_HUB_CACHE=str(tmp_path))
+    assert process.returncode == 1
+    assert re.fullmatch(
+        r"error: Cannot get the model \S+ from the Hugging Face hub .* local folder\.\n", process.stderr
+    )
+
+
+def test_generate_streams_the_reply_with_its_speed_under_it(folder, capsys, monkeypatch):
+    options = ["--model", folder, "--max-tokens", "30", "--frequency-penalty", "-2", "--strategy", "lookup"]
+    assert main(["generate", "Hi", *options, "--json"]) == 0
+    reply = json.loads(capsys.readouterr().out)
+    assert list(reply) == ["text", "token_ids", "finish_reason", "stats"]
+
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(b"Hi")))
+    assert main(["generate", "-", *options]) == 0
+    printed = capsys.readouterr()
+    assert printed.out == reply["text"] + "\n"
+    figures = rf"[\d.]+ tokens per second, {reply['stats']['acceptance_length']:.2f} tokens per pass"
+    assert re.fullmatch(rf"\[30 tokens \(cut at the limit\), {figures}, {tiny.NATIVE[0]} kernels\]\n", printed.err)
+
+
+def test_chat_keeps_history_colours_drafts_and_survives_a_long_message(folder, capsys, monkeypatch):
+    asked, stream = [], LLM.stream
+    monkeypatch.setattr(
+        LLM, "stream", lambda self, prompt, params: asked.append(prompt) or stream(self, prompt, params)
+    )
+    monkeypatch.setattr(sys, "stdin", io.StringIO(f"one\n\n{'x' * 300}\ntwo\n/clear\nthree\n/exit\nfour\n"))
+    options = ["--max-tokens", "30", "--frequency-penalty", "-2", "--system", "S", "--color"]
+    assert main(["chat", "--model", folder, *options]) == 0
+    assert [[m["content"] for m in messages if m["role"] != "assistant"] for messages in asked[2:]] == [
+        ["S", "one", "two"],
+        ["S", "three"],
+    ]
+    printed = capsys.readouterr()
+    assert "\x1b[32m" in printed.out
+    assert re.sub(r"\x1b\[(32|0)m", "", printed.out).startswith(asked[2][2]["content"] + "\n")
+    assert "Shorten the prompt. Or type /clear." in printed.err
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["generate", "x" * 300], "context holds 256"),
+        (["generate", ""], "empty"),
+        (["generate", "Hi", "--temperature", "-1"], "temperature must be"),
+        (["bench"], "--dataset"),
+        (["bench", "--dataset", "gsm9k"], "gsm9k is no file.*gsm8k"),
+        (["bench", "--costs", "--out", "/no/such/folder/out.json"], "cannot be written"),
+        (["bench", "--costs", "--url", "localhost:80"], "not a URL"),
+    ],
+)
+def test_a_mistake_gives_one_line_and_a_failing_status(folder, capsys, arguments, message):
+    assert main([*arguments, "--model", folder, "--strategy", "lookup"]) == 1
+    printed = capsys.readouterr()
+    assert re.fullmatch(f"error: .*{message}.*\n", printed.err)
+    assert not printed.out

@@ -1,0 +1,202 @@
+"""Our drafter against the authors' package on random weights, and the proposers around it."""
+
+import random
+
+import authors
+import pytest
+import tiny
+import torch
+from scripted import FunctionTarget, Scripted, run, run_all, tokens_of
+from torch.testing import assert_close
+
+from dflash2 import SamplingParams
+from dflash2.checkpoint.drafter import DrafterFiles
+from dflash2.core import Draft, Request, Span
+from dflash2.engine.loop import Engine
+from dflash2.proposers.loading import LoadedDrafter, build_proposer
+from dflash2.proposers.lookup import LookupProposer
+from dflash2.proposers.merged import MergedProposer
+from dflash2.sampling import Sampler
+
+WINDOW = {"use_sliding_window": True, "sliding_window": 4}
+YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 64}
+VARIANTS = {
+    "dflash": tiny.drafter_config(second=False),
+    "dflash2": tiny.drafter_config(),
+    "three-taps": tiny.drafter_config(own={"conv_kernel_size": 3, "block_size": 8, "selector_top_k": 4}),
+    "bidirectional-window": tiny.drafter_config(layer_types=["sliding_attention"] * 2, is_causal=False, **WINDOW),
+    "causal-window-then-full": tiny.drafter_config(layer_types=["sliding_attention", "full_attention"], **WINDOW),
+    "scaled": tiny.drafter_config(
+        own={"input_embedding_scale": 3.0, "output_multiplier": 0.4, "final_logit_softcapping": 5.0}
+    ),
+    "yarn-biases-last-layer": tiny.drafter_config(
+        own={"target_layer_ids": [3, 1]}, rope_parameters=YARN, attention_bias=True
+    ),
+}
+
+
+def request_for(tokens, slot=0):
+    return Request(list(tokens), 200, Sampler(SamplingParams(), tokens, tiny.VOCAB), slot)
+
+
+def primed(target, proposer, text, chunk=7):
+    """A request whose text, but for its last token, the target and the proposer have read in chunks."""
+    request = request_for(text, target.open(200))
+    proposer.open(request)
+    for start in range(0, len(text) - 1, chunk):
+        tokens = text[:-1][start : start + chunk]
+        (output,) = target.forward([Span(request.slot, tokens)], proposer.taps)
+        target.commit(request.slot, range(len(tokens)))
+        proposer.observe(request, output.features)
+        request.tokens = text[: start + len(tokens) + 1]
+        proposer.propose([request])  # a block must leave nothing behind
+    return request
+
+
+def block_proposer(folder, target, *, whole_head=True):
+    return LoadedDrafter(DrafterFiles(folder), target).proposer(whole_head=whole_head)
+
+
+@torch.inference_mode()
+def authors_block(drafter, model, text):
+    """Their draft logits and their greedy path, computed without a cache."""
+    states = model(torch.tensor([text[:-1]]), output_hidden_states=True).hidden_states
+    block = torch.tensor([[text[-1]] + [drafter.mask_token_id] * (drafter.block_size - 1)])
+    scale = drafter.config.dflash_config.get("input_embedding_scale", 1)
+    hidden = drafter(
+        target_hidden=authors.reference.extract_context_feature(states, drafter.target_layer_ids),
+        noise_embedding=model.get_input_embeddings().weight[block] * scale,
+        position_ids=torch.arange(len(text) - 1 + drafter.block_size)[None],
+    )[:, 1:]
+    logits = drafter.compute_logits(hidden, model.lm_head)
+    if not hasattr(drafter, "candidate_selector"):
+        return logits[0], logits.argmax(-1)[0], None
+    return logits[0], drafter.propose(hidden, block[:, 0], model.lm_head, 0)[0][0], hidden[0]
+
+
+@pytest.mark.parametrize("kernels", [*tiny.KERNELS, "transformers"])
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_candidates_scores_and_paths_match_the_authors(saved, load, tmp_path, variant, kernels):
+    # Gemma scales its embeddings, and a drafter must get them unscaled.
+    model, folder = saved("gemma2" if kernels == "transformers" else "qwen2")
+    target, drafter = load(folder, kernels), tiny.save_drafter(tmp_path, VARIANTS[variant])
+    proposer, theirs = block_proposer(drafter, target), authors.load(drafter)
+    texts = [torch.randint(tiny.VOCAB, (length,)).tolist() for length in (2, 30, 110)]
+    requests = [primed(target, proposer, text) for text in texts]
+    lattice, drafts = proposer.lattice(requests), proposer.propose(requests)
+
+    for text, candidates, scores, draft in zip(texts, *lattice, drafts, strict=True):
+        logits, path, hidden = authors_block(theirs, model, text)
+        assert draft.tokens == path.tolist()
+        unary = logits.gather(1, candidates)
+        assert_close(unary, logits.topk(candidates.shape[1]).values, rtol=1e-4, atol=1e-4)
+        expected = unary[:, None].expand_as(scores)
+        if hidden is not None:
+            selector = theirs.candidate_selector
+            before = torch.cat([torch.full_like(candidates[:1], text[-1]), candidates[:-1]])
+            codes = selector.predecessor_codebook(before), selector.successor_codebook(candidates)
+            expected = expected + torch.einsum("tjr,tkr,tr->tjk", *codes, selector.hidden_projection(hidden))
+        assert_close(scores, expected, rtol=1e-3, atol=1e-3)
+
+
+@pytest.fixture
+def compact_folder(drafter_folder):
+    def to_compact(tensors):
+        for side in ("predecessor", "successor"):
+            del tensors[f"candidate_selector.{side}_codebook"]
+            tensors[f"candidate_selector.{side}_projection"] = torch.randn(12, tiny.HIDDEN)
+        tensors["frequent_tokens"] = torch.randperm(tiny.VOCAB, dtype=torch.int32)[:60]
+
+    tiny.edit_tensors(drafter_folder / "model.safetensors", to_compact)
+    (drafter_folder / "model.safetensors").rename(drafter_folder / "compact.safetensors")
+    return drafter_folder
+
+
+@pytest.mark.parametrize("kernels", [tiny.NATIVE[0], "torch", "transformers"])
+def test_one_drafter_gives_one_lattice_in_both_layouts(saved, load, compact_folder, tmp_path, kernels):
+    model, folder = saved("llama")
+    target, text = load(folder, kernels), torch.randint(tiny.VOCAB, (20,)).tolist()
+    expanded = tiny.expand(compact_folder, model.get_input_embeddings().weight, tmp_path / "expanded")
+    proposers = [block_proposer(drafter, target) for drafter in (compact_folder, expanded)]
+    assert_close(*[each.lattice([primed(target, each, text)]) for each in proposers], rtol=1e-3, atol=1e-3)
+
+
+@pytest.mark.parametrize("kernels", [tiny.NATIVE[0], "torch"])
+def test_the_short_head_scores_frequent_tokens_and_the_requests_own(saved, load, compact_folder, tmp_path, kernels):
+    model, folder = saved("llama")
+    target = load(folder, kernels)
+    proposer, files = block_proposer(compact_folder, target, whole_head=False), DrafterFiles(compact_folder)
+    theirs = authors.load(tiny.expand(compact_folder, model.get_input_embeddings().weight, tmp_path / "expanded"))
+    frequent = files.frequent_tokens().tolist()
+    texts = [frequent[:5], torch.randint(tiny.VOCAB, (90,)).tolist()]
+    lattice = proposer.lattice([primed(target, proposer, text) for text in texts])
+    for text, candidates in zip(texts, lattice.candidates, strict=True):
+        allowed, logits = sorted({*frequent, *text}), authors_block(theirs, model, text)[0]
+        assert set(candidates.flatten().tolist()) <= set(allowed)
+        assert_close(logits.gather(1, candidates), logits[:, allowed].topk(16).values, rtol=0, atol=0.03)
+
+
+@pytest.mark.parametrize("strategy", ["auto", "chain", "lookup"])
+def test_each_strategy_gives_plain_tokens_in_a_batch(target, compact_folder, strategy):
+    proposer = build_proposer(strategy, LoadedDrafter(DrafterFiles(compact_folder), target))
+    settings = [SamplingParams(40), SamplingParams(40, 0.8, seed=1), SamplingParams(40, frequency_penalty=-2)]
+    requests = [(torch.randint(tiny.VOCAB, (3 + 50 * i,)).tolist(), params) for i, params in enumerate(settings)]
+    results = run_all(Engine(target, proposer, prefill_rows=17), requests)
+    assert [tokens_of(updates) for updates in results] == [tokens_of(run(target, None, *each)) for each in requests]
+    if strategy != "chain":  # the negative penalty makes the text repeat
+        assert len(results[2]) < 25
+
+
+def test_scores_that_are_not_finite_are_reported_and_change_nothing(target, drafter_folder, caplog):
+    tiny.edit_tensors(drafter_folder / "model.safetensors", lambda t: t["fc.weight"].fill_(torch.inf))
+    request = [1, 2, 3], SamplingParams(12, 1.0, seed=0)
+    assert run(target, block_proposer(drafter_folder, target), *request) == run(target, None, *request)
+    assert caplog.text.count("not finite") == 1
+
+
+def test_a_useless_drafter_is_reported_once_with_likely_causes(target, drafter_folder, caplog):
+    run(target, block_proposer(drafter_folder, target), [1, 2, 3], SamplingParams(200, 5.0, seed=0))
+    (warning,) = caplog.messages
+    assert all(words in warning for words in ("tokens a pass", "by position: 1:", "target_layer_ids"))
+
+
+def test_a_good_drafter_is_not(caplog):
+    text = list(range(30)) * 20
+    good = Scripted(lambda request: Draft.chain(text[len(request.tokens) :][:2], [0.9, 0.9]))
+    assert len(run(FunctionTarget.reciting(text, 32), good, [0], SamplingParams(301))) == 101
+    assert not caplog.messages
+
+
+def match(tokens):
+    lookup, request = LookupProposer(), request_for(tokens)
+    lookup.open(request)
+    return lookup.match(request)
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_lookup_continues_the_latest_longest_match(seed):
+    rng = random.Random(seed)
+    text = rng.choices([0, 1, 55_296, 200_000][: rng.randint(1, 4)], k=rng.randint(1, 40))
+    found = [(n, end) for n in range(1, 9) for end in range(n, len(text)) if text[end - n : end] == text[-n:]]
+    length, end = max(found, default=(0, 0))
+    assert match(text) == (length, (text[end:] * 5)[:5] if length else [])
+
+
+@pytest.mark.parametrize(
+    ("matched", "first_token", "chance", "winner"),
+    [
+        (4, 77, 0.9, "lookup"),
+        (2, 77, 0.3, "lookup"),
+        (3, 50, 0.9, "lookup"),
+        (3, 77, 0.9, "drafter"),
+        (1, 77, 0.1, "drafter"),
+    ],
+)
+def test_lookup_wins_with_a_long_match_or_a_drafter_that_is_unsure_or_agrees(matched, first_token, chance, winner):
+    ending, asked = list(range(matched)), []
+    request = request_for([*ending, 50, 51, 52, 53, 54, *ending])
+    drafter = Scripted(lambda request: asked.append(request) or Draft.chain([first_token, 78], [chance, 0.5]))
+    merged = MergedProposer(drafter, LookupProposer())
+    merged.open(request)
+    assert merged.propose([request])[0].tokens == ([50, 51, 52, 53, 54] if winner == "lookup" else [first_token, 78])
+    assert bool(asked) == (matched < 4)

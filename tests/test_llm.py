@@ -1,0 +1,131 @@
+"""The public API."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import tiny
+from scripted import FunctionTarget, right_for
+
+from dflash2 import LLM, ContextLengthError, DFlash2Error, SamplingParams
+from dflash2.engine.loop import Engine
+
+HI = [{"role": "user", "content": "Hi"}]
+SHORT = SamplingParams(max_tokens=20, seed=0, temperature=1.0)
+
+
+@pytest.fixture
+def llm(saved):
+    return LLM(saved("llama")[1], strategy="lookup")
+
+
+def reciting(llm, text, right=5):
+    """Make `llm` answer the prompt [0] with `text`, `right` + 1 tokens a pass."""
+    tokens = [0, *llm._pair.tokenizer.encode(text)]
+    llm._engine = Engine(FunctionTarget.reciting(tokens, tiny.VOCAB), right_for(right, tokens), {tiny.END})
+    return llm
+
+
+def test_every_way_of_asking_gives_the_same_reply(llm):
+    text = "<start>user\nHi<end><start>assistant\n"
+    ids = llm._pair.tokenizer.encode(text)
+    pieces = list(llm.stream(HI, SHORT))
+    replies = [llm.chat(HI, SHORT), llm.generate(text, SHORT), llm.generate(ids, SHORT), pieces[-1].reply]
+    replies += llm.batch([HI, text, ids] * 7, SHORT)  # more than run at once
+    for reply in replies:
+        assert (reply.text, reply.token_ids) == ("".join(p.text for p in pieces), [p.token_id for p in pieces])
+        assert reply.text == llm._pair.tokenizer.decode(reply.token_ids)
+        assert (reply.stats.kernels, reply.stats.prompt_tokens) == (tiny.NATIVE[0], len(ids))
+    assert [piece.reply for piece in pieces[:-1]] == [None] * (len(pieces) - 1)
+
+
+@pytest.mark.parametrize("right", range(6))
+@pytest.mark.parametrize(
+    ("says", "stop", "text", "tokens", "reason"),
+    [
+        ("think</think>answer", ["</think>"], "think", 13, "stop"),
+        ("aé東🙂<end>more", None, "aé東🙂", 11, "stop"),
+        ("ends on </thi<end>", "</think>", "ends on </thi", 14, "stop"),
+        ("fifteen bytes</think>", "</think>", "fifteen bytes</", 15, "length"),
+        ("thirteen byte東", (), "thirteen byte\N{REPLACEMENT CHARACTER}", 15, "length"),
+        ("<end>", (), "", 1, "stop"),
+    ],
+)
+def test_text_tokens_and_stats_describe_the_same_reply(llm, right, says, stop, text, tokens, reason):
+    pieces = list(reciting(llm, says, right).stream([0], SamplingParams(max_tokens=15, stop=stop)))
+    reply = pieces[-1].reply
+    assert "".join(piece.text for piece in pieces) == reply.text == text
+    assert (reply.token_ids, reply.finish_reason) == (llm._pair.tokenizer.encode(says)[:tokens], reason)
+    assert len(pieces) == tokens
+    assert reply.stats.passes == -((1 - tokens) // (right + 1))
+    assert reply.stats.acceptance_length == ((tokens - 1) / reply.stats.passes if tokens > 1 else 1)
+
+
+def test_pieces_say_which_tokens_were_drafted(llm):
+    pieces = reciting(llm, "abcdefghij", right=2).stream([0], SamplingParams(max_tokens=7))
+    assert "".join(piece.text.upper() if piece.drafted else piece.text for piece in pieces) == "aBCdEFg"
+
+
+def test_streams_and_threads_share_one_model(llm):
+    prompts = [f"Prompt {i}" for i in range(6)]
+    alone = [llm.generate(prompt, SHORT).text for prompt in prompts]
+    unfinished, abandoned = llm.stream(prompts[0], SHORT), llm.stream("Never mind", SamplingParams(200))
+    start = next(unfinished).text
+    next(abandoned)
+    with ThreadPoolExecutor(3) as pool:
+        assert list(pool.map(lambda prompt: llm.generate(prompt, SHORT).text, prompts)) == alone
+    assert start + "".join(piece.text for piece in unfinished) == alone[0]
+    abandoned.close()
+    assert not llm._pair.target._cache.slots
+
+
+def test_an_unknown_model_gets_a_notice_and_lookup(saved, caplog):
+    reply = LLM(saved("llama")[1]).generate("Hi", SamplingParams(60, frequency_penalty=-2))
+    assert reply.stats.acceptance_length > 2
+    assert "dflash2 train" in caplog.text
+
+
+def test_all_end_tokens_of_the_model_and_the_tokenizer_count(model_folder):
+    tiny.edit_json(model_folder / "generation_config.json", eos_token_id=[3, 4])
+    assert LLM(model_folder, strategy="plain")._pair.end_tokens == {3, 4, tiny.END}
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"strategy": "fast"}, "strategy cannot be 'fast'.*auto, chain, lookup, plain"),
+        ({"backend": "vllm"}, "backend cannot be"),
+        ({"device": "tpu"}, "device cannot be"),
+        ({"weights": "int4"}, "weights cannot be"),
+        ({"strategy": "chain"}, "needs a drafter"),
+        ({"verification": "rejection"}, "needs strategy chain"),
+        ({"draft": "bundled"}, "trained for HuggingFaceTB/SmolLM2-135M-Instruct"),
+    ],
+)
+def test_bad_options(saved, options, message):
+    with pytest.raises(DFlash2Error, match=message):
+        LLM(saved("llama")[1], **options)
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "message"),
+    [
+        (lambda llm: llm.generate("x" * 300), ContextLengthError, "300 tokens"),
+        (lambda llm: llm.generate("x" * 10**7), ContextLengthError, "10,000,000 characters"),
+        (lambda llm: llm.batch(["fine", "x" * 300]), ContextLengthError, "300 tokens"),
+        (lambda llm: llm.generate(""), DFlash2Error, "empty"),
+        (lambda llm: llm.generate("a\udcff"), DFlash2Error, "character 2"),
+        (lambda llm: llm.generate(["one", "two"]), DFlash2Error, "use batch"),
+        (lambda llm: llm.generate(None), DFlash2Error, "not NoneType"),
+        (lambda llm: llm.generate("Hi", {"max_tokens": 3}), DFlash2Error, "SamplingParams"),
+        (lambda llm: llm.chat("Hi"), DFlash2Error, "Messages must be a list"),
+        (lambda llm: llm.chat([]), DFlash2Error, "Messages must be a list"),
+        (lambda llm: llm.chat([*HI, {"role": "user"}]), DFlash2Error, "Message 2"),
+        (lambda llm: llm.batch(["a", "b"], [SHORT]), DFlash2Error, "2 prompts and 1 params"),
+    ],
+)
+def test_a_bad_request_is_refused_and_harms_no_other(llm, call, error, message):
+    before = llm.chat(HI, SHORT).token_ids
+    with pytest.raises(error, match=message):
+        call(llm)
+    assert llm._engine.step() == []
+    assert llm.chat(HI, SHORT).token_ids == before

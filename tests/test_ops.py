@@ -1,0 +1,186 @@
+"""Each native kernel against its torch twin, on every instruction set that this machine can run."""
+
+import random
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import tiny
+import torch
+from torch.testing import assert_close
+
+from dflash2.config.stack import RotaryConfig, StackConfig, Visibility
+from dflash2.models.parts import Linear
+from dflash2.ops.cache import Segment
+from dflash2.ops.native import NativeOps
+from dflash2.ops.reference import Ops
+
+TORCH = Ops()
+ROOT = Path(__file__).parent.parent
+
+
+@pytest.fixture(params=tiny.NATIVE)
+def ops(request):
+    return NativeOps(request.param)
+
+
+def linear(ops, weight, bias=None):
+    module = Linear(ops, weight.shape[1], weight.shape[0], bias=bias is not None)
+    module.load({"weight": weight, "bias": bias}.get)
+    return module
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize(("rows", "inputs", "outputs"), [(1, 1, 1), (6, 64, 96), (13, 37, 45), (50, 130, 70)])
+def test_products_and_rows(ops, dtype, rows, inputs, outputs):
+    first, second = (torch.randn(2, outputs, inputs) / inputs**0.5).to(dtype)
+    x, bias, residual = torch.randn(rows, inputs), torch.randn(outputs), torch.randn(rows, outputs)
+
+    def results(ops):
+        maps = linear(ops, first, bias), linear(ops, second)
+        return [*ops.linear(x, *maps), maps[0](x, residual), ops.swiglu(x, *maps)]
+
+    assert_close(results(ops), results(TORCH))
+    ids = torch.randint(outputs, (2, rows))
+    assert torch.equal(linear(ops, first).rows(ids), first[ids].float())
+
+
+def test_every_half_precision_value_widens_exactly(ops):
+    for dtype in (torch.float16, torch.bfloat16):
+        values = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(dtype)[:, None]
+        table = linear(ops, values)
+        assert_close(table.rows(torch.arange(2**16)), values.float(), rtol=0, atol=0, equal_nan=True)
+        assert_close(table(torch.ones(1, 1)).T, values.float(), rtol=0, atol=0, equal_nan=True)
+
+
+def test_a_row_outside_the_table_is_not_read(ops):
+    assert linear(ops, torch.ones(3, 4)).rows(torch.tensor([-1, 3, 2**40])).isnan().all()
+
+
+def test_the_activation_holds_at_extremes(ops):
+    x = torch.cat([torch.linspace(-120, 120, 4001), torch.tensor([-1e6, 1e6])])[:, None]
+    one = torch.ones(1, 1)
+    assert_close(
+        ops.swiglu(x, linear(ops, one), linear(ops, one)), torch.nn.functional.silu(x) * x, rtol=1e-6, atol=1e-12
+    )
+
+
+@pytest.mark.parametrize("width", [2, 16, 40, 128])
+def test_norm_and_rotary(ops, width):
+    x, weight = torch.randn(7, 3, width) * 30, torch.randn(width)
+    assert_close(ops.rms_norm(x, weight, 1e-5), TORCH.rms_norm(x, weight, 1e-5))
+    positions, frequencies = torch.randint(200_000, (7,)), torch.rand(width // 2)
+    rotation = TORCH.rotation(positions, frequencies, 1.2)
+    assert_close(ops.rotation(positions, frequencies, 1.2), rotation)
+    assert_close(ops.rotate(x, rotation), TORCH.rotate(x, rotation))
+
+
+@pytest.mark.parametrize(("taps", "group_size"), [(1, 4), (2, 16), (3, 6), (7, 48)])
+@pytest.mark.parametrize("side", [0, 1])
+def test_convolution(ops, taps, group_size, side):
+    x, base = torch.randn(3, 5, 48), torch.randn(2, taps, 48)
+    arguments = x, base, torch.randn(3, 5, 2, taps, 48 // group_size), side, torch.randn_like(x) if side else None
+    assert_close(ops.convolve(*arguments), TORCH.convolve(*arguments))
+
+
+@pytest.mark.parametrize(("width", "k"), [(1, 1), (16, 16), (37, 5), (5003, 16)])
+def test_top_k_breaks_ties_by_index(ops, width, k):
+    for x in (
+        torch.randn(2, 3, width) - 5,
+        torch.randint(4, (2, 3, width)).float(),
+        torch.full((1, width), -torch.inf),
+    ):
+        values, indices = x.sort(descending=True, stable=True)
+        assert_close(ops.top_k(x, k), (values[..., :k], indices[..., :k]))
+
+
+@pytest.mark.parametrize("head_dim", [8, 64, 80])
+@pytest.mark.parametrize("seen", [Visibility(), Visibility(window=3), Visibility(False), Visibility(False, 37)])
+def test_attention(ops, head_dim, seen):
+    config = StackConfig(1, 1, 1, 6, 2, head_dim, 1e-5, 1, RotaryConfig(1), (Visibility(), seen), *[False] * 4)
+    caches = ops.cache(config), TORCH.cache(config)
+    rng = random.Random(head_dim)
+    for cache in caches:
+        cache.open(0, 1000)
+        cache.open(1, 1000)
+    for _ in range(25):
+        segments, paths = zip(*[random_segment(rng, slot, seen.causal) for slot in rng.sample([0, 1], 2)], strict=True)
+        inputs = [torch.randn(sum(segment.rows for segment in segments), heads, head_dim) for heads in (6, 2, 2)]
+        assert_close(*[(cache.plan(segments), cache(1, *inputs)) for cache in caches])
+        for cache in caches:
+            for segment, path in zip(segments, paths, strict=True):
+                cache.commit(segment.slot, path)
+
+
+def random_segment(rng, slot, may_branch):
+    """A chain or a tree, and a path from its root."""
+    rows = rng.randint(1, 40)
+    parents = [-1, *(rng.randrange(max(0, row - 3), row) for row in range(1, rows))]
+    path = [rng.randrange(rows)]
+    if not may_branch or rng.random() < 0.3:
+        return Segment(slot, rows), range(path[0] + 1)
+    while path[0]:
+        path.insert(0, parents[path[0]])
+    return Segment(slot, rows, parents), path
+
+
+def test_a_row_is_the_same_to_the_bit_in_any_company_and_on_any_threads(ops):
+    module, x = linear(ops, torch.randn(200, 300).bfloat16()), torch.randn(40, 300)
+    together, threads = module(x), torch.get_num_threads()
+    try:
+        for rows in range(1, 30):
+            torch.set_num_threads(1 + rows % 5)
+            assert torch.equal(module(x[-rows:]), together[-rows:])
+    finally:
+        torch.set_num_threads(threads)
+
+
+def test_a_replay_follows_its_inputs_and_outgrows_its_tape(ops):
+    module, weight, recordings = linear(ops, torch.randn(24, 24)), torch.randn(24), []
+
+    def function(x):
+        kept = module(x).view(-1, 2, 12)  # only a view of this buffer stays alive
+        for _ in range(4):
+            x = module(ops.rms_norm(x, weight, 1e-5), x)
+        return [x, kept]
+
+    replay = ops.capture(lambda x: recordings.append(len(x)) or function(x))
+    for rows in (3, 1, 9, 700, 2):
+        x = torch.randn(rows, 24)
+        assert_close(replay(x), function(x), rtol=0, atol=0)
+    assert len(recordings) == 2
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_only_one_openmp_runtime_is_loaded():
+    mapped = {line.split()[-1] for line in Path("/proc/self/maps").read_text().splitlines()}
+    assert len([path for path in mapped if Path(path).name.startswith(("libgomp", "libomp", "libiomp"))]) == 1
+
+
+@pytest.mark.skipif(
+    not (shutil.which("aarch64-linux-gnu-g++") and shutil.which("qemu-aarch64")),
+    reason="needs g++-aarch64-linux-gnu and qemu-user",
+)
+def test_neon_agrees_with_the_portable_kernels_under_emulation(tmp_path):
+    compiler = ["aarch64-linux-gnu-g++", "-std=c++17", "-O3", "-ffp-contract=off", f"-I{ROOT / 'csrc'}"]
+    builds = [
+        subprocess.Popen(
+            [
+                *compiler,
+                f"-DDFLASH2_ISA={isa}",
+                f"-DDFLASH2_{isa}",
+                "-c",
+                ROOT / "csrc/kernels/table.cpp",
+                f"-o{isa}.o",
+            ],
+            cwd=tmp_path,
+        )
+        for isa in ("neon", "portable")
+    ]
+    assert [build.wait() for build in builds] == [0, 0]
+    sources = [ROOT / "tests/compare_kernels.cpp", ROOT / "csrc/program.cpp", "neon.o", "portable.o"]
+    subprocess.run([*compiler, "-DDFLASH2_HAS_neon", "-static", "-fopenmp", *sources], cwd=tmp_path, check=True)
+    result = subprocess.run(["qemu-aarch64", "a.out"], cwd=tmp_path, capture_output=True, text=True)
+    assert result.stdout == "neon agrees with portable, and is batch-invariant\n"

@@ -1,0 +1,107 @@
+"""Users' prompt files, as people really save them."""
+
+import json
+
+import pyarrow
+import pyarrow.parquet
+import pytest
+
+from dflash2 import DFlash2Error
+from dflash2.text import records
+from dflash2.text.prompts import read_prompts
+
+A, B = "Café, or tea?", "Sort a list"
+FILES = {
+    "plain.jsonl": f'{{"prompt": "{A}"}}\n\n{{"id": 2, "prompt": "{B}"}}',
+    "strings.jsonl": f'"{A}"\n"{B}"\n',
+    "commas.jsonl": f'{{"Question ": "{A}"}},\n{{"question": "{B}"}},\n',
+    "array.jsonl": json.dumps([{"text": A}, {"text": B}], indent=2),
+    "lines.json": json.dumps({"problem": A}, indent=2) + json.dumps({"problem": B}),
+    "wrapped.json": json.dumps({"version": 1, "prompts": [A, B]}),
+    "openai.jsonl": "\n".join(json.dumps({"messages": [{"role": "user", "content": text}]}) for text in (A, B)),
+    "parts.json": json.dumps([[{"role": "user", "content": [{"type": "text", "text": text}]}] for text in (A, B)]),
+    "sharegpt.json": json.dumps(
+        [{"conversations": [{"from": "human", "value": text}, {"from": "gpt", "value": "No."}]} for text in (A, B)]
+    ),
+    "json.txt": f'{{"prompt": "{A}"}}\n{{"prompt": "{B}"}}\n',
+    "lines.txt": f"{A}  \n\n{B}\n",
+    "commas.csv": f'id,prompt\n1,"{A}"\n2,{B}\n',
+    "semicolons.CSV": f"sep=;\nID; Prompt ;Note\n1;{A};\n;;\n2;{B}\n",
+    "titled.csv": f'My prompts,\n,\nid,"Question"\n1,"{A}"\nid,Question\n2,{B},\n3,\n',
+    "one-column.csv": f"prompt\n{A}\n{B}\n",
+    "tabs.tsv": f"prompt\tid\n{A}\t1\n{B}\t2\n",
+}
+
+
+def read(tmp_path, name, content, field=None):
+    path = tmp_path / name
+    path.write_bytes(content.encode() if isinstance(content, str) else content)
+    return read_prompts(path, field)
+
+
+def texts(conversations):
+    return [conversation.messages[-1]["content"] for conversation in conversations]
+
+
+@pytest.mark.parametrize(
+    ("encoding", "newline"),
+    [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n"), ("utf-16-be", "\n"), ("cp1252", "\r")],
+)
+@pytest.mark.parametrize("name", FILES)
+def test_every_form_gives_the_same_prompts(tmp_path, name, encoding, newline):
+    assert texts(read(tmp_path, name, FILES[name].replace("\n", newline).encode(encoding))) == [A, B]
+
+
+def test_parquet(tmp_path):
+    pyarrow.parquet.write_table(pyarrow.table({"prompt": [[A, B]]}), tmp_path / "set.parquet")
+    assert read_prompts(tmp_path / "set.parquet") == [([{"role": "user", "content": A}], (B,))]
+
+
+def test_history_system_text_and_context_are_kept(tmp_path):
+    history = [{"role": role, "content": role} for role in ("system", "user", "assistant", "user")]
+    rows = [
+        {"messages": [*history, {"role": "assistant", "content": "old"}]},
+        {"system": "S", "instruction": A, "input": B},
+    ]
+    first, second = read(tmp_path, "rows.json", json.dumps(rows))
+    assert first.messages == history
+    assert second.messages == [{"role": "system", "content": "S"}, {"role": "user", "content": f"{A}\n\n{B}"}]
+
+
+def test_quoted_cells_and_a_named_column(tmp_path):
+    table = 'prompt,My Task\nx,"Say ""hi"",\r\nthen stop"\n'
+    assert texts(read(tmp_path, "table.csv", table, "my task")) == ['Say "hi",\nthen stop']
+
+
+def test_empty_prompts_are_counted(tmp_path, caplog):
+    assert texts(read(tmp_path, "rows.jsonl", '{"prompt": "a"}\n{"prompt": " "}\n{"prompt": null}')) == ["a"]
+    assert "Skipped 2 rows" in caplog.text
+    assert "line 2" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("cut.jsonl", '{"prompt": "a"}\n\n{"prompt": "b', "line 3.*broken"),
+        ("other.jsonl", '{"prompt": "a"}\n{"task": "b", "id": 1}', "line 2.*only task, id.*--field"),
+        ("number.json", '["a", 7]', "item 2.*not 7"),
+        ("role.jsonl", '{"messages": [{"content": "a"}]}', "line 1.*role"),
+        ("headless.csv", "1,Sort a list\n2,Add\n", "no header.*--field"),
+        ("unquoted.csv", f"id,prompt\n1,ok\n2,{A}\n", "line 3 has 3 cells under 2.*double quotes"),
+        ("quotes.csv", 'id,prompt\n1,"open\n2,b\n', "line 2.*quotes"),
+        ("empty.txt", "\n", "no prompts"),
+        ("sheet.xlsx", b"PK\x03\x04\x14\0\0\0", "not text"),
+        ("mixed.txt", "é\n".encode() + b"\xe9", "line 2.*UTF-8"),
+        ("cut.parquet", b"PAR1", "not a whole Parquet file"),
+    ],
+)
+def test_a_bad_file_is_refused_with_its_line_and_a_fix(tmp_path, name, content, message):
+    with pytest.raises(DFlash2Error, match=message):
+        read(tmp_path, name, content)
+
+
+def test_a_huge_file_is_refused_unread(tmp_path):
+    with (tmp_path / "huge.txt").open("wb") as file:
+        file.truncate(records.MAX_FILE_BYTES + 1)
+    with pytest.raises(DFlash2Error, match="limit is 256 MB"):
+        read_prompts(tmp_path / "huge.txt")

@@ -1,0 +1,87 @@
+"""SmolLM2-135M-Instruct and its bundled drafter."""
+
+import json
+import os
+import shutil
+from pathlib import Path
+from statistics import fmean
+
+import authors
+import pytest
+import tiny
+import torch
+import transformers
+
+from dflash2 import LLM, SamplingParams
+from dflash2.checkpoint.drafter import BUNDLED
+from dflash2.config.options import DEFAULT_MODEL
+from dflash2.core import Span
+from dflash2.hub import locate
+
+pytestmark = pytest.mark.real
+
+PROMPTS = [
+    [{"role": "user", "content": text}]
+    for text in (
+        "Write a Python function that returns the largest number in a list.",
+        "A baker sells 12 loaves a day at $3 each. How much does she earn in 5 days?",
+        "Why is the sky blue?",
+    )
+]
+
+
+@pytest.fixture(scope="module")
+def llm():
+    return LLM(device="cpu")
+
+
+@pytest.fixture(scope="module")
+def model():
+    return transformers.AutoModelForCausalLM.from_pretrained(locate(DEFAULT_MODEL), dtype=torch.float32).eval()
+
+
+@torch.inference_mode()
+def test_prompts_and_logits_agree_with_transformers(llm, model):
+    tokens, target = llm._encode(PROMPTS[1]), llm._pair.target
+    tokenizer = transformers.AutoTokenizer.from_pretrained(locate(DEFAULT_MODEL))
+    assert tokens == tokenizer.apply_chat_template(PROMPTS[1], add_generation_prompt=True)["input_ids"]
+    (output,) = target.forward([Span(target.open(len(tokens)), tokens, range(-1, len(tokens) - 1))], ())
+    torch.testing.assert_close(output.logits, model(torch.tensor([tokens])).logits[0], rtol=0, atol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("params", "least"), [(SamplingParams(64), 1.5), (SamplingParams(64, 0.7, top_p=0.95, seed=1), 1.3)]
+)
+def test_every_strategy_gives_plain_tokens_in_fewer_passes(llm, params, least):
+    plain = [llm._with_strategy("plain").chat(prompt, params).token_ids for prompt in PROMPTS]
+    for strategy, bar in {"auto": least, "chain": least, "lookup": 1.05}.items():
+        replies = llm._with_strategy(strategy).batch(PROMPTS, params)
+        assert [reply.token_ids for reply in replies] == plain
+        assert fmean(reply.stats.acceptance_length for reply in replies) > bar
+
+
+def test_rejection_sampling_accepts_drafts_too(llm):
+    replies = llm._with_strategy("chain", "rejection").batch(PROMPTS, SamplingParams(64, 0.7, seed=1))
+    assert fmean(reply.stats.acceptance_length for reply in replies) > 1.3
+
+
+@pytest.mark.parametrize("backend", ["builtin", "transformers"])
+def test_chain_takes_the_passes_that_the_authors_loop_takes(llm, model, tmp_path, backend):
+    folder = tiny.expand(BUNDLED, model.get_input_embeddings().weight.detach(), tmp_path / "expanded")
+    tokens, passes = authors.decode(authors.load(folder), model, llm._encode(PROMPTS[0]), 40)
+    reply = LLM(draft=folder, strategy="chain", backend=backend, device="cpu").chat(PROMPTS[0], SamplingParams(40))
+    assert reply.token_ids == tokens
+    assert reply.stats.passes == len(passes) < 30
+
+
+def test_a_copy_of_the_model_finds_the_bundled_drafter(tmp_path):
+    folder = shutil.copytree(locate(DEFAULT_MODEL), tmp_path / "copy", copy_function=lambda a, b: Path(b).symlink_to(a))
+    assert LLM(folder, device="cpu")._pair.draft_name == "bundled"
+
+
+@pytest.mark.skipif("DFLASH2_TEST_DATA" not in os.environ, reason="set DFLASH2_TEST_DATA to a folder with gsm8k.jsonl")
+def test_the_bundled_drafter_takes_the_passes_on_its_card(llm):
+    rows = Path(os.environ["DFLASH2_TEST_DATA"], "gsm8k.jsonl").read_text().splitlines()[:4]
+    prompts = [[{"role": "user", "content": json.loads(row)["question"]}] for row in rows]
+    replies = llm._with_strategy("chain").batch(prompts, SamplingParams(128))
+    assert [(len(r.token_ids), r.stats.passes) for r in replies] == [(128, 93), (105, 56), (114, 55), (93, 62)]

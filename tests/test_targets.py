@@ -1,0 +1,168 @@
+"""Targets against transformers, and the forward and commit contract."""
+
+import random
+
+import pytest
+import tiny
+import torch
+import transformers
+from torch.testing import assert_close
+
+from dflash2.core import Span
+from dflash2.errors import DFlash2Error
+from dflash2.targets.builtin import BuiltinTarget
+from dflash2.targets.hf import TransformersTarget
+from dflash2.targets.loading import load_target
+
+TAPS = (0, 2, tiny.LAYERS - 1)
+CPU = torch.device("cpu")
+ROUNDING = {"rtol": 1e-4, "atol": 1e-4}
+
+
+def random_tokens(count):
+    return torch.randint(tiny.VOCAB, (count,)).tolist()
+
+
+def chain(slot, tokens):
+    return Span(slot, tokens, range(-1, len(tokens) - 1))
+
+
+def prefill(target, tokens, taps=()):
+    slot = target.open(256)
+    (output,) = target.forward([Span(slot, tokens)], taps)
+    target.commit(slot, range(len(tokens)))
+    return slot, output
+
+
+def assert_matches(model, text, output, rows):
+    """`rows` of a pass's output are what a fresh pass gives for the end of `text`."""
+    fresh = model(torch.tensor([text]), output_hidden_states=True, use_cache=False)
+    assert_close(output.logits[rows], fresh.logits[0, -len(rows) :], **ROUNDING)
+    features = torch.cat([fresh.hidden_states[tap + 1][0, -len(rows) :] for tap in TAPS], 1)
+    assert_close(output.features[rows], features, rtol=1e-4, atol=1e-5 * features.abs().max().item())
+
+
+def check_every_rejection(target, model):
+    """Keep 1 to 6 rows of six-token passes, through the point where a window of 6 fills."""
+    text = random_tokens(3)
+    slot, _ = prefill(target, text)
+    for kept in (2, 1, 6, 1, 5, 3, 4, 1):
+        tokens = random_tokens(6)
+        (output,) = target.forward([chain(slot, tokens)], TAPS)
+        assert_matches(model, text + tokens, output, list(range(6)))
+        target.commit(slot, range(kept))
+        text += tokens[:kept]
+
+
+@pytest.mark.parametrize("kernels", tiny.KERNELS)
+@pytest.mark.parametrize("family", tiny.BUILTIN_FAMILIES)
+def test_our_decoder_matches_transformers_after_any_rejection(saved, load, family, kernels):
+    model, folder = saved(family)
+    target = load(folder, kernels)
+    assert target.kernels == kernels
+    check_every_rejection(target, model)
+    text = random_tokens(200)
+    assert_close(prefill(target, text)[1].logits[0], model(torch.tensor([text])).logits[0, -1], **ROUNDING)
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3-windowed", *tiny.OTHER_FAMILIES])
+def test_full_windowed_and_recurrent_caches_forget_rejected_tokens(saved, load, family, caplog):
+    model, folder = saved(family)
+    check_every_rejection(load(folder, "transformers"), model)
+    assert "cannot be rolled back" not in caplog.text
+
+
+@pytest.mark.parametrize("fault", ["raises", "silent"])
+def test_a_cache_that_cannot_rewind_is_named_and_takes_the_exact_slow_path(saved, monkeypatch, caplog, fault):
+    def crop(self, count):
+        if fault == "raises":
+            raise NotImplementedError("DynamicLayer does not crop")
+
+    monkeypatch.setattr(transformers.cache_utils.DynamicLayer, "crop", crop)
+    model = saved("llama")[0]
+    check_every_rejection(TransformersTarget(model), model)
+    assert "LlamaForCausalLM cannot be rolled back" in caplog.text
+    assert "DynamicLayer" in caplog.text
+
+
+@pytest.mark.parametrize("kernels", tiny.KERNELS)
+@pytest.mark.parametrize("family", ["llama", "qwen3-windowed"])
+def test_every_path_of_a_tree_reads_as_that_text_alone(saved, load, family, kernels):
+    model, folder = saved(family)
+    target, rng, text = load(folder, kernels), random.Random(0), random_tokens(27)
+    slot, _ = prefill(target, text)
+    for _ in range(6):
+        tokens = random_tokens(14)
+        parents = [-1, *(rng.randrange(max(0, row - 3), row) for row in range(1, 14))]
+        (output,) = target.forward([Span(slot, tokens, parents)], TAPS)
+        paths = [[0]]
+        for row in range(1, 14):
+            paths.append([*paths[parents[row]], row])
+            assert_matches(model, text + [tokens[i] for i in paths[row]], output, paths[row])
+        path = rng.choice(paths)
+        target.commit(slot, path)
+        text += [tokens[i] for i in path]
+
+
+@pytest.mark.parametrize("kernels", tiny.NATIVE)
+@pytest.mark.parametrize("family", ["llama", "qwen3", "qwen3-windowed"])
+def test_native_logits_are_the_same_to_the_bit_whatever_the_pass(saved, load, family, kernels):
+    target, rng, text = load(saved(family)[1], kernels), random.Random(0), random_tokens(120)
+    slot, alone = target.open(256), []
+    for token in text:
+        alone.append(target.forward([chain(slot, [token])], ())[0].logits[0].clone())
+        target.commit(slot, [0])
+    assert torch.equal(prefill(target, text)[1].logits[0], alone[-1])
+
+    slot, other, done = target.open(256), target.open(256), 0
+    while done < len(text):
+        # The text's next tokens, each after a few decoys that hang anywhere.
+        tokens, parents, path = [text[done]], [-1], [0]
+        for token in text[done + 1 : done + rng.randint(1, 9)]:
+            for decoy in random_tokens(rng.randrange(3)):
+                parents.append(rng.randrange(len(tokens)))
+                tokens.append(decoy)
+            parents.append(path[-1])
+            path.append(len(tokens))
+            tokens.append(token)
+        company = Span(other, random_tokens(rng.randint(1, 20)))
+        output = target.forward([company, Span(slot, tokens, parents)], TAPS)[1]
+        assert torch.equal(output.logits[path], torch.stack(alone[done : done + len(path)]))
+        target.commit(slot, path)
+        target.commit(other, [0])
+        done += len(path)
+
+
+@pytest.mark.parametrize("kernels", [tiny.NATIVE[0], "torch"])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_sharded_half_precision_files(tmp_path, load, dtype, kernels):
+    folder = tiny.save_model(tmp_path, tiny.random_model("qwen3").to(dtype), max_shard_size="60KB")
+    assert len(list(folder.glob("*.safetensors"))) > 2
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).requires_grad_(False)
+    check_every_rejection(load(folder, kernels), model)
+
+
+def test_older_rotary_spellings_and_a_stored_copy_of_a_tied_head(tmp_path, load):
+    model = tiny.random_model("qwen3-yarn", tie_word_embeddings=True)
+    folder = tiny.save_model(tmp_path, model)
+    scaling = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
+    tiny.edit_json(folder / "config.json", rope_parameters=None, rope_theta=5000, rope_scaling=scaling)
+    tiny.edit_tensors(folder / "model.safetensors", lambda t: t.update({"lm_head.weight": model.lm_head.weight}))
+    target = load(folder)
+    check_every_rejection(target, model)
+    assert target.tables()[0] is target.tables()[1]
+
+
+def test_weights_are_held_once_in_their_stored_type(tmp_path, load):
+    sizes = {"vocab_size": 1024, "hidden_size": 192, "intermediate_size": 256}
+    folder = tiny.save_model(tmp_path, tiny.random_model("llama", **sizes).bfloat16())
+    held = sum(parameter.nbytes for parameter in load(folder)._model.parameters())
+    assert held == pytest.approx((folder / "model.safetensors").stat().st_size, rel=0.01)
+
+
+@pytest.mark.parametrize(("family", "field"), [("gpt2", "model_type"), ("llama-linear-rope", "rope_type")])
+def test_our_decoder_never_guesses(saved, family, field):
+    assert isinstance(load_target(saved("llama")[1], "auto", CPU), BuiltinTarget)
+    assert isinstance(load_target(saved(family)[1], "auto", CPU), TransformersTarget)
+    with pytest.raises(DFlash2Error, match=f"{field}.*backend transformers"):
+        load_target(saved(family)[1], "builtin", CPU)

@@ -1,0 +1,146 @@
+"""Tiny random models and drafters, saved as real ones are."""
+
+import json
+
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+from dflash2.config.drafter import DrafterConfig
+from dflash2.config.fields import Fields
+from dflash2.models.drafter import Drafter
+from dflash2.ops.reference import Ops
+
+try:
+    from dflash2.ops.native import instruction_sets
+except ImportError as error:
+    raise SystemExit("The tests need the native kernels. Install a C++ compiler, delete .venv, and rerun.") from error
+
+NATIVE = list(instruction_sets())
+KERNELS = [*NATIVE, "torch"]
+
+VOCAB, HIDDEN, LAYERS, END = 260, 48, 4, 257
+TEMPLATE = (
+    "{% for m in messages %}<start>{{ m.role }}\n{{ m.content }}<end>{% endfor %}"
+    "{% if add_generation_prompt %}<start>assistant\n{% endif %}"
+)
+SIZES = {
+    "vocab_size": VOCAB,
+    "hidden_size": HIDDEN,
+    "intermediate_size": 72,
+    "num_hidden_layers": LAYERS,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 256,
+}
+_WINDOWED = {"use_sliding_window": True, "sliding_window": 6, "max_window_layers": 2}
+_ORIGINAL = {"original_max_position_embeddings": 64, "rope_theta": 5000.0, "factor": 4.0}
+BUILTIN_FAMILIES = {
+    "llama": ("llama", {"tie_word_embeddings": True}),
+    "llama-biases": ("llama", {"attention_bias": True, "mlp_bias": True}),
+    "llama3": (
+        "llama",
+        {"rope_parameters": {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0} | _ORIGINAL},
+    ),
+    "qwen2": ("qwen2", {}),
+    "qwen3": ("qwen3", {"head_dim": 40}),
+    "qwen3-yarn": ("qwen3", {"head_dim": 16, "rope_parameters": {"rope_type": "yarn"} | _ORIGINAL}),
+    "qwen3-windowed": ("qwen3", {"head_dim": 16} | _WINDOWED),
+}
+OTHER_FAMILIES = {
+    "gpt2": ("gpt2", {}),
+    "gemma2": ("gemma2", {"head_dim": 16, "sliding_window": 6}),
+    "mistral": ("mistral", {"sliding_window": 6}),
+    "hybrid": (
+        "qwen3_5_text",
+        {"head_dim": 32, "linear_key_head_dim": 8, "linear_value_head_dim": 8}
+        | {"linear_num_key_heads": 2, "linear_num_value_heads": 4},
+    ),
+    "llama-linear-rope": ("llama", {"rope_parameters": {"rope_type": "linear", "factor": 2.0, "rope_theta": 1e4}}),
+}
+
+
+def random_model(family, seed=0, **overrides):
+    """Weights large enough that every token of the context moves the logits."""
+    model_type, settings = (BUILTIN_FAMILIES | OTHER_FAMILIES).get(family, (family, {}))
+    tokens = {"eos_token_id": END, "bos_token_id": None, "pad_token_id": None}
+    config = transformers.AutoConfig.for_model(model_type, **SIZES | tokens | settings | overrides)
+    torch.manual_seed(seed)
+    model = transformers.AutoModelForCausalLM.from_config(config).eval().requires_grad_(False)
+    for parameter in model.parameters():
+        parameter.add_(torch.randn_like(parameter) * 0.15)
+    return model
+
+
+def save_tokenizer(folder, *, reverse=False, template=TEMPLATE):
+    """A token for each byte, so that most characters beyond ASCII span several."""
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet(), reverse=reverse)
+    tokenizer = Tokenizer(models.BPE({letter: i for i, letter in enumerate(alphabet)}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens(["<start>", "<end>"])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    (folder / "tokenizer_config.json").write_text(json.dumps({"eos_token": "<end>", "chat_template": template}))
+
+
+def save_model(folder, model, **options):
+    model.save_pretrained(folder, **options)
+    save_tokenizer(folder)
+    return folder
+
+
+def drafter_config(*, second=True, own=None, **overrides):
+    """`own` changes dflash_config, and `overrides` the top level."""
+    extras = {"conv_kernel_size": 2, "conv_group_size": 8, "selector_rank": 12, "selector_top_k": 16} if second else {}
+    return (
+        SIZES
+        | {
+            "architectures": ["DFlash2DraftModel" if second else "DFlashDraftModel"],
+            "model_type": "qwen3",
+            "num_hidden_layers": 2,
+            "head_dim": 16,
+            "num_target_layers": LAYERS,
+            "rope_parameters": {"rope_type": "default", "rope_theta": 50000.0},
+            "dflash_config": {"block_size": 5, "mask_token_id": 259, "target_layer_ids": [0, 2]} | extras | (own or {}),
+        }
+        | overrides
+    )
+
+
+def save_drafter(folder, config=None):
+    """A random drafter in the authors' layout."""
+    config = config or drafter_config()
+    shapes = Drafter(Ops(), DrafterConfig.parse(Fields(config, "test"))).shapes()
+    generator = torch.Generator().manual_seed(1)
+    tensors = {
+        name: (torch.randn(shape, generator=generator) * 0.2 + (len(shape) == 1)).bfloat16()
+        for name, shape in shapes.items()
+    }
+    folder.mkdir(exist_ok=True)
+    save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder
+
+
+def expand(compact, embedding, folder):
+    """Write a compact drafter in the authors' layout, straight from the format's definition."""
+    tensors = load_file(compact / "compact.safetensors")
+    tensors.pop("frequent_tokens", None)
+    for side in ("predecessor", "successor"):
+        projection = tensors.pop(f"candidate_selector.{side}_projection").float()
+        tensors[f"candidate_selector.{side}_codebook"] = (embedding - embedding.mean(0)) @ projection.T
+    folder.mkdir()
+    save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
+    (folder / "config.json").write_text((compact / "config.json").read_text())
+    return folder
+
+
+def edit_json(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def edit_tensors(path, change):
+    tensors = load_file(path)
+    change(tensors)
+    save_file({name: tensor.clone() for name, tensor in tensors.items()}, path, metadata={"format": "pt"})
