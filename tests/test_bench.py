@@ -204,7 +204,7 @@ def test_a_server_that_fails(server, status, events, message):
 def bench(saved, drafter_folder, tmp_path):
     """Run the command on two prompts and one that is too long; get its status and what it saved."""
     prompts, out = tmp_path / "[bold]mine.txt", tmp_path / "out.json"
-    prompts.write_text(f"First\nSecond\n{'x' * 300}\n")
+    prompts.write_text(f"First\nAnother one\n{'x' * 300}\n")
     model = ["--model", saved("llama")[1], "--draft", drafter_folder]
 
     def bench(*more):
@@ -220,6 +220,7 @@ def test_the_command_prints_and_saves_and_never_overwrites(bench, server, capsys
     assert (status, results["format_version"], results["complete"]) == (0, 1, True)
     rows = [(row["contender"], row["requests"], row["equal"]) for row in results["summary"]]
     assert rows == [("plain", 2, 2), ("auto", 2, 2), ("chain", 2, 2), (f"127.0.0.1:{server.server_port}", 2, 0)]
+    assert results["summary"][0]["tokens"] > 12
     assert [cost["tokens"] for cost in results["pass_costs"]] == [1, 2, 4, 6, 8, 12, 16]
     assert results["memory"]["peak_bytes"] > 10**8
     assert results["kernels"] == tiny.NATIVE[0]

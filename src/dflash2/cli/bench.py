@@ -66,7 +66,7 @@ def run(options: Namespace) -> int:
         raise DFlash2Error("Every prompt was too long for the model's context. Use shorter ones.")
     if found := faults(results):
         raise DFlash2Error(
-            f"{len(found)} replies differ from plain decoding by more than rounding. Please report this."
+            f"Replies that differ from plain decoding by more than rounding: {len(found)}. That is a bug."
         )
     return 0
 
