@@ -62,9 +62,7 @@ def test_an_unreachable_hub_gives_one_message(tmp_path):
         endpoint = f"http://127.0.0.1:{closed.getsockname()[1]}"
         process, _ = in_new_process("generate", "Hi", HF_ENDPOINT=endpoint, HF_HUB_CACHE=str(tmp_path))
     assert process.returncode == 1
-    assert re.fullmatch(
-        r"error: Cannot get the model \S+ from the Hugging Face hub .* local folder\.\n", process.stderr
-    )
+    assert re.fullmatch(r"error: Cannot get \S+ from the Hugging Face hub .* local folder\.\n", process.stderr)
 
 
 def test_generate_streams_the_reply_with_its_speed_under_it(folder, capsys, monkeypatch):
@@ -86,7 +84,7 @@ def test_chat_keeps_history_colours_drafts_and_survives_a_long_message(folder, c
     monkeypatch.setattr(
         LLM, "stream", lambda self, prompt, params: asked.append(prompt) or stream(self, prompt, params)
     )
-    monkeypatch.setattr(sys, "stdin", io.StringIO(f"one\n\n{'x' * 300}\ntwo\n/clear\nthree\n/exit\nfour\n"))
+    monkeypatch.setattr(sys, "stdin", io.StringIO(f"one\n\n{'x' * 300}\ntwo\n/clear\n/claer\nthree\n/exit\nfour\n"))
     options = ["--max-tokens", "30", "--frequency-penalty", "-2", "--system", "S", "--color"]
     assert main(["chat", "--model", folder, *options]) == 0
     assert [[m["content"] for m in messages if m["role"] != "assistant"] for messages in asked[2:]] == [

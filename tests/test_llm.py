@@ -30,6 +30,7 @@ def test_every_way_of_asking_gives_the_same_reply(llm):
     ids = llm._pair.tokenizer.encode(text)
     pieces = list(llm.stream(HI, SHORT))
     replies = [llm.chat(HI, SHORT), llm.generate(text, SHORT), llm.generate(ids, SHORT), pieces[-1].reply]
+    replies.append(llm.chat([{"role": "user", "content": [{"type": "text", "text": "Hi"}]}], SHORT))
     replies += llm.batch([HI, text, ids] * 7, SHORT)  # more than run at once
     for reply in replies:
         assert (reply.text, reply.token_ids) == ("".join(p.text for p in pieces), [p.token_id for p in pieces])

@@ -3,6 +3,9 @@
 import json
 import os
 import shutil
+import subprocess
+import sys
+import termios
 from pathlib import Path
 from statistics import fmean
 
@@ -77,6 +80,15 @@ def test_chain_takes_the_passes_that_the_authors_loop_takes(llm, model, tmp_path
 def test_a_copy_of_the_model_finds_the_bundled_drafter(tmp_path):
     folder = shutil.copytree(locate(DEFAULT_MODEL), tmp_path / "copy", copy_function=lambda a, b: Path(b).symlink_to(a))
     assert LLM(folder, device="cpu")._pair.draft_name == "bundled"
+
+
+def test_a_cached_model_draws_no_progress_bar_on_a_terminal(llm):
+    terminal, program_end = os.openpty()
+    termios.tcsetwinsize(terminal, (24, 80))
+    script = f"import sys; from dflash2.hub import locate; locate({DEFAULT_MODEL!r}); sys.stderr.write('done')"
+    subprocess.run([sys.executable, "-c", script], stderr=program_end, check=True)
+    assert b"%" not in (shown := os.read(terminal, 9999))
+    assert b"0.00B" not in shown
 
 
 @pytest.mark.skipif("DFLASH2_TEST_DATA" not in os.environ, reason="set DFLASH2_TEST_DATA to a folder with gsm8k.jsonl")

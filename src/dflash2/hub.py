@@ -12,7 +12,7 @@ _MODEL_FILES = ["*.json", "*.safetensors", "*.jinja", "*.model", "merges.txt", "
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 
 
-def locate(name: str | os.PathLike[str]) -> Path:
+def locate(name: str | os.PathLike[str], otherwise: str = "name a local folder") -> Path:
     """The folder of a model or a drafter, downloaded first if `name` is a hub name."""
     if not isinstance(name, str | os.PathLike) or not str(name):
         raise DFlash2Error(f"Name a model by its folder or its hub name, not {name!r}.")
@@ -23,7 +23,7 @@ def locate(name: str | os.PathLike[str]) -> Path:
         raise DFlash2Error(f"{name} is a file. Name the folder that holds config.json and the .safetensors files.")
     if not isinstance(name, str) or not _HUB_NAME.fullmatch(name):
         raise DFlash2Error(f"There is no folder {name}. Name an existing folder, or a hub model as owner/name.")
-    return download(name, "model", _MODEL_FILES, ignore=["*/*"], otherwise="name a local folder")
+    return download(name, "model", _MODEL_FILES, ignore=["*/*"], otherwise=otherwise)
 
 
 def download(name: str, kind: str, files: list[str], *, ignore: list[str] | None = None, otherwise: str) -> Path:
@@ -37,6 +37,10 @@ def download(name: str, kind: str, files: list[str], *, ignore: list[str] | None
         def __init__(self, *arguments: Any, **options: Any) -> None:
             super().__init__(*arguments, **options | {"delay": 1})
 
+        def display(self, *arguments: Any, **options: Any) -> Any:
+            # A new description is drawn whatever the delay.
+            return self.n and self.format_dict["elapsed"] >= 1 and super().display(*arguments, **options)
+
     try:
         return Path(
             snapshot_download(name, repo_type=kind, allow_patterns=files, ignore_patterns=ignore, tqdm_class=PatientBar)
@@ -46,8 +50,9 @@ def download(name: str, kind: str, files: list[str], *, ignore: list[str] | None
     except (errors.RepositoryNotFoundError, errors.HFValidationError):
         problem = f"The hub has no {kind} {name} that you may read. Check the name and `hf auth login`"
     except Exception as error:  # the HTTP client's errors share no base class with the hub's
+        cause = first_line(error.__cause__ or error).removesuffix(": None")
         problem = (
-            f"Cannot get the {kind} {name} from the Hugging Face hub ({first_line(error.__cause__ or error)}), "
+            f"Cannot get {name} from the Hugging Face hub ({cause}), "
             "and no whole copy is cached. Check the name and the connection"
         )
     raise DFlash2Error(f"{problem}, or {otherwise}.")

@@ -43,7 +43,8 @@ class Pair:
             )
 
     def _find_drafter(self, folder: Path, draft: Location | None) -> DrafterFiles | None:
-        files = DrafterFiles(BUNDLED if draft is None or draft == "bundled" else locate(draft))
+        bundled = draft is None or draft == "bundled"
+        files = DrafterFiles(BUNDLED if bundled else locate(draft or "", "name a drafter's folder, or `bundled`"))
         same_tokenizer = not files.trained_for or files.trained_for.tokenizer == self.tokenizer.fingerprint()
         if draft is None:
             return files if same_tokenizer and _same_weights(files, folder) else None

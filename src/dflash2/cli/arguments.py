@@ -58,12 +58,15 @@ def add_sampling_arguments(parser: ArgumentParser, max_tokens: int = SamplingPar
             f"--{name.replace('_', '-')}",
             type=type(default),
             default=default,
-            metavar="X",
+            metavar="N" if isinstance(default, int) else "X",
             help=f"{text} (default: {default:g})",
         )
     group.add_argument("--seed", type=int, metavar="N", help="makes a sampled reply repeatable")
     group.add_argument(
-        "--stop", action="append", metavar="TEXT", help="end the reply before this text; may be repeated"
+        "--stop",
+        action="append",
+        metavar="TEXT",
+        help="end the reply before this text ($'\\n' in a shell for a new line); may be repeated",
     )
 
 

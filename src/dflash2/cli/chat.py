@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import re
 import sys
 from argparse import ArgumentParser, Namespace
 
@@ -34,6 +35,9 @@ def run(options: Namespace) -> int:
     while (line := _read_line()) not in ("/exit", "/quit"):
         if line == "/clear":
             history = opening
+            print("[a new conversation]", file=sys.stderr)
+        elif re.fullmatch(r"/[a-z?]+", line):
+            print(_HELP, file=sys.stderr)
         elif line:
             asked = [*history, {"role": "user", "content": line}]
             try:
@@ -51,8 +55,15 @@ def _read_line() -> str:
     interactive = sys.stdin.isatty() and sys.stdout.isatty()
     if interactive:
         with contextlib.suppress(ImportError):
-            import readline  # noqa: F401 (importing it gives `input` editing and history)
+            import readline  # importing it gives `input` editing and history
+
+            readline.parse_and_bind("set enable-bracketed-paste on")  # pasted lines make one message
     try:
         return input("\n> " if interactive else "").strip()
     except EOFError:
         return "/exit"
+    except KeyboardInterrupt:
+        if not interactive:
+            raise
+        print(file=sys.stderr)
+        return "/help"

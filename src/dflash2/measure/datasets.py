@@ -45,7 +45,7 @@ def load_datasets(
             name, conversations = known, _read_known(known, folder)
         else:
             problem = "is a folder; pass it as --data-dir" if path.is_dir() else "is no file and no known set"
-            raise DFlash2Error(f"{name} {problem}. Name a file of prompts, or any of: {', '.join(KNOWN)}.")
+            raise DFlash2Error(f"{name} {problem}. Give the path of a file of prompts, or any of: {', '.join(KNOWN)}.")
         random.Random(42).shuffle(conversations)
         datasets[name] = conversations[:count]
     return datasets

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, TypeGuard
 
 from dflash2.errors import DFlash2Error, notices
 from dflash2.text.records import Record, key_of, read_records
-from dflash2.text.template import Message
+from dflash2.text.template import Message, text_of
 
 # The first of these that a record has holds its prompt.
 FIELDS = (
@@ -75,12 +75,8 @@ def _conversation(record: Record, fields: tuple[str, ...]) -> Conversation | Non
 def _message(item: dict[str, Any], record: Record) -> Message:
     """An OpenAI or ShareGPT message."""
     item = {key_of(key): value for key, value in item.items() if value is not None}
-    role, content = item.pop("from", item.get("role")), item.pop("value", item.get("content"))
-    if isinstance(content, list) and all(isinstance(part, dict) and _has_text(part.get("text")) for part in content):
-        content = "\n".join(part["text"] for part in content)
-    if content is None and item.get("tool_calls"):
-        content = ""
-    if not isinstance(role, str) or not isinstance(content, str):
+    role, content = item.pop("from", item.get("role")), text_of(item.pop("value", item.get("content")))
+    if not isinstance(role, str) or content is None:
         raise DFlash2Error(f"{record.where}: every message needs a `role`, and text as its `content`.")
     return item | {"role": _ROLES.get(key_of(role), key_of(role)), "content": content}
 

@@ -52,6 +52,8 @@ def read_records(path: Path, columns: Collection[str]) -> list[Record]:
         return _table_records(text, path, columns)
     if suffix in (".jsonl", ".ndjson", ".json") or re.match(r'\s*(\[\s*)?\{\s*"', text):
         return _json_records(text, path, columns)
+    if suffix not in (".txt", ""):
+        notices.warning("%s is not of a known type, so each line is read as one prompt.", path)
     return _lines(text, path)
 
 
@@ -87,9 +89,8 @@ def _json_values(text: str, path: Path) -> Iterator[Record]:
         try:
             value, position = decoder.raw_decode(text, gap.end())
         except (ValueError, RecursionError) as error:
-            raise DFlash2Error(
-                f"{path}, line {line}: the JSON that starts here is broken ({first_line(error)}). Repair or remove it."
-            ) from None
+            found = f"{error.msg} at line {error.lineno}" if isinstance(error, json.JSONDecodeError) else "too large"
+            raise DFlash2Error(f"{path}: the JSON from line {line} on is broken ({found}). Repair it there.") from None
         yield Record(f"{path}, line {line}", value)
         line += text.count("\n", gap.end(), position)
 

@@ -37,6 +37,7 @@ class ChatTemplate:
     def render(self, messages: Sequence[Message]) -> str:
         """The conversation as text, up to where the assistant's reply begins."""
         check_messages(messages)
+        messages = [{**message, "content": text_of(message.get("content"))} for message in messages]
         variables = {"messages": messages, "add_generation_prompt": True, "tools": None, "documents": None}
         try:
             return self._template.render(**self._special_tokens, **variables)
@@ -56,6 +57,13 @@ class ChatTemplate:
         return environment.from_string(self._source, helpers)
 
 
+def text_of(content: object) -> str | None:
+    """A message's content as one string, or None if it holds anything but text."""
+    if isinstance(content, list) and all(isinstance(p, Mapping) and isinstance(p.get("text"), str) for p in content):
+        return "\n".join(part["text"] for part in content)
+    return "" if content is None else content if isinstance(content, str) else None
+
+
 def check_messages(messages: Sequence[Message]) -> None:
     example = '{"role": "user", "content": "Hi"}'
     if isinstance(messages, str) or not isinstance(messages, Sequence) or not messages:
@@ -64,9 +72,10 @@ def check_messages(messages: Sequence[Message]) -> None:
         if not (
             isinstance(message, Mapping)
             and isinstance(message.get("role"), str)
-            and (isinstance(message.get("content"), str | list) or message.get("tool_calls"))
+            and text_of(message.get("content")) is not None
+            and ("content" in message or message.get("tool_calls"))
         ):
-            raise DFlash2Error(f"Message {number} needs a role and content, such as {example}.")
+            raise DFlash2Error(f"Message {number} needs a role, and text as its content, such as {example}.")
 
 
 class _GenerationTag(Extension):

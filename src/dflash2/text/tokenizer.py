@@ -62,6 +62,5 @@ def _read(folder: Path) -> Any:
 
         return AutoTokenizer.from_pretrained(folder, trust_remote_code=False).backend_tokenizer
     except Exception as error:  # tokenizers raises the base class itself
-        raise DFlash2Error(
-            f"The tokenizer in {folder} cannot be read ({first_line(error)}). Fetch or save its tokenizer.json again."
-        ) from None
+        problem = "cannot be read" if path.exists() else "is missing, and the other tokenizer files do not replace it"
+        raise DFlash2Error(f"{path} {problem} ({first_line(error)}). Fetch or save it again.") from None
