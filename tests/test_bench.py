@@ -232,7 +232,7 @@ def test_the_command_prints_and_saves_and_never_overwrites(bench, server, capsys
 
 def test_a_reply_that_differs_fails_the_command(bench, monkeypatch, capsys):
     def sloppy(sampler, logits, position, draft, node):
-        return int(logits.argmin() if draft.tokens else logits[: tiny.END].argmax())
+        return int(logits.argmin() if draft.tokens else logits.argmax())
 
     monkeypatch.setattr("dflash2.engine.loop.next_token", sloppy)
     status, results = bench("--strategy", "chain")

@@ -70,6 +70,7 @@ def random_model(family, seed=0, **overrides):
     model = transformers.AutoModelForCausalLM.from_config(config).eval().requires_grad_(False)
     for parameter in model.parameters():
         parameter.add_(torch.randn_like(parameter) * 0.15)
+    model.get_output_embeddings().weight[END] *= 0.01  # so that greedy replies run to their limit
     return model
 
 

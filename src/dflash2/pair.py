@@ -22,19 +22,19 @@ class Pair:
     def __init__(self, model: Location, draft: Location | None, *, backend: str, device: str, drafting: bool) -> None:
         # Everything that is quick to check comes before the weights, which may take minutes.
         torch_device = choose_device(device)
-        self.name, folder = str(model), locate(model)
-        if "dflash_config" in Fields.read(folder / "config.json").values:
+        self.name, self.folder = str(model), locate(model)
+        if "dflash_config" in Fields.read(self.folder / "config.json").values:
             raise DFlash2Error(f"{model} is a drafter. Pass it as the draft, and its target as the model.")
-        self.tokenizer = Tokenizer(folder)
-        self.end_tokens = read_end_tokens(folder)
+        self.tokenizer = Tokenizer(self.folder)
+        self.end_tokens = read_end_tokens(self.folder)
         if self.tokenizer.end_token is not None:
             self.end_tokens.add(self.tokenizer.end_token)
-        files = self._find_drafter(folder, draft) if drafting else None
+        files = self._find_drafter(draft) if drafting else None
 
-        self.target = load_target(folder, backend, torch_device)
+        self.target = load_target(self.folder, backend, torch_device)
         self.drafter = LoadedDrafter(files, self.target) if files else None
         self.draft_name = str(draft or "bundled") if files else None
-        if draft and files and files.trained_for and not _same_weights(files, folder):
+        if draft and files and files.trained_for and not _same_weights(files, self.folder):
             notices.warning(
                 "The drafter was trained for %s, and %s has other weights. The output is unaffected, "
                 "but fewer drafts may be accepted.",
@@ -42,12 +42,12 @@ class Pair:
                 self.name,
             )
 
-    def _find_drafter(self, folder: Path, draft: Location | None) -> DrafterFiles | None:
+    def _find_drafter(self, draft: Location | None) -> DrafterFiles | None:
         bundled = draft is None or draft == "bundled"
         files = DrafterFiles(BUNDLED if bundled else locate(draft or "", "name a drafter's folder, or `bundled`"))
         same_tokenizer = not files.trained_for or files.trained_for.tokenizer == self.tokenizer.fingerprint()
         if draft is None:
-            return files if same_tokenizer and _same_weights(files, folder) else None
+            return files if same_tokenizer and _same_weights(files, self.folder) else None
         if files.trained_for and not same_tokenizer:
             raise DFlash2Error(
                 f"The drafter was trained for {files.trained_for.name}, whose tokenizer differs from that of "

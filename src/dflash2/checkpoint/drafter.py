@@ -1,12 +1,16 @@
 """A drafter's folder, in the authors' layout or our compact one (docs/drafters.md)."""
 
+import json
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any
 
+import safetensors.torch
 import torch
 from torch import Tensor
 
+from dflash2.checkpoint.atomic import write_atomically
 from dflash2.checkpoint.weights import WeightFiles
 from dflash2.config.drafter import DrafterConfig
 from dflash2.config.fields import Fields
@@ -38,7 +42,7 @@ class DrafterFiles:
         ours = fields.section("dflash2")
         if (version := ours.positive("format_version", int, 1)) > COMPACT_VERSION:
             ours.fail("format_version", f"is {version}, and this release reads {COMPACT_VERSION}; upgrade dflash2")
-        self.folder = folder
+        self.folder, self.fields = folder, fields
         self.config = DrafterConfig.parse(fields)
         if (folder / "mask_embedding.pt").exists():
             raise UnsupportedError(
@@ -65,6 +69,9 @@ class DrafterFiles:
     def read(self, name: str) -> Tensor:
         return self._files.read(_RENAMED.get(name, name))
 
+    def fingerprint(self) -> str:
+        return self._files.fingerprint()
+
     def frequent_tokens(self) -> Tensor | None:
         """The tokens worth scoring when drafting, if the drafter lists them."""
         if _FREQUENT not in self._files.names:
@@ -81,3 +88,17 @@ class DrafterFiles:
                 f"below {config.stack.vocab_size}. Fetch or copy the drafter again."
             )
         return tokens.long()
+
+
+def write_drafter(
+    folder: Path, config: Mapping[str, Any], parameters: Mapping[str, Tensor], frequent: Tensor, target: TrainedFor
+) -> None:
+    """Save in the compact layout, or in the authors' if the selector has whole codebooks."""
+    tensors = {_RENAMED.get(name, name): value.detach().cpu().bfloat16() for name, value in parameters.items()}
+    compact = any(name in parameters for name in _RENAMED)
+    if compact:
+        tensors[_FREQUENT] = frequent.int()
+    ours = {"format_version": COMPACT_VERSION, "target": asdict(target)}
+    write_atomically(folder / "config.json", json.dumps({**config, "dflash2": ours}, indent=2) + "\n")
+    weights = safetensors.torch.save(tensors, {"format": "pt"})
+    write_atomically(folder / ("compact.safetensors" if compact else "model.safetensors"), weights)

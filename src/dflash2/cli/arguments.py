@@ -30,13 +30,15 @@ def count(text: str) -> int:
     return int(text)
 
 
-def add_model_arguments(parser: ArgumentParser, *, several_strategies: bool = False) -> None:
+def add_model_arguments(parser: ArgumentParser, *, drafting: bool = True, several_strategies: bool = False) -> None:
     group = parser.add_argument_group("model")
     group.add_argument("--model", default=DEFAULT_MODEL, help="a hub name or a folder (default: %(default)s)")
-    group.add_argument(
-        "--draft", help="a drafter's hub name or folder, or `bundled` (default: the one known for the model)"
-    )
+    if drafting:
+        known = "default: the one known for the model"
+        group.add_argument("--draft", help=f"a drafter's hub name or folder, or `bundled` ({known})")
     for name, choices in CHOICES.items():
+        if not drafting and name in ("strategy", "verification"):
+            continue
         several = several_strategies and name == "strategy"
         group.add_argument(
             f"--{name}",

@@ -50,9 +50,7 @@ class Strategy:
         return explain(self._llm._pair.target, self.encode(messages), params, plain.token_ids, own.token_ids)
 
     def encode(self, messages: Sequence[Message]) -> list[int]:
-        """A model without a chat template gets the messages as bare text."""
-        templated = self._llm._pair.tokenizer.template
-        return self._llm._encode(messages if templated else "\n\n".join(message["content"] for message in messages))
+        return self._llm._pair.tokenizer.encode_conversation(messages)
 
 
 class Server:

@@ -51,16 +51,19 @@ class Drafter(Part):
             x = layer(x, rotation, attend)
         return self.norm(x)
 
-    def lattice(self, hidden: Tensor, anchors: Tensor, candidates: Tensor, logits: Tensor) -> Lattice:
-        """Score the [blocks, drafts, k] candidates of `hidden`, given their `logits` from the target's head."""
+    def shaped(self, logits: Tensor) -> Tensor:
+        """The raw output of the target's head, scaled and capped as the target would."""
         config, logits = self.config, logits.float()
         if config.logit_scale != 1:
             logits = logits * config.logit_scale
-        if config.logit_cap:
-            logits = torch.tanh(logits / config.logit_cap) * config.logit_cap
+        return torch.tanh(logits / config.logit_cap) * config.logit_cap if config.logit_cap else logits
+
+    def lattice(self, hidden: Tensor, anchors: Tensor, candidates: Tensor, logits: Tensor) -> Lattice:
+        """Score the [blocks, drafts, k] candidates of `hidden`, given their `logits` from the target's head."""
         k = candidates.shape[-1]
-        scores = logits[:, :, None].expand(-1, -1, k, -1)
-        if self.candidate_selector:
+        scores = self.shaped(logits)[:, :, None].expand(-1, -1, k, -1)
+        if selector := self.candidate_selector:
             tokens = torch.cat([anchors[:, None, None].expand(-1, 1, k), candidates], 1)
-            scores = scores + self.candidate_selector(hidden, tokens)
+            predecessors, successors = selector.codes(tokens)
+            scores = scores + selector(hidden, predecessors[:, :-1], successors[:, 1:])
         return Lattice(candidates, scores)

@@ -22,11 +22,9 @@ class Selector(Part, ABC):
     def codes(self, tokens: Tensor) -> Sequence[Tensor]:
         """Each token's [..., rank] code as a predecessor, and as a successor."""
 
-    def forward(self, hidden: Tensor, tokens: Tensor) -> Tensor:
-        """[blocks, drafts, k before, k] scores for [blocks, drafts, hidden] and [blocks, 1 + drafts, k] tokens."""
-        predecessors, successors = self.codes(tokens)
-        gate = self.hidden_projection(hidden).float()[:, :, None]
-        return (predecessors[:, :-1] * gate) @ successors[:, 1:].float().mT
+    def forward(self, hidden: Tensor, predecessors: Tensor, successors: Tensor) -> Tensor:
+        """[..., j, k] scores for [..., hidden], the codes of j tokens before and the codes of k candidates."""
+        return (predecessors * self.hidden_projection(hidden).float()[..., None, :]) @ successors.float().mT
 
 
 class StoredSelector(Selector):

@@ -106,10 +106,7 @@ class SlotCache:
         if (segment.slot, visibility) not in self._masks:
             length = self.slots[segment.slot].length
             own = length + torch.tensor(_depths(segment))
-            distance = own[:, None] - torch.cat([torch.arange(length), own])
-            mask = distance >= 0 if visibility.causal else torch.ones_like(distance, dtype=torch.bool)
-            if visibility.window:
-                mask &= distance.abs() < visibility.window
+            mask = visible(visibility, own, torch.cat([torch.arange(length), own]))
             if segment.parents:
                 lineage = torch.eye(segment.rows, dtype=torch.bool)
                 for row, parent in enumerate(segment.parents[1:], 1):
@@ -117,6 +114,13 @@ class SlotCache:
                 mask[:, length:] &= lineage
             self._masks[segment.slot, visibility] = mask.to(self.device)
         return self._masks[segment.slot, visibility]
+
+
+def visible(visibility: Visibility, query_positions: Tensor, key_positions: Tensor) -> Tensor:
+    """[..., keys] for each query: what the positions alone allow."""
+    distance = query_positions[..., None] - key_positions
+    mask = distance >= 0 if visibility.causal else torch.ones_like(distance, dtype=torch.bool)
+    return mask & (distance.abs() < visibility.window) if visibility.window else mask
 
 
 def _depths(segment: Segment) -> Sequence[int]:

@@ -20,7 +20,7 @@ class LoadedDrafter:
 
     def __init__(self, files: DrafterFiles, target: Target) -> None:
         self.embedding, self.head = target.tables()
-        config = files.config
+        self.files, config = files, files.config
         sizes = {
             "hidden_size": (config.stack.hidden_size, self.head.in_features),
             "vocab_size": (config.stack.vocab_size, self.head.out_features),

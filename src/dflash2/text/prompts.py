@@ -1,5 +1,6 @@
 """From a user's records, in any of the usual shapes, to conversations that await a reply."""
 
+import json
 from pathlib import Path
 from typing import Any, NamedTuple, TypeGuard
 
@@ -12,32 +13,47 @@ FIELDS = (
     *("messages", "conversations", "conversation", "turns"),
     *("prompt", "question", "problem", "instruction", "query", "input", "text", "content", "user", "message"),
 )
+_MOST_NAMED = 20
 _ROLES = {"human": "user", "gpt": "assistant", "bot": "assistant", "model": "assistant", "developer": "system"}
 
 
 class Conversation(NamedTuple):
     messages: list[Message]
     follow_ups: tuple[str, ...] = ()  # the user's later turns, each sent after a reply
+    tools: list[Any] | None = None
 
 
 def user_turns(first: str, *follow_ups: str) -> Conversation:
     return Conversation([{"role": "user", "content": first}], follow_ups)
 
 
-def read_prompts(path: Path, field: str | None = None) -> list[Conversation]:
+def read_prompts(path: Path, field: str | None = None, *, skip_bad: bool = False) -> list[Conversation]:
     """`field` names the column or key of the prompts, where it is not one of the usual ones."""
     fields = (key_of(field),) if field else FIELDS
-    records = read_records(path, fields)
-    conversations = [_conversation(record, fields) for record in records]
-    if empty := [record.where for record, found in zip(records, conversations, strict=True) if not found]:
+    conversations, empty, bad = [], [], []
+    for record in read_records(path, fields):
+        try:
+            if conversation := _conversation(record, fields):
+                conversations.append(conversation)
+            else:
+                empty.append(record.where)
+        except DFlash2Error as error:
+            bad.append(error)
+    if bad and not (skip_bad and conversations):
+        raise bad[0]
+    if bad:
+        notices.warning("Skipped %d bad rows:\n  %s", len(bad), "\n  ".join(map(str, bad[:_MOST_NAMED])))
+    if empty:
         notices.warning("Skipped %d rows with an empty prompt; the first is %s.", len(empty), empty[0])
-    if not any(conversations):
+    if not conversations:
         raise DFlash2Error(f"{path} holds no prompts. Write one on each line.")
-    return [conversation for conversation in conversations if conversation]
+    return conversations
 
 
 def _conversation(record: Record, fields: tuple[str, ...]) -> Conversation | None:
     value, row = record.value, {}
+    if isinstance(value, DFlash2Error):
+        raise value
     if isinstance(value, dict):
         row = {key_of(key): item for key, item in value.items()}
         present = [field for field in fields if field in row]
@@ -69,7 +85,8 @@ def _conversation(record: Record, fields: tuple[str, ...]) -> Conversation | Non
         )
     if _has_text(row.get("system")) and conversation.messages[0]["role"] != "system":
         conversation.messages.insert(0, {"role": "system", "content": row["system"]})
-    return conversation
+    tools = _parsed(row.get("tools"))
+    return conversation._replace(tools=tools) if isinstance(tools, list) and tools else conversation
 
 
 def _message(item: dict[str, Any], record: Record) -> Message:
@@ -78,7 +95,18 @@ def _message(item: dict[str, Any], record: Record) -> Message:
     role, content = item.pop("from", item.get("role")), text_of(item.pop("value", item.get("content")))
     if not isinstance(role, str) or content is None:
         raise DFlash2Error(f"{record.where}: every message needs a `role`, and text as its `content`.")
+    for call in item["tool_calls"] if isinstance(item.get("tool_calls"), list) else ():
+        if isinstance(call, dict) and isinstance(function := call.get("function"), dict):
+            function["arguments"] = _parsed(function.get("arguments", {}))  # templates expect an object
     return item | {"role": _ROLES.get(key_of(role), key_of(role)), "content": content}
+
+
+def _parsed(value: object) -> object:
+    """JSON that was stored as a string, as the OpenAI API stores a call's arguments."""
+    try:
+        return json.loads(value) if isinstance(value, str) else value
+    except (ValueError, RecursionError):
+        return value
 
 
 def _has_text(value: object) -> TypeGuard[str]:

@@ -27,7 +27,7 @@ _MARKS = {
 
 class Record(NamedTuple):
     where: str  # the file and the line, for messages
-    value: Any
+    value: Any  # for a row that cannot be read, the DFlash2Error that says why
 
 
 def key_of(name: str) -> str:
@@ -90,7 +90,9 @@ def _json_values(text: str, path: Path) -> Iterator[Record]:
             value, position = decoder.raw_decode(text, gap.end())
         except (ValueError, RecursionError) as error:
             found = f"{error.msg} at line {error.lineno}" if isinstance(error, json.JSONDecodeError) else "too large"
-            raise DFlash2Error(f"{path}: the JSON from line {line} on is broken ({found}). Repair it there.") from None
+            value = DFlash2Error(f"{path}: the JSON from line {line} on is broken ({found}). Repair it there.")
+            following = text.find("\n{", gap.end())  # only an object at the margin surely starts a new record
+            position = following if following >= 0 else len(text)
         yield Record(f"{path}, line {line}", value)
         line += text.count("\n", gap.end(), position)
 
@@ -142,11 +144,9 @@ def _table_records(text: str, path: Path, columns: Collection[str]) -> list[Reco
             if len(names) == 1:
                 cells = [delimiter.join(cells)]  # with one column, a delimiter is part of the text
             if any(cell.strip() for cell in cells[len(names) :]):
-                raise DFlash2Error(
-                    f"{where} has {len(cells)} cells under {len(names)} columns. "
-                    f"Put text that holds {delimiter!r} in double quotes."
-                )
-            if any(cell.strip() for cell in cells) and [key_of(cell) for cell in cells] != names:
+                problem = f"{where} has {len(cells)} cells under {len(names)} columns"
+                records.append(Record(where, DFlash2Error(f"{problem}. Put text with {delimiter!r} in double quotes.")))
+            elif any(cell.strip() for cell in cells) and [key_of(cell) for cell in cells] != names:
                 row = dict.fromkeys(names, "") | dict(zip(names, map(str.strip, cells), strict=False))
                 records.append(Record(where, row))
     except csv.Error as error:

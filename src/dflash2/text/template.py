@@ -34,11 +34,11 @@ class ChatTemplate:
             source = next(named, {}).get("template")
         return cls(source, special_tokens) if isinstance(source, str) else None
 
-    def render(self, messages: Sequence[Message]) -> str:
+    def render(self, messages: Sequence[Message], tools: list[Any] | None = None) -> str:
         """The conversation as text, up to where the assistant's reply begins."""
         check_messages(messages)
         messages = [{**message, "content": text_of(message.get("content"))} for message in messages]
-        variables = {"messages": messages, "add_generation_prompt": True, "tools": None, "documents": None}
+        variables = {"messages": messages, "add_generation_prompt": True, "tools": tools, "documents": None}
         try:
             return self._template.render(**self._special_tokens, **variables)
         except Exception as error:  # a template is a program, and can fail like any other

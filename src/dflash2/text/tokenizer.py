@@ -42,6 +42,18 @@ class Tokenizer:
             raise DFlash2Error("This model has no chat template. Give it raw text, or use its instruct version.")
         return self.template.render(messages)
 
+    def encode_conversation(self, messages: Sequence[Message], tools: list[Any] | None = None) -> list[int]:
+        """The prompt for the next reply. A model without a chat template gets the messages as bare text."""
+        if self.template is None:
+            return self.encode("\n\n".join(message["content"] for message in messages))
+        return self.encode(self.template.render(messages, tools), framed=False)
+
+    def idle_token(self, vocab_size: int) -> int:
+        """A token that text hardly ever holds: a spare row of the embeddings, or else the last special one."""
+        size = self._backend.get_vocab_size()
+        special = [token for token, added in self._backend.get_added_tokens_decoder().items() if added.special]
+        return size if size < vocab_size else max(set(special) - {self.end_token}, default=vocab_size - 1)
+
     def fingerprint(self) -> str:
         """Identifies the ordinary tokens and their ids. Added tokens, which fine-tunes change, do not count."""
         added, digest = self._backend.get_added_tokens_decoder(), hashlib.sha256()

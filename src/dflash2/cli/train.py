@@ -1,0 +1,113 @@
+"""Train a drafter for a model, from prompts."""
+
+import gc
+import sys
+import time
+from argparse import ArgumentParser, Namespace
+from dataclasses import fields
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from dflash2.cli.arguments import add_model_arguments, count
+from dflash2.config.options import SamplingParams
+from dflash2.config.training import Shape, TrainSettings
+
+if TYPE_CHECKING:
+    from dflash2.train.loop import Outcome
+
+_DEFAULT_MINUTES = 60
+_MOST_RACE_SECONDS = 40
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--data", nargs="+", action="extend", required=True, metavar="FILE", help="files, folders or hub data sets")
+    add("--out", type=Path, required=True, metavar="DIR", help="a new folder, or an unfinished run's to resume it")
+    budget = parser.add_mutually_exclusive_group().add_argument
+    budget("--minutes", type=float, metavar="N", help=f"how long the whole run takes (default: {_DEFAULT_MINUTES})")
+    budget("--tokens", type=int, metavar="N", help="or how many tokens of replies it trains on")
+    add("--init", metavar="DRAFT", help="continue from this drafter: a folder, a hub name, or `bundled`")
+    add("--field", metavar="NAME", help="the column or key of the prompts in your files, if it is an unusual one")
+    add_model_arguments(parser, drafting=False)
+
+    add = parser.add_argument_group("recipe").add_argument
+    add("--reply-tokens", type=count, metavar="N", help=f"the longest reply (default: {TrainSettings.reply_tokens})")
+    add(
+        "--max-length",
+        type=count,
+        metavar="N",
+        help=f"the longest prompt and reply (default: {TrainSettings.max_length})",
+    )
+    add("--temperature", type=float, metavar="X", help="of the replies trained on (default: 0)")
+    add("--learning-rate", type=float, metavar="X", help="Muon's (default: by the model's width)")
+    add("--reuse", type=float, metavar="X", help="anchors trained for each token written")
+    add("--seed", type=int, metavar="N", help="of the first weights and the order of the data (default: 0)")
+
+    add = parser.add_argument_group("sizes of a new drafter (default: by the model and the device)").add_argument
+    add("--layers", type=count, metavar="N")
+    add("--mlp-size", type=count, metavar="N")
+    add("--block-size", type=count, metavar="N", help="the anchor and the drafts")
+    add("--taps", type=int, nargs="+", metavar="LAYER", help="the target layers to read, counted from 0")
+    add("--window", type=count, metavar="N", help="how far back the drafter attends")
+    add("--mask-token", type=int, metavar="ID")
+
+
+def run(options: Namespace) -> int:
+    started, settings = time.monotonic(), _settings(options)
+
+    from dflash2.measure.machine import describe
+    from dflash2.ops.choice import choose_device
+    from dflash2.train import card, report
+    from dflash2.train.budget import Budget
+    from dflash2.train.loop import Trainer
+    from dflash2.train.store import RunFolder
+    from dflash2.train.team import Team
+
+    folder, team, budget = RunFolder(options.out), Team(settings.device), Budget(settings, started)
+
+    def tell(line: str) -> None:
+        if team.leads:
+            print(line, file=sys.stderr)
+
+    try:
+        outcome = Trainer(settings, folder, team, budget, tell).run()
+        if outcome:
+            gc.collect()  # the benchmark loads the target afresh
+            seconds = min(_MOST_RACE_SECONDS, budget.seconds - budget.elapsed())
+            results = card.findings(outcome, *_race(settings, folder.path, outcome, seconds))
+            machine = describe(choose_device(settings.device))
+            where = f"{team.size} x {machine['device']} ({machine['processor']}, {machine['threads']} threads)"
+            report.write_curve(folder.path, outcome.state.metrics)
+            card.write_card(folder.path, settings, outcome, results, where)
+            folder.finish()
+            print(*results, f"Use it with: {card.usage(settings, folder.path)}", sep="\n")
+    finally:
+        folder.release()
+        team.disband()
+    return 0
+
+
+def _settings(options: Namespace) -> TrainSettings:
+    def given(kind: type) -> dict[str, Any]:
+        values = {field.name: getattr(options, field.name, None) for field in fields(kind)}
+        return {name: tuple(v) if isinstance(v, list) else v for name, v in values.items() if v is not None}
+
+    chosen = given(TrainSettings)
+    if options.tokens is None:
+        chosen.setdefault("minutes", _DEFAULT_MINUTES)
+    return TrainSettings(**chosen, shape=Shape(**given(Shape)))
+
+
+def _race(settings: TrainSettings, folder: Path, outcome: "Outcome", seconds: float) -> tuple[dict[str, float], int]:
+    """Speedups on as many held-out prompts as fit in the time, and how many that were."""
+    from dflash2.measure.bench import Benchmark
+
+    end, params = time.monotonic() + seconds, SamplingParams(settings.reply_tokens)
+    benchmark = Benchmark(
+        ["auto", "lookup"], params, model=settings.model, draft=folder, backend=settings.backend, device=settings.device
+    )
+    for _ in benchmark.run({"held-out": outcome.held_out}):
+        if time.monotonic() > end:
+            break
+    rows = benchmark.results()["summary"][1:]
+    return {row["contender"]: row["speedup"] for row in rows if row["speedup"]}, rows[0]["requests"] if rows else 0

@@ -1,0 +1,79 @@
+"""What a training run is asked to do, and the recipe by which it does it."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal, Self
+
+from dflash2.errors import DFlash2Error
+
+
+@dataclass(frozen=True)
+class Shape:
+    """The drafter's sizes. None takes the default for the target and the device."""
+
+    layers: int | None = None
+    mlp_size: int | None = None
+    block_size: int | None = None
+    taps: tuple[int, ...] | None = None
+    window: int | None = None
+    mask_token: int | None = None
+
+
+@dataclass(frozen=True)
+class TrainSettings:
+    model: str
+    data: tuple[str, ...]
+    minutes: float | None = None
+    tokens: int | None = None  # of replies
+    init: str | None = None
+    field: str | None = None
+    backend: str = "auto"
+    device: str = "auto"
+    seed: int = 0
+    shape: Shape = Shape()
+    reply_tokens: int = 256
+    max_length: int = 2048
+    temperature: float = 0.0
+    learning_rate: float | None = None
+    reuse: float | None = None
+
+    def __post_init__(self) -> None:
+        if (self.minutes is None) == (self.tokens is None):
+            raise DFlash2Error("Give the budget either in minutes or in tokens.")
+        for name in ("minutes", "learning_rate", "reuse"):
+            if (value := getattr(self, name)) is not None and not 0 < value < math.inf:
+                raise DFlash2Error(f"{name} must be a number above zero, not {value}.")
+        for name in ("tokens", "seed", "temperature"):
+            if (value := getattr(self, name)) is not None and not 0 <= value < math.inf:
+                raise DFlash2Error(f"{name} must be zero or more, not {value}.")
+        if self.init and self.shape != Shape():
+            raise DFlash2Error("A run that continues from a drafter keeps its sizes. Leave out the sizes, or --init.")
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """Training goes in rounds: the target writes replies, then the drafter takes steps on the latest rounds'."""
+
+    learning_rate: float  # Muon's, for matrices. AdamW takes a quarter of it for the rest
+    reuse: float = 1.0  # anchors trained for each token written
+    round_prompts: int = 48
+    batch_requests: int = 24
+    buffer_rounds: int = 6
+    buffer_bytes: int = 4 << 30
+    step_sequences: int = 12
+    sequence_anchors: int = 24
+    loss_tokens: int | None = 3000  # the loss is over this many frequent tokens and the batch's own; None for all
+    label_temperature: float = 0.5
+    position_weights: Literal["d-pace", "decay"] = "d-pace"
+    held_out: int = 24
+    save_seconds: float = 120
+
+    @classmethod
+    def default(cls, settings: TrainSettings, hidden_size: int, *, on_cpu: bool) -> Self:
+        rate = settings.learning_rate or 0.012 * math.sqrt(576 / max(hidden_size, 576)) / (3 if settings.init else 1)
+        reuse = settings.reuse or cls.reuse
+        if on_cpu:
+            return cls(rate, reuse)
+        return cls(
+            rate, reuse, round_prompts=256, batch_requests=64, sequence_anchors=128, loss_tokens=None, held_out=64
+        )

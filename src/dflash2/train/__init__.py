@@ -1,0 +1,1 @@
+"""Training a drafter on replies that the target writes as it goes."""

@@ -1,0 +1,62 @@
+"""A trained drafter's model card."""
+
+import json
+import shlex
+from collections.abc import Mapping
+from dataclasses import asdict
+from pathlib import Path
+
+from dflash2.checkpoint.atomic import write_atomically
+from dflash2.config.training import TrainSettings
+from dflash2.train.loop import Outcome
+
+
+def usage(settings: TrainSettings, folder: Path) -> str:
+    return shlex.join(["dflash2", "chat", "--model", settings.model, "--draft", str(folder)])
+
+
+def findings(outcome: Outcome, speedups: Mapping[str, float], requests: int) -> list[str]:
+    acceptance = ", ".join(f"{length:.2f} {when}" for when, length in outcome.acceptance.items())
+    speed = ", ".join(f"{ratio:.2f}x with strategy {name}" for name, ratio in speedups.items())
+    return [
+        f"Tokens a pass on {len(outcome.held_out)} held-out prompts (chain, greedy): {acceptance}.",
+        *([f"Decode speed against plain decoding, on {requests} of them: {speed}."] if speedups else []),
+    ]
+
+
+def write_card(folder: Path, settings: TrainSettings, outcome: Outcome, results: list[str], machine: str) -> None:
+    state, config = outcome.state, outcome.config
+    # Names are users' text: an indented block keeps them from being read as Markdown.
+    sources = {
+        "target": settings.model,
+        "continued from": settings.init,
+        "prompts": [Path(n).name for n in settings.data],
+    }
+    recipe = {key: getattr(settings, key) for key in ("seed", "reply_tokens", "max_length", "temperature")}
+    card = f"""\
+# A DFlash 2 drafter
+
+Trained with dflash2 on replies that its target wrote. DFlash and DFlash 2 are the work of Z Lab and Inco AI.
+
+{_block(usage(settings, folder))}
+
+## Results
+
+{chr(10).join(f"- {line}" for line in results)}
+
+![Loss and held-out acceptance over the run](curve.png)
+
+## Training
+
+{outcome.parameters / 1e6:.1f}M parameters in {config["num_hidden_layers"]} layers. {state.step:,} steps over \
+{state.anchors:,} anchors and {state.written_tokens:,} reply tokens, in {state.seconds / 60:.1f} minutes on {machine}: \
+{state.written_tokens / state.writing_seconds:.0f} tokens written a second, and \
+{state.anchors / (state.stepping_seconds or 1):.0f} anchors trained a second.
+
+{_block(json.dumps(sources | recipe | asdict(outcome.recipe), indent=2, ensure_ascii=False))}
+"""
+    write_atomically(folder / "README.md", card)
+
+
+def _block(text: str) -> str:
+    return "\n".join(f"    {line}" for line in text.splitlines())

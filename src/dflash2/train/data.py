@@ -1,0 +1,70 @@
+"""The prompts of a run: read, split, and dealt out in a repeatable order."""
+
+import hashlib
+import json
+import random
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from dflash2.errors import DFlash2Error
+from dflash2.hub import download
+from dflash2.text.prompts import Conversation, read_prompts
+from dflash2.text.records import SUFFIXES
+
+_HUB_FILES = [f"*train*{suffix}" for suffix in (".parquet", ".jsonl", ".json", ".csv")]
+
+
+def read_data(names: Sequence[str], field: str | None) -> list[Conversation]:
+    return [each for name in names for path in _files(name) for each in read_prompts(path, field, skip_bad=True)]
+
+
+def _files(name: str) -> list[Path]:
+    path = Path(name).expanduser()
+    if path.is_file():
+        return [path]
+    if not path.is_dir():
+        if path.suffix.lower() in SUFFIXES or name.count("/") != 1 or name.startswith((".", "/")):
+            raise DFlash2Error(f"There is no file {name}. Name a file or a folder of prompts, or a hub data set.")
+        path = download(name, "dataset", _HUB_FILES, otherwise="name a local file")
+    if files := [file for file in sorted(path.rglob("*")) if file.suffix.lower() in SUFFIXES and file.is_file()]:
+        return files
+    raise DFlash2Error(f"{name} holds no training files that end in {', '.join(SUFFIXES)}. Name the files themselves.")
+
+
+def turns(conversation: Conversation) -> Iterator[Conversation]:
+    """One prompt for each place at which the assistant spoke, with the history as it was then."""
+    messages = conversation.messages
+    for end in range(1, len(messages)):
+        if messages[end]["role"] == "assistant" and messages[end - 1]["role"] not in ("assistant", "system"):
+            yield Conversation(messages[:end], (), conversation.tools)
+    yield conversation
+
+
+class Prompts:
+    """What is held out depends on the text alone, so that every stage of a long training holds out the same."""
+
+    def __init__(self, conversations: Sequence[Conversation], held_out: int) -> None:
+        self.fingerprint = _digest(conversations)
+        by_opening: dict[str, list[Conversation]] = {}
+        for conversation in conversations:
+            opening = next((message for message in conversation.messages if message["role"] == "user"), None)
+            by_opening.setdefault(_digest(opening), []).append(conversation)
+        if len(by_opening) < 2:
+            raise DFlash2Error("Training needs at least two different prompts, and gains from thousands. Add more.")
+        groups = [by_opening[key] for key in sorted(by_opening)]
+        held = max(1, min(held_out, len(groups) // 5))
+        self.held_out = [group[0] for group in groups[:held]]
+        self.training = [turn for group in groups[held:] for conversation in group for turn in turns(conversation)]
+
+    def take(self, start: int, count: int, seed: str) -> list[Conversation]:
+        """A stretch of the endless order in which each epoch is a new shuffle."""
+        taken: list[Conversation] = []
+        while len(taken) < count:
+            epoch, offset = divmod(start + len(taken), len(self.training))
+            order = random.Random(f"{seed} {epoch}").sample(self.training, len(self.training))
+            taken += order[offset : offset + count - len(taken)]
+        return taken
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, default=str).encode()).hexdigest()[:16]

@@ -1,0 +1,267 @@
+"""The training loop: rounds of writing replies and taking steps, until the budget is spent."""
+
+import math
+import random
+import time
+from collections import Counter
+from collections.abc import Callable, Mapping
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+import torch
+
+from dflash2.checkpoint.weights import WeightFiles
+from dflash2.config.drafter import DrafterConfig
+from dflash2.config.fields import Fields
+from dflash2.config.training import Recipe, TrainSettings
+from dflash2.errors import DFlash2Error, notices
+from dflash2.pair import Pair
+from dflash2.text.prompts import Conversation
+from dflash2.train.blocks import Blocks, draw_anchors
+from dflash2.train.budget import Budget
+from dflash2.train.data import Prompts, read_data
+from dflash2.train.design import design
+from dflash2.train.evaluate import acceptance_length
+from dflash2.train.loss import Objective, loss_vocabulary
+from dflash2.train.optimiser import Optimiser, rate_factor
+from dflash2.train.report import write_metrics
+from dflash2.train.store import RunFolder, State
+from dflash2.train.student import Student
+from dflash2.train.supply import Supply
+from dflash2.train.team import Team
+from dflash2.train.writer import Sample, Writer
+
+_MOST_BAD_STEPS_IN_A_ROW = 5
+# Shares of a time budget.
+_HELD_OUT_WRITING, _ROUND_WRITING, _EVALUATING = 0.05, 0.12, 0.04
+
+
+@dataclass(frozen=True)
+class Outcome:
+    state: State
+    recipe: Recipe
+    config: dict[str, Any]
+    parameters: int
+    held_out: list[Conversation]
+    acceptance: dict[str, float]  # "before", "after" and "without selector"
+
+
+class Trainer:
+    """`changes` override fields of the default recipe. `tell` hears each line of progress."""
+
+    def __init__(
+        self,
+        settings: TrainSettings,
+        folder: RunFolder,
+        team: Team,
+        budget: Budget,
+        tell: Callable[[str], None],
+        **changes: Any,
+    ) -> None:
+        self._settings, self._folder, self._team, self._budget, self._tell = settings, folder, team, budget, tell
+        conversations = read_data(settings.data, settings.field)
+        self._pair = pair = Pair(
+            settings.model,
+            settings.init,
+            backend=settings.backend,
+            device=settings.device,
+            drafting=bool(settings.init),
+        )
+        self._config = design(pair, settings.shape)
+        parsed = DrafterConfig.parse(Fields(self._config, "The drafter's sizes"))
+        on_cpu = pair.target.device.type == "cpu"
+        self._recipe = recipe = replace(Recipe.default(settings, parsed.stack.hidden_size, on_cpu=on_cpu), **changes)
+        self._prompts = Prompts(conversations, recipe.held_out)
+        identity = {
+            "data fingerprint": self._prompts.fingerprint,
+            "model fingerprint": WeightFiles.of_model(pair.folder).fingerprint(),
+            "processes": team.size,
+        }
+        if team.leads:
+            folder.claim(asdict(settings) | asdict(recipe) | identity)
+        team.largest(0)  # nobody reads the folder before the leader has claimed it
+
+        # A later stage must not be dealt the prompts that the stage before it began with.
+        self._seed = f"{settings.seed} {pair.drafter.files.fingerprint() if pair.drafter else ''}"
+        self._writer = Writer(pair, parsed.taps, settings, recipe.batch_requests)
+        self._supply = Supply(self._writer, self._prompts, recipe, team, self._seed)
+        self._dtype = _fastest_dtype(pair.target.device)
+        self._state, self._counts = State(), torch.zeros(parsed.stack.vocab_size, dtype=torch.int64)
+        self._held_out: list[Sample] = []
+        self._losses: list[list[float]] = []
+        self._bad_in_a_row = 0
+        self._saved_at = self._evaluate_at = 0.0
+
+    def run(self) -> Outcome | None:
+        """Train to the end of the budget. Only the team's leader gets the outcome."""
+        self._start()
+        state, budget = self._state, self._budget
+        with budget.catching_signals():
+            while True:
+                state.seconds, interrupted = self._team.largest(budget.elapsed(), budget.interrupted)
+                progress = budget.progress(state)
+                if interrupted or progress >= 1:
+                    break
+                if state.seconds - self._saved_at >= self._recipe.save_seconds:
+                    self._save()
+                if state.steps_due or not self._time_for_a_round():
+                    self._step(progress)
+                else:
+                    self._log()
+                    self._write_round()
+            self._save()
+        if interrupted:
+            self._tell(f"Stopped and saved at step {state.step}. Repeat the command to resume.")
+            raise KeyboardInterrupt
+        return self._conclude() if self._team.leads else None
+
+    def _start(self) -> None:
+        """Write the held-out replies and fill the buffer, then make or restore the drafter."""
+        budget, saved = self._budget, self._folder.latest()
+        self._tell(f"{len(self._prompts.training):,} prompts to train on, and {len(self._prompts.held_out)} held out.")
+        started = budget.elapsed()
+        if self._team.leads:
+            self._held_out, skipped = self._writer.write(self._prompts.held_out, None, budget.slice(_HELD_OUT_WRITING))
+            if not self._held_out:
+                raise _nothing_to_learn(skipped)
+        # An evaluation takes about as long as writing those replies did, and the last step is followed by two.
+        budget.reserve = self._team.largest(2 * (budget.elapsed() - started) + min(40, 0.05 * budget.seconds))[0]
+
+        if saved:
+            self._state, tensors = saved
+            self._tell(f"Resuming at step {self._state.step}. The latest replies are being written again.")
+            for number in range(self._state.rounds - self._state.buffered_rounds, self._state.rounds):
+                self._supply.add(self._supply.write(number, budget.slice(_ROUND_WRITING))[0])
+            self._counts, self._sizes = tensors.pop("counts"), tensors.pop("sizes")
+            budget.resume(self._state.seconds)
+            self._saved_at = self._state.seconds
+        else:
+            self._write_round()
+            if not self._supply.samples:
+                raise _nothing_to_learn(self._state.skipped_prompts)
+            self._sizes = self._supply.channel_sizes()
+        self._student = Student(self._pair, self._config, self._sizes, self._settings.seed)
+        self._optimiser = Optimiser(self._student.model, self._recipe.learning_rate, self._dtype)
+        if saved:
+            self._optimiser.restore(tensors)
+        objective = Objective(
+            self._student.model, self._pair.target.tables(), self._student.feature_scale, self._recipe
+        )
+        self._objective = self._team.shared(objective)
+        if not saved:
+            self._log()
+
+    def _time_for_a_round(self) -> bool:
+        """Near the end, new replies would leave no time to learn from them."""
+        state = self._state
+        usual = self._team.largest(state.writing_seconds / state.rounds)[0]
+        return state.seconds + 1.5 * usual < self._budget.seconds - self._budget.reserve
+
+    def _write_round(self) -> None:
+        state, recipe, started = self._state, self._recipe, time.monotonic()
+        samples, skipped = self._supply.write(state.rounds, self._budget.slice(_ROUND_WRITING))
+        if self._team.largest(self._budget.interrupted)[0]:
+            return
+        self._supply.add(samples)
+        counts = torch.zeros_like(self._counts)
+        for sample in samples:
+            counts += sample.tokens[sample.reply_start :].bincount(minlength=len(counts))
+        written = int(self._team.sum(counts).sum())
+        self._counts += counts
+        state.rounds, state.buffered_rounds = state.rounds + 1, len(self._supply.rounds)
+        state.written_tokens += written
+        state.writing_seconds += time.monotonic() - started
+        state.skipped_prompts = dict(Counter(state.skipped_prompts) + skipped)
+        anchors_a_step = recipe.step_sequences * recipe.sequence_anchors * self._team.size
+        state.steps_due = math.ceil(written * recipe.reuse / anchors_a_step)
+
+    def _step(self, progress: float) -> None:
+        state, recipe, device, started = self._state, self._recipe, self._pair.target.device, time.monotonic()
+        rng = random.Random(f"{self._seed} step {state.step} rank {self._team.rank}")
+        anchored = draw_anchors(self._supply.samples, recipe.step_sequences, recipe.sequence_anchors, rng)
+        blocks = Blocks.of(anchored, self._student.model.config, device)
+        generator = torch.Generator().manual_seed(rng.getrandbits(62))
+        vocabulary = loss_vocabulary(blocks, self._counts, recipe.loss_tokens, generator)
+        with torch.autocast(device.type, torch.bfloat16, enabled=self._dtype == torch.bfloat16):
+            losses = self._objective(blocks, vocabulary)
+        losses.sum().backward()
+
+        if self._optimiser.step(rate_factor(state.step, progress)):
+            self._losses.append(losses.tolist())
+            self._bad_in_a_row = 0
+        else:
+            state.bad_steps, self._bad_in_a_row = state.bad_steps + 1, self._bad_in_a_row + 1
+            if self._bad_in_a_row == _MOST_BAD_STEPS_IN_A_ROW:
+                raise DFlash2Error(
+                    f"{self._bad_in_a_row} steps in a row had a loss that is not finite, so training stops. The last "
+                    "checkpoint is untouched. Start again with a lower --learning-rate."
+                )
+        if state.steps_due:
+            state.trained_tokens += (state.written_tokens - state.trained_tokens) / state.steps_due
+            state.steps_due -= 1
+        state.step += 1
+        state.anchors += len(blocks.tokens) * self._team.size
+        state.stepping_seconds += time.monotonic() - started
+
+    def _save(self) -> None:
+        self._saved_at = self._state.seconds
+        if self._team.leads:
+            self._folder.save(self._state, self._optimiser.tensors() | {"counts": self._counts, "sizes": self._sizes})
+            self._student.save(self._folder.path, self._counts)
+
+    def _log(self, *, last: bool = False) -> None:
+        """Record the steps since the last entry, and held-out acceptance when there is time for it."""
+        state, losses, self._losses = self._state, self._losses, []
+        if not self._team.leads:
+            return
+        entry = {"step": state.step, "seconds": state.seconds, "tokens": state.written_tokens, "anchors": state.anchors}
+        line = f"step {state.step}, {state.written_tokens:,} tokens"
+        if losses:
+            entry["loss"], entry["selector_loss"] = torch.tensor(losses).mean(0).tolist()
+            line += f", loss {entry['loss']:.3f}"
+        if last or state.seconds >= self._evaluate_at:
+            started = self._budget.elapsed()
+            self._student.save(self._folder.path, self._counts)
+            entry["acceptance"] = acceptance_length(self._folder.path, self._pair.target, self._held_out)
+            self._evaluate_at = started + (self._budget.elapsed() - started) / _EVALUATING
+            line += f", held-out acceptance {entry['acceptance']:.2f}"
+        state.metrics.append(entry)
+        write_metrics(self._folder.path, state.metrics)
+        self._tell(
+            line if last or not state.step else f"{line}, {self._budget.seconds_left(state) / 60:.1f} minutes left"
+        )
+
+    def _conclude(self) -> Outcome:
+        state = self._state
+        self._log(last=True)
+        acceptance = {"before": state.metrics[0]["acceptance"], "after": state.metrics[-1]["acceptance"]}
+        acceptance["without selector"] = acceptance_length(
+            self._folder.path, self._pair.target, self._held_out, selector=False
+        )
+        if state.skipped_prompts:
+            notices.warning("Prompts that gave nothing to learn: %s.", _listed(state.skipped_prompts))
+        if state.bad_steps:
+            notices.warning("%d steps were skipped because their loss was not finite.", state.bad_steps)
+        parameters = sum(parameter.numel() for parameter in self._student.model.parameters())
+        return Outcome(state, self._recipe, self._config, parameters, self._prompts.held_out, acceptance)
+
+
+def _listed(skipped: Mapping[str, int]) -> str:
+    return "; ".join(f"{count} {reason}" for reason, count in skipped.items())
+
+
+def _nothing_to_learn(skipped: Mapping[str, int]) -> DFlash2Error:
+    return DFlash2Error(
+        f"There is nothing to learn from. Of the first prompts, {_listed(skipped)}. "
+        "Check the data, or raise --max-length."
+    )
+
+
+def _fastest_dtype(device: torch.device) -> torch.dtype:
+    """bfloat16 for products where the hardware has it. Weights and their updates stay in float32."""
+    if device.type == "cpu":
+        capabilities = torch.cpu.get_capabilities()
+        native = capabilities.get("avx512_bf16") or capabilities.get("amx_bf16")
+    else:
+        native = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+    return torch.bfloat16 if native else torch.float32

@@ -1,0 +1,57 @@
+"""The objective: match the target's own distribution at every draft position, with and without the selector."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from dflash2.config.training import Recipe
+from dflash2.core import Table
+from dflash2.models.drafter import Drafter
+from dflash2.train.blocks import Blocks, run_blocks
+
+_RANDOM_TOKENS = 300  # they keep the tokens outside the loss from drifting upwards
+
+
+def loss_vocabulary(blocks: Blocks, counts: Tensor, size: int | None, generator: torch.Generator) -> Tensor:
+    """The tokens to score, sorted. A small model's whole head would cost more than all the rest of a step."""
+    if size is None or size >= len(counts):
+        return torch.arange(len(counts), device=blocks.tokens.device)
+    others = torch.cat([counts.topk(size).indices, torch.randint(len(counts), (_RANDOM_TOKENS,), generator=generator)])
+    return torch.cat([others.to(blocks.tokens.device), blocks.tokens.flatten()]).unique()
+
+
+class Objective(nn.Module):
+    def __init__(self, drafter: Drafter, tables: tuple[Table, Table], feature_scale: Tensor, recipe: Recipe) -> None:
+        super().__init__()
+        self.drafter, self._feature_scale, self._recipe = drafter, feature_scale, recipe
+        self._tables = tables  # in a tuple, so that the target's weights are not taken for parameters
+
+    def forward(self, blocks: Blocks, vocabulary: Tensor) -> Tensor:
+        """The backbone's loss and the selector's."""
+        drafter, (embedding, head) = self.drafter, self._tables
+        hidden = run_blocks(drafter, embedding, blocks, self._feature_scale)
+        rows, bias = head.rows(vocabulary).to(hidden), None if head.bias is None else head.bias[vocabulary].to(hidden)
+        log_q = drafter.shaped(F.linear(hidden, rows, bias)).log_softmax(-1)
+        with torch.no_grad():
+            teacher = drafter.shaped(F.linear(blocks.finals.to(hidden), rows, bias))
+            labels = teacher.div_(self._recipe.label_temperature).softmax(-1)
+            truth = torch.searchsorted(vocabulary, blocks.tokens)
+            weights = self._position_weights(log_q.gather(-1, truth[:, 1:, None])[..., 0].exp(), blocks.real)
+            labels *= weights[..., None]
+
+        # The selector is given the true token before. Where the label is not among the candidates, it has no weight.
+        assert drafter.candidate_selector
+        unary, candidates = log_q.topk(drafter.config.candidates)
+        predecessors, successors = (codes.float() for codes in drafter.candidate_selector.codes(vocabulary))
+        codes = F.embedding(truth[:, :-1, None], predecessors), F.embedding(candidates, successors)
+        log_selected = (unary + drafter.candidate_selector(hidden, *codes)[:, :, 0]).log_softmax(-1)
+        return -torch.stack([(labels * log_q).sum(), (labels.gather(-1, candidates) * log_selected).sum()])
+
+    def _position_weights(self, confidence: Tensor, real: Tensor) -> Tensor:
+        """[blocks, drafts], summing to one. A position matters only if those before it are accepted."""
+        if self._recipe.position_weights == "decay":
+            weights = torch.exp(-torch.arange(real.shape[1], device=real.device) / 3) * real
+        else:  # D-PACE (arXiv 2605.18810): each position's share in the expected acceptance length
+            survival = ((1 + confidence) / 2).cumprod(1) * real
+            weights = survival.flip(1).cumsum(1).flip(1)
+        return weights / weights.sum()

@@ -1,0 +1,86 @@
+"""Muon for the matrices and AdamW for the rest, with their state as plain tensors."""
+
+import math
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor, nn
+
+_WARM_UP_STEPS = 10
+_DECAY_SHARE = 0.6
+# On a CPU, Muon treats bands of at most this many rows apart. Whole matrices would take up to half of a step.
+_CPU_BAND = 256
+
+
+def rate_factor(step: int, progress: float) -> float:
+    """A short warm-up, a plateau, then a straight line to zero at the end of the budget."""
+    return min(1, (step + 1) / _WARM_UP_STEPS, max(0, 1 - progress) / _DECAY_SHARE)
+
+
+class Muon(torch.optim.Optimizer):
+    """torch's own always iterates in bfloat16, which a CPU without such instructions takes seconds over."""
+
+    def __init__(self, parameters: list[nn.Parameter], dtype: torch.dtype) -> None:
+        super().__init__(parameters, {"lr": 0.0})
+        self._dtype = dtype
+
+    @torch.no_grad()
+    def step(self) -> None:  # type: ignore[override]
+        (group,) = self.param_groups
+        for parameter in group["params"]:
+            momentum = self.state[parameter].setdefault("momentum", torch.zeros_like(parameter))
+            direction = parameter.grad.lerp(momentum.lerp_(parameter.grad, 0.05), 0.95)
+            rows, columns = parameter.shape
+            parameter.sub_(self._orthogonal(direction), alpha=group["lr"] * math.sqrt(max(1, rows / columns)))
+
+    def _orthogonal(self, matrix: Tensor) -> Tensor:
+        """Bring every singular value near one, by a Newton-Schulz iteration."""
+        if matrix.shape[0] > matrix.shape[1]:
+            return self._orthogonal(matrix.T).T
+        rows = len(matrix)
+        band = next(n for n in range(min(rows, _CPU_BAND), 0, -1) if rows % n == 0) if matrix.is_cpu else rows
+        x = matrix.reshape(rows // band, band, -1)
+        x = (x / x.norm(dim=(1, 2), keepdim=True).clamp_min(1e-20)).to(self._dtype).contiguous()
+        for _ in range(5):
+            gram = x @ x.mT
+            x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445)
+        return x.view(matrix.shape)
+
+
+class Optimiser:
+    def __init__(self, model: nn.Module, learning_rate: float, dtype: torch.dtype) -> None:
+        self._parameters, self._learning_rate = dict(model.named_parameters()), learning_rate
+        matrices = {name for name, value in self._parameters.items() if value.ndim == 2 and "codebook" not in name}
+        self._muon = Muon([value for name, value in self._parameters.items() if name in matrices], dtype)
+        rest = [value for name, value in self._parameters.items() if name not in matrices]
+        self._adam = torch.optim.AdamW(rest, betas=(0.9, 0.95), weight_decay=0)
+        self._owners = {name: self._muon if name in matrices else self._adam for name in self._parameters}
+
+    def step(self, factor: float) -> bool:
+        """Apply and clear the gradients. If they are not finite, touch nothing and return False."""
+        finite = bool(nn.utils.clip_grad_norm_(self._parameters.values(), 1.0).isfinite())
+        for optimiser, share in ((self._muon, 1), (self._adam, 0.25)):
+            optimiser.param_groups[0]["lr"] = self._learning_rate * share * factor
+            if finite:
+                optimiser.step()
+            optimiser.zero_grad()
+        return finite
+
+    def tensors(self) -> dict[str, Tensor]:
+        """Every parameter as `name`, and its optimiser's state as `name:key`."""
+        state = {
+            f"{name}:{key}": value
+            for name, parameter in self._parameters.items()
+            for key, value in self._owners[name].state[parameter].items()
+        }
+        return {name: value.detach().cpu() for name, value in (self._parameters | state).items()}
+
+    @torch.no_grad()
+    def restore(self, tensors: Mapping[str, Tensor]) -> None:
+        for full_name, value in tensors.items():
+            name, _, key = full_name.partition(":")
+            parameter = self._parameters[name]
+            if key:
+                self._owners[name].state[parameter][key] = value.to(parameter.device) if value.ndim else value
+            else:
+                parameter.copy_(value)

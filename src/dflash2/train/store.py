@@ -1,0 +1,105 @@
+"""A run's folder: what it was asked to do, and the checkpoints from which it can go on (docs/training.md)."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+import filelock
+import safetensors.torch
+from torch import Tensor
+
+from dflash2.checkpoint.atomic import write_atomically
+from dflash2.config.fields import Fields
+from dflash2.errors import DFlash2Error, notices
+
+RUN_VERSION = 1
+_KEPT_CHECKPOINTS = 2
+
+
+@dataclass
+class State:
+    """Where a run stands. With the weights, this is all that is stored: replies are written again on resuming."""
+
+    step: int = 0
+    seconds: float = 0
+    writing_seconds: float = 0
+    stepping_seconds: float = 0
+    rounds: int = 0
+    buffered_rounds: int = 0
+    steps_due: int = 0  # before the next round
+    written_tokens: int = 0
+    trained_tokens: float = 0  # the written ones, less the share of the steps still due
+    anchors: int = 0
+    bad_steps: int = 0
+    skipped_prompts: dict[str, int] = field(default_factory=dict)
+    metrics: list[dict[str, float]] = field(default_factory=list)
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path, self._run = path, path / "run"
+        self._record_path = self._run / "run.json"
+        self._lock = filelock.FileLock(self._run / "lock")
+        self._record = Fields.read(self._record_path, required=False)
+        if (version := self._record.get("format_version", int, 1)) > RUN_VERSION:
+            self._record.fail("format_version", f"is {version}, and this release reads {RUN_VERSION}; upgrade dflash2")
+        if self._record.get("finished", bool, False):
+            raise DFlash2Error(f"{path} holds a finished run. To go on from it, pass it as --init with a new --out.")
+        if not self._record.values and path.exists() and (path.is_file() or set(path.iterdir()) - {self._run}):
+            raise DFlash2Error(f"{path} exists already and is not a training run. Give --out a new or empty folder.")
+
+    def claim(self, settings: Mapping[str, Any]) -> None:
+        """Start the run, or make sure that the one here is the same run."""
+        try:
+            self._run.mkdir(parents=True, exist_ok=True)
+            self._lock.acquire(blocking=False)
+        except filelock.Timeout:
+            raise DFlash2Error(f"Another process is training in {self.path}. Stop it, or use another --out.") from None
+        except OSError as error:
+            raise DFlash2Error(f"{self.path} cannot be written ({error.strerror}). Use another --out.") from None
+        now, before = json.loads(json.dumps(settings)), self._record.get("settings", dict, {})
+        changed = [f"{key} was {was}, and is now {now.get(key)}" for key, was in before.items() if now.get(key) != was]
+        if changed and self._checkpoints():
+            raise DFlash2Error(
+                f"{self.path} holds an unfinished run with other settings: {'; '.join(changed)}. "
+                "Repeat its command to resume it, or pass it as --init with a new --out."
+            )
+        self._write_record(now, finished=False)
+
+    def save(self, state: State, tensors: dict[str, Tensor]) -> None:
+        content = safetensors.torch.save(tensors, {"state": json.dumps(asdict(state))})
+        write_atomically(self._run / f"step-{state.step:09d}.safetensors", content)
+        for old in self._checkpoints()[_KEPT_CHECKPOINTS:]:
+            old.unlink()
+
+    def latest(self) -> tuple[State, dict[str, Tensor]] | None:
+        """The newest checkpoint that is whole."""
+        for path in self._checkpoints():
+            try:
+                with safetensors.safe_open(path, "pt", backend="pread") as file:
+                    state = State(**json.loads(file.metadata()["state"]))
+                    return state, {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (not a dict)
+            except (safetensors.SafetensorError, OSError, ValueError):
+                notices.warning("%s is damaged, so the run goes on from the checkpoint before it.", path)
+        if self._checkpoints():
+            raise DFlash2Error(f"No checkpoint in {self._run} is whole. Pass {self.path} as --init with a new --out.")
+        return None
+
+    def finish(self) -> None:
+        self._write_record(self._record.values["settings"], finished=True)
+        for path in self._checkpoints():
+            path.unlink()
+        self.release()
+
+    def release(self) -> None:
+        self._lock.release()
+
+    def _write_record(self, settings: Mapping[str, Any], *, finished: bool) -> None:
+        record = {"format_version": RUN_VERSION, "finished": finished, "settings": settings}
+        write_atomically(self._record_path, json.dumps(record, indent=2) + "\n")
+        self._record = Fields(record, str(self._record_path))
+
+    def _checkpoints(self) -> list[Path]:
+        return sorted(self._run.glob("step-*.safetensors"), reverse=True)

@@ -1,0 +1,72 @@
+"""The drafter being trained: where its weights start, and how they are saved."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dflash2.checkpoint.drafter import TrainedFor, write_drafter
+from dflash2.checkpoint.weights import WeightFiles
+from dflash2.config.drafter import DrafterConfig
+from dflash2.config.fields import Fields
+from dflash2.models.drafter import Drafter
+from dflash2.ops.reference import Ops
+from dflash2.pair import Pair
+
+_FREQUENT_TOKENS = 12_000
+# A sublayer, a convolution's dynamic part and the selector all begin by changing nothing.
+_ZERO_AT_FIRST = ("o_proj.weight", "down_proj.weight", "kernel_projection.weight", "successor_projection.weight")
+
+
+class Student:
+    """`sizes` is the root mean square of each channel of the tapped states, then of the target's final state."""
+
+    def __init__(self, pair: Pair, config: dict[str, Any], sizes: Tensor, seed: int) -> None:
+        self._config, self._start = config, pair.drafter.files if pair.drafter else None
+        weights = WeightFiles.of_model(pair.folder).fingerprint()
+        self._trained_for = TrainedFor(pair.name, pair.tokenizer.fingerprint(), weights)
+        embedding, _ = pair.target.tables()
+        inherited = pair.drafter.model.shapes() if pair.drafter else {}
+        whole_codebooks = "candidate_selector.successor_codebook" in inherited
+        parsed = DrafterConfig.parse(Fields(config, "The drafter's config"))
+        self.model = Drafter(Ops(pair.target.device), parsed, None if whole_codebooks else embedding.rows)
+
+        # Channels differ in size by hundreds of times. Each is divided by a power of two, which folds
+        # into `fc` without rounding.
+        hidden = parsed.stack.hidden_size
+        self.feature_scale = sizes[:-hidden].clamp_min(1e-6).log2().round().exp2().to(pair.target.device)
+        some_tokens = torch.linspace(0, parsed.stack.vocab_size - 1, 256, device=pair.target.device).long()
+        embedding_size = float(embedding.rows(some_tokens).float().std(0).mean())
+        shapes, generator = self.model.shapes(), torch.Generator().manual_seed(seed)
+
+        def first_value(name: str) -> Tensor:
+            shape = shapes[name]
+            if self._start and name in inherited:
+                value = self._start.read(name).float()
+                return value * self.feature_scale.cpu() if name == "fc.weight" else value
+            if name == "norm.weight":
+                return sizes[-hidden:] / 2  # the head expects states like the target's
+            if len(shape) == 1:
+                return torch.ones(shape)
+            if name.endswith("base_kernel"):
+                return torch.zeros(shape).index_fill(1, torch.tensor(0), 1)
+            if name.endswith(_ZERO_AT_FIRST):
+                return torch.zeros(shape)
+            gain = 1 / embedding_size if name.endswith("predecessor_projection.weight") else 0.5
+            return torch.randn(shape, generator=generator) * gain / math.sqrt(shape[1])
+
+        self.model.load(first_value)
+        self.model.requires_grad_(True)
+
+    def save(self, folder: Path, counts: Tensor) -> None:
+        """`counts` says how often each token was in a reply."""
+        parameters: dict[str, Tensor] = dict(self.model.named_parameters())
+        parameters["fc.weight"] = parameters["fc.weight"] / self.feature_scale
+        # Unseen tokens rank as in the drafter that this began as, and then by id, which is roughly by frequency.
+        rank = counts.double()
+        if self._start and (earlier := self._start.frequent_tokens()) is not None:
+            rank[earlier] += torch.linspace(0.9, 0.1, len(earlier), dtype=torch.float64)
+        frequent = rank.sort(descending=True, stable=True).indices[:_FREQUENT_TOKENS]
+        write_drafter(folder, self._config, parameters, frequent, self._trained_for)

@@ -1,0 +1,230 @@
+"""Whole training runs on tiny models."""
+
+import errno
+import json
+import os
+import re
+import shlex
+import signal
+import socket
+import subprocess
+import sys
+import time
+from dataclasses import replace
+from statistics import fmean
+
+import authors
+import pytest
+import tiny
+import torch
+import transformers
+from safetensors.torch import load_file
+
+from dflash2 import LLM, DFlash2Error, SamplingParams
+from dflash2.cli import main
+from dflash2.config.training import TrainSettings
+from dflash2.train.budget import Budget
+from dflash2.train.loop import Trainer
+from dflash2.train.loss import Objective
+from dflash2.train.store import RunFolder
+from dflash2.train.team import Team
+
+BRISK = ["--learning-rate", 0.04]
+SMALL = {"round_prompts": 6, "buffer_rounds": 2, "step_sequences": 3, "sequence_anchors": 8, "held_out": 4}
+
+
+@pytest.fixture(scope="module")
+def predictable(tmp_path_factory):
+    """Models whose next token depends mostly on the last, which a drafter learns in seconds."""
+
+    def save(family):
+        model = tiny.random_model(family, tie_word_embeddings=False)
+        model.get_input_embeddings().weight.mul_(40)
+        return str(tiny.save_model(tmp_path_factory.mktemp(family), model))
+
+    return {family: save(family) for family in ("llama", "mistral")}
+
+
+@pytest.fixture
+def settings(predictable, tmp_path):
+    (tmp_path / "prompts.txt").write_text("\n".join(f"Prompt {i * 7919}" for i in range(80)))
+    return TrainSettings(predictable["llama"], (str(tmp_path / "prompts.txt"),), tokens=480, reply_tokens=20)
+
+
+def train(settings, out, *, at_step=None, **changes):
+    """`at_step` maps a step to something to do just after it."""
+    folder = RunFolder(out)
+    try:
+        trainer = Trainer(settings, folder, Team("cpu"), Budget(settings, time.monotonic()), print, **SMALL | changes)
+        step = trainer._step
+        trainer._step = lambda progress: (step(progress), (at_step or {}).get(trainer._state.step, int)())
+        return trainer.run()
+    finally:
+        folder.release()
+
+
+def stop_at(step, settings, out, number=signal.SIGINT, **changes):
+    with pytest.raises(KeyboardInterrupt):
+        train(settings, out, at_step={step: lambda: signal.raise_signal(number)}, **changes)
+
+
+def weights(out):
+    """In full precision, with the optimiser's state."""
+    return load_file(max((out / "run").glob("step-*")))
+
+
+def command(settings, out, *more):
+    return ["train", "--model", settings.model, "--data", *settings.data, "--out", str(out), *map(str, more)]
+
+
+@pytest.mark.parametrize("family", ["llama", "mistral"], ids=["builtin", "transformers"])
+def test_a_drafter_learns_and_reports_what_decoding_then_measures(predictable, settings, tmp_path, family):
+    settings = replace(settings, model=predictable[family], tokens=1200, reuse=3, learning_rate=0.03)
+    outcome = train(settings, tmp_path / "out", loss_tokens=20)
+    assert outcome.acceptance["before"] < 1.2
+    assert outcome.acceptance["after"] > 2.5
+
+    prompts, params = [each.messages for each in outcome.held_out], SamplingParams(20)
+    replies = LLM(settings.model, tmp_path / "out", strategy="chain").batch(prompts, params)
+    assert fmean(r.stats.acceptance_length for r in replies) == pytest.approx(outcome.acceptance["after"], rel=0.05)
+
+
+def test_the_command_leaves_a_drafter_that_the_authors_package_runs_alike(settings, tmp_path, capsys):
+    out = tmp_path / "my drafter"
+    assert (
+        main(command(settings, out, "--tokens", 2500, "--reply-tokens", 20, "--reuse", 8, "--block-size", 4, *BRISK))
+        == 0
+    )
+    printed = capsys.readouterr()
+    assert "minutes left" in printed.err
+    assert all(words in printed.out for words in ("before", "without selector", "x with strategy auto"))
+    assert shlex.split(printed.out.splitlines()[-1])[-4:] == ["--model", settings.model, "--draft", str(out)]
+
+    # No hidden states and no checkpoints are left.
+    files = {str(path.relative_to(out)) for path in out.rglob("*") if path.is_file() and path.stat().st_size}
+    assert files == {"README.md", "compact.safetensors", "config.json", "curve.png", "metrics.jsonl", "run/run.json"}
+    metrics = [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()]
+    assert metrics[-1]["loss"] < metrics[1]["loss"]
+
+    model = transformers.AutoModelForCausalLM.from_pretrained(settings.model).requires_grad_(False)
+    theirs = authors.load(tiny.expand(out, model.get_input_embeddings().weight, tmp_path / "expanded"))
+    llm = LLM(settings.model, out, strategy="chain")
+    prompt = llm._encode([{"role": "user", "content": "New"}])
+    reply, (tokens, passes) = llm.generate(prompt, SamplingParams(20)), authors.decode(theirs, model, prompt, 20)
+    assert (reply.token_ids, reply.stats.passes) == (tokens, len(passes))
+    assert len(passes) < 15
+
+    before = (out / "compact.safetensors").read_bytes()
+    assert main(command(settings, out)) == 1
+    assert "finished run" in capsys.readouterr().err
+    assert main(command(settings, tmp_path / "next", "--init", out, "--tokens", 0, "--reply-tokens", 20)) == 0
+    assert (out / "compact.safetensors").read_bytes() == before
+    assert torch.equal(*(load_file(each / "compact.safetensors")["fc.weight"] for each in (out, tmp_path / "next")))
+
+
+@pytest.mark.parametrize(("step", "number"), [(10, signal.SIGINT), (12, signal.SIGTERM)])
+def test_a_restart_changes_nothing(settings, tmp_path, step, number):
+    settings = replace(settings, temperature=0.8)
+    whole = train(settings, tmp_path / "whole").state
+    stop_at(step, settings, tmp_path / "parts", number)
+    parts = train(settings, tmp_path / "parts").state
+    assert (parts.step, parts.anchors, parts.written_tokens) == (20, whole.anchors, whole.written_tokens)
+    torch.testing.assert_close(weights(tmp_path / "parts"), weights(tmp_path / "whole"), rtol=0, atol=0)
+
+
+def test_changed_settings_or_data_are_flagged(settings, tmp_path):
+    stop_at(2, settings, tmp_path / "out")
+    with pytest.raises(DFlash2Error, match="seed was 0, and is now 1"):
+        train(replace(settings, seed=1), tmp_path / "out")
+    (tmp_path / "prompts.txt").write_text("Other\nprompts")
+    with pytest.raises(DFlash2Error, match="data fingerprint was"):
+        train(settings, tmp_path / "out")
+
+
+def test_a_truncated_checkpoint_gives_way_to_the_one_before(settings, tmp_path, caplog, capsys):
+    train(settings, tmp_path / "whole")
+    stop_at(7, settings, tmp_path / "out", save_seconds=0)
+    os.truncate(tmp_path / "out/run/step-000000007.safetensors", 5000)
+    train(settings, tmp_path / "out", save_seconds=0)
+    assert "step-000000007.safetensors is damaged" in caplog.text
+    assert "Resuming at step 6" in capsys.readouterr().out
+    torch.testing.assert_close(weights(tmp_path / "out"), weights(tmp_path / "whole"), rtol=0, atol=0)
+
+
+def test_a_full_disk_loses_no_checkpoint(settings, tmp_path, monkeypatch, capsys):
+    def full(_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    with monkeypatch.context() as patch, pytest.raises(DFlash2Error, match="No space left"):
+        train(settings, tmp_path / "out", at_step={3: lambda: patch.setattr(os, "fsync", full)}, save_seconds=0)
+    assert not list((tmp_path / "out").rglob("*.partial"))
+    assert train(settings, tmp_path / "out", save_seconds=0).state.step == 20
+    assert "Resuming at step 2" in capsys.readouterr().out
+
+
+def test_a_bad_batch_is_skipped_and_a_run_of_them_stops_training(settings, tmp_path, monkeypatch):
+    forward, out, seen = Objective.forward, tmp_path / "out", []
+
+    def spoil():
+        monkeypatch.setattr(Objective, "forward", lambda *arguments: forward(*arguments) * torch.nan)
+
+    def mend():
+        seen.append(weights(out))
+        monkeypatch.setattr(Objective, "forward", forward)
+
+    at_step = {2: spoil, 3: mend, 4: lambda: seen.append(weights(out))}
+    assert train(settings, out, at_step=at_step, save_seconds=0).state.bad_steps == 1
+    torch.testing.assert_close(*seen, rtol=0, atol=0)
+    with pytest.raises(DFlash2Error, match="5 steps in a row"):
+        train(settings, tmp_path / "other", at_step={2: spoil})
+
+
+def test_the_buffer_stays_bounded(settings, tmp_path):
+    assert train(settings, tmp_path / "rounds").state.buffered_rounds == 2
+    assert train(settings, tmp_path / "bytes", buffer_bytes=1).state.buffered_rounds == 1
+
+
+def test_a_time_budget_ends_the_run(settings, tmp_path, monkeypatch):
+    clock = [0.0]
+    monkeypatch.setattr(time, "monotonic", lambda: clock[0])
+    tick = dict.fromkeys(range(100), lambda: clock.__setitem__(0, clock[0] + 5))
+    assert train(replace(settings, tokens=None, minutes=1), tmp_path / "out", at_step=tick).state.step == 12
+
+
+@pytest.mark.parametrize(
+    ("more", "message"),
+    [
+        (["--max-length", 10], "nothing to learn.* 16 leave no room"),
+        (["--taps", 9], "target_layer_ids.* 0 to 3"),
+        (["--minutes", 0], "minutes must be"),
+        (["--init", "bundled", "--layers", 3], "keeps its sizes"),
+    ],
+)
+def test_a_hopeless_run_stops_before_its_first_step(settings, tmp_path, capsys, more, message):
+    assert main(command(settings, tmp_path / "out", *more)) == 1
+    assert re.search(f"error: .*{message}", capsys.readouterr().err)
+    assert not (tmp_path / "out/config.json").exists()
+
+
+def test_other_peoples_files_and_running_runs_are_left_alone(settings, tmp_path):
+    with pytest.raises(DFlash2Error, match="exists already"):
+        train(settings, tmp_path)
+    running = RunFolder(tmp_path / "out")
+    running.claim({})
+    with pytest.raises(DFlash2Error, match="Another process"):
+        train(settings, tmp_path / "out")
+
+
+def test_two_processes_train_one_drafter(settings, tmp_path):
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        address = ["--master-addr", "127.0.0.1", "--master-port", str(free.getsockname()[1])]
+    launch = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2", *address, "-m", "dflash2"]
+    options = ["--tokens", 3800, "--reply-tokens", 20, "--reuse", 12, "--device", "cpu", *BRISK]
+    loopback = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+    subprocess.run(
+        [*launch, *command(settings, tmp_path / "out", *options)], check=True, timeout=200, env=os.environ | loopback
+    )
+    metrics = [json.loads(line) for line in (tmp_path / "out/metrics.jsonl").read_text().splitlines()]
+    assert metrics[0]["tokens"] == 2 * 48 * 20
+    assert metrics[-1]["acceptance"] > 2

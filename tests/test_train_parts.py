@@ -1,0 +1,170 @@
+"""What a training step is made of: prompts, samples, blocks and the first weights."""
+
+import json
+from dataclasses import replace
+
+import pytest
+import tiny
+import torch
+from scripted import run, tokens_of
+from torch.testing import assert_close
+
+from dflash2 import DFlash2Error, SamplingParams
+from dflash2.checkpoint.drafter import DrafterFiles
+from dflash2.config.training import Shape, TrainSettings
+from dflash2.core import Request
+from dflash2.pair import Pair
+from dflash2.proposers.loading import LoadedDrafter
+from dflash2.sampling import Sampler
+from dflash2.text.prompts import user_turns
+from dflash2.train.blocks import Blocks, run_blocks
+from dflash2.train.data import Prompts, read_data, turns
+from dflash2.train.design import design
+from dflash2.train.student import Student
+from dflash2.train.writer import Writer
+
+SETTINGS = TrainSettings("model", (), tokens=0, reply_tokens=24, max_length=250)
+CPU = torch.device("cpu")
+
+
+def pair_of(folder, draft=None):
+    return Pair(folder, draft, backend="auto", device="cpu", drafting=bool(draft))
+
+
+def write(pair, conversations, taps=(0, 2)):
+    return Writer(pair, taps, SETTINGS, 4).write(conversations, None, lambda: False)
+
+
+def student_of(pair):
+    config = design(pair, Shape())
+    sizes = torch.rand((len(config["dflash_config"]["target_layer_ids"]) + 1) * tiny.HIDDEN) * 40 + 0.1
+    return Student(pair, config, sizes, 0)
+
+
+def lattice(drafter, sample, anchor):
+    """Through the decoding path."""
+    proposer = drafter.proposer(whole_head=True)
+    request = Request(sample.tokens[: anchor + 1].tolist(), 300, Sampler(SamplingParams(), (), tiny.VOCAB), 0)
+    proposer.open(request)
+    proposer.observe(request, sample.features[:anchor])
+    return proposer.lattice([request])
+
+
+@pytest.mark.parametrize("family", ["llama", "hybrid"])
+def test_one_pass_gives_the_reply_its_features_and_its_soft_labels(saved, family):
+    model, folder = saved(family)
+    pair = pair_of(folder)
+    ((sample,), _), prompt = (
+        write(pair, [user_turns("Hello")]),
+        pair.tokenizer.encode_conversation(user_turns("Hello")[0]),
+    )
+    assert sample.tokens.tolist() == prompt + tokens_of(run(pair.target, None, prompt, SamplingParams(24), {tiny.END}))
+    fresh = model(sample.tokens[None, :-1], output_hidden_states=True)
+    expected = torch.cat([fresh.hidden_states[1][0], fresh.hidden_states[3][0]], 1)
+    assert_close(sample.features.float(), expected, rtol=0.01, atol=0.01)
+    assert_close(model.lm_head(sample.finals.float()), fresh.logits[0, len(prompt) :], rtol=0, atol=0.05)
+
+
+def test_each_turn_of_an_agent_log_sees_what_a_server_would_give_it(model_folder, tmp_path):
+    call = {"function": {"name": "f", "arguments": '{"x": 1}'}}
+    messages = [
+        {"role": "user", "content": "Go"},
+        {"role": "assistant", "content": None, "reasoning_content": "hm", "tool_calls": [call]},
+        {"role": "tool", "content": "42"},
+        {"role": "assistant", "content": "Done"},
+    ]
+    (tmp_path / "log.jsonl").write_text(json.dumps({"messages": messages, "tools": [{"name": "f"}]}))
+    template = (
+        "{{ tools[0].name }}{% for m in messages %}<start>{{ m.reasoning_content }}{{ m.content }}"
+        "{% for c in m.tool_calls %}{{ c.function.arguments.x }}{% endfor %}{% endfor %}:"
+    )
+    tiny.save_tokenizer(model_folder, template=template)
+    pair, (conversation,) = pair_of(model_folder), read_data([str(tmp_path / "log.jsonl")], None)
+    samples = sorted(write(pair, list(turns(conversation)))[0], key=lambda sample: sample.reply_start)
+    expected = ["f<start>Go:", "f<start>Go<start>hm1<start>42:"]
+    assert [s.tokens[: s.reply_start].tolist() for s in samples] == list(map(pair.tokenizer.encode, expected))
+
+    # The last anchor predicts the reply's last token, an end token if it has one, and nothing after it.
+    sample, config = samples[1], student_of(pair).model.config
+    blocks = Blocks.of([(sample, [sample.reply_start, len(sample.tokens) - 2])], config, CPU)
+    assert blocks.tokens[1, :2].tolist() == sample.tokens[-2:].tolist()
+    assert blocks.real[1].tolist() == [True] + [False] * 6
+    assert torch.equal(blocks.finals[:, 0], sample.finals[[0, -1]])
+
+
+def test_later_turns_follow_the_targets_own_reply_and_long_prompts_are_counted(saved):
+    pair = pair_of(saved("llama")[1])
+    (first, second), skipped = write(pair, [user_turns("Hello", "More"), user_turns("x" * 240)])
+    assert pair.tokenizer.decode(first.tokens.tolist()) in pair.tokenizer.decode(second.tokens.tolist())
+    assert list(skipped.values()) == [1]
+
+
+def test_bad_rows_are_counted_and_named_by_line(tmp_path, caplog):
+    (tmp_path / "a.jsonl").write_text('{"prompt": "one"}\n{"prompt": "cut\n{"task": 1}\n{"prompt": "two"}\n')
+    (tmp_path / "b.csv").write_text("id,prompt\n1,a, b\n2,three\n")
+    assert read_data([str(tmp_path)], None) == [user_turns("one"), user_turns("two"), user_turns("three")]
+    assert all(
+        words in caplog.text for words in ("Skipped 2 bad rows", "from line 2", "a.jsonl, line 3", "csv, line 2")
+    )
+    with pytest.raises(DFlash2Error, match="no file"):
+        read_data(["data/absent.jsonl"], None)
+
+
+def test_held_out_prompts_are_never_trained_on_and_do_not_depend_on_order():
+    conversations = [user_turns(f"p{i % 40}") for i in range(60)]
+    prompts = Prompts(conversations, 5)
+    assert prompts.held_out == Prompts(conversations[::-1], 5).held_out
+    count = len(prompts.training)
+    dealt = prompts.take(0, 7, "seed") + prompts.take(7, 2 * count - 7, "seed")
+    assert not [each for each in dealt if each in prompts.held_out]
+    assert sorted(map(str, dealt[:count])) == sorted(map(str, dealt[count:])) == sorted(map(str, prompts.training))
+    assert dealt[:count] != dealt[count:]
+
+
+WINDOWED = tiny.drafter_config(
+    layer_types=["sliding_attention"] * 2, use_sliding_window=True, sliding_window=4, own={"input_embedding_scale": 2}
+)
+
+
+@pytest.mark.parametrize("config", [tiny.drafter_config(), WINDOWED, WINDOWED | {"is_causal": False}])
+def test_the_training_path_equals_the_decoding_path_and_never_peeks(saved, tmp_path, config):
+    pair = pair_of(saved("llama")[1], tiny.save_drafter(tmp_path, config))
+    student, (embedding, head) = student_of(pair), pair.target.tables()
+    (first, second), _ = write(pair, [user_turns("Hello"), user_turns("Another one")])
+    anchors = [first.reply_start + offset for offset in (0, 7, 9)]
+
+    @torch.no_grad()
+    def logits(first, second):
+        blocks = Blocks.of([(second, [second.reply_start + 3]), (first, anchors)], student.model.config, CPU)
+        return head(run_blocks(student.model, embedding, blocks, student.feature_scale)[1:].contiguous())
+
+    trained = logits(first, second)
+    for anchor, own in zip(anchors, trained, strict=True):
+        assert torch.equal(own.topk(16).indices, lattice(pair.drafter, first, anchor).candidates[0])
+
+    # Change the other sequence, and all that lies from the middle anchor on but that anchor's own token.
+    features, tokens = first.features.clone(), first.tokens.clone()
+    features[anchors[1] :] += 5
+    tokens[anchors[1] + 1 :] ^= 1
+    moved = logits(replace(first, features=features, tokens=tokens), replace(second, features=second.features * 2))
+    assert torch.equal(moved[:2], trained[:2])
+    assert not torch.allclose(moved[2], trained[2])
+
+
+@pytest.mark.parametrize("second", [True, False], ids=["dflash2", "dflash"])
+def test_continuing_for_no_steps_changes_no_proposal(saved, tmp_path, second):
+    pair = pair_of(saved("llama")[1], tiny.save_drafter(tmp_path / "old", tiny.drafter_config(second=second)))
+    student_of(pair).save(tmp_path, torch.zeros(tiny.VOCAB))
+    continued, ((sample,), _) = LoadedDrafter(DrafterFiles(tmp_path), pair.target), write(pair, [user_turns("Hello")])
+    assert continued.model.config.convolution
+    assert_close(lattice(continued, sample, 20), lattice(pair.drafter, sample, 20), rtol=0, atol=0)
+
+
+def test_a_new_drafter_follows_the_rules_of_other_engines(saved):
+    config = design(pair_of(saved("gemma2")[1]), Shape())
+    own = config["dflash_config"]
+    assert own["target_layer_ids"] == [1, 2]
+    assert (own["mask_token_id"], own["block_size"], own["final_logit_softcapping"]) == (258, 8, 30)
+    assert {"conv_kernel_size", "conv_group_size", "selector_rank", "selector_top_k"} <= own.keys()
+    assert {"is_causal", "layer_types", "use_sliding_window", "head_dim", "num_target_layers"} <= config.keys()
+    assert "input_embedding_scale" not in own
