@@ -19,9 +19,20 @@ constexpr Index kPrefetchDistance = 8192;  // bytes
 enum Access { kRead, kWrite };
 constexpr int kSecondLevel = 2;
 
-enum class Storage { float32, bfloat16, float16 };
+enum class Storage { float32, bfloat16, float16, int8 };
+
+// Inputs that share a scale in an int8 product.
+constexpr Index kGroup = 32;
+
+// A group of a row's activations, as an int8 product reads them.
+struct ByteGroup {
+  int8_t values[kGroup];
+  int32_t start;  // of the group's sum: it undoes the offset of the weights
+  float scale;
+};
 
 // A weight matrix as [panels, inputs, panel width]: the order in which a product reads it.
+// kernels/bytes.h has the layout of an int8 panel.
 struct Matrix {
   const void* panels;
   Storage storage;
@@ -35,18 +46,25 @@ struct Product {
   float* out;             // [rows, outputs]
 };
 
-// Up to three products of one input, shared among the threads as one job.
+// Up to three products of one input, shared among the threads as one job. The input is floats, or
+// byte groups if the weights are int8.
 struct Linear {
   static constexpr int kMostProducts = 3;
-  const float* x;
+  const void* x;
   Product products[kMostProducts];
   int count;
 };
 
 // silu(gate) * up, for two products of one input. Only the gate's `out` is written.
 struct SwiGlu {
-  const float* x;
+  const void* x;
   Product gate, up;
+};
+
+struct Quantise {
+  const float* x;
+  ByteGroup* out;
+  Index width;
 };
 
 struct TakeRows {
@@ -136,6 +154,7 @@ struct Kernels {
   Index panel_width;
   Kernel<Linear> linear;
   Kernel<SwiGlu> swiglu;
+  Kernel<Quantise> quantise;
   Kernel<TakeRows> take_rows;
   Kernel<RmsNorm> rms_norm;
   Kernel<Rotation> rotation;

@@ -88,6 +88,7 @@ NB_MODULE(_kernels, module) {
       .def("run", &Program::run, nb::call_guard<nb::gil_scoped_release>())
       .def("linear", add_linear)
       .def("swiglu", add_swiglu);
+  bind<In, ByteGroup*, Index>(program, "quantise", &Kernels::quantise);
   bind<Matrix, const int64_t*, Out>(program, "take_rows", &Kernels::take_rows);
   bind<In, In, Out, Index, float>(program, "rms_norm", &Kernels::rms_norm);
   bind<const int64_t*, In, Out, Index, float>(program, "rotation", &Kernels::rotation);

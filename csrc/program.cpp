@@ -4,6 +4,10 @@
 #include <cstdint>
 #include <thread>
 
+#if defined(DFLASH2_HAS_neon) && defined(__linux__)
+#include <sys/auxv.h>
+#endif
+
 namespace dflash2 {
 namespace {
 
@@ -79,11 +83,14 @@ std::vector<const Kernels*> available_kernels() {
   std::vector<const Kernels*> found;
 #if defined(DFLASH2_HAS_avx2)
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {  // these imply F16C
-    if (__builtin_cpu_supports("avx512f")) found.push_back(&avx512);
+    if (__builtin_cpu_supports("avx512vnni")) found.push_back(&avx512);
     found.push_back(&avx2);
   }
 #elif defined(DFLASH2_HAS_neon)
-  found.push_back(&neon);
+#if defined(__linux__)  // every Apple processor has byte dot products
+  if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP)
+#endif
+    found.push_back(&neon);
 #endif
   found.push_back(&portable);
   return found;

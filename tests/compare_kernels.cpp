@@ -43,6 +43,14 @@ std::vector<Floats> run_all(const Kernels& kernels, Index rows) {
     program.add(kernels.swiglu, 1, {x.data(), {matrix, nullptr, nullptr, out(kOutputs)}, {matrix, y.data()}});
     program.add(kernels.take_rows, 1, {matrix, ids.data(), out(kWidth)});
   }
+  // Panels are equally wide in both sets, so any bytes will do as int8 weights. 0x1414 is a small scale.
+  std::vector<uint8_t> bytes(singles.size() * 2);
+  for (size_t i = 0; i < bytes.size(); ++i) bytes[i] = i % (panel * (kGroup + 2)) < panel * kGroup ? random() : 0x14;
+  std::vector<ByteGroup> groups(kRows * 2);
+  const Matrix rounded{bytes.data(), Storage::int8, kOutputs, kWidth};
+  program.add(kernels.quantise, 1, {x.data(), groups.data(), kWidth});
+  program.add(kernels.linear, 1, {groups.data(), {{rounded, y.data(), y.data(), out(kOutputs)}}, 1});
+  program.add(kernels.take_rows, 1, {rounded, ids.data(), out(kWidth)});
   program.add(kernels.rms_norm, 1, {x.data(), y.data(), out(kWidth), kWidth, 1e-5f});
   program.add(kernels.rotation, 1, {ids.data(), y.data(), out(kHeadDim), kHeadDim / 2, 1.f});
   program.add(kernels.rotate, 1, {x.data(), y.data(), out(kWidth), kHeads, kHeadDim / 2});

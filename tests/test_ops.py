@@ -47,6 +47,27 @@ def test_products_and_rows(ops, dtype, rows, inputs, outputs):
     assert torch.equal(linear(ops, first).rows(ids), first[ids].float())
 
 
+@pytest.mark.parametrize("name", tiny.NATIVE)
+@pytest.mark.parametrize(("rows", "inputs", "outputs"), [(1, 1, 1), (6, 64, 96), (13, 37, 45), (50, 130, 1100)])
+def test_int8_products_are_those_of_the_rounded_weights_and_activations(name, rows, inputs, outputs):
+    ops, weight = NativeOps(name, int8=True), torch.randn(outputs, inputs) / inputs**0.5
+    x, bias, residual = torch.randn(rows, inputs), torch.randn(outputs), torch.randn(rows, outputs)
+    # Equal extremes side by side are where byte products would overflow.
+    weight[0], x[0], weight[-1, :32], x[-1, :32] = 1, -3, 0, 0
+    table = linear(ops, weight, bias)
+    stored = table.rows(torch.arange(outputs))
+    assert ((stored - weight).abs() <= weight.abs().amax(1, keepdim=True) / 240).all()
+
+    groups = torch.nn.functional.pad(x, (0, -inputs % 32)).view(rows, -1, 32)
+    steps = groups.abs().view(rows, -1, 16, 2).sum(-1).amax(-1, keepdim=True) / 127
+    rounded = ((groups * (1 / steps)).nan_to_num(0).round() * steps).flatten(1)[:, :inputs]
+    expected = rounded @ stored.T + bias
+    assert_close(table(x, residual), expected + residual, rtol=1e-5, atol=1e-4)
+    assert_close(ops.swiglu(x, table, table), torch.nn.functional.silu(expected) * expected, rtol=1e-4, atol=1e-4)
+    assert torch.equal(table(x), torch.cat([table(row[None]) for row in x]))
+    assert table(x * torch.nan).isnan().all()
+
+
 def test_every_half_precision_value_widens_exactly(ops):
     for dtype in (torch.float16, torch.bfloat16):
         values = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(dtype)[:, None]
@@ -171,6 +192,7 @@ def test_neon_agrees_with_the_portable_kernels_under_emulation(tmp_path):
                 *compiler,
                 f"-DDFLASH2_ISA={isa}",
                 f"-DDFLASH2_{isa}",
+                "-march=armv8.2-a+dotprod",
                 "-c",
                 ROOT / "csrc/kernels/table.cpp",
                 f"-o{isa}.o",

@@ -1,6 +1,7 @@
 // Products with packed weights, and reading rows back out of them.
 #pragma once
 
+#include "bytes.h"
 #include "tile.h"
 
 namespace dflash2 {
@@ -8,9 +9,13 @@ namespace {
 
 Index panel_count(const Matrix& matrix) { return ceil_div(matrix.outputs, kPanel); }
 
+Index panel_bytes(const Matrix& matrix) {
+  if (matrix.storage == Storage::int8) return ceil_div(matrix.inputs, kGroup) * kGroupBytes;
+  return matrix.inputs * kPanel * (matrix.storage == Storage::float32 ? 4 : 2);
+}
+
 const void* panel_at(const Matrix& matrix, Index panel) {
-  const Index element = matrix.storage == Storage::float32 ? 4 : 2;
-  return static_cast<const char*>(matrix.panels) + panel * matrix.inputs * kPanel * element;
+  return static_cast<const char*>(matrix.panels) + panel * panel_bytes(matrix);
 }
 
 // One panel of outputs for a few rows. The rows of a pass are cut evenly into `tiles` such blocks.
@@ -26,7 +31,8 @@ using Sums = float[kTileRows][kPanel];
 
 template <class Function>
 DFLASH2_INLINE void for_each_block(const Product& product, Index panel, Index rows, Function function) {
-  const Index outputs = product.matrix.outputs, tiles = ceil_div(rows, kTileRows);
+  const Index outputs = product.matrix.outputs;
+  const Index tiles = product.matrix.storage == Storage::int8 ? ceil_div(rows, kByteTileRows) : ceil_div(rows, kTileRows);
   for (Index t = 0, first = 0; t < tiles; ++t) {
     const Index count = tiles == 1 ? rows : ceil_div(rows - first, tiles - t);
     const Block block{panel, t, tiles, first, count, least(kPanel, outputs - panel * kPanel), outputs};
@@ -40,18 +46,28 @@ DFLASH2_INLINE void for_each_block(const Product& product, Index panel, Index ro
   }
 }
 
+// Several tiles reread their panel from the cache, and between them fetch the next at an even pace.
+Prefetch pace(const Matrix& matrix, const Block& block, Index step) {
+  const auto* panel = static_cast<const char*>(panel_at(matrix, block.panel));
+  if (block.tiles == 1) return {panel + kPrefetchDistance, step};
+  return {panel + panel_bytes(matrix) * (block.tiles + block.tile) / block.tiles, step / block.tiles};
+}
+
 // The block's products plus the bias, in output order.
-void multiply(const float* x, const Product& product, const Block& block, Sums& sums) {
-  with_format(product.matrix.storage, [&](auto format) {
-    using Format = decltype(format);
-    const Index inputs = product.matrix.inputs;
-    const auto* panel = static_cast<const typename Format::Element*>(panel_at(product.matrix, block.panel));
-    Prefetch prefetch = just_ahead(panel);
-    if (block.tiles > 1) {  // they reread this panel from the cache, and fetch the next at an even pace
-      prefetch.step /= block.tiles;
-      prefetch.from = reinterpret_cast<const char*>(panel + inputs * kPanel) + block.tile * inputs * prefetch.step;
-    }
-    tile<Format>(block.rows, {x + block.first_row * inputs, inputs}, panel, inputs, {sums[0], kPanel}, prefetch);
+void multiply(const void* x, const Product& product, const Block& block, Sums& sums) {
+  const Matrix& matrix = product.matrix;
+  const void* panel = panel_at(matrix, block.panel);
+  if (matrix.storage == Storage::int8) {
+    const Index groups = ceil_div(matrix.inputs, kGroup);
+    byte_tile(block.rows, {static_cast<const ByteGroup*>(x) + block.first_row * groups, groups},
+              static_cast<const uint8_t*>(panel), groups, {sums[0], kPanel}, pace(matrix, block, 4 * kPanel));
+  }
+  with_format(matrix.storage, [&](auto format) {
+    using Element = typename decltype(format)::Element;
+    const Index inputs = matrix.inputs;
+    tile<decltype(format)>(block.rows, {static_cast<const float*>(x) + block.first_row * inputs, inputs},
+                           static_cast<const Element*>(panel), inputs, {sums[0], kPanel},
+                           pace(matrix, block, kPanel * sizeof(Element)));
   });
   if (!product.bias) return;
   for (Index row = 0; row < block.rows; ++row)
@@ -117,6 +133,10 @@ void take_row(const TakeRows& args, Index row) {
   if (id < 0 || id >= args.matrix.outputs) {
     for (Index input = 0; input < inputs; ++input) out[input] = __builtin_nanf("");
     return;
+  }
+  if (args.matrix.storage == Storage::int8) {
+    const auto* panel = static_cast<const uint8_t*>(panel_at(args.matrix, id / kPanel));
+    for (Index input = 0; input < inputs; ++input) out[input] = byte_weight(panel, id % kPanel, input);
   }
   with_format(args.matrix.storage, [&](auto format) {
     using Format = decltype(format);

@@ -13,6 +13,7 @@ constexpr Kernels DFLASH2_ISA = {
     kPanel,
     {linear_items, linear, linear_stream},
     {swiglu_items, swiglu, swiglu_stream},
+    by_rows<Quantise, quantise, 2>(),
     by_rows<TakeRows, take_row, 1>(),
     by_rows<RmsNorm, rms_norm, 3>(),
     by_rows<Rotation, rotation, 16>(),

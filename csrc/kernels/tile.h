@@ -51,6 +51,7 @@ DFLASH2_INLINE void with_format(Storage storage, Function function) {
     case Storage::float32: return function(Float32{});
     case Storage::float16: return function(Float16{});
     case Storage::bfloat16: return function(BFloat16{});
+    case Storage::int8: return;  // not a float format: see bytes.h
   }
 }
 

@@ -19,19 +19,21 @@ namespace {
 
 // A tile of kTileRows x kVectors accumulators fills the register file.
 #if defined(DFLASH2_avx512)
-constexpr int kLanes = 16, kVectors = 2, kTileRows = 12;
+constexpr int kLanes = 16, kVectors = 2, kTileRows = 12, kByteTileRows = 12;
 #elif defined(DFLASH2_avx2)
-constexpr int kLanes = 8, kVectors = 2, kTileRows = 6;
+constexpr int kLanes = 8, kVectors = 2, kTileRows = 6, kByteTileRows = 5;
 #elif defined(DFLASH2_neon)
-constexpr int kLanes = 4, kVectors = 4, kTileRows = 6;
+constexpr int kLanes = 4, kVectors = 4, kTileRows = 6, kByteTileRows = 6;
 #else
-constexpr int kLanes = 4, kVectors = 4, kTileRows = 3;
+constexpr int kLanes = 4, kVectors = 4, kTileRows = 3, kByteTileRows = 2;
 #endif
 constexpr Index kPanel = kLanes * kVectors;
 constexpr float kInfinity = __builtin_inff();
 
 using Vec = float __attribute__((vector_size(4 * kLanes)));
 using Bits = uint32_t __attribute__((vector_size(4 * kLanes)));
+using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
+using Pairs = uint64_t __attribute__((vector_size(4 * kLanes)));
 using Halves = uint16_t __attribute__((vector_size(2 * kLanes)));
 
 constexpr Index least(Index a, Index b) { return a < b ? a : b; }
@@ -91,6 +93,47 @@ DFLASH2_INLINE bool any_above(Vec a, Vec b) {
   return above[0] | above[1] | above[2] | above[3];
 }
 #endif
+
+// Adds to each lane the dot product of its four weights, stored plus 128, and its four signed activations.
+// The weights count as their true value plus kDotOffset. Two neighbouring products must fit 16 bits.
+#if defined(DFLASH2_avx512)
+constexpr int kDotOffset = 128;
+DFLASH2_INLINE Ints dot_quads(Bits weights, Bits activations, Ints sums) {
+  return (Ints)_mm512_dpbusd_epi32((__m512i)sums, (__m512i)weights, (__m512i)activations);
+}
+#elif defined(DFLASH2_avx2)
+constexpr int kDotOffset = 128;
+DFLASH2_INLINE Ints dot_quads(Bits weights, Bits activations, Ints sums) {
+  const __m256i pairs = _mm256_maddubs_epi16((__m256i)weights, (__m256i)activations);
+  return sums + (Ints)_mm256_madd_epi16(pairs, _mm256_set1_epi16(1));
+}
+#elif defined(DFLASH2_neon)
+constexpr int kDotOffset = 0;
+DFLASH2_INLINE Ints dot_quads(Bits weights, Bits activations, Ints sums) {
+  return vdotq_s32(sums, (int8x16_t)(weights ^ 0x80808080), (int8x16_t)activations);
+}
+#else
+constexpr int kDotOffset = 128;
+DFLASH2_INLINE Ints dot_quads(Bits weights, Bits activations, Ints sums) {
+  using Shorts = int16_t __attribute__((vector_size(4 * kLanes)));
+  const Shorts w = (Shorts)weights, even = (Shorts)(activations << 8) >> 8, odd = (Shorts)activations >> 8;
+  const Bits pairs = (Bits)((w & 255) * even + (w >> 8 & 255) * odd);
+  return sums + ((Ints)pairs >> 16) + ((Ints)(pairs << 16) >> 16);
+}
+#endif
+
+DFLASH2_INLINE Bits swap_neighbours(Bits v) { return (Bits)((Pairs)v << 32 | (Pairs)v >> 32); }
+
+DFLASH2_INLINE void store_low_bytes(int8_t* to, Bits v) {
+#if defined(DFLASH2_avx2)  // the compiler would move them one by one
+  const __m256i halves = _mm256_shuffle_epi8((__m256i)v, _mm256_set1_epi32(0x0c080400));
+  const __m128i bytes = _mm_unpacklo_epi32(_mm256_castsi256_si128(halves), _mm256_extracti128_si256(halves, 1));
+#else
+  using Bytes = uint8_t __attribute__((vector_size(kLanes)));
+  const Bytes bytes = __builtin_convertvector(v, Bytes);
+#endif
+  __builtin_memcpy(to, &bytes, kLanes);
+}
 
 // a0 a1 a2 a3 and b0 b1 b2 b3 become a0 b0 a1 b1 and a2 b2 a3 b3.
 DFLASH2_INLINE void interleave(Vec& a, Vec& b) {

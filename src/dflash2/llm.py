@@ -35,7 +35,8 @@ class LLM:
         backend: "builtin" is our decoder for Llama, Qwen2 and Qwen3, and "transformers" runs any causal
             language model. "auto" takes the first where it can.
         device: "cpu", "cuda", "mps", or "auto" for the best one present.
-        weights: "auto" runs the target's weights exactly as stored.
+        weights: "auto" runs the target's weights exactly as stored. "int8" rounds them to bytes: a
+            slightly different and faster model, on the native CPU kernels only.
         verification: With "noise", a seed gives the same reply under every strategy. "rejection" is
             the published rule for strategy "chain": the same distribution, but other draws.
     """
@@ -53,7 +54,9 @@ class LLM:
     ) -> None:
         check_choices(backend=backend, device=device, weights=weights)
         _check_strategy(strategy, verification)
-        self._pair = Pair(model, draft, backend=backend, device=device, drafting=strategy in ("auto", "chain"))
+        self._pair = Pair(
+            model, draft, backend=backend, device=device, weights=weights, drafting=strategy in ("auto", "chain")
+        )
         self._lock = threading.RLock()
         self._start(strategy, verification)
         if strategy == "auto" and not self._pair.drafter:

@@ -19,7 +19,16 @@ Location = str | os.PathLike[str]
 class Pair:
     """Without `drafting`, no drafter is looked for or loaded."""
 
-    def __init__(self, model: Location, draft: Location | None, *, backend: str, device: str, drafting: bool) -> None:
+    def __init__(
+        self,
+        model: Location,
+        draft: Location | None,
+        *,
+        backend: str,
+        device: str,
+        drafting: bool,
+        weights: str = "auto",
+    ) -> None:
         # Everything that is quick to check comes before the weights, which may take minutes.
         torch_device = choose_device(device)
         self.name, self.folder = str(model), locate(model)
@@ -31,7 +40,7 @@ class Pair:
             self.end_tokens.add(self.tokenizer.end_token)
         files = self._find_drafter(draft) if drafting else None
 
-        self.target = load_target(self.folder, backend, torch_device)
+        self.target = load_target(self.folder, backend, torch_device, weights)
         self.drafter = LoadedDrafter(files, self.target) if files else None
         self.draft_name = str(draft or "bundled") if files else None
         if draft and files and files.trained_for and not _same_weights(files, self.folder):

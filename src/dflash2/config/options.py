@@ -14,7 +14,7 @@ CHOICES = {
     "strategy": ("auto", "chain", "lookup", "plain"),
     "backend": ("auto", "builtin", "transformers"),
     "device": ("auto", "cpu", "cuda", "mps"),
-    "weights": ("auto",),
+    "weights": ("auto", "int8"),
     "verification": ("noise", "rejection"),
 }
 

@@ -26,7 +26,8 @@ class Drafter(Part):
     def __init__(self, ops: Ops, config: DrafterConfig, embed: Embed | None = None) -> None:
         super().__init__(ops)
         self.config, stack = config, config.stack
-        self.fc = Linear(ops, len(config.taps) * stack.hidden_size, stack.hidden_size)
+        # Tapped channels differ in size by hundreds of times, which is more than a byte can hold.
+        self.fc = Linear(ops, len(config.taps) * stack.hidden_size, stack.hidden_size, exact=True)
         self.hidden_norm = RmsNorm(ops, stack.hidden_size, stack.norm_eps)
         self.rotary = Rotary(ops, stack)
         self.layers = nn.ModuleList(Layer(ops, stack, i, config.convolution) for i in range(len(stack.layers)))

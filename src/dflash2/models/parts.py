@@ -36,16 +36,18 @@ class Part(nn.Module):
 
 
 class Linear(Part):
-    """A linear map. It also serves as an embedding table, so tied weights are held once."""
+    """A linear map. It also serves as an embedding table, so tied weights are held once. An `exact` one stays unquantised."""
 
-    def __init__(self, ops: Ops, in_features: int, out_features: int, *, bias: bool = False) -> None:
+    def __init__(
+        self, ops: Ops, in_features: int, out_features: int, *, bias: bool = False, exact: bool = False
+    ) -> None:
         super().__init__(ops)
-        self.in_features, self.out_features = in_features, out_features
+        self.in_features, self.out_features, self._exact = in_features, out_features, exact
         self.weight = unloaded(out_features, in_features)
         self.bias = unloaded(out_features) if bias else None
 
     def place(self, name: str, stored: Tensor) -> Tensor:
-        return self.ops.place_matrix(stored) if name == "weight" else self.ops.place(stored)
+        return self.ops.place_matrix(stored, exact=self._exact) if name == "weight" else self.ops.place(stored)
 
     def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         return self.ops.linear(x, self, residual=residual)[0]

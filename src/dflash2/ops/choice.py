@@ -29,8 +29,8 @@ def choose_dtype(device: torch.device, stored: torch.dtype | None, size: int) ->
     return stored
 
 
-def choose_ops(device: torch.device, dtype: torch.dtype) -> Ops:
-    """The best native kernels on a CPU that has them, and otherwise torch ops in `dtype`."""
+def choose_ops(device: torch.device, dtype: torch.dtype, *, int8: bool = False) -> Ops:
+    """The best native kernels on a CPU that has them, and otherwise torch ops in `dtype`, which ignore `int8`."""
     wanted = os.environ.get(KERNELS_VARIABLE)
     if device.type != "cpu" or wanted == "torch":
         return Ops(device, dtype)
@@ -46,7 +46,7 @@ def choose_ops(device: torch.device, dtype: torch.dtype) -> Ops:
     names = list(instruction_sets())
     if wanted and wanted not in names:
         raise DFlash2Error(f"{KERNELS_VARIABLE} is {wanted!r}. This machine can run: {', '.join(names)}, torch.")
-    return NativeOps(wanted or names[0])
+    return NativeOps(wanted or names[0], int8=int8)
 
 
 def _physical_memory() -> float:

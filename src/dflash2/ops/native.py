@@ -8,12 +8,13 @@ from torch import Tensor
 
 from dflash2 import _kernels
 from dflash2.config.stack import StackConfig
+from dflash2.ops.bytes import GROUP, QUANTISED_GROUP_BYTES, pack_bytes, packed_shape
 from dflash2.ops.native_cache import NativeCache
 from dflash2.ops.pages import Arena
 from dflash2.ops.reference import Function, Ops, Weights
 from dflash2.ops.tape import Launcher, Replay, address
 
-_STORAGE = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
+_STORAGE = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.uint8: 3}
 
 
 def instruction_sets() -> dict[str, _kernels.Kernels]:
@@ -22,16 +23,20 @@ def instruction_sets() -> dict[str, _kernels.Kernels]:
 
 
 class NativeOps(Ops):
-    def __init__(self, name: str) -> None:
+    """With `int8`, matrices are rounded to bytes as they are placed."""
+
+    def __init__(self, name: str, *, int8: bool = False) -> None:
         super().__init__("cpu", torch.float32)
-        self.name = name
+        self.name, self._int8 = name, int8
         self._launch = Launcher(instruction_sets()[name])
         self._arena = Arena()
 
-    def place_matrix(self, weight: Tensor) -> Tensor:
+    def place_matrix(self, weight: Tensor, *, exact: bool = False) -> Tensor:
         """Pack as [panels, inputs, panel_width], the last panel padded with zeros."""
         width = self._launch.kernels.panel_width
         outputs, inputs = weight.shape
+        if self._int8 and not exact:
+            return pack_bytes(weight, self._arena.zeros(packed_shape(outputs, inputs, width), torch.uint8))
         whole, rest = divmod(outputs, width)
         panels = self._arena.zeros((whole + bool(rest), inputs, width), weight.dtype)
         panels[:whole] = weight[: whole * width].reshape(whole, width, inputs).mT
@@ -47,16 +52,19 @@ class NativeOps(Ops):
     def linear(self, x: Tensor, *maps: Weights, residual: Tensor | None = None) -> list[Tensor]:
         outputs = [self._launch.empty(*x.shape[:-1], each.out_features) for each in maps]
         products = [_product(x, each, residual, out) for each, out in zip(maps, outputs, strict=True)]
-        self._launch("linear", x.shape[:-1], address(x), products)
+        x = self._as_read_by(x, *maps)
+        self._launch("linear", x.shape[:-1], address(x, x.dtype), products)
         return outputs
 
     def swiglu(self, x: Tensor, gate: Weights, up: Weights) -> Tensor:
         out = self._launch.empty(*x.shape[:-1], gate.out_features)
-        self._launch("swiglu", x.shape[:-1], address(x), _product(x, gate, None, out), _product(x, up, None, out))
+        products = _product(x, gate, None, out), _product(x, up, None, out)
+        x = self._as_read_by(x, gate, up)
+        self._launch("swiglu", x.shape[:-1], address(x, x.dtype), *products)
         return out
 
     def take_rows(self, table: Weights, ids: Tensor) -> Tensor:
-        out = self._launch.empty(*ids.shape, table.weight.shape[1])
+        out = self._launch.empty(*ids.shape, table.in_features)
         self._launch("take_rows", ids.shape, _matrix(table), address(ids, torch.int64), address(out))
         return out
 
@@ -96,15 +104,26 @@ class NativeOps(Ops):
         self._launch("top_k", rows, address(x), address(values), address(indices, torch.int64), width, k)
         return values, indices
 
+    def _as_read_by(self, x: Tensor, *maps: Weights) -> Tensor:
+        """`x` as it is, or quantised for int8 weights."""
+        (quantised,) = {each.weight.dtype == torch.uint8 for each in maps}
+        assert x.dtype == torch.float32
+        if not quantised:
+            return x
+        *rows, width = x.shape
+        out = self._launch.empty(*rows, -(-width // GROUP) * QUANTISED_GROUP_BYTES, dtype=torch.uint8)
+        self._launch("quantise", rows, address(x), address(out, torch.uint8), width)
+        return out
+
 
 def _matrix(weights: Weights) -> _kernels.Matrix:
     panels = weights.weight
-    return _kernels.Matrix(panels.data_ptr(), _STORAGE[panels.dtype], weights.out_features, panels.shape[1])
+    return _kernels.Matrix(panels.data_ptr(), _STORAGE[panels.dtype], weights.out_features, weights.in_features)
 
 
 def _product(
     x: Tensor, weights: Weights, residual: Tensor | None, out: Tensor
 ) -> tuple[_kernels.Matrix, int, int, int]:
-    assert (weights.weight.shape[1], weights.out_features) == (x.shape[-1], out.shape[-1])
+    assert (weights.in_features, weights.out_features) == (x.shape[-1], out.shape[-1])
     assert residual is None or residual.shape == out.shape
     return _matrix(weights), address(weights.bias), address(residual), address(out)

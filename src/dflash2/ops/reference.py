@@ -21,6 +21,8 @@ class Weights(Protocol):
     @property
     def bias(self) -> Tensor | None: ...
     @property
+    def in_features(self) -> int: ...
+    @property
     def out_features(self) -> int: ...
 
 
@@ -34,8 +36,8 @@ class Ops:
         """`values` on the device and in the type of activations."""
         return values.to(self.device, self.dtype).contiguous()
 
-    def place_matrix(self, weight: Tensor) -> Tensor:
-        """An [outputs, inputs] matrix in the form that `linear` and `take_rows` read."""
+    def place_matrix(self, weight: Tensor, *, exact: bool = False) -> Tensor:
+        """An [outputs, inputs] matrix in the form that `linear` and `take_rows` read; if `exact`, never quantised."""
         return self.place(weight)
 
     def cache(self, config: StackConfig) -> SlotCache:

@@ -13,7 +13,7 @@ from dflash2.ops.choice import choose_dtype, choose_ops
 from dflash2.targets.builtin import BuiltinTarget
 
 
-def load_target(folder: Path, backend: str, device: torch.device) -> Target:
+def load_target(folder: Path, backend: str, device: torch.device, weights: str = "auto") -> Target:
     fields = Fields.read(folder / "config.json")
     files = WeightFiles.of_model(folder)
     dtype = choose_dtype(device, files.main_dtype(), files.size)
@@ -24,7 +24,14 @@ def load_target(folder: Path, backend: str, device: torch.device) -> Target:
             if backend == "builtin":
                 raise UnsupportedError(f"{error} Use backend transformers or auto.") from None
         else:
-            return BuiltinTarget(fields, files, choose_ops(device, dtype))
+            ops = choose_ops(device, dtype, int8=weights == "int8")
+            if weights == "auto" or ops.name != "torch":
+                return BuiltinTarget(fields, files, ops)
+    if weights == "int8":
+        raise UnsupportedError(
+            "Weights int8 need the builtin backend on the native CPU kernels, and this model would run on torch. "
+            "Use weights auto."
+        )
 
     from dflash2.targets.hf import TransformersTarget  # importing transformers takes seconds
 
