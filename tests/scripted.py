@@ -20,6 +20,7 @@ class Scripted:
         return [self.script(request) for request in requests]
 
     def open(self, request): ...
+    def rewind(self, request, length): ...
     def observe(self, request, features): ...
     def close(self, request): ...
 
@@ -67,6 +68,10 @@ class FunctionTarget:
     def commit(self, slot, rows):
         self.slots[slot] += [self._tentative[slot][row] for row in rows]
 
+    def rewind(self, slot, length, capacity):
+        del self.slots[slot][length:]
+        return length
+
     def close(self, slot):
         del self.slots[slot]
 
@@ -76,7 +81,7 @@ def run_all(engine, requests):
     updates = {engine.submit(*request): [] for request in requests}
     while any(request_id in engine for request_id in updates):
         for update in engine.step():
-            updates[update.request_id].append(update)
+            updates.get(update.request_id, []).append(update)
     return list(updates.values())
 
 

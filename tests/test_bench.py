@@ -29,7 +29,7 @@ from dflash2.targets.builtin import BuiltinTarget
 from dflash2.text.prompts import user_turns
 from dflash2.text.stream import TextStream
 
-HI = user_turns("Hi").messages
+HI = user_turns("Hi")
 
 
 def answer(tokens=11, passes=10, first=0.1, seconds=1.0, ids=None):
@@ -72,15 +72,17 @@ def test_contenders_get_the_same_warm_up_and_requests_and_take_turns():
         def __init__(self, name):
             self.name = name
 
-        def answer(self, messages, params):
-            calls.append((self.name, [message["content"] for message in messages], params))
+        def encode(self, asked): ...
+
+        def answer(self, asked, params):
+            calls.append((self.name, [message["content"] for message in asked.messages], params))
             return replace(answer(), text=f"by {self.name}")
 
         def compare(self, *_):
             return None
 
     datasets = {"set": [user_turns("one", "two"), user_turns("three")]}
-    heats = list(race([Recorder("plain"), Recorder("auto")], datasets, SamplingParams(9, seed=1)))
+    heats = list(race(Recorder("plain"), [Recorder("auto")], datasets, SamplingParams(9, seed=1)))
     assert [(heat.prompt, heat.turn) for heat in heats] == [(0, 0), (0, 1), (1, 0)]
     assert [call[0] for call in calls[2:]] == ["plain", "auto", "auto", "plain", "plain", "auto"]
     assert [call[1:] for call in calls[::2]] == [call[1:] for call in calls[1::2]]
@@ -91,7 +93,7 @@ def test_the_baseline_does_no_drafter_work_and_no_request_finds_a_warm_cache(sav
     benchmark = Benchmark(["auto"], SamplingParams(4), model=saved("llama")[1], draft=drafter_folder)
     forward, passes = BuiltinTarget.forward, []
     monkeypatch.setattr(BuiltinTarget, "forward", lambda *a: passes.append((len(a[1][0].tokens), a[2])) or forward(*a))
-    plain = benchmark._contenders[0]
+    plain = benchmark._plain
     for _ in range(2):
         plain.answer(HI, SamplingParams(4))
     assert passes == [(len(plain.encode(HI)), ()), (1, ()), (1, ()), (1, ())] * 2
@@ -182,7 +184,8 @@ def test_a_servers_chunks_are_never_counted_as_tokens(server, monkeypatch):
     assert (reply.text, reply.tokens, reply.passes) == ("one two three", 9, 2)
     path, key, body = server.requests[-1]
     assert (path, key) == ("/v1/chat/completions", "Bearer key")
-    assert {"model": "name", "messages": HI, "max_tokens": 7, "temperature": 0.5, "seed": 3}.items() <= body.items()
+    assert {"model": "name", "max_tokens": 7, "temperature": 0.5, "seed": 3}.items() <= body.items()
+    assert body["messages"] == HI.messages
 
 
 @pytest.mark.parametrize(
@@ -228,6 +231,15 @@ def test_the_command_prints_and_saves_and_never_overwrites(bench, server, capsys
     assert "Skipped a prompt" in printed.err
     assert bench() == (1, results)
     assert "exists already" in capsys.readouterr().err
+
+
+def test_a_server_gets_the_tools_and_no_prompt_that_is_too_long(saved, server, caplog):
+    tools = [{"type": "function", "function": {"name": "f"}}]
+    benchmark = Benchmark([], SamplingParams(4), urls=[server.url], model=saved("llama")[1])
+    heats = list(benchmark.run({"set": [HI, user_turns("x" * 300), user_turns("x" * 10**6), HI._replace(tools=tools)]}))
+    assert [heat.prompt for heat in heats] == [0, 3]
+    assert [body.get("tools") for *_, body in server.requests] == [None, None, tools]
+    assert "characters" in caplog.text
 
 
 def test_a_reply_that_differs_fails_the_command(bench, monkeypatch, capsys):

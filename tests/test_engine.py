@@ -141,7 +141,9 @@ def test_a_cancelled_or_failed_request_frees_its_slot():
     engine.cancel(first)
     assert [update.request_id for update in engine.step()] == [second, third]
     target.function = None
-    with pytest.raises(TypeError):
-        engine.step()
+    assert engine.step() == []  # whose fault a shared pass is, is not known yet
+    for _ in (second, third):
+        with pytest.raises(TypeError):
+            engine.step()
     assert not target.slots
     assert engine.step() == []

@@ -76,7 +76,7 @@ def test_streams_and_threads_share_one_model(llm):
         assert list(pool.map(lambda prompt: llm.generate(prompt, SHORT).text, prompts)) == alone
     assert start + "".join(piece.text for piece in unfinished) == alone[0]
     abandoned.close()
-    assert not llm._pair.target._cache.slots
+    assert len(llm._pair.target._cache.slots) == 1  # the latest, for a next turn
 
 
 def test_an_unknown_model_gets_a_notice_and_lookup(saved, caplog):

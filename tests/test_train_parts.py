@@ -56,7 +56,7 @@ def test_one_pass_gives_the_reply_its_features_and_its_soft_labels(saved, family
     pair = pair_of(folder)
     ((sample,), _), prompt = (
         write(pair, [user_turns("Hello")]),
-        pair.tokenizer.encode_conversation(user_turns("Hello")[0]),
+        pair.tokenizer.encode_conversation(user_turns("Hello")[0], context=256),
     )
     assert sample.tokens.tolist() == prompt + tokens_of(run(pair.target, None, prompt, SamplingParams(24), {tiny.END}))
     fresh = model(sample.tokens[None, :-1], output_hidden_states=True)

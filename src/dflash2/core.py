@@ -4,7 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol, Self
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from dflash2.config.drafter import MAX_BLOCK_SIZE
@@ -77,6 +79,17 @@ class Request:
     limit: int  # the length at which it ends
     sampler: Sampler
     slot: int = -1
+    capacity: int = 0  # its slot's room, which exceeds the limit where later turns are expected
+    speculate: bool = True
+
+
+class Constraint(Protocol):
+    """A grammar's state in one reply. It hears chosen tokens only, so an illegal draft is simply a wrong one."""
+
+    def allowed(self) -> NDArray[np.bool_] | None:
+        """[vocab]: which tokens may come next. None allows all."""
+
+    def advance(self, token: int) -> None: ...
 
 
 class Table(Protocol):
@@ -114,6 +127,12 @@ class Target(Protocol):
     def commit(self, slot: int, rows: Sequence[int]) -> None:
         """Make history of a path from the root of the slot's last span, and forget its other rows."""
 
+    def rewind(self, slot: int, length: int, capacity: int) -> int:
+        """Forget all after the first `length` tokens, make room for `capacity`, and say how many were kept.
+
+        A recurrent layer can go back only to a state that it saved, so that may be fewer, or none.
+        """
+
     def close(self, slot: int) -> None: ...
 
 
@@ -125,6 +144,9 @@ class Proposer(Protocol):
         """The target layers whose outputs it reads."""
 
     def open(self, request: Request) -> None: ...
+
+    def rewind(self, request: Request, length: int) -> None:
+        """In place of `open`: the request takes over a slot that was never closed, and its first `length` rows."""
 
     def observe(self, request: Request, features: Tensor) -> None:
         """Take the tapped states of the rows just committed."""

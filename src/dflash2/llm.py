@@ -10,7 +10,8 @@ from typing import Self, cast
 
 from dflash2.config.options import DEFAULT_MODEL, SamplingParams, check_choices
 from dflash2.engine.loop import Engine
-from dflash2.errors import ContextLengthError, DFlash2Error, notices
+from dflash2.engine.slots import Room
+from dflash2.errors import DFlash2Error, notices
 from dflash2.pair import Location, Pair
 from dflash2.proposers.loading import build_proposer
 from dflash2.replies import Piece, Reply, ReplyBuilder
@@ -18,9 +19,6 @@ from dflash2.text.stream import TextStream
 from dflash2.text.template import Message, check_messages
 
 Prompt = str | Sequence[int] | Sequence[Message]
-
-# Text longer than this for each token of context is refused without being tokenized.
-_MOST_CHARACTERS_PER_TOKEN = 64
 
 
 class LLM:
@@ -58,7 +56,7 @@ class LLM:
             model, draft, backend=backend, device=device, weights=weights, drafting=strategy in ("auto", "chain")
         )
         self._lock = threading.RLock()
-        self._start(strategy, verification)
+        self._start(strategy, verification, Room(idle_slots=1))
         if strategy == "auto" and not self._pair.drafter:
             notices.warning(
                 "No drafter is known for %s, so only lookup will draft. Pass one as the draft, "
@@ -94,16 +92,16 @@ class LLM:
         with self._requests(prompts, each) as ids:
             return [piece.reply for request_id in ids for piece in self._pieces(request_id) if piece.reply]
 
-    def _start(self, strategy: str, verification: str) -> None:
+    def _start(self, strategy: str, verification: str, room: Room) -> None:
         proposer = build_proposer(strategy, self._pair.drafter, rejection=verification == "rejection")
-        self._engine = Engine(self._pair.target, proposer, self._pair.end_tokens)
+        self._engine = Engine(self._pair.target, proposer, self._pair.end_tokens, room=room)
         self._builders: dict[int, ReplyBuilder] = {}
 
     def _with_strategy(self, strategy: str, verification: str = "noise") -> Self:
-        """The same weights behind another engine."""
+        """The same weights behind another engine, which reads every prompt anew."""
         _check_strategy(strategy, verification)
         other = copy.copy(self)
-        other._start(strategy, verification)
+        other._start(strategy, verification, Room())
         return other
 
     def _encode(self, prompt: Prompt) -> list[int]:
@@ -113,19 +111,12 @@ class LLM:
                 f"A prompt is text, a list of token ids or a list of messages, not {type(prompt).__name__}."
             )
         if isinstance(prompt, str):
-            text = prompt
-        elif any(isinstance(item, Mapping) for item in prompt):
-            text = tokenizer.render(cast(Sequence[Message], prompt))
-        elif all(isinstance(item, numbers.Integral) for item in prompt):
+            return tokenizer.encode(prompt, context=context)
+        if any(isinstance(item, Mapping) for item in prompt):
+            return tokenizer.encode(tokenizer.render(cast(Sequence[Message], prompt)), framed=False, context=context)
+        if all(isinstance(item, numbers.Integral) for item in prompt):
             return [int(token) for token in cast(Sequence[int], prompt)]
-        else:
-            raise DFlash2Error("A list prompt holds token ids or messages. For several prompts, use batch.")
-        if len(text) > context * _MOST_CHARACTERS_PER_TOKEN:
-            raise ContextLengthError(
-                f"The prompt has {len(text):,} characters, and the model's context holds {context:,} tokens. "
-                "Shorten the prompt."
-            )
-        return tokenizer.encode(text, framed=isinstance(prompt, str))
+        raise DFlash2Error("A list prompt holds token ids or messages. For several prompts, use batch.")
 
     @contextmanager
     def _requests(self, prompts: Sequence[Prompt], params: Sequence[SamplingParams | None]) -> Iterator[list[int]]:
@@ -148,19 +139,20 @@ class LLM:
         text = TextStream(self._pair.tokenizer.decode, params.stop_strings)
         builder = ReplyBuilder(text, len(tokens), self._pair.target.kernels, started)
         with self._lock:
-            request_id = self._engine.submit(tokens, params, builder.stops_at)
+            request_id = self._engine.submit(tokens, params, builder.stops_at, builder.fail)
             self._builders[request_id] = builder
         return request_id
 
     def _pieces(self, request_id: int) -> Iterator[Piece]:
-        pieces = self._builders[request_id].pieces
+        own = self._builders[request_id]
+        pieces = own.pieces
         while True:
             while not pieces:
                 with self._lock:
                     if pieces:  # another thread's step brought them
                         break
                     if request_id not in self._engine:
-                        raise RuntimeError("This request was dropped when a pass that it shared failed.")
+                        raise own.error or RuntimeError("A pass that this request shared was interrupted.")
                     for update in self._engine.step():
                         if builder := self._builders.get(update.request_id):
                             builder.add(update)

@@ -20,6 +20,7 @@ class Stats:
         time_to_first_token: Seconds from the call to the first token.
         decode_seconds: Seconds from the first token to the last.
         tokens_per_second: (tokens - 1) / decode_seconds. 0.0 if there was no pass.
+        cached_tokens: How much of the prompt was still in the cache from an earlier request.
     """
 
     passes: int
@@ -29,6 +30,7 @@ class Stats:
     time_to_first_token: float
     decode_seconds: float
     tokens_per_second: float
+    cached_tokens: int = 0
 
 
 @dataclass(frozen=True)
@@ -61,6 +63,7 @@ class Piece:
 class ReplyBuilder:
     def __init__(self, text: TextStream, prompt_tokens: int, kernels: str, started: float) -> None:
         self.pieces: deque[Piece] = deque()
+        self.error: Exception | None = None
         self._stream, self._prompt_tokens, self._kernels, self._started = text, prompt_tokens, kernels, started
         self._tokens: list[int] = []
         self._texts: list[str] = []
@@ -70,18 +73,21 @@ class ReplyBuilder:
         self._texts.append(self._stream.push(token))
         return self._stream.stopped
 
+    def fail(self, error: Exception) -> None:
+        self.error = error
+
     def add(self, update: Update) -> None:
         self._times.append(time.perf_counter())
         start = len(self._tokens)
         self._tokens += update.tokens
-        reply = self._finish(update.finish_reason) if update.finish_reason else None
+        reply = self._finish(update.finish_reason, update.cached) if update.finish_reason else None
         for index, token in enumerate(update.tokens):
             last = index == len(update.tokens) - 1
             self.pieces.append(
                 Piece(self._texts[start + index], token, index < update.accepted, reply if last else None)
             )
 
-    def _finish(self, finish_reason: FinishReason) -> Reply:
+    def _finish(self, finish_reason: FinishReason, cached: int) -> Reply:
         if len(self._texts) < len(self._tokens):
             self._texts.append("")  # an end token has no text
         self._texts[-1] += self._stream.flush()
@@ -94,5 +100,6 @@ class ReplyBuilder:
             time_to_first_token=self._times[0] - self._started,
             decode_seconds=seconds,
             tokens_per_second=decoded / seconds if seconds else 0.0,
+            cached_tokens=cached,
         )
         return Reply("".join(self._texts), self._tokens, finish_reason, stats)

@@ -2,14 +2,15 @@
 
 import math
 import secrets
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from enum import IntEnum
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from dflash2.config.options import SamplingParams
+from dflash2.errors import DFlash2Error
 
 Floats = NDArray[np.floating]
 Tokens = NDArray[np.integer]
@@ -31,6 +32,20 @@ class Distribution(NamedTuple):
     probabilities: Floats
 
 
+class Logprobs(NamedTuple):
+    """The target's own log probabilities at one position, before any penalty, temperature, filter or grammar."""
+
+    chosen: float
+    top: dict[int, float]  # the likeliest first
+
+    @classmethod
+    def of(cls, logits: Floats, token: int, count: int) -> Self:
+        scores = logits - logits.max()
+        scores -= np.log(np.exp(scores).sum())
+        best = np.argpartition(-scores, min(count, len(scores) - 1))[:count].tolist() if count else []
+        return cls(float(scores[token]), {i: float(scores[i]) for i in sorted(best, key=lambda i: (-scores[i], i))})
+
+
 def softmax(scores: Floats) -> Floats:
     weights = np.exp(scores.astype(np.float64) - scores.max())
     return weights / weights.sum()
@@ -47,6 +62,11 @@ class Sampler:
         if params.repetition_penalty != 1 or params.presence_penalty or params.frequency_penalty:
             self._counts = np.zeros(vocab_size, np.float32)
             self._prompt = np.unique(prompt)
+        self._biases: Floats | None = None
+        if params.logit_bias:
+            check_tokens(params.logit_bias, vocab_size, "logit_bias")
+            self._biases = np.zeros(vocab_size, np.float32)
+            self._biases[list(params.logit_bias)] = list(params.logit_bias.values())
 
     def count(self, token: int) -> None:
         if self._counts is not None:
@@ -85,6 +105,8 @@ class Sampler:
         return -np.log(-np.log1p(-self.uniform(stream, position, tokens)))
 
     def _penalised(self, logits: Floats) -> Floats:
+        if self._biases is not None:
+            logits = logits + self._biases
         if self._counts is None:
             return logits
         params, logits, replied = self.params, logits.copy(), self._counts.nonzero()[0]
@@ -108,6 +130,11 @@ class Sampler:
             floor = max(floor, best[mass.searchsorted(params.top_p * mass[-1])])
         tokens = (scores >= floor).nonzero()[0]
         return tokens, scores[tokens]
+
+
+def check_tokens(tokens: Iterable[int], vocab_size: int, name: str) -> None:
+    if outside := [token for token in tokens if not 0 <= token < vocab_size]:
+        raise DFlash2Error(f"{name} holds token {outside[0]}. This model's ids run from 0 to {vocab_size - 1}.")
 
 
 def _scramble(bits: NDArray[np.uint64]) -> NDArray[np.uint64]:

@@ -77,4 +77,5 @@ def model_options(options: Namespace) -> dict[str, Any]:
 
 
 def sampling_params(options: Namespace) -> SamplingParams:
-    return SamplingParams(**{field.name: getattr(options, field.name) for field in fields(SamplingParams)})
+    names = [field.name for field in fields(SamplingParams) if field.name in options]
+    return SamplingParams(**{name: getattr(options, name) for name in names})

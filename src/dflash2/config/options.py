@@ -1,6 +1,6 @@
 """What a user chooses: how a model runs, and how a reply is sampled."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -29,7 +29,7 @@ def check_choices(**chosen: object) -> None:
 
 @dataclass(frozen=True)
 class SamplingParams:
-    """How one reply is drawn. Penalties apply first, then temperature, top-k, top-p and min-p.
+    """How one reply is drawn. Biases apply first, then penalties, temperature, top-k, top-p and min-p.
 
     Attributes:
         max_tokens: The most tokens to generate. A reply also ends when the model's context is full.
@@ -43,6 +43,7 @@ class SamplingParams:
             in the prompt or the reply.
         presence_penalty: Subtracted from the logit of each token in the reply.
         frequency_penalty: Subtracted once for every time the token is in the reply.
+        logit_bias: By token id, a number to add to its logit.
     """
 
     max_tokens: int = 512
@@ -55,6 +56,7 @@ class SamplingParams:
     repetition_penalty: float = 1.0
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
+    logit_bias: Mapping[int, float] | None = None
 
     def __post_init__(self) -> None:
         self._check("max_tokens", int, lambda n: n >= 1, "a whole number, 1 or more")
@@ -67,6 +69,8 @@ class SamplingParams:
             self._check(name, float, lambda p: abs(p) <= 1000, "a number from -1000 to 1000")
         if self.seed is not None:
             self._check("seed", int, lambda _: True, "a whole number or None")
+        if self.logit_bias is not None:
+            self._check("logit_bias", Mapping, _are_biases, "a mapping from token ids to numbers from -1000 to 1000")
         if not isinstance(self.stop, str | Sequence | None) or not all(
             isinstance(stop, str) and 0 < len(stop) <= MAX_STOP_LENGTH for stop in self.stop_strings
         ):
@@ -83,4 +87,8 @@ class SamplingParams:
     def _check(self, name: str, kind: type, allowed: Callable[[Any], bool], expected: str) -> None:
         value = getattr(self, name)
         if not is_kind(value, kind) or not allowed(value):
-            raise DFlash2Error(f"{name} must be {expected}, not {value!r}.")
+            raise DFlash2Error(f"{name} must be {expected}, not {value!r:.80}.")
+
+
+def _are_biases(biases: Mapping[Any, Any]) -> bool:
+    return all(is_kind(token, int) and is_kind(bias, float) and abs(bias) <= 1000 for token, bias in biases.items())

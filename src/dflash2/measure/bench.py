@@ -37,21 +37,23 @@ class Benchmark:
         self._libraries = machine.resident_bytes()
         llm = LLM(strategy=next((name for name in ("chain", "auto") if name in strategies), "plain"), **options)
         self._pair, self._params, self._verification = llm._pair, seeded(params), verification
+        self._plain = Strategy(llm, "plain")
         self._contenders: list[Contender] = [
             Strategy(llm, name, verification if name == "chain" else "noise")
-            for name in dict.fromkeys(["plain", *strategies])
+            for name in dict.fromkeys(strategies)
+            if name != "plain"
         ]
         for url in urls:
             server = Server(url, url_model or self._pair.name, partial(self._pair.tokenizer.encode, framed=False))
             if any(server.name == other.name for other in self._contenders):
-                server.name += f" ({len(self._contenders)})"
+                server.name += f" ({len(self._contenders) + 1})"
             self._contenders.append(server)
         self._heats: list[Heat] = []
         self._passes: list[PassCost] = []
         self._prefills: list[PrefillCost] = []
 
     def run(self, datasets: Mapping[str, Sequence[Conversation]]) -> Iterator[Heat]:
-        for heat in race(self._contenders, datasets, self._params):
+        for heat in race(self._plain, self._contenders, datasets, self._params):
             self._heats.append(heat)
             yield heat
 

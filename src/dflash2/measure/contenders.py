@@ -6,14 +6,14 @@ import os
 import time
 import urllib.error
 import urllib.request
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
 from dflash2.config.options import SamplingParams
 from dflash2.errors import DFlash2Error, first_line
 from dflash2.llm import LLM
 from dflash2.measure.answers import Answer, Difference, common_length, explain
-from dflash2.text.template import Message
+from dflash2.text.prompts import Conversation
 
 KEY_VARIABLE = "DFLASH2_URL_KEY"
 _TIMEOUT = 600  # seconds without a byte
@@ -22,11 +22,9 @@ _TIMEOUT = 600  # seconds without a byte
 class Contender(Protocol):
     name: str
 
-    def answer(self, messages: Sequence[Message], params: SamplingParams) -> Answer: ...
+    def answer(self, asked: Conversation, params: SamplingParams) -> Answer: ...
 
-    def compare(
-        self, messages: Sequence[Message], params: SamplingParams, plain: Answer, own: Answer
-    ) -> Difference | None:
+    def compare(self, asked: Conversation, params: SamplingParams, plain: Answer, own: Answer) -> Difference | None:
         """How its `own` answer differs from plain decoding's, if it does."""
 
 
@@ -35,22 +33,24 @@ class Strategy:
         self.name, self._rejection = name, verification == "rejection"
         self._llm = llm._with_strategy(name, verification)
 
-    def answer(self, messages: Sequence[Message], params: SamplingParams) -> Answer:
-        reply = self._llm.generate(self.encode(messages), params)
+    def answer(self, asked: Conversation, params: SamplingParams) -> Answer:
+        reply = self._llm.generate(self.encode(asked), params)
         stats, tokens = reply.stats, reply.token_ids
         return Answer(reply.text, tokens, len(tokens), stats.passes, stats.time_to_first_token, stats.decode_seconds)
 
-    def compare(
-        self, messages: Sequence[Message], params: SamplingParams, plain: Answer, own: Answer
-    ) -> Difference | None:
+    def compare(self, asked: Conversation, params: SamplingParams, plain: Answer, own: Answer) -> Difference | None:
         if own.token_ids == plain.token_ids:
             return None
         if self._rejection and params.temperature:
             return Difference("draw", common_length(plain.token_ids, own.token_ids))
-        return explain(self._llm._pair.target, self.encode(messages), params, plain.token_ids, own.token_ids)
+        return explain(self._llm._pair.target, self.encode(asked), params, plain.token_ids, own.token_ids)
 
-    def encode(self, messages: Sequence[Message]) -> list[int]:
-        return self._llm._pair.tokenizer.encode_conversation(messages)
+    def encode(self, asked: Conversation) -> list[int]:
+        """The prompt, if it leaves room for a reply."""
+        pair = self._llm._pair
+        prompt = pair.tokenizer.encode_conversation(asked.messages, asked.tools, context=pair.target.context_length)
+        self._llm._engine.check(prompt, SamplingParams())
+        return prompt
 
 
 class Server:
@@ -63,11 +63,11 @@ class Server:
         self._url = (base if base.count("/") > 2 else f"{base}/v1") + "/chat/completions"
         self.name, self._model, self._encode = base.split("/")[2], model, encode
 
-    def answer(self, messages: Sequence[Message], params: SamplingParams) -> Answer:
+    def answer(self, asked: Conversation, params: SamplingParams) -> Answer:
         started, text, times = time.perf_counter(), "", []
         closing: dict[str, Any] = {}
         try:
-            for event in self._events(messages, params):
+            for event in self._events(asked, params):
                 closing |= {key: event[key] for key in ("usage", "timings") if event.get(key)}
                 for choice in event.get("choices") or ():
                     delta = choice.get("delta") or {}
@@ -92,15 +92,16 @@ class Server:
         passes = None if accepted is None else tokens - 1 - accepted
         return Answer(text, token_ids, tokens, passes, times[0] - started, times[-1] - times[0])
 
-    def compare(
-        self, messages: Sequence[Message], params: SamplingParams, plain: Answer, own: Answer
-    ) -> Difference | None:
+    def compare(self, asked: Conversation, params: SamplingParams, plain: Answer, own: Answer) -> Difference | None:
         return None if own.text == plain.text else Difference("text", common_length(plain.text, own.text))
 
-    def _events(self, messages: Sequence[Message], params: SamplingParams) -> Iterator[dict[str, Any]]:
+    def _events(self, asked: Conversation, params: SamplingParams) -> Iterator[dict[str, Any]]:
         standard = ("max_tokens", "temperature", "top_p", "seed", "presence_penalty", "frequency_penalty")
         body = {name: getattr(params, name) for name in standard}
-        body |= {"model": self._model, "messages": messages, "stream": True, "stream_options": {"include_usage": True}}
+        body |= {"model": self._model, "messages": asked.messages}
+        body |= {"stream": True, "stream_options": {"include_usage": True}}
+        if asked.tools:
+            body["tools"] = asked.tools
         if params.stop_strings:
             body["stop"] = params.stop_strings
         if params.temperature:  # left out, some servers would filter by their own defaults

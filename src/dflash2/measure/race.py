@@ -7,11 +7,10 @@ from dataclasses import dataclass, replace
 from dflash2.config.options import SamplingParams
 from dflash2.errors import ContextLengthError, notices
 from dflash2.measure.answers import Answer
-from dflash2.measure.contenders import Contender
+from dflash2.measure.contenders import Contender, Strategy
 from dflash2.text.prompts import Conversation, user_turns
-from dflash2.text.template import Message
 
-_WARM_UP = user_turns("Write a long story about a lighthouse.").messages
+_WARM_UP = user_turns("Write a long story about a lighthouse.")
 _WARM_UP_TOKENS = 64
 
 
@@ -31,32 +30,37 @@ def seeded(params: SamplingParams) -> SamplingParams:
 
 
 def race(
-    contenders: Sequence[Contender], datasets: Mapping[str, Sequence[Conversation]], params: SamplingParams
+    baseline: Strategy,
+    others: Sequence[Contender],
+    datasets: Mapping[str, Sequence[Conversation]],
+    params: SamplingParams,
 ) -> Iterator[Heat]:
-    """The first contender is the baseline, and later turns of a conversation follow its replies."""
+    """Later turns of a conversation follow the baseline's replies. A prompt too long for it goes to nobody."""
+    contenders = [baseline, *others]
     for contender in contenders:
         contender.answer(_WARM_UP, replace(params, max_tokens=_WARM_UP_TOKENS))
     heats = 0
     for dataset, conversations in datasets.items():
         for prompt, conversation in enumerate(conversations):
-            messages = conversation.messages
+            asked = conversation
             for turn, follow_up in enumerate([*conversation.follow_ups, None]):
                 try:
-                    answers = _answer_all(contenders, heats, messages, params)
+                    baseline.encode(asked)
                 except ContextLengthError as error:
                     notices.warning("Skipped a prompt of %s. %s", dataset, error)
                     break
+                answers = _answer_all(contenders, heats, asked, params)
                 heats += 1
                 yield Heat(dataset, prompt, turn, answers)
-                reply = {"role": "assistant", "content": answers[contenders[0].name].text}
-                messages = [*messages, reply, {"role": "user", "content": follow_up}]
+                reply = {"role": "assistant", "content": answers[baseline.name].text}
+                asked = asked._replace(messages=[*asked.messages, reply, {"role": "user", "content": follow_up}])
 
 
 def _answer_all(
-    contenders: Sequence[Contender], heat: int, messages: Sequence[Message], params: SamplingParams
+    contenders: Sequence[Contender], heat: int, asked: Conversation, params: SamplingParams
 ) -> dict[str, Answer]:
     first = heat % len(contenders)
-    answers = {each.name: each.answer(messages, params) for each in [*contenders[first:], *contenders[:first]]}
+    answers = {each.name: each.answer(asked, params) for each in [*contenders[first:], *contenders[:first]]}
     for each in contenders[1:]:
-        answers[each.name].difference = each.compare(messages, params, answers[contenders[0].name], answers[each.name])
+        answers[each.name].difference = each.compare(asked, params, answers[contenders[0].name], answers[each.name])
     return {each.name: answers[each.name] for each in contenders}

@@ -46,6 +46,15 @@ class SlotCache:
                 f"There is not enough memory to cache {capacity:,} tokens. Shorten the prompt or lower max_tokens."
             ) from None
 
+    def rewind(self, slot: int, length: int, capacity: int) -> None:
+        """Keep the first `length` positions. They move only if the slot lacks room for `capacity`."""
+        held = self.slots[slot]
+        assert length <= held.length
+        if capacity > held.capacity:
+            self.open(slot, capacity)
+            self._copy(held, self.slots[slot], length)
+        self.slots[slot].length = length
+
     def close(self, slot: int) -> None:
         self.slots.pop(slot, None)
 
@@ -97,6 +106,9 @@ class SlotCache:
 
     def _move(self, slot: Slot, sources: Tensor, destinations: Tensor) -> None:
         slot.storage[:, :, :, destinations] = slot.storage[:, :, :, sources]
+
+    def _copy(self, source: Slot, destination: Slot, length: int) -> None:
+        destination.storage[:, :, :, :length] = source.storage[:, :, :, :length]
 
     def _split(self, rows: Tensor, axis: int) -> Sequence[Tensor]:
         return rows.split([segment.rows for segment in self._segments], axis)

@@ -47,8 +47,18 @@ class NativeCache(SlotCache):
         self._plan.set([(slot.storage.data_ptr(), slot.capacity, slot.length, s.rows, s.parents) for slot, s in held])
 
     def _move(self, slot: Slot, sources: Tensor, destinations: Tensor) -> None:
+        (keys, values), panel = self._panels(slot), self._panel
+        keys[:, destinations // panel, :, destinations % panel] = keys[:, sources // panel, :, sources % panel]
+        values[:, :, destinations] = values[:, :, sources]
+
+    def _copy(self, source: Slot, destination: Slot, length: int) -> None:
+        (keys, values), (new_keys, new_values) = self._panels(source), self._panels(destination)
+        panels = -(-length // self._panel)
+        new_keys[:, :panels], new_values[:, :, :length] = keys[:, :panels], values[:, :, :length]
+
+    def _panels(self, slot: Slot) -> tuple[Tensor, Tensor]:
+        """Keys as [strips, panels, head_dim, positions], and values as [strips, panels, positions, channels]."""
         head_dim, panel = self.config.head_dim, self._panel
         keys = slot.storage[:, : slot.capacity * head_dim].unflatten(1, (-1, head_dim, panel))
         values = slot.storage[:, slot.capacity * head_dim :].unflatten(1, (-1, slot.capacity, panel))
-        keys[:, destinations // panel, :, destinations % panel] = keys[:, sources // panel, :, sources % panel]
-        values[:, :, destinations] = values[:, :, sources]
+        return keys, values

@@ -31,7 +31,12 @@ class BlockProposer:
         self._run_context = ops.capture(self._store_context)
 
     def open(self, request: Request) -> None:
-        self._cache.open(request.slot, request.limit + self._drafter.config.block_size)
+        self._cache.open(request.slot, self._capacity(request))
+
+    def rewind(self, request: Request, length: int) -> None:
+        self._absorb([request])
+        self._cache.rewind(request.slot, length, self._capacity(request))
+        self._head.close(request)
 
     def observe(self, request: Request, features: Tensor) -> None:
         waiting = self._waiting.setdefault(request.slot, [])
@@ -61,6 +66,9 @@ class BlockProposer:
         hidden = self._run_blocks(x, positions.view(len(requests), -1))[0][:, 1:].contiguous()
         logits, candidates = self._head(requests, hidden, config.candidates)
         return self._drafter.lattice(hidden, candidates.new_tensor(anchors), candidates, logits)
+
+    def _capacity(self, request: Request) -> int:
+        return max(request.limit, request.capacity) + self._drafter.config.block_size
 
     def _embed(self, tokens: list[int]) -> Tensor:
         rows = self._ops.place(self._embedding.rows(torch.tensor(tokens, device=self._ops.device)))

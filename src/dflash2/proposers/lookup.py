@@ -25,6 +25,9 @@ class LookupProposer:
     def open(self, request: Request) -> None:
         self._texts[request.slot] = ""
 
+    def rewind(self, request: Request, length: int) -> None:
+        self.open(request)
+
     def observe(self, request: Request, features: Tensor) -> None:
         """It reads tokens, not features."""
 

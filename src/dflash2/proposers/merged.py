@@ -21,6 +21,10 @@ class MergedProposer:
         self._drafter.open(request)
         self._lookup.open(request)
 
+    def rewind(self, request: Request, length: int) -> None:
+        self._drafter.rewind(request, length)
+        self._lookup.rewind(request, length)
+
     def observe(self, request: Request, features: Tensor) -> None:
         self._drafter.observe(request, features)
 

@@ -68,6 +68,10 @@ class BuiltinTarget:
     def commit(self, slot: int, rows: Sequence[int]) -> None:
         self._cache.commit(slot, rows)
 
+    def rewind(self, slot: int, length: int, capacity: int) -> int:
+        self._cache.rewind(slot, length, capacity)
+        return length
+
     def close(self, slot: int) -> None:
         self._cache.close(slot)
 

@@ -1,5 +1,6 @@
 """Any causal language model through transformers, with a cache for each slot and spans run in turn."""
 
+import copy
 import inspect
 import itertools
 import re
@@ -17,6 +18,7 @@ from dflash2.core import Output, Span, Table
 from dflash2.errors import DFlash2Error, UnsupportedError, first_line, notices
 
 _UNSTATED_CONTEXT = 1 << 20
+_SAVED_STATES = 2  # a prompt's last chunk may be too short to hold what the next turn changes
 
 
 @dataclass
@@ -25,6 +27,17 @@ class _Slot:
     tokens: list[int] = field(default_factory=list)
     tentative: Sequence[int] = ()
     recording: bool = False
+    # By length, the layers that cannot be cropped as they were before the latest chunks of prompt.
+    saved: dict[int, dict[int, Any]] = field(default_factory=dict)
+
+    def forgetful_layers(self) -> dict[int, Any]:
+        layers = self.cache.layers if self.cache is not None else ()
+        return {i: layer for i, layer in enumerate(layers) if type(layer) is not transformers.DynamicLayer}
+
+    def save(self) -> None:
+        if self.tokens and (layers := self.forgetful_layers()):
+            self.saved[len(self.tokens)] = copy.deepcopy(layers)
+            self.saved = dict(sorted(self.saved.items())[-_SAVED_STATES:])
 
 
 class BorrowedTable:
@@ -130,12 +143,32 @@ class TransformersTarget:
         if held.recording:  # even with nothing to remove, since it frees what was recorded
             held.cache.crop(len(rows) - len(held.tentative))
 
+    def rewind(self, slot: int, length: int, capacity: int) -> int:
+        held = self._slots[slot]
+        held.saved = {at: layers for at, layers in held.saved.items() if at <= length}
+        if length < len(held.tokens) and held.cache is not None:
+            if held.forgetful_layers():
+                length = max(held.saved, default=0)
+            if not length:
+                self._slots[slot] = self._slots.pop(self.open(capacity))
+                return 0
+            saved = held.saved.pop(length, {})
+            for i, layer in enumerate(held.cache.layers):
+                if i in saved:
+                    held.cache.layers[i] = saved[i]
+                else:
+                    layer.crop(length - len(held.tokens))
+        del held.tokens[length:]
+        return length
+
     def close(self, slot: int) -> None:
         self._slots.pop(slot, None)
 
     def _forward(self, span: Span, taps: tuple[int, ...]) -> Output:
         slot, rows = self._slots[span.slot], len(span.tokens)
         slot.tentative = span.tokens
+        if not span.parents:
+            slot.save()
         scored = rows if span.parents else 1
         options: dict[str, Any] = {"logits_to_keep": scored} if self._trims_logits else {}
         if taps:

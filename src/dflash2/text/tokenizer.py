@@ -8,8 +8,11 @@ from typing import Any
 import tokenizers
 
 from dflash2.config.fields import Fields
-from dflash2.errors import DFlash2Error, first_line
+from dflash2.errors import ContextLengthError, DFlash2Error, first_line
 from dflash2.text.template import ChatTemplate, Message
+
+# Text longer than this for each token of context is refused without being tokenized.
+_MOST_CHARACTERS_PER_TOKEN = 64
 
 
 class Tokenizer:
@@ -24,8 +27,16 @@ class Tokenizer:
         self.end_token: int | None = self._backend.token_to_id(special.get("eos_token", ""))
         self.template = ChatTemplate.find(folder, config, special)
 
-    def encode(self, text: str, *, framed: bool = True) -> list[int]:
-        """`framed` lets the tokenizer add its start token; a chat template writes its own."""
+    def encode(self, text: str, *, framed: bool = True, context: int | None = None) -> list[int]:
+        """`framed` lets the tokenizer add its start token; a chat template writes its own.
+
+        Text that is far too long for a `context` of so many tokens is refused unread.
+        """
+        if context and len(text) > context * _MOST_CHARACTERS_PER_TOKEN:
+            raise ContextLengthError(
+                f"The prompt has {len(text):,} characters, and the model's context holds {context:,} tokens. "
+                "Shorten the prompt."
+            )
         try:
             text.encode()
         except UnicodeEncodeError as error:
@@ -42,11 +53,13 @@ class Tokenizer:
             raise DFlash2Error("This model has no chat template. Give it raw text, or use its instruct version.")
         return self.template.render(messages)
 
-    def encode_conversation(self, messages: Sequence[Message], tools: list[Any] | None = None) -> list[int]:
+    def encode_conversation(
+        self, messages: Sequence[Message], tools: list[Any] | None = None, *, context: int
+    ) -> list[int]:
         """The prompt for the next reply. A model without a chat template gets the messages as bare text."""
         if self.template is None:
-            return self.encode("\n\n".join(message["content"] for message in messages))
-        return self.encode(self.template.render(messages, tools), framed=False)
+            return self.encode("\n\n".join(message["content"] for message in messages), context=context)
+        return self.encode(self.template.render(messages, tools), framed=False, context=context)
 
     def idle_token(self, vocab_size: int) -> int:
         """A token that text hardly ever holds: a spare row of the embeddings, or else the last special one."""

@@ -44,6 +44,9 @@ class _Recorder:
     def open(self, request: Request) -> None:
         self._open[request] = len(request.tokens), []
 
+    def rewind(self, request: Request, length: int) -> None:
+        raise AssertionError("A sample needs the features of its whole prompt.")
+
     def observe(self, request: Request, features: Tensor) -> None:
         self._open[request][1].append(features.to(torch.bfloat16))
 
@@ -103,7 +106,9 @@ class Writer:
 
     def _submit(self, conversation: Conversation, seed: int | None) -> int:
         settings = self._settings
-        prompt = self._pair.tokenizer.encode_conversation(conversation.messages, conversation.tools)
+        prompt = self._pair.tokenizer.encode_conversation(
+            conversation.messages, conversation.tools, context=settings.max_length
+        )
         room = min(settings.reply_tokens, settings.max_length - len(prompt))
         if room < 2:
             raise ContextLengthError

@@ -1,0 +1,119 @@
+"""Who holds which slot. The slots that ended requests leave idle are the prefix cache."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from dflash2.core import MAX_DRAFT_NODES, Proposer, Request, Target
+from dflash2.sampling import Tokens
+
+_LEAST_GAIN = 4  # a slot is taken over only if that keeps this many tokens of its prompt for each one it forgets
+
+
+@dataclass(frozen=True)
+class Room:
+    """How much an engine may hold.
+
+    Attributes:
+        context: The most tokens in one request, if that is fewer than the target can take.
+        tokens: The most tokens that all slots together may have room for. At least the context.
+        idle_slots: How many slots stay for a later prompt to continue.
+    """
+
+    context: int | None = None
+    tokens: int | None = None
+    idle_slots: int = 0
+
+
+class _Idle(NamedTuple):
+    request: Request
+    cached: Tokens
+
+
+class _Size(NamedTuple):
+    capacity: int
+    prompt: int
+
+
+class Slots:
+    """A request that does not `speculate` is unknown to the proposer, so it neither takes nor leaves an idle slot."""
+
+    def __init__(self, target: Target, proposer: Proposer | None, room: Room) -> None:
+        self._target, self._proposer, self._room = target, proposer, room
+        self.context = min(room.context or target.context_length, target.context_length)
+        self._sizes: dict[int, _Size] = {}
+        self._idle: dict[int, _Idle] = {}  # the longest idle first
+
+    def has_room(self, request: Request) -> bool:
+        """Whether it fits beside the running requests."""
+        running = sum(size.capacity for slot, size in self._sizes.items() if slot not in self._idle)
+        return not running or not self._room.tokens or running + self._capacity(request) <= self._room.tokens
+
+    def take(self, request: Request) -> int:
+        """Give the request a slot, and say how many of its tokens are in there already."""
+        slot, shared = self._best_idle(request)
+        capacity = self._capacity(request)
+        if shared:
+            del self._idle[slot]
+            if (held := self._sizes.pop(slot).capacity) >= request.limit:
+                capacity = held
+        self._evict_for(capacity)
+        request.slot = slot if shared else self._target.open(capacity + MAX_DRAFT_NODES)
+        request.capacity, self._sizes[request.slot] = capacity, _Size(capacity, len(request.tokens))
+        if shared:
+            shared = self._target.rewind(slot, shared, capacity + MAX_DRAFT_NODES)
+            if self._proposer:
+                self._proposer.rewind(request, shared)
+        elif self._proposer and request.speculate:
+            self._proposer.open(request)
+        return shared
+
+    def release(self, request: Request, cached: int) -> None:
+        """The request needs its slot no more. Its first `cached` tokens may serve another."""
+        if request.slot < 0:
+            return
+        if cached and request.speculate and self._room.idle_slots:
+            self._idle[request.slot] = _Idle(request, np.array(request.tokens[:cached]))
+            if len(self._idle) > self._room.idle_slots:
+                self._evict_oldest()
+        else:
+            self._close(request)
+
+    def _capacity(self, request: Request) -> int:
+        """A slot that may be continued has room to spare, since growing means copying."""
+        return min(request.limit * 3 // 2, self.context) if self._room.idle_slots else request.limit
+
+    def _best_idle(self, request: Request) -> tuple[int, int]:
+        """The slot to continue, and the tokens it shares. Another conversation is not spent for a common opening."""
+        best = -1, 0
+        if request.speculate and self._idle:
+            prompt = np.array(request.tokens[:-1])  # the last token must run, for its logits
+            doomed = next(iter(self._idle)) if len(self._idle) == self._room.idle_slots else None
+            for slot, idle in self._idle.items():
+                shared = _shared_length(prompt, idle.cached)
+                forgotten = min(self._sizes[slot].prompt, len(idle.cached)) - shared
+                if shared > best[1] and (slot == doomed or shared >= _LEAST_GAIN * forgotten):
+                    best = slot, shared
+        return best
+
+    def _evict_for(self, capacity: int) -> None:
+        budget = self._room.tokens
+        while budget and self._idle and capacity + sum(size.capacity for size in self._sizes.values()) > budget:
+            self._evict_oldest()
+
+    def _evict_oldest(self) -> None:
+        self._close(self._idle.pop(next(iter(self._idle))).request)
+
+    def _close(self, request: Request) -> None:
+        self._sizes.pop(request.slot, None)
+        self._target.close(request.slot)
+        if self._proposer and request.speculate:
+            self._proposer.close(request)
+        request.slot = -1
+
+
+def _shared_length(first: Tokens, second: Tokens) -> int:
+    length = min(len(first), len(second))
+    differences = (first[:length] != second[:length]).nonzero()[0]
+    return int(differences[0]) if len(differences) else length

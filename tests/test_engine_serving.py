@@ -1,0 +1,181 @@
+"""What a server asks of the engine: prefix reuse, logprobs, biases, constraints, and failures that stay alone."""
+
+import random
+
+import numpy as np
+import pytest
+import tiny
+import torch
+from scripted import FunctionTarget, Scripted, right_for, run, run_all, tokens_of
+
+from dflash2 import DFlash2Error, SamplingParams
+from dflash2.checkpoint.drafter import DrafterFiles
+from dflash2.core import Draft
+from dflash2.engine.loop import Engine
+from dflash2.engine.slots import Room
+from dflash2.proposers.loading import LoadedDrafter, build_proposer
+
+PROMPT = [5, 80, 31, 7, 200, 9]
+GREEDY = SamplingParams(max_tokens=13)
+
+
+def text(length, seed=0):
+    return random.Random(seed).choices(range(256), k=length)
+
+
+def answer(engine, prompt, params=GREEDY, **options):
+    request_id, updates = engine.submit(prompt, params, **options), []
+    while request_id in engine:
+        updates += engine.step()
+    return updates
+
+
+@pytest.mark.parametrize("kernels", [*tiny.KERNELS, "transformers"])
+def test_later_turns_reuse_the_target_and_the_drafter_and_match_a_cold_run(saved, load, drafter_folder, kernels):
+    target = load(saved("llama")[1], kernels)
+    drafter, drafts = LoadedDrafter(DrafterFiles(drafter_folder), target), []
+
+    def engine(room):
+        proposer = build_proposer("chain", drafter)
+        propose = proposer.propose
+        proposer.propose = lambda requests: [drafts.append(d.tokens) or d for d in propose(requests)]
+        return Engine(target, proposer, room=room, prefill_rows=16)
+
+    warm, prompt, cached = engine(Room(idle_slots=2)), text(30), 0
+    for turn in range(3):  # the slot has to grow on the way
+        drafts.clear()
+        updates = answer(warm, prompt)
+        warm_drafts, drafts[:] = list(drafts), []
+        assert tokens_of(updates) == tokens_of(answer(engine(Room()), prompt))
+        assert (updates[0].cached, warm_drafts) == (cached, drafts)
+        cached = len(prompt) + 9  # the client changes the reply's end
+        prompt = prompt + tokens_of(updates)[:9] + [tokens_of(updates)[9] ^ 1] + text(35, turn)
+
+
+@pytest.mark.parametrize(("family", "kernels"), [("llama", tiny.NATIVE[0]), ("hybrid", "transformers")])
+@pytest.mark.parametrize("stop", range(1, 7))
+def test_a_block_cut_by_a_stop_is_filed_under_exactly_its_kept_tokens(saved, load, family, kernels, stop):
+    target = load(saved(family)[1], kernels)
+    whole = PROMPT + tokens_of(run(target, None, PROMPT, GREEDY))
+    engine, heard = Engine(target, right_for(5, whole), room=Room(idle_slots=1)), iter(range(99))
+    later = PROMPT + tokens_of(answer(engine, PROMPT, stops_at=lambda _: next(heard) == stop)) + [3, 4]
+    updates = answer(engine, later)
+    assert updates[0].cached == len(PROMPT) + stop
+    assert tokens_of(updates) == tokens_of(run(target, None, later, GREEDY))
+
+
+@pytest.mark.parametrize("family", ["hybrid", "mistral"])
+def test_a_cache_that_cannot_be_cropped_resumes_from_a_state_saved_before_the_change(saved, load, family):
+    target, first = load(saved(family)[1], "transformers"), text(50)
+    engine = Engine(target, Scripted(lambda _: Draft.chain([1, 2])), room=Room(idle_slots=1), prefill_rows=16)
+    answer(engine, first)
+    for kept, cached in [(49, 48), (45, 32), (40, 32), (20, 0)]:
+        prompt = first[:kept] + text(6, kept)
+        updates = answer(engine, prompt)
+        assert (updates[0].cached, tokens_of(updates)) == (cached, tokens_of(run(target, None, prompt, GREEDY)))
+
+
+def test_a_common_opening_does_not_cost_another_conversation_its_slot():
+    engine = Engine(FunctionTarget.reciting([1], 300), None, room=Room(idle_slots=3))
+    one, other = PROMPT + text(40, 1), PROMPT + text(40, 2)
+    assert [answer(engine, prompt)[0].cached for prompt in (one, other, one, other)] == [0, 0, 45, 45]
+
+
+def test_running_and_idle_slots_stay_within_the_room(target):
+    engine = Engine(target, None, room=Room(context=100, tokens=200, idle_slots=9))
+    requests = [(text(10 + 7 * i, i), GREEDY) for i in range(10)]
+    updates = {engine.submit(*request): [] for request in requests}
+    while any(request_id in engine for request_id in updates):
+        for update in engine.step():
+            updates[update.request_id].append(update)
+        assert sum(size.capacity for size in engine._slots._sizes.values()) <= 200
+        assert engine._slots._sizes.keys() == target._cache.slots.keys()
+    assert list(map(tokens_of, updates.values())) == [tokens_of(run(target, None, *each)) for each in requests]
+
+
+def test_a_request_may_go_without_speculation(target):
+    whole = PROMPT + tokens_of(run(target, None, PROMPT, GREEDY))
+    engine = Engine(target, right_for(5, whole), room=Room(idle_slots=1))
+    assert len(answer(engine, PROMPT)) == 3
+    updates = answer(engine, PROMPT, speculate=False)
+    assert (PROMPT + tokens_of(updates), len(updates), updates[0].cached) == (whole, 13, 0)
+
+
+@pytest.mark.parametrize("right", [0, 2, 5])
+def test_accepted_corrected_and_bonus_tokens_carry_the_targets_logprobs(saved, target, right):
+    params = SamplingParams(13, 0.8, seed=1, frequency_penalty=1)
+    whole = PROMPT + tokens_of(run(target, None, PROMPT, params))
+    updates = answer(Engine(target, right_for(right, whole)), PROMPT, params, logprobs=5)
+    expected = saved("llama")[0](torch.tensor([whole[:-1]])).logits[0, len(PROMPT) - 1 :].log_softmax(1)
+    found = [logprobs for update in updates for logprobs in update.logprobs]
+    assert updates[1].accepted == right
+    for token, logprobs, row in zip(tokens_of(updates), found, expected, strict=True):
+        assert list(logprobs.top) == row.topk(5).indices.tolist()
+        assert [logprobs.chosen, *logprobs.top.values()] == pytest.approx(row[[token, *logprobs.top]], abs=1e-3)
+
+
+def test_a_bias_bans_or_forces_a_token(target):
+    first = tokens_of(run(target, None, PROMPT, GREEDY))[0]
+    assert first not in tokens_of(run(target, None, PROMPT, SamplingParams(13, logit_bias={first: -100})))
+    forced = run(target, right_for(5, PROMPT + [4] * 13), PROMPT, SamplingParams(13, 1, logit_bias={4: 100}))
+    assert (tokens_of(forced), len(forced)) == ([4] * 13, 3)
+    with pytest.raises(DFlash2Error, match="logit_bias holds token 260"):
+        run(target, None, PROMPT, SamplingParams(logit_bias={260: 1}))
+    with pytest.raises(DFlash2Error, match="logit_bias must be a mapping"):
+        SamplingParams(logit_bias={"4": 1})
+
+
+class Alternating:
+    """Allows even and odd tokens in turn."""
+
+    count = 0
+
+    def allowed(self):
+        return np.arange(tiny.VOCAB) % 2 == self.count % 2
+
+    def advance(self, token):
+        self.count += 1
+
+
+@pytest.mark.parametrize("params", [GREEDY, SamplingParams(13, 1.0, 0.9, 200, seed=1, repetition_penalty=1.2)])
+@pytest.mark.parametrize("right", range(6))
+def test_an_illegal_draft_is_an_ordinary_rejection(target, params, right):
+    plain = tokens_of(answer(Engine(target, None), PROMPT, params, constraint=Alternating()))
+    updates = answer(Engine(target, right_for(right, PROMPT + plain)), PROMPT, params, constraint=Alternating())
+    assert [token % 2 for token in plain] == [i % 2 for i in range(13)]
+    assert (tokens_of(updates), updates[1].accepted) == (plain, right)
+
+
+@pytest.mark.parametrize("where", ["open", "prompt", "pass", "proposer", "hook"])
+def test_one_requests_failure_harms_no_other(target, monkeypatch, where):
+    params, errors = SamplingParams(13, 0.8, seed=2, presence_penalty=1), []
+    requests = [(text(20 + i, i), params) for i in range(3)]
+    alone = [tokens_of(run(target, None, *request)) for request in requests]
+
+    def fail_if(place, condition):
+        if where == place and condition:
+            raise RuntimeError(place)
+
+    forward, open_slot, poisoned = target.forward, target.open, set()
+
+    def failing_forward(spans, taps):
+        poisoned.update(span.slot for span in spans if span.tokens[:2] == [259, 259])
+        fail_if("prompt", any(span.slot in poisoned for span in spans))
+        fail_if("pass", any(span.slot in poisoned and span.parents for span in spans))
+        return forward(spans, taps)
+
+    monkeypatch.setattr(target, "forward", failing_forward)
+    monkeypatch.setattr(target, "open", lambda capacity: fail_if("open", capacity > 200) or open_slot(capacity))
+    engine = Engine(target, Scripted(lambda r: fail_if("proposer", r.tokens[0] == 259) or Draft.chain([1, 2])))
+    engine.submit([259, 259], SamplingParams(220), lambda _: fail_if("hook", True), errors.append)
+    assert list(map(tokens_of, run_all(engine, requests))) == alone
+    assert list(map(str, errors)) == [where]
+    assert not target._cache.slots
+
+
+def test_a_cancel_in_the_middle_of_a_step_waits_for_its_end(target):
+    engine = Engine(target, None)
+    first = engine.submit(PROMPT, GREEDY, lambda _: engine.cancel(second))
+    second = engine.submit(PROMPT, GREEDY)
+    assert [update.request_id for update in engine.step()] == [first, second]
+    assert (second in engine, len(target._cache.slots)) == (False, 1)
