@@ -13,9 +13,7 @@ from dflash2.checkpoint.drafter import BUNDLED, DrafterFiles
 from dflash2.checkpoint.weights import WeightFiles
 from dflash2.config.drafter import DrafterConfig
 from dflash2.config.fields import Fields
-from dflash2.models.drafter import Drafter
 from dflash2.ops.choice import choose_dtype
-from dflash2.ops.reference import Ops
 from dflash2.proposers.loading import LoadedDrafter
 from dflash2.targets.hf import TransformersTarget
 from dflash2.text.tokenizer import Tokenizer
@@ -44,7 +42,9 @@ def parse(config):
         ({"block_size": 1}, {}, "block_size.* 2 to 64"),
         ({"conv_group_size": 5}, {}, "conv_group_size.* divide"),
         ({"sample_from_anchor": True}, {}, "sample_from_anchor.* not implemented"),
-        ({}, {"speculators_model_type": "dflash2"}, "speculators_model_type.* not implemented"),
+        ({}, {"speculators_model_type": "eagle3"}, "speculators_model_type.* 'eagle3'; only dflash"),
+        ({"use_hc": True}, {}, "use_hc.* not implemented"),
+        ({}, {"draft_vocab_size": 100}, "draft_vocab_size.* not implemented"),
         ({}, {"architectures": ["DSparkDraftModel"]}, "architectures.*DSparkDraftModel"),
         ({}, {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({}, {"layer_types": ["sliding_attention"] * 2, "sliding_window": 8}, "use_sliding_window"),
@@ -65,14 +65,6 @@ def test_settings_are_read_from_either_place():
     nested = tiny.drafter_config()
     flat = nested | nested["dflash_config"] | {"rope_theta": 50000.0}
     assert parse(flat) == parse(nested) == parse(flat | {"dflash_config": None, "rope_parameters": None})
-
-
-def test_the_published_qwen_drafter_has_the_published_tensors():
-    own = {"block_size": 8, "target_layer_ids": [5, 19, 33, 47, 61], "conv_group_size": 16, "selector_rank": 256}
-    sizes = {"hidden_size": 5120, "intermediate_size": 17408, "vocab_size": 248320, "num_hidden_layers": 5}
-    heads = {"num_attention_heads": 32, "num_key_value_heads": 8, "head_dim": 128}
-    shapes = Drafter(Ops(), parse(tiny.drafter_config(own=own, num_target_layers=64, **sizes, **heads))).shapes()
-    assert (len(shapes), sum(torch.Size(shape).numel() for shape in shapes.values())) == (81, 1_924_404_480)
 
 
 @pytest.mark.parametrize(

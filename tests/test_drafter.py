@@ -101,15 +101,7 @@ def test_candidates_scores_and_paths_match_the_authors(saved, load, tmp_path, va
 
 @pytest.fixture
 def compact_folder(drafter_folder):
-    def to_compact(tensors):
-        for side in ("predecessor", "successor"):
-            del tensors[f"candidate_selector.{side}_codebook"]
-            tensors[f"candidate_selector.{side}_projection"] = torch.randn(12, tiny.HIDDEN)
-        tensors["frequent_tokens"] = torch.randperm(tiny.VOCAB, dtype=torch.int32)[:60]
-
-    tiny.edit_tensors(drafter_folder / "model.safetensors", to_compact)
-    (drafter_folder / "model.safetensors").rename(drafter_folder / "compact.safetensors")
-    return drafter_folder
+    return tiny.make_compact(drafter_folder)
 
 
 @pytest.mark.parametrize("kernels", [tiny.NATIVE[0], "torch", "transformers"])

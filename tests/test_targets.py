@@ -65,7 +65,7 @@ def test_our_decoder_matches_transformers_after_any_rejection(saved, load, famil
     assert_close(prefill(target, text)[1].logits[0], model(torch.tensor([text])).logits[0, -1], **ROUNDING)
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen3-windowed", *tiny.OTHER_FAMILIES])
+@pytest.mark.parametrize("family", ["llama", "qwen3-windowed", *tiny.OTHER_FAMILIES, *tiny.WITH_VISION])
 def test_full_windowed_and_recurrent_caches_forget_rejected_tokens(saved, load, family, caplog):
     model, folder = saved(family)
     check_every_rejection(load(folder, "transformers"), model)

@@ -1,5 +1,6 @@
 """Tiny random models and drafters, saved as real ones are."""
 
+import copy
 import json
 
 import torch
@@ -61,13 +62,29 @@ OTHER_FAMILIES = {
 }
 
 
+_VISION = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2, "num_hidden_layers": 1}
+# As they are published: a language model beside a vision tower.
+WITH_VISION = {
+    "qwen3.5": ("qwen3_5", OTHER_FAMILIES["hybrid"][1], {"vision_config": _VISION | {"out_hidden_size": HIDDEN}}),
+    "muse": (
+        "muse_glimmer",
+        {"head_dim": 16, "sliding_window": 6, "output_multiplier": 0.7, "final_logit_softcapping": 4.0},
+        {"vision_config": _VISION, "out_hidden_size": 64, "projector_hidden_size": 16},
+    ),
+}
+
+
 def random_model(family, seed=0, **overrides):
     """Weights large enough that every token of the context moves the logits."""
-    model_type, settings = (BUILTIN_FAMILIES | OTHER_FAMILIES).get(family, (family, {}))
-    tokens = {"eos_token_id": END, "bos_token_id": None, "pad_token_id": None}
-    config = transformers.AutoConfig.for_model(model_type, **SIZES | tokens | settings | overrides)
+    model_type, settings, *vision = (BUILTIN_FAMILIES | OTHER_FAMILIES | WITH_VISION).get(family, (family, {}))
+    settings = SIZES | {"eos_token_id": END, "bos_token_id": None, "pad_token_id": None} | settings | overrides
+    if vision:
+        tied = settings.get("tie_word_embeddings", False)
+        settings = {"text_config": settings, "tie_word_embeddings": tied} | copy.deepcopy(vision[0])
+    kind = transformers.AutoModelForImageTextToText if vision else transformers.AutoModelForCausalLM
+    config = transformers.AutoConfig.for_model(model_type, **settings)
     torch.manual_seed(seed)
-    model = transformers.AutoModelForCausalLM.from_config(config).eval().requires_grad_(False)
+    model = kind.from_config(config).eval().requires_grad_(False)
     for parameter in model.parameters():
         parameter.add_(torch.randn_like(parameter) * 0.15)
     model.get_output_embeddings().weight[END] *= 0.01  # so that greedy replies run to their limit
@@ -121,6 +138,20 @@ def save_drafter(folder, config=None):
     folder.mkdir(exist_ok=True)
     save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
     (folder / "config.json").write_text(json.dumps(config))
+    return folder
+
+
+def make_compact(folder):
+    """Give a DFlash 2 drafter random projections in place of its codebooks."""
+
+    def to_compact(tensors):
+        for side in ("predecessor", "successor"):
+            del tensors[f"candidate_selector.{side}_codebook"]
+            tensors[f"candidate_selector.{side}_projection"] = torch.randn(12, HIDDEN)
+        tensors["frequent_tokens"] = torch.randperm(VOCAB, dtype=torch.int32)[:60]
+
+    edit_tensors(folder / "model.safetensors", to_compact)
+    (folder / "model.safetensors").rename(folder / "compact.safetensors")
     return folder
 
 

@@ -1,5 +1,6 @@
 """From a folder or a Hugging Face hub name to files on disk."""
 
+import json
 import os
 import re
 from pathlib import Path
@@ -9,6 +10,7 @@ from dflash2.errors import DFlash2Error, first_line
 
 # Data only: no pickles and no code.
 _MODEL_FILES = ["*.json", "*.safetensors", "*.jinja", "*.model", "merges.txt", "vocab.txt"]
+_INDEX = "model.safetensors.index.json"
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 
 
@@ -24,6 +26,21 @@ def locate(name: str | os.PathLike[str], otherwise: str = "name a local folder")
     if not isinstance(name, str) or not _HUB_NAME.fullmatch(name):
         raise DFlash2Error(f"There is no folder {name}. Name an existing folder, or a hub model as owner/name.")
     return download(name, "model", _MODEL_FILES, ignore=["*/*"], otherwise=otherwise)
+
+
+def announced_size(name: str | os.PathLike[str]) -> int | None:
+    """The bytes of a sharded hub model that was never downloaded, from its index alone."""
+    if not isinstance(name, str) or not _HUB_NAME.fullmatch(name) or Path(name).exists():
+        return None
+    from huggingface_hub import try_to_load_from_cache
+
+    try:
+        if try_to_load_from_cache(name, "config.json"):
+            return None
+        index = download(name, "model", [_INDEX], otherwise="") / _INDEX
+        return int(json.loads(index.read_bytes())["metadata"]["total_size"])
+    except (OSError, ValueError, LookupError, TypeError):  # the download proper says what is wrong
+        return None
 
 
 def download(name: str, kind: str, files: list[str], *, ignore: list[str] | None = None, otherwise: str) -> Path:

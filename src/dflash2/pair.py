@@ -1,4 +1,4 @@
-"""A target, its tokenizer and its drafter, loaded together and checked against each other."""
+"""A target, its tokenizer and its drafter, found and checked against each other, and then loaded."""
 
 import os
 from pathlib import Path
@@ -6,19 +6,73 @@ from pathlib import Path
 from dflash2.checkpoint.drafter import BUNDLED, DrafterFiles
 from dflash2.checkpoint.weights import WeightFiles
 from dflash2.config.fields import Fields
+from dflash2.config.layouts import is_drafter
+from dflash2.config.published import published_drafter
 from dflash2.errors import DFlash2Error, notices
 from dflash2.hub import locate
 from dflash2.ops.choice import choose_device
 from dflash2.proposers.loading import LoadedDrafter
-from dflash2.targets.loading import load_target, read_end_tokens
+from dflash2.targets.loading import check_before_download, load_target, read_end_tokens
 from dflash2.text.tokenizer import Tokenizer
 
 Location = str | os.PathLike[str]
 
 
-class Pair:
-    """Without `drafting`, no drafter is looked for or loaded."""
+class PairFiles:
+    """All that is quick to check, before weights that may take minutes. Without `drafting`, no drafter is sought."""
 
+    def __init__(self, model: Location, draft: Location | None, *, drafting: bool) -> None:
+        self.name, self.folder = str(model), locate(model)
+        self.config = Fields.read(self.folder / "config.json")
+        if is_drafter(self.config):
+            raise DFlash2Error(f"{model} is a drafter. Pass it as the draft, and its target as the model.")
+        self.tokenizer = Tokenizer(self.folder)
+        self.draft_name: str | None = None
+        self.drafter_files: DrafterFiles | None = None
+        if drafting and draft is None:
+            self._take_known()
+        elif drafting and draft is not None:
+            self._take(draft)
+
+    def _take_known(self) -> None:
+        bundled = DrafterFiles(BUNDLED)
+        if self._same_tokenizer(bundled) and _same_weights(bundled, self.folder):
+            self.draft_name, self.drafter_files = "bundled", bundled
+        elif published := published_drafter(self.name):
+            try:
+                self._take(published)
+            except DFlash2Error as error:  # nobody asked for it, and the model runs without
+                notices.warning("The published drafter %s is not used. %s", published, error)
+
+    def _take(self, draft: Location) -> None:
+        folder = BUNDLED if draft == "bundled" else locate(draft, "name a drafter's folder, or `bundled`")
+        files = DrafterFiles(folder, self.config)
+        if files.trained_for and not self._same_tokenizer(files):
+            raise DFlash2Error(
+                f"The drafter was trained for {files.trained_for.name}, whose tokenizer differs from that of "
+                f"{self.name}. Use this model's own drafter, or leave the draft out."
+            )
+        # A size that the config spells otherwise is checked once the target is loaded.
+        text, wanted = self.config.text_model(), files.config
+        files.check_target(
+            hidden_size=text.get("hidden_size", int, wanted.stack.hidden_size),
+            vocab_size=text.get("vocab_size", int, wanted.stack.vocab_size),
+            layers=text.get("num_hidden_layers", int, wanted.target_layers),
+        )
+        if files.trained_for and not _same_weights(files, self.folder):
+            notices.warning(
+                "The drafter was trained for %s, and %s has other weights. The output is unaffected, "
+                "but fewer drafts may be accepted.",
+                files.trained_for.name,
+                self.name,
+            )
+        self.draft_name, self.drafter_files = str(draft), files
+
+    def _same_tokenizer(self, drafter: DrafterFiles) -> bool:
+        return drafter.trained_for is not None and drafter.trained_for.tokenizer == self.tokenizer.fingerprint()
+
+
+class Pair(PairFiles):
     def __init__(
         self,
         model: Location,
@@ -29,40 +83,15 @@ class Pair:
         drafting: bool,
         weights: str = "auto",
     ) -> None:
-        # Everything that is quick to check comes before the weights, which may take minutes.
         torch_device = choose_device(device)
-        self.name, self.folder = str(model), locate(model)
-        if "dflash_config" in Fields.read(self.folder / "config.json").values:
-            raise DFlash2Error(f"{model} is a drafter. Pass it as the draft, and its target as the model.")
-        self.tokenizer = Tokenizer(self.folder)
+        check_before_download(model, torch_device, weights)
+        super().__init__(model, draft, drafting=drafting)
         self.end_tokens = read_end_tokens(self.folder)
         if self.tokenizer.end_token is not None:
             self.end_tokens.add(self.tokenizer.end_token)
-        files = self._find_drafter(draft) if drafting else None
-
-        self.target = load_target(self.folder, backend, torch_device, weights)
+        files = self.drafter_files
+        self.target = load_target(self.folder, backend, torch_device, weights, drafter_size=files.size if files else 0)
         self.drafter = LoadedDrafter(files, self.target) if files else None
-        self.draft_name = str(draft or "bundled") if files else None
-        if draft and files and files.trained_for and not _same_weights(files, self.folder):
-            notices.warning(
-                "The drafter was trained for %s, and %s has other weights. The output is unaffected, "
-                "but fewer drafts may be accepted.",
-                files.trained_for.name,
-                self.name,
-            )
-
-    def _find_drafter(self, draft: Location | None) -> DrafterFiles | None:
-        bundled = draft is None or draft == "bundled"
-        files = DrafterFiles(BUNDLED if bundled else locate(draft or "", "name a drafter's folder, or `bundled`"))
-        same_tokenizer = not files.trained_for or files.trained_for.tokenizer == self.tokenizer.fingerprint()
-        if draft is None:
-            return files if same_tokenizer and _same_weights(files, self.folder) else None
-        if files.trained_for and not same_tokenizer:
-            raise DFlash2Error(
-                f"The drafter was trained for {files.trained_for.name}, whose tokenizer differs from that of "
-                f"{self.name}. Use this model's own drafter, or leave the draft out."
-            )
-        return files
 
 
 def _same_weights(drafter: DrafterFiles, model: Path) -> bool:

@@ -1,4 +1,4 @@
-"""A drafter's folder, in the authors' layout or our compact one (docs/drafters.md)."""
+"""A drafter's folder, in any of the layouts that we read (docs/drafters.md)."""
 
 import json
 from collections.abc import Mapping
@@ -14,6 +14,7 @@ from dflash2.checkpoint.atomic import write_atomically
 from dflash2.checkpoint.weights import WeightFiles
 from dflash2.config.drafter import DrafterConfig
 from dflash2.config.fields import Fields
+from dflash2.config.layouts import MUSE_ASSISTANT, SPECULATORS_KEY, in_authors_layout
 from dflash2.errors import DFlash2Error, UnsupportedError
 
 BUNDLED = Path(__file__).parent.parent / "bundled" / "smollm2-135m-instruct"
@@ -25,6 +26,17 @@ _RENAMED = {
     f"candidate_selector.{side}_projection.weight": f"candidate_selector.{side}_projection"
     for side in ("predecessor", "successor")
 }
+_MUSE_NAMES = {"fc.weight": "encoder.fc.weight", "hidden_norm.weight": "encoder.output_norm_enc.weight"}
+_HEAD, _HEAD_OFFSETS = "lm_head.weight", "d2t"
+# Speculators files may also hold frozen copies of the target's tensors, and a mask used in training.
+_SPECULATORS_EXTRAS = [
+    _HEAD,
+    _HEAD_OFFSETS,
+    "t2d",
+    "embed_tokens.weight",
+    "verifier_lm_head.weight",
+    "verifier_norm.weight",
+]
 
 
 @dataclass(frozen=True)
@@ -37,8 +49,11 @@ class TrainedFor:
 
 
 class DrafterFiles:
-    def __init__(self, folder: Path) -> None:
-        fields = Fields.read(folder / "config.json")
+    """`fields` is the config in the authors' layout. Other layouts need the `target`'s config to be complete."""
+
+    def __init__(self, folder: Path, target: Fields | None = None) -> None:
+        stored = Fields.read(folder / "config.json")
+        fields = in_authors_layout(stored, target.text_model() if target else Fields({}, ""))
         ours = fields.section("dflash2")
         if (version := ours.positive("format_version", int, 1)) > COMPACT_VERSION:
             ours.fail("format_version", f"is {version}, and this release reads {COMPACT_VERSION}; upgrade dflash2")
@@ -49,25 +64,50 @@ class DrafterFiles:
                 f"{folder} has a mask_embedding.pt, which is a pickle and is never loaded. "
                 "Use a drafter that takes its mask token from the target's embeddings."
             )
-        target = ours.section("target")
+        known = ours.section("target")
         self.trained_for = (
-            TrainedFor(*(target.get(key, str) for key in ("name", "tokenizer", "weights"))) if target.values else None
+            TrainedFor(*(known.get(key, str) for key in ("name", "tokenizer", "weights"))) if known.values else None
         )
 
         compact = folder / "compact.safetensors"
         self.compact = compact.exists()
         self._files = WeightFiles([compact]) if self.compact else WeightFiles.of_model(folder)
-        hidden, taps = self.config.stack.hidden_size, len(self.config.taps)
-        shape = self._files.shape("fc.weight") if "fc.weight" in self._files.names else ()
+        self.size = self._files.size
+        self._names = _MUSE_NAMES if stored.values.get("model_type") == MUSE_ASSISTANT else _RENAMED
+        self._extras = _SPECULATORS_EXTRAS if SPECULATORS_KEY in stored.values else [_FREQUENT]
+        vocab_size = self.config.stack.vocab_size
+        head_size = stored.positive("draft_vocab_size", int, vocab_size)
+        self.reduced_vocabulary = head_size if head_size != vocab_size else None
+        if self.reduced_vocabulary and not self.config.candidates <= head_size < vocab_size:
+            stored.fail("draft_vocab_size", f"must be from {self.config.candidates} to {vocab_size}, not {head_size}")
+
+        hidden, taps, fc = self.config.stack.hidden_size, len(self.config.taps), self._stored_name("fc.weight")
+        shape = self._files.shape(fc) if fc in self._files.names else ()
         if len(shape) == 2 and shape[0] == hidden and shape[1] != taps * hidden:
             fields.fail("target_layer_ids", f"lists {taps} layers, but fc.weight reads {shape[1] / hidden:g}")
 
     def check(self, expected: Mapping[str, tuple[int, ...]]) -> None:
         """Refuse files that do not hold exactly the `expected` parameters."""
-        self._files.check({_RENAMED.get(name, name): shape for name, shape in expected.items()}, ignore=[_FREQUENT])
+        shapes = {self._stored_name(name): shape for name, shape in expected.items()}
+        if self.reduced_vocabulary:
+            shapes[_HEAD] = self.reduced_vocabulary, self.config.stack.hidden_size
+        self._files.check(shapes, ignore=self._extras)
+
+    def check_target(self, *, hidden_size: int, vocab_size: int, layers: int) -> None:
+        """Refuse a target of other sizes than the drafter was made for."""
+        sizes = {
+            "hidden_size": (self.config.stack.hidden_size, hidden_size),
+            "vocab_size": (self.config.stack.vocab_size, vocab_size),
+            "num_target_layers": (self.config.target_layers, layers),
+        }
+        if wrong := [f"`{key}` is {ours}, not {theirs}" for key, (ours, theirs) in sizes.items() if ours != theirs]:
+            raise DFlash2Error(
+                f"The drafter in {self.folder} was made for another model: {'; '.join(wrong)}. "
+                "Use this model's own drafter, or leave the draft out."
+            )
 
     def read(self, name: str) -> Tensor:
-        return self._files.read(_RENAMED.get(name, name))
+        return self._files.read(self._stored_name(name))
 
     def fingerprint(self) -> str:
         return self._files.fingerprint()
@@ -76,7 +116,24 @@ class DrafterFiles:
         """The tokens worth scoring when drafting, if the drafter lists them."""
         if _FREQUENT not in self._files.names:
             return None
-        tokens, config = self._files.read(_FREQUENT), self.config
+        return self._checked_tokens(_FREQUENT, self.read(_FREQUENT))
+
+    def own_head(self) -> tuple[Tensor, Tensor] | None:
+        """For a reduced vocabulary: its [tokens, hidden] head, and each row's token."""
+        if not (size := self.reduced_vocabulary):
+            return None
+        if _HEAD_OFFSETS not in self._files.names or self._files.shape(_HEAD_OFFSETS) != (size,):
+            raise DFlash2Error(
+                f"{self.folder}: `draft_vocab_size` is {size}, so the weights need a `{_HEAD_OFFSETS}` of that length. "
+                "Fetch or copy the drafter again."
+            )
+        return self.read(_HEAD), self._checked_tokens(_HEAD_OFFSETS, self.read(_HEAD_OFFSETS) + torch.arange(size))
+
+    def _stored_name(self, name: str) -> str:
+        return self._names.get(name, name)
+
+    def _checked_tokens(self, name: str, tokens: Tensor) -> Tensor:
+        config = self.config
         if not (
             tokens.dtype in (torch.int32, torch.int64)
             and tokens.ndim == 1
@@ -84,7 +141,7 @@ class DrafterFiles:
             and 0 <= tokens.min() <= tokens.max() < config.stack.vocab_size
         ):
             raise DFlash2Error(
-                f"{self.folder}: `{_FREQUENT}` must list {config.candidates} or more different token ids "
+                f"{self.folder}: `{name}` must give {config.candidates} or more different token ids "
                 f"below {config.stack.vocab_size}. Fetch or copy the drafter again."
             )
         return tokens.long()

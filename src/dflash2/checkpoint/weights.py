@@ -1,6 +1,7 @@
 """A folder's safetensors files, read one tensor at a time."""
 
 import hashlib
+import re
 from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any, Self
@@ -11,6 +12,8 @@ from torch import Tensor
 
 from dflash2.config.fields import Fields
 from dflash2.errors import DFlash2Error, first_line
+
+OTHER_PARTS = re.compile(r"(model\.)?(mtp|visual|vision_\w+)\.")
 
 _FLOATS = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
 
@@ -55,6 +58,13 @@ class WeightFiles:
     def main_dtype(self) -> torch.dtype | None:
         """The type of the largest tensor."""
         return self.dtype(max(self.names, key=lambda name: torch.Size(self.shape(name)).numel()))
+
+    def text_size(self) -> int:
+        """The bytes of the language model, without a vision tower or a multi-token head."""
+        others = [name for name in self.names if OTHER_PARTS.match(name)]
+        return self.size - sum(
+            torch.Size(self.shape(n)).numel() * (self.dtype(n) or torch.int8).itemsize for n in others
+        )
 
     def read(self, name: str) -> Tensor:
         return self._files[name].get_tensor(name)

@@ -11,6 +11,7 @@ MAX_BLOCK_SIZE = 64
 
 # Keys with which other drafters change the maths, each with the values that change nothing.
 _FOREIGN_KEYS: dict[str, tuple[Any, ...]] = {
+    "add_swa_attention_sink_bias": (False,),
     "attention_mode": ("gqa",),
     "attention_sink_bias": (False,),
     "attention_value_scale": (1,),
@@ -18,12 +19,16 @@ _FOREIGN_KEYS: dict[str, tuple[Any, ...]] = {
     "draft_vocab_size": (),
     "has_own_lm_head": (False,),
     "is_neox_style": (True,),
+    "logit_scale": (1,),
     "projector_type": (),
     "rope_is_neox_style": (True,),
     "sample_from_anchor": (False,),
-    "speculators_model_type": (),
+    "shift_label": (False,),
     "swa_window_size": (),
     "target_hidden_size": (),
+    "use_aux_hidden_state": (True,),
+    "use_gemma_norm": (False,),
+    "use_hc": (False,),
     "use_swa": (False,),
 }
 
@@ -55,7 +60,7 @@ class DrafterConfig:
         fields = fields.with_section("dflash_config")
         for key, harmless in _FOREIGN_KEYS.items():
             if key in fields.values and fields.values[key] not in harmless:
-                fields.fail(key, "is not implemented; use a drafter in the DFlash authors' layout", UnsupportedError)
+                fields.fail(key, "is not implemented; use a drafter without it", UnsupportedError)
         kind = fields.get("architectures", list, [])
         if kind not in (["DFlashDraftModel"], ["DFlash2DraftModel"]):
             fields.fail("architectures", f"is {kind}; a drafter is a DFlashDraftModel or a DFlash2DraftModel")

@@ -79,6 +79,10 @@ class Fields:
     def section(self, key: str) -> "Fields":
         return Fields(self.get(key, dict, {}), self.source)
 
+    def text_model(self) -> "Fields":
+        """The language model's part of a config that may also describe a vision tower."""
+        return self.section("text_config") if "text_config" in self.values else self
+
     def with_section(self, key: str) -> "Fields":
         """These fields with a nested object's lifted beside them. Where both give a key, they must agree."""
         nested = self.section(key).values

@@ -1,8 +1,8 @@
 """The shape of a stack of transformer layers, which a target and a drafter describe alike."""
 
 import math
-from dataclasses import dataclass
-from typing import Self
+from dataclasses import asdict, dataclass
+from typing import Any, Self
 
 from dflash2.config.fields import Fields
 from dflash2.errors import UnsupportedError
@@ -24,6 +24,10 @@ class YarnScaling:
     beta_slow: float
     truncate: bool
     attention_factor: float
+
+    @property
+    def has_usual_attention(self) -> bool:
+        return self.attention_factor == _magnitude(self.factor)
 
 
 @dataclass(frozen=True)
@@ -49,11 +53,8 @@ class RotaryConfig:
             low, high = fields.positive("low_freq_factor", float), fields.positive("high_freq_factor", float)
             return cls(theta, Llama3Scaling(factor, original, low, high))
 
-        def magnitude(weight: float) -> float:
-            return 1 + 0.1 * weight * math.log(max(factor, 1))
-
         above, below = fields.get("mscale", float, 0), fields.get("mscale_all_dim", float, 0)
-        usual = magnitude(above) / magnitude(below) if above and below else magnitude(1)
+        usual = _magnitude(factor, above) / _magnitude(factor, below) if above and below else _magnitude(factor)
         scaling = YarnScaling(
             factor,
             original,
@@ -63,6 +64,17 @@ class RotaryConfig:
             attention_factor=fields.positive("attention_factor", float, usual),
         )
         return cls(theta, scaling)
+
+    def parameters(self) -> dict[str, Any]:
+        """As the `rope_parameters` of a config.json."""
+        if self.scaling is None:
+            return {"rope_type": "default", "rope_theta": self.theta}
+        values = asdict(self.scaling)
+        values["original_max_position_embeddings"] = values.pop("original_positions")
+        if isinstance(self.scaling, YarnScaling) and self.scaling.has_usual_attention:
+            del values["attention_factor"]  # engines agree on the default, and not on what the key means
+        kind = "yarn" if isinstance(self.scaling, YarnScaling) else "llama3"
+        return {"rope_type": kind, "rope_theta": self.theta} | values
 
 
 @dataclass(frozen=True)
@@ -129,6 +141,11 @@ class StackConfig:
             output_bias=attention_bias,
             mlp_bias=family == "llama" and fields.get("mlp_bias", bool, False),
         )
+
+
+def _magnitude(factor: float, weight: float = 1) -> float:
+    """YaRN's scale on queries and keys."""
+    return 1 + 0.1 * weight * math.log(max(factor, 1))
 
 
 def _windows(fields: Fields, family: str) -> list[int | None]:

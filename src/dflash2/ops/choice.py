@@ -5,6 +5,7 @@ import os
 import torch
 
 from dflash2.errors import DFlash2Error, first_line, notices
+from dflash2.ops.memory import memory_limit
 from dflash2.ops.reference import Ops
 
 KERNELS_VARIABLE = "DFLASH2_KERNELS"
@@ -24,7 +25,7 @@ def choose_dtype(device: torch.device, stored: torch.dtype | None, size: int) ->
 
     On a CPU that is float32 while it fits: half precision is often slower there, and flips near ties.
     """
-    if stored is None or (device.type == "cpu" and size * 4 / stored.itemsize < 0.6 * _physical_memory()):
+    if stored is None or (device.type == "cpu" and size * 4 / stored.itemsize < 0.6 * memory_limit(device)):
         return torch.float32
     return stored
 
@@ -47,7 +48,3 @@ def choose_ops(device: torch.device, dtype: torch.dtype, *, int8: bool = False) 
     if wanted and wanted not in names:
         raise DFlash2Error(f"{KERNELS_VARIABLE} is {wanted!r}. This machine can run: {', '.join(names)}, torch.")
     return NativeOps(wanted or names[0], int8=int8)
-
-
-def _physical_memory() -> float:
-    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if hasattr(os, "sysconf") else float("inf")

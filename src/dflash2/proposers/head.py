@@ -32,6 +32,20 @@ class WholeHead:
         """It keeps nothing for a request."""
 
 
+class ReducedHead(WholeHead):
+    """A drafter's own head, with a row for each of `tokens` only."""
+
+    def __init__(self, ops: Ops, weight: Tensor, tokens: Tensor) -> None:
+        linear = Linear(ops, weight.shape[1], len(tokens))
+        linear.load(lambda _: weight)
+        super().__init__(ops, linear)
+        self._tokens = tokens.to(ops.device)
+
+    def __call__(self, requests: Sequence[Request], hidden: Tensor, k: int) -> tuple[Tensor, Tensor]:
+        logits, rows = super().__call__(requests, hidden, k)
+        return logits, self._tokens[rows]
+
+
 class Shortlist:
     """The head's rows for a drafter's frequent tokens."""
 

@@ -10,7 +10,7 @@ from dflash2.errors import DFlash2Error
 from dflash2.models.drafter import Drafter
 from dflash2.ops.choice import choose_ops
 from dflash2.proposers.block import BlockProposer
-from dflash2.proposers.head import DraftHead, ShortHead, Shortlist, WholeHead
+from dflash2.proposers.head import DraftHead, ReducedHead, ShortHead, Shortlist, WholeHead
 from dflash2.proposers.lookup import LookupProposer
 from dflash2.proposers.merged import MergedProposer
 
@@ -21,21 +21,15 @@ class LoadedDrafter:
     def __init__(self, files: DrafterFiles, target: Target) -> None:
         self.embedding, self.head = target.tables()
         self.files, config = files, files.config
-        sizes = {
-            "hidden_size": (config.stack.hidden_size, self.head.in_features),
-            "vocab_size": (config.stack.vocab_size, self.head.out_features),
-            "num_target_layers": (config.target_layers, target.layer_count),
-        }
-        if wrong := [f"`{key}` is {ours}, not {theirs}" for key, (ours, theirs) in sizes.items() if ours != theirs]:
-            raise DFlash2Error(
-                f"The drafter in {files.folder} was made for another model: {'; '.join(wrong)}. "
-                "Use this model's own drafter, or leave the draft out."
-            )
+        files.check_target(
+            hidden_size=self.head.in_features, vocab_size=self.head.out_features, layers=target.layer_count
+        )
         # A drafter's activations can overflow float16.
         ops = choose_ops(target.device, torch.float32 if target.dtype == torch.float16 else target.dtype)
         self.model = Drafter(ops, config, self.embedding.rows if files.compact else None)
         files.check(self.model.shapes())
         self._frequent_tokens = files.frequent_tokens()
+        self._own_head = ReducedHead(ops, *own) if (own := files.own_head()) else None
         self.model.load(files.read)
 
     @cached_property
@@ -47,7 +41,7 @@ class LoadedDrafter:
     def proposer(self, *, whole_head: bool, rejection: bool = False) -> BlockProposer:
         ops, shortlist = self.model.ops, None if whole_head else self._shortlist
         head: DraftHead = ShortHead(ops, shortlist) if shortlist else WholeHead(ops, self.head)
-        return BlockProposer(self.model, self.embedding, head, rejection=rejection)
+        return BlockProposer(self.model, self.embedding, self._own_head or head, rejection=rejection)
 
 
 def build_proposer(strategy: str, drafter: LoadedDrafter | None, *, rejection: bool = False) -> Proposer | None:

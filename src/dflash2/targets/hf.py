@@ -14,6 +14,7 @@ import torch.nn.functional as F
 import transformers
 from torch import Tensor, nn
 
+from dflash2.checkpoint.weights import OTHER_PARTS
 from dflash2.core import Output, Span, Table
 from dflash2.errors import DFlash2Error, UnsupportedError, first_line, notices
 
@@ -96,7 +97,7 @@ class TransformersTarget:
         log.set_verbosity_error()  # its loading report would repeat our message as a table
         log.disable_progress_bar()
         try:
-            model, report = transformers.AutoModelForCausalLM.from_pretrained(
+            model, report = _model_class(folder).from_pretrained(
                 folder,
                 dtype=dtype,
                 use_safetensors=True,
@@ -121,6 +122,9 @@ class TransformersTarget:
                 f"The weights in {folder} do not match its config.json: {len(wrong)} tensors are missing, extra or "
                 f"of the wrong shape, such as {', '.join(wrong[:3])}. Use the files that were saved together."
             )
+        for name, _ in list(model.base_model.named_children()):
+            if OTHER_PARTS.match(f"{name}."):
+                setattr(model.base_model, name, None)
         return cls(model.to(device))
 
     def tables(self) -> tuple[Table, Table]:
@@ -207,6 +211,17 @@ class TransformersTarget:
         if (cached - fresh).norm() <= tolerance * (fresh - fresh.mean()).norm():
             return None
         return f"its layers, {' and '.join(sorted(kinds))}, give other logits after a rejected draft"
+
+
+def _model_class(folder: Path) -> Any:
+    """Some models, Muse Glimmer among them, exist only together with their vision tower."""
+    kind = type(transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False))
+    if (
+        kind not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+        and kind in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    ):
+        return transformers.AutoModelForImageTextToText
+    return transformers.AutoModelForCausalLM
 
 
 def _kind(name: str) -> str:

@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from dflash2.config.fields import Fields
+from dflash2.config.layouts import LOGIT_KEYS
 from dflash2.config.training import Shape
 from dflash2.pair import Pair
 
@@ -36,10 +36,8 @@ def _backbone(pair: Pair, shape: Shape) -> dict[str, Any]:
         "mask_token_id": pair.tokenizer.idle_token(head.out_features) if shape.mask_token is None else shape.mask_token,
         "target_layer_ids": sorted(shape.taps or _taps(target.layer_count, 4 if small else 5)),
     }
-    # The drafter's logits come through the target's head, and so get the same treatment after it.
-    stated = Fields.read(pair.folder / "config.json")
-    stated = stated.section("text_config") if "text_config" in stated.values else stated
-    own |= {key: stated.values[key] for key in ("output_multiplier", "final_logit_softcapping") if key in stated.values}
+    stated = pair.config.text_model().values
+    own |= {key: stated[key] for key in LOGIT_KEYS if key in stated}
     return {
         "model_type": "qwen3",
         "vocab_size": head.out_features,

@@ -1,0 +1,32 @@
+"""Write a drafter in the authors' layout, for vLLM, SGLang and llama.cpp."""
+
+import sys
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+
+from dflash2.export.engines import ENGINES
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--draft", help="a drafter's hub name or folder, or `bundled` (default: the one known for the model)")
+    add("--model", help="its target's hub name or folder (default: the one that the drafter names, or SmolLM2-135M)")
+    add("--out", type=Path, required=True, metavar="DIR", help="a new folder")
+    add(
+        "--engine",
+        choices=ENGINES,
+        nargs="+",
+        action="extend",
+        default=[],
+        help="refuse a drafter that these cannot run (default: export for all that can)",
+    )
+    add("--llama-cpp", type=Path, metavar="TREE", help="llama.cpp's source folder: also make a GGUF with its converter")
+
+
+def run(options: Namespace) -> int:
+    from dflash2.export.folder import export
+
+    steps = export(options.model, options.draft, options.out, options.engine, options.llama_cpp)
+    print(f"Exported to {options.out}, and checked by reading it back.", file=sys.stderr)
+    print("\n\n".join("\n".join([f"# {ENGINES[name].title}", *lines]) for name, lines in steps.items()))
+    return 0

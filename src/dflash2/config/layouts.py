@@ -1,0 +1,57 @@
+"""Other projects' drafter configs, translated into the authors' layout."""
+
+from typing import Any
+
+from dflash2.config.fields import Fields, is_kind
+from dflash2.errors import UnsupportedError
+
+MUSE_ASSISTANT, SPECULATORS_KEY = "muse_glimmer_assistant", "speculators_model_type"
+# A drafter's logits come through its target's head, and so get the same treatment after it.
+LOGIT_KEYS = ("output_multiplier", "final_logit_softcapping")
+
+_SELECTOR_DEFAULTS = {"conv_kernel_size": 2, "conv_group_size": 16, "selector_rank": 256, "selector_top_k": 16}
+
+
+def is_drafter(fields: Fields) -> bool:
+    values = fields.values
+    return "dflash_config" in values or SPECULATORS_KEY in values or values.get("model_type") == MUSE_ASSISTANT
+
+
+def in_authors_layout(fields: Fields, target: Fields) -> Fields:
+    """The `target`'s config supplies what the other layouts leave out."""
+    if SPECULATORS_KEY in fields.values:
+        values = _from_speculators(fields)
+    elif fields.values.get("model_type") == MUSE_ASSISTANT:
+        values = _from_muse_assistant(fields)
+    else:
+        return fields
+    borrowed = {key: target.values.get(key) for key in ("vocab_size", *LOGIT_KEYS)}
+    borrowed["num_target_layers"] = target.values.get("num_hidden_layers")
+    sliding = "sliding_attention" in Fields(values, fields.source).get("layer_types", list, [])
+    return Fields(borrowed | values | {"model_type": "qwen3", "use_sliding_window": sliding}, fields.source)
+
+
+def _from_muse_assistant(fields: Fields) -> dict[str, Any]:
+    defaults = {"layer_types": ["sliding_attention"] * fields.positive("num_hidden_layers", int), "is_causal": False}
+    return defaults | fields.values | {"architectures": ["DFlashDraftModel"]}
+
+
+def _from_speculators(fields: Fields) -> dict[str, Any]:
+    kind = fields.get(SPECULATORS_KEY, str)
+    if kind not in ("dflash", "dflash2"):
+        fields.fail(SPECULATORS_KEY, f"is {kind!r}; only dflash and dflash2 are implemented", UnsupportedError)
+    states = fields.get("aux_hidden_state_layer_ids", list)
+    if not states or not all(is_kind(state, int) and state > 0 for state in states):
+        fields.fail("aux_hidden_state_layer_ids", f"must list layers counted from 1, not {states}")
+    stack = fields.get("transformer_layer_config", dict)
+    consumed = (SPECULATORS_KEY, "aux_hidden_state_layer_ids", "transformer_layer_config", "speculators_config")
+    values = {key: value for key, value in (stack | fields.values).items() if key not in consumed}
+    values.pop("draft_vocab_size", None)  # the head is no part of the layers: see `DrafterFiles.own_head`
+    if values.get("target_hidden_size") == stack.get("hidden_size"):
+        values.pop("target_hidden_size", None)
+    # Otherwise sliding layers are causal and full ones are not, which is also the authors' default.
+    if fields.get("sliding_window_non_causal", bool, kind == "dflash2"):
+        values["is_causal"] = False
+    values["architectures"] = ["DFlash2DraftModel" if kind == "dflash2" else "DFlashDraftModel"]
+    values["target_layer_ids"] = [state - 1 for state in states]
+    return {"block_size": 8} | (_SELECTOR_DEFAULTS if kind == "dflash2" else {}) | values

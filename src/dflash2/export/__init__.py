@@ -1,0 +1,1 @@
+"""A drafter in the authors' layout, for vLLM, SGLang and llama.cpp."""

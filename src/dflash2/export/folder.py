@@ -1,0 +1,97 @@
+"""An export from start to end. Its folder appears whole and checked, or not at all."""
+
+import shutil
+import tempfile
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from safetensors import SafetensorError
+
+from dflash2.config.fields import Fields
+from dflash2.config.options import DEFAULT_MODEL
+from dflash2.config.published import published_target
+from dflash2.errors import DFlash2Error, UnsupportedError, first_line, notices
+from dflash2.export import gguf
+from dflash2.export.card import SOURCE_CARD, card, commands
+from dflash2.export.engines import ENGINES, Launch
+from dflash2.export.layout import Exporter
+from dflash2.pair import PairFiles
+
+
+def export(
+    model: str | None, draft: str | None, out: Path, required: Collection[str] = (), llama_cpp: Path | None = None
+) -> dict[str, list[str]]:
+    """Returns the commands for each engine: the `required` ones, or else all that can run the drafter."""
+    if out.is_symlink() or (out.exists() and (not out.is_dir() or any(out.iterdir()))):
+        raise DFlash2Error(f"{out} exists already. Remove it, or give --out another name.")
+    converter = gguf.find_converter(llama_cpp) if llama_cpp else None
+    pair = PairFiles(model or _own_target(draft), draft, drafting=True)
+    if not (source := pair.drafter_files):
+        raise DFlash2Error(f"No drafter is known for {pair.name}. Pass one as --draft; `dflash2 train` makes one.")
+    if source.reduced_vocabulary:
+        raise UnsupportedError(
+            f"The drafter has a `draft_vocab_size` of {source.reduced_vocabulary}, which the authors' layout cannot "
+            "hold. Give it to vLLM as it is, or continue it on the whole vocabulary with `dflash2 train --init`."
+        )
+    launch = Launch(source.config, out, pair.name, pair.config.get("model_type", str, ""))
+    obstacles = _obstacles(launch)
+    asked = [name for name in ENGINES if not required or name in required or (converter and name == "llama.cpp")]
+    engines = [name for name in asked if name not in obstacles]
+    insisted = [*required, *(["llama.cpp"] if converter else [])] if engines else asked
+    if refusals := [obstacles[name] for name in obstacles if name in insisted]:
+        fix = "Leave that engine out" if engines else "Run it with dflash2, or train one without that setting"
+        raise UnsupportedError(f"{' '.join(refusals)} {fix}.")
+
+    exporter, source_card = Exporter(source, pair.folder), source.folder / "README.md"
+    with _staged(out) as folder:
+        exporter.write(folder)
+        exporter.check(folder)
+        if converter:
+            gguf.convert(converter, folder, pair.folder)
+        if source_card.is_file():
+            shutil.copyfile(source_card, folder / SOURCE_CARD)
+        # A card may be published, so it does not give the path of this machine's hub cache.
+        shown = pair.folder if Path(pair.name).is_dir() else Path("TARGET_FOLDER")
+        steps = commands(launch, engines, shown, converted=bool(converter))
+        (folder / "README.md").write_text(
+            card(launch, steps, obstacles, has_source_card=source_card.is_file()), "utf-8", "replace"
+        )
+    for name in asked:
+        if name in obstacles:
+            notices.warning("%s", obstacles[name])
+    return commands(launch, engines, pair.folder, converted=bool(converter))
+
+
+def _own_target(draft: str | None) -> str:
+    """The model that a drafter says it is for."""
+    if draft is None:
+        return DEFAULT_MODEL
+    config = Fields.read(Path(draft).expanduser() / "config.json", required=False)
+    ours = config.section("dflash2").section("target").optional("name", str)
+    theirs = config.section("speculators_config").section("verifier").optional("name_or_path", str)
+    return ours or theirs or published_target(draft) or DEFAULT_MODEL
+
+
+def _obstacles(launch: Launch) -> dict[str, str]:
+    found = {name: "; ".join(engine.obstacles(launch)) for name, engine in ENGINES.items()}
+    return {name: f"{ENGINES[name].title} cannot run this drafter: {why}." for name, why in found.items() if why}
+
+
+@contextmanager
+def _staged(out: Path) -> Iterator[Path]:
+    """A folder to fill, which becomes `out` if all goes well."""
+    existed = out.is_dir()  # then it may be the working directory or a mount point, and so is kept
+    try:
+        out.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=".dflash2-export-", dir=out if existed else out.parent) as scratch:
+            folder = Path(scratch, "drafter")
+            folder.mkdir()
+            yield folder
+            if existed:
+                for path in folder.iterdir():
+                    shutil.move(path, out)
+            else:
+                folder.rename(out)
+    except (OSError, SafetensorError) as error:
+        raise DFlash2Error(f"{out} cannot be written ({first_line(error)}). Make room, or use another --out.") from None

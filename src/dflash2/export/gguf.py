@@ -1,0 +1,32 @@
+"""GGUF files, made by llama.cpp's own converter."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+from dflash2.errors import DFlash2Error
+from dflash2.export.engines import GGUF_NAME
+
+CONVERTER = "convert_hf_to_gguf.py"
+
+
+def find_converter(tree: Path) -> Path:
+    if not (tree / CONVERTER).is_file():
+        raise DFlash2Error(f"{tree} has no {CONVERTER}. Name the top folder of llama.cpp's source code.")
+    return tree.absolute() / CONVERTER
+
+
+def drafter_arguments(folder: Path, target: Path) -> list[str]:
+    # bfloat16, because a drafter's activations can overflow float16.
+    return [str(folder), "--target-model-dir", str(target), "--outtype", "bf16", "--outfile", str(folder / GGUF_NAME)]
+
+
+def convert(converter: Path, folder: Path, target: Path) -> None:
+    command = [sys.executable, str(converter), *drafter_arguments(folder.absolute(), target.absolute())]
+    result = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace")
+    if result.returncode or not (folder / GGUF_NAME).is_file():
+        said = result.stderr.strip().splitlines() or [f"status {result.returncode}"]
+        raise DFlash2Error(
+            f"llama.cpp's converter failed ({said[-1][:300]}), so nothing was exported. "
+            "Use a llama.cpp that has DFlash 2, or export without --llama-cpp."
+        )

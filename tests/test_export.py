@@ -1,0 +1,197 @@
+"""An export says the same thing to every engine, or is refused."""
+
+import json
+import shlex
+
+import authors
+import pytest
+import tiny
+import torch
+import transformers
+from safetensors.torch import load_file
+from test_drafter import VARIANTS, WINDOW, YARN, authors_block, block_proposer, primed
+
+from dflash2 import LLM, SamplingParams
+from dflash2.checkpoint.weights import WeightFiles
+from dflash2.cli import main
+from dflash2.export.layout import Exporter
+from dflash2.text.tokenizer import Tokenizer
+
+FEW = {"selector_top_k": 4}  # llama.cpp needs a hidden size of k * (k + 1)
+SLIDING = {"layer_types": ["sliding_attention"] * 2, **WINDOW}
+LLAMA3 = tiny.BUILTIN_FAMILIES["llama3"][1]
+
+
+@pytest.fixture
+def export(saved, tmp_path, capsys):
+    """Runs the command on a drafter's folder or config, and gives its status, output and errors."""
+
+    def export(drafter, *more, family="llama"):
+        folder = tiny.save_drafter(tmp_path / "source", drafter) if isinstance(drafter, dict) else drafter
+        model = ["--model", saved(family)[1]] if family else []
+        capsys.readouterr()
+        status = main(list(map(str, ["export", *model, "--draft", folder, "--out", tmp_path / "out", *more])))
+        return status, *capsys.readouterr()
+
+    return export
+
+
+def as_read_by(engine, folder):
+    """Each engine's reading of a config, with its own places for keys and its own defaults."""
+    stored = json.loads((folder / "config.json").read_text())
+    config, own = transformers.Qwen3Config(**stored), stored["dflash_config"]
+    sliding = [kind == "sliding_attention" for kind in config.layer_types]
+    causal = stored.get("is_causal", False if engine == "llama.cpp" else None)
+    return {
+        "taps": sorted(own["target_layer_ids"]) if engine != "llama.cpp" else own["target_layer_ids"],
+        "mask": own["mask_token_id"],
+        "block": own["block_size"],
+        "selector": [own[key] for key in ("conv_kernel_size", "conv_group_size", "selector_rank", "selector_top_k")],
+        "windows": [config.sliding_window if each else None for each in sliding],
+        "causal": [each if causal is None else causal for each in sliding],
+        "theta": stored.get("rope_parameters", {}).get("rope_theta", 1e6 if engine == "vllm" else 1e4),
+    }
+
+
+@pytest.mark.parametrize("engine", ["vllm", "sglang", "llama.cpp"])
+def test_each_engine_reads_back_what_the_drafter_left_to_defaults_or_said_elsewhere(export, tmp_path, engine):
+    config = tiny.drafter_config(own=FEW | {"target_layer_ids": [2, 0]}, rope_parameters=None, **SLIDING)
+    assert export(config | config.pop("dflash_config"), "--engine", engine)[0] == 0
+    assert as_read_by(engine, tmp_path / "out") == {
+        "taps": [0, 2],
+        "mask": 259,
+        "block": 5,
+        "selector": [2, 8, 12, 4],
+        "windows": [4, 4],
+        "causal": [True, True],
+        "theta": 1e4,
+    }
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        *(VARIANTS[name] for name in ("dflash", "bidirectional-window", "causal-window-then-full", "scaled")),
+        tiny.drafter_config(own={"target_layer_ids": [2, 0, 1]}, rope_parameters=YARN, attention_bias=True),
+        tiny.drafter_config(rope_parameters=YARN | {"mscale": 2.0, "mscale_all_dim": 1.0}),
+        tiny.drafter_config(**LLAMA3),
+    ],
+)
+def test_the_authors_package_proposes_from_the_export_what_we_do_from_the_source(
+    export, saved, target, tmp_path, config
+):
+    source = tiny.save_drafter(tmp_path / "source", config)
+    if config["architectures"] == ["DFlash2DraftModel"]:
+        tiny.make_compact(source)
+    assert export(source)[0] == 0
+    theirs, proposer = authors.load(tmp_path / "out"), block_proposer(source, target)
+    assert set(load_file(tmp_path / "out" / "model.safetensors")) == {
+        name.removesuffix(".weight") if "codebook" in name else name for name in theirs.state_dict()
+    }
+    for text in torch.randint(tiny.VOCAB, (3, 20)).tolist():
+        (draft,) = proposer.propose([primed(target, proposer, text)])
+        assert draft.tokens == authors_block(theirs, saved("llama")[0], text)[1].tolist()
+
+
+def test_the_commands_count_drafts_as_each_engine_does(export, saved, tmp_path):
+    out = tmp_path / "it's $(here)"
+    status, printed, _ = export(tiny.drafter_config(own=FEW | {"block_size": 8}), "--out", out)
+    commands = [line for line in printed.splitlines() if line and not line.startswith("#")]
+    vllm, sglang, _, _, llama_cpp = map(shlex.split, commands)
+    assert (status, vllm[:3]) == (0, ["vllm", "serve", str(saved("llama")[1])])
+    assert json.loads(vllm[-1]) == {"method": "dflash", "model": str(out), "num_speculative_tokens": 7}
+    assert sglang[-4:] == ["--speculative-draft-model-path", str(out), "--speculative-num-draft-tokens", "8"]
+    assert llama_cpp[4:9] == [str(out / "drafter.gguf"), "--spec-type", "draft-dflash2", "--spec-draft-n-max", "7"]
+    assert all(f"\n    {command}\n" in (out / "README.md").read_text() for command in commands)
+
+
+@pytest.mark.parametrize(
+    ("engine", "named", "config", "family"),
+    [
+        ("vllm", "target_layer_ids", tiny.drafter_config(own={"target_layer_ids": [0, 3]}), "llama"),
+        ("vllm", "input_embedding_scale", tiny.drafter_config(second=False, own={"input_embedding_scale": 2}), "llama"),
+        ("sglang", "input_embedding_scale", VARIANTS["scaled"], "llama"),
+        ("sglang", "qwen2", tiny.drafter_config(), "qwen2"),
+        ("sglang", "attention_factor", tiny.drafter_config(rope_parameters=YARN | {"attention_factor": 2}), "llama"),
+        ("llama.cpp", "selector_top_k", tiny.drafter_config(), "llama"),
+        ("llama.cpp", "is_causal", VARIANTS["causal-window-then-full"], "llama"),
+        ("llama.cpp", "attention_bias", tiny.drafter_config(own=FEW, attention_bias=True), "llama"),
+        ("llama.cpp", "rope_type", tiny.drafter_config(own=FEW, **LLAMA3), "llama"),
+    ],
+)
+def test_what_the_chosen_engine_lacks_is_refused_by_name(export, tmp_path, engine, named, config, family):
+    status, printed, errors = export(config, "--engine", engine, family=family)
+    assert (status, printed, named in errors) == (1, "", True)
+    assert [path.name for path in tmp_path.iterdir()] == ["source"]
+
+
+def test_without_a_choice_an_engine_that_cannot_run_it_gets_a_note_and_no_command(export, tmp_path):
+    status, printed, errors = export(tiny.drafter_config())
+    card = (tmp_path / "out" / "README.md").read_text()
+    assert (status, "vllm serve" in printed, "llama-server" in printed + card) == (0, True, False)
+    assert all("llama.cpp cannot run this drafter: a `selector_top_k` of 16" in text for text in (errors, card))
+
+
+def test_a_drafter_that_no_engine_can_run_is_refused(export):
+    status, _, errors = export(tiny.drafter_config(own={"target_layer_ids": [3]}))
+    assert (status, errors.count("the last layer, 3")) == (1, 3)
+
+
+@pytest.mark.parametrize("family", ["qwen3.5", "muse"])
+def test_a_drafter_of_ours_names_its_target_and_still_runs_here(export, saved, drafter_folder, tmp_path, family):
+    folder = saved(family)[1]
+    fingerprints = {"tokenizer": Tokenizer(folder).fingerprint(), "weights": WeightFiles.of_model(folder).fingerprint()}
+    tiny.edit_json(
+        tiny.make_compact(drafter_folder) / "config.json", dflash2={"target": {"name": str(folder)} | fingerprints}
+    )
+    (drafter_folder / "README.md").write_text("Trained on my prompts.")
+    (tmp_path / "out").mkdir()
+    assert export(drafter_folder, family=None)[0] == 0
+    assert (tmp_path / "out" / "SOURCE.md").read_text() == "Trained on my prompts."
+    expected = tiny.expand(drafter_folder, saved(family)[0].get_input_embeddings().weight, tmp_path / "expanded")
+    torch.testing.assert_close(*(load_file(each / "model.safetensors") for each in (tmp_path / "out", expected)))
+    assert LLM(folder, tmp_path / "out", strategy="chain").generate("Hi", SamplingParams(4)).stats.passes
+
+
+def test_nothing_is_overwritten(export, drafter_folder):
+    before = {path: path.read_bytes() for path in drafter_folder.iterdir()}
+    for out in (drafter_folder, drafter_folder / "config.json"):
+        status, _, errors = export(drafter_folder, "--out", out)
+        assert (status, "exists already" in errors) == (1, True)
+    assert before == {path: path.read_bytes() for path in drafter_folder.iterdir()}
+
+
+@pytest.mark.parametrize("name", ["fc.weight", "candidate_selector.successor_codebook"])
+def test_the_read_back_catches_a_wrong_tensor(export, drafter_folder, tmp_path, monkeypatch, name):
+    right = Exporter._tensors
+    monkeypatch.setattr(Exporter, "_tensors", lambda self: right(self) | {name: right(self)[name].flip(1)})
+    status, _, errors = export(tiny.make_compact(drafter_folder))
+    assert (status, "does not compute what the drafter does" in errors, (tmp_path / "out").exists()) == (1, True, False)
+
+
+def test_a_llama_cpp_tree_has_its_converter_run(export, saved, tmp_path):
+    config, tree = tiny.drafter_config(own=FEW), tmp_path / "llama.cpp"
+    assert "has no convert_hf_to_gguf.py" in export(config, "--llama-cpp", tree)[2]
+    tree.mkdir()
+    (tree / "convert_hf_to_gguf.py").write_text("raise SystemExit('Model DFlash2DraftModel is not supported')")
+    assert "converter failed (Model DFlash2DraftModel is not supported)" in export(config, "--llama-cpp", tree)[2]
+
+    script = "import os, sys; print(*sorted(os.listdir(sys.argv[1])), *sys.argv[2:-2], file=open(sys.argv[-1], 'w'))"
+    (tree / "convert_hf_to_gguf.py").write_text(script)
+    status, printed, _ = export(config, "--llama-cpp", tree)
+    assert (status, "--target-model-dir" in printed) == (0, False)
+    given = f"config.json model.safetensors --target-model-dir {saved('llama')[1]} --outtype bf16\n"
+    assert (tmp_path / "out" / "drafter.gguf").read_text() == given
+
+
+@pytest.mark.real
+def test_the_bundled_drafter_is_accepted_as_often_in_the_authors_package(tmp_path):
+    assert main(["export", "--out", str(tmp_path), "--engine", "vllm", "sglang", "llama.cpp"]) == 0
+    llm = LLM(strategy="chain")
+    prompt = llm._encode([{"role": "user", "content": "Write a Python function that checks if a number is prime."}])
+    ours = llm.generate(prompt, SamplingParams(40))
+    model = transformers.AutoModelForCausalLM.from_pretrained(llm._pair.folder, dtype=torch.float32)
+    tokens, lengths = authors.decode(authors.load(tmp_path), model, prompt, 40)
+    assert tokens == ours.token_ids
+    assert ours.stats.acceptance_length > 1.3
+    assert len(lengths) == pytest.approx(ours.stats.passes, rel=0.1)

@@ -1,0 +1,289 @@
+"""The published drafters: their layouts, their sizes, and how a model finds its own."""
+
+import json
+import shutil
+
+import authors
+import huggingface_hub
+import pytest
+import tiny
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+from test_checkpoints import refused
+from test_drafter import WINDOW, authors_block, primed
+from torch.testing import assert_close
+
+from dflash2 import LLM, SamplingParams
+from dflash2.checkpoint.drafter import DrafterFiles
+from dflash2.cli import main
+from dflash2.config.drafter import DrafterConfig
+from dflash2.config.fields import Fields
+from dflash2.config.layouts import in_authors_layout
+from dflash2.config.stack import Visibility
+from dflash2.models.drafter import Drafter
+from dflash2.ops import memory
+from dflash2.ops.reference import Ops
+from dflash2.proposers.loading import LoadedDrafter
+
+SLIDING, FULL = "sliding_attention", "full_attention"
+SELECTOR = {"conv_kernel_size": 2, "conv_group_size": 16, "selector_rank": 256, "selector_top_k": 16}
+MUSE_TARGET = transformers.MuseGlimmerTextConfig().to_dict()
+
+
+def stack(hidden, mlp, layer_types, theta, key_heads=8, **more):
+    return {
+        "hidden_size": hidden,
+        "intermediate_size": mlp,
+        "num_hidden_layers": len(layer_types),
+        "layer_types": layer_types,
+        "num_attention_heads": 32,
+        "num_key_value_heads": key_heads,
+        "head_dim": 128,
+        "max_position_embeddings": 40960,
+        "rope_parameters": {"rope_type": "default", "rope_theta": theta},
+    } | more
+
+
+def native(layers, vocab, depth, block, mask, taps, **own):
+    kind = "DFlash2DraftModel" if own else "DFlashDraftModel"
+    own |= {"block_size": block, "mask_token_id": mask, "target_layer_ids": taps}
+    sizes = {"vocab_size": vocab, "num_target_layers": depth, "use_sliding_window": "sliding_window" in layers}
+    return layers | sizes | {"architectures": [kind], "model_type": "qwen3", "dflash_config": own}
+
+
+BIDIRECTIONAL = {"sliding_window": 2048, "is_causal": False}
+MUSE_TAPS = [1, 13, 25, 37, 49]
+# Each config with its count of tensors and of parameters, where one is published.
+NATIVE = {
+    "Qwen3.8-27B-DFlash2": (
+        native(
+            stack(5120, 17408, [SLIDING] * 5, 1e7, **BIDIRECTIONAL),
+            248320,
+            64,
+            8,
+            248070,
+            [5, 19, 33, 47, 61],
+            **SELECTOR,
+        ),
+        (81, 1_924_404_480),
+    ),
+    "Muse-Glimmer-30B-DFlash2": (
+        native(stack(6656, 19968, [SLIDING] * 5, 5e5, **BIDIRECTIONAL), 202048, 52, 16, 201818, MUSE_TAPS, **SELECTOR),
+        (81, 2_772_159_744),
+    ),
+    "Qwen3-4B-DFlash-b16": (
+        native(stack(2560, 9728, [FULL] * 5, 1e6), 151936, 36, 16, 151669, [1, 9, 17, 25, 33]),
+        None,
+    ),
+    "Qwen3.5-4B-DFlash": (
+        native(
+            stack(2560, 9216, [SLIDING] * 5 + [FULL], 1e7, sliding_window=4096),
+            248320,
+            32,
+            16,
+            248077,
+            [*range(1, 30, 4)],
+        ),
+        None,
+    ),
+}
+
+
+def parse(config, target=None):
+    return DrafterConfig.parse(in_authors_layout(Fields(config, "drafter"), Fields(target or {}, "target")))
+
+
+def shapes_of(model):
+    return {name.replace("codebook.weight", "codebook"): tuple(p.shape) for name, p in model.named_parameters()}
+
+
+@pytest.mark.parametrize("name", NATIVE)
+def test_published_configs_give_the_authors_tensors_and_the_published_counts(name):
+    config, counts = NATIVE[name]
+    shapes = Drafter(Ops(), parse(config)).shapes()
+    with torch.device("meta"):
+        assert shapes == shapes_of(
+            getattr(authors.reference, config["architectures"][0])(transformers.Qwen3Config(**config))
+        )
+    assert counts in (None, (len(shapes), sum(torch.Size(shape).numel() for shape in shapes.values())))
+
+
+def test_the_published_muse_assistant_has_the_tensors_of_its_transformers_class():
+    config = transformers.MuseGlimmerAssistantConfig()  # its defaults are the published values
+    with torch.device("meta"):
+        theirs = shapes_of(transformers.MuseGlimmerAssistantModel(config))
+    theirs["fc.weight"] = theirs.pop("encoder.fc.weight")
+    theirs["hidden_norm.weight"] = theirs.pop("encoder.output_norm_enc.weight")
+    ours = parse(config.to_dict(), MUSE_TARGET)
+    assert Drafter(Ops(), ours).shapes() == theirs
+    assert (ours.stack.layers, list(ours.taps), ours.logit_cap) == ((Visibility(False, 2048),) * 5, MUSE_TAPS, 20)
+
+
+def test_the_published_speculators_config_counts_layers_from_one():
+    layers = stack(2048, 6144, [SLIDING] * 5, 1e6, 4, model_type="llama", sliding_window=2048, vocab_size=151936)
+    config = {"speculators_model_type": "dflash", "transformer_layer_config": layers, "draft_vocab_size": 32000}
+    config |= {"aux_hidden_state_layer_ids": [1, 12, 23, 34, 45], "mask_token_id": 151669, "target_hidden_size": None}
+    same = native(layers | {"model_type": "qwen3"}, 151936, 48, 8, 151669, [0, 11, 22, 33, 44])
+    assert parse(config, {"num_hidden_layers": 48}) == parse(same)
+    assert Drafter(Ops(), parse(same)).shapes()["layers.4.self_attn.k_norm.weight"] == (128,)
+
+
+def lattice(folder, model_folder, target, text):
+    files = DrafterFiles(folder, Fields.read(model_folder / "config.json"))
+    proposer = LoadedDrafter(files, target).proposer(whole_head=True)
+    return proposer.lattice([primed(target, proposer, text)])
+
+
+def test_a_muse_assistant_drafts_what_its_transformers_class_does(saved, load, tmp_path):
+    model, folder = saved("muse")
+    sizes = {key: value for key, value in tiny.SIZES.items() if key != "vocab_size"} | {"num_hidden_layers": 2}
+    own = {"head_dim": 16, "block_size": 5, "mask_token_id": 259, "target_layer_ids": [0, 2], "sliding_window": 64}
+    assistant = transformers.MuseGlimmerAssistantModel(transformers.MuseGlimmerAssistantConfig(**sizes, **own))
+    for parameter in assistant.eval().requires_grad_(False).parameters():
+        parameter.add_(torch.randn_like(parameter) * 0.15)
+    assistant.save_pretrained(tmp_path)
+
+    text = torch.randint(tiny.VOCAB, (20,)).tolist()
+    states = model(torch.tensor([text[:-1]]), output_hidden_states=True).hidden_states
+    block = model.get_input_embeddings().weight[torch.tensor([[text[-1], 259, 259, 259, 259]])]
+    hidden = assistant(block, torch.cat([states[1], states[3]], -1), use_cache=False).last_hidden_state
+    logits, candidates = (4 * torch.tanh(model.lm_head(hidden[:, 1:]) * 0.7 / 4)).topk(16)
+    ours = lattice(tmp_path, folder, load(folder, "transformers"), text)
+    assert_close((ours.candidates, ours.scores[:, :, 0]), (candidates, logits), rtol=1e-4, atol=1e-4)
+    refused("is a drafter", tmp_path)
+
+
+def as_speculators(source, folder, tensors=(), **changes):
+    config = json.loads((source / "config.json").read_text())
+    own, second = config.pop("dflash_config"), config.pop("architectures") == ["DFlash2DraftModel"]
+    own["aux_hidden_state_layer_ids"] = [tap + 1 for tap in own.pop("target_layer_ids")]
+    layers = {k: v for k, v in config.items() if k not in ("num_target_layers", "use_sliding_window", "is_causal")}
+    own |= {"speculators_model_type": "dflash2" if second else "dflash", "draft_vocab_size": tiny.VOCAB}
+    folder.mkdir()
+    own["transformer_layer_config"] = layers | {"model_type": "llama"}
+    (folder / "config.json").write_text(json.dumps(own | changes))
+    save_file(load_file(source / "model.safetensors") | dict(tensors), folder / "model.safetensors")
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("second", "non_causal", "is_causal"),
+    [(False, None, None), (False, True, False), (True, None, False), (True, False, None)],
+)
+def test_one_drafter_gives_one_lattice_in_the_speculators_layout(
+    saved, target, tmp_path, second, non_causal, is_causal
+):
+    config = tiny.drafter_config(second=second, layer_types=[SLIDING, FULL], is_causal=is_causal, **WINDOW)
+    source, text = tiny.save_drafter(tmp_path / "source", config), torch.randint(tiny.VOCAB, (20,)).tolist()
+    frozen = {"embed_tokens.weight": saved("llama")[0].get_input_embeddings().weight}
+    other = as_speculators(source, tmp_path / "other", frozen, sliding_window_non_causal=non_causal)
+    assert_close(*(lattice(folder, saved("llama")[1], target, text) for folder in (source, other)), rtol=0, atol=0)
+
+
+@pytest.fixture
+def reduced(saved, tmp_path):
+    """A DFlash drafter, the tokens that its speculators form keeps, and that form."""
+    source = tiny.save_drafter(tmp_path / "source", tiny.drafter_config(second=False))
+    kept = torch.randperm(tiny.VOCAB)[:70].sort().values
+    tensors = {
+        "lm_head.weight": saved("llama")[0].lm_head.weight[kept],
+        "d2t": kept - torch.arange(70),
+        "t2d": torch.isin(torch.arange(tiny.VOCAB), kept),
+    }
+    return source, kept, as_speculators(source, tmp_path / "reduced", tensors, draft_vocab_size=70)
+
+
+def test_a_reduced_vocabulary_drafts_the_targets_token_ids(saved, target, reduced, tmp_path, capsys):
+    (model, folder), (source, kept, drafter), text = saved("llama"), reduced, list(range(30, 50))
+    logits, rows = authors_block(authors.load(source), model, text)[0][:, kept].topk(16)
+    ours = lattice(drafter, folder, target, text)
+    assert_close((ours.candidates[0], ours.scores[0, :, 0]), (kept[rows], logits), rtol=1e-4, atol=1e-4)
+    for params in (SamplingParams(12), SamplingParams(12, 1.0, seed=1)):
+        replies = [LLM(folder, drafter, strategy=each).generate(text, params) for each in ("auto", "chain", "plain")]
+        assert replies[0].token_ids == replies[1].token_ids == replies[2].token_ids
+    assert main(["export", "--model", str(folder), "--draft", str(drafter), "--out", str(tmp_path / "out")]) == 1
+    assert "`draft_vocab_size` of 70" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("settings", "change", "message"),
+    [
+        ({"sample_from_anchor": True}, len, "sample_from_anchor.* not implemented"),
+        ({"target_hidden_size": 96}, len, "target_hidden_size.* not implemented"),
+        ({"speculators_model_type": "eagle3"}, len, "speculators_model_type.*eagle3"),
+        ({"aux_hidden_state_layer_ids": [0, 2]}, len, "aux_hidden_state_layer_ids.* counted from 1"),
+        ({"draft_vocab_size": 300}, len, "draft_vocab_size.* from 16 to 260"),
+        ({}, lambda t: t.pop("lm_head.weight"), "missing: lm_head.weight"),
+        ({}, lambda t: t.pop("d2t"), "need a `d2t`"),
+        ({}, lambda t: t["d2t"].add_(200), "`d2t` must give .* below 260"),
+    ],
+)
+def test_a_speculators_drafter_that_is_wrong_names_its_field(saved, reduced, settings, change, message):
+    tiny.edit_json(reduced[2] / "config.json", **settings)
+    tiny.edit_tensors(reduced[2] / "model.safetensors", change)
+    refused(message, saved("llama")[1], reduced[2])
+
+
+@pytest.fixture
+def hub(monkeypatch):
+    """Folders by hub name, and each download's file patterns."""
+    folders, asked = {}, []
+
+    def download(name, *, allow_patterns, **_):
+        asked.append(allow_patterns)
+        if name not in folders:
+            raise ConnectionError("no route")
+        return folders[name]
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
+    monkeypatch.setattr(huggingface_hub, "try_to_load_from_cache", lambda *_: None)
+    return folders, asked
+
+
+def test_a_model_finds_its_published_drafter_by_its_hub_name_or_its_folders(hub, model_folder, drafter_folder, caplog):
+    hub[0].update({"Qwen/Qwen3.8-27B": model_folder, "z-lab/Qwen3.8-27B-DFlash2": drafter_folder})
+    copy = shutil.copytree(model_folder, model_folder.with_name("qwen3.8-27b"))
+    for model in ("Qwen/Qwen3.8-27B", copy):
+        assert LLM(model, strategy="chain")._pair.draft_name == "z-lab/Qwen3.8-27B-DFlash2"
+    assert not caplog.messages
+
+
+@pytest.mark.parametrize("cause", ["no route", "made for another model"])
+def test_a_published_drafter_that_cannot_be_used_leaves_lookup(hub, model_folder, tmp_path, caplog, cause):
+    hub[0]["Qwen/Qwen3-4B"] = model_folder
+    if cause != "no route":
+        hub[0]["z-lab/Qwen3-4B-DFlash-b16"] = tiny.save_drafter(tmp_path / "other", tiny.drafter_config(vocab_size=300))
+    assert len(LLM("Qwen/Qwen3-4B").generate("Hi", SamplingParams(3)).token_ids) == 3
+    assert "z-lab/Qwen3-4B-DFlash-b16 is not used" in caplog.text
+    assert cause in caplog.text
+
+
+@pytest.fixture
+def container(tmp_path, monkeypatch):
+    """The file that holds this process's memory limit."""
+    monkeypatch.setattr(memory, "_CONTAINER_LIMITS", [tmp_path / "memory.max"])
+    return tmp_path / "memory.max"
+
+
+@pytest.mark.parametrize("backend", ["builtin", "transformers"])
+def test_what_will_not_fit_is_refused_with_the_figures(model_folder, drafter_folder, container, backend):
+    model, drafter = ((folder / "model.safetensors").stat().st_size for folder in (model_folder, drafter_folder))
+    container.write_text(f"{model - 1000}\n")
+    refused(
+        f"need {model / 1e9:.3g} GB, and the cpu device has {(model - 1000) / 1e9:.3g} GB",
+        model_folder,
+        backend=backend,
+    )
+    container.write_text(f"{model + 1000}\n")
+    refused(f"its drafter's {drafter / 1e9:.3g} GB.*strategy lookup", model_folder, drafter_folder, backend=backend)
+    container.write_text("max\n")
+    assert LLM(model_folder, drafter_folder, backend=backend)._pair.drafter
+
+
+def test_a_model_that_will_not_fit_is_not_downloaded(hub, container, tmp_path):
+    (tmp_path / "model.safetensors.index.json").write_text('{"metadata": {"total_size": 55600000000}}')
+    container.write_text("2000000000")
+    hub[0]["Qwen/Qwen3.8-27B"] = tmp_path
+    refused("need 55.6 GB, and the cpu device has 2 GB", "Qwen/Qwen3.8-27B")
+    assert hub[1] == [["model.safetensors.index.json"]]
