@@ -91,13 +91,14 @@ def random_model(family, seed=0, **overrides):
     return model
 
 
-def save_tokenizer(folder, *, reverse=False, template=TEMPLATE):
+def save_tokenizer(folder, *, reverse=False, template=TEMPLATE, special=(), added=()):
     """A token for each byte, so that most characters beyond ASCII span several."""
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet(), reverse=reverse)
     tokenizer = Tokenizer(models.BPE({letter: i for i, letter in enumerate(alphabet)}, []))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
-    tokenizer.add_special_tokens(["<start>", "<end>"])
+    tokenizer.add_special_tokens(["<start>", "<end>", *special])
+    tokenizer.add_tokens(list(added))
     tokenizer.save(str(folder / "tokenizer.json"))
     (folder / "tokenizer_config.json").write_text(json.dumps({"eos_token": "<end>", "chat_template": template}))
 

@@ -93,9 +93,13 @@ class LLM:
             return [piece.reply for request_id in ids for piece in self._pieces(request_id) if piece.reply]
 
     def _start(self, strategy: str, verification: str, room: Room) -> None:
-        proposer = build_proposer(strategy, self._pair.drafter, rejection=verification == "rejection")
-        self._engine = Engine(self._pair.target, proposer, self._pair.end_tokens, room=room)
+        self._strategy, self._verification = strategy, verification
+        self._engine = self._new_engine(room)
         self._builders: dict[int, ReplyBuilder] = {}
+
+    def _new_engine(self, room: Room, max_requests: int = 16) -> Engine:
+        proposer = build_proposer(self._strategy, self._pair.drafter, rejection=self._verification == "rejection")
+        return Engine(self._pair.target, proposer, self._pair.end_tokens, room=room, max_requests=max_requests)
 
     def _with_strategy(self, strategy: str, verification: str = "noise") -> Self:
         """The same weights behind another engine, which reads every prompt anew."""

@@ -49,8 +49,10 @@ def add_model_arguments(parser: ArgumentParser, *, drafting: bool = True, severa
         )
 
 
-def add_sampling_arguments(parser: ArgumentParser, max_tokens: int = SamplingParams.max_tokens) -> None:
-    group = parser.add_argument_group("sampling")
+def add_sampling_arguments(
+    parser: ArgumentParser, max_tokens: int = SamplingParams.max_tokens, title: str = "sampling"
+) -> None:
+    group = parser.add_argument_group(title)
     group.add_argument(
         "--max-tokens", type=count, default=max_tokens, metavar="N", help="the longest reply (default: %(default)s)"
     )

@@ -1,5 +1,6 @@
 """Who holds which slot. The slots that ended requests leave idle are the prefix cache."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -19,11 +20,13 @@ class Room:
         context: The most tokens in one request, if that is fewer than the target can take.
         tokens: The most tokens that all slots together may have room for. At least the context.
         idle_slots: How many slots stay for a later prompt to continue.
+        overhead: What a slot takes besides, such as a recurrent state, counted in tokens.
     """
 
     context: int | None = None
     tokens: int | None = None
     idle_slots: int = 0
+    overhead: int = 0
 
 
 class _Idle(NamedTuple):
@@ -47,8 +50,8 @@ class Slots:
 
     def has_room(self, request: Request) -> bool:
         """Whether it fits beside the running requests."""
-        running = sum(size.capacity for slot, size in self._sizes.items() if slot not in self._idle)
-        return not running or not self._room.tokens or running + self._capacity(request) <= self._room.tokens
+        running = self._sizes.keys() - self._idle.keys()
+        return not running or self._fits(self._capacity(request), running)
 
     def take(self, request: Request) -> int:
         """Give the request a slot, and say how many of its tokens are in there already."""
@@ -58,7 +61,8 @@ class Slots:
             del self._idle[slot]
             if (held := self._sizes.pop(slot).capacity) >= request.limit:
                 capacity = held
-        self._evict_for(capacity)
+        while self._idle and not self._fits(capacity, self._sizes):
+            self._evict_oldest()
         request.slot = slot if shared else self._target.open(capacity + MAX_DRAFT_NODES)
         request.capacity, self._sizes[request.slot] = capacity, _Size(capacity, len(request.tokens))
         if shared:
@@ -97,10 +101,9 @@ class Slots:
                     best = slot, shared
         return best
 
-    def _evict_for(self, capacity: int) -> None:
-        budget = self._room.tokens
-        while budget and self._idle and capacity + sum(size.capacity for size in self._sizes.values()) > budget:
-            self._evict_oldest()
+    def _fits(self, capacity: int, beside: Collection[int]) -> bool:
+        needed = capacity + sum(self._sizes[slot].capacity for slot in beside) + self._room.overhead * (len(beside) + 1)
+        return not self._room.tokens or needed <= self._room.tokens
 
     def _evict_oldest(self) -> None:
         self._close(self._idle.pop(next(iter(self._idle))).request)

@@ -10,12 +10,16 @@ class TextStream:
 
     def __init__(self, decode: Callable[[Sequence[int]], str], stops: Sequence[str]) -> None:
         self._decode, self._stops = decode, stops
-        self.stopped = False
+        self.stopped_by: str | None = None
         # How a token decodes can depend on those before it, so the last settled ones stay in the window.
         self._window: list[int] = []
         self._settled = 0
         self._held = ""  # settled, but perhaps the start of a stop string
         self._unsettled = ""
+
+    @property
+    def stopped(self) -> bool:
+        return self.stopped_by is not None
 
     def push(self, token: int) -> str:
         """The text that this token releases."""
@@ -28,9 +32,9 @@ class TextStream:
             self._unsettled = new
 
         text = self._held + self._unsettled.rstrip(_INCOMPLETE)
-        if found := [text.index(stop) for stop in self._stops if stop in text]:
-            self.stopped, self._held, self._unsettled = True, "", ""
-            return text[: min(found)]
+        if found := [(text.index(stop), stop) for stop in self._stops if stop in text]:
+            (end, self.stopped_by), self._held, self._unsettled = min(found), "", ""
+            return text[:end]
         held = self._held
         starts = (at for at in range(len(held)) if any(stop.startswith(held[at:]) for stop in self._stops))
         cut = next(starts, len(held))

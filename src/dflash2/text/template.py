@@ -21,7 +21,7 @@ Message = Mapping[str, Any]
 
 class ChatTemplate:
     def __init__(self, source: str, special_tokens: Mapping[str, str]) -> None:
-        self._source, self._special_tokens = source, special_tokens
+        self.source, self._special_tokens = source, special_tokens
 
     @classmethod
     def find(cls, folder: Path, config: Fields, special_tokens: Mapping[str, str]) -> "ChatTemplate | None":
@@ -34,13 +34,15 @@ class ChatTemplate:
             source = next(named, {}).get("template")
         return cls(source, special_tokens) if isinstance(source, str) else None
 
-    def render(self, messages: Sequence[Message], tools: list[Any] | None = None) -> str:
+    def render(
+        self, messages: Sequence[Message], tools: list[Any] | None = None, variables: Mapping[str, Any] | None = None
+    ) -> str:
         """The conversation as text, up to where the assistant's reply begins."""
         check_messages(messages)
         messages = [{**message, "content": text_of(message.get("content"))} for message in messages]
-        variables = {"messages": messages, "add_generation_prompt": True, "tools": tools, "documents": None}
+        own = {"messages": messages, "add_generation_prompt": True, "tools": tools, "documents": None}
         try:
-            return self._template.render(**self._special_tokens, **variables)
+            return self._template.render({**(variables or {}), **self._special_tokens, **own})
         except Exception as error:  # a template is a program, and can fail like any other
             raise DFlash2Error(
                 f"The model's chat template failed on these messages: {first_line(error)}. "
@@ -54,7 +56,7 @@ class ChatTemplate:
         )
         environment.filters["tojson"] = lambda value, **options: json.dumps(value, **{"ensure_ascii": False} | options)
         helpers = {"raise_exception": _refuse, "strftime_now": lambda pattern: datetime.now().strftime(pattern)}
-        return environment.from_string(self._source, helpers)
+        return environment.from_string(self.source, helpers)
 
 
 def text_of(content: object) -> str | None:

@@ -1,7 +1,7 @@
 """A model's tokenizer, read without transformers wherever it ships a tokenizer.json."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +26,10 @@ class Tokenizer:
         special = {key: text for key, text in texts.items() if key.endswith("_token") and isinstance(text, str)}
         self.end_token: int | None = self._backend.token_to_id(special.get("eos_token", ""))
         self.template = ChatTemplate.find(folder, config, special)
+        added = self._backend.get_added_tokens_decoder()
+        self.added_tokens: dict[str, int] = {each.content: token for token, each in added.items()}
+        self._special = {token for token, each in added.items() if each.special}
+        self.size: int = self._backend.get_vocab_size()
 
     def encode(self, text: str, *, framed: bool = True, context: int | None = None) -> list[int]:
         """`framed` lets the tokenizer add its start token; a chat template writes its own.
@@ -45,13 +49,17 @@ class Tokenizer:
             ) from None
         return self._backend.encode(text, add_special_tokens=framed).ids
 
-    def decode(self, tokens: Sequence[int]) -> str:
-        return self._backend.decode(tokens, skip_special_tokens=True)
+    def decode(self, tokens: Sequence[int], keep: Collection[int] = ()) -> str:
+        """Special tokens have no text, but for those to `keep`."""
+        shown = [token for token in tokens if token in keep or token not in self._special]
+        return self._backend.decode(shown, skip_special_tokens=False)
 
-    def render(self, messages: Sequence[Message]) -> str:
+    def render(
+        self, messages: Sequence[Message], tools: list[Any] | None = None, variables: Mapping[str, Any] | None = None
+    ) -> str:
         if self.template is None:
             raise DFlash2Error("This model has no chat template. Give it raw text, or use its instruct version.")
-        return self.template.render(messages)
+        return self.template.render(messages, tools, variables)
 
     def encode_conversation(
         self, messages: Sequence[Message], tools: list[Any] | None = None, *, context: int
@@ -63,9 +71,10 @@ class Tokenizer:
 
     def idle_token(self, vocab_size: int) -> int:
         """A token that text hardly ever holds: a spare row of the embeddings, or else the last special one."""
-        size = self._backend.get_vocab_size()
-        special = [token for token, added in self._backend.get_added_tokens_decoder().items() if added.special]
-        return size if size < vocab_size else max(set(special) - {self.end_token}, default=vocab_size - 1)
+        return self.size if self.size < vocab_size else max(self._special - {self.end_token}, default=vocab_size - 1)
+
+    def to_json(self) -> str:
+        return self._backend.to_str()
 
     def fingerprint(self) -> str:
         """Identifies the ordinary tokens and their ids. Added tokens, which fine-tunes change, do not count."""

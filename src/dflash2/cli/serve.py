@@ -1,0 +1,55 @@
+"""Serve the OpenAI and Anthropic APIs, and a page to chat on."""
+
+import os
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from dataclasses import fields
+from typing import Any
+
+from dflash2.cli.arguments import add_model_arguments, add_sampling_arguments, count, model_options, sampling_params
+from dflash2.config.serving import KEY_VARIABLE, ServeSettings
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    add, usual = parser.add_argument, ServeSettings()
+    add("--host", default=usual.host, help="the address to listen on (default: %(default)s, this machine only)")
+    add("--port", type=int, default=usual.port, metavar="N", help="0 takes any free port (default: %(default)s)")
+    add("--api-key", metavar="KEY", help=f"require this key of clients (default: the variable {KEY_VARIABLE})")
+    add(
+        "--allow-host",
+        dest="allowed_hosts",
+        action="append",
+        default=[],
+        metavar="NAME",
+        help="a name besides localhost by which clients may call the server; may be repeated",
+    )
+    add("--context", type=count, metavar="N", help="the most tokens in a request (default: all that the model takes)")
+    add("--cache-gb", type=_gigabytes, metavar="X", help="the memory for caches (default: a share of what is free)")
+    add("--max-requests", type=count, default=usual.max_requests, metavar="N", help="at once (default: %(default)s)")
+    add("--max-queue", type=count, default=usual.max_queue, metavar="N", help="waiting (default: %(default)s)")
+    add(
+        "--ignore",
+        dest="ignored",
+        action="append",
+        default=[],
+        metavar="OPTION",
+        help="pass over this option in requests, in place of refusing it; may be repeated",
+    )
+    add_model_arguments(parser)
+    add_sampling_arguments(parser, usual.sampling.max_tokens, "sampling, where a request does not say")
+
+
+def run(options: Namespace) -> int:
+    given: dict[str, Any] = vars(options) | {"sampling": sampling_params(options)}
+    given["api_key"] = options.api_key or os.environ.get(KEY_VARIABLE) or None
+    settings = ServeSettings(**{field.name: given[field.name] for field in fields(ServeSettings)})
+
+    from dflash2.server.run import serve
+
+    serve(settings, model_options(options))
+    return 0
+
+
+def _gigabytes(text: str) -> float:
+    if not text.replace(".", "", 1).isdecimal() or not float(text):
+        raise ArgumentTypeError(f"must be a number above 0, not {text!r}")
+    return float(text)

@@ -1,0 +1,34 @@
+"""What a user chooses for a server."""
+
+from collections.abc import Collection
+from dataclasses import dataclass, field
+
+from dflash2.config.options import SamplingParams
+
+KEY_VARIABLE = "DFLASH2_API_KEY"
+
+
+@dataclass(frozen=True)
+class ServeSettings:
+    """
+    Attributes:
+        api_key: If set, every request but those for /health and the page must bear it.
+        allowed_hosts: The names, besides localhost and addresses, by which clients may call the server.
+        context: The most tokens in one request. By default, as many as the model and the memory allow.
+        cache_gb: The memory for all caches together. By default, a share of what is free.
+        max_requests: How many replies run at once.
+        max_queue: How many more may wait.
+        ignored: Options of requests to pass over, which would otherwise be refused.
+        sampling: What applies where a request says nothing.
+    """
+
+    host: str = "127.0.0.1"
+    port: int = 8000
+    api_key: str | None = None
+    allowed_hosts: Collection[str] = ()
+    context: int | None = None
+    cache_gb: float | None = None
+    max_requests: int = 16
+    max_queue: int = 64
+    ignored: Collection[str] = ()
+    sampling: SamplingParams = field(default_factory=lambda: SamplingParams(max_tokens=16384))

@@ -1,0 +1,1 @@
+"""The HTTP server: several APIs over one engine."""

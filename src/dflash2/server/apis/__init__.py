@@ -1,0 +1,1 @@
+"""Each API's way of asking and of answering."""

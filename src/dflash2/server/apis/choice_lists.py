@@ -1,0 +1,83 @@
+"""The frame that OpenAI's chat and text completions share: a list of choices, and their usage."""
+
+from abc import abstractmethod
+from collections.abc import Iterable
+from typing import ClassVar, TypeVar
+
+from pydantic import Field
+
+from dflash2.server.apis.base import Body, Choices, Count, Shape, Writer, event
+from dflash2.server.choices import Choice, Delta
+from dflash2.server.errors import Json
+
+OPENAI_HARMLESS = (
+    *("user", "metadata", "store", "safety_identifier", "service_tier"),
+    *("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options"),
+)
+
+
+class StreamOptions(Shape):
+    include_usage: bool = False
+
+
+class ListBody(Body):
+    n: Choices = 1
+    max_tokens: Count | None = None
+    stop: str | list[str] | None = None
+    stream_options: StreamOptions = Field(default_factory=StreamOptions)
+
+
+B = TypeVar("B", bound=ListBody)
+
+
+class ListWriter(Writer[B]):
+    id_prefix: ClassVar[str]
+    objects: ClassVar[tuple[str, str]]  # what the answer and a chunk are called
+    no_change: ClassVar[Json]
+
+    @abstractmethod
+    def _entry(self, choice: Choice) -> Json: ...
+
+    @abstractmethod
+    def _change(self, delta: Delta) -> Json | None:
+        """What a chunk says of the choice, if anything has changed."""
+
+    def whole(self) -> Json:
+        entries = [self._place(choice) | self._entry(choice) for choice in self._choices]
+        return self._frame(self.objects[0], entries) | {"usage": self._usage()}
+
+    def events(self, delta: Delta) -> Iterable[str]:
+        if change := self._change(delta):
+            yield self._chunk(delta.choice, change | {"finish_reason": None})
+        if delta.choice.finish:  # in a chunk of its own, as clients are used to
+            yield self._chunk(delta.choice, self.no_change)
+
+    def closing(self) -> Iterable[str]:
+        if self.body.stream_options.include_usage:
+            yield event(self._frame(self.objects[1], []) | {"usage": self._usage()})
+        yield "data: [DONE]\n\n"
+
+    def _chunk(self, choice: Choice, change: Json) -> str:
+        return event(self._frame(self.objects[1], [self._place(choice) | change]))
+
+    def _place(self, choice: Choice) -> Json:
+        return {"index": choice.index, "finish_reason": choice.finish}
+
+    def _frame(self, name: str, entries: list[Json]) -> Json:
+        head = {"id": self.id_prefix + self._id, "object": name, "created": self._created}
+        return head | {"model": self._service.model, "choices": entries}
+
+    def _usage(self) -> Json:
+        choices, firsts = self._choices, self._choices[:: self.body.n]
+        prompt, completion = sum(choice.prompt_tokens for choice in firsts), sum(choice.tokens for choice in choices)
+        return {
+            "prompt_tokens": prompt,
+            "completion_tokens": completion,
+            "total_tokens": prompt + completion,
+            "prompt_tokens_details": {"cached_tokens": sum(choice.cached for choice in firsts)},
+            "completion_tokens_details": {
+                "reasoning_tokens": sum(choice.reasoning_tokens for choice in choices),
+                "accepted_prediction_tokens": sum(choice.accepted for choice in choices),
+                "rejected_prediction_tokens": sum(choice.drafted - choice.accepted for choice in choices),
+            },
+        }

@@ -1,0 +1,208 @@
+"""Anthropic's /v1/messages."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Annotated, Literal
+
+from pydantic import BeforeValidator, Field
+
+from dflash2.server.apis.base import (
+    Body,
+    Count,
+    Shape,
+    TextBlock,
+    Texts,
+    Writer,
+    as_blocks,
+    assistant_turn,
+    event,
+    joined,
+    past_call,
+)
+from dflash2.server.choices import Block, Choice, Delta
+from dflash2.server.errors import ApiError, Json
+from dflash2.server.service import Order, Service
+from dflash2.text.chat import Chat, Effort, Reasoning
+from dflash2.text.tools import Tool, parsed
+
+_DELTAS = {"text": ("text_delta", "text"), "reasoning": ("thinking_delta", "thinking")}
+_DELTAS["call"] = "input_json_delta", "partial_json"
+_BILLING_LINE = "x-anthropic-billing-header:"
+
+
+class Thought(Shape):
+    type: Literal["thinking", "redacted_thinking"]
+    thinking: str = ""
+
+
+class ToolUse(Shape):
+    type: Literal["tool_use"]
+    id: str
+    name: str
+    input: Json
+
+
+class ToolResult(Shape):
+    type: Literal["tool_result"]
+    tool_use_id: str
+    content: Texts = Field(default_factory=list)
+    is_error: bool = False
+
+
+class Turn(Shape):
+    role: Literal["user", "assistant", "system"]
+    content: Annotated[
+        list[Annotated[TextBlock | Thought | ToolUse | ToolResult, Field(discriminator="type")]],
+        BeforeValidator(as_blocks),
+    ]
+
+    def messages(self) -> Iterator[Json]:
+        blocks = self.content
+        text = joined(block for block in blocks if isinstance(block, TextBlock))
+        if self.role == "assistant":
+            reasoning = "".join(block.thinking for block in blocks if isinstance(block, Thought))
+            calls = [past_call(block.id, block.name, block.input) for block in blocks if isinstance(block, ToolUse)]
+            yield assistant_turn(text, reasoning, calls)
+            return
+        results = [block for block in blocks if isinstance(block, ToolResult)]
+        for result in results:
+            content = ("Error: " if result.is_error else "") + joined(result.content)
+            yield {"role": "tool", "content": content, "tool_call_id": result.tool_use_id}
+        if text or not results:
+            yield {"role": self.role, "content": text}
+
+
+class CustomTool(Shape):
+    type: Literal["custom"] = "custom"
+    name: str
+    description: str = ""
+    input_schema: Json
+    strict: bool = False
+
+
+class ToolChoice(Shape):
+    type: Literal["auto", "any", "tool", "none"] = "auto"
+    name: str = ""
+    disable_parallel_tool_use: bool = False
+
+
+class Thinking(Shape):
+    type: Literal["enabled", "disabled", "adaptive"] = "adaptive"
+    budget_tokens: Annotated[int, Field(ge=1, le=10**9)] | None = None
+
+
+class OutputFormat(Shape):
+    type: Literal["json_schema"]
+    shape: Json = Field(alias="schema")
+
+
+class OutputConfig(Shape):
+    effort: Effort | None = None
+    format: OutputFormat | None = None
+
+
+class MessagesBody(Body):
+    harmless = ("metadata", "cache_control", "service_tier", "inference_geo", "speed", "diagnostics")
+
+    messages: Annotated[list[Turn], Field(min_length=1)]
+    system: Texts = Field(default_factory=list)
+    max_tokens: Count | None = None
+    stop_sequences: list[str] | None = None
+    tools: list[CustomTool] = Field(default_factory=list)
+    tool_choice: ToolChoice = Field(default_factory=ToolChoice)
+    thinking: Thinking = Field(default_factory=Thinking)
+    output_config: OutputConfig = Field(default_factory=OutputConfig)
+
+    def chat(self) -> Chat:
+        # Claude Code opens with a line that differs in every request, which would defeat prefix reuse.
+        system = joined(block for block in self.system if not block.text.startswith(_BILLING_LINE))
+        messages = [{"role": "system", "content": system}] if system else []
+        messages += [message for turn in self.messages for message in turn.messages()]
+        unfinished = len(messages) > 1 and messages[-1]["role"] == "assistant" and "tool_calls" not in messages[-1]
+        begun, choice, form = (
+            messages.pop()["content"] if unfinished else "",
+            self.tool_choice,
+            self.output_config.format,
+        )
+        return Chat(
+            messages,
+            [Tool(tool.name, tool.description, tool.input_schema, tool.strict) for tool in self.tools],
+            tool_choice=choice.type if choice.type in ("auto", "none") else "required",
+            forced_tool=choice.name if choice.type == "tool" else None,
+            parallel_calls=not choice.disable_parallel_tool_use,
+            schema=form.shape if form else None,
+            reasoning=self._reasoning(),
+            begun=begun,
+        )
+
+    def order(self, service: Service) -> Order:
+        return Order(
+            [service.prompter.prompt(self.chat())], self.sampling(service, self.max_tokens, self.stop_sequences)
+        )
+
+    def writer(self, service: Service, choices: Sequence[Choice]) -> "MessagesWriter":
+        return MessagesWriter(self, service, choices)
+
+    def _reasoning(self) -> Reasoning | None:
+        kind, effort = self.thinking.type, self.output_config.effort
+        if kind == "adaptive":
+            return Reasoning.at(effort, "output_config.effort")
+        return Reasoning("thinking", kind == "enabled", effort, self.thinking.budget_tokens)
+
+
+class MessagesWriter(Writer[MessagesBody]):
+    _begun = False
+
+    def whole(self) -> Json:
+        return self._message([_block(block, block.text) for block in self._choices[0].blocks]) | self._ending()
+
+    def events(self, delta: Delta) -> Iterable[str]:
+        if not self._begun:  # only now is it known how much of the prompt was cached
+            self._begun = True
+            yield event({"type": "message_start", "message": self._message([])})
+        for block, text, _, opens in delta.growths:
+            if opens:
+                if block.index:
+                    yield event({"type": "content_block_stop", "index": block.index - 1})
+                yield event({"type": "content_block_start", "index": block.index, "content_block": _block(block, "")})
+            kind, key = _DELTAS[block.kind]
+            yield event({"type": "content_block_delta", "index": block.index, "delta": {"type": kind, key: text}})
+
+    def closing(self) -> Iterable[str]:
+        if blocks := self._choices[0].blocks:
+            yield event({"type": "content_block_stop", "index": blocks[-1].index})
+        yield event({"type": "message_delta", "delta": self._ending(), "usage": self._usage()})
+        yield event({"type": "message_stop"})
+
+    def failure(self, error: ApiError) -> Iterable[str]:
+        return [event(error.anthropic())]
+
+    def _message(self, content: list[Json]) -> Json:
+        head = {"id": f"msg_{self._id}", "type": "message", "role": "assistant", "model": self._service.model}
+        return head | {"content": content, "stop_reason": None, "stop_sequence": None, "usage": self._usage()}
+
+    def _ending(self) -> Json:
+        (choice,) = self._choices
+        reasons = {"length": "max_tokens", "tool_calls": "tool_use"}
+        reason = reasons.get(choice.finish or "", "stop_sequence" if choice.stop_string else "end_turn")
+        return {"stop_reason": reason, "stop_sequence": choice.stop_string if reason == "stop_sequence" else None}
+
+    def _usage(self) -> Json:
+        (choice,) = self._choices
+        return {
+            "input_tokens": choice.prompt_tokens - choice.cached,
+            "cache_read_input_tokens": choice.cached,
+            "cache_creation_input_tokens": 0,
+            "output_tokens": choice.tokens,
+            "output_tokens_details": {
+                "thinking_tokens": choice.reasoning_tokens,
+                "accepted_prediction_tokens": choice.accepted,
+            },
+        }
+
+
+def _block(block: Block, text: str) -> Json:
+    if block.kind == "call":
+        return {"type": "tool_use", "id": f"toolu_{block.id}", "name": block.name, "input": parsed(text, {})}
+    if block.kind == "reasoning":
+        return {"type": "thinking", "thinking": text, "signature": ""}
+    return {"type": "text", "text": text}

@@ -1,0 +1,241 @@
+"""OpenAI's /v1/responses, without stored state: each request brings its whole history."""
+
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Annotated, Literal
+
+from pydantic import BeforeValidator, Field
+
+from dflash2.server.apis.base import (
+    Body,
+    Count,
+    Function,
+    Shape,
+    Texts,
+    TopLogprobs,
+    Writer,
+    assistant_turn,
+    event,
+    joined,
+    past_call,
+)
+from dflash2.server.apis.choice_lists import OPENAI_HARMLESS
+from dflash2.server.choices import Block, Choice, Delta
+from dflash2.server.errors import ApiError, Json
+from dflash2.server.service import Order, Service
+from dflash2.text.chat import Chat, Effort, Reasoning
+
+# The name that a block's events share, and the key of its whole text in the last of them.
+_EVENTS = {
+    "text": ("output_text", "text"),
+    "reasoning": ("reasoning_text", "text"),
+    "call": ("function_call_arguments", "arguments"),
+}
+
+
+class Said(Shape):
+    type: Literal["message"]
+    role: Literal["system", "developer", "user", "assistant"]
+    content: Texts
+
+
+class Thought(Shape):
+    type: Literal["reasoning"]
+    content: Texts = Field(default_factory=list)
+
+
+class Called(Shape):
+    type: Literal["function_call"]
+    call_id: str
+    name: str
+    arguments: str
+
+
+class Returned(Shape):
+    type: Literal["function_call_output"]
+    call_id: str
+    output: Texts
+
+
+def _as_items(given: object) -> object:
+    items = [{"role": "user", "content": given}] if isinstance(given, str) else given
+    if not isinstance(items, list):
+        return items
+    return [{"type": "message"} | item if isinstance(item, dict) else item for item in items]
+
+
+Item = Annotated[Said | Thought | Called | Returned, Field(discriminator="type")]
+
+
+class Typed(Shape):
+    """Refuses another kind of tool by its type, before its other fields are missed."""
+
+    type: Literal["function"]
+
+
+class FunctionTool(Function, Typed): ...
+
+
+class TextFormat(Shape):
+    type: Literal["text", "json_object", "json_schema"] = "text"
+    shape: Json = Field(default_factory=lambda: {"type": "object"}, alias="schema")
+
+
+class TextOptions(Shape):
+    format: TextFormat = Field(default_factory=TextFormat)
+    verbosity: Literal["medium"] = "medium"
+
+
+class ReasoningOptions(Shape):
+    effort: Effort | None = None
+
+
+class ResponsesBody(Body):
+    harmless = (*OPENAI_HARMLESS, "stream_options", "client_metadata")
+
+    input: Annotated[list[Item], Field(min_length=1), BeforeValidator(_as_items)]
+    instructions: str | None = None
+    max_output_tokens: Count | None = None
+    tools: list[FunctionTool] = Field(default_factory=list)
+    tool_choice: Literal["auto", "none", "required"] | FunctionTool = "auto"
+    parallel_tool_calls: bool = True
+    text: TextOptions = Field(default_factory=TextOptions)
+    reasoning: ReasoningOptions = Field(default_factory=ReasoningOptions)
+    include: list[str] = Field(default_factory=list)
+    top_logprobs: TopLogprobs = 0
+    background: Literal[False] = False
+    truncation: Literal["disabled"] = "disabled"
+
+    def order(self, service: Service) -> Order:
+        choice = self.tool_choice
+        chat = Chat(
+            list(self._messages()),
+            [tool.tool() for tool in self.tools],
+            tool_choice=choice if isinstance(choice, str) else "required",
+            forced_tool=None if isinstance(choice, str) else choice.name,
+            parallel_calls=self.parallel_tool_calls,
+            schema=None if self.text.format.type == "text" else self.text.format.shape,
+            reasoning=Reasoning.at(self.reasoning.effort, "reasoning.effort"),
+        )
+        scored = self.top_logprobs or "message.output_text.logprobs" in self.include
+        params = self.sampling(service, self.max_output_tokens)
+        return Order([service.prompter.prompt(chat)], params, logprobs=self.top_logprobs if scored else None)
+
+    def writer(self, service: Service, choices: Sequence[Choice]) -> "ResponsesWriter":
+        return ResponsesWriter(self, service, choices)
+
+    def _messages(self) -> Iterator[Json]:
+        """The assistant's items in a row are one turn."""
+        if self.instructions:
+            yield {"role": "system", "content": self.instructions}
+        for own, run in itertools.groupby(self.input, _is_assistants):
+            items = list(run)
+            if own:
+                yield assistant_turn(
+                    joined(block for item in items if isinstance(item, Said) for block in item.content),
+                    joined(block for item in items if isinstance(item, Thought) for block in item.content),
+                    [past_call(item.call_id, item.name, item.arguments) for item in items if isinstance(item, Called)],
+                )
+                continue
+            for item in items:
+                if isinstance(item, Returned):
+                    yield {"role": "tool", "content": joined(item.output), "tool_call_id": item.call_id}
+                elif isinstance(item, Said):
+                    yield {"role": "user" if item.role == "user" else "system", "content": joined(item.content)}
+
+
+def _is_assistants(item: Item) -> bool:
+    return item.role == "assistant" if isinstance(item, Said) else not isinstance(item, Returned)
+
+
+class ResponsesWriter(Writer[ResponsesBody]):
+    _sent = 0
+
+    def whole(self) -> Json:
+        (choice,) = self._choices
+        cut_off = choice.finish == "length"
+        return self._response("incomplete" if cut_off else "completed") | {
+            "incomplete_details": {"reason": "max_output_tokens"} if cut_off else None,
+            "output": [self._whole_item(block) for block in choice.blocks],
+            "usage": {
+                "input_tokens": choice.prompt_tokens,
+                "input_tokens_details": {"cached_tokens": choice.cached, "cache_write_tokens": 0},
+                "output_tokens": choice.tokens,
+                "output_tokens_details": {
+                    "reasoning_tokens": choice.reasoning_tokens,
+                    "accepted_prediction_tokens": choice.accepted,
+                },
+                "total_tokens": choice.prompt_tokens + choice.tokens,
+            },
+        }
+
+    def opening(self) -> Iterable[str]:
+        return [self._event(name, response=self._response("in_progress")) for name in ("created", "in_progress")]
+
+    def events(self, delta: Delta) -> Iterable[str]:
+        for block, text, scores, opens in delta.growths:
+            if opens:
+                if block.index:
+                    yield from self._close(delta.choice.blocks[block.index - 1])
+                yield self._event("output_item.added", output_index=block.index, item=_item(block, "in_progress"))
+                if block.kind != "call":
+                    yield self._block_event("content_part.added", block, part=_part(block, "", []))
+            yield self._block_event(
+                f"{_EVENTS[block.kind][0]}.delta", block, delta=text, logprobs=self._logprobs(scores)
+            )
+
+    def closing(self) -> Iterable[str]:
+        for block in self._choices[0].blocks[-1:]:
+            yield from self._close(block)
+        response = self.whole()
+        yield self._event(response["status"], response=response)
+
+    def failure(self, error: ApiError) -> Iterable[str]:
+        cause = {"code": "server_error" if error.status == 500 else "invalid_prompt", "message": error.message}
+        return [self._event("failed", response=self._response("failed") | {"error": cause})]
+
+    def _close(self, block: Block) -> Iterator[str]:
+        (name, key), item = _EVENTS[block.kind], self._whole_item(block)
+        yield self._block_event(f"{name}.done", block, logprobs=self._logprobs(block.scores), **{key: block.text})
+        if block.kind != "call":
+            yield self._block_event("content_part.done", block, part=item["content"][0])
+        yield self._event("output_item.done", output_index=block.index, item=item)
+
+    def _whole_item(self, block: Block) -> Json:
+        if block.kind == "call":
+            return _item(block, "completed") | {"arguments": block.text}
+        (choice,) = self._choices
+        status = "incomplete" if choice.finish == "length" and block is choice.blocks[-1] else "completed"
+        return _item(block, status) | {"content": [_part(block, block.text, self._logprobs(block.scores))]}
+
+    def _response(self, status: str) -> Json:
+        given = {"instructions", "max_output_tokens", "tools", "tool_choice", "parallel_tool_calls"}
+        head = {"id": f"resp_{self._id}", "object": "response", "created_at": self._created, "status": status}
+        echoed = self.body.model_dump(include=given | {"temperature", "top_p"})
+        return head | {"model": self._service.model, "output": [], "error": None} | echoed
+
+    def _block_event(self, name: str, block: Block, **fields: object) -> str:
+        if block.kind != "text":
+            fields.pop("logprobs", None)
+        place = {} if block.kind == "call" else {"content_index": 0}
+        return self._event(name, item_id=_item(block, "")["id"], output_index=block.index, **place, **fields)
+
+    def _event(self, name: str, /, **fields: object) -> str:
+        self._sent += 1
+        return event({"type": f"response.{name}", "sequence_number": self._sent - 1} | fields)
+
+
+def _item(block: Block, status: str) -> Json:
+    """A block without its text."""
+    if block.kind == "call":
+        call = {"call_id": f"call_{block.id}", "name": block.name, "arguments": ""}
+        return {"type": "function_call", "id": f"fc_{block.id}", "status": status} | call
+    if block.kind == "reasoning":
+        return {"type": "reasoning", "id": f"rs_{block.id}", "status": status, "summary": [], "content": []}
+    return {"type": "message", "id": f"msg_{block.id}", "status": status, "role": "assistant", "content": []}
+
+
+def _part(block: Block, text: str, logprobs: list[Json]) -> Json:
+    if block.kind == "reasoning":
+        return {"type": "reasoning_text", "text": text}
+    return {"type": "output_text", "text": text, "annotations": [], "logprobs": logprobs}

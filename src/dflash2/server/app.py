@@ -1,0 +1,109 @@
+"""The routes."""
+
+import asyncio
+import base64
+import hashlib
+import re
+from collections.abc import Awaitable, Callable
+from datetime import UTC, datetime
+from importlib.resources import files
+from typing import NoReturn
+
+from fastapi import FastAPI, Request
+from fastapi.responses import HTMLResponse, Response
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from starlette.exceptions import HTTPException
+
+from dflash2.server.apis.base import Body
+from dflash2.server.apis.chat import ChatBody
+from dflash2.server.apis.completions import CompletionBody
+from dflash2.server.apis.messages import MessagesBody
+from dflash2.server.apis.page import PageBody
+from dflash2.server.apis.responses import ResponsesBody
+from dflash2.server.errors import ApiError, Json
+from dflash2.server.exchange import Exchange
+from dflash2.server.guard import Guard, read_body
+from dflash2.server.service import Service
+
+_APIS: dict[str, type[Body]] = {
+    "/v1/chat/completions": ChatBody,
+    "/v1/completions": CompletionBody,
+    "/v1/responses": ResponsesBody,
+    "/v1/messages": MessagesBody,
+    "/page/chat": PageBody,
+}
+
+
+def build_app(service: Service) -> FastAPI:
+    app = FastAPI(openapi_url=None, redirect_slashes=False, exception_handlers={HTTPException: _no_route})
+    app.add_middleware(Guard, service.settings, service.metrics)
+    for path, kind in _APIS.items():
+        app.post(path)(_endpoint(service, kind))
+    page = (files("dflash2.server") / "page.html").read_text("utf-8")
+    page_headers = {"Content-Security-Policy": _policy(page), "X-Content-Type-Options": "nosniff"}
+
+    @app.post("/v1/messages/count_tokens")
+    async def count_tokens(request: Request) -> Json:
+        def count(raw: bytes) -> int:
+            return service.prompter.count(MessagesBody.parse(raw, service.settings.ignored).chat())
+
+        with service.places.take(1):
+            return {"input_tokens": await asyncio.to_thread(count, await read_body(request))}
+
+    @app.get("/v1/models")
+    async def models() -> Json:
+        ends = {"has_more": False, "first_id": service.model, "last_id": service.model}
+        return {"object": "list", "data": [_model(service)]} | ends
+
+    @app.get("/v1/models/{name:path}")
+    async def model() -> Json:
+        return _model(service)
+
+    @app.get("/health")
+    async def health() -> Json:
+        return {"status": "ok"}
+
+    @app.get("/metrics")
+    async def metrics() -> Response:
+        return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_LATEST)
+
+    @app.get("/")
+    async def home() -> Response:
+        return HTMLResponse(page, headers=page_headers)
+
+    return app
+
+
+def _endpoint(service: Service, kind: type[Body]) -> Callable[[], Awaitable[Response]]:
+    async def answer() -> Response:
+        return Exchange(service, kind)
+
+    return answer
+
+
+async def _no_route(request: Request, error: HTTPException) -> NoReturn:
+    paths = ", ".join(path for path in _APIS if path.startswith("/v1/"))
+    raise ApiError(error.status_code, f"There is no {request.method} {request.scope['path']!r:.80}. POST to {paths}.")
+
+
+def _model(service: Service) -> Json:
+    """Both APIs have this path, so it has the fields of both."""
+    name, context = service.model, service.plan.context
+    openai = {
+        "id": name,
+        "object": "model",
+        "created": service.started,
+        "owned_by": "dflash2",
+        "max_model_len": context,
+    }
+    created = datetime.fromtimestamp(service.started, UTC).isoformat()
+    anthropic = {"type": "model", "display_name": name, "created_at": created, "lifecycle": "active"}
+    return openai | anthropic | {"max_input_tokens": context}
+
+
+def _policy(page: str) -> str:
+    """The page may run its own script and style, call this server, and do nothing else."""
+    rules = ["default-src 'none'", "connect-src 'self'", "img-src data:", "frame-ancestors 'none'", "base-uri 'none'"]
+    for tag, source in re.findall(r"<(script|style)>(.*?)</\1>", page, re.DOTALL):
+        rules.append(f"{tag}-src 'sha256-{base64.b64encode(hashlib.sha256(source.encode()).digest()).decode()}'")
+    return "; ".join(rules)

@@ -1,0 +1,106 @@
+"""What every request passes first: who may ask, and how much."""
+
+import asyncio
+import ipaddress
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from starlette.datastructures import Headers
+from starlette.requests import ClientDisconnect, Request
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from dflash2.config.serving import ServeSettings
+from dflash2.server.errors import ApiError
+from dflash2.server.metrics import Metrics
+
+MAX_BODY = 8 << 20
+_BODY_SECONDS = 30
+_OPEN_PATHS = ("/", "/health")
+
+
+class Guard:
+    """Checks the caller, and turns whatever is raised into an answer in the shape of the API that was called."""
+
+    def __init__(self, app: ASGIApp, settings: ServeSettings, metrics: Metrics) -> None:
+        self._app, self._key, self._metrics = app, settings.api_key, metrics
+        self._hosts = {name.lower() for name in ("localhost", settings.host, *settings.allowed_hosts)}
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            headers = Headers(scope=scope)
+            self._check_site(headers)
+            if self._key and scope["path"] not in _OPEN_PATHS:
+                _check_key(headers, self._key)
+            await self._app(scope, receive, send)
+        except ClientDisconnect:
+            pass
+        except Exception as error:
+            failure = ApiError.of(error)
+            self._metrics.errors.labels(failure.status).inc()
+            await failure.response(scope["path"])(scope, receive, send)
+
+    def _check_site(self, headers: Headers) -> None:
+        """A page of another site can reach a local server by its own name (Host) or from afar (Origin)."""
+        host = headers.get("host", "").lower()
+        name = host[1:].partition("]")[0] if host.startswith("[") else host.partition(":")[0]
+        if name not in self._hosts and not _is_address(name):
+            raise ApiError(403, f"This server is not known as {name!r:.80}. Start it with --allow-host and that name.")
+        if (origin := headers.get("origin")) is not None and origin.lower() not in (
+            f"http://{host}",
+            f"https://{host}",
+        ):
+            raise ApiError(403, f"Pages from {origin!r:.80} may not call this server. Call it from outside a browser.")
+
+
+class Places:
+    """Counts the replies that are being prepared, waiting or running."""
+
+    def __init__(self, count: int) -> None:
+        self._count, self.taken = count, 0
+
+    @contextmanager
+    def take(self, count: int) -> Iterator[None]:
+        if count > self._count:
+            raise ApiError(
+                400, f"The request asks for {count} replies, and this server holds {self._count}. Lower `n`."
+            )
+        if self.taken + count > self._count:
+            raise ApiError(429, f"The server holds {self._count} replies, and is full. Try again shortly.")
+        self.taken += count
+        try:
+            yield
+        finally:
+            self.taken -= count
+
+
+async def read_body(request: Request) -> bytes:
+    too_large = ApiError(413, f"The request is larger than {MAX_BODY >> 20} MiB. Shorten it.")
+    if int(request.headers.get("content-length", 0)) > MAX_BODY:
+        raise too_large
+    body = bytearray()
+    try:
+        async with asyncio.timeout(_BODY_SECONDS):
+            async for chunk in request.stream():
+                body += chunk
+                if len(body) > MAX_BODY:
+                    raise too_large
+    except TimeoutError:
+        raise ApiError(408, f"The request did not arrive within {_BODY_SECONDS} seconds. Send it again.") from None
+    return bytes(body)
+
+
+def _check_key(headers: Headers, key: str) -> None:
+    scheme, _, token = headers.get("authorization", "").partition(" ")
+    offered = token if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")
+    if not any(secrets.compare_digest(each.encode("latin-1"), key.encode()) for each in offered):
+        message = "The API key is missing or wrong. Send it as `Authorization: Bearer KEY` or `x-api-key: KEY`."
+        raise ApiError(401, message, code="invalid_api_key")
+
+
+def _is_address(name: str) -> bool:
+    try:
+        ipaddress.ip_address(name)
+    except ValueError:
+        return False
+    return True

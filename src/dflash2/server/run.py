@@ -1,0 +1,99 @@
+"""A server's life: take the port, load, serve, and drain."""
+
+import ipaddress
+import signal
+import socket
+import sys
+import threading
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import uvicorn
+
+from dflash2.config.serving import ServeSettings
+from dflash2.errors import DFlash2Error, first_line, notices
+from dflash2.llm import LLM
+from dflash2.server.app import build_app
+from dflash2.server.service import Service
+
+DRAIN_SECONDS = 120
+
+
+class Server:
+    """HTTP has a thread of its own, and the engine has the caller's."""
+
+    def __init__(self, service: Service, listener: socket.socket) -> None:
+        self._service, self._listener = service, listener
+        host, port, *_ = listener.getsockname()
+        self.url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+        config = uvicorn.Config(
+            build_app(service),
+            log_config=None,
+            log_level="error",
+            access_log=False,
+            lifespan="off",
+            ws="none",
+            timeout_keep_alive=75,  # longer than clients keep an idle connection, or one would close under them
+            timeout_graceful_shutdown=DRAIN_SECONDS,
+        )
+        self._http = uvicorn.Server(config)
+        with _explained(host, port):
+            listener.listen()
+
+    def run(self) -> None:
+        thread = threading.Thread(target=self._serve_http, name="http", daemon=True)
+        thread.start()
+        self._service.worker.run()
+        thread.join()
+
+    def stop(self) -> None:
+        """Take no new requests, and finish those under way. A second call drops them."""
+        self._http.force_exit, self._http.should_exit = self._http.should_exit, True
+
+    def _serve_http(self) -> None:
+        try:
+            self._http.run([self._listener])
+        finally:
+            self._service.worker.stop()
+
+
+def serve(settings: ServeSettings, model_options: Mapping[str, Any]) -> None:
+    """Serve until SIGTERM or Ctrl-C."""
+    with bind(settings.host, settings.port) as listener:  # before loading, which may take minutes
+        if not settings.api_key and not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
+            notices.warning("Anyone who can reach %s can use this server. Set --api-key.", settings.host)
+        service = Service(LLM(**model_options), settings)
+        server = Server(service, listener)
+
+        def stop(*_: object) -> None:
+            server.stop()
+            print("Finishing the requests under way. Signal again to drop them.", file=sys.stderr)
+
+        for number in (signal.SIGTERM, signal.SIGINT):
+            signal.signal(number, stop)
+        print(f"{service.plan}\nServing {service.model} at {server.url}", file=sys.stderr, flush=True)
+        server.run()
+
+
+def bind(host: str, port: int) -> socket.socket:
+    """It refuses connections until a `Server` has it."""
+    listener = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET, proto=socket.IPPROTO_TCP)
+    listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, sys.platform != "win32")
+    try:
+        with _explained(host, port):
+            listener.bind((host, port))
+    except DFlash2Error:
+        listener.close()
+        raise
+    return listener
+
+
+@contextmanager
+def _explained(host: str, port: int) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, OverflowError, TypeError) as error:
+        raise DFlash2Error(
+            f"Cannot listen on {host}, port {port} ({first_line(error)}). Choose another --port or --host."
+        ) from None

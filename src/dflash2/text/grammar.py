@@ -1,0 +1,128 @@
+"""Grammars in llguidance's Lark dialect, and the tokens that they allow."""
+
+import json
+import re
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import llguidance
+import numpy as np
+from numpy.typing import NDArray
+
+from dflash2.errors import DFlash2Error, first_line
+from dflash2.text.tokenizer import Tokenizer
+
+Schema = Mapping[str, Any]
+
+MAX_SCHEMA_DEPTH, MAX_SCHEMA_LENGTH = 32, 1 << 17
+_ANYTHING = "/(?s:.*)/"
+# Where any amount of white space is legal, small models write nothing else.
+_SPACING = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
+
+
+class Vocabulary:
+    """A tokenizer as llguidance needs it, which takes about a second to build."""
+
+    def __init__(self, tokenizer: Tokenizer, size: int, end_tokens: Collection[int]) -> None:
+        self.size = size
+        try:
+            self.tokens = llguidance.LLTokenizer(
+                tokenizer.to_json(), max(size, tokenizer.size), sorted(end_tokens) or None
+            )
+        except ValueError as error:
+            raise DFlash2Error(
+                f"Schemas, forced tools and logprobs need a tokenizer of bytes, and this model's is none "
+                f"({first_line(error)}). Leave them out."
+            ) from None
+        added = tokenizer.added_tokens.items()
+        self.markers = {text: token for text, token in added if self.tokens.is_special_token(token)}
+
+    def spelling(self, token: int) -> bytes:
+        return self.tokens.decode_bytes([token])
+
+
+class Matcher:
+    """Where one reply stands in a grammar."""
+
+    def __init__(self, matcher: llguidance.LLMatcher, size: int) -> None:
+        self._matcher, self._size = matcher, size
+        self._check()
+
+    def copy(self) -> "Matcher":
+        return Matcher(self._matcher.deep_copy(), self._size)
+
+    def allowed(self) -> NDArray[np.bool_]:
+        bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
+        self._check()
+        return np.unpackbits(bits, count=self._size, bitorder="little").view(np.bool_)
+
+    def advance(self, token: int) -> None:
+        self._matcher.consume_token(token)
+        self._check()
+
+    def _check(self) -> None:
+        if self._matcher.is_error():
+            cause = first_line(ValueError(re.sub(r"^at \d+\(\d+\): ", "", self._matcher.get_error())))
+            raise DFlash2Error(f"The JSON schema cannot be enforced: {cause}. Correct or simplify it.")
+
+
+class Grammar:
+    """Collects rules. Each method gives an expression for use in others."""
+
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self._vocabulary = vocabulary
+        self._rules: list[str] = []
+
+    def matcher(self, start: str) -> Matcher:
+        source = llguidance.LLMatcher.grammar_from_lark("\n".join([f"start: {start}", *self._rules]))
+        return Matcher(llguidance.LLMatcher(self._vocabulary.tokens, source, log_level=0), self._vocabulary.size)
+
+    def rule(self, body: str, options: str = "") -> str:
+        name = f"rule_{len(self._rules)}"
+        self._rules.append(f"{name}{options}: {body}")
+        return name
+
+    def either(self, *choices: str) -> str:
+        return self.rule(" | ".join(choices))
+
+    def literal(self, text: str) -> str:
+        """Exactly this text, in which a marker that has a token of its own is that token."""
+        markers, pieces = self._vocabulary.markers, [""]
+        for piece in re.split(r"(<[^<>]*>)", text):
+            if piece in markers:
+                pieces += [piece, ""]
+            else:
+                pieces[-1] += piece
+        return " ".join(f"<[{markers[p]}]>" if p in markers else _quoted(p) for p in pieces if p)
+
+    def without(self, marker: str, budget: int | None = None) -> str:
+        """Any text that does not spell `marker`, in at most `budget` tokens."""
+        name = f"TEXT_{len(self._rules)}"
+        self._rules.append(f"{name}: {_ANYTHING} & ~({_ANYTHING} {_quoted(marker)} {_ANYTHING})")
+        return self.rule(name, f"[max_tokens={budget}]" if budget else "")
+
+    def through(self, marker: str, text: str = _ANYTHING, *, budget: int | None = None) -> str:
+        """Text up to the first `marker`, and the marker."""
+        if marker in self._vocabulary.markers:
+            return f"{self.without(marker, budget)} {self.literal(marker)}"
+        return self.rule(f"{text} {_quoted(marker)}", "[lazy]")
+
+    def json(self, schema: Schema, *, strict: bool) -> str:
+        """Without `strict`, keywords that cannot be enforced are passed over."""
+        options = _SPACING | {"lenient": not strict, "coerce_one_of": not strict}
+        return self.rule(f"%json {json.dumps({**schema, 'x-guidance': options})}")
+
+
+def check_schema(schema: Schema, name: str) -> None:
+    level: list[Any] = [schema]
+    for _ in range(MAX_SCHEMA_DEPTH):
+        children = (child for node in level for child in (node.values() if isinstance(node, Mapping) else node))
+        level = [child for child in children if isinstance(child, Mapping | list)]
+    if level:
+        raise DFlash2Error(f"The schema of {name} nests deeper than {MAX_SCHEMA_DEPTH} levels. Flatten it with $defs.")
+    if len(json.dumps(schema)) > MAX_SCHEMA_LENGTH:
+        raise DFlash2Error(f"The schema of {name} is longer than {MAX_SCHEMA_LENGTH:,} characters. Shorten it.")
+
+
+def _quoted(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)

@@ -1,0 +1,104 @@
+"""Small chat templates in the manner of each family, and what its models would say."""
+
+from typing import NamedTuple
+
+import tiny
+
+_TOOLS = "{% if tools %}<start>tools\n{{ tools | tojson }}<end>{% endif %}"
+_OPENING = "{% for m in messages %}<start>{{ m.role }}\n{{ m.reasoning_content }}{{ m.content }}"
+_EACH_CALL = "{% for c in m.tool_calls %}"
+_CLOSING = "{% endfor %}<end>{% endfor %}<start>assistant\n"
+_QWEN_MARKERS = {"added": ["<think>", "</think>", "<tool_call>", "</tool_call>"]}
+_NO_THOUGHT = "{% if enable_thinking is false %}<think>\n\n</think>\n\n"
+
+SCHEMA = {
+    "type": "object",
+    "properties": {
+        "city": {"type": "string", "maxLength": 12},
+        "days": {"type": "integer", "minimum": 0, "maximum": 9},
+        "unit": {"enum": ["C", "F"]},
+        "hours": {"anyOf": [{"$ref": "#/$defs/hours"}, {"type": "null"}]},
+    },
+    "required": ["city", "days"],
+    "additionalProperties": False,
+    "$defs": {"hours": {"type": "array", "items": {"type": "boolean"}, "maxItems": 2}},
+}
+CALLS = [("weather", {"city": "Köln\n<b>", "days": 2, "hours": [True]}), ("weather", {"city": "12", "days": 0})]
+THOUGHT, TEXT = "It is <b>far.", "I will look: 東."
+
+
+class Family(NamedTuple):
+    template: str
+    markers: dict
+    thought: str  # as the model writes each
+    text: str
+    calls: list[str]
+    answer_start: str = ""
+
+    @property
+    def reply(self):
+        return self.thought + self.text + "".join(self.calls)
+
+    def save(self, folder):
+        tiny.save_tokenizer(folder, template=self.template, **self.markers)
+        return folder
+
+
+_JSON = '{"city": "Köln\\n<b>", "days": 2, "hours": [true]}', '{"city": "12", "days": 0}'
+_JSON_CALLS = [f'\n<tool_call>\n{{"name": "weather", "arguments": {each}}}\n</tool_call>' for each in _JSON]
+_BARE = {"city": "Köln\n<b>", "days": "2", "hours": "[true]"}, {"city": "12", "days": "0"}
+
+FAMILIES = {
+    "qwen3": Family(
+        _TOOLS
+        + _OPENING
+        + _EACH_CALL
+        + '<tool_call>{"name": "{{ c.function.name }}", "arguments": {{ c.function.arguments | tojson }}}</tool_call>'
+        + _CLOSING
+        + _NO_THOUGHT
+        + "{% endif %}",
+        _QWEN_MARKERS,
+        f"<think>\n{THOUGHT}\n</think>\n\n",
+        TEXT,
+        _JSON_CALLS,
+    ),
+    "qwen3.5": Family(
+        _TOOLS
+        + _OPENING
+        + _EACH_CALL
+        + "<tool_call><function={{ c.function.name }}>{{ c.function.arguments | items | list }}</tool_call>"
+        + _CLOSING
+        + _NO_THOUGHT
+        + "{% else %}<think>\n{% endif %}",
+        _QWEN_MARKERS,
+        f"{THOUGHT}\n</think>\n\n",
+        TEXT,
+        [
+            "\n<tool_call>\n<function=weather>\n"
+            + "".join(f"<parameter={key}>\n{value}\n</parameter>\n" for key, value in each.items())
+            + "</function>\n</tool_call>"
+            for each in _BARE
+        ],
+    ),
+    "llama3": Family(
+        "{# ipython #}" + _TOOLS + _OPENING + _EACH_CALL + '{"parameters": {{ c.function.arguments }}}' + _CLOSING,
+        {"special": ["<|python_tag|>"]},
+        "",
+        TEXT,
+        [f'{{"name": "weather", "parameters": {_JSON[0]}}}'],
+    ),
+    "muse": Family(
+        "Strength: {{ reasoning_strength }}" + _TOOLS + _OPENING + _EACH_CALL + "<atem:invoke {{ c }}>" + _CLOSING,
+        {"special": ["<|start|>", "<|message|>", "<|eom|>"]},
+        f" to=self<|message|>{THOUGHT}<|eom|><|start|>assistant",
+        f" to=user<|message|>{TEXT}",
+        [
+            '<|eom|><|start|>assistant to=weather<|message|><atem:function_calls>\n<atem:invoke name="weather">\n'
+            + "".join(f'<atem:parameter name="{key}">{value}</atem:parameter>\n' for key, value in each.items())
+            + "</atem:invoke>\n</atem:function_calls>"
+            for each in _BARE
+        ],
+        " to=user<|message|>",
+    ),
+    "taught": Family(tiny.TEMPLATE, {}, "", TEXT, _JSON_CALLS),
+}

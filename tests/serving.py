@@ -1,0 +1,107 @@
+"""A real server on loopback, over a tiny random model or one that says what a test tells it to."""
+
+import contextlib
+import http.client
+import json
+import threading
+import time
+
+import anthropic
+import openai
+import tiny
+import torch
+from prometheus_client.parser import text_string_to_metric_families
+from scripted import FunctionTarget, Scripted
+
+from dflash2 import LLM
+from dflash2.config.serving import ServeSettings
+from dflash2.core import Draft
+from dflash2.engine.loop import Engine
+from dflash2.server.run import Server, bind
+from dflash2.server.service import Service
+
+HI = [{"role": "user", "content": "Hi"}]
+CHAT = "/v1/chat/completions"
+
+
+class Client:
+    """The official clients check every answer against their own types."""
+
+    def __init__(self, url):
+        self.url = url
+        options = {"api_key": "key", "max_retries": 0, "timeout": 60, "_strict_response_validation": True}
+        self.openai = openai.OpenAI(base_url=f"{url}/v1", **options)
+        self.anthropic = anthropic.Anthropic(base_url=url, **options)
+
+    def chat(self, messages=HI, **options):
+        return self.openai.chat.completions.create(model="any", messages=messages, **options)
+
+    def connect(self, path, body=None, headers=None):
+        connection = http.client.HTTPConnection(self.url.removeprefix("http://"), timeout=60)
+        data = json.dumps(body) if isinstance(body, dict) else body
+        connection.request("GET" if body is None else "POST", path, data, headers or {})
+        return connection
+
+    def send(self, path, body=None, headers=None):
+        """The status and the text of the answer."""
+        with contextlib.closing(self.connect(path, body, headers)) as connection:
+            response = connection.getresponse()
+            return response.status, response.read().decode()
+
+    def metric(self, name, **labels):
+        families = text_string_to_metric_families(self.send("/metrics")[1])
+        samples = (sample for family in families for sample in family.samples if sample.name == name)
+        return sum(sample.value for sample in samples if labels.items() <= sample.labels.items())
+
+
+@contextlib.contextmanager
+def serving(llm, **settings):
+    service = Service(llm, ServeSettings(**settings))
+    with bind("127.0.0.1", 0) as listener:
+        server = Server(service, listener)
+        thread = threading.Thread(target=server.run)
+        thread.start()
+        client = Client(server.url)
+        client.service, client.server, client.llm = service, server, llm
+        try:
+            yield client
+        finally:
+            server.stop()
+            thread.join()
+
+
+class Actor(LLM):
+    """Answers one request at a time with `says`, of which its drafts guess `right` tokens a pass."""
+
+    def __init__(self, folder):
+        super().__init__(folder, strategy="plain")
+        self._pair.target.context_length = 4096
+        self.says, self.right, self.before_pass = "Hello.", 5, lambda: None
+
+    @property
+    def heard(self):
+        return self._pair.tokenizer.decode(self._prompt, range(tiny.VOCAB + 4))
+
+    def _new_engine(self, room, max_requests=16):
+        self._pair.target.vocab_size, rows = tiny.VOCAB + 4, torch.eye(tiny.VOCAB + 4)
+        target = FunctionTarget(lambda tokens: self.before_pass() or rows[self._ahead(tokens)[0]], len(rows))
+        proposer = Scripted(lambda request: Draft.chain(self._ahead(request.tokens)[: self.right]))
+        engine = Engine(target, proposer, {tiny.END}, room=room, max_requests=max_requests, prefill_rows=4096)
+        submit = engine.submit
+
+        def listen(prompt, *arguments, **options):
+            self._prompt, self._script = prompt, self._pair.tokenizer.encode(self.says)
+            return submit(prompt, *arguments, **options)
+
+        engine.submit = listen
+        return engine
+
+    def _ahead(self, tokens):
+        return [*self._script[len(tokens) - len(self._prompt) :], tiny.END]
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.005)
