@@ -13,8 +13,9 @@ import pytest
 import tiny
 import torch
 from scripted import FunctionTarget, Scripted, run
+from serving import serving
 
-from dflash2 import DFlash2Error, SamplingParams
+from dflash2 import LLM, DFlash2Error, SamplingParams
 from dflash2.cli import main
 from dflash2.core import Draft
 from dflash2.measure import contenders
@@ -240,6 +241,29 @@ def test_a_server_gets_the_tools_and_no_prompt_that_is_too_long(saved, server, c
     assert [heat.prompt for heat in heats] == [0, 3]
     assert [body.get("tools") for *_, body in server.requests] == [None, None, tools]
     assert "characters" in caplog.text
+
+
+def test_concurrency_runs_that_many_at_once_and_compares_with_solo_replies(bench, saved, monkeypatch, capsys):
+    forward, widths = BuiltinTarget.forward, []
+    monkeypatch.setattr(BuiltinTarget, "forward", lambda *a: widths.append(len(a[1])) or forward(*a))
+    with serving(LLM(saved("llama")[1], strategy="lookup"), max_idle=0) as client:
+        status, results = bench("--concurrency", 1, 2, "--url", client.url)
+    names = ["plain", "auto", client.url.removeprefix("http://")]
+    rows = [(row["concurrency"], row["contender"], row["equal"], row["tokens"]) for row in results["concurrency"]]
+    assert (status, rows) == (0, [(level, name, 2, 24) for level in (1, 2) for name in names])
+    assert (max(widths[:30]), max(widths)) == (1, 2)
+    assert "At once" in capsys.readouterr().out
+
+
+def test_a_replay_reuses_each_turn_and_equals_cold_plain_decoding(model_folder, tmp_path, capsys):
+    tiny.edit_json(model_folder / "config.json", max_position_embeddings=1024)
+    with serving(LLM(model_folder, strategy="lookup")) as client:
+        options = ["--model", model_folder, "--url", client.url, "--out", tmp_path / "out.json", "--max-tokens", 8]
+        assert main(["bench", "--replay", "200", *map(str, options)]) == 0
+    rows = json.loads((tmp_path / "out.json").read_text())["replay"]
+    assert [row["cached_tokens"] > 300 for row in rows] == [False] * 3 + [False, True, True] * 2
+    assert all(row["equal"] for row in rows)
+    assert "Against" in capsys.readouterr().out
 
 
 def test_a_reply_that_differs_fails_the_command(bench, monkeypatch, capsys):

@@ -93,6 +93,13 @@ def test_running_and_idle_slots_stay_within_the_room(target):
     assert list(map(tokens_of, updates.values())) == [tokens_of(run(target, None, *each)) for each in requests]
 
 
+def test_replies_go_on_while_a_long_prompt_is_read(target):
+    engine = Engine(target, None, prefill_rows=10)
+    engine.submit(text(100), GREEDY)
+    short = engine.submit(PROMPT, GREEDY)
+    assert [[update.request_id for update in engine.step()] for _ in range(9)] == [[short]] * 9
+
+
 def test_a_request_may_go_without_speculation(target):
     whole = PROMPT + tokens_of(run(target, None, PROMPT, GREEDY))
     engine = Engine(target, right_for(5, whole), room=Room(idle_slots=1))

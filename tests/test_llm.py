@@ -79,6 +79,21 @@ def test_streams_and_threads_share_one_model(llm):
     assert len(llm._pair.target._cache.slots) == 1  # the latest, for a next turn
 
 
+def test_a_stream_that_is_collected_in_the_middle_of_a_pass_harms_no_other(llm, monkeypatch):
+    alone, streams = llm.chat(HI, SHORT), [llm.stream("Never mind", SamplingParams(200))]
+    next(streams[0])
+    forward = llm._pair.target.forward
+    monkeypatch.setattr(llm._pair.target, "forward", lambda *arguments: streams.clear() or forward(*arguments))
+    assert llm.chat(HI, SHORT).token_ids == alone.token_ids
+    assert llm._engine.running == 0
+
+
+def test_a_next_turn_reads_only_what_is_new(llm):
+    first = llm.chat(HI, SHORT)
+    second = llm.chat([*HI, {"role": "assistant", "content": first.text}, *HI], SHORT)
+    assert first.stats.cached_tokens == 0 < first.stats.prompt_tokens <= second.stats.cached_tokens
+
+
 def test_an_unknown_model_gets_a_notice_and_lookup(saved, caplog):
     reply = LLM(saved("llama")[1]).generate("Hi", SamplingParams(60, frequency_penalty=-2))
     assert reply.stats.acceptance_length > 2

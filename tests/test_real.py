@@ -14,6 +14,7 @@ import pytest
 import tiny
 import torch
 import transformers
+from serving import serving
 
 from dflash2 import LLM, SamplingParams
 from dflash2.checkpoint.drafter import BUNDLED
@@ -97,3 +98,19 @@ def test_the_bundled_drafter_takes_the_passes_on_its_card(llm):
     prompts = [[{"role": "user", "content": json.loads(row)["question"]}] for row in rows]
     replies = llm._with_strategy("chain").batch(prompts, SamplingParams(128))
     assert [(len(r.token_ids), r.stats.passes) for r in replies] == [(128, 93), (105, 56), (114, 55), (93, 62)]
+
+
+def test_a_served_agent_gets_a_valid_call_with_drafts_accepted_and_its_prefix_reused(llm):
+    city = {"type": "object", "properties": {"city": {"enum": ["Paris", "Oslo"]}}, "required": ["city"]}
+    tools = [
+        {"type": "function", "function": {"name": "weather", "parameters": city | {"additionalProperties": False}}}
+    ]
+    asked = [{"role": "user", "content": "What is the weather in Paris?"}]
+    with serving(llm) as client:
+        first = client.chat(asked, tools=tools, tool_choice=tools[0], max_tokens=60)
+        (call,) = first.choices[0].message.tool_calls
+        result = {"role": "tool", "tool_call_id": call.id, "content": "Sunny, 21 degrees"}
+        second = client.chat([*asked, first.choices[0].message, result], tools=tools, max_tokens=8)
+    assert (call.function.name, json.loads(call.function.arguments)) == ("weather", {"city": "Paris"})
+    assert first.usage.completion_tokens_details.accepted_prediction_tokens > 3
+    assert second.usage.prompt_tokens_details.cached_tokens >= first.usage.prompt_tokens

@@ -140,7 +140,7 @@ REFUSED = [
     ("/v1/completions", {"prompt": [1, 10**30]}, "The prompt holds token"),
     ("/v1/completions", {"prompt": []}, "The prompt is empty"),
     ("/v1/completions", {"prompt": "a", "echo": True}, "`echo` cannot be True"),
-    ("/v1/responses", {"input": "a", "previous_response_id": "resp_1"}, "`previous_response_id` is not supported"),
+    ("/v1/responses", {"input": "a", "previous_response_id": "resp_1"}, "`previous_response_id`.*stores nothing"),
     ("/v1/responses", {"input": "a", "tools": [{"type": "web_search"}]}, "cannot be 'web_search'"),
     ("/v1/responses", {"input": [{"type": "item_reference"}]}, "cannot have type 'item_reference'"),
     ("/v1/messages", {"messages": HI, "container": "c"}, '"type": "error".*`container` is not supported'),

@@ -92,20 +92,22 @@ class LLM:
         with self._requests(prompts, each) as ids:
             return [piece.reply for request_id in ids for piece in self._pieces(request_id) if piece.reply]
 
-    def _start(self, strategy: str, verification: str, room: Room) -> None:
+    def _start(self, strategy: str, verification: str, room: Room, max_requests: int = 16) -> None:
         self._strategy, self._verification = strategy, verification
-        self._engine = self._new_engine(room)
+        self._engine = self._new_engine(room, max_requests)
         self._builders: dict[int, ReplyBuilder] = {}
 
-    def _new_engine(self, room: Room, max_requests: int = 16) -> Engine:
+    def _new_engine(self, room: Room, max_requests: int) -> Engine:
         proposer = build_proposer(self._strategy, self._pair.drafter, rejection=self._verification == "rejection")
         return Engine(self._pair.target, proposer, self._pair.end_tokens, room=room, max_requests=max_requests)
 
-    def _with_strategy(self, strategy: str, verification: str = "noise") -> Self:
-        """The same weights behind another engine, which reads every prompt anew."""
+    def _with_strategy(
+        self, strategy: str, verification: str = "noise", idle_slots: int = 0, max_requests: int = 16
+    ) -> Self:
+        """The same weights behind another engine. Without `idle_slots`, it reads every prompt anew."""
         _check_strategy(strategy, verification)
         other = copy.copy(self)
-        other._start(strategy, verification, Room())
+        other._start(strategy, verification, Room(idle_slots=idle_slots), max_requests)
         return other
 
     def _encode(self, prompt: Prompt) -> list[int]:

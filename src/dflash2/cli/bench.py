@@ -27,6 +27,21 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--prompts", type=count, default=24, metavar="N", help="the most prompts to take from each set (default: 24)")
     add("--url", action="append", default=[], help="also time this OpenAI-compatible server; may be repeated")
     add("--url-model", metavar="NAME", help="the model to ask the server for (default: --model)")
+    add(
+        "--concurrency",
+        nargs="+",
+        type=count,
+        metavar="N",
+        help="measure throughput with this many requests at once, in place of one request after another",
+    )
+    add(
+        "--replay",
+        nargs="?",
+        type=count,
+        const=4000,
+        metavar="TOKENS",
+        help="also replay an agent's turns over a context of this length (default: 4000), with prefix reuse",
+    )
     add("--costs", action="store_true", help="also time a pass by its width, and prefill by the prompt's length")
     add("--out", type=Path, metavar="FILE", help="a new file for the results (default: bench-DATE-TIME.json)")
     add("--json", action="store_true", help="print the results as JSON instead of tables")
@@ -36,7 +51,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(options: Namespace) -> int:
     params, out = sampling_params(options), _new_file(options.out)
-    if not options.dataset and not options.costs:
+    if not options.dataset and (options.concurrency or not (options.costs or options.replay)):
         raise DFlash2Error("There is nothing to measure. Pass --dataset gsm8k, or a file of your own prompts.")
 
     from dflash2.measure.datasets import load_datasets
@@ -50,8 +65,14 @@ def run(options: Namespace) -> int:
     benchmark = Benchmark(settings.pop("strategy"), params, urls=options.url, url_model=options.url_model, **settings)
     complete = False
     try:
-        for heat in benchmark.run(datasets) if datasets else ():
-            _progress(f"{heat.dataset}: prompt {heat.prompt + 1} of {len(datasets[heat.dataset])}")
+        if options.concurrency:
+            for level in benchmark.run_concurrently(datasets, options.concurrency):
+                _progress(f"Measured {level} at once")
+        elif datasets:
+            for heat in benchmark.run(datasets):
+                _progress(f"{heat.dataset}: prompt {heat.prompt + 1} of {len(datasets[heat.dataset])}")
+        for heat in benchmark.replay(options.replay) if options.replay else ():
+            _progress(f"Replayed turn {heat.turn + 1}")
         if options.costs:
             _progress("Timing passes and prefill")
             benchmark.measure_costs()
@@ -59,15 +80,13 @@ def run(options: Namespace) -> int:
     finally:  # whatever ended the run, what it measured is kept
         _progress("")
         results = benchmark.results() | {"complete": complete}
-        if measured := results["requests"] or results["pass_costs"]:
+        if measured := results["requests"] or results["concurrency"] or results["pass_costs"]:
             print(json.dumps(results)) if options.json else print_results(results)
             _save(results, out)
     if not measured:
         raise DFlash2Error("Every prompt was too long for the model's context. Use shorter ones.")
     if found := faults(results):
-        raise DFlash2Error(
-            f"Replies that differ from plain decoding by more than rounding: {len(found)}. That is a bug."
-        )
+        raise DFlash2Error(f"Replies that differ from plain decoding by more than rounding: {found}. That is a bug.")
     return 0
 
 

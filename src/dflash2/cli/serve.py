@@ -25,7 +25,14 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--context", type=count, metavar="N", help="the most tokens in a request (default: all that the model takes)")
     add("--cache-gb", type=_gigabytes, metavar="X", help="the memory for caches (default: a share of what is free)")
     add("--max-requests", type=count, default=usual.max_requests, metavar="N", help="at once (default: %(default)s)")
-    add("--max-queue", type=count, default=usual.max_queue, metavar="N", help="waiting (default: %(default)s)")
+    add("--max-queue", type=_amount, default=usual.max_queue, metavar="N", help="waiting (default: %(default)s)")
+    add(
+        "--max-idle",
+        type=_amount,
+        default=usual.max_idle,
+        metavar="N",
+        help="conversations cached for a next turn; 0 turns prefix reuse off (default: %(default)s)",
+    )
     add(
         "--ignore",
         dest="ignored",
@@ -47,6 +54,12 @@ def run(options: Namespace) -> int:
 
     serve(settings, model_options(options))
     return 0
+
+
+def _amount(text: str) -> int:
+    if not text.isdecimal():
+        raise ArgumentTypeError(f"must be a whole number, 0 or more, not {text!r}")
+    return int(text)
 
 
 def _gigabytes(text: str) -> float:

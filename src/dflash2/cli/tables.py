@@ -27,6 +27,21 @@ def print_results(results: Results) -> None:
         headings += ["First\ntoken", "Total", "Total\nspeedup", "Equal", "Loops"]
         console.print(_table(headings, map(_summary_cells, results["summary"]), labels=2))
         console.print(_LEGEND)
+    if results["concurrency"]:
+        headings = [
+            "At once",
+            "Run",
+            "Tokens/s\nin all",
+            "Speedup",
+            "Tokens/s\neach",
+            "Total",
+            "Cached\ntokens",
+            "Equal",
+        ]
+        console.print(_table(headings, map(_load_cells, results["concurrency"]), labels=2))
+    if results["replay"]:
+        headings = ["Turn", "Run", "Cached\ntokens", "First\ntoken", "Against\nturn 1", "Tokens/s", "Equal"]
+        console.print(_table(headings, map(_turn_cells, results["replay"]), labels=2))
     if costs := results["pass_costs"]:
         rows = [[str(c["tokens"]), f"{c['seconds'] * 1000:.1f} ms", f"{c['relative']:.2f}x"] for c in costs]
         console.print(_table(["Tokens in a pass", "Time", "Against one"], rows))
@@ -58,8 +73,8 @@ def print_results(results: Results) -> None:
         )
 
 
-def faults(results: Results) -> list[Results]:
-    return _differing(results, "fault")
+def faults(results: Results) -> int:
+    return len(_differing(results, "fault")) + sum(row["faults"] for row in results["concurrency"])
 
 
 def _differing(results: Results, *kinds: str) -> list[Results]:
@@ -80,6 +95,31 @@ def _summary_cells(row: Results) -> list[str]:
         _figure(row["total_speedup"], ".2f", "x"),
         f"{row['equal']}/{row['requests']}",
         str(row["looping"]),
+    ]
+
+
+def _load_cells(row: Results) -> list[str]:
+    return [
+        str(row["concurrency"]),
+        row["contender"],
+        f"{row['tokens_per_second']:.1f}",
+        f"{row['speedup']:.2f}x",
+        _figure(row["tokens_per_second_each"], ".1f"),
+        f"{row['seconds']:.1f} s",
+        f"{row['cached_tokens']:,}",
+        f"{row['equal']}/{row['requests']}",
+    ]
+
+
+def _turn_cells(row: Results) -> list[str]:
+    return [
+        str(row["turn"] + 1),
+        row["contender"],
+        f"{row['cached_tokens']:,}",
+        f"{row['time_to_first_token'] * 1000:,.0f} ms",
+        f"{row['against_cold']:.3f}x",
+        _figure(row["tokens_per_second"], ".1f"),
+        "yes" if row["equal"] else "no",
     ]
 
 

@@ -18,6 +18,7 @@ class ServeSettings:
         cache_gb: The memory for all caches together. By default, a share of what is free.
         max_requests: How many replies run at once.
         max_queue: How many more may wait.
+        max_idle: How many ended requests keep their cache for a next turn.
         ignored: Options of requests to pass over, which would otherwise be refused.
         sampling: What applies where a request says nothing.
     """
@@ -30,5 +31,6 @@ class ServeSettings:
     cache_gb: float | None = None
     max_requests: int = 16
     max_queue: int = 64
+    max_idle: int = 16
     ignored: Collection[str] = ()
     sampling: SamplingParams = field(default_factory=lambda: SamplingParams(max_tokens=16384))

@@ -198,7 +198,7 @@ class Engine:
 
     def _prompt_spans(self, running: list[_Job]) -> dict[_Job, Span]:
         spans, room = {}, self._prefill_rows
-        for job in running:
+        for job in sorted(running, key=lambda job: job.unread):  # a short prompt need not wait for a long one
             if job.unread and room:
                 spans[job] = Span(job.slot, job.tokens[-job.unread :][:room])
                 room -= len(spans[job].tokens)

@@ -35,6 +35,7 @@ class Answer:
     passes: int | None  # None where a server does not say
     time_to_first_token: float
     decode_seconds: float
+    cached_tokens: int = 0
     difference: Difference | None = None
 
     @property

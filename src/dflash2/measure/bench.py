@@ -12,7 +12,9 @@ from dflash2.llm import LLM
 from dflash2.measure import machine
 from dflash2.measure.contenders import Contender, Server, Strategy
 from dflash2.measure.costs import PassCost, PrefillCost, pass_costs, prefill_costs
+from dflash2.measure.load import Load, loads
 from dflash2.measure.race import Heat, race, seeded
+from dflash2.measure.replay import REPLAY, session, turns
 from dflash2.measure.summary import summarise
 from dflash2.text.prompts import Conversation
 
@@ -49,12 +51,32 @@ class Benchmark:
                 server.name += f" ({len(self._contenders) + 1})"
             self._contenders.append(server)
         self._heats: list[Heat] = []
+        self._replayed: list[Heat] = []
+        self._loads: list[Load] = []
         self._passes: list[PassCost] = []
         self._prefills: list[PrefillCost] = []
 
     def run(self, datasets: Mapping[str, Sequence[Conversation]]) -> Iterator[Heat]:
         for heat in race(self._plain, self._contenders, datasets, self._params):
             self._heats.append(heat)
+            yield heat
+
+    def run_concurrently(self, datasets: Mapping[str, Sequence[Conversation]], levels: Sequence[int]) -> Iterator[int]:
+        """Yields each level once it is measured."""
+        conversations = [each for conversations in datasets.values() for each in conversations]
+        for rows in loads(self._plain, self._contenders, conversations, self._params, levels):
+            self._loads += rows
+            yield rows[0].concurrency
+
+    def replay(self, tokens: int) -> Iterator[Heat]:
+        """Plain decoding reads each turn anew, and the others may reuse the turn before."""
+        context = self._pair.target.context_length
+        if tokens >= context:
+            raise DFlash2Error(f"The model's context holds {context:,} tokens. Give --replay fewer.")
+        contenders = [each.with_reuse() if isinstance(each, Strategy) else each for each in self._contenders]
+        script = session(self._pair.tokenizer, tokens, self._params.seed)
+        for heat in race(self._plain, contenders, {REPLAY: [script]}, self._params):
+            self._replayed.append(heat)
             yield heat
 
     def measure_costs(self) -> None:
@@ -79,6 +101,8 @@ class Benchmark:
                 "device_peak_bytes": machine.peak_device_bytes(pair.target.device),
             },
             "summary": [asdict(row) for row in summarise(self._heats)],
+            "concurrency": [asdict(row) for row in self._loads],
+            "replay": [asdict(row) for row in turns(self._replayed)],
             "pass_costs": [asdict(cost) for cost in self._passes],
             "prefill_costs": [asdict(cost) for cost in self._prefills],
             "requests": [
@@ -90,7 +114,7 @@ class Benchmark:
                     "loops": answer.loops,
                 }
                 | asdict(answer)
-                for heat in self._heats
+                for heat in [*self._heats, *self._replayed]
                 for name, answer in heat.answers.items()
             ],
         }

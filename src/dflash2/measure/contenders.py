@@ -6,13 +6,15 @@ import os
 import time
 import urllib.error
 import urllib.request
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Protocol
 
 from dflash2.config.options import SamplingParams
 from dflash2.errors import DFlash2Error, first_line
 from dflash2.llm import LLM
 from dflash2.measure.answers import Answer, Difference, common_length, explain
+from dflash2.replies import Reply
 from dflash2.text.prompts import Conversation
 
 KEY_VARIABLE = "DFLASH2_URL_KEY"
@@ -24,24 +26,31 @@ class Contender(Protocol):
 
     def answer(self, asked: Conversation, params: SamplingParams) -> Answer: ...
 
+    def answer_all(self, asked: Sequence[Conversation], params: SamplingParams, at_once: int) -> list[Answer]: ...
+
     def compare(self, asked: Conversation, params: SamplingParams, plain: Answer, own: Answer) -> Difference | None:
         """How its `own` answer differs from plain decoding's, if it does."""
 
 
 class Strategy:
-    def __init__(self, llm: LLM, name: str, verification: str = "noise") -> None:
-        self.name, self._rejection = name, verification == "rejection"
-        self._llm = llm._with_strategy(name, verification)
+    def __init__(self, llm: LLM, name: str, verification: str = "noise", idle_slots: int = 0) -> None:
+        self.name, self._verification = name, verification
+        self._llm = llm._with_strategy(name, verification, idle_slots)
+
+    def with_reuse(self) -> "Strategy":
+        return Strategy(self._llm, self.name, self._verification, idle_slots=1)
 
     def answer(self, asked: Conversation, params: SamplingParams) -> Answer:
-        reply = self._llm.generate(self.encode(asked), params)
-        stats, tokens = reply.stats, reply.token_ids
-        return Answer(reply.text, tokens, len(tokens), stats.passes, stats.time_to_first_token, stats.decode_seconds)
+        return _answer(self._llm.generate(self.encode(asked), params))
+
+    def answer_all(self, asked: Sequence[Conversation], params: SamplingParams, at_once: int) -> list[Answer]:
+        llm = self._llm._with_strategy(self.name, self._verification, max_requests=at_once)
+        return [_answer(reply) for reply in llm.batch([self.encode(each) for each in asked], params)]
 
     def compare(self, asked: Conversation, params: SamplingParams, plain: Answer, own: Answer) -> Difference | None:
         if own.token_ids == plain.token_ids:
             return None
-        if self._rejection and params.temperature:
+        if self._verification == "rejection" and params.temperature:
             return Difference("draw", common_length(plain.token_ids, own.token_ids))
         return explain(self._llm._pair.target, self.encode(asked), params, plain.token_ids, own.token_ids)
 
@@ -51,6 +60,12 @@ class Strategy:
         prompt = pair.tokenizer.encode_conversation(asked.messages, asked.tools, context=pair.target.context_length)
         self._llm._engine.check(prompt, SamplingParams())
         return prompt
+
+
+def _answer(reply: Reply) -> Answer:
+    stats, tokens = reply.stats, reply.token_ids
+    times = stats.time_to_first_token, stats.decode_seconds
+    return Answer(reply.text, tokens, len(tokens), stats.passes, *times, stats.cached_tokens)
 
 
 class Server:
@@ -86,11 +101,17 @@ class Server:
             ) from None
         if not times:
             raise DFlash2Error(f"{self._url} streamed no reply. Give the URL of an OpenAI-compatible server.")
-        token_ids = self._encode(text)
-        tokens = closing.get("usage", {}).get("completion_tokens") or len(token_ids)
-        accepted = closing.get("timings", {}).get("draft_n_accepted")  # llama.cpp's count
+        token_ids, usage = self._encode(text), closing.get("usage", {})
+        tokens = usage.get("completion_tokens") or len(token_ids)
+        cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0
+        accepted = (usage.get("completion_tokens_details") or {}).get("accepted_prediction_tokens") or None
+        accepted = closing.get("timings", {}).get("draft_n_accepted", accepted)  # llama.cpp's count
         passes = None if accepted is None else tokens - 1 - accepted
-        return Answer(text, token_ids, tokens, passes, times[0] - started, times[-1] - times[0])
+        return Answer(text, token_ids, tokens, passes, times[0] - started, times[-1] - times[0], cached)
+
+    def answer_all(self, asked: Sequence[Conversation], params: SamplingParams, at_once: int) -> list[Answer]:
+        with ThreadPoolExecutor(at_once) as clients:
+            return list(clients.map(lambda each: self.answer(each, params), asked))
 
     def compare(self, asked: Conversation, params: SamplingParams, plain: Answer, own: Answer) -> Difference | None:
         return None if own.text == plain.text else Difference("text", common_length(plain.text, own.text))

@@ -29,6 +29,11 @@ def seeded(params: SamplingParams) -> SamplingParams:
     return replace(params, seed=secrets.randbits(31)) if params.seed is None else params
 
 
+def warm_up(contenders: Sequence[Contender], params: SamplingParams) -> None:
+    for contender in contenders:
+        contender.answer(_WARM_UP, replace(params, max_tokens=_WARM_UP_TOKENS))
+
+
 def race(
     baseline: Strategy,
     others: Sequence[Contender],
@@ -37,8 +42,7 @@ def race(
 ) -> Iterator[Heat]:
     """Later turns of a conversation follow the baseline's replies. A prompt too long for it goes to nobody."""
     contenders = [baseline, *others]
-    for contender in contenders:
-        contender.answer(_WARM_UP, replace(params, max_tokens=_WARM_UP_TOKENS))
+    warm_up(contenders, params)
     heats = 0
     for dataset, conversations in datasets.items():
         for prompt, conversation in enumerate(conversations):

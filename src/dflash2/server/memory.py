@@ -42,15 +42,15 @@ class MemoryPlan:
                 raise DFlash2Error(f"{problem} Lower --context, raise --cache-gb, or use a smaller model.")
             notices.warning("%s That is the context, unless you raise --cache-gb.", problem)
             context = fits
-        tokens = min(tokens, 2 * settings.max_requests * (context + overhead))
-        return cls(Room(context, tokens, settings.max_requests, overhead), context, token_bytes, settings.max_requests)
+        tokens = min(tokens, (settings.max_requests + settings.max_idle) * (context + overhead))
+        return cls(Room(context, tokens, settings.max_idle, overhead), context, token_bytes, settings.max_requests)
 
     def __str__(self) -> str:
         tokens = self.room.tokens or 0
         return (
             f"Context: {self.context:,} tokens. Cache: at most {tokens * self.token_bytes / 1e9:.3g} GB, or {tokens:,} "
-            f"tokens of {self.token_bytes / 1e3:.3g} KB, for {self.requests} requests at once and as many idle "
-            "conversations."
+            f"tokens of {self.token_bytes / 1e3:.3g} KB, for {self.requests} requests at once and "
+            f"{self.room.idle_slots} idle conversations."
         )
 
 

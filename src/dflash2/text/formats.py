@@ -107,6 +107,10 @@ class Llama(Format):
         opening = f'{tool.name}", "parameters": '
         return f"{grammar.literal(opening)} {tool.json_arguments(grammar)} {grammar.literal('}')}"
 
+    def prose_rules(self, grammar: Grammar) -> tuple[str, str]:
+        prose, before_call = super().prose_rules(grammar)
+        return prose, f"{grammar.literal('<|python_tag|>')}? {before_call}"
+
 
 class Muse(Format):
     """Muse Glimmer: a reply is a row of messages, each to the model itself, to the user or to a tool."""

@@ -15,6 +15,7 @@ from dflash2.text.tokenizer import Tokenizer
 Schema = Mapping[str, Any]
 
 MAX_SCHEMA_DEPTH, MAX_SCHEMA_LENGTH = 32, 1 << 17
+_MAX_GRAMMAR_LENGTH = 1 << 21
 _ANYTHING = "/(?s:.*)/"
 # Where any amount of white space is legal, small models write nothing else.
 _SPACING = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
@@ -72,13 +73,16 @@ class Grammar:
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._vocabulary = vocabulary
         self._rules: list[str] = []
+        self._length = 0
 
     def matcher(self, start: str) -> Matcher:
         source = llguidance.LLMatcher.grammar_from_lark("\n".join([f"start: {start}", *self._rules]))
         return Matcher(llguidance.LLMatcher(self._vocabulary.tokens, source, log_level=0), self._vocabulary.size)
 
     def rule(self, body: str, options: str = "") -> str:
-        name = f"rule_{len(self._rules)}"
+        name, self._length = f"rule_{len(self._rules)}", self._length + len(body)
+        if self._length > _MAX_GRAMMAR_LENGTH:
+            raise DFlash2Error("The schemas are too large to enforce together. Give fewer or smaller ones.")
         self._rules.append(f"{name}{options}: {body}")
         return name
 

@@ -1,6 +1,7 @@
 """Tools and their calls, and arguments that a model writes as tagged text in place of JSON."""
 
 import json
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -9,6 +10,7 @@ import pydantic_core
 from dflash2.errors import DFlash2Error
 from dflash2.text.grammar import Grammar, Schema
 
+_ANNOTATIONS = {"title", "description", "default", "examples"}
 _PYTHON_WORDS = {"True": True, "False": False, "None": None}  # Qwen's template writes these
 
 
@@ -57,26 +59,31 @@ class Tool:
     def _definitions(self) -> dict[str, Any]:
         return {key: value for key, value in self.parameters.items() if key in ("$defs", "definitions")}
 
-    def _choices(self, schema: object, *, follow: bool = True) -> list[Schema]:
+    def _choices(self, schema: object, *, follow: bool = True) -> Iterator[Schema]:
         """The alternatives of a schema, each of one type or none."""
         if not isinstance(schema, dict):
-            return [{}]
-        if follow and isinstance(reference := schema.get("$ref"), str):
-            found: Any = {"#": self._definitions}
-            for key in reference.split("/"):
-                found = found.get(key) if isinstance(found, dict) else None
-            return self._choices(found, follow=False) if found else [schema]
-        if (union := schema.get("anyOf") or schema.get("oneOf")) and isinstance(union, list):
-            return [choice for member in union for choice in self._choices(member, follow=follow)]
-        kinds = schema.get("type")
-        if kinds is None:
-            return [schema | {"type": "string"} if _words(schema) else schema]
-        return [schema | {"type": str(kind)} for kind in (kinds if isinstance(kinds, list) and kinds else [kinds])]
+            yield {}
+        elif follow and (definition := self._definition(schema.get("$ref"))):
+            yield from self._choices(definition, follow=False)
+        elif (union := schema.get("anyOf") or schema.get("oneOf")) and isinstance(union, list):
+            for member in union:
+                yield from self._choices(member, follow=follow)
+        elif kinds := schema.get("type", "string" if _words(schema) else None):
+            for kind in kinds if isinstance(kinds, list) else [kinds]:
+                yield schema | {"type": str(kind)}
+        else:
+            yield schema
+
+    def _definition(self, reference: object) -> object:
+        found: object = {"#": self._definitions}
+        for key in str(reference).split("/"):
+            found = found.get(key) if isinstance(found, dict) else None
+        return found
 
     def _value(self, grammar: Grammar, name: str, closing: str) -> str:
         values = []
         for choice in self._choices(self._properties[name]):
-            if choice and choice.get("type") != "string":
+            if choice.keys() - _ANNOTATIONS and choice.get("type") != "string":
                 value = grammar.json({**choice, **self._definitions}, strict=self.strict)
                 values.append(f"{value} {grammar.literal(closing)}")
             elif words := _words(choice):

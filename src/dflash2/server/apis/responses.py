@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Annotated, Literal
+from typing import Annotated, Literal, NoReturn
 
 from pydantic import BeforeValidator, Field
 
@@ -64,6 +64,10 @@ def _as_items(given: object) -> object:
     return [{"type": "message"} | item if isinstance(item, dict) else item for item in items]
 
 
+def _stateless(_: object) -> NoReturn:
+    raise ValueError("this server stores nothing, so send the whole history as `input`")
+
+
 Item = Annotated[Said | Thought | Called | Returned, Field(discriminator="type")]
 
 
@@ -103,6 +107,8 @@ class ResponsesBody(Body):
     reasoning: ReasoningOptions = Field(default_factory=ReasoningOptions)
     include: list[str] = Field(default_factory=list)
     top_logprobs: TopLogprobs = 0
+    previous_response_id: Annotated[None, BeforeValidator(_stateless)] = None
+    conversation: Annotated[None, BeforeValidator(_stateless)] = None
     background: Literal[False] = False
     truncation: Literal["disabled"] = "disabled"
 
