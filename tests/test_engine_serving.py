@@ -180,6 +180,15 @@ def test_one_requests_failure_harms_no_other(target, monkeypatch, where):
     assert not target._cache.slots
 
 
+def test_a_drafter_that_fails_halfway_through_loading_leaves_the_target_as_it_was(target, drafter_folder):
+    before, files, reads = run(target, None, PROMPT, GREEDY), DrafterFiles(drafter_folder), iter(range(12))
+    read = files.read
+    files.read = lambda name: [next(reads), read(name)][1]
+    with pytest.raises((StopIteration, RuntimeError)):
+        LoadedDrafter(files, target)
+    assert run(target, None, PROMPT, GREEDY) == before
+
+
 def test_a_cancel_in_the_middle_of_a_step_waits_for_its_end(target):
     engine = Engine(target, None)
     first = engine.submit(PROMPT, GREEDY, lambda _: engine.cancel(second))

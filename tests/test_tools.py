@@ -20,7 +20,7 @@ from dflash2.text.tools import Tool
 HI = [{"role": "user", "content": "Hi"}]
 WEATHER = Tool("weather", "The forecast.", SCHEMA)
 STRICT = Tool("weather", "The forecast.", SCHEMA, strict=True)
-CLOCK = Tool("clock", "", {"type": "object", "properties": {}, "additionalProperties": False})
+CLOCK = Tool("clock", "", {"type": "object", "properties": {}})
 
 
 class Model:
@@ -118,7 +118,7 @@ def test_whatever_a_forced_model_writes_is_a_valid_call(model, choice):
         calls = [part for part in split(prompt, [model.babble(prompt, seed)]) if part[0] != "reasoning"]
         assert calls
         for name, arguments in calls:
-            jsonschema.validate(arguments, {"weather": SCHEMA, "clock": CLOCK.parameters}[name])
+            jsonschema.validate(arguments, {"weather": SCHEMA, "clock": {"const": {}}}[name])
             names.add(name)
     assert names == ({"weather"} if "forced_tool" in choice else {"weather", "clock"})
 

@@ -16,6 +16,7 @@ Schema = Mapping[str, Any]
 
 MAX_SCHEMA_DEPTH, MAX_SCHEMA_LENGTH = 32, 1 << 17
 _MAX_GRAMMAR_LENGTH = 1 << 21
+_PLAIN_OBJECT = {"type", "properties", "required", "title", "description", "$defs", "definitions", "$schema"}
 _ANYTHING = "/(?s:.*)/"
 # Where any amount of white space is legal, small models write nothing else.
 _SPACING = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
@@ -114,7 +115,7 @@ class Grammar:
     def json(self, schema: Schema, *, strict: bool) -> str:
         """Without `strict`, keywords that cannot be enforced are passed over."""
         options = _SPACING | {"lenient": not strict, "coerce_one_of": not strict}
-        return self.rule(f"%json {json.dumps({**schema, 'x-guidance': options})}")
+        return self.rule(f"%json {json.dumps({**_closed(schema), 'x-guidance': options})}")
 
 
 def check_schema(schema: Schema, name: str) -> None:
@@ -126,6 +127,14 @@ def check_schema(schema: Schema, name: str) -> None:
         raise DFlash2Error(f"The schema of {name} nests deeper than {MAX_SCHEMA_DEPTH} levels. Flatten it with $defs.")
     if len(json.dumps(schema)) > MAX_SCHEMA_LENGTH:
         raise DFlash2Error(f"The schema of {name} is longer than {MAX_SCHEMA_LENGTH:,} characters. Shorten it.")
+
+
+def _closed(schema: Schema) -> Schema:
+    """A plain list of properties allows others too, and a small model then invents them."""
+    properties, required = schema.get("properties"), schema.get("required", [])
+    if schema.keys() <= _PLAIN_OBJECT and isinstance(properties, dict) and isinstance(required, list):
+        return {**schema, "additionalProperties": any(str(name) not in properties for name in required)}
+    return schema
 
 
 def _quoted(text: str) -> str:

@@ -1,6 +1,7 @@
 """What the APIs have in common: a validated body that makes an order, and a writer of its answer."""
 
 import json
+import re
 import secrets
 import time
 from abc import ABC, abstractmethod
@@ -18,9 +19,12 @@ from dflash2.server.service import Order, Service
 from dflash2.text.tools import Tool, parsed
 
 MAX_CHOICES, MAX_LOGPROBS = 16, 20
+_UNION_MEMBER = re.compile(r"[A-Z]|.*\[|(str|int|bool)$")  # as pydantic names one, on the way to a field
 
 
 def as_blocks(content: object) -> object:
+    if not isinstance(content, str | list):
+        raise ValueError("give text, or a list of blocks")
     return [{"type": "text", "text": content}] if isinstance(content, str) else content
 
 
@@ -126,7 +130,7 @@ def _refusal(error: ValidationError) -> ApiError:
     """Of a union's several complaints, the deepest is the one about the form that was meant."""
     faults = error.errors(include_url=False)
     fault = max((each for each in faults if each["loc"][:1] == faults[0]["loc"][:1]), key=lambda each: len(each["loc"]))
-    steps = (step for step in fault["loc"] if isinstance(step, int) or (step.islower() and "[" not in step))
+    steps = (step for step in fault["loc"] if isinstance(step, int) or not _UNION_MEMBER.match(step))
     name = ".".join(map(str, steps if len(fault["loc"]) > 1 else fault["loc"]))[:100]
     if fault["type"] == "extra_forbidden":
         message = f"`{name}` is not supported. Leave it out, or start the server with --ignore and its name."
