@@ -132,6 +132,13 @@ struct Store {
   Index layer, key_heads, head_dim;
 };
 
+// Closes the gaps in a path of tentative rows. A row of this kernel is one strip of the slot.
+struct Keep {
+  float* cache;
+  const int64_t* path;
+  Index count, capacity, length, head_dim;
+};
+
 struct Attend {
   const Batch* batch;
   const float* queries;
@@ -162,6 +169,7 @@ struct Kernels {
   Kernel<Convolve> convolve;
   Kernel<TopK> top_k;
   Kernel<Store> store;
+  Kernel<Keep> keep;
   Kernel<Attend> attend;
 };
 

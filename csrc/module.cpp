@@ -96,5 +96,6 @@ NB_MODULE(_kernels, module) {
   bind<In, In, In, In, Out, Index, Index, Index, Index>(program, "convolve", &Kernels::convolve);
   bind<In, Out, int64_t*, Index, Index>(program, "top_k", &Kernels::top_k);
   bind<const Batch*, In, In, Index, Index, Index>(program, "store", &Kernels::store);
+  bind<Out, const int64_t*, Index, Index, Index, Index>(program, "keep", &Kernels::keep);
   bind<const Batch*, In, Out, Index, Index, Index, Index, Index, bool>(program, "attend", &Kernels::attend);
 }

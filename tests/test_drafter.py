@@ -1,7 +1,5 @@
 """Our drafter against the authors' package on random weights, and the proposers around it."""
 
-import random
-
 import authors
 import pytest
 import tiny
@@ -11,11 +9,10 @@ from torch.testing import assert_close
 
 from dflash2 import SamplingParams
 from dflash2.checkpoint.drafter import DrafterFiles
+from dflash2.config.options import Speculation
 from dflash2.core import Draft, Request, Span
 from dflash2.engine.loop import Engine
 from dflash2.proposers.loading import LoadedDrafter, build_proposer
-from dflash2.proposers.lookup import LookupProposer
-from dflash2.proposers.merged import MergedProposer
 from dflash2.sampling import Sampler
 
 WINDOW = {"use_sliding_window": True, "sliding_window": 4}
@@ -74,6 +71,17 @@ def authors_block(drafter, model, text):
     return logits[0], drafter.propose(hidden, block[:, 0], model.lm_head, 0)[0][0], hidden[0]
 
 
+@torch.inference_mode()
+def authors_scores(drafter, text, logits, hidden, candidates):
+    unary = logits.gather(1, candidates)[:, None].expand(-1, candidates.shape[1], -1)
+    if hidden is None:
+        return unary
+    selector = drafter.candidate_selector
+    before = torch.cat([torch.full_like(candidates[:1], text[-1]), candidates[:-1]])
+    codes = selector.predecessor_codebook(before), selector.successor_codebook(candidates)
+    return unary + torch.einsum("tjr,tkr,tr->tjk", *codes, selector.hidden_projection(hidden))
+
+
 @pytest.mark.parametrize("kernels", [*tiny.KERNELS, "transformers"])
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_candidates_scores_and_paths_match_the_authors(saved, load, tmp_path, variant, kernels):
@@ -90,13 +98,7 @@ def test_candidates_scores_and_paths_match_the_authors(saved, load, tmp_path, va
         assert draft.tokens == path.tolist()
         unary = logits.gather(1, candidates)
         assert_close(unary, logits.topk(candidates.shape[1]).values, rtol=1e-4, atol=1e-4)
-        expected = unary[:, None].expand_as(scores)
-        if hidden is not None:
-            selector = theirs.candidate_selector
-            before = torch.cat([torch.full_like(candidates[:1], text[-1]), candidates[:-1]])
-            codes = selector.predecessor_codebook(before), selector.successor_codebook(candidates)
-            expected = expected + torch.einsum("tjr,tkr,tr->tjk", *codes, selector.hidden_projection(hidden))
-        assert_close(scores, expected, rtol=1e-3, atol=1e-3)
+        assert_close(scores, authors_scores(theirs, text, logits, hidden, candidates), rtol=1e-3, atol=1e-3)
 
 
 @pytest.fixture
@@ -114,28 +116,35 @@ def test_one_drafter_gives_one_lattice_in_both_layouts(saved, load, compact_fold
 
 
 @pytest.mark.parametrize("kernels", [tiny.NATIVE[0], "torch"])
-def test_the_short_head_scores_frequent_tokens_and_the_requests_own(saved, load, compact_folder, tmp_path, kernels):
+def test_the_short_head_scores_frequent_tokens_and_the_requests_own(
+    saved, load, compact_folder, tmp_path, monkeypatch, kernels
+):
     model, folder = saved("llama")
     target = load(folder, kernels)
+    monkeypatch.setattr("dflash2.proposers.head._GUESTS", 90)
     proposer, files = block_proposer(compact_folder, target, whole_head=False), DrafterFiles(compact_folder)
     theirs = authors.load(tiny.expand(compact_folder, model.get_input_embeddings().weight, tmp_path / "expanded"))
     frequent = files.frequent_tokens().tolist()
-    texts = [frequent[:5], torch.randint(tiny.VOCAB, (90,)).tolist()]
-    lattice = proposer.lattice([primed(target, proposer, text) for text in texts])
-    for text, candidates in zip(texts, lattice.candidates, strict=True):
-        allowed, logits = sorted({*frequent, *text}), authors_block(theirs, model, text)[0]
-        assert set(candidates.flatten().tolist()) <= set(allowed)
-        assert_close(logits.gather(1, candidates), logits[:, allowed].topk(16).values, rtol=0, atol=0.03)
+    for _ in range(4):  # guests make way for new ones
+        text = torch.randint(tiny.VOCAB, (50,)).tolist()
+        (candidates,), (scores,) = proposer.lattice([primed(target, proposer, text, chunk=49)])
+        logits, _, hidden = authors_block(theirs, model, text)
+        tolerance = 1e-2 if kernels == "torch" else 0.1  # the native drafter is int8
+        least = logits[:, sorted({*frequent, text[-1]})].topk(16).values[:, -1:]
+        assert (logits.gather(1, candidates) > least - tolerance * logits.abs().max()).all()
+        assert set(candidates.flatten().tolist()) & (set(text) - set(frequent))
+        expected = authors_scores(theirs, text, logits, hidden, candidates)
+        assert (scores - expected).norm() < tolerance * expected.norm()
 
 
-@pytest.mark.parametrize("strategy", ["auto", "chain", "lookup"])
+@pytest.mark.parametrize("strategy", ["auto", "chain", "tree", "lookup"])
 def test_each_strategy_gives_plain_tokens_in_a_batch(target, compact_folder, strategy):
-    proposer = build_proposer(strategy, LoadedDrafter(DrafterFiles(compact_folder), target))
+    proposer = build_proposer(Speculation(strategy), target, LoadedDrafter(DrafterFiles(compact_folder), target))
     settings = [SamplingParams(40), SamplingParams(40, 0.8, seed=1), SamplingParams(40, frequency_penalty=-2)]
     requests = [(torch.randint(tiny.VOCAB, (3 + 50 * i,)).tolist(), params) for i, params in enumerate(settings)]
     results = run_all(Engine(target, proposer, prefill_rows=17), requests)
     assert [tokens_of(updates) for updates in results] == [tokens_of(run(target, None, *each)) for each in requests]
-    if strategy != "chain":  # the negative penalty makes the text repeat
+    if strategy in ("auto", "lookup"):  # the negative penalty makes the text repeat
         assert len(results[2]) < 25
 
 
@@ -154,41 +163,6 @@ def test_a_useless_drafter_is_reported_once_with_likely_causes(target, drafter_f
 
 def test_a_good_drafter_is_not(caplog):
     text = list(range(30)) * 20
-    good = Scripted(lambda request: Draft.chain(text[len(request.tokens) :][:2], [0.9, 0.9]))
+    good = Scripted(lambda request: Draft.chain(text[len(request.tokens) :][:2], drafter=True))
     assert len(run(FunctionTarget.reciting(text, 32), good, [0], SamplingParams(301))) == 101
     assert not caplog.messages
-
-
-def match(tokens):
-    lookup, request = LookupProposer(), request_for(tokens)
-    lookup.open(request)
-    return lookup.match(request)
-
-
-@pytest.mark.parametrize("seed", range(30))
-def test_lookup_continues_the_latest_longest_match(seed):
-    rng = random.Random(seed)
-    text = rng.choices([0, 1, 55_296, 200_000][: rng.randint(1, 4)], k=rng.randint(1, 40))
-    found = [(n, end) for n in range(1, 9) for end in range(n, len(text)) if text[end - n : end] == text[-n:]]
-    length, end = max(found, default=(0, 0))
-    assert match(text) == (length, (text[end:] * 5)[:5] if length else [])
-
-
-@pytest.mark.parametrize(
-    ("matched", "first_token", "chance", "winner"),
-    [
-        (4, 77, 0.9, "lookup"),
-        (2, 77, 0.3, "lookup"),
-        (3, 50, 0.9, "lookup"),
-        (3, 77, 0.9, "drafter"),
-        (1, 77, 0.1, "drafter"),
-    ],
-)
-def test_lookup_wins_with_a_long_match_or_a_drafter_that_is_unsure_or_agrees(matched, first_token, chance, winner):
-    ending, asked = list(range(matched)), []
-    request = request_for([*ending, 50, 51, 52, 53, 54, *ending])
-    drafter = Scripted(lambda request: asked.append(request) or Draft.chain([first_token, 78], [chance, 0.5]))
-    merged = MergedProposer(drafter, LookupProposer())
-    merged.open(request)
-    assert merged.propose([request])[0].tokens == ([50, 51, 52, 53, 54] if winner == "lookup" else [first_token, 78])
-    assert bool(asked) == (matched < 4)

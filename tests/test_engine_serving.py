@@ -10,6 +10,7 @@ from scripted import FunctionTarget, Scripted, right_for, run, run_all, tokens_o
 
 from dflash2 import DFlash2Error, SamplingParams
 from dflash2.checkpoint.drafter import DrafterFiles
+from dflash2.config.options import Speculation
 from dflash2.core import Draft
 from dflash2.engine.loop import Engine
 from dflash2.engine.slots import Room
@@ -36,7 +37,7 @@ def test_later_turns_reuse_the_target_and_the_drafter_and_match_a_cold_run(saved
     drafter, drafts = LoadedDrafter(DrafterFiles(drafter_folder), target), []
 
     def engine(room):
-        proposer = build_proposer("chain", drafter)
+        proposer = build_proposer(Speculation("chain"), target, drafter)
         propose = proposer.propose
         proposer.propose = lambda requests: [drafts.append(d.tokens) or d for d in propose(requests)]
         return Engine(target, proposer, room=room, prefill_rows=16)

@@ -108,7 +108,7 @@ def test_all_end_tokens_of_the_model_and_the_tokenizer_count(model_folder):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"strategy": "fast"}, "strategy cannot be 'fast'.*auto, chain, lookup, plain"),
+        ({"strategy": "fast"}, "strategy cannot be 'fast'.*auto, chain, tree, lookup, plain"),
         ({"backend": "vllm"}, "backend cannot be"),
         ({"device": "tpu"}, "device cannot be"),
         ({"weights": "int4"}, "weights cannot be"),

@@ -18,7 +18,7 @@ from serving import serving
 
 from dflash2 import LLM, SamplingParams
 from dflash2.checkpoint.drafter import BUNDLED
-from dflash2.config.options import DEFAULT_MODEL
+from dflash2.config.options import DEFAULT_MODEL, Speculation
 from dflash2.core import Span
 from dflash2.hub import locate
 
@@ -57,15 +57,15 @@ def test_prompts_and_logits_agree_with_transformers(llm, model):
     ("params", "least"), [(SamplingParams(64), 1.5), (SamplingParams(64, 0.7, top_p=0.95, seed=1), 1.3)]
 )
 def test_every_strategy_gives_plain_tokens_in_fewer_passes(llm, params, least):
-    plain = [llm._with_strategy("plain").chat(prompt, params).token_ids for prompt in PROMPTS]
+    plain = [llm._with_speculation(Speculation("plain")).chat(prompt, params).token_ids for prompt in PROMPTS]
     for strategy, bar in {"auto": least, "chain": least, "lookup": 1.05}.items():
-        replies = llm._with_strategy(strategy).batch(PROMPTS, params)
+        replies = llm._with_speculation(Speculation(strategy)).batch(PROMPTS, params)
         assert [reply.token_ids for reply in replies] == plain
         assert fmean(reply.stats.acceptance_length for reply in replies) > bar
 
 
 def test_rejection_sampling_accepts_drafts_too(llm):
-    replies = llm._with_strategy("chain", "rejection").batch(PROMPTS, SamplingParams(64, 0.7, seed=1))
+    replies = llm._with_speculation(Speculation("chain", "rejection")).batch(PROMPTS, SamplingParams(64, 0.7, seed=1))
     assert fmean(reply.stats.acceptance_length for reply in replies) > 1.3
 
 
@@ -96,7 +96,7 @@ def test_a_cached_model_draws_no_progress_bar_on_a_terminal(llm):
 def test_the_bundled_drafter_takes_the_passes_on_its_card(llm):
     rows = Path(os.environ["DFLASH2_TEST_DATA"], "gsm8k.jsonl").read_text().splitlines()[:4]
     prompts = [[{"role": "user", "content": json.loads(row)["question"]}] for row in rows]
-    replies = llm._with_strategy("chain").batch(prompts, SamplingParams(128))
+    replies = llm._with_speculation(Speculation("chain")).batch(prompts, SamplingParams(128))
     assert [(len(r.token_ids), r.stats.passes) for r in replies] == [(128, 93), (105, 56), (114, 55), (93, 62)]
 
 

@@ -13,7 +13,7 @@ from scripted import FunctionTarget, Scripted, run, run_all, tokens_of
 from dflash2 import DFlash2Error, SamplingParams
 from dflash2.core import Draft
 from dflash2.engine.loop import Engine
-from dflash2.proposers.walk import walk
+from dflash2.proposers.walk import Paths, walk
 from dflash2.sampling import Sampler, Stream
 
 VOCAB, SAMPLES = 8, 3000
@@ -38,7 +38,7 @@ def drafter(rejection):
     """A real walk over a lattice that disagrees with the target, and whose pair scores reorder it sharply."""
     candidates = np.tile(np.arange(1, 5), (3, 1))
     scores = np.random.default_rng(2).normal(size=(3, 4, 4)).astype(np.float32) * 2
-    return Scripted(lambda request: walk(request, candidates, scores, rejection=rejection))
+    return Scripted(lambda request: walk(request, Paths(candidates, scores), rejection=rejection))
 
 
 def misfit(params, proposer):
@@ -87,7 +87,7 @@ def test_the_same_test_fails_with_other_probabilities_than_were_drawn_from():
 def test_a_drafter_that_knows_the_distribution_is_always_accepted(rejection):
     target = FunctionTarget(lambda _: LOGITS[0], VOCAB)
     candidates, scores = np.tile(np.arange(VOCAB), (3, 1)), np.tile(LOGITS[0].numpy(), (3, VOCAB, 1))
-    proposer = Scripted(lambda request: walk(request, candidates, scores, rejection=rejection))
+    proposer = Scripted(lambda request: walk(request, Paths(candidates, scores), rejection=rejection))
     updates = run(target, proposer, [0], SamplingParams(max_tokens=81, temperature=1.5, seed=0))
     assert [update.accepted for update in updates[1:]] == [3] * 20
 

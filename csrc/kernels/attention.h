@@ -14,11 +14,13 @@ struct Strip {
   float *keys, *values;
   Index capacity, head_dim;
 
-  template <class Args>
-  Strip(const Args& args, const Segment& segment, Index head) : capacity(segment.capacity), head_dim(args.head_dim) {
-    keys = segment.cache + (args.layer * args.key_heads + head) * capacity * (head_dim + round_up(head_dim, kPanel));
+  Strip(float* cache, Index strip, Index capacity, Index head_dim) : capacity(capacity), head_dim(head_dim) {
+    keys = cache + strip * capacity * (head_dim + round_up(head_dim, kPanel));
     values = keys + capacity * head_dim;
   }
+  template <class Args>
+  Strip(const Args& args, const Segment& segment, Index head)
+      : Strip(segment.cache, args.layer * args.key_heads + head, segment.capacity, args.head_dim) {}
   // The first key channel at a position; the others follow a panel's width apart.
   float* key(Index at) const { return keys + at / kPanel * kPanel * head_dim + at % kPanel; }
   // A panel's width of value channels at a position.
@@ -38,6 +40,17 @@ void store_rows(const Store& args, Index, Index item) {
     for (Index i = 0; i < head_dim; ++i) key[i * kPanel] = args.keys[from + i];
     for (Index i = 0; i < head_dim; i += kLanes)
       store(strip.value(at, i - i % kPanel) + i % kPanel, load(args.values + from + i, head_dim - i));
+  }
+}
+
+void keep_path(const Keep& args, Index index) {
+  const Strip strip(args.cache, index, args.capacity, args.head_dim);
+  for (Index depth = 0; depth < args.count; ++depth) {
+    const Index from = args.length + args.path[depth], to = args.length + depth;
+    if (from == to) continue;
+    for (Index i = 0; i < args.head_dim; ++i) strip.key(to)[i * kPanel] = strip.key(from)[i * kPanel];
+    for (Index i = 0; i < args.head_dim; i += kPanel)
+      __builtin_memcpy(strip.value(to, i), strip.value(from, i), kPanel * sizeof(float));
   }
 }
 

@@ -36,19 +36,16 @@ class Draft:
 
     tokens: Sequence[int] = ()
     parents: Sequence[int] = ()
-    # The drafter's own estimate that each node is right if its parent is. Lookup gives none.
-    chances: Sequence[float] | None = None
+    # The path that the drafter likes best, if it ran. It need not be in the tree.
+    favourite: Sequence[int] = ()
     # For a chain verified by rejection sampling: what each token was drawn from.
     drawn_from: Sequence[Distribution] | None = None
 
     @classmethod
     def chain(
-        cls,
-        tokens: Sequence[int],
-        chances: Sequence[float] | None = None,
-        drawn_from: Sequence[Distribution] | None = None,
+        cls, tokens: Sequence[int], drawn_from: Sequence[Distribution] | None = None, *, drafter: bool = False
     ) -> Self:
-        return cls(tokens, range(-1, len(tokens) - 1), chances, drawn_from)
+        return cls(tokens, range(-1, len(tokens) - 1), tokens if drafter else (), drawn_from)
 
     def child(self, node: int, token: int) -> int | None:
         """The child of `node` that guesses `token`."""
@@ -57,6 +54,8 @@ class Draft:
 
     def pruned(self, depth: int, *, branches: bool) -> "Draft":
         """The first nodes that lie within `depth` of the root; without `branches`, first children only."""
+        if branches and len(self.tokens) <= min(depth, MAX_DRAFT_NODES):
+            return self
         kept, depths = {-1: -1}, {-1: 0}
         for node, parent in enumerate(self.parents):
             fits = parent in kept and depths[parent] < depth and len(kept) <= MAX_DRAFT_NODES
@@ -66,7 +65,7 @@ class Draft:
         return Draft(
             [self.tokens[node] for node in nodes],
             [kept[self.parents[node]] for node in nodes],
-            self.chances and [self.chances[node] for node in nodes],
+            self.favourite,
             self.drawn_from and [self.drawn_from[node] for node in nodes],
         )
 
@@ -152,5 +151,8 @@ class Proposer(Protocol):
         """Take the tapped states of the rows just committed."""
 
     def propose(self, requests: Sequence[Request]) -> list[Draft]: ...
+
+    def timed(self, seconds: float) -> None:
+        """Hear how long the target took over a pass that held the last drafts and nothing else."""
 
     def close(self, request: Request) -> None: ...

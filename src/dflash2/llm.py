@@ -8,7 +8,7 @@ from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Self, cast
 
-from dflash2.config.options import DEFAULT_MODEL, SamplingParams, check_choices
+from dflash2.config.options import DEFAULT_MODEL, SamplingParams, Speculation, check_choices
 from dflash2.engine.loop import Engine
 from dflash2.engine.slots import Room
 from dflash2.errors import DFlash2Error, notices
@@ -28,8 +28,9 @@ class LLM:
         model: A hub name or a folder.
         draft: The drafter's hub name or folder, or "bundled". By default, the drafter known for
             this model; if none is, lookup alone.
-        strategy: "auto" merges the drafter with lookup. "chain" is the published algorithm and nothing
-            else, "lookup" uses no drafter, and "plain" does not speculate. All give the same output.
+        strategy: "auto" grows a tree of guesses from the drafter and from lookup, as wide as pays. "tree"
+            uses no lookup, and "lookup" no drafter. "chain" is the published algorithm and nothing else,
+            and "plain" does not speculate. All give the same output.
         backend: "builtin" is our decoder for Llama, Qwen2 and Qwen3, and "transformers" runs any causal
             language model. "auto" takes the first where it can.
         device: "cpu", "cuda", "mps", or "auto" for the best one present.
@@ -37,6 +38,7 @@ class LLM:
             slightly different and faster model, on the native CPU kernels only.
         verification: With "noise", a seed gives the same reply under every strategy. "rejection" is
             the published rule for strategy "chain": the same distribution, but other draws.
+        width: The tokens in a pass for each request, in place of the number that measures fastest.
     """
 
     def __init__(
@@ -49,14 +51,13 @@ class LLM:
         device: str = "auto",
         weights: str = "auto",
         verification: str = "noise",
+        width: int | None = None,
     ) -> None:
         check_choices(backend=backend, device=device, weights=weights)
-        _check_strategy(strategy, verification)
-        self._pair = Pair(
-            model, draft, backend=backend, device=device, weights=weights, drafting=strategy in ("auto", "chain")
-        )
+        speculation = Speculation(strategy, verification, width)
+        self._pair = Pair(model, draft, backend=backend, device=device, weights=weights, drafting=speculation.drafting)
         self._lock = threading.RLock()
-        self._start(strategy, verification, Room(idle_slots=1))
+        self._start(speculation, Room(idle_slots=1))
         if strategy == "auto" and not self._pair.drafter:
             notices.warning(
                 "No drafter is known for %s, so only lookup will draft. Pass one as the draft, "
@@ -92,22 +93,19 @@ class LLM:
         with self._requests(prompts, each) as ids:
             return [piece.reply for request_id in ids for piece in self._pieces(request_id) if piece.reply]
 
-    def _start(self, strategy: str, verification: str, room: Room, max_requests: int = 16) -> None:
-        self._strategy, self._verification = strategy, verification
+    def _start(self, speculation: Speculation, room: Room, max_requests: int = 16) -> None:
+        self._speculation = speculation
         self._engine = self._new_engine(room, max_requests)
         self._builders: dict[int, ReplyBuilder] = {}
 
     def _new_engine(self, room: Room, max_requests: int) -> Engine:
-        proposer = build_proposer(self._strategy, self._pair.drafter, rejection=self._verification == "rejection")
+        proposer = build_proposer(self._speculation, self._pair.target, self._pair.drafter)
         return Engine(self._pair.target, proposer, self._pair.end_tokens, room=room, max_requests=max_requests)
 
-    def _with_strategy(
-        self, strategy: str, verification: str = "noise", idle_slots: int = 0, max_requests: int = 16
-    ) -> Self:
+    def _with_speculation(self, speculation: Speculation, idle_slots: int = 0, max_requests: int = 16) -> Self:
         """The same weights behind another engine. Without `idle_slots`, it reads every prompt anew."""
-        _check_strategy(strategy, verification)
         other = copy.copy(self)
-        other._start(strategy, verification, Room(idle_slots=idle_slots), max_requests)
+        other._start(speculation, Room(idle_slots=idle_slots), max_requests)
         return other
 
     def _encode(self, prompt: Prompt) -> list[int]:
@@ -166,10 +164,3 @@ class LLM:
             yield piece
             if piece.reply:
                 return
-
-
-def _check_strategy(strategy: str, verification: str) -> None:
-    check_choices(strategy=strategy, verification=verification)
-    # Choosing between lookup and a draft by the token that was drawn would bias rejection sampling.
-    if verification == "rejection" and strategy != "chain":
-        raise DFlash2Error(f"Verification by rejection needs strategy chain, not {strategy}.")

@@ -86,6 +86,7 @@ class Pair(PairFiles):
         torch_device = choose_device(device)
         check_before_download(model, torch_device, weights)
         super().__init__(model, draft, drafting=drafting)
+        self.weights = weights
         self.end_tokens = read_end_tokens(self.folder)
         if self.tokenizer.end_token is not None:
             self.end_tokens.add(self.tokenizer.end_token)

@@ -4,7 +4,7 @@ import math
 import secrets
 from collections.abc import Iterable, Sequence
 from enum import IntEnum
-from typing import NamedTuple, Self
+from typing import NamedTuple, Self, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,6 +16,8 @@ Floats = NDArray[np.floating]
 Tokens = NDArray[np.integer]
 
 _COLDEST = 1e-6  # below this temperature, scores would overflow and the draw is greedy anyway
+_SPREAD = 0x9E3779B97F4A7C15
+_Bits = TypeVar("_Bits", int, NDArray[np.uint64])
 
 
 class Stream(IntEnum):
@@ -57,7 +59,7 @@ class Sampler:
     def __init__(self, params: SamplingParams, prompt: Sequence[int], vocab_size: int) -> None:
         self.params = params
         self.greedy = params.temperature < _COLDEST
-        self._seed = secrets.randbits(64) if params.seed is None else params.seed % 2**64
+        self._seed = _scramble(secrets.randbits(64) if params.seed is None else params.seed % 2**64)
         self._counts: Floats | None = None
         if params.repetition_penalty != 1 or params.presence_penalty or params.frequency_penalty:
             self._counts = np.zeros(vocab_size, np.float32)
@@ -94,15 +96,25 @@ class Sampler:
 
     def uniform(self, stream: Stream, position: int, tokens: Tokens) -> Floats:
         """A number in (0, 1) for each token, fixed by the seed, the stream, the position and the token."""
-        key = _scramble(_scramble(np.array([self._seed], np.uint64)) + np.uint64(position * len(Stream) + stream))
-        bits = _scramble(tokens.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15) + key)
-        fractions = (bits >> np.uint64(1)).view(np.int64).astype(np.float32) * np.float32(2**-63)
+        bits = _scramble(tokens.astype(np.uint64) * _SPREAD + self._key(stream, position))
+        fractions = (bits >> 1).view(np.int64).astype(np.float32) * np.float32(2**-63)
         return fractions.clip(2**-64, 1 - 2**-24)
 
     def gumbel(self, stream: Stream, position: int, tokens: Tokens) -> Floats:
         """Noise such that the largest of score plus noise is an exact draw from the scores' softmax."""
         # The largest noise comes from fractions near zero, where floats are densest.
         return -np.log(-np.log1p(-self.uniform(stream, position, tokens)))
+
+    def luck(self, position: int, token: int) -> float:
+        """How much one token's noise at `position` speaks for it, for a drafter to weigh. About zero on average."""
+        if self.greedy:
+            return 0
+        bits = _scramble((token * _SPREAD + self._key(Stream.TOKEN, position)) % 2**64)
+        noise = -math.log(-math.log1p(-min(max(bits / 2**64, 2**-64), 1 - 2**-24)))
+        return (noise - np.euler_gamma) * min(1, self.params.temperature)
+
+    def _key(self, stream: Stream, position: int) -> int:
+        return _scramble((self._seed + position * len(Stream) + stream) % 2**64)
 
     def _penalised(self, logits: Floats) -> Floats:
         if self._biases is not None:
@@ -125,11 +137,19 @@ class Sampler:
             best = scores[scores >= np.partition(scores, -params.top_k)[-params.top_k]]
             floor = max(floor, best.min())
         if params.top_p < 1:
-            best = np.sort(best)[::-1]
-            mass = np.exp(best).cumsum(dtype=np.float64)
-            floor = max(floor, best[mass.searchsorted(params.top_p * mass[-1])])
+            floor = max(floor, _nucleus_floor(best, params.top_p))
         tokens = (scores >= floor).nonzero()[0]
         return tokens, scores[tokens]
+
+
+def _nucleus_floor(scores: Floats, share: float) -> float:
+    """The score at which the best tokens reach `share` of the probability. The long tail is never sorted."""
+    weights = np.exp(scores)
+    total = float(weights.sum(dtype=np.float64))
+    # All the tokens below this weight together hold less than what is to be left out.
+    best = np.sort(scores[weights >= (1 - share) * total / len(scores) / 2])[::-1]
+    reached = np.exp(best).cumsum(dtype=np.float64).searchsorted(share * total)
+    return float(best[min(int(reached), len(best) - 1)])
 
 
 def check_tokens(tokens: Iterable[int], vocab_size: int, name: str) -> None:
@@ -137,8 +157,12 @@ def check_tokens(tokens: Iterable[int], vocab_size: int, name: str) -> None:
         raise DFlash2Error(f"{name} holds token {outside[0]}. This model's ids run from 0 to {vocab_size - 1}.")
 
 
-def _scramble(bits: NDArray[np.uint64]) -> NDArray[np.uint64]:
-    """The SplitMix64 finaliser."""
-    bits = (bits ^ (bits >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    bits = (bits ^ (bits >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return bits ^ (bits >> np.uint64(31))
+def _scramble(bits: _Bits) -> _Bits:
+    """The SplitMix64 finaliser. It overwrites an array."""
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
+        bits ^= bits >> shift
+        bits *= factor
+        if isinstance(bits, int):
+            bits %= 2**64
+    bits ^= bits >> 31
+    return bits

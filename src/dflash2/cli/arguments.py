@@ -7,10 +7,11 @@ from typing import Any
 from dflash2.config.options import CHOICES, DEFAULT_MODEL, SamplingParams
 
 _MODEL_HELP = {
-    "strategy": "auto merges the drafter with lookup; chain is the published algorithm alone; plain does not speculate",
+    "strategy": "auto grows trees from the drafter and lookup, tree and lookup from one of them; "
+    "chain is the published algorithm alone; plain does not speculate",
     "backend": "our own decoder (Llama, Qwen2, Qwen3), or transformers for any model",
     "device": "where to run",
-    "weights": "auto runs the weights exactly as stored",
+    "weights": "auto runs the weights exactly as stored; int8 is a slightly different and faster model",
     "verification": "noise gives plain decoding's very tokens; rejection is the published rule, for chain",
 }
 _SAMPLING_HELP = {
@@ -47,6 +48,12 @@ def add_model_arguments(parser: ArgumentParser, *, drafting: bool = True, severa
             default=[choices[0]] if several else choices[0],
             help=f"{_MODEL_HELP[name]} (default: {choices[0]})",
         )
+    if several_strategies:
+        group.add_argument(
+            "--width", type=count, nargs="+", default=[], metavar="N", help="also run auto at these fixed widths"
+        )
+    elif drafting:
+        group.add_argument("--width", type=count, metavar="N", help="tokens in a pass (default: what measures fastest)")
 
 
 def add_sampling_arguments(
@@ -75,7 +82,7 @@ def add_sampling_arguments(
 
 
 def model_options(options: Namespace) -> dict[str, Any]:
-    return {name: getattr(options, name) for name in ("model", "draft", *CHOICES)}
+    return {name: getattr(options, name) for name in ("model", "draft", "width", *CHOICES)}
 
 
 def sampling_params(options: Namespace) -> SamplingParams:

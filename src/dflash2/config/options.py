@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from dflash2.config.drafter import MAX_BLOCK_SIZE
 from dflash2.config.fields import is_kind
 from dflash2.errors import DFlash2Error
 
@@ -11,7 +12,7 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 # The first value of each option is its default.
 CHOICES = {
-    "strategy": ("auto", "chain", "lookup", "plain"),
+    "strategy": ("auto", "chain", "tree", "lookup", "plain"),
     "backend": ("auto", "builtin", "transformers"),
     "device": ("auto", "cpu", "cuda", "mps"),
     "weights": ("auto", "int8"),
@@ -25,6 +26,31 @@ def check_choices(**chosen: object) -> None:
     for option, value in chosen.items():
         if value not in CHOICES[option]:
             raise DFlash2Error(f"{option} cannot be {value!r}. Choose from: {', '.join(CHOICES[option])}.")
+
+
+@dataclass(frozen=True)
+class Speculation:
+    """How an engine drafts. `LLM` describes the fields."""
+
+    strategy: str = "auto"
+    verification: str = "noise"
+    width: int | None = None
+
+    def __post_init__(self) -> None:
+        check_choices(strategy=self.strategy, verification=self.verification)
+        # Choosing among nodes by the tokens that were drawn would bias rejection sampling.
+        if self.verification == "rejection" and self.strategy != "chain":
+            raise DFlash2Error(f"Verification by rejection needs strategy chain, not {self.strategy}.")
+        if self.width is not None:
+            if not is_kind(self.width, int) or not 1 <= self.width <= MAX_BLOCK_SIZE:
+                raise DFlash2Error(f"width must be a whole number from 1 to {MAX_BLOCK_SIZE}, not {self.width!r}.")
+            if self.strategy in ("chain", "plain"):
+                raise DFlash2Error(f"Strategy {self.strategy} has no width to choose. Use auto, tree or lookup.")
+
+    @property
+    def drafting(self) -> bool:
+        """Whether it runs a drafter."""
+        return self.strategy in ("auto", "chain", "tree")
 
 
 @dataclass(frozen=True)

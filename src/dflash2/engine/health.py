@@ -1,6 +1,7 @@
 """A useless drafter still gives correct text, so somebody has to say that it is useless."""
 
 from collections import Counter
+from collections.abc import Sequence
 
 from dflash2.errors import notices
 
@@ -15,8 +16,9 @@ class AcceptanceWatch:
         self._passes: Counter[int] = Counter()  # by the number of drafts accepted
         self._warned = False
 
-    def record(self, accepted: int) -> None:
-        self._passes[accepted] += 1
+    def record(self, guessed: Sequence[int], said: Sequence[int]) -> None:
+        pairs = list(zip(guessed, said, strict=False))
+        self._passes[next((i for i, (guess, token) in enumerate(pairs) if guess != token), len(pairs))] += 1
         total = self._passes.total()
         if self._warned or total < _PASSES_TO_JUDGE:
             return
@@ -27,8 +29,8 @@ class AcceptanceWatch:
             notices.warning(
                 "The drafter yields only %.2f tokens a pass over %d passes (accepted by position: %s). Likely "
                 "causes: it was trained for another model, its target_layer_ids are off by one, the text is unlike "
-                "its training data, or the temperature is high. The output is unaffected; "
-                "strategy lookup may be faster.",
+                "its training data, or the temperature is high. The output is unaffected, "
+                "and strategy auto runs such a drafter only now and then.",
                 length,
                 total,
                 ", ".join(f"{at}: {count / total:.0%}" for at, count in enumerate(reached, 1)),

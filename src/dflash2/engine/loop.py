@@ -1,6 +1,7 @@
 """One step loop for everything: plain decoding is an empty draft, and a lone request is a batch of one."""
 
 import itertools
+import time
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -159,7 +160,12 @@ class Engine:
             drafts = self._propose([job for job in running if not job.unread])
             spans = {job: _tree_span(job, draft) for job, draft in drafts.items()} | self._prompt_spans(running)
             taps = self._proposer.taps if self._proposer and any(job.speculate for job in spans) else ()
+            started = time.perf_counter()
             outputs = self._target.forward(list(spans.values()), taps) if spans else []
+            if self._proposer and all(job.speculate and job in drafts for job in spans):
+                if self._target.device.type != "cpu":
+                    torch.accelerator.synchronize()
+                self._proposer.timed(time.perf_counter() - started)
         except Exception as error:
             self._recover(running, error)
             return []
@@ -213,8 +219,8 @@ class Engine:
     def _verify(self, job: _Job, draft: Draft, output: Output) -> Update:
         path, update = self._walk(job, draft, output)
         job.suspect = False
-        if draft.chances:
-            self._watch.record(update.accepted)
+        if draft.favourite:
+            self._watch.record(draft.favourite, update.tokens)
         self._commit(job, path, output)
         return self._report(job, update)
 

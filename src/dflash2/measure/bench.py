@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from dflash2 import __version__
-from dflash2.config.options import SamplingParams
+from dflash2.config.options import SamplingParams, Speculation
 from dflash2.errors import DFlash2Error
 from dflash2.llm import LLM
 from dflash2.measure import machine
@@ -22,7 +22,7 @@ FORMAT_VERSION = 1
 
 
 class Benchmark:
-    """Plain decoding always runs, as the baseline. `options` go to `LLM`."""
+    """Plain decoding always runs, as the baseline. `auto` runs once more at each `width`. `options` go to `LLM`."""
 
     def __init__(
         self,
@@ -32,19 +32,22 @@ class Benchmark:
         urls: Sequence[str] = (),
         url_model: str | None = None,
         verification: str = "noise",
+        width: Sequence[int] = (),
         **options: Any,
     ) -> None:
         if verification == "rejection" and "chain" not in strategies:
             raise DFlash2Error("Verification by rejection needs strategy chain. Add it to the strategies.")
         self._libraries = machine.resident_bytes()
-        llm = LLM(strategy=next((name for name in ("chain", "auto") if name in strategies), "plain"), **options)
+        needs = [name for name in ("chain", "tree", "auto") if name in strategies or (width and name == "auto")]
+        llm = LLM(strategy=needs[0] if needs else "plain", **options)
         self._pair, self._params, self._verification = llm._pair, seeded(params), verification
-        self._plain = Strategy(llm, "plain")
+        self._plain = Strategy(llm, Speculation("plain"))
         self._contenders: list[Contender] = [
-            Strategy(llm, name, verification if name == "chain" else "noise")
+            Strategy(llm, Speculation(name, verification if name == "chain" else "noise"))
             for name in dict.fromkeys(strategies)
             if name != "plain"
         ]
+        self._contenders += [Strategy(llm, Speculation(width=each)) for each in dict.fromkeys(width)]
         for url in urls:
             server = Server(url, url_model or self._pair.name, partial(self._pair.tokenizer.encode, framed=False))
             if any(server.name == other.name for other in self._contenders):
@@ -91,6 +94,7 @@ class Benchmark:
             "dflash2": __version__,
             "model": pair.name,
             "draft": pair.draft_name,
+            "weights": pair.weights,
             "kernels": pair.target.kernels,
             "machine": machine.describe(pair.target.device),
             "sampling": asdict(self._params),

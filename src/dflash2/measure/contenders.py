@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Protocol
 
-from dflash2.config.options import SamplingParams
+from dflash2.config.options import SamplingParams, Speculation
 from dflash2.errors import DFlash2Error, first_line
 from dflash2.llm import LLM
 from dflash2.measure.answers import Answer, Difference, common_length, explain
@@ -33,24 +33,24 @@ class Contender(Protocol):
 
 
 class Strategy:
-    def __init__(self, llm: LLM, name: str, verification: str = "noise", idle_slots: int = 0) -> None:
-        self.name, self._verification = name, verification
-        self._llm = llm._with_strategy(name, verification, idle_slots)
+    def __init__(self, llm: LLM, speculation: Speculation, idle_slots: int = 0) -> None:
+        self.name = speculation.strategy + (f"/{speculation.width}" if speculation.width else "")
+        self._speculation, self._llm = speculation, llm._with_speculation(speculation, idle_slots)
 
     def with_reuse(self) -> "Strategy":
-        return Strategy(self._llm, self.name, self._verification, idle_slots=1)
+        return Strategy(self._llm, self._speculation, idle_slots=1)
 
     def answer(self, asked: Conversation, params: SamplingParams) -> Answer:
         return _answer(self._llm.generate(self.encode(asked), params))
 
     def answer_all(self, asked: Sequence[Conversation], params: SamplingParams, at_once: int) -> list[Answer]:
-        llm = self._llm._with_strategy(self.name, self._verification, max_requests=at_once)
+        llm = self._llm._with_speculation(self._speculation, max_requests=at_once)
         return [_answer(reply) for reply in llm.batch([self.encode(each) for each in asked], params)]
 
     def compare(self, asked: Conversation, params: SamplingParams, plain: Answer, own: Answer) -> Difference | None:
         if own.token_ids == plain.token_ids:
             return None
-        if self._verification == "rejection" and params.temperature:
+        if self._speculation.verification == "rejection" and params.temperature:
             return Difference("draw", common_length(plain.token_ids, own.token_ids))
         return explain(self._llm._pair.target, self.encode(asked), params, plain.token_ids, own.token_ids)
 

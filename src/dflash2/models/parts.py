@@ -36,7 +36,7 @@ class Part(nn.Module):
 
 
 class Linear(Part):
-    """A linear map. It also serves as an embedding table, so tied weights are held once. An `exact` one stays unquantised."""
+    """A linear map, or an embedding table, so tied weights are held once. An `exact` one is never quantised."""
 
     def __init__(
         self, ops: Ops, in_features: int, out_features: int, *, bias: bool = False, exact: bool = False

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from functools import cached_property
 
 import torch
 import torch.nn.functional as F
@@ -49,11 +50,13 @@ class ProjectedSelector(Selector):
         super().__init__(ops, hidden_size, rank)
         self.predecessor_projection = Linear(ops, hidden_size, rank)
         self.successor_projection = Linear(ops, hidden_size, rank)
-        self._embed = embed
-        total = torch.zeros(hidden_size, device=ops.device)
-        for tokens in torch.arange(vocab_size, device=ops.device).split(512):
-            total += embed(tokens).float().sum(0)
-        self._mean = ops.place(total / vocab_size)
+        self._embed, self._vocab_size = embed, vocab_size
+
+    @cached_property
+    def _mean(self) -> Tensor:
+        pieces = torch.arange(self._vocab_size, device=self.ops.device).split(512)
+        total = torch.stack([self._embed(tokens).float().sum(0) for tokens in pieces]).sum(0)
+        return self.ops.place(total / self._vocab_size)
 
     def codes(self, tokens: Tensor) -> Sequence[Tensor]:
         centred = self.ops.place(self._embed(tokens)) - self._mean

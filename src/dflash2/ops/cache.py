@@ -72,7 +72,7 @@ class SlotCache:
         """Keep a path from the root of the last pass, and close the gaps between its rows."""
         held = self.slots[slot]
         if rows[-1] != len(rows) - 1:
-            self._move(held, held.length + torch.tensor(rows), held.length + torch.arange(len(rows)))
+            self._close_gaps(held, torch.tensor(rows))
         held.length += len(rows)
 
     def store(self, layer: int, keys: Tensor, values: Tensor) -> None:
@@ -104,8 +104,8 @@ class SlotCache:
         self._segments = segments
         self._masks.clear()
 
-    def _move(self, slot: Slot, sources: Tensor, destinations: Tensor) -> None:
-        slot.storage[:, :, :, destinations] = slot.storage[:, :, :, sources]
+    def _close_gaps(self, slot: Slot, path: Tensor) -> None:
+        slot.storage[:, :, :, slot.length : slot.length + len(path)] = slot.storage[:, :, :, slot.length + path]
 
     def _copy(self, source: Slot, destination: Slot, length: int) -> None:
         destination.storage[:, :, :, :length] = source.storage[:, :, :, :length]

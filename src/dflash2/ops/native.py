@@ -8,8 +8,8 @@ from torch import Tensor
 
 from dflash2 import _kernels
 from dflash2.config.stack import StackConfig
-from dflash2.ops.bytes import GROUP, QUANTISED_GROUP_BYTES, pack_bytes, packed_shape
 from dflash2.ops.native_cache import NativeCache
+from dflash2.ops.packing import GROUP, QUANTISED_GROUP_BYTES, byte_shape, pack
 from dflash2.ops.pages import Arena
 from dflash2.ops.reference import Function, Ops, Weights
 from dflash2.ops.tape import Launcher, Replay, address
@@ -32,16 +32,10 @@ class NativeOps(Ops):
         self._arena = Arena()
 
     def place_matrix(self, weight: Tensor, *, exact: bool = False) -> Tensor:
-        """Pack as [panels, inputs, panel_width], the last panel padded with zeros."""
-        width = self._launch.kernels.panel_width
-        outputs, inputs = weight.shape
+        width, (outputs, inputs) = self._launch.kernels.panel_width, weight.shape
         if self._int8 and not exact:
-            return pack_bytes(weight, self._arena.zeros(packed_shape(outputs, inputs, width), torch.uint8))
-        whole, rest = divmod(outputs, width)
-        panels = self._arena.zeros((whole + bool(rest), inputs, width), weight.dtype)
-        panels[:whole] = weight[: whole * width].reshape(whole, width, inputs).mT
-        panels[whole:, :, :rest] = weight[whole * width :].T
-        return panels
+            return pack(weight, self._arena.zeros(byte_shape(outputs, inputs, width), torch.uint8))
+        return pack(weight, self._arena.zeros((-(-outputs // width), inputs, width), weight.dtype))
 
     def cache(self, config: StackConfig) -> NativeCache:
         return NativeCache(config, self._launch)
@@ -67,6 +61,13 @@ class NativeOps(Ops):
         out = self._launch.empty(*ids.shape, table.in_features)
         self._launch("take_rows", ids.shape, _matrix(table), address(ids, torch.int64), address(out))
         return out
+
+    def put_rows(self, table: Weights, first: int, rows: Tensor) -> None:
+        width, end = self._launch.kernels.panel_width, first + len(rows)
+        panels = slice(first // width, -(-end // width))
+        around = self.take_rows(table, torch.arange(panels.start * width, min(panels.stop * width, table.out_features)))
+        around[first % width :][: len(rows)] = rows
+        pack(around, table.weight.data[panels])
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         out = self._launch.empty(*x.shape)

@@ -46,10 +46,9 @@ class NativeCache(SlotCache):
         held = [(self.slots[segment.slot], segment) for segment in segments]
         self._plan.set([(slot.storage.data_ptr(), slot.capacity, slot.length, s.rows, s.parents) for slot, s in held])
 
-    def _move(self, slot: Slot, sources: Tensor, destinations: Tensor) -> None:
-        (keys, values), panel = self._panels(slot), self._panel
-        keys[:, destinations // panel, :, destinations % panel] = keys[:, sources // panel, :, sources % panel]
-        values[:, :, destinations] = values[:, :, sources]
+    def _close_gaps(self, slot: Slot, path: Tensor) -> None:
+        sizes = len(path), slot.capacity, slot.length, self.config.head_dim
+        self._launch("keep", slot.storage.shape[:1], slot.storage.data_ptr(), address(path, torch.int64), *sizes)
 
     def _copy(self, source: Slot, destination: Slot, length: int) -> None:
         (keys, values), (new_keys, new_values) = self._panels(source), self._panels(destination)

@@ -63,6 +63,9 @@ class Ops:
     def take_rows(self, table: Weights, ids: Tensor) -> Tensor:
         return F.embedding(ids, table.weight)
 
+    def put_rows(self, table: Weights, first: int, rows: Tensor) -> None:
+        table.weight.data[first : first + len(rows)] = rows
+
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         return weight * F.rms_norm(x.float(), weight.shape, eps=eps).to(x.dtype)
 

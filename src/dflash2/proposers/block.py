@@ -11,8 +11,7 @@ from dflash2.errors import notices
 from dflash2.models.drafter import Drafter, Lattice
 from dflash2.ops.cache import Segment
 from dflash2.proposers.head import DraftHead
-from dflash2.proposers.walk import walk
-from dflash2.sampling import Floats, Tokens
+from dflash2.proposers.walk import Paths, walk
 
 # Features wait until a draft needs them, or until this many rows make a pass of their own worthwhile.
 _MOST_WAITING_ROWS = 96
@@ -26,7 +25,7 @@ class BlockProposer:
         self._cache = ops.cache(drafter.config.stack)
         self._waiting: dict[int, list[Tensor]] = {}
         self._warned = False
-        self._masks = self._embed([drafter.config.mask_token] * (drafter.config.block_size - 1))
+        self._masks = [drafter.config.mask_token] * (drafter.config.block_size - 1)
         self._run_blocks = ops.capture(lambda x, positions: [drafter(x, positions, self._cache)])
         self._run_context = ops.capture(self._store_context)
 
@@ -36,7 +35,6 @@ class BlockProposer:
     def rewind(self, request: Request, length: int) -> None:
         self._absorb([request])
         self._cache.rewind(request.slot, length, self._capacity(request))
-        self._head.close(request)
 
     def observe(self, request: Request, features: Tensor) -> None:
         waiting = self._waiting.setdefault(request.slot, [])
@@ -45,32 +43,37 @@ class BlockProposer:
             self._absorb([request])
 
     def propose(self, requests: Sequence[Request]) -> list[Draft]:
-        if not requests:
-            return []
-        lattice = self.lattice(requests)
-        candidates, scores = lattice.candidates.cpu().numpy(), lattice.scores.cpu().numpy()
-        return [self._draft(*each) for each in zip(requests, candidates, scores, strict=True)]
+        pairs = zip(requests, self.paths(requests) if requests else (), strict=True)
+        return [walk(request, paths, rejection=self._rejection) if paths else Draft() for request, paths in pairs]
+
+    def timed(self, seconds: float) -> None:
+        """Its drafts do not depend on what they cost."""
 
     def close(self, request: Request) -> None:
         self._cache.close(request.slot)
-        self._head.close(request)
         self._waiting.pop(request.slot, None)
+
+    def paths(self, requests: Sequence[Request]) -> list[Paths | None]:
+        """Each request's lattice, unless its scores are not finite."""
+        candidates, scores = (each.cpu().numpy() for each in self.lattice(requests))
+        found = [Paths(*own) if np.isfinite(own[1]).all() else None for own in zip(candidates, scores, strict=True)]
+        if not all(found) and not self._warned:
+            notices.warning("The drafter gave scores that are not finite, so those drafts are skipped.")
+            self._warned = True
+        return found
 
     def lattice(self, requests: Sequence[Request]) -> Lattice:
         """Run one block for each request, anchored at its newest token. The blocks are never committed."""
         config = self._drafter.config
         self._absorb(requests)
-        anchors = [request.tokens[-1] for request in requests]
-        x = torch.cat([self._embed(anchors)[:, None], self._masks.expand(len(requests), -1, -1)], 1)
+        x = self._embed([[request.tokens[-1], *self._masks] for request in requests])
         positions = self._cache.plan([Segment(request.slot, config.block_size) for request in requests])
-        hidden = self._run_blocks(x, positions.view(len(requests), -1))[0][:, 1:].contiguous()
-        logits, candidates = self._head(requests, hidden, config.candidates)
-        return self._drafter.lattice(hidden, candidates.new_tensor(anchors), candidates, logits)
+        return self._head(requests, self._run_blocks(x, positions.view(len(requests), -1))[0][:, 1:])
 
     def _capacity(self, request: Request) -> int:
         return max(request.limit, request.capacity) + self._drafter.config.block_size
 
-    def _embed(self, tokens: list[int]) -> Tensor:
+    def _embed(self, tokens: list[list[int]]) -> Tensor:
         rows = self._ops.place(self._embedding.rows(torch.tensor(tokens, device=self._ops.device)))
         scale = self._drafter.config.embedding_scale
         return rows if scale == 1 else rows * scale
@@ -92,11 +95,3 @@ class BlockProposer:
         for layer, (keys, values) in enumerate(self._drafter.context(features, positions)):
             self._cache.store(layer, keys, values)
         return []
-
-    def _draft(self, request: Request, candidates: Tokens, scores: Floats) -> Draft:
-        if not np.isfinite(scores).all():
-            if not self._warned:
-                notices.warning("The drafter gave scores that are not finite, so those drafts are skipped.")
-                self._warned = True
-            return Draft()
-        return walk(request, candidates, scores, rejection=self._rejection)

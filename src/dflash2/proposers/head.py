@@ -1,105 +1,83 @@
-"""From the drafter's hidden states to each position's best candidates, through the target's output head."""
+"""From the drafter's hidden states to the lattice of each position's best candidates, through the target's head."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Protocol
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
 
 from dflash2.core import Request, Table
+from dflash2.models.drafter import Drafter, Lattice
 from dflash2.models.parts import Linear
-from dflash2.ops.reference import Ops
+
+_GUESTS = 768
+_ROWS_AT_ONCE = 512
 
 
 class DraftHead(Protocol):
-    def __call__(self, requests: Sequence[Request], hidden: Tensor, k: int) -> tuple[Tensor, Tensor]:
-        """The top `k` logits of [requests, drafts, hidden], and their tokens."""
-
-    def close(self, request: Request) -> None: ...
+    def __call__(self, requests: Sequence[Request], hidden: Tensor) -> Lattice:
+        """`hidden` is [requests, drafts, hidden]."""
 
 
 class WholeHead:
-    """Scores every token, as published."""
+    """Scores every token, as published. A drafter's own head has rows for some `tokens` only."""
 
-    def __init__(self, ops: Ops, table: Table) -> None:
-        self._ops, self._table = ops, table
+    def __init__(self, drafter: Drafter, table: Table, tokens: Tensor | None = None) -> None:
+        self._drafter, self._table, self._tokens = drafter, table, tokens
 
-    def __call__(self, requests: Sequence[Request], hidden: Tensor, k: int) -> tuple[Tensor, Tensor]:
-        return self._ops.top_k(self._ops.place(self._table(hidden)), k)
-
-    def close(self, request: Request) -> None:
-        """It keeps nothing for a request."""
-
-
-class ReducedHead(WholeHead):
-    """A drafter's own head, with a row for each of `tokens` only."""
-
-    def __init__(self, ops: Ops, weight: Tensor, tokens: Tensor) -> None:
-        linear = Linear(ops, weight.shape[1], len(tokens))
-        linear.load(lambda _: weight)
-        super().__init__(ops, linear)
-        self._tokens = tokens.to(ops.device)
-
-    def __call__(self, requests: Sequence[Request], hidden: Tensor, k: int) -> tuple[Tensor, Tensor]:
-        logits, rows = super().__call__(requests, hidden, k)
-        return logits, self._tokens[rows]
-
-
-class Shortlist:
-    """The head's rows for a drafter's frequent tokens."""
-
-    def __init__(self, ops: Ops, table: Table, tokens: Tensor) -> None:
-        self.table, self.tokens = table, tokens.to(ops.device)
-        self.members = frozenset(tokens.tolist())
-        weight = torch.empty(len(tokens), table.in_features, dtype=torch.bfloat16, device=ops.device)
-        for ids, rows in zip(self.tokens.split(512), weight.split(512), strict=True):
-            rows.copy_(table.rows(ids))
-        self.linear = Linear(ops, table.in_features, len(tokens))
-        self.linear.load(lambda _: weight)
-
-
-@dataclass
-class _RareTokens:
-    """The tokens of one request's text that the shortlist lacks."""
-
-    tokens: Tensor
-    rows: Tensor
-    seen: set[int]
-    read: int = 0
+    def __call__(self, requests: Sequence[Request], hidden: Tensor) -> Lattice:
+        drafter, hidden = self._drafter, hidden.contiguous()
+        logits, candidates = drafter.ops.top_k(drafter.ops.place(self._table(hidden)), drafter.config.candidates)
+        if self._tokens is not None:
+            candidates = self._tokens[candidates]
+        anchors = candidates.new_tensor([request.tokens[-1] for request in requests])
+        return drafter.lattice(hidden, anchors, candidates, logits)
 
 
 class ShortHead:
-    """Scores the frequent tokens and those in the request's own text: nearly the same drafts for much less."""
+    """Scores the frequent tokens, and as guests the latest rare ones of the requests' own text.
 
-    def __init__(self, ops: Ops, shortlist: Shortlist) -> None:
-        self._ops, self._shortlist = ops, shortlist
-        self._rare: dict[int, _RareTokens] = {}
+    That gives nearly the same drafts for much less. The selector's codes are kept ready for each entry.
+    """
 
-    def __call__(self, requests: Sequence[Request], hidden: Tensor, k: int) -> tuple[Tensor, Tensor]:
-        frequent_logits, frequent = self._ops.top_k(self._shortlist.linear(hidden), k)
-        frequent = self._shortlist.tokens[frequent]
-        logits, tokens = [], []
-        for i, request in enumerate(requests):
-            rare = self._rare_tokens(request)
-            best, where = torch.cat([frequent_logits[i], hidden[i] @ rare.rows.T], 1).topk(k)
-            logits.append(best)
-            tokens.append(torch.cat([frequent[i], rare.tokens.expand(len(best), -1)], 1).gather(1, where))
-        return torch.stack(logits), torch.stack(tokens)
+    def __init__(self, drafter: Drafter, table: Table, frequent: Tensor) -> None:
+        self._drafter, self._table, ops = drafter, table, drafter.ops
+        rare = torch.ones(table.out_features, dtype=torch.bool).index_fill(0, frequent, False).nonzero()[:, 0]
+        self._tokens = torch.cat([frequent, rare[:_GUESTS]]).to(ops.device)
+        self._entries = {token: entry for entry, token in enumerate(self._tokens.tolist())}
+        self._first_guest = self._next_guest = len(frequent)
+        self._read: WeakKeyDictionary[Request, int] = WeakKeyDictionary()
 
-    def close(self, request: Request) -> None:
-        self._rare.pop(request.slot, None)
+        size, rank = len(self._tokens), drafter.config.selector_rank or 0
+        self._codes = torch.empty(2, size, rank, dtype=torch.bfloat16, device=ops.device)
+        self._linear = Linear(ops, table.in_features, size)
+        self._linear.load(lambda _: torch.zeros((), dtype=torch.bfloat16).expand(size, table.in_features))
+        for first in range(0, size, _ROWS_AT_ONCE):
+            self._fill(first, min(first + _ROWS_AT_ONCE, size))
+        self._best = ops.capture(lambda hidden: [hidden, *ops.top_k(self._linear(hidden), drafter.config.candidates)])
 
-    def _rare_tokens(self, request: Request) -> _RareTokens:
-        table, none = self._shortlist.table, self._shortlist.tokens[:0]
-        if request.slot not in self._rare:
-            self._rare[request.slot] = _RareTokens(none, self._ops.place(table.rows(none)), set())
-        rare = self._rare[request.slot]
-        new = set(request.tokens[rare.read :]) - self._shortlist.members - rare.seen
-        rare.read = len(request.tokens)
-        if new:
-            ids = none.new_tensor(sorted(new))
-            rare.seen |= new
-            rare.tokens = torch.cat([rare.tokens, ids])
-            rare.rows = torch.cat([rare.rows, self._ops.place(table.rows(ids))])
-        return rare
+    def __call__(self, requests: Sequence[Request], hidden: Tensor) -> Lattice:
+        for request in requests:
+            self._admit(request)
+        hidden, logits, entries = self._best(hidden)
+        anchors = entries.new_tensor([self._entries.get(request.tokens[-1], 0) for request in requests])
+        scores = self._drafter.lattice(hidden, anchors, entries, logits, self._codes).scores
+        return Lattice(self._tokens.take(entries), scores)
+
+    def _admit(self, request: Request) -> None:
+        unread, self._read[request] = request.tokens[self._read.get(request, 0) :], len(request.tokens)
+        if new := [token for token in dict.fromkeys(unread) if token not in self._entries][-_GUESTS:]:
+            first = self._next_guest if self._next_guest + len(new) <= len(self._tokens) else self._first_guest
+            self._next_guest = end = first + len(new)
+            for token in self._tokens[first:end].tolist():
+                del self._entries[token]
+            self._entries.update(zip(new, range(first, end), strict=True))
+            self._tokens[first:end] = self._tokens.new_tensor(new)
+            self._fill(first, end)
+
+    def _fill(self, first: int, end: int) -> None:
+        tokens = self._tokens[first:end]
+        self._drafter.ops.put_rows(self._linear, first, self._table.rows(tokens))
+        if selector := self._drafter.candidate_selector:
+            self._codes[:, first:end] = torch.stack(list(selector.codes(tokens)))

@@ -1,52 +1,105 @@
-"""Guess that the text goes on as it did the last time it ended this way."""
+"""Where the text ended this way before, and what followed there."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable
 from typing import NamedTuple
 
-from torch import Tensor
-
-from dflash2.core import Draft, Request
-
-LONGEST_MATCH = 8
+# An ending has a suffix in about as many states as it has distinct repeats. Only a loop has more than this.
+_MOST_SUFFIXES = 32
 
 
 class Match(NamedTuple):
-    length: int  # of the ending that occurred before; 0 if none did
-    continuation: list[int]
+    """The longest ending of some text that the indexed text holds."""
+
+    state: int
+    length: int
 
 
-class LookupProposer:
-    taps = ()
+class Precedent(NamedTuple):
+    """What followed an ending the last time."""
 
-    def __init__(self, drafts: int = 5) -> None:
-        self._drafts = drafts
-        self._texts: dict[int, str] = {}  # a character for each token, which makes a search one `rfind`
+    token: int
+    streak: int  # how many times in a row it did
+    variety: int  # how many different tokens ever did
 
-    def open(self, request: Request) -> None:
-        self._texts[request.slot] = ""
 
-    def rewind(self, request: Request, length: int) -> None:
-        self.open(request)
+class Index:
+    """A suffix automaton: it takes a token, or follows a guessed one, in constant time on average.
 
-    def observe(self, request: Request, features: Tensor) -> None:
-        """It reads tokens, not features."""
+    A state stands for the stretches of text that end at the same places. State 0 is the empty one.
+    """
 
-    def propose(self, requests: Sequence[Request]) -> list[Draft]:
-        return [Draft.chain(self.match(request).continuation) for request in requests]
+    def __init__(self) -> None:
+        self.size = 0
+        self._edges: list[dict[int, int]] = [{}]
+        self._shorter = [-1]  # the state of the longest suffix that ends at more places
+        self._longest = [0]
+        self._latest = [(-1, 0)]  # a token and its streak
+        self._whole = 0
 
-    def close(self, request: Request) -> None:
-        self._texts.pop(request.slot, None)
+    def extend(self, tokens: Iterable[int]) -> None:
+        for token in tokens:
+            self._note(token)
+            self._append(token)
 
-    def match(self, request: Request) -> Match:
-        """The latest occurrence of the longest ending that occurred before."""
-        text = self._texts[request.slot]
-        text = self._texts[request.slot] = text + "".join(map(chr, request.tokens[len(text) :]))
-        length, end = 0, len(text) - 1
-        while length < LONGEST_MATCH and (start := text.rfind(text[-length - 1 :], 0, end)) >= 0:
-            length += 1
-            end = start + length
-        if not length:
-            return Match(0, [])
+    def ending(self) -> Match:
+        """The match of the indexed text itself with its own past."""
+        state = max(0, self._shorter[self._whole])
+        return Match(state, self._longest[state])
+
+    def after(self, match: Match, token: int) -> Match:
+        """The match once `token` is added."""
+        state, length = match
+        while token not in self._edges[state]:
+            if not state:
+                return Match(0, 0)
+            state = self._shorter[state]
+            length = self._longest[state]
+        return Match(self._edges[state][token], length + 1)
+
+    def precedents(self, match: Match) -> list[Precedent]:
+        """That of the match, and that of the longest shorter match which went on otherwise."""
+        found: list[Precedent] = []
         # A copy that catches up with the present goes on copying itself.
-        period = len(text) - end
-        return Match(length, [request.tokens[end + i % period] for i in range(self._drafts)])
+        state = self._shorter[match.state] if match.state == self._whole else match.state
+        for _ in range(_MOST_SUFFIXES):
+            if state <= 0 or len(found) == 2:
+                break
+            token, streak = self._latest[state]
+            if not found or token != found[0].token:
+                found.append(Precedent(token, streak, len(self._edges[state])))
+            state = self._shorter[state]
+        return found
+
+    def _note(self, token: int) -> None:
+        state = self._whole
+        for _ in range(_MOST_SUFFIXES):
+            if state <= 0:
+                break
+            latest, streak = self._latest[state]
+            self._latest[state] = token, streak + 1 if latest == token else 1
+            state = self._shorter[state]
+
+    def _append(self, token: int) -> None:
+        edges, shorter, longest = self._edges, self._shorter, self._longest
+        self.size += 1
+        state, self._whole = self._whole, self._add({}, 0, self.size, (-1, 0))
+        while state >= 0 and token not in edges[state]:
+            edges[state][token] = self._whole
+            state = shorter[state]
+        if state < 0:
+            return
+        seen = edges[state][token]
+        if longest[seen] > longest[state] + 1:  # only its shorter stretches end here too, so it splits
+            split = self._add(edges[seen].copy(), shorter[seen], longest[state] + 1, self._latest[seen])
+            while state >= 0 and edges[state][token] == seen:
+                edges[state][token] = split
+                state = shorter[state]
+            shorter[seen] = seen = split
+        shorter[self._whole] = seen
+
+    def _add(self, edges: dict[int, int], shorter: int, longest: int, latest: tuple[int, int]) -> int:
+        self._edges.append(edges)
+        self._shorter.append(shorter)
+        self._longest.append(longest)
+        self._latest.append(latest)
+        return len(self._edges) - 1

@@ -53,6 +53,9 @@ class _Recorder:
     def propose(self, requests: Sequence[Request]) -> list[Draft]:
         return [Draft()] * len(requests)
 
+    def timed(self, seconds: float) -> None:
+        """Its drafts do not depend on what they cost."""
+
     def close(self, request: Request) -> None:
         start, parts = self._open.pop(request)
         if len(request.tokens) > start + 1:

@@ -1,0 +1,203 @@
+"""Each pass, the trees that promise the most tokens a second, and the drafter only where it pays."""
+
+import itertools
+import time
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from torch import Tensor
+
+from dflash2.core import Draft, Request
+from dflash2.proposers.block import BlockProposer
+from dflash2.proposers.calibration import Calibration
+from dflash2.proposers.costs import MOST_ROWS, CostCurve
+from dflash2.proposers.lookup import Index
+from dflash2.proposers.tree import Tree, grow
+
+_PATIENCE = 2  # nodes tried past the best width so far, since costs rise in steps
+_HORIZON = 1.0  # usual passes, over which together with this one the rate is made greatest
+_PROBING = 0.007  # the share of the time that may go into asking a drafter which does not pay
+_FORGETTING = 0.1
+_SURENESS_LEVELS = 6
+
+
+@dataclass(eq=False)
+class _Regime:
+    """What is known about passes with about this many requests and this much context."""
+
+    costs: CostCurve = field(default_factory=CostCurve)
+    usual_tokens: float = 0
+    usual_seconds: float = 0
+    # The tokens that the drafter adds, by how many lookup alone promises.
+    gains: list[float] = field(default_factory=lambda: [0.5] * _SURENESS_LEVELS)
+
+
+@dataclass
+class _Guide:
+    """What is known about one request."""
+
+    calibrations: dict[bool, Calibration]  # by whether the drafter has scored a node
+    index: Index = field(default_factory=Index)
+    gains: dict[tuple[_Regime, int], float] = field(default_factory=dict)  # as the regime's, where it has its own
+    credit: float = 0  # seconds saved up for asking the drafter
+    tree: Tree | None = None
+
+
+class _Plan(NamedTuple):
+    trees: list[Tree]
+    nodes: Counter[Tree]  # how many of each tree's to verify
+    expected: dict[Tree, float]  # how many of those will be accepted
+    seconds: float  # of the pass
+
+    @property
+    def tokens(self) -> float:
+        return len(self.trees) + sum(self.expected.values())
+
+
+class AdaptiveProposer:
+    """Without `branches` its trees are chains. A `width` fixes each request's rows in a pass, the root included."""
+
+    def __init__(
+        self,
+        drafter: BlockProposer | None,
+        *,
+        lookup: bool = True,
+        branches: bool = True,
+        width: int | None = None,
+        clock: Callable[[], float] = time.perf_counter,
+    ) -> None:
+        self.taps = drafter.taps if drafter else ()
+        self._drafter, self._lookup, self._branches, self._width, self._clock = drafter, lookup, branches, width, clock
+        self._calibrations = {
+            greedy: {drafted: Calibration.prior(greedy=greedy, drafted=drafted) for drafted in (False, True)}
+            for greedy in (False, True)
+        }
+        self._guides: dict[int, _Guide] = {}
+        self._regimes: defaultdict[tuple[int, int], _Regime] = defaultdict(_Regime)
+        self._regime, self._rows = _Regime(), 0
+
+    def open(self, request: Request) -> None:
+        self._start(request)
+        if self._drafter:
+            self._drafter.open(request)
+
+    def rewind(self, request: Request, length: int) -> None:
+        self._start(request)
+        if self._drafter:
+            self._drafter.rewind(request, length)
+
+    def observe(self, request: Request, features: Tensor) -> None:
+        if self._drafter:
+            self._drafter.observe(request, features)
+
+    def propose(self, requests: Sequence[Request]) -> list[Draft]:
+        self._rows = len(requests)
+        if not requests:
+            return []
+        context = sum(len(request.tokens) for request in requests) // len(requests)
+        self._regime = regime = self._regimes[len(requests).bit_length(), (context // 768).bit_length()]
+        guides = [self._catch_up(request) for request in requests]
+        plan = self._plan([Tree(r, guide.index, guide.calibrations) for r, guide in zip(requests, guides, strict=True)])
+        started = self._clock()
+        if self._drafter:
+            plan = self._with_drafter(self._drafter, plan)
+        regime.usual_tokens += _FORGETTING * (plan.tokens - regime.usual_tokens)
+        regime.usual_seconds += _FORGETTING * (plan.seconds + self._clock() - started - regime.usual_seconds)
+
+        self._rows += plan.nodes.total()
+        drafts = []
+        for guide, tree in zip(guides, plan.trees, strict=True):
+            guide.tree, count = tree, plan.nodes[tree]
+            drafts.append(Draft(tree.tokens[:count], tree.parents[:count], tree.paths.best() if tree.paths else ()))
+        return drafts
+
+    def timed(self, seconds: float) -> None:
+        if self._rows:
+            self._regime.costs.record_pass(self._rows, seconds)
+
+    def close(self, request: Request) -> None:
+        self._retire(request.slot)
+        if self._drafter:
+            self._drafter.close(request)
+
+    def _start(self, request: Request) -> None:
+        self._retire(request.slot)
+        shared = self._calibrations[request.sampler.greedy]
+        self._guides[request.slot] = _Guide({drafted: Calibration(each.weights) for drafted, each in shared.items()})
+
+    def _retire(self, slot: int) -> None:
+        if (guide := self._guides.pop(slot, None)) and guide.tree:
+            for drafted, shared in self._calibrations[guide.tree.request.sampler.greedy].items():
+                shared.inherit(guide.calibrations[drafted])
+
+    def _catch_up(self, request: Request) -> _Guide:
+        guide = self._guides[request.slot]
+        if tree := guide.tree:
+            tree.learn()
+            said = request.tokens[tree.start : tree.start + 1]
+            # The drafter knew a token that lookup did not, so it is asked again at once.
+            if tree.paths and tree.paths.best()[:1] == said:
+                copies = guide.index.precedents(guide.index.ending())
+                guide.credit = float("inf") if not copies or copies[0].token != said[0] else 0
+        if self._lookup:
+            guide.index.extend(request.tokens[guide.index.size :])
+        return guide
+
+    def _plan(self, trees: list[Tree], spent: float = 0) -> _Plan:
+        """Grow the trees, and cut them where a further row would cost more than it brings."""
+        prices = self._regime.costs.seconds[min(len(trees), MOST_ROWS) - 1 :]
+        if self._width:
+            growths = (itertools.islice(grow([tree], branches=self._branches), self._width - 1) for tree in trees)
+            nodes = list(itertools.chain(*growths))
+        else:
+            nodes, best = [], 0
+            tokens = len(trees) + _HORIZON * self._regime.usual_tokens
+            spent += _HORIZON * self._regime.usual_seconds
+            best_rate = tokens / (spent + prices[0])
+            for price, node in zip(prices[1:], grow(trees, branches=self._branches), strict=False):
+                nodes.append(node)
+                tokens += node[1]
+                if tokens / (spent + price) > best_rate:
+                    best, best_rate = len(nodes), tokens / (spent + price)
+                elif len(nodes) >= best + _PATIENCE:
+                    break
+            del nodes[best // 2 if self._regime.costs.curious else best :]
+        expected = dict.fromkeys(trees, 0.0)
+        for tree, chance in nodes:
+            expected[tree] += chance
+        return _Plan(trees, Counter(tree for tree, _ in nodes), expected, prices[min(len(nodes), len(prices) - 1)])
+
+    def _with_drafter(self, drafter: BlockProposer, blind: _Plan) -> _Plan:
+        """Improve on a plan from lookup alone, for the requests to which the drafter adds more than it costs."""
+        regime = self._regime
+        rate = (blind.tokens + _HORIZON * regime.usual_tokens) / (blind.seconds + _HORIZON * regime.usual_seconds)
+        price, levels = regime.costs.draft_seconds, {}
+        for tree, expected in blind.expected.items():
+            guide, level = self._guides[tree.request.slot], min(int(2 * expected**0.5), _SURENESS_LEVELS - 1)
+            guide.credit += _PROBING * blind.seconds / len(blind.trees)
+            if guide.gains.get((regime, level), regime.gains[level]) > rate * price or guide.credit >= price:
+                levels[tree], guide.credit = level, 0
+        if not levels:
+            return blind
+
+        started = self._clock()
+        paths = dict(zip(levels, drafter.paths([tree.request for tree in levels]), strict=True))
+        guides = [self._guides[tree.request.slot] for tree in blind.trees]
+        trees = {
+            tree: Tree(tree.request, guide.index, guide.calibrations, paths.get(tree))
+            for tree, guide in zip(blind.trees, guides, strict=True)
+        }
+        plan = self._plan(list(trees.values()), price * len(levels))
+        regime.costs.record_draft((self._clock() - started) / len(levels))
+
+        # Each request is credited with its own new tokens, and all share the cost of the rows.
+        added = {tree: plan.expected[trees[tree]] - blind.expected[tree] for tree in levels}
+        rest = plan.tokens - blind.tokens - sum(added.values()) - rate * (plan.seconds - blind.seconds)
+        for tree, level in levels.items():
+            gains, gain = self._guides[tree.request.slot].gains, added[tree] + rest / len(levels)
+            own = gains.get((regime, level), regime.gains[level])
+            gains[regime, level] = own + _FORGETTING * (gain - own)
+            regime.gains[level] += _FORGETTING / 2 * (gain - regime.gains[level])
+        return plan

@@ -1,0 +1,166 @@
+"""Strategy auto on a clock that the test sets: it must find what pays, and never lose much."""
+
+import random
+import statistics
+
+import numpy as np
+import pytest
+import tiny
+import torch
+from scripted import run, run_all, tokens_of
+
+from dflash2 import LLM, DFlash2Error, SamplingParams
+from dflash2.checkpoint.drafter import DrafterFiles
+from dflash2.config.options import Speculation
+from dflash2.core import Request
+from dflash2.engine.loop import Engine
+from dflash2.proposers.adaptive import AdaptiveProposer
+from dflash2.proposers.loading import LoadedDrafter, build_proposer
+from dflash2.proposers.walk import Paths
+from dflash2.sampling import Sampler
+from dflash2.targets.loading import load_target
+
+VOCAB, DRAFT_SECONDS = 10**6, 0.15
+
+
+def knee(rows):
+    return max(1 + 0.02 * (rows - 1), rows / 6)
+
+
+class World:
+    """Texts to be recited, a drafter that knows each next token with chance `skill(slot, position)`, and a clock."""
+
+    taps = ()
+
+    def __init__(self, texts, skill, cost=knee, **options):
+        self.texts, self.skill, self.cost, self.rng = texts, skill, cost, random.Random(0)
+        self.now, self.log, self.asked = 0, [], []
+        self.proposer = AdaptiveProposer(self, clock=lambda: self.now, **options)
+
+    def paths(self, requests):
+        self.now += DRAFT_SECONDS * len(requests)
+        self.asked += [(request.slot, len(request.tokens)) for request in requests]
+        return [self._lattice(request.slot, len(request.tokens)) for request in requests]
+
+    def _lattice(self, slot, start):
+        candidates = np.array([self.rng.sample(range(VOCAB), 4) for _ in range(7)])
+        for depth, token in enumerate(self.texts[slot][start : start + 7]):
+            if self.rng.random() < self.skill(slot, start):
+                candidates[depth, 0] = token
+        return Paths(candidates, np.tile(np.float32([2, 0, 0, 0]), (7, 4, 1)))
+
+    def open(self, request): ...
+    def close(self, request): ...
+
+    def speedup(self):
+        """Over plain decoding of the same batch."""
+        sampler = Sampler(SamplingParams(), [], VOCAB)
+        requests = [Request(text[:1], len(text), sampler, slot) for slot, text in enumerate(self.texts)]
+        for request in requests:
+            self.proposer.open(request)
+        while running := [request for request in requests if len(request.tokens) < request.limit]:
+            drafts = self.proposer.propose(running)
+            rows = sum(1 + len(draft.tokens) for draft in drafts)
+            self.now += self.cost(rows)
+            self.proposer.timed(self.cost(rows) * self.rng.uniform(0.95, 1.05))
+            self.log.append((len(running[0].tokens), rows))
+            for request, draft in zip(running, drafts, strict=True):
+                node = -1
+                while node is not None and len(request.tokens) < request.limit:
+                    request.tokens.append(self.texts[request.slot][len(request.tokens)])
+                    node = draft.child(node, request.tokens[-1])
+        return (len(self.texts[0]) - 1) * self.cost(len(self.texts)) / self.now
+
+
+def novel(length, count=1):
+    """Texts in which lookup finds nothing."""
+    return [random.Random(seed).sample(range(VOCAB), length) for seed in range(count)]
+
+
+def test_a_useless_drafter_costs_little():
+    assert World(novel(1000), lambda *_: 0).speedup() > 0.97
+
+
+def test_a_drafter_that_becomes_perfect_is_taken_up_again():
+    world = World(novel(1200), lambda _, position: position > 600)
+    world.speedup()
+    assert sum(100 < position <= 600 for _, position in world.asked) < 50
+    assert 400 / sum(position > 800 for position, _ in world.log) > 5
+
+
+@pytest.mark.parametrize(
+    "cost",
+    [knee, lambda rows: 1 + 4 * (rows - 1) / 7, lambda rows: 1 + rows / 100, lambda rows: -(-rows // 4)],
+    ids=["knee", "eight rows cost five", "nearly free", "steps"],
+)
+@pytest.mark.parametrize("skill", [0.5, 0.85])
+def test_it_comes_near_the_best_fixed_width_on_any_machine(cost, skill):
+    def speedup(**options):
+        return World(novel(1500), lambda *_: skill, cost, **options).speedup()
+
+    assert speedup() > 0.93 * max(1, *(speedup(width=width) for width in (2, 4, 6, 8)))
+
+
+def test_under_load_the_drafts_shrink_and_the_drafter_rests():
+    alone, crowd = (World(novel(400, count), lambda *_: 0.5) for count in (1, 16))
+    assert alone.speedup() > 1.4
+    assert crowd.speedup() > 0.97
+    assert statistics.median(rows for _, rows in crowd.log) == 16
+    assert len(crowd.asked) < 0.05 * 16 * len(crowd.log)
+
+
+def test_a_request_that_drafts_badly_does_not_hold_back_one_that_drafts_well():
+    world = World(novel(800, 2), lambda slot, _: 0.9 * slot, lambda rows: 1 + rows / 50)
+    world.speedup()
+    good, bad = ([position for slot, position in world.asked if slot == own] for own in (1, 0))
+    assert 800 / len(good) > 4
+    assert max(np.diff(good)) <= 9
+    assert len(bad) < 0.2 * len(world.log)
+
+
+def test_a_long_copy_goes_past_the_block_and_spares_the_drafter():
+    (text,) = novel(300)
+    world = World([text * 3], lambda *_: 0.3, lambda rows: 1 + rows / 30)
+    world.speedup()
+    assert sum(position > 350 for position, _ in world.log) < 550 / 12
+    assert sum(position > 350 for _, position in world.asked) < 20
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_no_width_strategy_batch_or_weights_changes_the_output(saved, drafter_folder, seed):
+    rng = random.Random(seed)
+    folder, weights = saved(rng.choice(["llama", "qwen3-windowed"]))[1], ("auto", "int8")[seed % 2]
+    target = load_target(folder, "builtin", torch.device("cpu"), weights)
+    requests = [
+        (
+            rng.choices(range(tiny.VOCAB), k=rng.randint(1, 40)),
+            # The penalty makes the text repeat, so that guesses are accepted.
+            SamplingParams(60, rng.choice([0, 0.7]), top_p=rng.choice([1, 0.9]), seed=i, frequency_penalty=-2),
+        )
+        for i in range(rng.randint(1, 6))
+    ]
+    plain = [tokens_of(run(target, None, *request)) for request in requests]
+    drafter = LoadedDrafter(DrafterFiles(drafter_folder), target)
+    for strategy, width in (("auto", None), ("auto", rng.randint(4, 64)), ("tree", 9), ("lookup", rng.randint(2, 20))):
+        proposer = build_proposer(Speculation(strategy, width=width), target, drafter)
+        results = run_all(Engine(target, proposer, max_requests=rng.randint(1, 6)), requests)
+        assert [tokens_of(updates) for updates in results] == plain
+        if width:
+            assert max(update.drafted for updates in results for update in updates) == width - 1
+        if strategy != "tree":
+            assert sum(update.accepted for updates in results for update in updates) > 10 * len(requests)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"width": 0}, "from 1 to 64"),
+        ({"width": 2.5}, "whole number"),
+        ({"width": 4, "strategy": "chain"}, "no width"),
+        ({"strategy": "tree"}, "needs a drafter"),
+        ({"weights": "int8", "backend": "transformers"}, "native CPU kernels"),
+    ],
+)
+def test_options_that_cannot_hold_are_refused(saved, options, message):
+    with pytest.raises(DFlash2Error, match=message):
+        LLM(saved("llama")[1], **options)
