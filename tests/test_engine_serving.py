@@ -181,6 +181,19 @@ def test_one_requests_failure_harms_no_other(target, monkeypatch, where):
     assert not target._cache.slots
 
 
+def test_requests_that_no_longer_fit_together_after_a_failed_pass_still_finish():
+    target = FunctionTarget.reciting([1], 300)
+    engine, prompts = Engine(target, None, room=Room(context=100, tokens=125, idle_slots=2)), [text(20, 1), text(20, 2)]
+    for prompt in prompts:
+        answer(engine, prompt)  # leaves a slot that is just large enough for the longer reply below
+    ids = [engine.submit(prompt, SamplingParams(29)) for prompt in prompts]
+    assert len(engine.step()) == 2
+    function, target.function = target.function, None
+    assert engine.step() == []
+    target.function = function
+    assert [u.request_id for _ in range(60) for u in engine.step() if u.finish_reason] == ids
+
+
 def test_a_drafter_that_fails_halfway_through_loading_leaves_the_target_as_it_was(target, drafter_folder):
     before, files, reads = run(target, None, PROMPT, GREEDY), DrafterFiles(drafter_folder), iter(range(12))
     read = files.read

@@ -279,6 +279,14 @@ def test_the_memory_plan_counts_the_drafter_and_names_the_context_that_fits(clie
         MemoryPlan.make(pair, ServeSettings(context=999))
 
 
+def test_a_hybrid_model_is_served_with_its_recurrent_state_in_the_plan(client, saved):
+    llm = LLM(saved("hybrid")[1], strategy="lookup", backend="transformers")
+    with serving(llm) as hybrid:
+        assert text_of(hybrid, max_tokens=9) == llm.chat(HI, SamplingParams(9)).text
+    assert hybrid.service.plan.token_bytes == 2 * 4 * 2 * 32  # one layer of the four attends
+    assert hybrid.service.plan.room.overhead > client.service.plan.room.overhead
+
+
 def test_a_port_in_use_is_refused_before_any_model_is_loaded(client, capsys):
     assert main(["serve", "--port", client.url.rpartition(":")[2], "--model", "/nowhere"]) == 1
     assert "Choose another --port" in capsys.readouterr().err

@@ -181,10 +181,11 @@ class Engine:
 
     def _admit(self) -> list[_Job]:
         """The requests that run now, in order of arrival. Suspects go first, and alone."""
-        suspects = [job for job in self._jobs.values() if job.suspect]
+        suspect = next((job for job in self._jobs.values() if job.suspect), None)
+        alone = [suspect] if suspect and self._slots.has_room(suspect) else []
         running = []
-        for job in suspects[:1] or list(itertools.islice(self._jobs.values(), self._max_requests)):
-            if job.slot < 0 and not self._slots.has_room(job):
+        for job in alone or list(itertools.islice(self._jobs.values(), self._max_requests)):
+            if not self._slots.has_room(job):
                 break
             with self._isolating(job):
                 if job.slot < 0:

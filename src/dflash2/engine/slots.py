@@ -49,7 +49,9 @@ class Slots:
         self._idle: dict[int, _Idle] = {}  # the longest idle first
 
     def has_room(self, request: Request) -> bool:
-        """Whether it fits beside the running requests."""
+        """Whether it has a slot, or fits beside the running requests."""
+        if request.slot >= 0:
+            return True
         running = self._sizes.keys() - self._idle.keys()
         return not running or self._fits(self._capacity(request), running)
 
