@@ -106,7 +106,7 @@ def test_a_served_agent_gets_a_valid_call_with_drafts_accepted_and_its_prefix_re
         {"type": "function", "function": {"name": "weather", "parameters": city | {"additionalProperties": False}}}
     ]
     asked = [{"role": "user", "content": "What is the weather in Paris?"}]
-    with serving(llm) as client:
+    with serving(llm._with_speculation(Speculation("auto", width=6))) as client:
         first = client.chat(asked, tools=tools, tool_choice=tools[0], max_tokens=60)
         (call,) = first.choices[0].message.tool_calls
         result = {"role": "tool", "tool_call_id": call.id, "content": "Sunny, 21 degrees"}

@@ -36,7 +36,7 @@ def plain(folders):
 
 @pytest.fixture(scope="module")
 def client(folders):
-    with serving(LLM(*folders, device="cpu"), max_requests=8, ignored=["novelty"]) as client:
+    with serving(LLM(*folders, device="cpu", width=6), max_requests=8, max_idle=8, ignored=["novelty"]) as client:
         yield client
 
 

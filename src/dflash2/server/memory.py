@@ -3,6 +3,8 @@
 import math
 from dataclasses import dataclass
 
+import torch
+
 from dflash2.config.fields import Fields
 from dflash2.config.serving import ServeSettings
 from dflash2.core import MAX_DRAFT_NODES
@@ -75,8 +77,8 @@ def _cache_bytes(pair: Pair) -> tuple[int, int]:
     token_bytes = 2 * attending * size("num_key_value_heads", default=heads) * head_dim * pair.target.dtype.itemsize
     drafts = MAX_DRAFT_NODES // 4
     if pair.drafter:
-        model = pair.drafter.model
-        stack, drafts = model.config.stack, model.config.block_size
-        token_bytes += 2 * len(stack.layers) * stack.key_heads * stack.head_dim * model.ops.dtype.itemsize
+        stack, drafts = pair.drafter.files.config.stack, pair.drafter.files.config.block_size
+        itemsize = 2 if pair.target.dtype == torch.bfloat16 else 4  # a drafter never runs in float16
+        token_bytes += 2 * len(stack.layers) * stack.key_heads * stack.head_dim * itemsize
     state = 4 * math.prod(map(size, ("linear_num_value_heads", "linear_key_head_dim", "linear_value_head_dim")))
     return token_bytes, recurrent * state * (_SAVED_STATES + drafts)
