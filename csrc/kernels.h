@@ -93,6 +93,7 @@ struct Rotate {
   const float *x, *rotation;
   float* out;
   Index heads, pairs;
+  Index head_dim = 2 * pairs;  // channels beyond the pairs do not turn
 };
 
 struct Convolve {
@@ -148,6 +149,37 @@ struct Attend {
   bool causal;
 };
 
+// x times the sigmoid of its gates, or their SiLU.
+struct Gate {
+  const float *x, *gates;
+  float* out;
+  Index width;
+  bool silu;
+};
+
+// Of all the recurrent layers of a model.
+struct DeltaSizes {
+  Index layers, key_heads, value_heads, key_dim, value_dim, taps;
+};
+
+// One Gated DeltaNet layer. Here a segment's cache is its slot's recurrent state.
+struct Recur {
+  const Batch* batch;
+  float* const* journal;
+  const float *x, *paces, *writes;
+  const float *kernel, *rates, *pace_biases;
+  float* out;
+  Index layer;
+  DeltaSizes sizes;
+};
+
+// Applies a path of one segment's journal to its slot's state.
+struct Advance {
+  float *state, *journal;
+  const int64_t* path;
+  DeltaSizes sizes;
+};
+
 template <class Args>
 struct Kernel {
   Index (*items)(const Args&, Index rows);
@@ -171,6 +203,9 @@ struct Kernels {
   Kernel<Store> store;
   Kernel<Keep> keep;
   Kernel<Attend> attend;
+  Kernel<Gate> gate;
+  Kernel<Recur> recur;
+  Kernel<Advance> advance;
 };
 
 extern const Kernels avx512, avx2, neon, portable;

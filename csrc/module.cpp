@@ -79,6 +79,8 @@ NB_MODULE(_kernels, module) {
         new (self) Matrix{reinterpret_cast<const void*>(panels), Storage(storage), outputs, inputs};
       });
 
+  nb::class_<DeltaSizes>(module, "DeltaSizes").def(nb::init<Index, Index, Index, Index, Index, Index>());
+
   nb::class_<Plan>(module, "Plan").def(nb::init<>()).def("set", &Plan::set).def_prop_ro("address", [](Plan& self) {
     return Address(&self.batch);
   });
@@ -92,10 +94,13 @@ NB_MODULE(_kernels, module) {
   bind<Matrix, const int64_t*, Out>(program, "take_rows", &Kernels::take_rows);
   bind<In, In, Out, Index, float>(program, "rms_norm", &Kernels::rms_norm);
   bind<const int64_t*, In, Out, Index, float>(program, "rotation", &Kernels::rotation);
-  bind<In, In, Out, Index, Index>(program, "rotate", &Kernels::rotate);
+  bind<In, In, Out, Index, Index, Index>(program, "rotate", &Kernels::rotate);
   bind<In, In, In, In, Out, Index, Index, Index, Index>(program, "convolve", &Kernels::convolve);
   bind<In, Out, int64_t*, Index, Index>(program, "top_k", &Kernels::top_k);
   bind<const Batch*, In, In, Index, Index, Index>(program, "store", &Kernels::store);
   bind<Out, const int64_t*, Index, Index, Index, Index>(program, "keep", &Kernels::keep);
   bind<const Batch*, In, Out, Index, Index, Index, Index, Index, bool>(program, "attend", &Kernels::attend);
+  bind<In, In, Out, Index, bool>(program, "gate", &Kernels::gate);
+  bind<const Batch*, Out const*, In, In, In, In, In, In, Out, Index, DeltaSizes>(program, "recur", &Kernels::recur);
+  bind<Out, Out, const int64_t*, DeltaSizes>(program, "advance", &Kernels::advance);
 }

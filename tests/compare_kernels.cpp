@@ -64,7 +64,22 @@ std::vector<Floats> run_all(const Kernels& kernels, Index rows) {
   const Batch batch{&segment, 1};
   program.add(kernels.store, 1, {&batch, y.data(), weights.data(), 0, 2, kHeadDim});
   program.add(kernels.attend, 1, {&batch, x.data(), out(kWidth), 0, 2, kHeadDim, kHeads, 3, true});
+
+  // One recurrent layer of 48 channels, whose state starts as noise.
+  const DeltaSizes sizes{1, 1, 2, 6, 18, 3};
+  Floats state = noise(2 * kWidth + 2 * 6 * 18), journal(kRows * 2 * kWidth), rates{-0.1f, -1};
+  float* const journal_address = journal.data();
+  const Segment recurrent{state.data(), 0, 0, 0, rows, parents.data()};
+  const Batch states{&recurrent, 1};
+  const float *a = x.data(), *b = y.data();
+  program.add(kernels.gate, 1, {a, b, out(kWidth), kWidth, true});
+  program.add(kernels.recur, 1, {&states, &journal_address, a, b, b, weights.data(), rates.data(), b, out(36), 0, sizes});
   program.run(rows, 2);
+  const int64_t root = 0;
+  Program commit(kernels);
+  commit.add(kernels.advance, 1, {state.data(), journal_address, &root, sizes});
+  commit.run(1, 2);
+  outputs.push_back(state);
   return outputs;
 }
 

@@ -55,7 +55,7 @@ def check_every_rejection(target, model):
 
 
 @pytest.mark.parametrize("kernels", tiny.KERNELS)
-@pytest.mark.parametrize("family", tiny.BUILTIN_FAMILIES)
+@pytest.mark.parametrize("family", [*tiny.BUILTIN_FAMILIES, "qwen3.5"])
 def test_our_decoder_matches_transformers_after_any_rejection(saved, load, family, kernels):
     model, folder = saved(family)
     target = load(folder, kernels)
@@ -65,7 +65,7 @@ def test_our_decoder_matches_transformers_after_any_rejection(saved, load, famil
     assert_close(prefill(target, text)[1].logits[0], model(torch.tensor([text])).logits[0, -1], **ROUNDING)
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen3-windowed", *tiny.OTHER_FAMILIES, *tiny.WITH_VISION])
+@pytest.mark.parametrize("family", ["llama", "qwen3-windowed", "hybrid", *tiny.OTHER_FAMILIES, *tiny.WITH_VISION])
 def test_full_windowed_and_recurrent_caches_forget_rejected_tokens(saved, load, family, caplog):
     model, folder = saved(family)
     check_every_rejection(load(folder, "transformers"), model)
@@ -86,7 +86,7 @@ def test_a_cache_that_cannot_rewind_is_named_and_takes_the_exact_slow_path(saved
 
 
 @pytest.mark.parametrize("kernels", tiny.KERNELS)
-@pytest.mark.parametrize("family", ["llama", "qwen3-windowed"])
+@pytest.mark.parametrize("family", ["llama", "qwen3-windowed", "hybrid"])
 def test_every_path_of_a_tree_reads_as_that_text_alone(saved, load, family, kernels):
     model, folder = saved(family)
     target, rng, text = load(folder, kernels), random.Random(0), random_tokens(27)
@@ -105,7 +105,7 @@ def test_every_path_of_a_tree_reads_as_that_text_alone(saved, load, family, kern
 
 
 @pytest.mark.parametrize("kernels", tiny.NATIVE)
-@pytest.mark.parametrize("family", ["llama", "qwen3", "qwen3-windowed"])
+@pytest.mark.parametrize("family", ["llama", "qwen3", "qwen3-windowed", "hybrid", "hybrid-unusual"])
 def test_native_logits_are_the_same_to_the_bit_whatever_the_pass(saved, load, family, kernels):
     target, rng, text = load(saved(family)[1], kernels), random.Random(0), random_tokens(120)
     slot, alone = target.open(256), []

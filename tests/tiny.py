@@ -37,6 +37,8 @@ SIZES = {
 }
 _WINDOWED = {"use_sliding_window": True, "sliding_window": 6, "max_window_layers": 2}
 _ORIGINAL = {"original_max_position_embeddings": 64, "rope_theta": 5000.0, "factor": 4.0}
+_HYBRID = {"head_dim": 32, "linear_key_head_dim": 8, "linear_value_head_dim": 8}
+_HYBRID |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
 BUILTIN_FAMILIES = {
     "llama": ("llama", {"tie_word_embeddings": True}),
     "llama-biases": ("llama", {"attention_bias": True, "mlp_bias": True}),
@@ -48,16 +50,19 @@ BUILTIN_FAMILIES = {
     "qwen3": ("qwen3", {"head_dim": 40}),
     "qwen3-yarn": ("qwen3", {"head_dim": 16, "rope_parameters": {"rope_type": "yarn"} | _ORIGINAL}),
     "qwen3-windowed": ("qwen3", {"head_dim": 16} | _WINDOWED),
+    "hybrid": ("qwen3_5_text", _HYBRID),
+    "hybrid-unusual": (
+        "qwen3_5_text",
+        _HYBRID
+        | {"linear_key_head_dim": 20, "linear_value_head_dim": 74, "linear_num_value_heads": 6, "attention_bias": True}
+        | {"linear_conv_kernel_dim": 2, "layer_types": ["full_attention", "linear_attention"] * 2}
+        | {"rope_parameters": {"rope_type": "yarn", "partial_rotary_factor": 0.5} | _ORIGINAL},
+    ),
 }
 OTHER_FAMILIES = {
     "gpt2": ("gpt2", {}),
     "gemma2": ("gemma2", {"head_dim": 16, "sliding_window": 6}),
     "mistral": ("mistral", {"sliding_window": 6}),
-    "hybrid": (
-        "qwen3_5_text",
-        {"head_dim": 32, "linear_key_head_dim": 8, "linear_value_head_dim": 8}
-        | {"linear_num_key_heads": 2, "linear_num_value_heads": 4},
-    ),
     "llama-linear-rope": ("llama", {"rope_parameters": {"rope_type": "linear", "factor": 2.0, "rope_theta": 1e4}}),
 }
 
@@ -65,7 +70,11 @@ OTHER_FAMILIES = {
 _VISION = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2, "num_hidden_layers": 1}
 # As they are published: a language model beside a vision tower.
 WITH_VISION = {
-    "qwen3.5": ("qwen3_5", OTHER_FAMILIES["hybrid"][1], {"vision_config": _VISION | {"out_hidden_size": HIDDEN}}),
+    "qwen3.5": (
+        "qwen3_5",
+        _HYBRID | {"tie_word_embeddings": True},
+        {"vision_config": _VISION | {"out_hidden_size": HIDDEN}},
+    ),
     "muse": (
         "muse_glimmer",
         {"head_dim": 16, "sliding_window": 6, "output_multiplier": 0.7, "final_logit_softcapping": 4.0},
@@ -85,8 +94,10 @@ def random_model(family, seed=0, **overrides):
     config = transformers.AutoConfig.for_model(model_type, **settings)
     torch.manual_seed(seed)
     model = kind.from_config(config).eval().requires_grad_(False)
-    for parameter in model.parameters():
+    for name, parameter in model.named_parameters():
         parameter.add_(torch.randn_like(parameter) * 0.15)
+        if name.endswith("A_log"):  # from recurrent states that last a token to ones that last hundreds
+            parameter.copy_(torch.linspace(1, -6, len(parameter)))
     model.get_output_embeddings().weight[END] *= 0.01  # so that greedy replies run to their limit
     return model
 

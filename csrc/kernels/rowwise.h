@@ -34,8 +34,9 @@ void rotate(const Rotate& args, Index row) {
   const Index pairs = args.pairs;
   const float* turn = args.rotation + row * 2 * pairs;
   for (Index head = row * args.heads; head < (row + 1) * args.heads; ++head) {
-    const float* x = args.x + head * 2 * pairs;
-    float* out = args.out + head * 2 * pairs;
+    const float* x = args.x + head * args.head_dim;
+    float* out = args.out + head * args.head_dim;
+    for (Index i = 2 * pairs; i < args.head_dim; ++i) out[i] = x[i];
     for (Index i = 0; i < pairs; i += kLanes) {
       const Index left = pairs - i;
       const Vec cos = load(turn + i, left), sin = load(turn + pairs + i, left);

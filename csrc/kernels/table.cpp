@@ -1,6 +1,7 @@
 // Compiled once for each instruction set, which DFLASH2_ISA names.
 #include "attention.h"
 #include "linear.h"
+#include "recurrent.h"
 #include "rowwise.h"
 
 #define DFLASH2_QUOTE(name) #name
@@ -23,6 +24,9 @@ constexpr Kernels DFLASH2_ISA = {
     {store_items, store_rows},
     by_rows<Keep, keep_path, 16>(),
     {attend_items, attend},
+    by_rows<Gate, gate, 3>(),
+    {recur_items, recur},
+    {advance_items, advance},
 };
 
 }  // namespace dflash2

@@ -9,6 +9,11 @@ class Kernels:
 class Matrix:
     def __init__(self, panels: int, storage: int, outputs: int, inputs: int, /) -> None: ...
 
+class DeltaSizes:
+    def __init__(
+        self, layers: int, key_heads: int, value_heads: int, key_dim: int, value_dim: int, taps: int, /
+    ) -> None: ...
+
 class Plan:
     address: int
     def set(self, segments: Sequence[tuple[int, int, int, int, Sequence[int] | None]], /) -> None: ...

@@ -31,7 +31,7 @@ class LLM:
         strategy: "auto" grows a tree of guesses from the drafter and from lookup, as wide as pays. "tree"
             uses no lookup, and "lookup" no drafter. "chain" is the published algorithm and nothing else,
             and "plain" does not speculate. All give the same output.
-        backend: "builtin" is our decoder for Llama, Qwen2 and Qwen3, and "transformers" runs any causal
+        backend: "builtin" is our decoder for Llama and Qwen2 to Qwen3.8, and "transformers" runs any causal
             language model. "auto" takes the first where it can.
         device: "cpu", "cuda", "mps", or "auto" for the best one present.
         weights: "auto" runs the target's weights exactly as stored. "int8" rounds them to bytes: a

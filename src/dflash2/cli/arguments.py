@@ -9,7 +9,7 @@ from dflash2.config.options import CHOICES, DEFAULT_MODEL, SamplingParams
 _MODEL_HELP = {
     "strategy": "auto grows trees from the drafter and lookup, tree and lookup from one of them; "
     "chain is the published algorithm alone; plain does not speculate",
-    "backend": "our own decoder (Llama, Qwen2, Qwen3), or transformers for any model",
+    "backend": "our own decoder (Llama, Qwen2 to Qwen3.8), or transformers for any model",
     "device": "where to run",
     "weights": "auto runs the weights exactly as stored; int8 is a slightly different and faster model",
     "verification": "noise gives plain decoding's very tokens; rejection is the published rule, for chain",

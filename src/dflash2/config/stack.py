@@ -34,24 +34,26 @@ class YarnScaling:
 class RotaryConfig:
     theta: float
     scaling: Llama3Scaling | YarnScaling | None = None
+    share: float = 1  # of each head's channels, the leading ones that turn
 
     @classmethod
-    def parse(cls, fields: Fields) -> Self:
+    def parse(cls, fields: Fields, *, partial: bool = False) -> Self:
         positions = fields.positive("max_position_embeddings", int)
         fields = fields.with_section("rope_scaling").with_section("rope_parameters")
-        if fields.get("partial_rotary_factor", float, 1) != 1:
+        share = fields.positive("partial_rotary_factor", float, 0.25 if partial else 1)
+        if share > 1 or (share < 1 and not partial):
             fields.fail("partial_rotary_factor", "is not implemented", UnsupportedError)
         theta = fields.positive("rope_theta", float, 10_000)
         kind = fields.get("rope_type", str, fields.get("type", str, "default"))
         if kind == "default":
-            return cls(theta)
+            return cls(theta, None, share)
         if kind not in ("llama3", "yarn"):
             fields.fail("rope_type", f"is {kind!r}; only default, llama3 and yarn are implemented", UnsupportedError)
         original = fields.positive("original_max_position_embeddings", int, positions)
         factor = fields.positive("factor", float, positions / original)
         if kind == "llama3":
             low, high = fields.positive("low_freq_factor", float), fields.positive("high_freq_factor", float)
-            return cls(theta, Llama3Scaling(factor, original, low, high))
+            return cls(theta, Llama3Scaling(factor, original, low, high), share)
 
         above, below = fields.get("mscale", float, 0), fields.get("mscale_all_dim", float, 0)
         usual = _magnitude(factor, above) / _magnitude(factor, below) if above and below else _magnitude(factor)
@@ -63,7 +65,7 @@ class RotaryConfig:
             truncate=fields.get("truncate", bool, True),
             attention_factor=fields.positive("attention_factor", float, usual),
         )
-        return cls(theta, scaling)
+        return cls(theta, scaling, share)
 
     def parameters(self) -> dict[str, Any]:
         """As the `rope_parameters` of a config.json."""
@@ -86,6 +88,42 @@ class Visibility:
 
 
 @dataclass(frozen=True)
+class RecurrentConfig:
+    """A hybrid's Gated DeltaNet layers."""
+
+    layers: tuple[int, ...]  # their places in the stack
+    key_heads: int
+    value_heads: int
+    key_dim: int
+    value_dim: int
+    taps: int
+
+    @classmethod
+    def parse(cls, fields: Fields) -> Self | None:
+        count, interval = fields.positive("num_hidden_layers", int), fields.positive("full_attention_interval", int, 4)
+        usual = ["linear_attention" if layer % interval else "full_attention" for layer in range(1, count + 1)]
+        kinds = _layer_types(fields, "linear_attention") or usual
+        if "full_attention" not in kinds:
+            fields.fail("layer_types", "has no full_attention, which is not implemented", UnsupportedError)
+        config = cls(
+            layers=tuple(layer for layer, kind in enumerate(kinds) if kind == "linear_attention"),
+            key_heads=fields.positive("linear_num_key_heads", int, 16),
+            value_heads=fields.positive("linear_num_value_heads", int, 32),
+            key_dim=fields.positive("linear_key_head_dim", int, 128),
+            value_dim=fields.positive("linear_value_head_dim", int, 128),
+            taps=fields.positive("linear_conv_kernel_dim", int, 4),
+        )
+        if config.value_heads % config.key_heads:
+            fields.fail("linear_num_key_heads", f"must divide the {config.value_heads} value heads")
+        return config if config.layers else None
+
+    @property
+    def channels(self) -> int:
+        """Of the convolution: queries, keys and values."""
+        return 2 * self.key_heads * self.key_dim + self.value_heads * self.value_dim
+
+
+@dataclass(frozen=True)
 class StackConfig:
     vocab_size: int
     hidden_size: int
@@ -96,22 +134,31 @@ class StackConfig:
     norm_eps: float
     max_positions: int
     rotary: RotaryConfig
-    layers: tuple[Visibility, ...]
+    layers: tuple[Visibility, ...]  # the attention layers
     qk_norm: bool
     qkv_bias: bool
     output_bias: bool
     mlp_bias: bool
+    gated_attention: bool = False
+    centred_norms: bool = False  # a norm's weight is stored less one
+    recurrent: RecurrentConfig | None = None
+
+    @property
+    def depth(self) -> int:
+        return len(self.layers) + (len(self.recurrent.layers) if self.recurrent else 0)
 
     @classmethod
     def parse(cls, fields: Fields) -> Self:
-        """Read a Llama, Qwen2 or Qwen3 config, with the defaults that transformers gives each."""
+        """Read a Llama, Qwen2, Qwen3 or Qwen3.5 config, with the defaults that transformers gives each."""
         family = fields.get("model_type", str)
-        if family not in ("llama", "qwen2", "qwen3"):
-            fields.fail("model_type", f"is {family!r}, not llama, qwen2 or qwen3", UnsupportedError)
-        if (activation := fields.get("hidden_act", str, "silu")) != "silu":
-            fields.fail("hidden_act", f"is {activation!r}; only silu is implemented", UnsupportedError)
+        hybrid = family in ("qwen3_5", "qwen3_5_text")
+        if family not in ("llama", "qwen2", "qwen3") and not hybrid:
+            fields.fail("model_type", f"is {family!r}, not llama, qwen2, qwen3 or qwen3_5", UnsupportedError)
         if "quantization_config" in fields.values:
             fields.fail("quantization_config", "is set; only bf16, f16 and f32 weights are read", UnsupportedError)
+        fields = _hybrid_fields(fields) if hybrid else fields
+        if (activation := fields.get("hidden_act", str, "silu")) != "silu":
+            fields.fail("hidden_act", f"is {activation!r}; only silu is implemented", UnsupportedError)
 
         hidden_size, heads = fields.positive("hidden_size", int), fields.positive("num_attention_heads", int)
         key_heads = fields.positive("num_key_value_heads", int, heads)
@@ -121,9 +168,14 @@ class StackConfig:
         if head_dim % 2:
             fields.fail("head_dim", f"must be even, not {head_dim}")
 
-        rotary, positions = RotaryConfig.parse(fields), fields.positive("max_position_embeddings", int)
+        rotary, positions = RotaryConfig.parse(fields, partial=hybrid), fields.positive("max_position_embeddings", int)
         if isinstance(rotary.scaling, YarnScaling):
             positions = max(positions, int(rotary.scaling.factor * rotary.scaling.original_positions))
+        if int(head_dim * rotary.share) % 2 or head_dim * rotary.share < 2:
+            fields.fail("partial_rotary_factor", "must leave an even number of channels to turn", UnsupportedError)
+        recurrent = RecurrentConfig.parse(fields) if hybrid else None
+        attending = fields.positive("num_hidden_layers", int) - (len(recurrent.layers) if recurrent else 0)
+        windows = [None] * attending if hybrid or family == "llama" else _windows(fields)
         attention_bias = family != "qwen2" and fields.get("attention_bias", bool, False)
         return cls(
             vocab_size=fields.positive("vocab_size", int),
@@ -135,11 +187,14 @@ class StackConfig:
             norm_eps=fields.positive("rms_norm_eps", float, 1e-6),
             max_positions=positions,
             rotary=rotary,
-            layers=tuple(Visibility(window=window) for window in _windows(fields, family)),
-            qk_norm=family == "qwen3",
+            layers=tuple(Visibility(window=window) for window in windows),
+            qk_norm=hybrid or family == "qwen3",
             qkv_bias=attention_bias or family == "qwen2",
             output_bias=attention_bias,
             mlp_bias=family == "llama" and fields.get("mlp_bias", bool, False),
+            gated_attention=hybrid,
+            centred_norms=hybrid,
+            recurrent=recurrent,
         )
 
 
@@ -148,22 +203,33 @@ def _magnitude(factor: float, weight: float = 1) -> float:
     return 1 + 0.1 * weight * math.log(max(factor, 1))
 
 
-def _windows(fields: Fields, family: str) -> list[int | None]:
+def _hybrid_fields(fields: Fields) -> Fields:
+    text = fields.text_model()
+    values = {"head_dim": 256, "num_key_value_heads": 4} | text.values
+    if "partial_rotary_factor" in text.section("rope_parameters").values:
+        values.pop("partial_rotary_factor", None)  # transformers saves its default here, and does not use it
+    return Fields(values, fields.source)
+
+
+def _layer_types(fields: Fields, other: str) -> list[str] | None:
+    """Each layer's kind, if they are listed: full attention, or the `other`."""
+    count, kinds = fields.positive("num_hidden_layers", int), fields.optional("layer_types", list)
+    if kinds is not None and len(kinds) != count:
+        fields.fail("layer_types", f"has {len(kinds)} entries, and needs one for each of the {count} layers")
+    for kind in kinds or ():
+        if kind not in ("full_attention", other):
+            fields.fail("layer_types", f"holds {kind!r}, which is not implemented", UnsupportedError)
+    return kinds
+
+
+def _windows(fields: Fields) -> list[int | None]:
     """Each layer's sliding window, or None where it attends to everything."""
-    count = fields.positive("num_hidden_layers", int)
-    if family == "llama":
-        return [None] * count
     sliding = fields.get("use_sliding_window", bool, False)
     window = fields.positive("sliding_window", int) if sliding and "sliding_window" in fields.values else None
-    kinds = fields.optional("layer_types", list)
+    kinds = _layer_types(fields, "sliding_attention")
     if kinds is None:
         first = fields.get("max_window_layers", int, 28)
-        return [window if layer >= first else None for layer in range(count)]
-    if len(kinds) != count:
-        fields.fail("layer_types", f"has {len(kinds)} entries, and needs one for each of the {count} layers")
-    for kind in kinds:
-        if kind not in ("full_attention", "sliding_attention"):
-            fields.fail("layer_types", f"holds {kind!r}, which is not implemented", UnsupportedError)
+        return [window if layer >= first else None for layer in range(fields.get("num_hidden_layers", int))]
     if window is None and "sliding_attention" in kinds:
         fields.fail("layer_types", "has sliding layers; also set `use_sliding_window` and `sliding_window`")
     return [window if kind == "sliding_attention" else None for kind in kinds]

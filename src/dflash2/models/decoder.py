@@ -1,10 +1,10 @@
-"""The Llama, Qwen2 and Qwen3 decoder, up to its output head."""
+"""The Llama, Qwen2, Qwen3 and Qwen3.5 decoder, up to its output head."""
 
 from torch import Tensor, nn
 
 from dflash2.config.stack import StackConfig
 from dflash2.models.layer import Attend, Layer
-from dflash2.models.parts import Linear, Part, RmsNorm
+from dflash2.models.parts import Linear, Part, norm_for
 from dflash2.models.rotary import Rotary
 from dflash2.ops.reference import Ops
 
@@ -14,8 +14,8 @@ class Decoder(Part):
         super().__init__(ops)
         self.embed_tokens = Linear(ops, config.hidden_size, config.vocab_size)
         self.rotary = Rotary(ops, config)
-        self.layers = nn.ModuleList(Layer(ops, config, index) for index in range(len(config.layers)))
-        self.norm = RmsNorm(ops, config.hidden_size, config.norm_eps)
+        self.layers = nn.ModuleList(Layer(ops, config, index) for index in range(config.depth))
+        self.norm = norm_for(ops, config, config.hidden_size)
 
     def forward(self, tokens: Tensor, positions: Tensor, attend: Attend, taps: tuple[int, ...]) -> list[Tensor]:
         """The final state, then each tapped layer's output, all [tokens, hidden]."""

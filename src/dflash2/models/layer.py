@@ -7,7 +7,8 @@ from torch import Tensor
 
 from dflash2.config.drafter import ConvolutionConfig
 from dflash2.config.stack import StackConfig
-from dflash2.models.parts import Linear, Part, RmsNorm, unloaded
+from dflash2.models.delta_net import GatedDeltaNet
+from dflash2.models.parts import Linear, Part, RmsNorm, norm_for, unloaded
 from dflash2.ops.reference import Ops
 
 
@@ -25,14 +26,16 @@ class Attention(Part):
         self.q_proj = Linear(ops, hidden, wide, bias=config.qkv_bias)
         self.k_proj = Linear(ops, hidden, narrow, bias=config.qkv_bias)
         self.v_proj = Linear(ops, hidden, narrow, bias=config.qkv_bias)
+        self.gate_proj = Linear(ops, hidden, wide, bias=config.qkv_bias) if config.gated_attention else None
         self.o_proj = Linear(ops, wide, hidden, bias=config.output_bias)
-        self.q_norm = RmsNorm(ops, config.head_dim, config.norm_eps) if config.qk_norm else None
-        self.k_norm = RmsNorm(ops, config.head_dim, config.norm_eps) if config.qk_norm else None
+        self.q_norm = norm_for(ops, config, config.head_dim) if config.qk_norm else None
+        self.k_norm = norm_for(ops, config, config.head_dim) if config.qk_norm else None
 
     def forward(self, x: Tensor, residual: Tensor | None, rotation: Tensor, attend: Attend) -> Tensor:
         queries, keys, values = self._heads(x, self.q_proj, self.k_proj, self.v_proj)
         queries, keys = self._turn(queries, self.q_norm, rotation), self._turn(keys, self.k_norm, rotation)
-        return self.o_proj(attend(self.index, queries, keys, values).flatten(-2), residual)
+        read = attend(self.index, queries, keys, values).flatten(-2)
+        return self.o_proj(self.ops.gate(read, self.gate_proj(x)) if self.gate_proj else read, residual)
 
     def keys_and_values(self, x: Tensor, rotation: Tensor) -> tuple[Tensor, Tensor]:
         """For rows that are attended to but ask nothing themselves: a drafter's context."""
@@ -75,16 +78,22 @@ class Convolution(Part):
 class Layer(Part):
     def __init__(self, ops: Ops, config: StackConfig, index: int, convolution: ConvolutionConfig | None = None) -> None:
         super().__init__(ops)
-        self.input_layernorm = RmsNorm(ops, config.hidden_size, config.norm_eps)
+        self.input_layernorm = norm_for(ops, config, config.hidden_size)
         self.attention_conv = Convolution(ops, config.hidden_size, convolution) if convolution else None
-        self.self_attn = Attention(ops, config, index)
-        self.post_attention_layernorm = RmsNorm(ops, config.hidden_size, config.norm_eps)
+        # Each kind of layer has its own cache, and is numbered among its own kind.
+        recurrent = config.recurrent.layers if config.recurrent else ()
+        earlier = sum(layer < index for layer in recurrent)
+        self.linear_attn = GatedDeltaNet(ops, config, earlier) if index in recurrent else None
+        self.self_attn = None if self.linear_attn else Attention(ops, config, index - earlier)
+        self.post_attention_layernorm = norm_for(ops, config, config.hidden_size)
         self.mlp_conv = Convolution(ops, config.hidden_size, convolution) if convolution else None
         self.mlp = Mlp(ops, config)
 
     def forward(self, x: Tensor, rotation: Tensor, attend: Attend) -> Tensor:
         """`x` is [tokens, hidden], or [blocks, block_size, hidden], which the convolution needs."""
-        x = (self.attention_conv or _directly)(self.self_attn, self.input_layernorm(x), x, rotation, attend)
+        mixer = self.self_attn or self.linear_attn
+        assert mixer is not None
+        x = (self.attention_conv or _directly)(mixer, self.input_layernorm(x), x, rotation, attend)
         return (self.mlp_conv or _directly)(self.mlp, self.post_attention_layernorm(x), x)
 
 

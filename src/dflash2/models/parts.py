@@ -5,6 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
+from dflash2.config.stack import StackConfig
 from dflash2.ops.reference import Ops
 
 
@@ -63,3 +64,17 @@ class RmsNorm(Part):
 
     def forward(self, x: Tensor) -> Tensor:
         return self.ops.rms_norm(x, self.weight, self.eps)
+
+
+class CentredRmsNorm(RmsNorm):
+    """Its weight is stored less one, and half precision could not hold the sum."""
+
+    def place(self, name: str, stored: Tensor) -> Tensor:
+        return (1 + stored.float()).to(self.ops.device)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return super().forward(x).to(x.dtype)
+
+
+def norm_for(ops: Ops, config: StackConfig, width: int) -> RmsNorm:
+    return (CentredRmsNorm if config.centred_norms else RmsNorm)(ops, width, config.norm_eps)

@@ -12,7 +12,8 @@ from dflash2.ops.reference import Ops
 class Rotary:
     def __init__(self, ops: Ops, config: StackConfig) -> None:
         theta, scaling = config.rotary.theta, config.rotary.scaling
-        frequencies = 1 / theta ** (torch.arange(0, config.head_dim, 2) / config.head_dim)
+        turned = int(config.head_dim * config.rotary.share)
+        frequencies = 1 / theta ** (torch.arange(0, turned, 2) / turned)
         # Both scalings slow the long waves by their factor, leave the short ones, and blend between.
         if scaling is not None:
             if isinstance(scaling, Llama3Scaling):

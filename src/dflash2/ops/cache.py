@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -46,7 +47,7 @@ class SlotCache:
                 f"There is not enough memory to cache {capacity:,} tokens. Shorten the prompt or lower max_tokens."
             ) from None
 
-    def rewind(self, slot: int, length: int, capacity: int) -> None:
+    def rewind(self, slot: int, length: int, capacity: int) -> int:
         """Keep the first `length` positions. They move only if the slot lacks room for `capacity`."""
         held = self.slots[slot]
         assert length <= held.length
@@ -54,6 +55,7 @@ class SlotCache:
             self.open(slot, capacity)
             self._copy(held, self.slots[slot], length)
         self.slots[slot].length = length
+        return length
 
     def close(self, slot: int) -> None:
         self.slots.pop(slot, None)
@@ -120,10 +122,7 @@ class SlotCache:
             own = length + torch.tensor(_depths(segment))
             mask = visible(visibility, own, torch.cat([torch.arange(length), own]))
             if segment.parents:
-                lineage = torch.eye(segment.rows, dtype=torch.bool)
-                for row, parent in enumerate(segment.parents[1:], 1):
-                    lineage[row] |= lineage[parent]
-                mask[:, length:] &= lineage
+                mask[:, length:] &= lineage(segment.parents)
             self._masks[segment.slot, visibility] = mask.to(self.device)
         return self._masks[segment.slot, visibility]
 
@@ -133,6 +132,15 @@ def visible(visibility: Visibility, query_positions: Tensor, key_positions: Tens
     distance = query_positions[..., None] - key_positions
     mask = distance >= 0 if visibility.causal else torch.ones_like(distance, dtype=torch.bool)
     return mask & (distance.abs() < visibility.window) if visibility.window else mask
+
+
+def lineage(parents: Sequence[int]) -> Tensor:
+    """[rows, rows]: each row's ancestors and itself."""
+    related = np.eye(len(parents), dtype=bool)
+    for row, parent in enumerate(parents):
+        if parent >= 0:
+            related[row] |= related[parent]
+    return torch.from_numpy(related)
 
 
 def _depths(segment: Segment) -> Sequence[int]:

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from dflash2 import _kernels
-from dflash2.config.stack import StackConfig
+from dflash2.config.stack import RecurrentConfig, StackConfig
 from dflash2.ops.native_cache import NativeCache
+from dflash2.ops.native_recurrent import NativeStates
 from dflash2.ops.packing import GROUP, QUANTISED_GROUP_BYTES, byte_shape, pack
 from dflash2.ops.pages import Arena
 from dflash2.ops.reference import Function, Ops, Weights
@@ -39,6 +40,9 @@ class NativeOps(Ops):
 
     def cache(self, config: StackConfig) -> NativeCache:
         return NativeCache(config, self._launch)
+
+    def states(self, config: RecurrentConfig) -> NativeStates:
+        return NativeStates(config, self._launch)
 
     def capture(self, function: Function) -> Function:
         return Replay(self._launch, function)
@@ -75,6 +79,12 @@ class NativeOps(Ops):
         self._launch("rms_norm", x.shape[:-1], address(x), address(weight), address(out), x.shape[-1], eps)
         return out
 
+    def gate(self, x: Tensor, gates: Tensor, *, silu: bool = False) -> Tensor:
+        out = self._launch.empty(*x.shape)
+        assert gates.shape == x.shape
+        self._launch("gate", x.shape[:-1], address(x), address(gates), address(out), x.shape[-1], silu)
+        return out
+
     def rotation(self, positions: Tensor, frequencies: Tensor, scale: float) -> Tensor:
         out = self._launch.empty(*positions.shape, 2 * len(frequencies))
         tensors = address(positions, torch.int64), address(frequencies), address(out)
@@ -83,9 +93,9 @@ class NativeOps(Ops):
 
     def rotate(self, x: Tensor, rotation: Tensor) -> Tensor:
         *rows, heads, head_dim = x.shape
-        out = self._launch.empty(*x.shape)
-        assert rotation.shape == (*rows, head_dim)
-        self._launch("rotate", rows, address(x), address(rotation), address(out), heads, head_dim // 2)
+        out, turned = self._launch.empty(*x.shape), rotation.shape[-1]
+        assert rotation.shape == (*rows, min(turned, head_dim))
+        self._launch("rotate", rows, address(x), address(rotation), address(out), heads, turned // 2, head_dim)
         return out
 
     def convolve(self, x: Tensor, base: Tensor, dynamic: Tensor, side: int, residual: Tensor | None = None) -> Tensor:

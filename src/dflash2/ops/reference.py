@@ -7,8 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from dflash2.config.stack import StackConfig
+from dflash2.config.stack import RecurrentConfig, StackConfig
 from dflash2.ops.cache import SlotCache
+from dflash2.ops.recurrent import RecurrentStates
 
 Function = Callable[..., Sequence[Tensor]]
 
@@ -43,6 +44,9 @@ class Ops:
     def cache(self, config: StackConfig) -> SlotCache:
         return SlotCache(config, self.device, self.dtype)
 
+    def states(self, config: RecurrentConfig) -> RecurrentStates:
+        return RecurrentStates(config, self.device)
+
     def capture(self, function: Function) -> Function:
         """`function`, made cheap to call again and again.
 
@@ -69,16 +73,20 @@ class Ops:
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         return weight * F.rms_norm(x.float(), weight.shape, eps=eps).to(x.dtype)
 
+    def gate(self, x: Tensor, gates: Tensor, *, silu: bool = False) -> Tensor:
+        return x * (F.silu(gates) if silu else gates.sigmoid())
+
     def rotation(self, positions: Tensor, frequencies: Tensor, scale: float) -> Tensor:
         """[..., head_dim]: the cosines, then the sines, of each position's angles."""
         angles = positions[..., None] * frequencies
         return (torch.cat([angles.cos(), angles.sin()], -1) * scale).to(self.dtype)
 
     def rotate(self, x: Tensor, rotation: Tensor) -> Tensor:
-        """Rotary embedding of [..., heads, head_dim], pairing each channel with the one half a head on."""
+        """Rotary embedding of [..., heads, head_dim], pairing the halves of the leading channels that turn."""
         cos, sin = rotation[..., None, :].chunk(2, -1)
-        first, second = x.chunk(2, -1)
-        return torch.cat([first * cos - second * sin, second * cos + first * sin], -1)
+        pairs = cos.shape[-1]
+        first, second, rest = x.split([pairs, pairs, x.shape[-1] - 2 * pairs], -1)
+        return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], -1)
 
     def convolve(self, x: Tensor, base: Tensor, dynamic: Tensor, side: int, residual: Tensor | None = None) -> Tensor:
         """Mix each row of [blocks, block_size, hidden] with those before it in its block, and add `residual`.

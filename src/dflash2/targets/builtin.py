@@ -1,4 +1,4 @@
-"""Llama, Qwen2 and Qwen3 on our own decoder, with all spans packed into one pass."""
+"""Llama, Qwen2, Qwen3 and Qwen3.5 on our own decoder, with all spans packed into one pass."""
 
 import itertools
 from collections.abc import Sequence
@@ -7,15 +7,15 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from dflash2.checkpoint.decoder import DecoderWeights
 from dflash2.checkpoint.weights import WeightFiles
 from dflash2.config.fields import Fields
 from dflash2.config.stack import StackConfig
 from dflash2.core import Output, Span, Table
 from dflash2.models.decoder import LanguageModel
 from dflash2.ops.cache import Segment
+from dflash2.ops.hybrid_cache import HybridCache
 from dflash2.ops.reference import Function, Ops
-
-_HEAD, _EMBEDDING = "lm_head.weight", "model.embed_tokens.weight"
 
 
 class BuiltinTarget:
@@ -23,19 +23,16 @@ class BuiltinTarget:
 
     def __init__(self, fields: Fields, files: WeightFiles, ops: Ops) -> None:
         config = StackConfig.parse(fields)
-        tied = fields.get("tie_word_embeddings", bool, False)
-        # Some tied checkpoints store the head as well. As in transformers, one that differs is used.
-        if tied and _HEAD in files.names and _EMBEDDING in files.names:
-            tied = torch.equal(files.read(_HEAD), files.read(_EMBEDDING))
-        self._model = LanguageModel(ops, config, tied=tied)
-        derived = [name for name in files.names if name.endswith("rotary_emb.inv_freq")]
-        files.check(self._model.shapes(), ignore=[_HEAD, *derived])
-        self._model.load(files.read)
+        weights = DecoderWeights(fields, config, files)
+        self._model = LanguageModel(ops, config, tied=weights.tied)
+        weights.check(self._model.shapes())
+        self._model.load(weights.read)
 
         self.kernels, self.device, self.dtype = ops.name, ops.device, ops.dtype
         self.vocab_size, self.context_length = config.vocab_size, config.max_positions
-        self.layer_count = len(config.layers)
-        self._ops, self._cache = ops, ops.cache(config)
+        self.layer_count = config.depth
+        self._ops, cache = ops, ops.cache(config)
+        self._cache = HybridCache(cache, ops.states(config.recurrent)) if config.recurrent else cache
         self._slots = itertools.count()
         self._passes: dict[tuple[tuple[int, ...], bool], Function] = {}
 
@@ -69,8 +66,7 @@ class BuiltinTarget:
         self._cache.commit(slot, rows)
 
     def rewind(self, slot: int, length: int, capacity: int) -> int:
-        self._cache.rewind(slot, length, capacity)
-        return length
+        return self._cache.rewind(slot, length, capacity)
 
     def close(self, slot: int) -> None:
         self._cache.close(slot)

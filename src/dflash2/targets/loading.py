@@ -9,11 +9,15 @@ from dflash2.checkpoint.weights import WeightFiles
 from dflash2.config.fields import Fields, is_kind
 from dflash2.config.stack import StackConfig
 from dflash2.core import Target
-from dflash2.errors import UnsupportedError
+from dflash2.errors import UnsupportedError, notices
 from dflash2.hub import announced_size
 from dflash2.ops.choice import choose_dtype, choose_ops
 from dflash2.ops.memory import check_fit
+from dflash2.ops.reference import Ops
 from dflash2.targets.builtin import BuiltinTarget
+from dflash2.targets.compiled import CompiledTarget
+
+COMPILE_VARIABLE = "DFLASH2_COMPILE"
 
 _INT8_SHARE = 0.53  # of half-precision weights: a byte each, and their scales
 
@@ -26,7 +30,11 @@ def load_target(
     files = WeightFiles.of_model(folder)
     stored, size = files.main_dtype(), files.text_size()
     dtype = choose_dtype(device, stored, size)
-    ops = choose_ops(device, dtype, int8=weights == "int8") if _is_builtin(fields, backend) else None
+    compiled, ops = os.environ.get(COMPILE_VARIABLE) == "1", None
+    if _is_builtin(fields, backend):
+        ops = Ops(device, dtype) if compiled else choose_ops(device, dtype, int8=weights == "int8")
+    elif compiled:
+        notices.warning("%s applies to the builtin backend only, so this model is not compiled.", COMPILE_VARIABLE)
     native, itemsize = ops is not None and ops.name != "torch", (stored or dtype).itemsize
     if weights == "int8" and not native:
         raise UnsupportedError(
@@ -36,7 +44,7 @@ def load_target(
     growth = 1 if native or stored is None else dtype.itemsize / itemsize
     check_fit(device, size * (_INT8_SHARE * 2 / itemsize if weights == "int8" else growth), drafter_size * growth)
     if ops:
-        return BuiltinTarget(fields, files, ops)
+        return (CompiledTarget if compiled else BuiltinTarget)(fields, files, ops)
 
     from dflash2.targets.hf import TransformersTarget  # importing transformers takes seconds
 

@@ -1,0 +1,46 @@
+"""A target's weights under the names of our decoder's parameters."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from dflash2.checkpoint.weights import OTHER_PARTS, WeightFiles
+from dflash2.config.fields import Fields
+from dflash2.config.stack import StackConfig
+
+_HEAD, _EMBEDDING = "lm_head.weight", "model.embed_tokens.weight"
+_QUERIES, _GATES = "self_attn.q_proj.", "self_attn.gate_proj."
+
+
+class DecoderWeights:
+    """Beside a vision tower, names have a longer prefix. Gated attention stores each head's gates after its queries."""
+
+    def __init__(self, fields: Fields, config: StackConfig, files: WeightFiles) -> None:
+        self._config, self._files = config, files
+        nested = "model.language_model."
+        self._prefix = nested if any(name.startswith(nested) for name in files.names) else "model."
+        self.tied = any(each.get("tie_word_embeddings", bool, False) for each in (fields, fields.text_model()))
+        # Some tied checkpoints store the head as well. As in transformers, one that differs is used.
+        if self.tied and _HEAD in files.names and self._stored(_EMBEDDING) in files.names:
+            self.tied = torch.equal(self.read(_HEAD), self.read(_EMBEDDING))
+
+    def check(self, expected: Mapping[str, tuple[int, ...]]) -> None:
+        shapes = {
+            self._stored(name): (2 * shape[0], *shape[1:]) if self._is_half(name) else shape
+            for name, shape in expected.items()
+        }
+        unused = [name for name in self._files.names if OTHER_PARTS.match(name) or name.endswith("rotary_emb.inv_freq")]
+        self._files.check(shapes, ignore=[_HEAD, *unused])
+
+    def read(self, name: str) -> Tensor:
+        stored = self._files.read(self._stored(name))
+        if not self._is_half(name):
+            return stored
+        return stored.unflatten(0, (self._config.heads, 2, -1))[:, int(_GATES in name)].flatten(0, 1)
+
+    def _stored(self, name: str) -> str:
+        return name.replace("model.", self._prefix, 1).replace(_GATES, _QUERIES)
+
+    def _is_half(self, name: str) -> bool:
+        return self._config.gated_attention and (_QUERIES in name or _GATES in name)

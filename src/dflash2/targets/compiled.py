@@ -1,0 +1,154 @@
+"""Our decoder with a decode step of static shapes, for torch.compile and CUDA graphs. It has never run on a GPU.
+
+A graph is tied to sizes and addresses, and slots differ in both. So a lone request's cache is mirrored on a stage,
+whose last positions take the pass's rows. The slot stays the one truth: commits and rewinds know nothing of this.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from dflash2.checkpoint.weights import WeightFiles
+from dflash2.config.fields import Fields
+from dflash2.config.stack import StackConfig
+from dflash2.core import MAX_DRAFT_NODES, Output, Span
+from dflash2.ops.cache import Segment, Slot, visible
+from dflash2.ops.hybrid_cache import HybridCache
+from dflash2.ops.recurrent import Ancestry, DeltaWeights, RecurrentStates
+from dflash2.ops.reference import Ops
+from dflash2.targets.builtin import BuiltinTarget
+
+# Each pair of a width and a context is one graph. Contexts double from the least.
+WIDTHS, LEAST_CONTEXT = (1, 16, MAX_DRAFT_NODES + 1), 1024
+_MOST_GRAPHS = 64
+
+
+@dataclass
+class _Stage:
+    storage: Tensor  # as a slot's
+    owner: Slot | None = None
+    length: int = 0  # of what it has in common with its owner
+
+
+class _StagedCache:
+    """The cache of one pass over a stage."""
+
+    def __init__(self, config: StackConfig, storage: Tensor, positions: Tensor, ancestry: Ancestry) -> None:
+        self._config, self._storage, self._ancestry = config, storage, ancestry
+        earlier = torch.arange(storage.shape[3] - len(positions), device=positions.device)
+        own = torch.cat([(earlier < positions[0]).expand(len(positions), -1), ancestry.lineage], 1)
+        keys = torch.cat([earlier, positions])
+        self._masks = [visible(visibility, positions, keys) & own for visibility in config.layers]
+
+    def __call__(self, layer: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+        self._storage[layer, :, :, -len(keys) :] = torch.stack([keys, values]).transpose(1, 2)
+        keys, values = self._storage[layer, :, None]
+        heads = F.scaled_dot_product_attention(
+            queries.transpose(0, 1)[None], keys, values, self._masks[layer], enable_gqa=True
+        )
+        return heads[0].transpose(0, 1)
+
+
+class _StagedHybridCache(_StagedCache):
+    def __init__(
+        self,
+        config: StackConfig,
+        storage: Tensor,
+        positions: Tensor,
+        ancestry: Ancestry,
+        states: RecurrentStates,
+        state: Tensor,
+    ) -> None:
+        super().__init__(config, storage, positions, ancestry)
+        self._states, self._state, self.journal = states, state, states.new_journal(len(positions))
+
+    def recur(self, layer: int, x: Tensor, paces: Tensor, writes: Tensor, weights: DeltaWeights) -> Tensor:
+        state, journal = self._state[layer], self.journal[:, layer]
+        return self._states.delta_rule(state, journal, self._ancestry, x, paces, writes, weights)
+
+
+class CompiledTarget(BuiltinTarget):
+    """Prompts, and passes that several requests share, run as they do without it."""
+
+    def __init__(self, fields: Fields, files: WeightFiles, ops: Ops) -> None:
+        super().__init__(fields, files, ops)
+        self._attention = self._cache.attention if isinstance(self._cache, HybridCache) else self._cache
+        self._states = self._cache.states if isinstance(self._cache, HybridCache) else None
+        self._stages: dict[int, _Stage] = {}
+        options: dict[str, Any] = {"fullgraph": True, "dynamic": False, "recompile_limit": _MOST_GRAPHS}
+        self._step = torch.compile(
+            self._static_pass, mode="reduce-overhead" if self.device.type == "cuda" else None, **options
+        )
+
+    @torch.inference_mode()
+    def forward(self, spans: Sequence[Span], taps: tuple[int, ...]) -> list[Output]:
+        slot_id, tokens, parents = spans[0]
+        if len(spans) > 1 or not parents:
+            return super().forward(spans, taps)
+        slot, rows = self._attention.slots[slot_id], len(tokens)
+        width = next(width for width in WIDTHS if width >= rows)
+        padding, stage = width - rows, self._stage_for(slot)
+        positions = F.pad(self._cache.plan([Segment(slot_id, rows, parents)]), (0, padding))
+        ancestry = Ancestry.of(
+            [*parents, *[-1] * padding], self._states.config.taps if self._states else 1, self.device
+        )
+        ids = torch.tensor([*tokens, *[0] * padding], device=self.device)
+
+        torch.compiler.cudagraph_mark_step_begin()
+        state = self._states.slots[slot_id] if self._states else None
+        logits, tapped, journal = self._step(ids, positions, ancestry, stage.storage, state, taps)
+        slot.storage[:, :, :, slot.length : slot.length + rows] = stage.storage[:, :, :, -width:][:, :, :, :rows]
+        if self._states and journal is not None:
+            self._states.journals[slot_id].copy_(journal[:rows])
+        # A graph reuses its outputs, and features outlive the pass.
+        return [Output(logits[:rows], torch.cat(tapped, 1)[:rows] if taps else None)]
+
+    def rewind(self, slot: int, length: int, capacity: int) -> int:
+        self._disown(slot)
+        return super().rewind(slot, length, capacity)
+
+    def close(self, slot: int) -> None:
+        self._disown(slot)
+        super().close(slot)
+
+    def _disown(self, slot: int) -> None:
+        for stage in self._stages.values():
+            if stage.owner is self._attention.slots.get(slot):
+                stage.owner = None
+
+    def _stage_for(self, slot: Slot) -> _Stage:
+        """The smallest that holds the slot, brought up to date with it."""
+        context = max(LEAST_CONTEXT, 1 << (slot.length + WIDTHS[-1] - 1).bit_length())
+        if context not in self._stages:
+            layers, both, heads, _, head_dim = slot.storage.shape
+            self._stages[context] = _Stage(slot.storage.new_empty(layers, both, heads, context, head_dim))
+            torch._dynamo.mark_static_address(self._stages[context].storage)
+        stage = self._stages[context]
+        if stage.owner is not slot:
+            stage.owner, stage.length = slot, 0
+            stage.storage.zero_()  # a masked position must still be finite
+        stage.storage[:, :, :, stage.length : slot.length] = slot.storage[:, :, :, stage.length : slot.length]
+        stage.length = slot.length
+        return stage
+
+    def _static_pass(
+        self,
+        tokens: Tensor,
+        positions: Tensor,
+        ancestry: Ancestry,
+        storage: Tensor,
+        state: Tensor | None,
+        taps: tuple[int, ...],
+    ) -> tuple[Tensor, list[Tensor], Tensor | None]:
+        staged = self._attention.config, storage, positions, ancestry
+        cache = (
+            _StagedCache(*staged)
+            if self._states is None or state is None
+            else _StagedHybridCache(*staged, self._states, state)
+        )
+        hidden, *tapped = self._model.model(tokens, positions, cache, taps)
+        return self._model.head(hidden), tapped, cache.journal if isinstance(cache, _StagedHybridCache) else None

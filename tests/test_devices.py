@@ -1,0 +1,116 @@
+"""What can be shown of the GPU path without a GPU, and the benchmark at full size."""
+
+import functools
+import json
+import random
+import runpy
+from pathlib import Path
+
+import pytest
+import tiny
+import torch
+from scripted import Scripted, run, run_all, tokens_of
+from test_engine_serving import answer, text
+from test_targets import TAPS, prefill
+from torch._dynamo.testing import CompileCounter
+from torch.testing import assert_close
+
+from dflash2 import SamplingParams
+from dflash2.checkpoint.weights import WeightFiles
+from dflash2.config.fields import Fields
+from dflash2.config.stack import StackConfig
+from dflash2.core import Draft, Span
+from dflash2.engine.loop import Engine
+from dflash2.engine.slots import Room
+from dflash2.errors import notices
+from dflash2.models.decoder import LanguageModel
+from dflash2.ops.reference import Ops
+from dflash2.targets import compiled
+from dflash2.targets.builtin import BuiltinTarget
+
+
+@pytest.mark.parametrize("family", ["qwen3-windowed", "hybrid"])
+def test_a_pass_and_its_commit_read_nothing_back_from_the_device(saved, family):
+    """A meta tensor has no values to read, and does not mix with the host's."""
+    folder = saved(family)[1]
+    target = BuiltinTarget(
+        Fields.read(folder / "config.json"), WeightFiles.of_model(folder), Ops("meta", torch.bfloat16)
+    )
+    slot, other = prefill(target, text(9))[0], target.open(9)
+    output, _ = target.forward([Span(slot, [1, 2, 3], [-1, 0, 0]), Span(other, text(5))], TAPS)
+    target.commit(slot, [0, 2])
+    assert (output.logits.is_meta, output.logits.dtype, output.features.dtype) == (True, torch.bfloat16, torch.bfloat16)
+
+
+@pytest.fixture
+def load_compiled(load, monkeypatch):
+    """Load with the static step, and with small buckets. `backend` takes its graphs."""
+
+    def load_compiled(folder, backend):
+        with monkeypatch.context() as patch:
+            patch.setenv("DFLASH2_COMPILE", "1")
+            patch.setattr(
+                torch, "compile", functools.partial(torch.compile, backend=backend) if backend else lambda f, **_: f
+            )
+            return load(folder)
+
+    monkeypatch.setattr(compiled, "WIDTHS", (1, 8))
+    monkeypatch.setattr(compiled, "LEAST_CONTEXT", 64)
+    yield load_compiled
+    torch._dynamo.reset()
+
+
+@pytest.mark.parametrize("family", ["qwen3-windowed", "hybrid"])
+def test_the_static_step_is_one_graph_whatever_the_tree_the_length_and_the_slot(saved, load, load_compiled, family):
+    counter, rng = CompileCounter(), random.Random(0)
+    targets = load_compiled(saved(family)[1], counter), load(saved(family)[1], "torch")
+    for length in (3, 20):
+        (slot,) = {prefill(target, text(length))[0] for target in targets}
+        for rows in (2, 8, 5, 3, 7):
+            parents = [-1, *(rng.randrange(max(0, row - 2), row) for row in range(1, rows))]
+            span, path = Span(slot, text(rows, length + rows), parents), [rows - 1]
+            while path[0]:
+                path.insert(0, parents[path[0]])
+            assert_close(*(target.forward([span], TAPS) for target in targets), rtol=1e-4, atol=1e-3)
+            for target in targets:
+                target.commit(slot, path)
+    assert counter.frame_count == 1
+
+
+@pytest.mark.parametrize("family", ["llama", "hybrid"])
+def test_the_stage_follows_its_slot_through_buckets_shared_passes_and_rewinds(saved, load, load_compiled, family):
+    static, plain = load_compiled(saved(family)[1], None), load(saved(family)[1])
+    proposer = Scripted(lambda request: Draft.chain(request.tokens[-1:] * (len(request.tokens) % 3)))
+    engine = Engine(static, proposer, room=Room(idle_slots=1), prefill_rows=16)
+    requests = [(text(40), SamplingParams(40)), (text(5, 1), SamplingParams(9))]
+    assert list(map(tokens_of, run_all(engine, requests))) == [tokens_of(run(plain, None, *each)) for each in requests]
+    later, params = text(40)[:36] + text(30, 2), SamplingParams(9)
+    updates = answer(engine, later, params)
+    assert tokens_of(updates) == tokens_of(run(plain, None, later, params))
+    assert (updates[0].cached > 16, sorted(static._stages)) == (True, [64, 128])
+
+
+@pytest.fixture
+def full_size():
+    script = runpy.run_path(str(Path(__file__).parent.parent / "scripts" / "full_size.py"))
+    yield script["main"].__globals__
+    notices.filters.clear()
+
+
+@pytest.mark.parametrize(("name", "billions"), [("qwen3-4b", 4.02), ("qwen3.5-4b", 4.21)])
+def test_the_full_size_benchmark_has_the_published_sizes(full_size, name, billions):
+    stack = StackConfig.parse(Fields(full_size["PAIRS"][name][0], name))
+    shapes = LanguageModel(Ops(), stack, tied=True).shapes().values()
+    assert sum(torch.Size(shape).numel() for shape in shapes) / 1e9 == pytest.approx(billions, abs=0.01)
+
+
+def test_the_full_size_benchmark_times_passes_and_both_drafters(full_size, capsys):
+    kind, settings = tiny.BUILTIN_FAMILIES["hybrid"]
+    drafter = tiny.drafter_config(second=False)
+    drafter |= drafter.pop("dflash_config")
+    full_size.update(PAIRS={"tiny": (tiny.SIZES | settings | {"model_type": kind}, drafter)}, CYCLES=3)
+    full_size["main"](["tiny", "--json"])
+    result = json.loads(capsys.readouterr().out)
+    assert {1, 6, 16} <= {cost["tokens"] for cost in result["passes"]}
+    assert [0 < own["draft"] < own["cycle"] for own in result["drafters"].values()] == [True, True]
+    assert "Projected speedup" in full_size["report"](result)
