@@ -23,6 +23,7 @@ from dflash2.measure.answers import Answer, Difference, explain
 from dflash2.measure.bench import Benchmark
 from dflash2.measure.contenders import Server
 from dflash2.measure.datasets import load_datasets
+from dflash2.measure.distance import distance
 from dflash2.measure.race import Heat, race
 from dflash2.measure.summary import summarise
 from dflash2.replies import ReplyBuilder
@@ -264,6 +265,28 @@ def test_a_replay_reuses_each_turn_and_equals_cold_plain_decoding(model_folder, 
     assert [row["cached_tokens"] > 300 for row in rows] == [False] * 3 + [False, True, True] * 2
     assert all(row["equal"] for row in rows)
     assert "Against" in capsys.readouterr().out
+
+
+def test_fixed_widths_race_auto_and_int8_reports_its_distance(bench, capsys):
+    status, results = bench("--weights", "int8", "--distance", "--width", 3, 5)
+    assert [(row["contender"], row["equal"]) for row in results["summary"][1:]] == [
+        ("auto", 2),
+        ("auto/3", 2),
+        ("auto/5", 2),
+    ]
+    assert (status, results["weights"], results["distance"]["tokens"]) == (0, "int8", 24)
+    assert 0 < results["distance"]["kl_divergence"] < 0.05
+    assert "KL divergence" in capsys.readouterr().out
+
+
+def test_distance_is_the_kl_divergence_and_agreement_of_transformers_own_logits(saved, load):
+    (first, one), (second, other) = saved("llama"), saved("qwen2")
+    text = torch.randint(tiny.VOCAB, (1, 130))
+    p, q = (model(text).logits[0, 59:-1].log_softmax(-1) for model in (first, second))
+    found = distance(load(one), load(other), [(text[0, :60].tolist(), text[0, 60:].tolist())])
+    expected = torch.nn.functional.kl_div(q, p, log_target=True, reduction="batchmean")
+    assert (found.tokens, found.kl_divergence) == (70, pytest.approx(float(expected), rel=1e-3))
+    assert found.top_token_agreement == pytest.approx(float((p.argmax(1) == q.argmax(1)).float().mean()))
 
 
 def test_a_reply_that_differs_fails_the_command(bench, monkeypatch, capsys):

@@ -58,8 +58,10 @@ def test_prompts_and_logits_agree_with_transformers(llm, model):
 )
 def test_every_strategy_gives_plain_tokens_in_fewer_passes(llm, params, least):
     plain = [llm._with_speculation(Speculation("plain")).chat(prompt, params).token_ids for prompt in PROMPTS]
-    for strategy, bar in {"auto": least, "chain": least, "lookup": 1.05}.items():
-        replies = llm._with_speculation(Speculation(strategy)).batch(PROMPTS, params)
+    # What auto accepts depends on the width that it measures as fastest.
+    bars = {("auto", None): 1, ("auto", 6): least, ("tree", 6): least, ("chain", None): least, ("lookup", 6): 1.05}
+    for (strategy, width), bar in bars.items():
+        replies = llm._with_speculation(Speculation(strategy, width=width)).batch(PROMPTS, params)
         assert [reply.token_ids for reply in replies] == plain
         assert fmean(reply.stats.acceptance_length for reply in replies) > bar
 

@@ -18,8 +18,10 @@ from dflash2.proposers.loading import LoadedDrafter
 from dflash2.sampling import Sampler
 from dflash2.text.prompts import user_turns
 from dflash2.train.blocks import Blocks, run_blocks
+from dflash2.train.copying import sources
 from dflash2.train.data import Prompts, read_data, turns
 from dflash2.train.design import design
+from dflash2.train.products import product
 from dflash2.train.student import Student
 from dflash2.train.writer import Writer
 
@@ -136,7 +138,7 @@ def test_the_training_path_equals_the_decoding_path_and_never_peeks(saved, tmp_p
     @torch.no_grad()
     def logits(first, second):
         blocks = Blocks.of([(second, [second.reply_start + 3]), (first, anchors)], student.model.config, CPU)
-        return head(run_blocks(student.model, embedding, blocks, student.feature_scale)[1:].contiguous())
+        return head(run_blocks(student.model, embedding, blocks, student.feature_scale).hidden[1:].contiguous())
 
     trained = logits(first, second)
     for anchor, own in zip(anchors, trained, strict=True):
@@ -168,3 +170,22 @@ def test_a_new_drafter_follows_the_rules_of_other_engines(saved):
     assert {"conv_kernel_size", "conv_group_size", "selector_rank", "selector_top_k"} <= own.keys()
     assert {"is_causal", "layer_types", "use_sliding_window", "head_dim", "num_target_layers"} <= config.keys()
     assert "input_embedding_scale" not in own
+
+
+def test_a_source_repeats_the_block_from_its_anchor_on():
+    tokens, context = torch.randint(2, (9, 4)), torch.randint(2, (30,))
+    expected = [
+        [
+            [end >= row and torch.equal(context[end - row : end + 1], block[: row + 1]) for end in range(30)]
+            for row in (1, 2, 3)
+        ]
+        for block in tokens
+    ]
+    assert sources(tokens, context).tolist() == expected
+
+
+def test_the_training_product_has_the_values_and_gradients_of_torchs():
+    inputs = [torch.randn(shape, requires_grad=True) for shape in ((3, 5, 7), (4, 7), (4,))]
+    ours, theirs = product(*inputs), torch.nn.functional.linear(*inputs)
+    assert_close(ours, theirs)
+    assert_close(*(torch.autograd.grad(each.square().sum(), inputs) for each in (ours, theirs)))

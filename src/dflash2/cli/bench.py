@@ -43,6 +43,9 @@ def add_arguments(parser: ArgumentParser) -> None:
         help="also replay an agent's turns over a context of this length (default: 4000), with prefix reuse",
     )
     add("--costs", action="store_true", help="also time a pass by its width, and prefill by the prompt's length")
+    add(
+        "--distance", action="store_true", help="with --weights int8, also compare with the stored weights' predictions"
+    )
     add("--out", type=Path, metavar="FILE", help="a new file for the results (default: bench-DATE-TIME.json)")
     add("--json", action="store_true", help="print the results as JSON instead of tables")
     add_model_arguments(parser, several_strategies=True)
@@ -53,6 +56,8 @@ def run(options: Namespace) -> int:
     params, out = sampling_params(options), _new_file(options.out)
     if not options.dataset and (options.concurrency or not (options.costs or options.replay)):
         raise DFlash2Error("There is nothing to measure. Pass --dataset gsm8k, or a file of your own prompts.")
+    if options.distance and (options.weights == "auto" or options.concurrency or not options.dataset):
+        raise DFlash2Error("--distance needs --weights int8 and a --dataset, and does not go with --concurrency.")
 
     from dflash2.measure.datasets import load_datasets
 
@@ -73,6 +78,9 @@ def run(options: Namespace) -> int:
                 _progress(f"{heat.dataset}: prompt {heat.prompt + 1} of {len(datasets[heat.dataset])}")
         for heat in benchmark.replay(options.replay) if options.replay else ():
             _progress(f"Replayed turn {heat.turn + 1}")
+        if options.distance:
+            _progress("Comparing with the stored weights")
+            benchmark.measure_distance(datasets)
         if options.costs:
             _progress("Timing passes and prefill")
             benchmark.measure_costs()

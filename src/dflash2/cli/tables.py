@@ -21,6 +21,7 @@ def print_results(results: Results) -> None:
     console.print(f"{results['model']}, drafter: {results['draft'] or 'none'}", soft_wrap=True)
     console.print(
         f"{machine['processor']}, {machine['threads']} threads, {machine['device']}, {results['kernels']} kernels"
+        + (", int8 weights" if results["weights"] == "int8" else "")
     )
     if results["summary"]:
         headings = ["Set", "Run", "Tokens/s", "Speedup", "Without\nloops", "Tokens\n/pass", "Pooled"]
@@ -42,6 +43,11 @@ def print_results(results: Results) -> None:
     if results["replay"]:
         headings = ["Turn", "Run", "Cached\ntokens", "First\ntoken", "Against\nturn 1", "Tokens/s", "Equal"]
         console.print(_table(headings, map(_turn_cells, results["replay"]), labels=2))
+    if far := results["distance"]:
+        console.print(
+            f"Against the stored weights, over {far['tokens']:,} tokens: KL divergence {far['kl_divergence']:.4f}, "
+            f"the same top token {far['top_token_agreement']:.1%} of the time."
+        )
     if costs := results["pass_costs"]:
         rows = [[str(c["tokens"]), f"{c['seconds'] * 1000:.1f} ms", f"{c['relative']:.2f}x"] for c in costs]
         console.print(_table(["Tokens in a pass", "Time", "Against one"], rows))

@@ -103,9 +103,8 @@ def _race(settings: TrainSettings, folder: Path, outcome: "Outcome", seconds: fl
     from dflash2.measure.bench import Benchmark
 
     end, params = time.monotonic() + seconds, SamplingParams(settings.reply_tokens)
-    benchmark = Benchmark(
-        ["auto", "lookup"], params, model=settings.model, draft=folder, backend=settings.backend, device=settings.device
-    )
+    options = {name: getattr(settings, name) for name in ("model", "backend", "device", "weights")}
+    benchmark = Benchmark(["auto", "lookup"], params, draft=folder, **options)
     for _ in benchmark.run({"held-out": outcome.held_out}):
         if time.monotonic() > end:
             break

@@ -29,6 +29,7 @@ class TrainSettings:
     field: str | None = None
     backend: str = "auto"
     device: str = "auto"
+    weights: str = "auto"
     seed: int = 0
     shape: Shape = Shape()
     reply_tokens: int = 256
@@ -60,11 +61,12 @@ class Recipe:
     batch_requests: int = 24
     buffer_rounds: int = 6
     buffer_bytes: int = 4 << 30
-    step_sequences: int = 12
+    step_sequences: int = 8
     sequence_anchors: int = 24
-    loss_tokens: int | None = 3000  # the loss is over this many frequent tokens and the batch's own; None for all
+    loss_tokens: int | None = 2000  # the loss is over this many frequent tokens and the batch's own; None for all
     label_temperature: float = 0.5
     position_weights: Literal["d-pace", "decay"] = "d-pace"
+    copy_weight: float = 0.3  # of the loss that points attention at text to copy
     held_out: int = 24
     save_seconds: float = 120
 

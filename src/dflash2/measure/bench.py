@@ -12,10 +12,12 @@ from dflash2.llm import LLM
 from dflash2.measure import machine
 from dflash2.measure.contenders import Contender, Server, Strategy
 from dflash2.measure.costs import PassCost, PrefillCost, pass_costs, prefill_costs
+from dflash2.measure.distance import Distance, distance
 from dflash2.measure.load import Load, loads
 from dflash2.measure.race import Heat, race, seeded
 from dflash2.measure.replay import REPLAY, session, turns
 from dflash2.measure.summary import summarise
+from dflash2.targets.loading import load_target
 from dflash2.text.prompts import Conversation
 
 FORMAT_VERSION = 1
@@ -56,6 +58,7 @@ class Benchmark:
         self._heats: list[Heat] = []
         self._replayed: list[Heat] = []
         self._loads: list[Load] = []
+        self._distance: Distance | None = None
         self._passes: list[PassCost] = []
         self._prefills: list[PrefillCost] = []
 
@@ -86,6 +89,17 @@ class Benchmark:
         self._passes = pass_costs(self._pair.target)
         self._prefills = prefill_costs(self._pair.target)
 
+    def measure_distance(self, datasets: Mapping[str, Sequence[Conversation]]) -> None:
+        """From the stored weights, which are loaded beside these, on the plain replies to first turns."""
+        texts = [
+            (self._plain.encode(datasets[heat.dataset][heat.prompt]), heat.answers[self._plain.name].token_ids)
+            for heat in self._heats
+            if not heat.turn
+        ]
+        if texts:
+            stored = load_target(self._pair.folder, "builtin", self._pair.target.device)
+            self._distance = distance(stored, self._pair.target, texts)
+
     def results(self) -> dict[str, Any]:
         """Everything measured so far, as JSON data. docs/benchmarks.md describes it."""
         pair = self._pair
@@ -107,6 +121,7 @@ class Benchmark:
             "summary": [asdict(row) for row in summarise(self._heats)],
             "concurrency": [asdict(row) for row in self._loads],
             "replay": [asdict(row) for row in turns(self._replayed)],
+            "distance": self._distance and asdict(self._distance),
             "pass_costs": [asdict(cost) for cost in self._passes],
             "prefill_costs": [asdict(cost) for cost in self._prefills],
             "requests": [

@@ -4,7 +4,7 @@ import random
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
-from typing import Self
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -32,6 +32,7 @@ def draw_anchors(samples: Sequence[Sample], sequences: int, anchors: int, rng: r
 class Blocks:
     features: Tensor  # [context rows, taps * hidden], sequence after sequence
     context_positions: list[Tensor]
+    context_tokens: list[Tensor]
     positions: list[Tensor]  # [blocks, block_size] for each sequence
     tokens: Tensor  # [blocks, block_size]: the anchor and what truly followed
     finals: Tensor  # [blocks, drafts, hidden]: the target's states that predicted those
@@ -41,11 +42,12 @@ class Blocks:
     def of(cls, anchored: Sequence[Anchored], config: DrafterConfig, device: torch.device) -> Self:
         windows = [layer.window for layer in config.stack.layers]
         reach = None if None in windows else max(filter(None, windows))
-        features, context_positions, positions, tokens, finals, real = [], [], [], [], [], []
+        features, context_positions, context_tokens, positions, tokens, finals, real = [], [], [], [], [], [], []
         for sample, anchors in anchored:
             first = max(0, anchors[0] - reach) if reach else 0
             features.append(sample.features[first : anchors[-1]])
             context_positions.append(torch.arange(first, anchors[-1], device=device))
+            context_tokens.append(sample.tokens[first : anchors[-1]].to(device))
             own = torch.tensor(anchors)[:, None] + torch.arange(config.block_size)
             positions.append(own.to(device))
             within = own.clamp(max=len(sample.tokens) - 1)
@@ -53,11 +55,18 @@ class Blocks:
             finals.append(sample.finals[within[:, 1:] - 1 - sample.reply_start])
             real.append((own == within)[:, 1:])
         joined = (torch.cat(parts).to(device) for parts in (tokens, finals, real))
-        return cls(torch.cat(features).to(device), context_positions, positions, *joined)
+        return cls(torch.cat(features).to(device), context_positions, context_tokens, positions, *joined)
 
 
-def run_blocks(drafter: Drafter, embedding: Table, blocks: Blocks, feature_scale: Tensor) -> Tensor:
-    """The drafter's [blocks, drafts, hidden] states. A block sees itself, and its sequence before its anchor."""
+class BlockStates(NamedTuple):
+    hidden: Tensor  # [blocks, drafts, hidden]
+    # For each layer and sequence, [key heads, group, blocks, block_size, context rows]
+    attention: list[list[Tensor]]
+
+
+def run_blocks(drafter: Drafter, embedding: Table, blocks: Blocks, feature_scale: Tensor) -> BlockStates:
+    """A block sees itself, and its sequence before its anchor."""
+    attention = []
     context = drafter.context(blocks.features / feature_scale, torch.cat(blocks.context_positions))
     context_sizes, block_counts = list(map(len, blocks.context_positions)), list(map(len, blocks.positions))
 
@@ -69,25 +78,27 @@ def run_blocks(drafter: Drafter, embedding: Table, blocks: Blocks, feature_scale
         earlier = (each.split(context_sizes) for each in context[layer])
         own = (each.split(block_counts) for each in (queries, keys, values))
         sequences = zip(*own, *earlier, masks(drafter.config.stack.layers[layer]), strict=True)
-        return torch.cat([_attend(*sequence) for sequence in sequences])
+        results, weights = zip(*(_attend(*sequence) for sequence in sequences), strict=True)
+        attention.append(list(weights))
+        return torch.cat(results)
 
     inputs = torch.full_like(blocks.tokens, drafter.config.mask_token)
     inputs[:, 0] = blocks.tokens[:, 0]
     tokens, places = inputs.unique(return_inverse=True)
     x = embedding.rows(tokens).float()[places] * drafter.config.embedding_scale
-    return drafter(x, torch.cat(blocks.positions), attend)[:, 1:]
+    return BlockStates(drafter(x, torch.cat(blocks.positions), attend)[:, 1:], attention)
 
 
 def _attend(
     queries: Tensor, keys: Tensor, values: Tensor, old_keys: Tensor, old_values: Tensor, mask: Tensor
-) -> Tensor:
+) -> tuple[Tensor, Tensor]:
     """One sequence's blocks share its context, and each has its own keys, so no score crosses two blocks."""
     # Axes: a block, r row, k key head, g query head within it, d channel, c context row, j row of the same block.
     queries = queries.unflatten(2, (keys.shape[2], -1)) * queries.shape[-1] ** -0.5
     scores = torch.einsum("arkgd,ckd->kgarc", queries, old_keys), torch.einsum("arkgd,ajkd->kgarj", queries, keys)
     old, own = (torch.cat(scores, -1) + mask).softmax(-1).split([len(old_keys), keys.shape[1]], -1)
     result = torch.einsum("kgarc,ckd->arkgd", old, old_values) + torch.einsum("kgarj,ajkd->arkgd", own, values)
-    return result.flatten(2, 3)
+    return result.flatten(2, 3), old
 
 
 def _mask(visibility: Visibility, context_positions: Tensor, positions: Tensor) -> Tensor:

@@ -32,7 +32,7 @@ def write_card(folder: Path, settings: TrainSettings, outcome: Outcome, results:
         "continued from": settings.init,
         "prompts": [Path(n).name for n in settings.data],
     }
-    recipe = {key: getattr(settings, key) for key in ("seed", "reply_tokens", "max_length", "temperature")}
+    recipe = {key: getattr(settings, key) for key in ("weights", "seed", "reply_tokens", "max_length", "temperature")}
     card = f"""\
 # A DFlash 2 drafter
 

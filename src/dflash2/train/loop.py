@@ -65,6 +65,7 @@ class Trainer:
             settings.init,
             backend=settings.backend,
             device=settings.device,
+            weights=settings.weights,
             drafting=bool(settings.init),
         )
         self._config = design(pair, settings.shape)
@@ -217,7 +218,7 @@ class Trainer:
         entry = {"step": state.step, "seconds": state.seconds, "tokens": state.written_tokens, "anchors": state.anchors}
         line = f"step {state.step}, {state.written_tokens:,} tokens"
         if losses:
-            entry["loss"], entry["selector_loss"] = torch.tensor(losses).mean(0).tolist()
+            entry["loss"], entry["selector_loss"], entry["copy_loss"] = torch.tensor(losses).mean(0).tolist()
             line += f", loss {entry['loss']:.3f}"
         if last or state.seconds >= self._evaluate_at:
             started = self._budget.elapsed()

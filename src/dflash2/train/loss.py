@@ -8,6 +8,8 @@ from dflash2.config.training import Recipe
 from dflash2.core import Table
 from dflash2.models.drafter import Drafter
 from dflash2.train.blocks import Blocks, run_blocks
+from dflash2.train.copying import copying_score
+from dflash2.train.products import product
 
 _RANDOM_TOKENS = 300  # they keep the tokens outside the loss from drifting upwards
 
@@ -27,13 +29,13 @@ class Objective(nn.Module):
         self._tables = tables  # in a tuple, so that the target's weights are not taken for parameters
 
     def forward(self, blocks: Blocks, vocabulary: Tensor) -> Tensor:
-        """The backbone's loss and the selector's."""
+        """The backbone's loss, the selector's, and the one that teaches copying."""
         drafter, (embedding, head) = self.drafter, self._tables
-        hidden = run_blocks(drafter, embedding, blocks, self._feature_scale)
+        hidden, attention = run_blocks(drafter, embedding, blocks, self._feature_scale)
         rows, bias = head.rows(vocabulary).to(hidden), None if head.bias is None else head.bias[vocabulary].to(hidden)
-        log_q = drafter.shaped(F.linear(hidden, rows, bias)).log_softmax(-1)
+        log_q = drafter.shaped(product(hidden, rows, bias)).log_softmax(-1)
         with torch.no_grad():
-            teacher = drafter.shaped(F.linear(blocks.finals.to(hidden), rows, bias))
+            teacher = drafter.shaped(product(blocks.finals.to(hidden), rows, bias))
             labels = teacher.div_(self._recipe.label_temperature).softmax(-1)
             truth = torch.searchsorted(vocabulary, blocks.tokens)
             weights = self._position_weights(log_q.gather(-1, truth[:, 1:, None])[..., 0].exp(), blocks.real)
@@ -45,7 +47,8 @@ class Objective(nn.Module):
         predecessors, successors = (codes.float() for codes in drafter.candidate_selector.codes(vocabulary))
         codes = F.embedding(truth[:, :-1, None], predecessors), F.embedding(candidates, successors)
         log_selected = (unary + drafter.candidate_selector(hidden, *codes)[:, :, 0]).log_softmax(-1)
-        return -torch.stack([(labels * log_q).sum(), (labels.gather(-1, candidates) * log_selected).sum()])
+        copying = self._recipe.copy_weight * copying_score(blocks, attention, weights)
+        return -torch.stack([(labels * log_q).sum(), (labels.gather(-1, candidates) * log_selected).sum(), copying])
 
     def _position_weights(self, confidence: Tensor, real: Tensor) -> Tensor:
         """[blocks, drafts], summing to one. A position matters only if those before it are accepted."""

@@ -6,10 +6,10 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor, nn
 
-_WARM_UP_STEPS = 10
+_WARM_UP_STEPS = 3
 _DECAY_SHARE = 0.6
 # On a CPU, Muon treats bands of at most this many rows apart. Whole matrices would take up to half of a step.
-_CPU_BAND = 256
+_CPU_BAND = 128
 
 
 def rate_factor(step: int, progress: float) -> float:

@@ -12,12 +12,14 @@ from dflash2.checkpoint.weights import WeightFiles
 from dflash2.config.drafter import DrafterConfig
 from dflash2.config.fields import Fields
 from dflash2.models.drafter import Drafter
-from dflash2.ops.reference import Ops
 from dflash2.pair import Pair
+from dflash2.train.products import TrainingOps
 
 _FREQUENT_TOKENS = 12_000
 # A sublayer, a convolution's dynamic part and the selector all begin by changing nothing.
 _ZERO_AT_FIRST = ("o_proj.weight", "down_proj.weight", "kernel_projection.weight", "successor_projection.weight")
+# These start larger, so that the sublayers soon outweigh the mask token's embedding.
+_FEED_THE_RESIDUAL = ("v_proj.weight", "gate_proj.weight", "up_proj.weight")
 
 
 class Student:
@@ -31,7 +33,7 @@ class Student:
         inherited = pair.drafter.model.shapes() if pair.drafter else {}
         whole_codebooks = "candidate_selector.successor_codebook" in inherited
         parsed = DrafterConfig.parse(Fields(config, "The drafter's config"))
-        self.model = Drafter(Ops(pair.target.device), parsed, None if whole_codebooks else embedding.rows)
+        self.model = Drafter(TrainingOps(pair.target.device), parsed, None if whole_codebooks else embedding.rows)
 
         # Channels differ in size by hundreds of times. Each is divided by a power of two, which folds
         # into `fc` without rounding.
@@ -47,7 +49,8 @@ class Student:
                 value = self._start.read(name).float()
                 return value * self.feature_scale.cpu() if name == "fc.weight" else value
             if name == "norm.weight":
-                return sizes[-hidden:] / 2  # the head expects states like the target's
+                # Like the target's states, but for their few huge channels, which would make the loss leap about.
+                return sizes[-hidden:].clamp(max=sizes[-hidden:].median()) / 2
             if len(shape) == 1:
                 return torch.ones(shape)
             if name.endswith("base_kernel"):
@@ -55,6 +58,8 @@ class Student:
             if name.endswith(_ZERO_AT_FIRST):
                 return torch.zeros(shape)
             gain = 1 / embedding_size if name.endswith("predecessor_projection.weight") else 0.5
+            if name.endswith(_FEED_THE_RESIDUAL):
+                gain = 1
             return torch.randn(shape, generator=generator) * gain / math.sqrt(shape[1])
 
         self.model.load(first_value)
