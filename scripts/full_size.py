@@ -100,7 +100,7 @@ def random_target(folder: Path, config: Config, device: torch.device, weights: s
 
 
 class TimedChain:
-    """An endless request under strategy chain."""
+    """A request under strategy chain that outlasts the cycles."""
 
     def __init__(self, folder: Path, config: Config, target: Target) -> None:
         config = config | {"num_target_layers": target.layer_count}
@@ -110,7 +110,7 @@ class TimedChain:
         self.cycles: list[float] = []
         self._propose, proposer.propose = proposer.propose, self._timed_propose  # type: ignore[method-assign]
         self._engine = Engine(target, proposer)
-        self._engine.submit(range(min(CONTEXT, target.context_length // 2)), SamplingParams(target.context_length))
+        self._engine.submit(range(min(CONTEXT, target.context_length // 2)), SamplingParams(16 * CYCLES + 2))
         while not self._engine.step():
             pass
         self.drafts.clear()

@@ -4,6 +4,7 @@ import functools
 import json
 import random
 import runpy
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -11,6 +12,7 @@ import tiny
 import torch
 from scripted import Scripted, run, run_all, tokens_of
 from test_engine_serving import answer, text
+from test_published import NATIVE, parse
 from test_targets import TAPS, prefill
 from torch._dynamo.testing import CompileCounter
 from torch.testing import assert_close
@@ -18,6 +20,7 @@ from torch.testing import assert_close
 from dflash2 import SamplingParams
 from dflash2.checkpoint.weights import WeightFiles
 from dflash2.config.fields import Fields
+from dflash2.config.published import published_drafter
 from dflash2.config.stack import StackConfig
 from dflash2.core import Draft, Span
 from dflash2.engine.loop import Engine
@@ -102,6 +105,9 @@ def test_the_full_size_benchmark_has_the_published_sizes(full_size, name, billio
     stack = StackConfig.parse(Fields(full_size["PAIRS"][name][0], name))
     shapes = LanguageModel(Ops(), stack, tied=True).shapes().values()
     assert sum(torch.Size(shape).numel() for shape in shapes) / 1e9 == pytest.approx(billions, abs=0.01)
+    drafter = full_size["PAIRS"][name][1] | full_size["VERSIONS"]["DFlash"] | {"num_target_layers": stack.depth}
+    ours, published = parse(drafter), parse(NATIVE[published_drafter(name).removeprefix("z-lab/")][0])
+    assert replace(ours, stack=replace(ours.stack, max_positions=published.stack.max_positions)) == published
 
 
 def test_the_full_size_benchmark_times_passes_and_both_drafters(full_size, capsys):

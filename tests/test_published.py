@@ -12,6 +12,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 from test_checkpoints import refused
 from test_drafter import WINDOW, authors_block, primed
+from test_train import train
 from torch.testing import assert_close
 
 from dflash2 import LLM, SamplingParams
@@ -21,6 +22,7 @@ from dflash2.config.drafter import DrafterConfig
 from dflash2.config.fields import Fields
 from dflash2.config.layouts import in_authors_layout
 from dflash2.config.stack import Visibility
+from dflash2.config.training import TrainSettings
 from dflash2.models.drafter import Drafter
 from dflash2.ops import memory
 from dflash2.ops.reference import Ops
@@ -204,6 +206,16 @@ def test_a_reduced_vocabulary_drafts_the_targets_token_ids(saved, target, reduce
         assert replies[0].token_ids == replies[1].token_ids == replies[2].token_ids
     assert main(["export", "--model", str(folder), "--draft", str(drafter), "--out", str(tmp_path / "out")]) == 1
     assert "`draft_vocab_size` of 70" in capsys.readouterr().err
+
+
+def test_training_continues_a_reduced_drafter_on_the_whole_vocabulary(saved, reduced, tmp_path):
+    model, prompts, out = str(saved("llama")[1]), tmp_path / "prompts.txt", tmp_path / "trained"
+    prompts.write_text("\n".join(f"Prompt {i}" for i in range(30)))
+    train(TrainSettings(model, (str(prompts),), tokens=20, reply_tokens=6, init=str(reduced[2])), out)
+    files = DrafterFiles(out)
+    assert (files.reduced_vocabulary, files.config.taps) == (None, (0, 2))
+    assert_close(files.read("fc.weight"), DrafterFiles(reduced[0]).read("fc.weight"), rtol=0, atol=0.05)
+    assert main(["export", "--draft", str(out), "--out", str(tmp_path / "exported")]) == 0
 
 
 @pytest.mark.parametrize(

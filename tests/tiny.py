@@ -63,6 +63,16 @@ OTHER_FAMILIES = {
     "gpt2": ("gpt2", {}),
     "gemma2": ("gemma2", {"head_dim": 16, "sliding_window": 6}),
     "mistral": ("mistral", {"sliding_window": 6}),
+    "hybrid-experts": (
+        "qwen3_5_moe_text",
+        _HYBRID
+        | {
+            "num_experts": 4,
+            "num_experts_per_tok": 2,
+            "moe_intermediate_size": 16,
+            "shared_expert_intermediate_size": 16,
+        },
+    ),
     "llama-linear-rope": ("llama", {"rope_parameters": {"rope_type": "linear", "factor": 2.0, "rope_theta": 1e4}}),
 }
 
