@@ -73,7 +73,8 @@ std::vector<Floats> run_all(const Kernels& kernels, Index rows) {
   const Batch states{&recurrent, 1};
   const float *a = x.data(), *b = y.data();
   program.add(kernels.gate, 1, {a, b, out(kWidth), kWidth, true});
-  program.add(kernels.recur, 1, {&states, &journal_address, a, b, b, weights.data(), rates.data(), b, out(36), 0, sizes});
+  const float* kernel = weights.data();
+  program.add(kernels.recur, 1, {&states, &journal_address, a, b, b, kernel, rates.data(), b, out(36), 0, sizes});
   program.run(rows, 2);
   const int64_t root = 0;
   Program commit(kernels);

@@ -86,7 +86,9 @@ struct DeltaRows {
   const float* state = segment.cache + args.layer * at.layer_state;
 
   Index parent(Index row) const { return segment.parents && row >= 0 ? segment.parents[row] : row - 1; }
-  float* entry(Index row) const { return *args.journal + ((segment.first_row + row) * at.layers + args.layer) * at.entry; }
+  float* entry(Index row) const {
+    return *args.journal + ((segment.first_row + row) * at.layers + args.layer) * at.entry;
+  }
   // Negative rows are the committed ones before the pass.
   const float* input(Index row) const {
     return row >= 0 ? args.x + (segment.first_row + row) * at.channels : state + at.history + row * at.channels;

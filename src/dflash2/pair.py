@@ -45,8 +45,7 @@ class PairFiles:
                 notices.warning("The published drafter %s is not used. %s", published, error)
 
     def _take(self, draft: Location) -> None:
-        folder = BUNDLED if draft == "bundled" else locate(draft, "name a drafter's folder, or `bundled`")
-        files = DrafterFiles(folder, self.config)
+        files = DrafterFiles(locate_drafter(draft), self.config)
         if files.trained_for and not self._same_tokenizer(files):
             raise DFlash2Error(
                 f"The drafter was trained for {files.trained_for.name}, whose tokenizer differs from that of "
@@ -93,6 +92,10 @@ class Pair(PairFiles):
         files = self.drafter_files
         self.target = load_target(self.folder, backend, torch_device, weights, drafter_size=files.size if files else 0)
         self.drafter = LoadedDrafter(files, self.target) if files else None
+
+
+def locate_drafter(draft: Location) -> Path:
+    return BUNDLED if draft == "bundled" else locate(draft, "name a drafter's folder, or `bundled`")
 
 
 def _same_weights(drafter: DrafterFiles, model: Path) -> bool:

@@ -16,7 +16,7 @@ from dflash2.export import gguf
 from dflash2.export.card import SOURCE_CARD, card, commands
 from dflash2.export.engines import ENGINES, Launch
 from dflash2.export.layout import Exporter
-from dflash2.pair import PairFiles
+from dflash2.pair import PairFiles, locate_drafter
 
 
 def export(
@@ -67,7 +67,7 @@ def _own_target(draft: str | None) -> str:
     """The model that a drafter says it is for."""
     if draft is None:
         return DEFAULT_MODEL
-    config = Fields.read(Path(draft).expanduser() / "config.json", required=False)
+    config = Fields.read(locate_drafter(draft) / "config.json")
     ours = config.section("dflash2").section("target").optional("name", str)
     theirs = config.section("speculators_config").section("verifier").optional("name_or_path", str)
     return ours or theirs or published_target(draft) or DEFAULT_MODEL
