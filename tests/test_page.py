@@ -38,6 +38,7 @@ def test_the_page_chats_colours_races_and_keeps_text_as_text(saved):
         page.get_by_label("Message").fill("x" * 5000)
         page.get_by_role("button", name="Send").click()
         expect(page.locator(".error")).to_contain_text("Shorten the prompt")
+        expect(page.get_by_label("Message")).to_have_value("x" * 5000)
         page.get_by_label("Message").fill("And then?")
         page.keyboard.press("Enter")
         expect(page.locator(".verdict").last).to_contain_text("The same text.")

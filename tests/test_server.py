@@ -10,6 +10,7 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from urllib.request import Request, urlopen
 
 import openai
 import pytest
@@ -20,6 +21,7 @@ from dflash2 import LLM, DFlash2Error, SamplingParams
 from dflash2.cli import main
 from dflash2.config.serving import ServeSettings
 from dflash2.server import exchange
+from dflash2.server.apis.completions import CompletionBody
 from dflash2.server.guard import MAX_BODY
 from dflash2.server.memory import MemoryPlan
 
@@ -36,7 +38,9 @@ def plain(folders):
 
 @pytest.fixture(scope="module")
 def client(folders):
-    with serving(LLM(*folders, device="cpu", width=6), max_requests=8, max_idle=8, ignored=["novelty"]) as client:
+    with serving(
+        LLM(*folders, device="cpu", width=6), max_requests=8, max_idle=8, ignored=["novelty", "output_config.effort"]
+    ) as client:
         yield client
 
 
@@ -119,7 +123,20 @@ REFUSED = [
     (CHAT, {}, "`messages` is missing"),
     (CHAT, {"messages": []}, "`messages` is wrong"),
     (CHAT, {"messages": [{"role": "king", "content": ""}]}, "`messages.0.role` cannot be 'king'"),
-    (CHAT, {"messages": asking(IMAGE)}, "`messages.0.content.0.type` cannot be 'image_url'"),
+    (CHAT, {"messages": asking(IMAGE)}, "`messages.0.content.0.type` cannot be 'image_url'.*only text"),
+    (CHAT, {"messages": ["Hi"]}, "`messages.0` must be an object, not 'Hi'"),
+    (CHAT, {"messages": [{"role": "user", "text": "Hi"}]}, "`messages.0`.*as `content`"),
+    (CHAT, {"messages": HI, "a": 1, "b": 2}, "`a`, `b` are not supported.*--ignore a --ignore b"),
+    (CHAT, {"messages": HI, "max_tokens": 2.5}, "`max_tokens` is wrong"),
+    (
+        CHAT,
+        {"messages": HI, "response_format": {"type": "json_schema", "json_schema": {"type": "array"}}},
+        "give the schema",
+    ),
+    (CHAT, {"messages": HI, "response_format": {"json_schema": {"schema": {}}}}, "needs the `type`"),
+    ("/v1/responses", {"input": "a", "text": {"format": {"type": "json_schema"}}}, "`text.format`.*give the schema"),
+    ("/v1/responses", {"input": "a", "text": {"verbosity": "low"}}, "--ignore text.verbosity"),
+    ("/v1/messages", {"messages": HI, "tool_choice": {"type": "tool"}}, "the tool's `name`"),
     (CHAT, {"messages": asking("x" * 300)}, "context_length_exceeded"),
     (CHAT, {"messages": asking("x" * 100_000)}, "context_length_exceeded"),
     (CHAT, {"messages": HI, "audio": {}}, "`audio` is not supported"),
@@ -144,7 +161,7 @@ REFUSED = [
     ("/v1/responses", {"input": "a", "tools": [{"type": "web_search"}]}, "cannot be 'web_search'"),
     ("/v1/responses", {"input": [{"type": "item_reference"}]}, "cannot have type 'item_reference'"),
     ("/v1/messages", {"messages": HI, "container": "c"}, '"type": "error".*`container` is not supported'),
-    ("/v1/messages", {"messages": asking([{"type": "image"}])}, "cannot have type 'image'"),
+    ("/v1/messages", {"messages": asking([{"type": "image"}])}, "cannot have type 'image'.*only text"),
     ("/v1/messages/count_tokens", {"messages": 3}, "`messages`"),
 ]
 
@@ -161,6 +178,46 @@ def test_harmless_null_and_ignored_options_pass(client):
     assert text_of(client, max_tokens=5, **extras) == text_of(client, max_tokens=5)
 
 
+def test_ignoring_a_part_of_an_option_keeps_the_rest(client):
+    config = {"effort": "high", "format": {"type": "json_schema", "schema": {"const": 7}}}
+    status, text = client.send("/v1/messages", {"messages": HI, "output_config": config})
+    assert (status, json.loads(text)["content"][0]["text"]) == (200, "7")
+
+
+def test_the_ways_in_which_wrappers_write_values_pass(client):
+    loose = {"max_tokens": 9.0, "top_k": 40.0, "temperature": 2, "top_p": 0, "stop": [""], "functions": []}
+    assert text_of(client, **loose) == text_of(client, max_tokens=9)
+    item = {"type": None, "role": "user", "content": "Hi"}
+    assert client.send("/v1/responses", {"input": [item], "max_output_tokens": 1})[0] == 200
+
+
+def test_a_byte_order_mark_and_half_a_surrogate_pair_are_read():
+    raw = json.dumps({"prompt": "\ud83d 😀 \ude00 \\ud83d \\\ud83d\ud83d\ude00"}).encode("utf-8-sig")
+    assert CompletionBody.parse(raw, ()).prompt == "\ufffd 😀 \ufffd \\ud83d \\\ufffd😀"
+
+
+def test_probes_and_wrong_base_urls(client):
+    for path in ("/", "/health"):
+        with urlopen(Request(client.url + path, method="HEAD")) as response:
+            assert response.status == 200
+    for path in ("/chat/completions", "/v1/v1/messages", "/v1//responses"):
+        assert "A base URL ends in /v1" in client.send(path, {})[1]
+    assert client.send("/v1/models/") == client.send("/v1/models")
+
+
+def test_a_key_loses_its_line_end_and_may_not_be_blank(monkeypatch, capsys):
+    keys = []
+    monkeypatch.setattr("dflash2.server.run.serve", lambda settings, _: keys.append(settings.api_key))
+    monkeypatch.setenv("DFLASH2_API_KEY", "one\n")
+    assert main(["serve"]) == main(["serve", "--api-key", "two\r\n"]) == 0
+    monkeypatch.setenv("DFLASH2_API_KEY", "\n")
+    assert main(["serve"]) == 1
+    with contextlib.suppress(SystemExit):
+        main(["serve", "--api-key", ""])
+    assert re.search("is blank.*is empty", capsys.readouterr().err, re.DOTALL)
+    assert keys == ["one", "two"]
+
+
 def test_unknown_paths_and_large_bodies(client):
     assert client.send("/v1/embeddings", {})[0] == 404
     assert client.send(CHAT)[0] == 405
@@ -170,7 +227,7 @@ def test_unknown_paths_and_large_bodies(client):
 
 def test_only_known_hosts_origins_and_keys_pass(plain):
     key = {"Authorization": "Bearer key"}
-    with serving(plain, api_key="key", allowed_hosts=["Box.test"]) as client:
+    with serving(plain, api_key="key", allowed_hosts=["Box.test", "https://proxy.test:8443/"]) as client:
         for headers, status in [
             ({}, 401),
             ({"Authorization": "Bearer kéy"}, 401),
@@ -178,6 +235,7 @@ def test_only_known_hosts_origins_and_keys_pass(plain):
             ({"x-api-key": "key"}, 200),
             (key | {"Host": "other.test"}, 403),
             (key | {"Host": "box.test:80"}, 200),
+            (key | {"Host": "proxy.test"}, 200),
             (key | {"Host": "[::1]:80"}, 200),
             (key | {"Origin": "http://other.test"}, 403),
             (key | {"Origin": "null"}, 403),

@@ -117,6 +117,8 @@ def test_a_tool_round_trip_through_responses(server, name, stream):
     assert (first.status, first.output_text, thoughts) == ("completed", TEXT, [THOUGHT] * bool(client.family.thought))
     assert [(call.name, json.loads(call.arguments)) for call in calls] == CALLS[: len(client.family.calls)]
     assert "Be brief." in client.llm.heard
+    count = client.openai.responses.input_tokens.count(input="Hi", instructions="Be brief.", tools=RESPONSE_TOOLS)
+    assert count.input_tokens == first.usage.input_tokens
 
     results = [
         {"type": "function_call_output", "call_id": c.call_id, "output": f"Rain {i}"} for i, c in enumerate(calls)
@@ -200,6 +202,25 @@ def test_each_api_enforces_a_schema_and_a_forced_tool(server):
     assert [getattr(call, "function", call).name for (call,) in calls] == ["weather"] * 3
     assert client.chat(tools=CHAT_TOOLS, tool_choice="none").choices[0].message.content == "Never mind."
     assert "weather" not in client.llm.heard
+
+
+@pytest.mark.parametrize("kind", ["json_schema", "json_object"])
+@pytest.mark.parametrize("place", [{"schema": {"const": 7}}, {"json_schema": {"schema": {"const": 7}}}])
+def test_a_schema_is_enforced_in_either_place(server, kind, place):
+    client, form = server("taught", "{}"), {"type": kind} | place
+    assert client.chat(response_format=form).choices[0].message.content == "7"
+    assert respond(client, False, input="Hi", text={"format": form}).output_text == "7"
+    assert client.chat(response_format={"type": "json_object"}).choices[0].message.content == "{}"
+
+
+def test_empty_parameters_mean_none_and_anthropics_key_for_them_is_read(server):
+    client = server("taught", '<tool_call>\n{"name": "now", "arguments": {"a": 1}}\n</tool_call>')
+    tool = {"type": "function", "name": "now", "parameters": {}}
+    assert respond(client, False, input="Hi", tools=[tool], tool_choice=tool).output[0].arguments == "{}"
+    tools, forced = [{"name": "now", "input_schema": {}}], {"type": "tool", "name": "now"}
+    assert message(client, False, tools=tools, tool_choice=forced).content[0].input == {}
+    client.chat(tools=[{"type": "function", "function": MESSAGE_TOOLS[0]}])
+    assert json.dumps(next(iter(SCHEMA["properties"]))) in client.llm.heard
 
 
 def test_reasoning_options_and_a_begun_reply_reach_the_prompt(server):

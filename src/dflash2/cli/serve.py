@@ -7,13 +7,19 @@ from typing import Any
 
 from dflash2.cli.arguments import add_model_arguments, add_sampling_arguments, count, model_options, sampling_params
 from dflash2.config.serving import KEY_VARIABLE, ServeSettings
+from dflash2.errors import DFlash2Error
 
 
 def add_arguments(parser: ArgumentParser) -> None:
     add, usual = parser.add_argument, ServeSettings()
     add("--host", default=usual.host, help="the address to listen on (default: %(default)s, this machine only)")
     add("--port", type=int, default=usual.port, metavar="N", help="0 takes any free port (default: %(default)s)")
-    add("--api-key", metavar="KEY", help=f"require this key of clients (default: the variable {KEY_VARIABLE})")
+    add(
+        "--api-key",
+        type=_key,
+        metavar="KEY",
+        help=f"require this key of clients (default: the variable {KEY_VARIABLE})",
+    )
     add(
         "--allow-host",
         dest="allowed_hosts",
@@ -39,7 +45,7 @@ def add_arguments(parser: ArgumentParser) -> None:
         action="append",
         default=[],
         metavar="OPTION",
-        help="pass over this option in requests, in place of refusing it; may be repeated",
+        help="pass over this option of requests, such as text.verbosity, in place of refusing it; may be repeated",
     )
     add_model_arguments(parser)
     add_sampling_arguments(parser, usual.sampling.max_tokens, "sampling, where a request does not say")
@@ -47,13 +53,27 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(options: Namespace) -> int:
     given: dict[str, Any] = vars(options) | {"sampling": sampling_params(options)}
-    given["api_key"] = options.api_key or os.environ.get(KEY_VARIABLE) or None
+    given["api_key"] = options.api_key or _key_of_environment()
     settings = ServeSettings(**{field.name: given[field.name] for field in fields(ServeSettings)})
 
     from dflash2.server.run import serve
 
     serve(settings, model_options(options))
     return 0
+
+
+def _key(text: str) -> str:
+    """An unset shell variable must not open the server, and no header can carry the line end of a key's file."""
+    if not text.strip():
+        raise ArgumentTypeError("is empty. Give a key, or leave the flag out")
+    return text.strip()
+
+
+def _key_of_environment() -> str | None:
+    key = os.environ.get(KEY_VARIABLE)
+    if key and not key.strip():
+        raise DFlash2Error(f"{KEY_VARIABLE} is blank. Give a key, or unset it.")
+    return key.strip() if key else None
 
 
 def _amount(text: str) -> int:

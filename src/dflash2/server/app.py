@@ -42,15 +42,23 @@ def build_app(service: Service) -> FastAPI:
     page = (files("dflash2.server") / "page.html").read_text("utf-8")
     page_headers = {"Content-Security-Policy": _policy(page), "X-Content-Type-Options": "nosniff"}
 
-    @app.post("/v1/messages/count_tokens")
-    async def count_tokens(request: Request) -> Json:
+    async def counted(request: Request, kind: type[MessagesBody | ResponsesBody]) -> Json:
         def count(raw: bytes) -> int:
-            return service.prompter.count(MessagesBody.parse(raw, service.settings.ignored).chat())
+            return service.prompter.count(kind.parse(raw, service.settings.ignored).chat())
 
         with service.places.take(1):
             return {"input_tokens": await asyncio.to_thread(count, await read_body(request))}
 
+    @app.post("/v1/messages/count_tokens")
+    async def count_tokens(request: Request) -> Json:
+        return await counted(request, MessagesBody)
+
+    @app.post("/v1/responses/input_tokens")
+    async def input_tokens(request: Request) -> Json:
+        return {"object": "response.input_tokens"} | await counted(request, ResponsesBody)
+
     @app.get("/v1/models")
+    @app.get("/v1/models/")
     async def models() -> Json:
         ends = {"has_more": False, "first_id": service.model, "last_id": service.model}
         return {"object": "list", "data": [_model(service)]} | ends
@@ -59,7 +67,7 @@ def build_app(service: Service) -> FastAPI:
     async def model() -> Json:
         return _model(service)
 
-    @app.get("/health")
+    @app.api_route("/health", methods=["GET", "HEAD"])
     async def health() -> Json:
         return {"status": "ok"}
 
@@ -67,7 +75,7 @@ def build_app(service: Service) -> FastAPI:
     async def metrics() -> Response:
         return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
-    @app.get("/")
+    @app.api_route("/", methods=["GET", "HEAD"])
     async def home() -> Response:
         return HTMLResponse(page, headers=page_headers)
 
@@ -83,7 +91,10 @@ def _endpoint(service: Service, kind: type[Body]) -> Callable[[], Awaitable[Resp
 
 async def _no_route(request: Request, error: HTTPException) -> NoReturn:
     paths = ", ".join(path for path in _APIS if path.startswith("/v1/"))
-    raise ApiError(error.status_code, f"There is no {request.method} {request.scope['path']!r:.80}. POST to {paths}.")
+    advice, asked = f"POST to {paths}.", request.scope["path"]
+    if not asked.startswith("/v1/") or asked.startswith(("/v1/v1/", "/v1//")):
+        advice += " A base URL ends in /v1 for OpenAI's clients, and has no path for Anthropic's."
+    raise ApiError(error.status_code, f"There is no {request.method} {asked!r:.80}. {advice}")
 
 
 def _model(service: Service) -> Json:

@@ -2,6 +2,7 @@
 
 import asyncio
 import ipaddress
+import re
 import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -24,7 +25,8 @@ class Guard:
 
     def __init__(self, app: ASGIApp, settings: ServeSettings, metrics: Metrics) -> None:
         self._app, self._key, self._metrics = app, settings.api_key, metrics
-        self._hosts = {name.lower() for name in ("localhost", settings.host, *settings.allowed_hosts)}
+        allowed = (re.sub("^https?://|/.*", "", name.lower()) for name in settings.allowed_hosts)  # a URL will do
+        self._hosts = {"localhost", settings.host.lower(), *map(_name_of, allowed)}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
@@ -43,7 +45,7 @@ class Guard:
     def _check_site(self, headers: Headers) -> None:
         """A page of another site can reach a local server by its own name (Host) or from afar (Origin)."""
         host = headers.get("host", "").lower()
-        name = host[1:].partition("]")[0] if host.startswith("[") else host.partition(":")[0]
+        name = _name_of(host)
         if name not in self._hosts and not _is_address(name):
             raise ApiError(403, f"This server is not known as {name!r:.80}. Start it with --allow-host and that name.")
         if (origin := headers.get("origin")) is not None and origin.lower() not in (
@@ -96,6 +98,10 @@ def _check_key(headers: Headers, key: str) -> None:
     if not any(secrets.compare_digest(each.encode("latin-1"), key.encode()) for each in offered):
         message = "The API key is missing or wrong. Send it as `Authorization: Bearer KEY` or `x-api-key: KEY`."
         raise ApiError(401, message, code="invalid_api_key")
+
+
+def _name_of(host: str) -> str:
+    return host[1:].partition("]")[0] if host.startswith("[") else host.partition(":")[0]
 
 
 def _is_address(name: str) -> bool:

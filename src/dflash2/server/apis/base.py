@@ -1,5 +1,6 @@
 """What the APIs have in common: a validated body that makes an order, and a writer of its answer."""
 
+import codecs
 import json
 import re
 import secrets
@@ -10,7 +11,17 @@ from dataclasses import replace
 from typing import Annotated, Any, ClassVar, Generic, Literal, Self, TypeVar
 
 import pydantic_core
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic import (
+    AfterValidator,
+    AliasChoices,
+    AliasPath,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    model_validator,
+)
 
 from dflash2.config.options import SamplingParams
 from dflash2.server.choices import Choice, Delta, Scored
@@ -20,6 +31,9 @@ from dflash2.text.tools import Tool, parsed
 
 MAX_CHOICES, MAX_LOGPROBS = 16, 20
 _UNION_MEMBER = re.compile(r"[A-Z]|.*\[|(str|int|bool)$")  # as pydantic names one, on the way to a field
+_ESCAPES = re.compile(rb"\\(?:\\|ud[89ab]\w\w\\ud[c-f]\w\w|(ud[89a-f][\da-f]{2}))", re.IGNORECASE)
+_MEDIA = re.compile("image|audio|video|file|document")
+_LEAST_TOP_P = 1e-9  # keeps the likeliest token alone, which is what clients mean by 0
 
 
 def as_blocks(content: object) -> object:
@@ -35,8 +49,11 @@ class Shape(BaseModel):
 
     @model_validator(mode="before")
     @classmethod
-    def _without_nulls(cls, given: object) -> object:
-        return {key: value for key, value in given.items() if value is not None} if isinstance(given, dict) else given
+    def _tidied(cls, given: object) -> object:
+        """Null stands for an absent key, and some languages write 2 as 2.0."""
+        if not isinstance(given, dict):
+            return given
+        return {k: int(v) if isinstance(v, float) and v.is_integer() else v for k, v in given.items() if v is not None}
 
 
 class TextBlock(Shape):
@@ -54,10 +71,35 @@ def joined(blocks: Iterable[TextBlock]) -> str:
     return "\n".join(block.text for block in blocks)
 
 
+class Format(Shape):
+    """What an answer must look like, in OpenAI's APIs."""
+
+    type: Literal["text", "json_object", "json_schema"] = "text"
+    shape: Json | None = Field(
+        default=None, validation_alias=AliasChoices(AliasPath("json_schema", "schema"), "schema")
+    )
+
+    @model_validator(mode="after")
+    def _agrees(self) -> Self:
+        if self.type == "json_schema" and self.shape is None:
+            raise ValueError("give the schema as `json_schema.schema` or `schema`")
+        if self.type == "text" and self.shape is not None:
+            raise ValueError("a schema needs the `type` 'json_schema'")
+        return self
+
+    def demanded(self) -> Json | None:
+        return {"type": "object"} if self.type == "json_object" and self.shape is None else self.shape
+
+
+Parameters = Annotated[Json, AfterValidator(lambda schema: schema or {"type": "object", "properties": {}})]
+
+
 class Function(Shape):
     name: str
     description: str = ""
-    parameters: Json = Field(default_factory=lambda: {"type": "object", "properties": {}})
+    parameters: Parameters = Field(
+        default_factory=dict, validate_default=True, validation_alias=AliasChoices("parameters", "input_schema")
+    )
     strict: bool = False
 
     def tool(self) -> Tool:
@@ -92,7 +134,7 @@ class Body(Shape, ABC):
     model: str = ""  # any name means the one model
     stream: bool = False
     temperature: float | None = None
-    top_p: float | None = None
+    top_p: Annotated[float, AfterValidator(lambda p: p or _LEAST_TOP_P)] | None = None
     top_k: Annotated[int, AfterValidator(lambda k: 0 if k == -1 else k)] | None = None
     min_p: float | None = None
     seed: int | None = None
@@ -104,13 +146,15 @@ class Body(Shape, ABC):
     @classmethod
     def parse(cls, raw: bytes, ignored: Collection[str]) -> Self:
         try:
-            given = pydantic_core.from_json(raw, allow_inf_nan=False)
+            given = pydantic_core.from_json(_mended(raw), allow_inf_nan=False)
         except ValueError as error:
             raise ApiError(400, f"The body is not valid JSON: {error}.") from None
         if not isinstance(given, dict):
             raise ApiError(400, "The body must be a JSON object.")
+        for option in (*cls.harmless, *ignored):
+            _drop(given, option)
         try:
-            return cls.model_validate({k: v for k, v in given.items() if k not in cls.harmless and k not in ignored})
+            return cls.model_validate({k: v for k, v in given.items() if k in cls.model_fields or v != []})
         except ValidationError as error:
             raise _refusal(error) from None
 
@@ -122,8 +166,22 @@ class Body(Shape, ABC):
 
     def sampling(self, service: Service, max_tokens: int | None, stop: str | list[str] | None = None) -> SamplingParams:
         given = {name: getattr(self, name) for name in Body.model_fields.keys() - {"model", "stream"}}
-        given |= {"max_tokens": max_tokens, "stop": stop or None}
+        stops = [each for each in ([stop] if isinstance(stop, str) else stop or ()) if each]
+        given |= {"max_tokens": max_tokens, "stop": stops or None}
         return replace(service.settings.sampling, **{name: value for name, value in given.items() if value is not None})
+
+
+def _mended(raw: bytes) -> bytes:
+    """Windows tools write a byte order mark, and JavaScript leaves half a surrogate pair where it cuts a string."""
+    return _ESCAPES.sub(lambda found: rb"\ufffd" if found[1] else found[0], raw.removeprefix(codecs.BOM_UTF8))
+
+
+def _drop(given: Json, option: str) -> None:
+    """Dots lead into objects, as in `text.verbosity`."""
+    given.pop(option, None)
+    outer, _, inner = option.partition(".")
+    if inner and isinstance(given.get(outer), dict):
+        _drop(given[outer], inner)
 
 
 def _refusal(error: ValidationError) -> ApiError:
@@ -132,17 +190,34 @@ def _refusal(error: ValidationError) -> ApiError:
     fault = max((each for each in faults if each["loc"][:1] == faults[0]["loc"][:1]), key=lambda each: len(each["loc"]))
     steps = (step for step in fault["loc"] if isinstance(step, int) or not _UNION_MEMBER.match(step))
     name = ".".join(map(str, steps if len(fault["loc"]) > 1 else fault["loc"]))[:100]
-    if fault["type"] == "extra_forbidden":
-        message = f"`{name}` is not supported. Leave it out, or start the server with --ignore and its name."
+    if fault["type"] == "extra_forbidden":  # all at once, or each would cost a restart
+        names = [str(each["loc"][0])[:100] for each in faults if each["type"] == "extra_forbidden"][:16]
+        verb, them = ("are", "them") if names[1:] else ("is", "it")
+        message = f"`{'`, `'.join(names)}` {verb} not supported. Leave {them} out, or {_restart(*names)}."
     elif fault["type"] == "missing":
         message = f"`{name}` is missing. Add it."
+    elif fault["type"] in ("model_type", "model_attributes_type", "dict_type"):
+        message = f"`{name}` must be an object, not {fault['input']!r:.60}."
     elif fault["type"] == "literal_error":
-        message = f"`{name}` cannot be {fault['input']!r:.60} here. Use {fault['ctx']['expected']}."
+        advice = _advice(fault["input"], expected := fault["ctx"]["expected"])
+        if " or " not in expected and not name.endswith(".type"):  # an option of which only the default is supported
+            advice += f", or {_restart(name)}"
+        message = f"`{name}` cannot be {fault['input']!r:.60} here. {advice}."
     elif fault["type"] == "union_tag_invalid":
-        message = f"`{name}` cannot have type {fault['ctx']['tag']!r:.60} here. Use {fault['ctx']['expected_tags']}."
+        tag = fault["ctx"]["tag"]
+        message = f"`{name}` cannot have type {tag!r:.60} here. {_advice(tag, fault['ctx']['expected_tags'])}."
     else:
         message = f"`{name}` is wrong: {fault['msg'].removeprefix('Value error, ')}."
     return ApiError(400, message, param=name)
+
+
+def _advice(given: object, expected: str) -> str:
+    is_media = "'input_text'" in expected and _MEDIA.search(str(given))
+    return "This server reads only text, so leave it out" if is_media else f"Use {expected}"
+
+
+def _restart(*options: str) -> str:
+    return "start the server with " + " ".join(f"--ignore {option}" for option in options)
 
 
 B = TypeVar("B", bound=Body, covariant=True)

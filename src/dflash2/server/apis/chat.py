@@ -1,11 +1,21 @@
 """OpenAI's /v1/chat/completions."""
 
 from collections.abc import Sequence
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, ClassVar, Literal, Self
 
-from pydantic import AliasChoices, Field
+from pydantic import AliasChoices, Field, model_validator
 
-from dflash2.server.apis.base import Count, Function, Shape, Texts, TopLogprobs, assistant_turn, joined, past_call
+from dflash2.server.apis.base import (
+    Count,
+    Format,
+    Function,
+    Shape,
+    Texts,
+    TopLogprobs,
+    assistant_turn,
+    joined,
+    past_call,
+)
 from dflash2.server.apis.choice_lists import OPENAI_HARMLESS, ListBody, ListWriter
 from dflash2.server.choices import Block, Choice, Delta, Scored
 from dflash2.server.errors import Json
@@ -33,6 +43,13 @@ class Turn(Shape):
     tool_calls: list[PastCall] = Field(default_factory=list)
     tool_call_id: str = ""
 
+    @model_validator(mode="after")
+    def _says_something(self) -> Self:
+        """Text under another key would be lost without a word."""
+        if self.role not in ("assistant", "tool") and "content" not in self.model_fields_set:
+            raise ValueError("give its text as `content`")
+        return self
+
     def message(self) -> Json:
         text = joined(self.content)
         if self.role == "assistant":
@@ -48,15 +65,6 @@ class FunctionTool(Shape):
     function: Function
 
 
-class JsonSchema(Shape):
-    shape: Json = Field(default_factory=lambda: {"type": "object"}, alias="schema")
-
-
-class ResponseFormat(Shape):
-    type: Literal["text", "json_object", "json_schema"] = "text"
-    json_schema: JsonSchema = Field(default_factory=JsonSchema)
-
-
 class ChatBody(ListBody):
     harmless = (*OPENAI_HARMLESS, "prediction")
 
@@ -67,7 +75,7 @@ class ChatBody(ListBody):
     tools: list[FunctionTool] = Field(default_factory=list)
     tool_choice: Literal["auto", "none", "required"] | FunctionTool = "auto"
     parallel_tool_calls: bool = True
-    response_format: ResponseFormat = Field(default_factory=ResponseFormat)
+    response_format: Format = Field(default_factory=Format)
     reasoning_effort: Effort | None = None
     chat_template_kwargs: dict[str, bool | int | str] = Field(default_factory=dict)
     modalities: list[Literal["text"]] | None = None
@@ -81,7 +89,7 @@ class ChatBody(ListBody):
             tool_choice=choice if isinstance(choice, str) else "required",
             forced_tool=None if isinstance(choice, str) else choice.function.name,
             parallel_calls=self.parallel_tool_calls,
-            schema=None if self.response_format.type == "text" else self.response_format.json_schema.shape,
+            schema=self.response_format.demanded(),
             reasoning=Reasoning.at(self.reasoning_effort, "reasoning_effort"),
             variables=self.chat_template_kwargs,
         )

@@ -1,13 +1,14 @@
 """Anthropic's /v1/messages."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, model_validator
 
 from dflash2.server.apis.base import (
     Body,
     Count,
+    Parameters,
     Shape,
     TextBlock,
     Texts,
@@ -75,7 +76,7 @@ class CustomTool(Shape):
     type: Literal["custom"] = "custom"
     name: str
     description: str = ""
-    input_schema: Json
+    input_schema: Parameters
     strict: bool = False
 
 
@@ -83,6 +84,12 @@ class ToolChoice(Shape):
     type: Literal["auto", "any", "tool", "none"] = "auto"
     name: str = ""
     disable_parallel_tool_use: bool = False
+
+    @model_validator(mode="after")
+    def _names_its_tool(self) -> Self:
+        if self.type == "tool" and not self.name:
+            raise ValueError("give the tool's `name`")
+        return self
 
 
 class Thinking(Shape):

@@ -9,6 +9,7 @@ from pydantic import BeforeValidator, Field
 from dflash2.server.apis.base import (
     Body,
     Count,
+    Format,
     Function,
     Shape,
     Texts,
@@ -61,7 +62,7 @@ def _as_items(given: object) -> object:
     items = [{"role": "user", "content": given}] if isinstance(given, str) else given
     if not isinstance(items, list):
         return items
-    return [{"type": "message"} | item if isinstance(item, dict) else item for item in items]
+    return [item | {"type": item.get("type") or "message"} if isinstance(item, dict) else item for item in items]
 
 
 def _stateless(_: object) -> NoReturn:
@@ -80,13 +81,8 @@ class Typed(Shape):
 class FunctionTool(Function, Typed): ...
 
 
-class TextFormat(Shape):
-    type: Literal["text", "json_object", "json_schema"] = "text"
-    shape: Json = Field(default_factory=lambda: {"type": "object"}, alias="schema")
-
-
 class TextOptions(Shape):
-    format: TextFormat = Field(default_factory=TextFormat)
+    format: Format = Field(default_factory=Format)
     verbosity: Literal["medium"] = "medium"
 
 
@@ -112,20 +108,22 @@ class ResponsesBody(Body):
     background: Literal[False] = False
     truncation: Literal["disabled"] = "disabled"
 
-    def order(self, service: Service) -> Order:
+    def chat(self) -> Chat:
         choice = self.tool_choice
-        chat = Chat(
+        return Chat(
             list(self._messages()),
             [tool.tool() for tool in self.tools],
             tool_choice=choice if isinstance(choice, str) else "required",
             forced_tool=None if isinstance(choice, str) else choice.name,
             parallel_calls=self.parallel_tool_calls,
-            schema=None if self.text.format.type == "text" else self.text.format.shape,
+            schema=self.text.format.demanded(),
             reasoning=Reasoning.at(self.reasoning.effort, "reasoning.effort"),
         )
+
+    def order(self, service: Service) -> Order:
         scored = self.top_logprobs or "message.output_text.logprobs" in self.include
         params = self.sampling(service, self.max_output_tokens)
-        return Order([service.prompter.prompt(chat)], params, logprobs=self.top_logprobs if scored else None)
+        return Order([service.prompter.prompt(self.chat())], params, logprobs=self.top_logprobs if scored else None)
 
     def writer(self, service: Service, choices: Sequence[Choice]) -> "ResponsesWriter":
         return ResponsesWriter(self, service, choices)
