@@ -112,6 +112,15 @@ struct TopK {
   Index width, k;
 };
 
+// The selector's score of each of a draft position's candidates after each of the position before.
+struct PairScores {
+  const float* gates;                         // [rows, rank]
+  const int64_t *anchors, *candidates;        // [rows / drafts] and [rows, k]
+  const uint16_t *predecessors, *successors;  // [entries, rank], bfloat16
+  float* out;                                 // [rows, k before, k]
+  Index drafts, k, rank;
+};
+
 // One slot's share of a pass. Its cache is [layers, key heads, strip], and a strip holds the keys
 // as panels of positions, then the values as panels of channels.
 struct Segment {
@@ -200,6 +209,7 @@ struct Kernels {
   Kernel<Rotate> rotate;
   Kernel<Convolve> convolve;
   Kernel<TopK> top_k;
+  Kernel<PairScores> pair_scores;
   Kernel<Store> store;
   Kernel<Keep> keep;
   Kernel<Attend> attend;

@@ -97,6 +97,8 @@ NB_MODULE(_kernels, module) {
   bind<In, In, Out, Index, Index, Index>(program, "rotate", &Kernels::rotate);
   bind<In, In, In, In, Out, Index, Index, Index, Index>(program, "convolve", &Kernels::convolve);
   bind<In, Out, int64_t*, Index, Index>(program, "top_k", &Kernels::top_k);
+  bind<In, const int64_t*, const int64_t*, const uint16_t*, const uint16_t*, Out, Index, Index, Index>(
+      program, "pair_scores", &Kernels::pair_scores);
   bind<const Batch*, In, In, Index, Index, Index>(program, "store", &Kernels::store);
   bind<Out, const int64_t*, Index, Index, Index, Index>(program, "keep", &Kernels::keep);
   bind<const Batch*, In, Out, Index, Index, Index, Index, Index, bool>(program, "attend", &Kernels::attend);

@@ -12,6 +12,7 @@ from dflash2.checkpoint.drafter import DrafterFiles
 from dflash2.config.options import Speculation
 from dflash2.core import Draft, Request, Span
 from dflash2.engine.loop import Engine
+from dflash2.ops.choice import choose_ops
 from dflash2.proposers.loading import LoadedDrafter, build_proposer
 from dflash2.sampling import Sampler
 
@@ -122,6 +123,8 @@ def test_the_short_head_scores_frequent_tokens_and_the_requests_own(
     model, folder = saved("llama")
     target = load(folder, kernels)
     monkeypatch.setattr("dflash2.proposers.head._GUESTS", 90)
+    # Random weights magnify the rounding to int8 until it would hide a fault.
+    monkeypatch.setattr("dflash2.proposers.loading.choose_ops", lambda device, dtype, int8: choose_ops(device, dtype))
     proposer, files = block_proposer(compact_folder, target, whole_head=False), DrafterFiles(compact_folder)
     theirs = authors.load(tiny.expand(compact_folder, model.get_input_embeddings().weight, tmp_path / "expanded"))
     frequent = files.frequent_tokens().tolist()
@@ -129,12 +132,11 @@ def test_the_short_head_scores_frequent_tokens_and_the_requests_own(
         text = torch.randint(tiny.VOCAB, (50,)).tolist()
         (candidates,), (scores,) = proposer.lattice([primed(target, proposer, text, chunk=49)])
         logits, _, hidden = authors_block(theirs, model, text)
-        tolerance = 1e-2 if kernels == "torch" else 0.1  # the native drafter is int8
         least = logits[:, sorted({*frequent, text[-1]})].topk(16).values[:, -1:]
-        assert (logits.gather(1, candidates) > least - tolerance * logits.abs().max()).all()
+        assert (logits.gather(1, candidates) > least - 0.01 * logits.abs().max()).all()
         assert set(candidates.flatten().tolist()) & (set(text) - set(frequent))
         expected = authors_scores(theirs, text, logits, hidden, candidates)
-        assert (scores - expected).norm() < tolerance * expected.norm()
+        assert (scores - expected).norm() < 0.01 * expected.norm()
 
 
 @pytest.mark.parametrize("strategy", ["auto", "chain", "tree", "lookup"])
@@ -159,6 +161,13 @@ def test_a_useless_drafter_is_reported_once_with_likely_causes(target, drafter_f
     run(target, block_proposer(drafter_folder, target), [1, 2, 3], SamplingParams(200, 5.0, seed=0))
     (warning,) = caplog.messages
     assert all(words in warning for words in ("tokens a pass", "by position: 1:", "target_layer_ids"))
+
+
+def test_one_short_reply_over_and_over_is_no_proof(caplog):
+    text = list(range(10))
+    engine = Engine(FunctionTarget.reciting(text, 32), Scripted(lambda _: Draft.chain([31], drafter=True)))
+    assert len(run_all(engine, [([0], SamplingParams(9))] * 20)) == 20
+    assert not caplog.messages
 
 
 def test_a_good_drafter_is_not(caplog):

@@ -68,6 +68,23 @@ def test_int8_products_are_those_of_the_rounded_weights_and_activations(name, ro
     assert table(x * torch.nan).isnan().all()
 
 
+@pytest.mark.parametrize(("k", "rank"), [(1, 1), (4, 12), (16, 128)])
+def test_pair_scores(ops, k, rank):
+    arguments = torch.randn(3, 5, rank), torch.randint(50, (3,)), torch.randint(50, (3, 5, k))
+    codes = torch.randn(2, 50, rank).bfloat16().unbind()
+    assert_close(ops.pair_scores(*arguments, codes), TORCH.pair_scores(*arguments, codes), rtol=1e-5, atol=1e-4)
+
+
+@pytest.mark.parametrize("int8", [False, True])
+@pytest.mark.parametrize(("first", "count"), [(0, 70), (15, 1), (30, 5), (66, 4)])
+def test_rows_are_replaced_in_place(ops, int8, first, count):
+    ops, weight, rows = NativeOps(ops.name, int8=int8), torch.randn(70, 40), torch.randn(count, 40)
+    table, ids = linear(ops, weight), torch.arange(70)
+    ops.put_rows(table, first, rows)
+    weight[first : first + count] = rows
+    assert torch.equal(table.rows(ids), linear(ops, weight).rows(ids))
+
+
 def test_every_half_precision_value_widens_exactly(ops):
     for dtype in (torch.float16, torch.bfloat16):
         values = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(dtype)[:, None]

@@ -87,6 +87,29 @@ void top_k(const TopK& args, Index row) {
   }
 }
 
+void pair_scores(const PairScores& args, Index row) {
+  const Index k = args.k, rank = args.rank;
+  float* codes = scratch(2 * k * rank);
+  const auto widen_code = [&](const uint16_t* table, int64_t entry, float* to) {
+    for (Index i = 0; i < rank; ++i) {
+      const uint32_t bits = uint32_t(table[entry * rank + i]) << 16;
+      __builtin_memcpy(to + i, &bits, sizeof bits);
+    }
+  };
+  for (Index j = 0; j < k; ++j) {
+    const int64_t before = row % args.drafts ? args.candidates[(row - 1) * k + j] : args.anchors[row / args.drafts];
+    widen_code(args.predecessors, before, codes + j * rank);
+    widen_code(args.successors, args.candidates[row * k + j], codes + (k + j) * rank);
+    for (Index i = 0; i < rank; ++i) codes[j * rank + i] *= args.gates[row * rank + i];
+  }
+  for (Index pair = 0; pair < k * k; ++pair) {
+    const float *before = codes + pair / k * rank, *after = codes + (k + pair % k) * rank;
+    Vec total{};
+    for (Index i = 0; i < rank; i += kLanes) total = fma(load(before + i, rank - i), load(after + i, rank - i), total);
+    args.out[row * k * k + pair] = sum(total);
+  }
+}
+
 // Makes a kernel of a function of one row. An item is `Rows` rows: enough to be worth a thread.
 template <class Args, void (*Function)(const Args&, Index), Index Rows>
 constexpr Kernel<Args> by_rows() {

@@ -21,6 +21,7 @@ constexpr Kernels DFLASH2_ISA = {
     by_rows<Rotate, rotate, 3>(),
     by_rows<Convolve, convolve, 4>(),
     by_rows<TopK, top_k, 1>(),
+    by_rows<PairScores, pair_scores, 1>(),
     {store_items, store_rows},
     by_rows<Keep, keep_path, 16>(),
     {attend_items, attend},

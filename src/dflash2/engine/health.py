@@ -14,9 +14,15 @@ class AcceptanceWatch:
 
     def __init__(self) -> None:
         self._passes: Counter[int] = Counter()  # by the number of drafts accepted
+        self._seen: set[tuple[int, ...]] = set()
         self._warned = False
 
     def record(self, guessed: Sequence[int], said: Sequence[int]) -> None:
+        # One short reply, asked for again and again, says no more than it did the first time.
+        if len(self._seen) < _PASSES_TO_JUDGE:
+            if (case := (*guessed, *said)) in self._seen:
+                return
+            self._seen.add(case)
         pairs = list(zip(guessed, said, strict=False))
         self._passes[next((i for i, (guess, token) in enumerate(pairs) if guess != token), len(pairs))] += 1
         total = self._passes.total()

@@ -1,6 +1,5 @@
 """The DFlash and DFlash 2 drafter. It holds no cache and has no modes: the `Attend` it is given decides."""
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -60,21 +59,12 @@ class Drafter(Part):
             logits = logits * config.logit_scale
         return torch.tanh(logits / config.logit_cap) * config.logit_cap if config.logit_cap else logits
 
-    def lattice(
-        self, hidden: Tensor, anchors: Tensor, candidates: Tensor, logits: Tensor, codes: Tensor | None = None
-    ) -> Lattice:
-        """Score the [blocks, drafts, k] candidates of `hidden`, given their `logits` from the target's head.
+    def lattice(self, hidden: Tensor, anchors: Tensor, candidates: Tensor, logits: Tensor) -> Lattice:
+        """Score the [blocks, drafts, k] candidates of `hidden`, given their `logits` from the target's head."""
+        selector = self.candidate_selector
+        return self.scored(candidates, logits, selector.pair_scores(hidden, anchors, candidates) if selector else None)
 
-        With a [2, entries, rank] table of the selector's `codes`, anchors and candidates are entries of it.
-        """
+    def scored(self, candidates: Tensor, logits: Tensor, pair_scores: Tensor | None) -> Lattice:
+        scores = self.shaped(logits)[:, :, None]
         k = candidates.shape[-1]
-        scores = self.shaped(logits)[:, :, None].expand(-1, -1, k, -1)
-        if selector := self.candidate_selector:
-            tokens = torch.cat([anchors[:, None, None].expand(-1, 1, k), candidates], 1)
-            predecessors, successors = selector.codes(tokens) if codes is None else _entries(codes, tokens)
-            scores = scores + selector(hidden, predecessors[:, :-1], successors[:, 1:])
-        return Lattice(candidates, scores)
-
-
-def _entries(codes: Tensor, entries: Tensor) -> Sequence[Tensor]:
-    return codes.index_select(1, entries.flatten()).float().view(2, *entries.shape, -1).unbind()
+        return Lattice(candidates, scores.expand(-1, -1, k, -1) if pair_scores is None else scores + pair_scores)

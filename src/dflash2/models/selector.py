@@ -23,6 +23,12 @@ class Selector(Part, ABC):
     def codes(self, tokens: Tensor) -> Sequence[Tensor]:
         """Each token's [..., rank] code as a predecessor, and as a successor."""
 
+    def pair_scores(self, hidden: Tensor, anchors: Tensor, candidates: Tensor) -> Tensor:
+        """[blocks, drafts, k before, k], for a whole lattice."""
+        k = candidates.shape[-1]
+        predecessors, successors = self.codes(torch.cat([anchors[:, None, None].expand(-1, 1, k), candidates], 1))
+        return self(hidden, predecessors[:, :-1], successors[:, 1:])
+
     def forward(self, hidden: Tensor, predecessors: Tensor, successors: Tensor) -> Tensor:
         """[..., j, k] scores for [..., hidden], the codes of j tokens before and the codes of k candidates."""
         return (predecessors * self.hidden_projection(hidden).float()[..., None, :]) @ successors.float().mT
@@ -41,6 +47,10 @@ class StoredSelector(Selector):
 
     def codes(self, tokens: Tensor) -> Sequence[Tensor]:
         return F.embedding(tokens, self.predecessor_codebook), F.embedding(tokens, self.successor_codebook)
+
+    def pair_scores(self, hidden: Tensor, anchors: Tensor, candidates: Tensor) -> Tensor:
+        codes = self.predecessor_codebook, self.successor_codebook
+        return self.ops.pair_scores(self.hidden_projection(hidden), anchors, candidates, codes)
 
 
 class ProjectedSelector(Selector):

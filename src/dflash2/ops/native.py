@@ -3,6 +3,8 @@
 A row's result is the same to the bit whatever else is in the pass, and however many threads run it.
 """
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -106,6 +108,16 @@ class NativeOps(Ops):
         own_side = address(dynamic) + side * taps * groups * dynamic.itemsize
         tensors = address(x), address(base[side]), own_side, address(residual), address(out)
         self._launch("convolve", (blocks, block_size), *tensors, block_size, taps, hidden, groups)
+        return out
+
+    def pair_scores(self, gates: Tensor, anchors: Tensor, candidates: Tensor, codes: Sequence[Tensor]) -> Tensor:
+        if codes[0].dtype != torch.bfloat16:
+            return super().pair_scores(gates, anchors, candidates, codes)
+        (blocks, drafts, k), rank = candidates.shape, gates.shape[-1]
+        out = self._launch.empty(blocks, drafts, k, k)
+        entries = [address(each, torch.int64) for each in (anchors, candidates)]
+        tables = [address(table, torch.bfloat16) for table in codes]
+        self._launch("pair_scores", (blocks, drafts), address(gates), *entries, *tables, address(out), drafts, k, rank)
         return out
 
     def top_k(self, x: Tensor, k: int) -> tuple[Tensor, Tensor]:

@@ -101,6 +101,15 @@ class Ops:
             total = total + weights[:, :, tap] * F.pad(x[:, :-tap], (0, 0, tap, 0))
         return total if residual is None else total + residual
 
+    def pair_scores(self, gates: Tensor, anchors: Tensor, candidates: Tensor, codes: Sequence[Tensor]) -> Tensor:
+        """[blocks, drafts, k before, k]: the selector's scores, from its two [entries, rank] tables of `codes`.
+
+        `gates` is [blocks, drafts, rank]. Before a block's first [k] candidates comes its anchor.
+        """
+        before = torch.cat([anchors[:, None, None].expand_as(candidates[:, :1]), candidates[:, :-1]], 1)
+        predecessors, successors = F.embedding(before, codes[0]), F.embedding(candidates, codes[1])
+        return (predecessors * gates.float()[..., None, :]) @ successors.float().mT
+
     def top_k(self, x: Tensor, k: int) -> tuple[Tensor, Tensor]:
         """The `k` largest values along the last axis, largest first, and their indices."""
         values, indices = x.topk(k)

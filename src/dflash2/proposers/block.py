@@ -86,7 +86,8 @@ class BlockProposer:
         if not waiting:
             return
         segments = [Segment(slot, sum(rows.shape[0] for rows in parts)) for slot, parts in waiting.items()]
-        features = torch.cat([rows for parts in waiting.values() for rows in parts])
+        pieces = [rows for parts in waiting.values() for rows in parts]
+        features = torch.cat(pieces) if len(pieces) > 1 else pieces[0]
         self._run_context(self._ops.place(features), self._cache.plan(segments))
         for segment in segments:
             self._cache.commit(segment.slot, range(segment.rows))

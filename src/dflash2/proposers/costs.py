@@ -1,7 +1,7 @@
 """What a pass costs by its rows, learned from the passes that run anyway."""
 
 import math
-from collections import deque
+from collections import Counter, deque
 from statistics import median
 
 import numpy as np
@@ -35,6 +35,7 @@ class CostCurve:
         self._covariance = 25 + 0.3**2 * _WALK + 0.06**2 * np.eye(len(_KNOTS))
         self._drafts: deque[float] = deque(maxlen=5)
         self._passes = 0
+        self._seen: Counter[int] = Counter()
         self._price()
 
     @property
@@ -52,6 +53,9 @@ class CostCurve:
 
     def record_pass(self, rows: int, seconds: float) -> None:
         self._passes += 1
+        self._seen[rows] += 1
+        if self._seen[rows] > 12 and self._seen[rows] % 4:  # an update is worth 1% of a small model's pass
+            return
         if self._passes <= 2:  # the first is often slow for reasons of its own, so the second starts afresh
             self._covariance += 25
         blend = _BLEND[min(rows, MOST_ROWS) - 1]
@@ -64,7 +68,7 @@ class CostCurve:
         most = _OUTLIER * math.sqrt(variance)
         self._mean += shared * (max(-most, min(error, most)) / variance)
         self._covariance -= shared[:, None] * (shared / variance)
-        if self._passes < 32 or not self._passes % 8:
+        if self._seen[rows] <= 12 or not self._seen[rows] % 12:
             self._price()
 
     def _price(self) -> None:

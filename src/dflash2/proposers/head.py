@@ -55,15 +55,25 @@ class ShortHead:
         self._linear.load(lambda _: torch.zeros((), dtype=torch.bfloat16).expand(size, table.in_features))
         for first in range(0, size, _ROWS_AT_ONCE):
             self._fill(first, min(first + _ROWS_AT_ONCE, size))
-        self._best = ops.capture(lambda hidden: [hidden, *ops.top_k(self._linear(hidden), drafter.config.candidates)])
+        self._best = ops.capture(self._score)
 
     def __call__(self, requests: Sequence[Request], hidden: Tensor) -> Lattice:
         for request in requests:
             self._admit(request)
-        hidden, logits, entries = self._best(hidden)
-        anchors = entries.new_tensor([self._entries.get(request.tokens[-1], 0) for request in requests])
-        scores = self._drafter.lattice(hidden, anchors, entries, logits, self._codes).scores
-        return Lattice(self._tokens.take(entries), scores)
+        anchors = self._tokens.new_tensor([self._entries.get(request.tokens[-1], 0) for request in requests])
+        logits, entries, *pairs = self._best(hidden, anchors)
+        return self._drafter.scored(self._tokens.take(entries), logits, pairs[0] if pairs else None)
+
+    def _score(self, hidden: Tensor, anchors: Tensor) -> list[Tensor]:
+        ops, selector = self._drafter.ops, self._drafter.candidate_selector
+        logits, entries = ops.top_k(self._linear(hidden), self._drafter.config.candidates)
+        if not selector:
+            return [logits, entries]
+        return [
+            logits,
+            entries,
+            ops.pair_scores(selector.hidden_projection(hidden), anchors, entries, self._codes.unbind()),
+        ]
 
     def _admit(self, request: Request) -> None:
         unread, self._read[request] = request.tokens[self._read.get(request, 0) :], len(request.tokens)

@@ -112,7 +112,10 @@ class Prompter:
         form, reasoning = self._format, chat.reasoning
         variables = dict(chat.variables)
         if reasoning and reasoning.wanted and not form.reasons:
-            raise DFlash2Error(f"`{reasoning.option}` asks for reasoning, which this model cannot do. Leave it out.")
+            raise DFlash2Error(
+                f"`{reasoning.option}` asks for reasoning, which this model cannot do. "
+                "Leave it out, or start the server with --ignore for it."
+            )
         if reasoning or chat.begun:
             variables["enable_thinking"] = not self._skips_thought(chat)
         if reasoning and reasoning.effort:
