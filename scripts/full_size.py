@@ -1,6 +1,7 @@
 """What a pass and a draft cost at the full size of published pairs. The weights are random, so it needs no network."""
 
 import argparse
+import copy
 import json
 import tempfile
 import time
@@ -76,7 +77,7 @@ VERSIONS: dict[str, Config] = {
         "dflash_config": {"conv_kernel_size": 2, "conv_group_size": 16, "selector_rank": 256, "selector_top_k": 16},
     },
 }
-CYCLES = 60
+CYCLES = 24
 
 
 def save_random(folder: Path, config: Config, shapes: Mapping[str, Sequence[int]]) -> Path:
@@ -94,7 +95,8 @@ def save_random(folder: Path, config: Config, shapes: Mapping[str, Sequence[int]
 
 def random_target(folder: Path, config: Config, device: torch.device, weights: str) -> Target:
     with torch.device("meta"):
-        model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(**config))
+        own = transformers.AutoConfig.for_model(**copy.deepcopy(config))  # it writes into the rotary settings
+        model = transformers.AutoModelForCausalLM.from_config(own)
     shapes = {name: parameter.shape for name, parameter in model.named_parameters()}
     return load_target(save_random(folder, config, shapes), "builtin", device, weights)
 
@@ -141,7 +143,7 @@ def measure(name: str, device: torch.device, weights: str) -> dict[str, Any]:
         "weights": weights,
         "kernels": target.kernels,
         "machine": describe(device),
-        "passes": [asdict(cost) for cost in pass_costs(target)],
+        "passes": [asdict(cost) for cost in pass_costs(target, requests=1)],
         "drafters": {each: {"draft": median(c.drafts), "cycle": median(c.cycles)} for each, c in chains.items()},
         "selector_and_convolution": added / median(second.cycles),
     }

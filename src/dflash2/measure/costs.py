@@ -15,7 +15,7 @@ from dflash2.measure.machine import resident_bytes
 WIDTHS = (1, 2, 4, 6, 8, 12, 16)
 PROMPT_LENGTHS = (512, 800, 2000, 8000)
 CONTEXT = 256
-_REQUESTS, _ROUNDS = 8, 8  # short replies, so that the context stays about the same
+_ROUNDS = 8  # short replies, so that the context stays about the same
 
 
 @dataclass(frozen=True)
@@ -48,12 +48,12 @@ class _Padding:
     def close(self, request: Request) -> None: ...
 
 
-def pass_costs(target: Target) -> list[PassCost]:
+def pass_costs(target: Target, requests: int = 8) -> list[PassCost]:
     """Median step times. Widths take turns within each request."""
     padding = _Padding()
     engine = Engine(target, padding)
     times: dict[int, list[float]] = {width: [] for width in WIDTHS}
-    for _ in range(_REQUESTS):
+    for _ in range(requests):
         request = engine.submit(_text(target, min(CONTEXT, target.context_length // 2)), SamplingParams())
         while not engine.step():
             pass

@@ -57,7 +57,11 @@ class _Plan(NamedTuple):
 
 
 class AdaptiveProposer:
-    """Without `branches` its trees are chains. A `width` fixes each request's rows in a pass, the root included."""
+    """Without `branches` its trees are chains.
+
+    A `width` fixes each request's rows in a pass, the root included. The drafter then never rests, and
+    nothing depends on the clock.
+    """
 
     def __init__(
         self,
@@ -177,7 +181,8 @@ class AdaptiveProposer:
         for tree, expected in blind.expected.items():
             guide, level = self._guides[tree.request.slot], min(int(2 * expected**0.5), _SURENESS_LEVELS - 1)
             guide.credit += _PROBING * blind.seconds / len(blind.trees)
-            if guide.gains.get((regime, level), regime.gains[level]) > rate * price or guide.credit >= price:
+            pays = guide.gains.get((regime, level), regime.gains[level]) > rate * price
+            if pays or guide.credit >= price or self._width:
                 levels[tree], guide.credit = level, 0
         if not levels:
             return blind
