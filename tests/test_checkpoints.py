@@ -37,6 +37,8 @@ def parse(config):
         ({}, {"block_size": 8}, "block_size.* 5 in `dflash_config` but 8"),
         ({}, {"mask_token_id": 3}, "mask_token_id.* 259 in `dflash_config` but 3"),
         ({}, {"rope_theta": 1e6}, "rope_theta.* 50000.0 in `rope_parameters` but 1000000.0"),
+        ({"output_multiplier": float("nan")}, {}, "output_multiplier.* must be a number, not nan"),
+        ({}, {"rope_parameters": {"rope_theta": float("nan")}}, "rope_theta.* must be a number, not nan"),
         ({"mask_token_id": None}, {}, "mask_token_id.* missing"),
         ({"mask_token_id": 260}, {}, "mask_token_id.* 0 to 259"),
         ({"block_size": 1}, {}, "block_size.* 2 to 64"),
@@ -135,6 +137,21 @@ def test_mixed_up_and_misspelt_locations(model_folder, drafter_folder):
     refused("There is no folder", model_folder, model_folder / "absent")
     (drafter_folder / "model.safetensors").write_bytes(b"\0" * 9)
     refused("damaged or cut short", model_folder, drafter_folder)
+
+
+def test_what_is_taken_for_a_models_folder_gets_the_way_to_the_real_one(model_folder, drafter_folder, tmp_path):
+    refused("There is no folder", "~no-such-user/model")
+    refused("cannot be opened", "x" * 300)
+    refused("hub name alone: Qwen/Qwen3-4B$", "https://huggingface.co/Qwen/Qwen3-4B/tree/main")
+    (tmp_path / "model.gguf").touch()
+    refused("is a GGUF file", tmp_path / "model.gguf")
+    refused("has no config.json.* such as .*drafter", tmp_path)
+    shutil.copytree(model_folder, tmp_path / "cache" / "snapshots" / "abc")
+    refused("has no config.json.* such as .*abc", tmp_path / "cache")
+    tiny.edit_json(drafter_folder / "config.json", dflash_config=None, **tiny.drafter_config()["dflash_config"])
+    refused("is a drafter", drafter_folder)
+    (model_folder / "model.safetensors").write_text("version https://git-lfs.github.com/spec/v1\noid sha256:ab\n")
+    refused("git lfs pull", model_folder)
 
 
 def test_no_pickle_is_loaded_and_no_shipped_code_is_run(model_folder, drafter_folder):

@@ -2,6 +2,7 @@
 
 import json
 import shlex
+import sys
 
 import authors
 import pytest
@@ -153,6 +154,42 @@ def test_a_drafter_of_ours_names_its_target_and_still_runs_here(export, saved, d
     assert LLM(folder, tmp_path / "out", strategy="chain").generate("Hi", SamplingParams(4)).stats.passes
 
 
+def test_a_target_that_is_not_known_is_asked_for(export, saved, drafter_folder):
+    assert "does not name its target. Pass that as --model" in export(drafter_folder, family=None)[2]
+    assert "is not a drafter" in export(saved("llama")[1], family=None)[2]
+    tiny.edit_json(drafter_folder / "config.json", dflash2={"target": {"name": "./moved/model"}})
+    assert "names ./moved/model as its target; --model" in export(drafter_folder, family=None)[2]
+
+
+def test_the_first_card_and_its_pictures_outlast_two_exports(export, drafter_folder, tmp_path):
+    files = {"README.md": "![Loss](curve.png)", "curve.png": "shown", "other.png": "not shown"}
+    for name, text in files.items():
+        (drafter_folder / name).write_text(text)
+    assert export(drafter_folder)[0] == export(tmp_path / "out", "--out", tmp_path / "again")[0] == 0
+    assert (tmp_path / "again" / "SOURCE.md").read_text() == files["README.md"]
+    assert [path.name for path in (tmp_path / "again").glob("*.png")] == ["curve.png"]
+
+
+def test_a_tilde_that_the_shell_left_means_the_home_folder(export, model_folder, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.chdir(model_folder)
+    (tmp_path / "convert_hf_to_gguf.py").write_text("import sys; open(sys.argv[-1], 'w')")
+    status, printed, _ = export(tiny.drafter_config(own=FEW), "--model=~/model", "--out=~/new", "--llama-cpp=~")
+    assert (status, "~" in printed, (tmp_path / "new" / "drafter.gguf").exists()) == (0, False, True)
+
+
+@pytest.mark.parametrize("name", ["x" * 300, "drafter/config.json/out"])
+def test_an_out_that_cannot_be_made_is_an_error(export, drafter_folder, tmp_path, name):
+    assert "cannot be written" in export(drafter_folder, "--out", tmp_path / name)[2]
+
+
+def test_an_out_may_link_to_an_empty_folder(export, drafter_folder, tmp_path):
+    (tmp_path / "out").symlink_to(tmp_path / "disk")
+    assert "exists already" in export(drafter_folder)[2]
+    (tmp_path / "disk").mkdir()
+    assert (export(drafter_folder)[0], (tmp_path / "disk" / "config.json").exists()) == (0, True)
+
+
 def test_nothing_is_overwritten(export, drafter_folder):
     before = {path: path.read_bytes() for path in drafter_folder.iterdir()}
     for out in (drafter_folder, drafter_folder / "config.json"):
@@ -178,7 +215,9 @@ def test_a_llama_cpp_tree_has_its_converter_run(export, saved, tmp_path):
 
     script = "import os, sys; print(*sorted(os.listdir(sys.argv[1])), *sys.argv[2:-2], file=open(sys.argv[-1], 'w'))"
     (tree / "convert_hf_to_gguf.py").write_text(script)
-    status, printed, _ = export(config, "--llama-cpp", tree)
+    status, printed, _ = export(config, "--llama-cpp", tree / "convert_hf_to_gguf.py")
+    assert shlex.join([sys.executable, str(tree / "convert_hf_to_gguf.py")]) in printed
+    assert "# LLAMA_CPP stands for" in (tmp_path / "out" / "README.md").read_text()
     assert (status, "--target-model-dir" in printed) == (0, False)
     given = f"config.json model.safetensors --target-model-dir {saved('llama')[1]} --outtype bf16\n"
     assert (tmp_path / "out" / "drafter.gguf").read_text() == given

@@ -122,6 +122,12 @@ def test_the_published_muse_assistant_has_the_tensors_of_its_transformers_class(
     assert (ours.stack.layers, list(ours.taps), ours.logit_cap) == ((Visibility(False, 2048),) * 5, MUSE_TAPS, 20)
 
 
+@pytest.mark.parametrize("key", ["rope_parameters", "rms_norm_eps", "sliding_window", "num_key_value_heads"])
+def test_a_muse_assistant_has_the_defaults_of_its_transformers_class(key):
+    config = transformers.MuseGlimmerAssistantConfig().to_dict()
+    assert parse(config | {key: None}, MUSE_TARGET) == parse(config, MUSE_TARGET)
+
+
 def test_the_published_speculators_config_counts_layers_from_one():
     layers = stack(2048, 6144, [SLIDING] * 5, 1e6, 4, model_type="llama", sliding_window=2048, vocab_size=151936)
     config = {"speculators_model_type": "dflash", "transformer_layer_config": layers, "draft_vocab_size": 32000}
@@ -271,6 +277,28 @@ def test_a_published_drafter_that_cannot_be_used_leaves_lookup(hub, model_folder
     assert cause in caplog.text
 
 
+@pytest.mark.parametrize("name", ["Muse-Glimmer-30B-DFlash2", "muse-glimmer-30b-assistant"])
+@pytest.mark.parametrize("compact", [False, True])
+def test_an_export_finds_the_target_of_a_copy_and_fetches_weights_only_to_read_them(
+    hub, model_folder, tmp_path, capsys, name, compact
+):
+    hub[0]["meta-models/Muse-Glimmer-30B"] = model_folder
+    copy = tiny.save_drafter(tmp_path / name, tiny.drafter_config(own={"selector_top_k": 4}))
+    if compact:
+        tiny.make_compact(copy)
+    assert main(["export", "--draft", str(copy), "--out", str(tmp_path / "out")]) == 0
+    assert any("*.safetensors" in patterns for patterns in hub[1]) == compact
+    explained = "TARGET_FOLDER stands for the folder that `hf download meta-models/Muse-Glimmer-30B` prints"
+    assert (explained in capsys.readouterr().out) != compact
+    assert explained in (tmp_path / "out" / "README.md").read_text()
+
+
+def test_a_drafter_comes_from_the_hub_with_its_card(hub, model_folder, drafter_folder):
+    hub[0]["me/drafter"] = drafter_folder
+    LLM(model_folder, "me/drafter")
+    assert "README.md" in hub[1][-1]
+
+
 @pytest.fixture
 def container(tmp_path, monkeypatch):
     """The file that holds this process's memory limit."""
@@ -293,7 +321,10 @@ def test_what_will_not_fit_is_refused_with_the_figures(model_folder, drafter_fol
     assert LLM(model_folder, drafter_folder, backend=backend)._pair.drafter
 
 
-def test_a_model_that_will_not_fit_is_not_downloaded(hub, container, tmp_path):
+@pytest.mark.parametrize("cached_config", [False, True])
+def test_a_model_that_will_not_fit_is_not_downloaded(hub, container, tmp_path, monkeypatch, cached_config):
+    if cached_config:
+        monkeypatch.setattr(huggingface_hub, "try_to_load_from_cache", lambda *_: str(tmp_path / "config.json"))
     (tmp_path / "model.safetensors.index.json").write_text('{"metadata": {"total_size": 55600000000}}')
     container.write_text("2000000000")
     hub[0]["Qwen/Qwen3.8-27B"] = tmp_path

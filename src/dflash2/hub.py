@@ -3,39 +3,60 @@
 import json
 import os
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from dflash2.errors import DFlash2Error, first_line
 
 # Data only: no pickles and no code.
-_MODEL_FILES = ["*.json", "*.safetensors", "*.jinja", "*.model", "merges.txt", "vocab.txt"]
+SMALL_FILES = ("*.json", "*.jinja", "*.model", "merges.txt", "vocab.txt")
+MODEL_FILES = (*SMALL_FILES, "*.safetensors")
 _INDEX = "model.safetensors.index.json"
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
+_HUB_PAGE = re.compile(r"(?:https?://)?(?:huggingface|hf)\.co/([\w.-]+/[\w.-]+)")
 
 
-def locate(name: str | os.PathLike[str], otherwise: str = "name a local folder") -> Path:
-    """The folder of a model or a drafter, downloaded first if `name` is a hub name."""
+def locate(
+    name: str | os.PathLike[str], otherwise: str = "name a local folder", files: Sequence[str] = MODEL_FILES
+) -> Path:
+    """The folder of a model or a drafter. If `name` is a hub name, its `files` are downloaded first."""
     if not isinstance(name, str | os.PathLike) or not str(name):
         raise DFlash2Error(f"Name a model by its folder or its hub name, not {name!r}.")
-    path = Path(name).expanduser()
-    if path.is_dir():
-        return path
-    if path.exists():
-        raise DFlash2Error(f"{name} is a file. Name the folder that holds config.json and the .safetensors files.")
+    path = expanded(name)
+    try:
+        if path.is_dir():
+            return path
+        if path.exists():
+            kind = "GGUF file, which only llama.cpp reads" if path.suffix == ".gguf" else "file"
+            raise DFlash2Error(
+                f"{name} is a {kind}. Name the folder that holds config.json and the .safetensors files."
+            )
+    except OSError as error:
+        raise DFlash2Error(f"{name} cannot be opened ({error.strerror}). Check the name and its permissions.") from None
+    if page := _HUB_PAGE.match(str(name)):
+        raise DFlash2Error(f"{name} is a web address. Give the hub name alone: {page[1]}")
     if not isinstance(name, str) or not _HUB_NAME.fullmatch(name):
         raise DFlash2Error(f"There is no folder {name}. Name an existing folder, or a hub model as owner/name.")
-    return download(name, "model", _MODEL_FILES, ignore=["*/*"], otherwise=otherwise)
+    return download(name, "model", list(files), ignore=["*/*"], otherwise=otherwise)
+
+
+def expanded(path: str | os.PathLike[str]) -> Path:
+    """A shell leaves `~` alone in quotes and after `--option=`. As there, an unknown user's stays as it is."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111 (pathlib's raises)
 
 
 def announced_size(name: str | os.PathLike[str]) -> int | None:
-    """The bytes of a sharded hub model that was never downloaded, from its index alone."""
-    if not isinstance(name, str) or not _HUB_NAME.fullmatch(name) or Path(name).exists():
+    """The bytes of a sharded hub model whose weights were never downloaded, from its index alone."""
+    if not isinstance(name, str) or not _HUB_NAME.fullmatch(name):
         return None
     from huggingface_hub import try_to_load_from_cache
 
     try:
-        if try_to_load_from_cache(name, "config.json"):
+        if Path(name).exists():
+            return None
+        cached = try_to_load_from_cache(name, "config.json")
+        if isinstance(cached, str) and any(Path(cached).parent.glob("*.safetensors")):
             return None
         index = download(name, "model", [_INDEX], otherwise="") / _INDEX
         return int(json.loads(index.read_bytes())["metadata"]["total_size"])

@@ -9,7 +9,7 @@ from dflash2.config.fields import Fields
 from dflash2.config.layouts import is_drafter
 from dflash2.config.published import published_drafter
 from dflash2.errors import DFlash2Error, notices
-from dflash2.hub import locate
+from dflash2.hub import MODEL_FILES, SMALL_FILES, expanded, locate
 from dflash2.ops.choice import choose_device
 from dflash2.proposers.loading import LoadedDrafter
 from dflash2.targets.loading import check_before_download, load_target, read_end_tokens
@@ -19,10 +19,15 @@ Location = str | os.PathLike[str]
 
 
 class PairFiles:
-    """All that is quick to check, before weights that may take minutes. Without `drafting`, no drafter is sought."""
+    """All that is quick to check, before weights that may take minutes. Without `drafting`, no drafter is sought.
 
-    def __init__(self, model: Location, draft: Location | None, *, drafting: bool) -> None:
-        self.name, self.folder = str(model), locate(model)
+    Unless it is `whole`, a hub model's `folder` lacks the weights until `fetch_weights` is called.
+    """
+
+    def __init__(self, model: Location, draft: Location | None, *, drafting: bool, whole: bool = True) -> None:
+        self.name, self.folder = str(model), locate(model, files=MODEL_FILES if whole else SMALL_FILES)
+        self.local = self.folder == expanded(model)
+        self.whole = whole or self.local
         self.config = Fields.read(self.folder / "config.json")
         if is_drafter(self.config):
             raise DFlash2Error(f"{model} is a drafter. Pass it as the draft, and its target as the model.")
@@ -34,9 +39,14 @@ class PairFiles:
         elif drafting and draft is not None:
             self._take(draft)
 
+    def fetch_weights(self) -> Path:
+        if not self.whole:
+            self.folder, self.whole = locate(self.name), True
+        return self.folder
+
     def _take_known(self) -> None:
         bundled = DrafterFiles(BUNDLED)
-        if self._same_tokenizer(bundled) and _same_weights(bundled, self.folder):
+        if self._same_tokenizer(bundled) and _same_weights(bundled, self.fetch_weights()):
             self.draft_name, self.drafter_files = "bundled", bundled
         elif published := published_drafter(self.name):
             try:
@@ -49,7 +59,7 @@ class PairFiles:
         if files.trained_for and not self._same_tokenizer(files):
             raise DFlash2Error(
                 f"The drafter was trained for {files.trained_for.name}, whose tokenizer differs from that of "
-                f"{self.name}. Use this model's own drafter, or leave the draft out."
+                f"{self.name}. Name the model that it was made for, or use this model's own drafter."
             )
         # A size that the config spells otherwise is checked once the target is loaded.
         text, wanted = self.config.text_model(), files.config
@@ -58,7 +68,7 @@ class PairFiles:
             vocab_size=text.get("vocab_size", int, wanted.stack.vocab_size),
             layers=text.get("num_hidden_layers", int, wanted.target_layers),
         )
-        if files.trained_for and not _same_weights(files, self.folder):
+        if files.trained_for and not _same_weights(files, self.fetch_weights()):
             notices.warning(
                 "The drafter was trained for %s, and %s has other weights. The output is unaffected, "
                 "but fewer drafts may be accepted.",
@@ -95,7 +105,10 @@ class Pair(PairFiles):
 
 
 def locate_drafter(draft: Location) -> Path:
-    return BUNDLED if draft == "bundled" else locate(draft, "name a drafter's folder, or `bundled`")
+    if draft == "bundled":
+        return BUNDLED
+    # Its card gives its authors and its licence, which an export passes on.
+    return locate(draft, "name a drafter's folder, or `bundled`", (*MODEL_FILES, "README.md"))
 
 
 def _same_weights(drafter: DrafterFiles, model: Path) -> bool:

@@ -103,7 +103,7 @@ class DrafterFiles:
         if wrong := [f"`{key}` is {ours}, not {theirs}" for key, (ours, theirs) in sizes.items() if ours != theirs]:
             raise DFlash2Error(
                 f"The drafter in {self.folder} was made for another model: {'; '.join(wrong)}. "
-                "Use this model's own drafter, or leave the draft out."
+                "Name the model that it was made for, or use this model's own drafter."
             )
 
     def read(self, name: str) -> Tensor:

@@ -16,6 +16,7 @@ from dflash2.errors import DFlash2Error, first_line
 OTHER_PARTS = re.compile(r"(model\.)?(mtp|visual|vision_\w+)\.")
 
 _FLOATS = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
+_LFS_POINTER = b"version https://git-lfs"
 
 
 class WeightFiles:
@@ -107,11 +108,22 @@ def _open(path: Path, backend: str) -> Any:
     try:
         file = safe_open(path, "pt", backend=backend)
     except (SafetensorError, OSError) as error:
-        problem = f"is damaged or cut short ({first_line(error)})" if path.exists() else "is missing"
-        raise DFlash2Error(f"{path} {problem}. Fetch or copy it again.") from None
+        raise DFlash2Error(f"{path} {_diagnosis(path, error)}.") from None
     if not file.keys():
         raise DFlash2Error(f"{path} holds no tensors. Fetch or copy it again.")
     return file
+
+
+def _diagnosis(path: Path, error: Exception) -> str:
+    try:
+        with path.open("rb") as file:
+            if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
+                return "is a Git LFS pointer, without the weights. Run `git lfs pull` in its folder"
+    except FileNotFoundError:
+        return "is missing. Fetch or copy it again"
+    except OSError as refusal:
+        return f"cannot be read ({refusal.strerror}). Check it and its permissions"
+    return f"is damaged or cut short ({first_line(error)}). Fetch or copy it again"
 
 
 def _some(names: list[str], most: int = 6) -> str:

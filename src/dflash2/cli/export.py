@@ -10,8 +10,8 @@ from dflash2.export.engines import ENGINES
 def add_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("--draft", help="a drafter's hub name or folder, or `bundled` (default: the one known for the model)")
-    add("--model", help="its target's hub name or folder (default: the one that the drafter names, or SmolLM2-135M)")
-    add("--out", type=Path, required=True, metavar="DIR", help="a new folder")
+    add("--model", help="its target's hub name or folder (default: the one that the drafter names)")
+    add("--out", type=Path, required=True, metavar="DIR", help="a new or empty folder")
     add(
         "--engine",
         choices=ENGINES,

@@ -38,13 +38,19 @@ class Fields:
 
     @classmethod
     def read(cls, path: Path, *, required: bool = True) -> Self:
-        if not path.exists():
-            if required:
-                raise DFlash2Error(f"{path.parent} has no {path.name}. Name the folder that holds the model's files.")
-            return cls({}, str(path))
         try:
             values = json.loads(path.read_bytes())
-        except (OSError, ValueError, RecursionError) as error:
+        except (FileNotFoundError, NotADirectoryError):
+            if not required:
+                return cls({}, str(path))
+            inner = sorted([*path.parent.glob(f"*/{path.name}"), *path.parent.glob(f"snapshots/*/{path.name}")])
+            such_as = f", such as {inner[0].parent}" if inner else ""
+            raise DFlash2Error(
+                f"{path.parent} has no {path.name}. Name the folder that holds the model's files{such_as}."
+            ) from None
+        except OSError as error:
+            raise DFlash2Error(f"{path} cannot be read ({error.strerror}). Check it and its permissions.") from None
+        except (ValueError, RecursionError) as error:
             raise DFlash2Error(
                 f"{path} cannot be read as JSON ({first_line(error)}). Repair it or fetch it again."
             ) from None
@@ -87,6 +93,6 @@ class Fields:
         """These fields with a nested object's lifted beside them. Where both give a key, they must agree."""
         nested = self.section(key).values
         for name, value in nested.items():
-            if self.values.get(name, value) != value:
+            if name in self.values and self.values[name] != value:
                 self.fail(name, f"is {value!r} in `{key}` but {self.values[name]!r} elsewhere; keep one")
         return Fields(self.values | nested, self.source)

@@ -10,11 +10,13 @@ MUSE_ASSISTANT, SPECULATORS_KEY = "muse_glimmer_assistant", "speculators_model_t
 LOGIT_KEYS = ("output_multiplier", "final_logit_softcapping")
 
 _SELECTOR_DEFAULTS = {"conv_kernel_size": 2, "conv_group_size": 16, "selector_rank": 256, "selector_top_k": 16}
+# Those of its class in transformers, where Qwen3's differ.
+_MUSE_DEFAULTS, _MUSE_THETA = {"num_key_value_heads": 8, "rms_norm_eps": 1e-5, "sliding_window": 2048}, 500_000.0
 
 
 def is_drafter(fields: Fields) -> bool:
-    values = fields.values
-    return "dflash_config" in values or SPECULATORS_KEY in values or values.get("model_type") == MUSE_ASSISTANT
+    marked = any(key in fields.values for key in ("dflash_config", "target_layer_ids", SPECULATORS_KEY))
+    return marked or fields.values.get("model_type") == MUSE_ASSISTANT
 
 
 def in_authors_layout(fields: Fields, target: Fields) -> Fields:
@@ -32,8 +34,9 @@ def in_authors_layout(fields: Fields, target: Fields) -> Fields:
 
 
 def _from_muse_assistant(fields: Fields) -> dict[str, Any]:
-    defaults = {"layer_types": ["sliding_attention"] * fields.positive("num_hidden_layers", int), "is_causal": False}
-    return defaults | fields.values | {"architectures": ["DFlashDraftModel"]}
+    layers = {"layer_types": ["sliding_attention"] * fields.positive("num_hidden_layers", int), "is_causal": False}
+    theta = fields.with_section("rope_scaling").with_section("rope_parameters").get("rope_theta", float, _MUSE_THETA)
+    return _MUSE_DEFAULTS | layers | {"rope_theta": theta} | fields.values | {"architectures": ["DFlashDraftModel"]}
 
 
 def _from_speculators(fields: Fields) -> dict[str, Any]:

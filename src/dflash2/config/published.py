@@ -19,13 +19,18 @@ DRAFTERS = {
     "Qwen/Qwen3-Coder-Next": "z-lab/Qwen3-Coder-Next-DFlash",
     "meta-llama/Llama-3.1-8B-Instruct": "z-lab/LLaMA3.1-8B-Instruct-DFlash-UltraChat",
 }
+_OTHER_DRAFTERS = {"meta-models/Muse-Glimmer-30B": "meta-models/Muse-Glimmer-30B-assistant"}
 
 
 def published_drafter(model: str) -> str | None:
-    """Only the last part of the name counts, so that a mirror or a local copy is known too."""
-    name = PurePath(model).name.casefold()
-    return next((drafter for known, drafter in DRAFTERS.items() if PurePath(known).name.casefold() == name), None)
+    return next((drafter for known, drafter in DRAFTERS.items() if _last_part(known) == _last_part(model)), None)
 
 
 def published_target(drafter: str) -> str | None:
-    return next((model for model, known in DRAFTERS.items() if known.casefold() == drafter.casefold()), None)
+    pairs = [*DRAFTERS.items(), *_OTHER_DRAFTERS.items()]
+    return next((model for model, known in pairs if _last_part(known) == _last_part(drafter)), None)
+
+
+def _last_part(name: str) -> str:
+    """Only it counts, so that a mirror or a local copy is known too."""
+    return PurePath(name).name.casefold()

@@ -1,6 +1,7 @@
 """An exported drafter's model card."""
 
 import shlex
+import sys
 import textwrap
 from collections.abc import Collection, Mapping
 from pathlib import Path
@@ -12,14 +13,42 @@ SOURCE_CARD = "SOURCE.md"
 _CONFIRMED_FAMILIES = ("llama", "qwen3", "qwen3_moe", "qwen3_5", "qwen3_5_text", "muse_glimmer")
 
 
-def commands(launch: Launch, engines: Collection[str], target_folder: Path, *, converted: bool) -> dict[str, list[str]]:
-    """By engine, the shell commands that start it."""
+def commands(
+    launch: Launch,
+    engines: Collection[str],
+    target_folder: Path | None,
+    *,
+    converted: bool,
+    converter: Path | None = None,
+) -> dict[str, list[str]]:
+    """By engine, the shell commands that start it. A path that is not given gets a stand-in, and a comment."""
     steps = {name: [ENGINES[name].command(launch)] for name in engines}
     if "llama.cpp" in steps:
-        conversions = [] if converted else [drafter_arguments(launch.folder, target_folder)]
-        conversions.append([str(target_folder), "--outfile", "target.gguf"])
-        steps["llama.cpp"][:0] = [shlex.join(["python", CONVERTER, *arguments]) for arguments in conversions]
+        target = target_folder or Path("TARGET_FOLDER")
+        program = [sys.executable, str(converter)] if converter else ["python", f"LLAMA_CPP/{CONVERTER}"]
+        conversions = [] if converted else [drafter_arguments(launch.folder, target)]
+        conversions.append([str(target), "--outfile", "target.gguf"])
+        steps["llama.cpp"][:0] = [
+            *([] if converter else ["# LLAMA_CPP stands for the folder of llama.cpp's source code."]),
+            *(
+                []
+                if target_folder
+                else [f"# TARGET_FOLDER stands for the folder that `hf download {launch.target}` prints."]
+            ),
+            *(shlex.join([*program, *arguments]) for arguments in conversions),
+        ]
     return steps
+
+
+def source_files(folder: Path) -> dict[str, Path]:
+    """By their names in an export, a drafter's own card and the pictures beside it that the card shows."""
+    # An export's card is made anew, and the one that it kept is passed on.
+    cards = [path for name in (SOURCE_CARD, "README.md") if (path := folder / name).is_file()]
+    if not cards:
+        return {}
+    text = cards[0].read_text("utf-8", "replace")
+    pictures = {path.name: path for path in folder.glob("*.png") if f"]({path.name})" in text and path.is_file()}
+    return {SOURCE_CARD: cards[0]} | pictures
 
 
 def card(launch: Launch, steps: Mapping[str, list[str]], obstacles: Mapping[str, str], *, has_source_card: bool) -> str:

@@ -9,13 +9,15 @@ from pathlib import Path
 from safetensors import SafetensorError
 
 from dflash2.config.fields import Fields
+from dflash2.config.layouts import is_drafter
 from dflash2.config.options import DEFAULT_MODEL
 from dflash2.config.published import published_target
 from dflash2.errors import DFlash2Error, UnsupportedError, first_line, notices
 from dflash2.export import gguf
-from dflash2.export.card import SOURCE_CARD, card, commands
+from dflash2.export.card import card, commands, source_files
 from dflash2.export.engines import ENGINES, Launch
 from dflash2.export.layout import Exporter
+from dflash2.hub import SMALL_FILES, expanded, locate
 from dflash2.pair import PairFiles, locate_drafter
 
 
@@ -23,10 +25,12 @@ def export(
     model: str | None, draft: str | None, out: Path, required: Collection[str] = (), llama_cpp: Path | None = None
 ) -> dict[str, list[str]]:
     """Returns the commands for each engine: the `required` ones, or else all that can run the drafter."""
-    if out.is_symlink() or (out.exists() and (not out.is_dir() or any(out.iterdir()))):
-        raise DFlash2Error(f"{out} exists already. Remove it, or give --out another name.")
-    converter = gguf.find_converter(llama_cpp) if llama_cpp else None
-    pair = PairFiles(model or _own_target(draft), draft, drafting=True)
+    out = expanded(out)
+    with _writing(out):
+        if any(out.iterdir()) if out.is_dir() else out.exists() or out.is_symlink():
+            raise DFlash2Error(f"{out} exists already. Remove it, or give --out another name.")
+    converter = gguf.find_converter(expanded(llama_cpp)) if llama_cpp else None
+    pair = PairFiles(_own_target(draft) if model is None else model, draft, drafting=True, whole=False)
     if not (source := pair.drafter_files):
         raise DFlash2Error(f"No drafter is known for {pair.name}. Pass one as --draft; `dflash2 train` makes one.")
     if source.reduced_vocabulary:
@@ -34,7 +38,9 @@ def export(
             f"The drafter has a `draft_vocab_size` of {source.reduced_vocabulary}, which the authors' layout cannot "
             "hold. Give it to vLLM as it is, or continue it on the whole vocabulary with `dflash2 train --init`."
         )
-    launch = Launch(source.config, out, pair.name, pair.config.get("model_type", str, ""))
+    launch = Launch(
+        source.config, out, str(pair.folder) if pair.local else pair.name, pair.config.get("model_type", str, "")
+    )
     obstacles = _obstacles(launch)
     asked = [name for name in ENGINES if not required or name in required or (converter and name == "llama.cpp")]
     engines = [name for name in asked if name not in obstacles]
@@ -43,24 +49,26 @@ def export(
         fix = "Leave that engine out" if engines else "Run it with dflash2, or train one without that setting"
         raise UnsupportedError(f"{' '.join(refusals)} {fix}.")
 
-    exporter, source_card = Exporter(source, pair.folder), source.folder / "README.md"
+    exporter = Exporter(source, pair.fetch_weights)
     with _staged(out) as folder:
         exporter.write(folder)
         exporter.check(folder)
         if converter:
-            gguf.convert(converter, folder, pair.folder)
-        if source_card.is_file():
-            shutil.copyfile(source_card, folder / SOURCE_CARD)
+            gguf.convert(converter, folder, pair.fetch_weights())
+        kept = source_files(source.folder)
+        for name, path in kept.items():
+            shutil.copyfile(path, folder / name)
         # A card may be published, so it does not give the path of this machine's hub cache.
-        shown = pair.folder if Path(pair.name).is_dir() else Path("TARGET_FOLDER")
-        steps = commands(launch, engines, shown, converted=bool(converter))
+        steps = commands(launch, engines, pair.folder if pair.local else None, converted=bool(converter))
         (folder / "README.md").write_text(
-            card(launch, steps, obstacles, has_source_card=source_card.is_file()), "utf-8", "replace"
+            card(launch, steps, obstacles, has_source_card=bool(kept)), "utf-8", "replace"
         )
     for name in asked:
         if name in obstacles:
             notices.warning("%s", obstacles[name])
-    return commands(launch, engines, pair.folder, converted=bool(converter))
+    return commands(
+        launch, engines, pair.folder if pair.whole else None, converted=bool(converter), converter=converter
+    )
 
 
 def _own_target(draft: str | None) -> str:
@@ -68,9 +76,17 @@ def _own_target(draft: str | None) -> str:
     if draft is None:
         return DEFAULT_MODEL
     config = Fields.read(locate_drafter(draft) / "config.json")
+    if not is_drafter(config):
+        raise DFlash2Error(f"{draft} is not a drafter. If it is a model, pass it as --model.")
     ours = config.section("dflash2").section("target").optional("name", str)
     theirs = config.section("speculators_config").section("verifier").optional("name_or_path", str)
-    return ours or theirs or published_target(draft) or DEFAULT_MODEL
+    if not (model := ours or theirs or published_target(draft)):
+        raise DFlash2Error(f"The drafter {draft} does not name its target. Pass that as --model.")
+    try:
+        locate(model, files=SMALL_FILES)
+    except DFlash2Error as error:  # it may be a path on the machine that trained it
+        raise DFlash2Error(f"The drafter names {model} as its target; --model gives another. {error}") from None
+    return model
 
 
 def _obstacles(launch: Launch) -> dict[str, str]:
@@ -82,7 +98,7 @@ def _obstacles(launch: Launch) -> dict[str, str]:
 def _staged(out: Path) -> Iterator[Path]:
     """A folder to fill, which becomes `out` if all goes well."""
     existed = out.is_dir()  # then it may be the working directory or a mount point, and so is kept
-    try:
+    with _writing(out):
         out.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".dflash2-export-", dir=out if existed else out.parent) as scratch:
             folder = Path(scratch, "drafter")
@@ -93,5 +109,11 @@ def _staged(out: Path) -> Iterator[Path]:
                     shutil.move(path, out)
             else:
                 folder.rename(out)
+
+
+@contextmanager
+def _writing(out: Path) -> Iterator[None]:
+    try:
+        yield
     except (OSError, SafetensorError) as error:
         raise DFlash2Error(f"{out} cannot be written ({first_line(error)}). Make room, or use another --out.") from None

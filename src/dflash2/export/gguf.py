@@ -11,9 +11,15 @@ CONVERTER = "convert_hf_to_gguf.py"
 
 
 def find_converter(tree: Path) -> Path:
-    if not (tree / CONVERTER).is_file():
-        raise DFlash2Error(f"{tree} has no {CONVERTER}. Name the top folder of llama.cpp's source code.")
-    return tree.absolute() / CONVERTER
+    converter = tree if tree.name == CONVERTER else tree / CONVERTER
+    try:
+        converter.open("rb").close()
+    except OSError as error:
+        raise DFlash2Error(
+            f"{converter.parent} has no {CONVERTER} to run ({error.strerror}). Name the top folder of llama.cpp's "
+            "source code; a build or an installed llama.cpp lacks it."
+        ) from None
+    return converter.absolute()
 
 
 def drafter_arguments(folder: Path, target: Path) -> list[str]:

@@ -1,6 +1,7 @@
 """Write a drafter in the authors' layout, and check that what was written computes the same."""
 
 import json
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -23,11 +24,11 @@ _PROBE_CONTEXT, _TOLERANCE = 24, 0.02  # codebooks are rounded to half precision
 
 
 class Exporter:
-    """Of the `target`'s weights, it reads the embedding table at most."""
+    """Of the weights in the folder that `target` gives, it reads the embedding table at most."""
 
-    def __init__(self, source: DrafterFiles, target: Path) -> None:
+    def __init__(self, source: DrafterFiles, target: Callable[[], Path]) -> None:
         self._source = source
-        self._table = _embedding_table(target, source) if source.compact else None
+        self._table = _embedding_table(target(), source) if source.compact else None
 
     def write(self, folder: Path) -> None:
         tensors = self._tensors()
