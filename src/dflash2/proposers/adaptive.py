@@ -17,7 +17,6 @@ from dflash2.proposers.lookup import Index
 from dflash2.proposers.tree import Tree, grow
 
 _PATIENCE = 2  # nodes tried past the best width so far, since costs rise in steps
-_HORIZON = 1.0  # usual passes, over which together with this one the rate is made greatest
 _PROBING = 0.007  # the share of the time that may go into asking a drafter which does not pay
 _FORGETTING = 0.1
 _SURENESS_LEVELS = 6
@@ -28,8 +27,6 @@ class _Regime:
     """What is known about passes with about this many requests and this much context."""
 
     costs: CostCurve = field(default_factory=CostCurve)
-    usual_tokens: float = 0
-    usual_seconds: float = 0
     # The tokens that the drafter adds, by how many lookup alone promises.
     gains: list[float] = field(default_factory=lambda: [0.5] * _SURENESS_LEVELS)
 
@@ -101,14 +98,11 @@ class AdaptiveProposer:
         if not requests:
             return []
         context = sum(len(request.tokens) for request in requests) // len(requests)
-        self._regime = regime = self._regimes[len(requests).bit_length(), (context // 768).bit_length()]
+        self._regime = self._regimes[len(requests).bit_length(), (context // 768).bit_length()]
         guides = [self._catch_up(request) for request in requests]
         plan = self._plan([Tree(r, guide.index, guide.calibrations) for r, guide in zip(requests, guides, strict=True)])
-        started = self._clock()
         if self._drafter:
             plan = self._with_drafter(self._drafter, plan)
-        regime.usual_tokens += _FORGETTING * (plan.tokens - regime.usual_tokens)
-        regime.usual_seconds += _FORGETTING * (plan.seconds + self._clock() - started - regime.usual_seconds)
 
         self._rows += plan.nodes.total()
         drafts = []
@@ -156,9 +150,7 @@ class AdaptiveProposer:
             growths = (itertools.islice(grow([tree], branches=self._branches), self._width - 1) for tree in trees)
             nodes = list(itertools.chain(*growths))
         else:
-            nodes, best = [], 0
-            tokens = len(trees) + _HORIZON * self._regime.usual_tokens
-            spent += _HORIZON * self._regime.usual_seconds
+            nodes, best, tokens = [], 0, float(len(trees))
             best_rate = tokens / (spent + prices[0])
             for price, node in zip(prices[1:], grow(trees, branches=self._branches), strict=False):
                 nodes.append(node)
@@ -175,8 +167,7 @@ class AdaptiveProposer:
 
     def _with_drafter(self, drafter: BlockProposer, blind: _Plan) -> _Plan:
         """Improve on a plan from lookup alone, for the requests to which the drafter adds more than it costs."""
-        regime = self._regime
-        rate = (blind.tokens + _HORIZON * regime.usual_tokens) / (blind.seconds + _HORIZON * regime.usual_seconds)
+        regime, rate = self._regime, blind.tokens / blind.seconds
         price, levels = regime.costs.draft_seconds, {}
         for tree, expected in blind.expected.items():
             guide, level = self._guides[tree.request.slot], min(int(2 * expected**0.5), _SURENESS_LEVELS - 1)

@@ -23,12 +23,12 @@ class Evidence(NamedTuple):
 # Where the weights start, by whether a reply is greedy and whether the drafter has scored the node.
 # They were fitted on training prompts for the bundled drafter.
 _PRIORS = {
-    (True, True): Evidence(-1.5, -0.3, 0.8, 0.5, 0, 0.5, 0.5, -0.3, 0),
-    (True, False): Evidence(-3, 0, 0, 0.8, 0, 0.8, 0.5, -0.3, 0),
-    (False, True): Evidence(-2, -0.3, 0.8, 0.5, 0, 0.5, 0.5, -0.3, 0.7),
-    (False, False): Evidence(-3.3, 0, 0, 0.8, 0, 0.7, 0.5, -0.3, 0.7),
+    (True, True): Evidence(-1.58, 0.15, 0.48, 1.17, 0.12, 0.92, 1.02, -0.82, 0),
+    (True, False): Evidence(-2.58, 0.22, 0, 1, 0.28, 0.58, 1.1, -1.09, 0),
+    (False, True): Evidence(-2.03, -0.04, 0.41, 1.36, 0.42, 0.73, 0.78, -0.94, 0.35),
+    (False, False): Evidence(-3.01, 0.18, 0, 1.12, 0.76, 0.37, 0.98, -1.17, 0.31),
 }
-_RATES = Evidence(0.1, 0.01, 0.02, 0.01, 0.03, 0.01, 0.01, 0.01, 0.02)
+_RATES = Evidence(0.06, 0.005, 0.02, 0.005, 0.02, 0.005, 0.005, 0.005, 0.01)
 _INHERITED = 0.25  # of what a request has learned, for the requests after it
 
 
