@@ -143,3 +143,15 @@ def test_penalties_count_accepted_drafts_and_never_rejected_ones(penalty, expect
 def test_a_bad_setting_is_refused_by_name(bad):
     with pytest.raises(DFlash2Error, match=next(iter(bad))):
         SamplingParams(**bad)
+
+
+@pytest.mark.parametrize("options", [{}, {"top_p": 0.9}, {"min_p": 1e-4}, {"top_k": 3}])
+def test_passing_over_the_long_shots_changes_no_draw(options):
+    logits, tokens = np.random.default_rng(0).normal(-8.5, 0.7, 5000).astype(np.float32), []
+    logits[7] = 0
+    sampler = Sampler(SamplingParams(temperature=1, seed=1, **options), [0], len(logits))
+    kept = sampler.distribution(logits).tokens
+    for position in range(300):
+        tokens.append(sampler.choose(logits, position))
+        assert tokens[-1] == kept[(logits[kept] + sampler.gumbel(Stream.TOKEN, position, kept)).argmax()]
+    assert (logits[tokens] < -7).sum() > 50 or "top_k" in options

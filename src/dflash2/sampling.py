@@ -4,6 +4,7 @@ import math
 import secrets
 from collections.abc import Iterable, Sequence
 from enum import IntEnum
+from functools import cache
 from typing import NamedTuple, Self, TypeVar
 
 import numpy as np
@@ -78,8 +79,12 @@ class Sampler:
         """The token at `position`. It depends on nothing a drafter does."""
         if self.greedy:
             return int(self._penalised(logits).argmax())
-        tokens, scores = self._filtered(logits)
-        return int(tokens[(scores + self.gumbel(Stream.TOKEN, position, tokens)).argmax()])
+        scores, floor = self._scored(logits)
+        running = scores >= floor
+        if np.count_nonzero(running) > len(scores) / 8:
+            running &= self._could_win(scores, position)
+        tokens = running.nonzero()[0]
+        return int(tokens[(scores[tokens] + self.gumbel(Stream.TOKEN, position, tokens)).argmax()])
 
     def margin(self, logits: Floats, position: int, first: int, second: int) -> float:
         """How far apart two tokens were in the race for `position`, in units of logits."""
@@ -91,8 +96,9 @@ class Sampler:
 
     def distribution(self, logits: Floats) -> Distribution:
         """What `choose` draws from, in order of token id."""
-        tokens, scores = self._filtered(logits)
-        return Distribution(tokens, softmax(scores))
+        scores, floor = self._scored(logits)
+        tokens = (scores >= floor).nonzero()[0]
+        return Distribution(tokens, softmax(scores[tokens]))
 
     def uniform(self, stream: Stream, position: int, tokens: Tokens) -> Floats:
         """A number in (0, 1) for each token, fixed by the seed, the stream, the position and the token."""
@@ -109,9 +115,19 @@ class Sampler:
         """How much one token's noise at `position` speaks for it, for a drafter to weigh. About zero on average."""
         if self.greedy:
             return 0
+        return (self._noise(position, token) - np.euler_gamma) * min(1, self.params.temperature)
+
+    def _noise(self, position: int, token: int) -> float:
+        """`gumbel` for one token, without the cost of arrays."""
         bits = _scramble((token * _SPREAD + self._key(Stream.TOKEN, position)) % 2**64)
-        noise = -math.log(-math.log1p(-min(max(bits / 2**64, 2**-64), 1 - 2**-24)))
-        return (noise - np.euler_gamma) * min(1, self.params.temperature)
+        return -math.log(-math.log1p(-min(max(bits / 2**64, 2**-64), 1 - 2**-24)))
+
+    def _could_win(self, scores: Floats, position: int) -> NDArray[np.bool_]:
+        """Whose noise could lift it over the best token, told without logarithms: noise < -log(its fraction)."""
+        bits = _scramble(_spread(len(scores)) + self._key(Stream.TOKEN, position))
+        bits >>= 33
+        ceilings = np.exp(scores + np.float32(math.log(1.01 * 2**31) - self._noise(position, int(scores.argmax()))))
+        return bits.astype(np.int32).astype(np.float32) <= ceilings
 
     def _key(self, stream: Stream, position: int) -> int:
         return _scramble((self._seed + position * len(Stream) + stream) % 2**64)
@@ -127,8 +143,8 @@ class Sampler:
         logits[replied] -= params.presence_penalty + params.frequency_penalty * self._counts[replied]
         return logits
 
-    def _filtered(self, logits: Floats) -> tuple[Tokens, Floats]:
-        """The tokens that pass the filters, and their scores. Each filter is a floor, so ties all pass."""
+    def _scored(self, logits: Floats) -> tuple[Floats, float]:
+        """Scores, the best of them zero, and the least that passes the filters. Ties all pass."""
         params, logits = self.params, self._penalised(logits)
         scores = (logits - logits.max()) / np.float32(params.temperature)
         floor = math.log(params.min_p) if params.min_p else -math.inf
@@ -138,8 +154,7 @@ class Sampler:
             floor = max(floor, best.min())
         if params.top_p < 1:
             floor = max(floor, _nucleus_floor(best, params.top_p))
-        tokens = (scores >= floor).nonzero()[0]
-        return tokens, scores[tokens]
+        return scores, floor
 
 
 def _nucleus_floor(scores: Floats, share: float) -> float:
@@ -155,6 +170,11 @@ def _nucleus_floor(scores: Floats, share: float) -> float:
 def check_tokens(tokens: Iterable[int], vocab_size: int, name: str) -> None:
     if outside := [token for token in tokens if not 0 <= token < vocab_size]:
         raise DFlash2Error(f"{name} holds token {outside[0]}. This model's ids run from 0 to {vocab_size - 1}.")
+
+
+@cache
+def _spread(vocab_size: int) -> NDArray[np.uint64]:
+    return np.arange(vocab_size, dtype=np.uint64) * np.uint64(_SPREAD)
 
 
 def _scramble(bits: _Bits) -> _Bits:

@@ -17,6 +17,9 @@ from dflash2.proposers.lookup import Index
 from dflash2.proposers.tree import Tree, grow
 
 _PATIENCE = 2  # nodes tried past the best width so far, since costs rise in steps
+_LEAST_CHANCE = 0.04  # a node below it is not worth even the bookkeeping
+# After this many passes in a row without a node, only each such pass is planned, and any with a match this long.
+_DRY_PASSES, _WAKING_MATCH = 6, 3
 _PROBING = 0.007  # the share of the time that may go into asking a drafter which does not pay
 _FORGETTING = 0.1
 _SURENESS_LEVELS = 6
@@ -35,11 +38,13 @@ class _Regime:
 class _Guide:
     """What is known about one request."""
 
+    greedy: bool
     calibrations: dict[bool, Calibration]  # by whether the drafter has scored a node
     index: Index = field(default_factory=Index)
     gains: dict[tuple[_Regime, int], float] = field(default_factory=dict)  # as the regime's, where it has its own
     credit: float = 0  # seconds saved up for asking the drafter
-    tree: Tree | None = None
+    warm: bool = False  # the drafter ran in the last pass, so it has no context to catch up on
+    tree: Tree | None = None  # of the last pass
 
 
 class _Plan(NamedTuple):
@@ -77,7 +82,7 @@ class AdaptiveProposer:
         }
         self._guides: dict[int, _Guide] = {}
         self._regimes: defaultdict[tuple[int, int], _Regime] = defaultdict(_Regime)
-        self._regime, self._rows = _Regime(), 0
+        self._regime, self._rows, self._dry = _Regime(), 0, 0
 
     def open(self, request: Request) -> None:
         self._start(request)
@@ -100,11 +105,16 @@ class AdaptiveProposer:
         context = sum(len(request.tokens) for request in requests) // len(requests)
         self._regime = self._regimes[len(requests).bit_length(), (context // 768).bit_length()]
         guides = [self._catch_up(request) for request in requests]
+        self._dry += 1
+        if self._dry > _DRY_PASSES and self._dry % _DRY_PASSES and not any(map(self._awake, guides)):
+            return [Draft()] * len(requests)
         plan = self._plan([Tree(r, guide.index, guide.calibrations) for r, guide in zip(requests, guides, strict=True)])
         if self._drafter:
             plan = self._with_drafter(self._drafter, plan)
 
         self._rows += plan.nodes.total()
+        if plan.nodes:
+            self._dry = 0
         drafts = []
         for guide, tree in zip(guides, plan.trees, strict=True):
             guide.tree, count = tree, plan.nodes[tree]
@@ -123,25 +133,33 @@ class AdaptiveProposer:
     def _start(self, request: Request) -> None:
         self._retire(request.slot)
         shared = self._calibrations[request.sampler.greedy]
-        self._guides[request.slot] = _Guide({drafted: Calibration(each.weights) for drafted, each in shared.items()})
+        own = {drafted: Calibration(each.weights) for drafted, each in shared.items()}
+        self._guides[request.slot], self._dry = _Guide(request.sampler.greedy, own), 0
 
     def _retire(self, slot: int) -> None:
-        if (guide := self._guides.pop(slot, None)) and guide.tree:
-            for drafted, shared in self._calibrations[guide.tree.request.sampler.greedy].items():
+        if guide := self._guides.pop(slot, None):
+            for drafted, shared in self._calibrations[guide.greedy].items():
                 shared.inherit(guide.calibrations[drafted])
 
     def _catch_up(self, request: Request) -> _Guide:
         guide = self._guides[request.slot]
-        if tree := guide.tree:
+        tree, guide.tree = guide.tree, None
+        guide.credit += _PROBING * self._regime.costs.seconds[min(self._rows, MOST_ROWS) - 1] / self._rows
+        guide.warm = bool(tree and tree.paths)
+        if tree:
             tree.learn()
             said = request.tokens[tree.start : tree.start + 1]
             # The drafter knew a token that lookup did not, so it is asked again at once.
             if tree.paths and tree.paths.best()[:1] == said:
                 copies = guide.index.precedents(guide.index.ending())
-                guide.credit = float("inf") if not copies or copies[0].token != said[0] else 0
+                if not copies or copies[0].token != said[0]:
+                    guide.credit = float("inf")
         if self._lookup:
             guide.index.extend(request.tokens[guide.index.size :])
         return guide
+
+    def _awake(self, guide: _Guide) -> bool:
+        return guide.index.ending().length >= _WAKING_MATCH or guide.credit == float("inf")
 
     def _plan(self, trees: list[Tree], spent: float = 0) -> _Plan:
         """Grow the trees, and cut them where a further row would cost more than it brings."""
@@ -153,6 +171,8 @@ class AdaptiveProposer:
             nodes, best, tokens = [], 0, float(len(trees))
             best_rate = tokens / (spent + prices[0])
             for price, node in zip(prices[1:], grow(trees, branches=self._branches), strict=False):
+                if node[1] < _LEAST_CHANCE:
+                    break
                 nodes.append(node)
                 tokens += node[1]
                 if tokens / (spent + price) > best_rate:
@@ -171,10 +191,9 @@ class AdaptiveProposer:
         price, levels = regime.costs.draft_seconds, {}
         for tree, expected in blind.expected.items():
             guide, level = self._guides[tree.request.slot], min(int(2 * expected**0.5), _SURENESS_LEVELS - 1)
-            guide.credit += _PROBING * blind.seconds / len(blind.trees)
             pays = guide.gains.get((regime, level), regime.gains[level]) > rate * price
             if pays or guide.credit >= price or self._width:
-                levels[tree], guide.credit = level, 0
+                levels[tree] = level
         if not levels:
             return blind
 
@@ -186,13 +205,16 @@ class AdaptiveProposer:
             for tree, guide in zip(blind.trees, guides, strict=True)
         }
         plan = self._plan(list(trees.values()), price * len(levels))
-        regime.costs.record_draft((self._clock() - started) / len(levels))
+        seconds, asked = (self._clock() - started) / len(levels), [self._guides[tree.request.slot] for tree in levels]
+        if all(guide.warm for guide in asked) or not price:
+            regime.costs.record_draft(seconds)
 
         # Each request is credited with its own new tokens, and all share the cost of the rows.
         added = {tree: plan.expected[trees[tree]] - blind.expected[tree] for tree in levels}
         rest = plan.tokens - blind.tokens - sum(added.values()) - rate * (plan.seconds - blind.seconds)
-        for tree, level in levels.items():
-            gains, gain = self._guides[tree.request.slot].gains, added[tree] + rest / len(levels)
+        for (tree, level), guide in zip(levels.items(), asked, strict=True):
+            guide.credit = min(0, price - seconds)
+            gains, gain = guide.gains, added[tree] + rest / len(levels)
             own = gains.get((regime, level), regime.gains[level])
             gains[regime, level] = own + _FORGETTING * (gain - own)
             regime.gains[level] += _FORGETTING / 2 * (gain - regime.gains[level])

@@ -1,5 +1,6 @@
 """Draft a whole block in one pass of a DFlash or DFlash 2 drafter."""
 
+from collections import Counter
 from collections.abc import Sequence
 
 import numpy as np
@@ -24,6 +25,7 @@ class BlockProposer:
         self._ops = ops = drafter.ops
         self._cache = ops.cache(drafter.config.stack)
         self._waiting: dict[int, list[Tensor]] = {}
+        self._waiting_rows: Counter[int] = Counter()
         self._warned = False
         self._masks = [drafter.config.mask_token] * (drafter.config.block_size - 1)
         self._run_blocks = ops.capture(lambda x, positions: [drafter(x, positions, self._cache)])
@@ -37,9 +39,9 @@ class BlockProposer:
         self._cache.rewind(request.slot, length, self._capacity(request))
 
     def observe(self, request: Request, features: Tensor) -> None:
-        waiting = self._waiting.setdefault(request.slot, [])
-        waiting.append(features)
-        if sum(rows.shape[0] for rows in waiting) >= _MOST_WAITING_ROWS:
+        self._waiting.setdefault(request.slot, []).append(features)
+        self._waiting_rows[request.slot] += features.shape[0]
+        if self._waiting_rows[request.slot] >= _MOST_WAITING_ROWS:
             self._absorb([request])
 
     def propose(self, requests: Sequence[Request]) -> list[Draft]:
@@ -52,6 +54,7 @@ class BlockProposer:
     def close(self, request: Request) -> None:
         self._cache.close(request.slot)
         self._waiting.pop(request.slot, None)
+        del self._waiting_rows[request.slot]
 
     def paths(self, requests: Sequence[Request]) -> list[Paths | None]:
         """Each request's lattice, unless its scores are not finite."""
@@ -85,7 +88,7 @@ class BlockProposer:
         }
         if not waiting:
             return
-        segments = [Segment(slot, sum(rows.shape[0] for rows in parts)) for slot, parts in waiting.items()]
+        segments = [Segment(slot, self._waiting_rows.pop(slot)) for slot in waiting]
         pieces = [rows for parts in waiting.values() for rows in parts]
         features = torch.cat(pieces) if len(pieces) > 1 else pieces[0]
         self._run_context(self._ops.place(features), self._cache.plan(segments))
