@@ -107,7 +107,7 @@ class TimedChain:
     def __init__(self, folder: Path, config: Config, target: Target) -> None:
         config = config | {"num_target_layers": target.layer_count}
         shapes = Drafter(Ops(), DrafterConfig.parse(Fields(config, "drafter"))).shapes()
-        proposer = LoadedDrafter(DrafterFiles(save_random(folder, config, shapes)), target).proposer(whole_head=True)
+        proposer = LoadedDrafter(DrafterFiles(save_random(folder, config, shapes)), target).proposer(published=True)
         self.drafts: list[float] = []
         self.cycles: list[float] = []
         self._propose, proposer.propose = proposer.propose, self._timed_propose  # type: ignore[method-assign]

@@ -47,7 +47,7 @@ def parse(config):
         ({}, {"speculators_model_type": "eagle3"}, "speculators_model_type.* 'eagle3'; only dflash"),
         ({"use_hc": True}, {}, "use_hc.* not implemented"),
         ({}, {"draft_vocab_size": 100}, "draft_vocab_size.* not implemented"),
-        ({}, {"architectures": ["DSparkDraftModel"]}, "architectures.*DSparkDraftModel"),
+        ({}, {"architectures": ["Eagle3DraftModel"]}, "architectures.*Eagle3DraftModel"),
         ({}, {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({}, {"layer_types": ["sliding_attention"] * 2, "sliding_window": 8}, "use_sliding_window"),
         ({}, {"quantization_config": {"bits": 4}}, "quantization_config"),

@@ -51,8 +51,8 @@ def primed(target, proposer, text, chunk=7):
     return request
 
 
-def block_proposer(folder, target, *, whole_head=True):
-    return LoadedDrafter(DrafterFiles(folder), target).proposer(whole_head=whole_head)
+def block_proposer(folder, target, *, published=True):
+    return LoadedDrafter(DrafterFiles(folder), target).proposer(published=published)
 
 
 @torch.inference_mode()
@@ -125,7 +125,7 @@ def test_the_short_head_scores_frequent_tokens_and_the_requests_own(
     monkeypatch.setattr("dflash2.proposers.head._GUESTS", 90)
     # Random weights magnify the rounding to int8 until it would hide a fault.
     monkeypatch.setattr("dflash2.proposers.loading.choose_ops", lambda device, dtype, int8: choose_ops(device, dtype))
-    proposer, files = block_proposer(compact_folder, target, whole_head=False), DrafterFiles(compact_folder)
+    proposer, files = block_proposer(compact_folder, target, published=False), DrafterFiles(compact_folder)
     theirs = authors.load(tiny.expand(compact_folder, model.get_input_embeddings().weight, tmp_path / "expanded"))
     frequent = files.frequent_tokens().tolist()
     for _ in range(4):  # guests make way for new ones

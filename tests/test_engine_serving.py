@@ -199,7 +199,7 @@ def test_a_drafter_that_fails_halfway_through_loading_leaves_the_target_as_it_wa
     read = files.read
     files.read = lambda name: [next(reads), read(name)][1]
     with pytest.raises((StopIteration, RuntimeError)):
-        LoadedDrafter(files, target).proposer(whole_head=True)
+        LoadedDrafter(files, target).proposer(published=True)
     assert run(target, None, PROMPT, GREEDY) == before
 
 

@@ -139,7 +139,7 @@ def test_the_published_speculators_config_counts_layers_from_one():
 
 def lattice(folder, model_folder, target, text):
     files = DrafterFiles(folder, Fields.read(model_folder / "config.json"))
-    proposer = LoadedDrafter(files, target).proposer(whole_head=True)
+    proposer = LoadedDrafter(files, target).proposer(published=True)
     return proposer.lattice([primed(target, proposer, text)])
 
 

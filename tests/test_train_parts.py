@@ -45,7 +45,7 @@ def student_of(pair):
 
 def lattice(drafter, sample, anchor):
     """Through the decoding path."""
-    proposer = drafter.proposer(whole_head=True)
+    proposer = drafter.proposer(published=True)
     request = Request(sample.tokens[: anchor + 1].tolist(), 300, Sampler(SamplingParams(), (), tiny.VOCAB), 0)
     proposer.open(request)
     proposer.observe(request, sample.features[:anchor])

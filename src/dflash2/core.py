@@ -15,6 +15,11 @@ from dflash2.sampling import Distribution, Sampler
 MAX_DRAFT_NODES = MAX_BLOCK_SIZE - 1
 
 
+def common_length(first: Sequence[object], second: Sequence[object]) -> int:
+    shorter = min(len(first), len(second))
+    return next((i for i in range(shorter) if first[i] != second[i]), shorter)
+
+
 class Span(NamedTuple):
     """A slot's new tokens in one pass: prompt text, or a tree to verify, with each token's parent row."""
 

@@ -26,8 +26,8 @@ class LLM:
 
     Args:
         model: A hub name or a folder.
-        draft: The drafter's hub name or folder, or "bundled". By default, the drafter known for
-            this model; if none is, lookup alone.
+        draft: The drafter's hub name or folder, "bundled", or "mtp" for the model's own MTP head.
+            By default, the drafter known for this model; failing that, its MTP head; or else lookup alone.
         strategy: "auto" grows a tree of guesses from the drafter and from lookup, as wide as pays. "tree"
             uses no lookup, and "lookup" no drafter. "chain" is the published algorithm and nothing else,
             and "plain" does not speculate. All give the same output.
@@ -58,7 +58,7 @@ class LLM:
         self._pair = Pair(model, draft, backend=backend, device=device, weights=weights, drafting=speculation.drafting)
         self._lock = threading.RLock()
         self._start(speculation, Room(idle_slots=1))
-        if strategy == "auto" and not self._pair.drafter:
+        if strategy == "auto" and not self._pair.drafter_or_mtp:
             notices.warning(
                 "No drafter is known for %s, so only lookup will draft. Pass one as the draft, "
                 "or make one with `dflash2 train`.",
@@ -99,7 +99,7 @@ class LLM:
         self._builders: dict[int, ReplyBuilder] = {}
 
     def _new_engine(self, room: Room, max_requests: int) -> Engine:
-        proposer = build_proposer(self._speculation, self._pair.target, self._pair.drafter)
+        proposer = build_proposer(self._speculation, self._pair.target, self._pair.drafter_or_mtp)
         return Engine(self._pair.target, proposer, self._pair.end_tokens, room=room, max_requests=max_requests)
 
     def _with_speculation(self, speculation: Speculation, idle_slots: int = 0, max_requests: int = 16) -> Self:

@@ -4,18 +4,22 @@ import os
 from pathlib import Path
 
 from dflash2.checkpoint.drafter import BUNDLED, DrafterFiles
+from dflash2.checkpoint.mtp import MtpFiles, has_mtp
 from dflash2.checkpoint.weights import WeightFiles
 from dflash2.config.fields import Fields
 from dflash2.config.layouts import is_drafter
 from dflash2.config.published import published_drafter
 from dflash2.errors import DFlash2Error, notices
 from dflash2.hub import MODEL_FILES, SMALL_FILES, expanded, locate
+from dflash2.models.mtp import Mtp
 from dflash2.ops.choice import choose_device
-from dflash2.proposers.loading import LoadedDrafter
+from dflash2.ops.reference import Ops
+from dflash2.proposers.loading import LoadedDrafter, LoadedMtp
 from dflash2.targets.loading import check_before_download, load_target, read_end_tokens
 from dflash2.text.tokenizer import Tokenizer
 
 Location = str | os.PathLike[str]
+MTP = "mtp"  # as a draft, the model's own head
 
 
 class PairFiles:
@@ -34,9 +38,10 @@ class PairFiles:
         self.tokenizer = Tokenizer(self.folder)
         self.draft_name: str | None = None
         self.drafter_files: DrafterFiles | None = None
+        self.matched: bool | None = None  # whether the drafter was trained for these very weights, if it says
         if drafting and draft is None:
             self._take_known()
-        elif drafting and draft is not None:
+        elif drafting and draft is not None and draft != MTP:
             self._take(draft)
 
     def fetch_weights(self) -> Path:
@@ -47,7 +52,7 @@ class PairFiles:
     def _take_known(self) -> None:
         bundled = DrafterFiles(BUNDLED)
         if self._same_tokenizer(bundled) and _same_weights(bundled, self.fetch_weights()):
-            self.draft_name, self.drafter_files = "bundled", bundled
+            self.draft_name, self.drafter_files, self.matched = "bundled", bundled, True
         elif published := published_drafter(self.name):
             try:
                 self._take(published)
@@ -68,7 +73,8 @@ class PairFiles:
             vocab_size=text.get("vocab_size", int, wanted.stack.vocab_size),
             layers=text.get("num_hidden_layers", int, wanted.target_layers),
         )
-        if files.trained_for and not _same_weights(files, self.fetch_weights()):
+        self.matched = _same_weights(files, self.fetch_weights()) if files.trained_for else None
+        if files.trained_for and not self.matched:
             notices.warning(
                 "The drafter was trained for %s, and %s has other weights. The output is unaffected, "
                 "but fewer drafts may be accepted.",
@@ -100,8 +106,27 @@ class Pair(PairFiles):
         if self.tokenizer.end_token is not None:
             self.end_tokens.add(self.tokenizer.end_token)
         files = self.drafter_files
-        self.target = load_target(self.folder, backend, torch_device, weights, drafter_size=files.size if files else 0)
+        mtp = self._find_mtp(asked=draft == MTP) if drafting and not files else None
+        either = files or mtp
+        self.target = load_target(
+            self.folder, backend, torch_device, weights, drafter_size=either.size if either else 0
+        )
         self.drafter = LoadedDrafter(files, self.target) if files else None
+        self.drafter_or_mtp = self.drafter or (LoadedMtp(mtp, self.target) if mtp else None)
+
+    def _find_mtp(self, *, asked: bool) -> MtpFiles | None:
+        if not asked and not has_mtp(WeightFiles.of_model(self.folder)):
+            return None
+        try:
+            files = MtpFiles(self.folder)
+            files.check(Mtp(Ops(), files.target).shapes())
+        except DFlash2Error as error:
+            if asked:
+                raise
+            notices.warning("The model's MTP head is not used. %s", error)
+            return None
+        self.draft_name = MTP
+        return files
 
 
 def locate_drafter(draft: Location) -> Path:

@@ -25,13 +25,15 @@ class DecoderWeights:
         if self.tied and _HEAD in files.names and self._stored(_EMBEDDING) in files.names:
             self.tied = torch.equal(self.read(_HEAD), self.read(_EMBEDDING))
 
-    def check(self, expected: Mapping[str, tuple[int, ...]]) -> None:
-        shapes = {
+    def stored_shapes(self, expected: Mapping[str, tuple[int, ...]]) -> dict[str, tuple[int, ...]]:
+        return {
             self._stored(name): (2 * shape[0], *shape[1:]) if self._is_half(name) else shape
             for name, shape in expected.items()
         }
+
+    def check(self, expected: Mapping[str, tuple[int, ...]]) -> None:
         unused = [name for name in self._files.names if OTHER_PARTS.match(name) or name.endswith("rotary_emb.inv_freq")]
-        self._files.check(shapes, ignore=[_HEAD, *unused])
+        self._files.check(self.stored_shapes(expected), ignore=[_HEAD, *unused])
 
     def read(self, name: str) -> Tensor:
         stored = self._files.read(self._stored(name))

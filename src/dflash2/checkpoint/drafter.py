@@ -28,14 +28,17 @@ _RENAMED = {
 }
 _MUSE_NAMES = {"fc.weight": "encoder.fc.weight", "hidden_norm.weight": "encoder.output_norm_enc.weight"}
 _HEAD, _HEAD_OFFSETS = "lm_head.weight", "d2t"
-# Speculators files may also hold frozen copies of the target's tensors, and a mask used in training.
-_SPECULATORS_EXTRAS = [
+# Speculators and DSpark files may also hold frozen copies of the target's tensors, a mask used in training,
+# and a head that only shortens the block.
+_UNREAD = [
     _HEAD,
     _HEAD_OFFSETS,
     "t2d",
     "embed_tokens.weight",
     "verifier_lm_head.weight",
     "verifier_norm.weight",
+    "confidence_head.proj.weight",
+    "confidence_head.proj.bias",
 ]
 
 
@@ -74,9 +77,9 @@ class DrafterFiles:
         self._files = WeightFiles([compact]) if self.compact else WeightFiles.of_model(folder)
         self.size = self._files.size
         self._names = _MUSE_NAMES if stored.values.get("model_type") == MUSE_ASSISTANT else _RENAMED
-        self._extras = _SPECULATORS_EXTRAS if SPECULATORS_KEY in stored.values else [_FREQUENT]
+        self._extras = _UNREAD if SPECULATORS_KEY in stored.values or self.config.markov else [_FREQUENT]
         vocab_size = self.config.stack.vocab_size
-        head_size = stored.positive("draft_vocab_size", int, vocab_size)
+        head_size = stored.with_section("dflash_config").positive("draft_vocab_size", int, vocab_size)
         self.reduced_vocabulary = head_size if head_size != vocab_size else None
         if self.reduced_vocabulary and not self.config.candidates <= head_size < vocab_size:
             stored.fail("draft_vocab_size", f"must be from {self.config.candidates} to {vocab_size}, not {head_size}")
@@ -150,7 +153,7 @@ class DrafterFiles:
 def write_drafter(
     folder: Path, config: Mapping[str, Any], parameters: Mapping[str, Tensor], frequent: Tensor, target: TrainedFor
 ) -> None:
-    """Save in the compact layout, or in the authors' if the selector has whole codebooks."""
+    """Save in the compact layout if the selector is projected, and otherwise in the authors'."""
     tensors = {_RENAMED.get(name, name): value.detach().cpu().bfloat16() for name, value in parameters.items()}
     compact = any(name in parameters for name in _RENAMED)
     if compact:

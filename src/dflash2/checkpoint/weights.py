@@ -2,7 +2,7 @@
 
 import hashlib
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any, Self
 
@@ -62,10 +62,10 @@ class WeightFiles:
 
     def text_size(self) -> int:
         """The bytes of the language model, without a vision tower or a multi-token head."""
-        others = [name for name in self.names if OTHER_PARTS.match(name)]
-        return self.size - sum(
-            torch.Size(self.shape(n)).numel() * (self.dtype(n) or torch.int8).itemsize for n in others
-        )
+        return self.size - self.size_of(filter(OTHER_PARTS.match, self.names))
+
+    def size_of(self, names: Iterable[str]) -> int:
+        return sum(torch.Size(self.shape(name)).numel() * (self.dtype(name) or torch.int8).itemsize for name in names)
 
     def read(self, name: str) -> Tensor:
         return self._files[name].get_tensor(name)

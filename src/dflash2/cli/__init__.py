@@ -8,10 +8,18 @@ import sys
 from collections.abc import Sequence
 
 from dflash2 import __version__
-from dflash2.cli import bench, chat, export, generate, serve, train
+from dflash2.cli import analyze, bench, chat, export, generate, serve, train
 from dflash2.errors import DFlash2Error, notices
 
-_COMMANDS = {"generate": generate, "chat": chat, "serve": serve, "bench": bench, "train": train, "export": export}
+_COMMANDS = {
+    "generate": generate,
+    "chat": chat,
+    "serve": serve,
+    "bench": bench,
+    "train": train,
+    "analyze": analyze,
+    "export": export,
+}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

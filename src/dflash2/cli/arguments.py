@@ -2,7 +2,8 @@
 
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from dataclasses import fields
-from typing import Any
+from pathlib import Path
+from typing import Any, Literal
 
 from dflash2.config.options import CHOICES, DEFAULT_MODEL, SamplingParams
 
@@ -31,16 +32,32 @@ def count(text: str) -> int:
     return int(text)
 
 
-def add_model_arguments(parser: ArgumentParser, *, drafting: bool = True, several_strategies: bool = False) -> None:
+def add_prompt_arguments(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add(
+        "--dataset",
+        nargs="+",
+        action="extend",
+        default=[],
+        metavar="NAME_OR_FILE",
+        help="gsm8k, math500, humaneval, mbpp, mt-bench, or a JSONL, JSON, CSV, Parquet or text file of prompts",
+    )
+    add("--data-dir", type=Path, metavar="FOLDER", help="read the named sets from here (gsm8k.jsonl, ...), not the hub")
+    add("--field", metavar="NAME", help="the column or key of the prompts in your files, if it is an unusual one")
+    add("--prompts", type=count, default=24, metavar="N", help="the most prompts to take from each set (default: 24)")
+
+
+def add_model_arguments(parser: ArgumentParser, *, draft: bool = True, strategies: Literal[0, 1, "+"] = 1) -> None:
+    """`strategies` says how many the command takes."""
     group = parser.add_argument_group("model")
     group.add_argument("--model", default=DEFAULT_MODEL, help="a hub name or a folder (default: %(default)s)")
-    if drafting:
+    if draft:
         known = "default: the one known for the model"
-        group.add_argument("--draft", help=f"a drafter's hub name or folder, or `bundled` ({known})")
+        group.add_argument("--draft", help=f"a drafter's hub name or folder, `bundled`, or `mtp` ({known})")
     for name, choices in CHOICES.items():
-        if not drafting and name in ("strategy", "verification"):
+        if not strategies and name in ("strategy", "verification"):
             continue
-        several = several_strategies and name == "strategy"
+        several = strategies == "+" and name == "strategy"
         group.add_argument(
             f"--{name}",
             choices=choices,
@@ -48,11 +65,11 @@ def add_model_arguments(parser: ArgumentParser, *, drafting: bool = True, severa
             default=[choices[0]] if several else choices[0],
             help=f"{_MODEL_HELP[name]} (default: {choices[0]})",
         )
-    if several_strategies:
+    if strategies == "+":
         group.add_argument(
             "--width", type=count, nargs="+", default=[], metavar="N", help="also run auto at these fixed widths"
         )
-    elif drafting:
+    elif strategies:
         group.add_argument("--width", type=count, metavar="N", help="tokens in a pass (default: what measures fastest)")
 
 
@@ -82,7 +99,7 @@ def add_sampling_arguments(
 
 
 def model_options(options: Namespace) -> dict[str, Any]:
-    return {name: getattr(options, name) for name in ("model", "draft", "width", *CHOICES)}
+    return {name: getattr(options, name) for name in ("model", "draft", "width", *CHOICES) if name in options}
 
 
 def sampling_params(options: Namespace) -> SamplingParams:

@@ -1,30 +1,25 @@
 """Measure speed and acceptance beside plain decoding, and check that the outputs are equal."""
 
 import json
-import os
-import sys
 import time
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
-from typing import Any
 
-from dflash2.cli.arguments import add_model_arguments, add_sampling_arguments, count, model_options, sampling_params
+from dflash2.cli.arguments import (
+    add_model_arguments,
+    add_prompt_arguments,
+    add_sampling_arguments,
+    count,
+    model_options,
+    sampling_params,
+)
+from dflash2.cli.results import new_file, progress, save
 from dflash2.errors import DFlash2Error
 
 
 def add_arguments(parser: ArgumentParser) -> None:
+    add_prompt_arguments(parser)
     add = parser.add_argument
-    add(
-        "--dataset",
-        nargs="+",
-        action="extend",
-        default=[],
-        metavar="NAME_OR_FILE",
-        help="gsm8k, math500, humaneval, mbpp, mt-bench, or a JSONL, JSON, CSV, Parquet or text file of prompts",
-    )
-    add("--data-dir", type=Path, metavar="FOLDER", help="read the named sets from here (gsm8k.jsonl, ...), not the hub")
-    add("--field", metavar="NAME", help="the column or key of the prompts in your files, if it is an unusual one")
-    add("--prompts", type=count, default=24, metavar="N", help="the most prompts to take from each set (default: 24)")
     add("--url", action="append", default=[], help="also time this OpenAI-compatible server; may be repeated")
     add("--url-model", metavar="NAME", help="the model to ask the server for (default: --model)")
     add(
@@ -48,12 +43,12 @@ def add_arguments(parser: ArgumentParser) -> None:
     )
     add("--out", type=Path, metavar="FILE", help="a new file for the results (default: bench-DATE-TIME.json)")
     add("--json", action="store_true", help="print the results as JSON instead of tables")
-    add_model_arguments(parser, several_strategies=True)
+    add_model_arguments(parser, strategies="+")
     add_sampling_arguments(parser, max_tokens=256)
 
 
 def run(options: Namespace) -> int:
-    params, out = sampling_params(options), _new_file(options.out)
+    params, out = sampling_params(options), new_file(options.out or Path(time.strftime("bench-%Y%m%d-%H%M%S.json")))
     if not options.dataset and (options.concurrency or not (options.costs or options.replay)):
         raise DFlash2Error("There is nothing to measure. Pass --dataset gsm8k, or a file of your own prompts.")
     if options.distance and (options.weights == "auto" or options.concurrency or not options.dataset):
@@ -72,53 +67,27 @@ def run(options: Namespace) -> int:
     try:
         if options.concurrency:
             for level in benchmark.run_concurrently(datasets, options.concurrency):
-                _progress(f"Measured {level} at once")
+                progress(f"Measured {level} at once")
         elif datasets:
             for heat in benchmark.run(datasets):
-                _progress(f"{heat.dataset}: prompt {heat.prompt + 1} of {len(datasets[heat.dataset])}")
+                progress(f"{heat.dataset}: prompt {heat.prompt + 1} of {len(datasets[heat.dataset])}")
         for heat in benchmark.replay(options.replay) if options.replay else ():
-            _progress(f"Replayed turn {heat.turn + 1}")
+            progress(f"Replayed turn {heat.turn + 1}")
         if options.distance:
-            _progress("Comparing with the stored weights")
-            benchmark.measure_distance(datasets)
+            progress("Comparing with the stored weights")
+            benchmark.measure_distance()
         if options.costs:
-            _progress("Timing passes and prefill")
+            progress("Timing passes and prefill")
             benchmark.measure_costs()
         complete = True
     finally:  # whatever ended the run, what it measured is kept
-        _progress("")
+        progress("")
         results = benchmark.results() | {"complete": complete}
         if measured := results["requests"] or results["concurrency"] or results["pass_costs"]:
             print(json.dumps(results)) if options.json else print_results(results)
-            _save(results, out)
+            save(out, json.dumps(results), "the results" if complete else "partial results")
     if not measured:
         raise DFlash2Error("Every prompt was too long for the model's context. Use shorter ones.")
     if found := faults(results):
         raise DFlash2Error(f"Replies that differ from plain decoding by more than rounding: {found}. That is a bug.")
     return 0
-
-
-def _new_file(path: Path | None) -> Path:
-    """Checked before the run, which may take an hour."""
-    path = path or Path(time.strftime("bench-%Y%m%d-%H%M%S.json"))
-    if path.exists():
-        raise DFlash2Error(f"{path} exists already. Remove it, or give --out another name.")
-    if not path.parent.is_dir() or not os.access(path.parent, os.W_OK):
-        raise DFlash2Error(f"{path} cannot be written. Give --out a file in an existing folder that you may write to.")
-    return path
-
-
-def _save(results: dict[str, Any], path: Path) -> None:
-    try:
-        with path.open("x") as file:
-            json.dump(results, file)
-    except OSError as error:
-        raise DFlash2Error(f"The results above could not be saved to {path} ({error.strerror}).") from None
-    print(f"Saved {'the' if results['complete'] else 'partial'} results to {path}", file=sys.stderr)
-
-
-def _progress(text: str) -> None:
-    if sys.stderr.isatty():
-        print(f"\r\x1b[K{text}", end="", file=sys.stderr, flush=True)
-    elif text:
-        print(text, file=sys.stderr)

@@ -1,4 +1,4 @@
-"""A benchmark's results, for reading."""
+"""The results of a benchmark or an analysis, for reading."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -7,22 +7,31 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from dflash2.analysis.sections import sections
+
 Results = dict[str, Any]
 
 _LEGEND = """\
 Tokens/s and speedup leave out prefill; the total includes it. Below 1.00x is a slowdown.
 Tokens/pass counts the target's own token: the mean over requests, then all tokens over all passes.
 Loops: replies in which over 30% of the 8-token phrases repeat. They flatter speculation."""
+_SHOWN_PROMPTS = 8
+
+
+def print_analysis(results: Results) -> None:
+    console = _open(results)
+    for key, title, note, headings, rows, labels in sections(results):
+        shown = rows[:_SHOWN_PROMPTS] if key == "by_prompt" else rows
+        console.print(f"\n{title}", style="bold")
+        console.print(note + (f" The report has all {len(rows)}." if shown != rows else ""))
+        console.print(_table(headings, shown, labels), end="")
+    for finding in results["diagnosis"]:
+        console.print(f"\nDiagnosis: {finding['cause']}", style="bold")
+        console.print(finding["evidence"], f"Next: {finding['next_step']}", sep="\n", soft_wrap=True)
 
 
 def print_results(results: Results) -> None:
-    console = Console(markup=False, emoji=False, highlight=False, width=140)  # names are users' text
-    machine, memory = results["machine"], results["memory"]
-    console.print(f"{results['model']}, drafter: {results['draft'] or 'none'}", soft_wrap=True)
-    console.print(
-        f"{machine['processor']}, {machine['threads']} threads, {machine['device']}, {results['kernels']} kernels"
-        + (", int8 weights" if results["weights"] == "int8" else "")
-    )
+    console, memory = _open(results), results["memory"]
     if results["summary"]:
         headings = ["Set", "Run", "Tokens/s", "Speedup", "Without\nloops", "Tokens\n/pass", "Pooled"]
         headings += ["First\ntoken", "Total", "Total\nspeedup", "Equal", "Loops"]
@@ -81,6 +90,18 @@ def print_results(results: Results) -> None:
 
 def faults(results: Results) -> int:
     return len(_differing(results, "fault")) + sum(row["faults"] for row in results["concurrency"])
+
+
+def _open(results: Results) -> Console:
+    """A console, with a heading that says what ran where."""
+    console = Console(markup=False, emoji=False, highlight=False, width=140)  # names are users' text
+    machine = results["machine"]
+    console.print(f"{results['model']}, drafter: {results['draft'] or 'none'}", soft_wrap=True)
+    console.print(
+        f"{machine['processor']}, {machine['threads']} threads, {machine['device']}, {results['kernels']} kernels"
+        + (", int8 weights" if results["weights"] == "int8" else "")
+    )
+    return console
 
 
 def _differing(results: Results, *kinds: str) -> list[Results]:

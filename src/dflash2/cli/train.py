@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from dflash2.cli.arguments import add_model_arguments, count
+from dflash2.config.drafter import ARCHITECTURES
 from dflash2.config.options import SamplingParams
 from dflash2.config.training import Shape, TrainSettings
 
@@ -28,7 +29,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     budget("--tokens", type=int, metavar="N", help="or how many tokens of replies it trains on")
     add("--init", metavar="DRAFT", help="continue from this drafter: a folder, a hub name, or `bundled`")
     add("--field", metavar="NAME", help="the column or key of the prompts in your files, if it is an unusual one")
-    add_model_arguments(parser, drafting=False)
+    add_model_arguments(parser, draft=False, strategies=0)
 
     add = parser.add_argument_group("recipe").add_argument
     add("--reply-tokens", type=count, metavar="N", help=f"the longest reply (default: {TrainSettings.reply_tokens})")
@@ -44,6 +45,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--seed", type=int, metavar="N", help="of the first weights and the order of the data (default: 0)")
 
     add = parser.add_argument_group("sizes of a new drafter (default: by the model and the device)").add_argument
+    add("--architecture", choices=ARCHITECTURES, help="dflash2 (default), or a baseline to compare it with")
     add("--layers", type=count, metavar="N")
     add("--mlp-size", type=count, metavar="N")
     add("--block-size", type=count, metavar="N", help="the anchor and the drafts")

@@ -1,4 +1,4 @@
-"""A DFlash or DFlash 2 drafter's settings, from the authors' config.json."""
+"""A DFlash, DFlash 2 or DSpark drafter's settings, from the authors' config.json."""
 
 from dataclasses import dataclass, replace
 from typing import Any, Self
@@ -8,6 +8,9 @@ from dflash2.config.stack import StackConfig
 from dflash2.errors import UnsupportedError
 
 MAX_BLOCK_SIZE = 64
+ARCHITECTURES = {"dflash2": "DFlash2DraftModel", "dflash": "DFlashDraftModel", "dspark": "DSparkDraftModel"}
+
+_KINDS = {name: kind for kind, name in ARCHITECTURES.items()} | {"Qwen3DSparkModel": "dspark"}
 
 # Keys with which other drafters change the maths, each with the values that change nothing.
 _FOREIGN_KEYS: dict[str, tuple[Any, ...]] = {
@@ -31,6 +34,9 @@ _FOREIGN_KEYS: dict[str, tuple[Any, ...]] = {
     "use_hc": (False,),
     "use_swa": (False,),
 }
+_DSPARK_FOREIGN_KEYS = {
+    key: harmless for key, harmless in _FOREIGN_KEYS.items() if key not in ("draft_vocab_size", "sample_from_anchor")
+} | {"markov_head_type": ("vanilla",), "projector_type": ("dspark",)}
 
 
 @dataclass(frozen=True)
@@ -40,11 +46,17 @@ class ConvolutionConfig:
 
 
 @dataclass(frozen=True)
+class MarkovConfig:
+    rank: int
+    outputs: int  # the tokens that it scores
+
+
+@dataclass(frozen=True)
 class DrafterConfig:
-    """DFlash 2 has a convolution and a selector; DFlash has neither."""
+    """DFlash 2 has a convolution and a selector, DSpark a Markov head, and DFlash none of them."""
 
     stack: StackConfig
-    block_size: int  # the anchor and the drafts
+    block_size: int  # the anchor and the mask tokens
     mask_token: int
     taps: tuple[int, ...]  # the target layers whose outputs it reads, counted from zero
     target_layers: int
@@ -54,16 +66,23 @@ class DrafterConfig:
     convolution: ConvolutionConfig | None = None
     selector_rank: int | None = None
     candidates: int = 16
+    markov: MarkovConfig | None = None
+    first_row: int = 1  # of a block, the row that gives the first draft
+
+    @property
+    def drafts(self) -> int:
+        return self.block_size - self.first_row
 
     @classmethod
     def parse(cls, fields: Fields) -> Self:
         fields = fields.with_section("dflash_config")
-        for key, harmless in _FOREIGN_KEYS.items():
+        names = fields.get("architectures", list, [])
+        kind = next((kind for name, kind in _KINDS.items() if names == [name]), None)
+        for key, harmless in (_DSPARK_FOREIGN_KEYS if kind == "dspark" else _FOREIGN_KEYS).items():
             if key in fields.values and fields.values[key] not in harmless:
                 fields.fail(key, "is not implemented; use a drafter without it", UnsupportedError)
-        kind = fields.get("architectures", list, [])
-        if kind not in (["DFlashDraftModel"], ["DFlash2DraftModel"]):
-            fields.fail("architectures", f"is {kind}; a drafter is a DFlashDraftModel or a DFlash2DraftModel")
+        if not kind:
+            fields.fail("architectures", f"is {names}; a drafter is one of {', '.join(_KINDS)}")
 
         # The layers are Qwen3's whatever the target's family.
         stack = StackConfig.parse(Fields(fields.values | {"model_type": "qwen3"}, fields.source))
@@ -85,8 +104,12 @@ class DrafterConfig:
             logit_cap=cap if cap > 0 else None,
             candidates=min(cls.candidates, stack.vocab_size),
         )
-        if kind == ["DFlashDraftModel"]:
+        if kind == "dflash":
             return config
+        if kind == "dspark":
+            outputs = fields.positive("draft_vocab_size", int, stack.vocab_size)
+            markov = MarkovConfig(fields.positive("markov_rank", int), outputs)
+            return replace(config, markov=markov, first_row=int(not fields.get("sample_from_anchor", bool, True)))
 
         group_size, candidates = fields.positive("conv_group_size", int), fields.positive("selector_top_k", int)
         if stack.hidden_size % group_size:

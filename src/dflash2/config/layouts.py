@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from dflash2.config.drafter import ARCHITECTURES
 from dflash2.config.fields import Fields, is_kind
 from dflash2.errors import UnsupportedError
 
@@ -41,20 +42,23 @@ def _from_muse_assistant(fields: Fields) -> dict[str, Any]:
 
 def _from_speculators(fields: Fields) -> dict[str, Any]:
     kind = fields.get(SPECULATORS_KEY, str)
-    if kind not in ("dflash", "dflash2"):
-        fields.fail(SPECULATORS_KEY, f"is {kind!r}; only dflash and dflash2 are implemented", UnsupportedError)
+    if kind not in ARCHITECTURES:
+        fields.fail(SPECULATORS_KEY, f"is {kind!r}; only {', '.join(ARCHITECTURES)} are implemented", UnsupportedError)
     states = fields.get("aux_hidden_state_layer_ids", list)
     if not states or not all(is_kind(state, int) and state > 0 for state in states):
         fields.fail("aux_hidden_state_layer_ids", f"must list layers counted from 1, not {states}")
     stack = fields.get("transformer_layer_config", dict)
     consumed = (SPECULATORS_KEY, "aux_hidden_state_layer_ids", "transformer_layer_config", "speculators_config")
     values = {key: value for key, value in (stack | fields.values).items() if key not in consumed}
-    values.pop("draft_vocab_size", None)  # the head is no part of the layers: see `DrafterFiles.own_head`
+    if kind == "dspark":
+        values.setdefault("sample_from_anchor", False)
+    else:
+        values.pop("draft_vocab_size", None)  # the head is no part of the layers: see `DrafterFiles.own_head`
     if values.get("target_hidden_size") == stack.get("hidden_size"):
         values.pop("target_hidden_size", None)
     # Otherwise sliding layers are causal and full ones are not, which is also the authors' default.
     if fields.get("sliding_window_non_causal", bool, kind == "dflash2"):
         values["is_causal"] = False
-    values["architectures"] = ["DFlash2DraftModel" if kind == "dflash2" else "DFlashDraftModel"]
+    values["architectures"] = [ARCHITECTURES[kind]]
     values["target_layer_ids"] = [state - 1 for state in states]
     return {"block_size": 8} | (_SELECTOR_DEFAULTS if kind == "dflash2" else {}) | values

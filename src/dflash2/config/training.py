@@ -11,6 +11,7 @@ from dflash2.errors import DFlash2Error
 class Shape:
     """The drafter's sizes. None takes the default for the target and the device."""
 
+    architecture: str | None = None  # "dflash2", or a baseline: "dflash" or "dspark"
     layers: int | None = None
     mlp_size: int | None = None
     block_size: int | None = None
@@ -47,6 +48,8 @@ class TrainSettings:
         for name in ("tokens", "seed", "temperature"):
             if (value := getattr(self, name)) is not None and not 0 <= value < math.inf:
                 raise DFlash2Error(f"{name} must be zero or more, not {value}.")
+        if self.init == "mtp":
+            raise DFlash2Error("An MTP head cannot be trained here. Leave out --init, or name a drafter.")
         if self.init and self.shape != Shape():
             raise DFlash2Error("A run that continues from a drafter keeps its sizes. Leave out the sizes, or --init.")
 
@@ -66,6 +69,7 @@ class Recipe:
     loss_tokens: int | None = 2000  # the loss is over this many frequent tokens and the batch's own; None for all
     label_temperature: float = 0.5
     position_weights: Literal["d-pace", "decay"] = "d-pace"
+    selector_weight: float = 1.0  # at zero, a new drafter's selector never comes to change anything
     copy_weight: float = 0.3  # of the loss that points attention at text to copy
     held_out: int = 24
     save_seconds: float = 120

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 
+from dflash2.core import common_length
 from dflash2.errors import notices
 
 _PASSES_TO_JUDGE = 64
@@ -23,8 +24,7 @@ class AcceptanceWatch:
             if (case := (*guessed, *said)) in self._seen:
                 return
             self._seen.add(case)
-        pairs = list(zip(guessed, said, strict=False))
-        self._passes[next((i for i, (guess, token) in enumerate(pairs) if guess != token), len(pairs))] += 1
+        self._passes[common_length(guessed, said)] += 1
         total = self._passes.total()
         if self._warned or total < _PASSES_TO_JUDGE:
             return
@@ -35,8 +35,8 @@ class AcceptanceWatch:
             notices.warning(
                 "The drafter yields only %.2f tokens a pass over %d passes (accepted by position: %s). Likely "
                 "causes: it was trained for another model, its target_layer_ids are off by one, the text is unlike "
-                "its training data, or the temperature is high. The output is unaffected, "
-                "and strategy auto runs such a drafter only now and then.",
+                "its training data, or the temperature is high; `dflash2 analyze` tells which. The output is "
+                "unaffected, and strategy auto runs such a drafter only now and then.",
                 length,
                 total,
                 ", ".join(f"{at}: {count / total:.0%}" for at, count in enumerate(reached, 1)),

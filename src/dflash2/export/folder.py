@@ -18,7 +18,7 @@ from dflash2.export.card import card, commands, source_files
 from dflash2.export.engines import ENGINES, Launch
 from dflash2.export.layout import Exporter
 from dflash2.hub import SMALL_FILES, expanded, locate
-from dflash2.pair import PairFiles, locate_drafter
+from dflash2.pair import MTP, PairFiles, locate_drafter
 
 
 def export(
@@ -30,9 +30,15 @@ def export(
         if any(out.iterdir()) if out.is_dir() else out.exists() or out.is_symlink():
             raise DFlash2Error(f"{out} exists already. Remove it, or give --out another name.")
     converter = gguf.find_converter(expanded(llama_cpp)) if llama_cpp else None
+    if draft == MTP:
+        raise DFlash2Error("An MTP head is part of its model, and other engines read it there. Name a drafter.")
     pair = PairFiles(_own_target(draft) if model is None else model, draft, drafting=True, whole=False)
     if not (source := pair.drafter_files):
         raise DFlash2Error(f"No drafter is known for {pair.name}. Pass one as --draft; `dflash2 train` makes one.")
+    if source.config.markov:
+        raise UnsupportedError(
+            "The drafter is a DSpark, and only DFlash drafters are exported. Use its folder as it is."
+        )
     if source.reduced_vocabulary:
         raise UnsupportedError(
             f"The drafter has a `draft_vocab_size` of {source.reduced_vocabulary}, which the authors' layout cannot "

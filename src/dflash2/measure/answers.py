@@ -1,17 +1,16 @@
 """One timed reply, and what can be wrong with it: it loops, or it differs from plain decoding."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 import torch
 
 from dflash2.config.options import SamplingParams
-from dflash2.core import Span, Target
+from dflash2.core import Target, common_length
+from dflash2.measure.reading import read
 from dflash2.sampling import Sampler
 
 _PHRASE, _MOST_REPEATS = 8, 0.3
-_CHUNK = 240
 
 
 @dataclass(frozen=True)
@@ -45,12 +44,6 @@ class Answer:
         return len(phrases) - len(set(phrases)) > _MOST_REPEATS * len(phrases)
 
 
-def common_length(first: Sequence[object], second: Sequence[object]) -> int:
-    shorter = min(len(first), len(second))
-    return next((i for i in range(shorter) if first[i] != second[i]), shorter)
-
-
-@torch.inference_mode()
 def explain(
     target: Target, prompt: list[int], params: SamplingParams, plain: list[int], other: list[int]
 ) -> Difference:
@@ -59,14 +52,7 @@ def explain(
     if position == min(len(plain), len(other)):
         return Difference("fault", position)
     tokens = prompt + plain[:position]
-    slot = target.open(len(tokens))
-    try:
-        for start in range(0, len(tokens), _CHUNK):
-            chunk = tokens[start : start + _CHUNK]
-            (output,) = target.forward([Span(slot, chunk)], ())
-            target.commit(slot, range(len(chunk)))
-    finally:
-        target.close(slot)
+    *_, (output, _) = read(target, tokens)
     sampler, logits = Sampler(params, prompt, target.vocab_size), output.logits[0].float().cpu().numpy()
     for token in plain[:position]:
         sampler.count(token)

@@ -89,13 +89,10 @@ class Benchmark:
         self._passes = pass_costs(self._pair.target)
         self._prefills = prefill_costs(self._pair.target)
 
-    def measure_distance(self, datasets: Mapping[str, Sequence[Conversation]]) -> None:
+    def measure_distance(self) -> None:
         """From the stored weights, which are loaded beside these, on the plain replies to first turns."""
-        texts = [
-            (self._plain.encode(datasets[heat.dataset][heat.prompt]), heat.answers[self._plain.name].token_ids)
-            for heat in self._heats
-            if not heat.turn
-        ]
+        firsts = [heat for heat in self._heats if not heat.turn]
+        texts = [(list(heat.prompt_ids), heat.answers[self._plain.name].token_ids) for heat in firsts]
         if texts:
             stored = load_target(self._pair.folder, "builtin", self._pair.target.device)
             self._distance = distance(stored, self._pair.target, texts)

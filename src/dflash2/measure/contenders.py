@@ -11,9 +11,10 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Protocol
 
 from dflash2.config.options import SamplingParams, Speculation
+from dflash2.core import common_length
 from dflash2.errors import DFlash2Error, first_line
 from dflash2.llm import LLM
-from dflash2.measure.answers import Answer, Difference, common_length, explain
+from dflash2.measure.answers import Answer, Difference, explain
 from dflash2.replies import Reply
 from dflash2.text.prompts import Conversation
 

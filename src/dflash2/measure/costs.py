@@ -5,12 +5,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import median
 
-from torch import Tensor
-
 from dflash2.config.options import SamplingParams
 from dflash2.core import Draft, Request, Target
 from dflash2.engine.loop import Engine
 from dflash2.measure.machine import resident_bytes
+from dflash2.proposers.idle import Idle
 
 WIDTHS = (1, 2, 4, 6, 8, 12, 16)
 PROMPT_LENGTHS = (512, 800, 2000, 8000)
@@ -32,20 +31,13 @@ class PrefillCost:
     added_bytes: int | None  # resident memory once it is read, above that before
 
 
-class _Padding:
+class _Padding(Idle):
     """Proposes `width - 1` tokens that cost what any draft costs."""
 
-    taps = ()
     width = 1
 
     def propose(self, requests: Sequence[Request]) -> list[Draft]:
         return [Draft.chain(request.tokens[: self.width - 1]) for request in requests]
-
-    def open(self, request: Request) -> None: ...
-    def rewind(self, request: Request, length: int) -> None: ...
-    def observe(self, request: Request, features: Tensor) -> None: ...
-    def timed(self, seconds: float) -> None: ...
-    def close(self, request: Request) -> None: ...
 
 
 def pass_costs(target: Target, requests: int = 8) -> list[PassCost]:

@@ -6,9 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from dflash2.core import Span, Target
-
-_CHUNK = 48
+from dflash2.core import Target
+from dflash2.measure.reading import read
 
 
 @dataclass(frozen=True)
@@ -32,14 +31,5 @@ def distance(stored: Target, other: Target, texts: Iterable[tuple[list[int], lis
 
 def _predictions(target: Target, prompt: list[int], reply: list[int]) -> Iterator[Tensor]:
     """Log probabilities, a few rows at a time."""
-    slot = target.open(len(prompt) + len(reply))
-    try:
-        for tokens, scored in ((prompt[:-1], False), ([prompt[-1], *reply[:-1]], True)):
-            for start in range(0, len(tokens), _CHUNK):
-                chunk = tokens[start : start + _CHUNK]
-                (output,) = target.forward([Span(slot, chunk, range(-1, len(chunk) - 1) if scored else None)], ())
-                target.commit(slot, range(len(chunk)))
-                if scored:
-                    yield output.logits.float().log_softmax(-1)
-    finally:
-        target.close(slot)
+    chunks = read(target, prompt[:-1], [prompt[-1], *reply[:-1]])
+    return (output.logits.float().log_softmax(-1) for output, scored in chunks if scored)

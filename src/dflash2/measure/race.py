@@ -22,6 +22,7 @@ class Heat:
     prompt: int
     turn: int
     answers: dict[str, Answer]
+    prompt_ids: Sequence[int] = ()
 
 
 def seeded(params: SamplingParams) -> SamplingParams:
@@ -49,13 +50,13 @@ def race(
             asked = conversation
             for turn, follow_up in enumerate([*conversation.follow_ups, None]):
                 try:
-                    baseline.encode(asked)
+                    prompt_ids = baseline.encode(asked)
                 except ContextLengthError as error:
                     notices.warning("Skipped a prompt of %s. %s", dataset, error)
                     break
                 answers = _answer_all(contenders, heats, asked, params)
                 heats += 1
-                yield Heat(dataset, prompt, turn, answers)
+                yield Heat(dataset, prompt, turn, answers, prompt_ids)
                 reply = {"role": "assistant", "content": answers[baseline.name].text}
                 asked = asked._replace(messages=[*asked.messages, reply, {"role": "user", "content": follow_up}])
 

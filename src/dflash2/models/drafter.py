@@ -1,4 +1,4 @@
-"""The DFlash and DFlash 2 drafter. It holds no cache and has no modes: the `Attend` it is given decides."""
+"""The DFlash, DFlash 2 and DSpark drafter. It holds no cache and has no modes: the `Attend` it is given decides."""
 
 from typing import NamedTuple
 
@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from dflash2.config.drafter import DrafterConfig
 from dflash2.models.layer import Attend, Layer
+from dflash2.models.markov import MarkovHead
 from dflash2.models.parts import Linear, Part, RmsNorm
 from dflash2.models.rotary import Rotary
 from dflash2.models.selector import Embed, ProjectedSelector, Selector, StoredSelector
@@ -36,6 +37,7 @@ class Drafter(Part):
         if config.selector_rank:
             sizes = stack.hidden_size, config.selector_rank, stack.vocab_size
             self.candidate_selector = ProjectedSelector(ops, *sizes, embed) if embed else StoredSelector(ops, *sizes)
+        self.markov_head = MarkovHead(ops, stack.vocab_size, config.markov) if config.markov else None
 
     def context(self, features: Tensor, positions: Tensor) -> list[tuple[Tensor, Tensor]]:
         """Each layer's keys and values for the target's tapped states, [tokens, taps * hidden]."""
@@ -45,7 +47,7 @@ class Drafter(Part):
     def forward(self, x: Tensor, positions: Tensor, attend: Attend) -> Tensor:
         """Run [blocks, block_size, hidden] embeddings, each block an anchor and then mask tokens.
 
-        Row t of the result predicts the token at its own position, so row 0 predicts nothing.
+        The result's rows from the config's `first_row` on predict the tokens after the anchor.
         """
         rotation = self.rotary(positions)
         for layer in self.layers:

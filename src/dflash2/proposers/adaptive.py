@@ -10,9 +10,9 @@ from typing import NamedTuple
 from torch import Tensor
 
 from dflash2.core import Draft, Request
-from dflash2.proposers.block import BlockProposer
 from dflash2.proposers.calibration import Calibration
 from dflash2.proposers.costs import MOST_ROWS, CostCurve
+from dflash2.proposers.lattice import LatticeProposer
 from dflash2.proposers.lookup import Index
 from dflash2.proposers.tree import Tree, grow
 
@@ -67,7 +67,7 @@ class AdaptiveProposer:
 
     def __init__(
         self,
-        drafter: BlockProposer | None,
+        drafter: LatticeProposer | None,
         *,
         lookup: bool = True,
         branches: bool = True,
@@ -185,7 +185,7 @@ class AdaptiveProposer:
             expected[tree] += chance
         return _Plan(trees, Counter(tree for tree, _ in nodes), expected, prices[min(len(nodes), len(prices) - 1)])
 
-    def _with_drafter(self, drafter: BlockProposer, blind: _Plan) -> _Plan:
+    def _with_drafter(self, drafter: LatticeProposer, blind: _Plan) -> _Plan:
         """Improve on a plan from lookup alone, for the requests to which the drafter adds more than it costs."""
         regime, rate = self._regime, blind.tokens / blind.seconds
         price, levels = regime.costs.draft_seconds, {}

@@ -10,6 +10,7 @@ from torch import Tensor
 from dflash2.core import Request, Table
 from dflash2.models.drafter import Drafter, Lattice
 from dflash2.models.parts import Linear
+from dflash2.proposers.walk import foresee
 
 _GUESTS = 768
 _ROWS_AT_ONCE = 512
@@ -33,6 +34,25 @@ class WholeHead:
             candidates = self._tokens[candidates]
         anchors = candidates.new_tensor([request.tokens[-1] for request in requests])
         return drafter.lattice(hidden, anchors, candidates, logits)
+
+
+class SteppedHead:
+    """DSpark's: every token's logit is corrected by the token drafted before, so the positions go one at a time."""
+
+    def __init__(self, drafter: Drafter, table: Table, tokens: Tensor | None = None, *, rejection: bool) -> None:
+        self._drafter, self._table, self._tokens, self._rejection = drafter, table, tokens, rejection
+
+    def __call__(self, requests: Sequence[Request], hidden: Tensor) -> Lattice:
+        drafter, markov, k = self._drafter, self._drafter.markov_head, self._drafter.config.candidates
+        assert markov
+        before = torch.tensor([[request.tokens[-1]] * k for request in requests], device=hidden.device)
+        drafted, candidates, scores = before[:, 0].contiguous(), [], []
+        for depth, logits in enumerate(drafter.shaped(self._table(hidden.contiguous())).unbind(1)):
+            best, entries = drafter.ops.top_k(logits + markov(drafted), k)
+            scores.append(logits.gather(1, entries)[:, None] + markov.pair_scores(before, entries))
+            candidates.append(before := entries if self._tokens is None else self._tokens[entries])
+            drafted = before.gather(1, foresee(requests, depth, before, best, rejection=self._rejection))[:, 0]
+        return Lattice(torch.stack(candidates, 1), torch.stack(scores, 1))
 
 
 class ShortHead:

@@ -5,15 +5,19 @@ from functools import cached_property
 import torch
 
 from dflash2.checkpoint.drafter import DrafterFiles
+from dflash2.checkpoint.mtp import MtpFiles
 from dflash2.config.options import Speculation
 from dflash2.core import Proposer, Target
 from dflash2.errors import DFlash2Error
 from dflash2.models.drafter import Drafter
+from dflash2.models.mtp import Mtp
 from dflash2.models.parts import Linear
 from dflash2.ops.choice import choose_ops
+from dflash2.ops.reference import Ops
 from dflash2.proposers.adaptive import AdaptiveProposer
 from dflash2.proposers.block import BlockProposer
-from dflash2.proposers.head import DraftHead, ShortHead, WholeHead
+from dflash2.proposers.head import DraftHead, ShortHead, SteppedHead, WholeHead
+from dflash2.proposers.mtp import MtpProposer
 
 
 class LoadedDrafter:
@@ -22,6 +26,7 @@ class LoadedDrafter:
     def __init__(self, files: DrafterFiles, target: Target) -> None:
         self.embedding, self.head = target.tables()
         self.files, self._target = files, target
+        self.stack, self.drafts = files.config.stack, files.config.drafts
         files.check_target(
             hidden_size=self.head.in_features, vocab_size=self.head.out_features, layers=target.layer_count
         )
@@ -33,9 +38,9 @@ class LoadedDrafter:
         """With its weights as stored."""
         return self._load(int8=False)
 
-    def proposer(self, *, whole_head: bool, rejection: bool = False) -> BlockProposer:
-        """With the `whole_head`, it drafts as published. Without, it cuts every corner that costs few drafts."""
-        model, head = (self.model, self._whole_head(self.model)) if whole_head else self._quick
+    def proposer(self, *, published: bool, rejection: bool = False) -> BlockProposer:
+        """It drafts as `published`, or else cuts every corner that costs few drafts."""
+        model, head = (self.model, self._whole_head(self.model, rejection)) if published else self._quick
         return BlockProposer(model, self.embedding, head, rejection=rejection)
 
     @cached_property
@@ -45,18 +50,18 @@ class LoadedDrafter:
             return model, self._whole_head(model)
         return model, ShortHead(model, self.head, self._frequent_tokens)
 
-    def _whole_head(self, model: Drafter) -> WholeHead:
+    def _whole_head(self, model: Drafter, rejection: bool = False) -> DraftHead:
+        table, tokens = self.head, None
         if own := self.files.own_head():
-            weight, tokens = own
+            weight, tokens = own[0], own[1].to(model.ops.device)
             table = Linear(model.ops, weight.shape[1], len(tokens))
             table.load(lambda _: weight)
-            return WholeHead(model, table, tokens.to(model.ops.device))
-        return WholeHead(model, self.head)
+        if model.markov_head:
+            return SteppedHead(model, table, tokens, rejection=rejection)
+        return WholeHead(model, table, tokens)
 
     def _unloaded(self, *, int8: bool) -> Drafter:
-        # A drafter's activations can overflow float16.
-        dtype = torch.float32 if self._target.dtype == torch.float16 else self._target.dtype
-        ops = choose_ops(self._target.device, dtype, int8=int8)
+        ops = _drafting_ops(self._target, int8=int8)
         return Drafter(ops, self.files.config, self.embedding.rows if self.files.compact else None)
 
     def _load(self, *, int8: bool) -> Drafter:
@@ -65,7 +70,25 @@ class LoadedDrafter:
         return model
 
 
-def build_proposer(speculation: Speculation, target: Target, drafter: LoadedDrafter | None) -> Proposer | None:
+class LoadedMtp:
+    """The target's own MTP head, in a drafter's place."""
+
+    drafts = 7  # as many as the published comparisons check
+    _QUICK_DRAFTS = 3  # each one reads the whole output head
+
+    def __init__(self, files: MtpFiles, target: Target) -> None:
+        self._model, self._target = Mtp(_drafting_ops(target), files.target), target
+        self.stack = self._model.stack
+        self._model.load(files.read)
+
+    def proposer(self, *, published: bool, rejection: bool = False) -> MtpProposer:
+        target, drafts = self._target, self.drafts if published else self._QUICK_DRAFTS
+        return MtpProposer(self._model, target.tables(), target.layer_count - 1, drafts, rejection=rejection)
+
+
+def build_proposer(
+    speculation: Speculation, target: Target, drafter: LoadedDrafter | LoadedMtp | None
+) -> Proposer | None:
     strategy = speculation.strategy
     if strategy == "plain":
         return None
@@ -75,6 +98,11 @@ def build_proposer(speculation: Speculation, target: Target, drafter: LoadedDraf
             "Pass one as the draft (`dflash2 train` makes one), or use strategy auto."
         )
     if drafter and strategy == "chain":
-        return drafter.proposer(whole_head=True, rejection=speculation.verification == "rejection")
-    blocks = drafter.proposer(whole_head=False) if drafter and speculation.drafting else None
-    return AdaptiveProposer(blocks, lookup=strategy != "tree", branches=target.supports_trees, width=speculation.width)
+        return drafter.proposer(published=True, rejection=speculation.verification == "rejection")
+    quick = drafter.proposer(published=False) if drafter and speculation.drafting else None
+    return AdaptiveProposer(quick, lookup=strategy != "tree", branches=target.supports_trees, width=speculation.width)
+
+
+def _drafting_ops(target: Target, *, int8: bool = False) -> Ops:
+    """A drafter's activations can overflow float16."""
+    return choose_ops(target.device, torch.float32 if target.dtype == torch.float16 else target.dtype, int8=int8)

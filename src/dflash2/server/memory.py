@@ -76,8 +76,8 @@ def _cache_bytes(pair: Pair) -> tuple[int, int]:
     attending = max(1, pair.target.layer_count - recurrent)
     token_bytes = 2 * attending * size("num_key_value_heads", default=heads) * head_dim * pair.target.dtype.itemsize
     drafts = MAX_DRAFT_NODES // 4
-    if pair.drafter:
-        stack, drafts = pair.drafter.files.config.stack, pair.drafter.files.config.block_size
+    if drafter := pair.drafter_or_mtp:
+        stack, drafts = drafter.stack, drafter.drafts + 1
         itemsize = 2 if pair.target.dtype == torch.bfloat16 else 4  # a drafter never runs in float16
         token_bytes += 2 * len(stack.layers) * stack.key_heads * stack.head_dim * itemsize
     state = 4 * math.prod(map(size, ("linear_num_value_heads", "linear_key_head_dim", "linear_value_head_dim")))

@@ -34,7 +34,7 @@ class Blocks:
     context_positions: list[Tensor]
     context_tokens: list[Tensor]
     positions: list[Tensor]  # [blocks, block_size] for each sequence
-    tokens: Tensor  # [blocks, block_size]: the anchor and what truly followed
+    tokens: Tensor  # [blocks, 1 + drafts]: the anchor and what truly followed
     finals: Tensor  # [blocks, drafts, hidden]: the target's states that predicted those
     real: Tensor  # [blocks, drafts]: false past the end of the reply
 
@@ -48,8 +48,8 @@ class Blocks:
             features.append(sample.features[first : anchors[-1]])
             context_positions.append(torch.arange(first, anchors[-1], device=device))
             context_tokens.append(sample.tokens[first : anchors[-1]].to(device))
-            own = torch.tensor(anchors)[:, None] + torch.arange(config.block_size)
-            positions.append(own.to(device))
+            own = torch.tensor(anchors)[:, None] + torch.arange(1 + config.drafts)
+            positions.append(own[:, : config.block_size].to(device))
             within = own.clamp(max=len(sample.tokens) - 1)
             tokens.append(sample.tokens[within])
             finals.append(sample.finals[within[:, 1:] - 1 - sample.reply_start])
@@ -82,11 +82,11 @@ def run_blocks(drafter: Drafter, embedding: Table, blocks: Blocks, feature_scale
         attention.append(list(weights))
         return torch.cat(results)
 
-    inputs = torch.full_like(blocks.tokens, drafter.config.mask_token)
+    inputs = torch.full_like(blocks.tokens[:, : drafter.config.block_size], drafter.config.mask_token)
     inputs[:, 0] = blocks.tokens[:, 0]
     tokens, places = inputs.unique(return_inverse=True)
     x = embedding.rows(tokens).float()[places] * drafter.config.embedding_scale
-    return BlockStates(drafter(x, torch.cat(blocks.positions), attend)[:, 1:], attention)
+    return BlockStates(drafter(x, torch.cat(blocks.positions), attend)[:, drafter.config.first_row :], attention)
 
 
 def _attend(

@@ -10,6 +10,8 @@ from dflash2.checkpoint.atomic import write_atomically
 from dflash2.config.training import TrainSettings
 from dflash2.train.loop import Outcome
 
+_TITLES = {"DFlash2DraftModel": "DFlash 2", "DFlashDraftModel": "DFlash"}
+
 
 def usage(settings: TrainSettings, folder: Path) -> str:
     return shlex.join(["dflash2", "chat", "--model", settings.model, "--draft", str(folder)])
@@ -34,7 +36,7 @@ def write_card(folder: Path, settings: TrainSettings, outcome: Outcome, results:
     }
     recipe = {key: getattr(settings, key) for key in ("weights", "seed", "reply_tokens", "max_length", "temperature")}
     card = f"""\
-# A DFlash 2 drafter
+# A {_TITLES.get(config["architectures"][0], "DSpark")} drafter
 
 Trained with dflash2 on replies that its target wrote. DFlash and DFlash 2 are the work of Z Lab and Inco AI.
 

@@ -25,7 +25,7 @@ def copying_score(blocks: Blocks, attention: list[list[Tensor]], weights: Tensor
     total = weights.new_zeros(())
     for layer, heads in enumerate(attention):
         # In the first layer only the anchor knows what to look for, so it looks for the first draft.
-        rows, drafts = (slice(1, None), slice(None)) if layer else (slice(1), slice(1))
+        rows, drafts = (slice(-weights.shape[1], None), slice(None)) if layer else (slice(1), slice(1))
         given = [each[0, :, :, rows].mean(0) for each in heads]
         shares = torch.cat([(seen * source[:, drafts]).sum(-1) for seen, source in zip(given, found, strict=True)])
         # A draft with no source in sight has no share, and nothing to learn.

@@ -3,26 +3,34 @@
 import math
 from typing import Any
 
+from dflash2.config.drafter import ARCHITECTURES
 from dflash2.config.layouts import LOGIT_KEYS
 from dflash2.config.training import Shape
+from dflash2.errors import UnsupportedError
 from dflash2.pair import Pair
 
 
 def design(pair: Pair, shape: Shape) -> dict[str, Any]:
-    """A new drafter's config.json; with one to continue from, that one's, upgraded to DFlash 2."""
+    """A new drafter's config.json; with one to continue from, that one's, a DFlash upgraded to DFlash 2."""
     head = pair.target.tables()[1]
     hidden = head.in_features
-    if pair.drafter and pair.drafter.model.candidate_selector:
+    if pair.drafter and pair.drafter.files.config.markov and pair.drafter.files.reduced_vocabulary:
+        raise UnsupportedError("A DSpark with a `draft_vocab_size` cannot be trained further. Leave out --init.")
+    if pair.drafter and (pair.drafter.model.candidate_selector or pair.drafter.model.markov_head):
         return dict(pair.drafter.files.fields.values)
-    second = {
-        "conv_kernel_size": 2,
-        "conv_group_size": math.gcd(hidden, 16),
-        "selector_rank": min(hidden, 128 if hidden < 2048 else 256),
-        "selector_top_k": min(head.out_features, 16),
-    }
     config = dict(pair.drafter.files.fields.values) if pair.drafter else _backbone(pair, shape)
     config.pop("auto_map", None)  # it would name the code of a DFlash drafter
-    return config | {"architectures": ["DFlash2DraftModel"], "dflash_config": config.get("dflash_config", {}) | second}
+    kind, own = shape.architecture or "dflash2", dict(config.get("dflash_config", {}))
+    rank = min(hidden, 128 if hidden < 2048 else 256)
+    if kind == "dflash2":
+        own |= {"conv_kernel_size": 2, "conv_group_size": math.gcd(hidden, 16)}
+        own |= {"selector_rank": rank, "selector_top_k": min(head.out_features, 16)}
+    elif kind == "dspark":
+        # Its anchor's row drafts too, so a block is one shorter. Engines look for its keys in different places.
+        markov = {"markov_rank": rank, "markov_head_type": "vanilla", "enable_confidence_head": False}
+        own |= markov | {"projector_type": "dspark", "block_size": own["block_size"] - 1}
+        config |= markov
+    return config | {"architectures": [ARCHITECTURES[kind]], "dflash_config": own}
 
 
 def _backbone(pair: Pair, shape: Shape) -> dict[str, Any]:

@@ -43,7 +43,7 @@ class Outcome:
     config: dict[str, Any]
     parameters: int
     held_out: list[Conversation]
-    acceptance: dict[str, float]  # "before", "after" and "without selector"
+    acceptance: dict[str, float]  # "before", "after" and, if it has one, "without selector"
 
 
 class Trainer:
@@ -236,9 +236,10 @@ class Trainer:
         state = self._state
         self._log(last=True)
         acceptance = {"before": state.metrics[0]["acceptance"], "after": state.metrics[-1]["acceptance"]}
-        acceptance["without selector"] = acceptance_length(
-            self._folder.path, self._pair.target, self._held_out, selector=False
-        )
+        if self._student.model.candidate_selector:
+            acceptance["without selector"] = acceptance_length(
+                self._folder.path, self._pair.target, self._held_out, selector=False
+            )
         if state.skipped_prompts:
             notices.warning("Prompts that gave nothing to learn: %s.", _listed(state.skipped_prompts))
         if state.bad_steps:

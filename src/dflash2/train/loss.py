@@ -33,7 +33,10 @@ class Objective(nn.Module):
         drafter, (embedding, head) = self.drafter, self._tables
         hidden, attention = run_blocks(drafter, embedding, blocks, self._feature_scale)
         rows, bias = head.rows(vocabulary).to(hidden), None if head.bias is None else head.bias[vocabulary].to(hidden)
-        log_q = drafter.shaped(product(hidden, rows, bias)).log_softmax(-1)
+        logits = drafter.shaped(product(hidden, rows, bias))
+        if markov := drafter.markov_head:  # like the selector, it is given the true token before
+            logits = logits + product(markov.markov_w1.rows(blocks.tokens[:, :-1]), markov.markov_w2.rows(vocabulary))
+        log_q = logits.log_softmax(-1)
         with torch.no_grad():
             teacher = drafter.shaped(product(blocks.finals.to(hidden), rows, bias))
             labels = teacher.div_(self._recipe.label_temperature).softmax(-1)
@@ -41,14 +44,16 @@ class Objective(nn.Module):
             weights = self._position_weights(log_q.gather(-1, truth[:, 1:, None])[..., 0].exp(), blocks.real)
             labels *= weights[..., None]
 
+        selecting = log_q.new_zeros(())
         # The selector is given the true token before. Where the label is not among the candidates, it has no weight.
-        assert drafter.candidate_selector
-        unary, candidates = log_q.topk(drafter.config.candidates)
-        predecessors, successors = (codes.float() for codes in drafter.candidate_selector.codes(vocabulary))
-        codes = F.embedding(truth[:, :-1, None], predecessors), F.embedding(candidates, successors)
-        log_selected = (unary + drafter.candidate_selector(hidden, *codes)[:, :, 0]).log_softmax(-1)
+        if selector := drafter.candidate_selector:
+            unary, candidates = log_q.topk(drafter.config.candidates)
+            predecessors, successors = (codes.float() for codes in selector.codes(vocabulary))
+            codes = F.embedding(truth[:, :-1, None], predecessors), F.embedding(candidates, successors)
+            log_selected = (unary + selector(hidden, *codes)[:, :, 0]).log_softmax(-1)
+            selecting = self._recipe.selector_weight * (labels.gather(-1, candidates) * log_selected).sum()
         copying = self._recipe.copy_weight * copying_score(blocks, attention, weights)
-        return -torch.stack([(labels * log_q).sum(), (labels.gather(-1, candidates) * log_selected).sum(), copying])
+        return -torch.stack([(labels * log_q).sum(), selecting, copying])
 
     def _position_weights(self, confidence: Tensor, real: Tensor) -> Tensor:
         """[blocks, drafts], summing to one. A position matters only if those before it are accepted."""

@@ -50,7 +50,8 @@ class Muon(torch.optim.Optimizer):
 class Optimiser:
     def __init__(self, model: nn.Module, learning_rate: float, dtype: torch.dtype) -> None:
         self._parameters, self._learning_rate = dict(model.named_parameters()), learning_rate
-        matrices = {name for name, value in self._parameters.items() if value.ndim == 2 and "codebook" not in name}
+        tables = {name for name in self._parameters if "codebook" in name or "markov" in name}  # a row for each token
+        matrices = {name for name, value in self._parameters.items() if value.ndim == 2} - tables
         self._muon = Muon([value for name, value in self._parameters.items() if name in matrices], dtype)
         rest = [value for name, value in self._parameters.items() if name not in matrices]
         self._adam = torch.optim.AdamW(rest, betas=(0.9, 0.95), weight_decay=0)

@@ -16,8 +16,10 @@ from dflash2.pair import Pair
 from dflash2.train.products import TrainingOps
 
 _FREQUENT_TOKENS = 12_000
-# A sublayer, a convolution's dynamic part and the selector all begin by changing nothing.
-_ZERO_AT_FIRST = ("o_proj.weight", "down_proj.weight", "kernel_projection.weight", "successor_projection.weight")
+# A sublayer, a convolution's dynamic part, the selector and a Markov head all begin by changing nothing.
+_ZERO_AT_FIRST = tuple(
+    f"{name}.weight" for name in ("o_proj", "down_proj", "kernel_projection", "successor_projection", "markov_w2")
+)
 # These start larger, so that the sublayers soon outweigh the mask token's embedding.
 _FEED_THE_RESIDUAL = ("v_proj.weight", "gate_proj.weight", "up_proj.weight")
 
@@ -57,6 +59,8 @@ class Student:
                 return torch.zeros(shape).index_fill(1, torch.tensor(0), 1)
             if name.endswith(_ZERO_AT_FIRST):
                 return torch.zeros(shape)
+            if name.endswith("markov_w1.weight"):
+                return torch.randn(shape, generator=generator)
             gain = 1 / embedding_size if name.endswith("predecessor_projection.weight") else 0.5
             if name.endswith(_FEED_THE_RESIDUAL):
                 gain = 1

@@ -9,32 +9,26 @@ from torch import Tensor
 
 from dflash2.config.options import SamplingParams
 from dflash2.config.training import TrainSettings
-from dflash2.core import Draft, Request
+from dflash2.core import Request
 from dflash2.engine.loop import Engine
 from dflash2.errors import ContextLengthError, DFlash2Error
 from dflash2.pair import Pair
+from dflash2.proposers.idle import Idle
+from dflash2.proposers.replay import Transcript
 from dflash2.text.prompts import Conversation
 
 
 @dataclass(frozen=True)
-class Sample:
-    """A prompt and the target's reply. Only the reply is trained, its end token included."""
+class Sample(Transcript):
+    """Only the reply is trained, its end token included."""
 
-    tokens: Tensor
-    reply_start: int
-    features: Tensor  # [tokens - 1, taps * hidden]
     # The target's final states, [reply tokens - 1, hidden], from the reply's first token on. Through the
     # head they give the soft label of each token after it, in far less room than logits would take.
     finals: Tensor
 
-    @property
-    def anchors(self) -> int:
-        """The reply's tokens that have a token after them."""
-        return len(self.finals)
 
-
-class _Recorder:
-    """A proposer that proposes nothing and keeps what it is shown."""
+class _Recorder(Idle):
+    """Keeps what it is shown."""
 
     def __init__(self, taps: tuple[int, ...]) -> None:
         self.taps = taps
@@ -49,12 +43,6 @@ class _Recorder:
 
     def observe(self, request: Request, features: Tensor) -> None:
         self._open[request][1].append(features.to(torch.bfloat16))
-
-    def propose(self, requests: Sequence[Request]) -> list[Draft]:
-        return [Draft()] * len(requests)
-
-    def timed(self, seconds: float) -> None:
-        """Its drafts do not depend on what they cost."""
 
     def close(self, request: Request) -> None:
         start, parts = self._open.pop(request)

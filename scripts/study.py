@@ -1,0 +1,214 @@
+"""The DFlash 2 study at a small scale: five drafters, trained on the same anchors and tried on the same replies.
+
+Finished drafters in --out are kept, and an unfinished one resumes.
+"""
+
+import json
+import sys
+import time
+from argparse import ArgumentParser, Namespace
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+from statistics import median
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from dflash2 import LLM, DFlash2Error, SamplingParams
+from dflash2.analysis.recall import Record, acceptance, recall, transcribe
+from dflash2.checkpoint.drafter import DrafterFiles
+from dflash2.cli.arguments import add_prompt_arguments, count
+from dflash2.config.fields import Fields
+from dflash2.config.options import DEFAULT_MODEL, Speculation
+from dflash2.config.training import Shape, TrainSettings
+from dflash2.measure.contenders import Strategy
+from dflash2.measure.datasets import KNOWN, load_datasets
+from dflash2.measure.race import race
+from dflash2.proposers.loading import LoadedDrafter
+from dflash2.proposers.replay import Transcript, replay
+from dflash2.train.budget import Budget
+from dflash2.train.loop import Trainer
+from dflash2.train.store import RunFolder
+from dflash2.train.team import Team
+
+TEMPERATURES = (0, 1)
+RESAMPLES = 10_000
+
+
+class Variant(NamedTuple):
+    folder: str
+    shape: Shape
+    selector_weight: float = 1
+    selector: bool = True
+    published: float | None = None  # the authors' mean acceptance on Qwen3.5-4B
+
+
+VARIANTS = {
+    "DFlash": Variant("dflash", Shape("dflash", layers=2), published=4.92),
+    "With the convolution": Variant("with-the-convolution", Shape(layers=2), selector_weight=0, selector=False),
+    "DSpark": Variant("dspark", Shape("dspark", layers=2), published=5.49),
+    "DFlash 2": Variant("dflash2", Shape(layers=2), published=5.97),
+    "DFlash 2, selector off": Variant("dflash2", Shape(layers=2), selector=False),
+    "Deeper DFlash": Variant("deeper", Shape("dflash", layers=4)),
+}
+
+Records = dict[str, list[Record]]  # by set
+
+
+def train(variant: Variant, options: Namespace) -> None:
+    """One seed and one budget of tokens give every drafter the same replies and the same anchors."""
+    settings = TrainSettings(
+        options.model,
+        tuple(options.data),
+        tokens=options.tokens,
+        shape=variant.shape,
+        reply_tokens=options.max_tokens,
+        weights=options.weights,
+    )
+    path = options.out / variant.folder
+    record = Fields.read(path / "run" / "run.json", required=False)
+    if record.get("finished", bool, False):
+        before, now = record.get("settings", dict), json.loads(json.dumps(asdict(settings)))
+        if any(value is not None and before.get(key) != value for key, value in now.items()):
+            raise DFlash2Error(f"{path} was trained with other settings. Repeat them, or use another --out.")
+        return
+    folder, budget = RunFolder(path), Budget(settings, time.monotonic())
+
+    def tell(line: str) -> None:
+        print(f"{variant.folder}: {line}", file=sys.stderr)
+
+    try:
+        Trainer(settings, folder, Team(settings.device), budget, tell, selector_weight=variant.selector_weight).run()
+        folder.finish()
+    finally:
+        folder.release()
+
+
+def draft_seconds(drafters: dict[str, LoadedDrafter], transcript: Transcript) -> dict[str, float]:
+    """The median time of a draft. The drafters take turns, so that the machine's pace hits all alike."""
+    trials = {
+        name: replay(drafter.proposer(published=True), [transcript], SamplingParams(), every_anchor=True)
+        for name, drafter in drafters.items()
+    }
+    times = defaultdict(list)
+    for _ in range(transcript.anchors):
+        for name, own in trials.items():
+            started = time.perf_counter()
+            next(own)
+            times[name].append(time.perf_counter() - started)
+    return {name: median(own) for name, own in times.items()}
+
+
+def interval(by_set: Sequence[Sequence[float]]) -> list[float]:
+    """The mean over the sets of their requests' means, and its 95% bootstrap interval."""
+    rng = np.random.default_rng(0)
+    means = np.mean([rng.choice(values, (RESAMPLES, len(values))).mean(1) for values in by_set], 0)
+    return [float(np.mean([np.mean(values) for values in by_set])), *np.quantile(means, [0.025, 0.975]).tolist()]
+
+
+def figures(own: Records, dflash: Records, drafts: int) -> dict[str, Any]:
+    everything = [record for records in own.values() for record in records]
+    gains = [[a.acceptance() - b.acceptance() for a, b in zip(own[name], dflash[name], strict=True)] for name in own]
+    return {
+        "by_set": {name: acceptance(records) for name, records in own.items()},
+        "mean": interval([[record.acceptance() for record in records] for records in own.values()]),
+        "over_dflash": interval(gains),
+        "recall": [recall(everything, "selector", position) for position in range(1, drafts + 1)],
+    }
+
+
+@torch.inference_mode()
+def measure(options: Namespace) -> list[dict[str, Any]]:
+    datasets = load_datasets(
+        options.dataset or list(KNOWN), options.prompts, folder=options.data_dir, field=options.field
+    )
+    llm = LLM(options.model, strategy="lookup")
+    target = llm._pair.target
+    drafters = {name: LoadedDrafter(DrafterFiles(options.out / each.folder), target) for name, each in VARIANTS.items()}
+    for name, variant in VARIANTS.items():
+        if not variant.selector:
+            drafters[name].model.candidate_selector = None
+    proposers = {name: drafter.proposer(published=True) for name, drafter in drafters.items()}
+
+    records: dict[tuple[str, int], Records] = defaultdict(lambda: defaultdict(list))
+    longest = None
+    for temperature in TEMPERATURES:
+        params = SamplingParams(options.max_tokens, temperature, seed=0)
+        for heat in race(Strategy(llm, Speculation("lookup")), [], datasets, params):
+            print(f"Temperature {temperature}, {heat.dataset}: prompt {heat.prompt + 1}", file=sys.stderr)
+            if len(reply := heat.answers["lookup"].token_ids) > 1:
+                transcript = transcribe(target, heat.prompt_ids, reply, proposers["DFlash"].taps)
+                longest = transcript if not longest or transcript.anchors > longest.anchors else longest
+                for name, proposer in proposers.items():
+                    records[name, temperature][heat.dataset].append(Record.of(proposer, transcript, params))
+    assert longest
+    seconds = draft_seconds(drafters, longest)
+
+    rows = []
+    for name, drafter in drafters.items():
+        last_entry = json.loads((drafter.files.folder / "metrics.jsonl").read_text().splitlines()[-1])
+        size = sum(drafter.files.read(tensor).numel() for tensor in drafter.model.shapes())
+        at = {t: figures(records[name, t], records["DFlash", t], drafter.drafts) for t in TEMPERATURES}
+        rows.append(
+            {"name": name, "anchors": last_entry["anchors"], "parameters": size, "seconds": seconds[name], "at": at}
+        )
+    return rows
+
+
+def print_tables(rows: list[dict[str, Any]]) -> None:
+    def table(title: str, headings: Sequence[str], cells: Sequence[Sequence[str]]) -> None:
+        lines = [["Drafter", *headings], ["---", *["---:"] * len(headings)]]
+        lines += [[row["name"], *own] for row, own in zip(rows, cells, strict=True)]
+        print(f"\n{title}\n", *(f"| {' | '.join(line)} |" for line in lines), sep="\n")
+
+    for temperature in TEMPERATURES:
+        own = [row["at"][temperature] for row in rows]
+        cells = [
+            [
+                *(f"{length:.2f}" for length in each["by_set"].values()),
+                "{:.2f} ({:.2f} to {:.2f})".format(*each["mean"]),
+                "{:+.2f} ({:+.2f} to {:+.2f})".format(*each["over_dflash"]),
+            ]
+            for each in own
+        ]
+        table(f"Acceptance at temperature {temperature}", [*own[0]["by_set"], "Mean", "Over DFlash"], cells)
+    recalls = [["-" if share is None else f"{share:.0%}" for share in row["at"][0]["recall"]] for row in rows]
+    table("Recall by position, greedy", [str(position + 1) for position in range(len(recalls[0]))], recalls)
+    costs = [
+        [
+            f"{(row['parameters'] - rows[0]['parameters']) / 1e6:+.2f}M",
+            f"{(row['seconds'] - rows[0]['seconds']) * 1000:+.2f} ms",
+            str(VARIANTS[row["name"]].published or ""),
+        ]
+        for row in rows
+    ]
+    base = f"DFlash has {rows[0]['parameters'] / 1e6:.2f}M parameters and takes {rows[0]['seconds'] * 1000:.2f} ms"
+    table(base, ["Added parameters", "Added time", "The authors' acceptance"], costs)
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    parser = ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("--model", default=DEFAULT_MODEL)
+    add("--data", nargs="+", required=True, metavar="FILE", help="the prompts to train on")
+    add("--out", type=Path, required=True, metavar="DIR")
+    add("--tokens", type=count, default=150_000, metavar="N", help="of replies, and so anchors (default: %(default)s)")
+    add("--weights", choices=("auto", "int8"), default="auto", help="of the target, while it writes what is trained on")
+    add("--max-tokens", type=count, default=256, metavar="N", help="the longest reply (default: %(default)s)")
+    add_prompt_arguments(parser)
+    options = parser.parse_args(arguments)
+    try:
+        for variant in VARIANTS.values():
+            train(variant, options)
+        rows = measure(options)
+    except DFlash2Error as error:
+        raise SystemExit(f"error: {error}") from None
+    (options.out / "study.json").write_text(json.dumps({"format_version": 1, "drafters": rows}))
+    print_tables(rows)
+
+
+if __name__ == "__main__":
+    main()

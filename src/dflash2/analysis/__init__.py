@@ -1,0 +1,1 @@
+"""Where a drafter's acceptance is lost, and why."""

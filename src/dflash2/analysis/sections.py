@@ -1,0 +1,116 @@
+"""An analysis's tables, the same for the terminal and for the report."""
+
+from collections.abc import Iterator
+from statistics import fmean
+from typing import NamedTuple
+
+from dflash2.analysis.diagnosis import Results
+from dflash2.analysis.recall import RULES
+
+
+class Section(NamedTuple):
+    key: str  # of the results
+    title: str
+    note: str
+    headings: list[str]
+    rows: list[list[str]]
+    labels: int = 1  # the leading columns that hold text
+
+
+def sections(results: Results) -> Iterator[Section]:
+    k, sets = results["candidates"], results["by_set"]
+    yield Section(
+        "by_set",
+        "Acceptance",
+        f"Tokens a pass of strategy chain with each position's top token, with the drafter's own choice, and with a "
+        f"perfect choice among its {k} candidates. New text is where copying cannot tell the next token.",
+        ["Set", "Requests", "Top tokens", "Selector", "Perfect", "Recall on new text"],
+        [
+            [row["dataset"], str(row["requests"]), *(f"{row[rule]:.2f}" for rule in RULES), _new_text(row)]
+            for row in (sets if len(sets) == 1 else [*sets, results["overall"] | {"dataset": "all"}])
+        ],
+    )
+    yield Section(
+        "by_position",
+        "Recall by draft position",
+        "How often a position is right, given that the positions before it were.",
+        ["Position", "Recall@1", "Selector", f"Recall@{k}"],
+        [[str(row["position"]), *(_percent(row[rule]) for rule in RULES)] for row in results["by_position"]],
+    )
+    if shares := results["attention_in_block"]:
+        yield Section(
+            "attention_in_block",
+            "Attention that stays inside the block",
+            "In percent. The rest goes to the context.",
+            ["Layer", "By head", "Mean"],
+            [
+                [str(layer), " ".join(f"{100 * share:3.0f}" for share in heads), _percent(fmean(heads))]
+                for layer, heads in enumerate(shares, 1)
+            ],
+            labels=2,
+        )
+    yield Section(
+        "by_context",
+        "Acceptance by context length",
+        "Pooled over the passes at each length.",
+        ["Tokens of context", "Passes", "Tokens a pass", "Recall on new text"],
+        [
+            [f"{row['from']:,} to {row['to']:,}", f"{row['passes']:,}", f"{row['acceptance']:.2f}", _new_text(row)]
+            for row in results["by_context"]
+        ],
+    )
+    yield Section(
+        "by_prompt",
+        "Acceptance by prompt",
+        "The lowest first. A reply that loops is easy to guess.",
+        ["Set", "Prompt", "Context", "Reply", "Tokens a pass", "Loops"],
+        [
+            [
+                row["dataset"],
+                " ".join("".join(c if c.isprintable() else " " for c in row["opening"]).split()),
+                *(f"{row[key]:,}" for key in ("prompt_tokens", "tokens")),
+                f"{row['selector']:.2f}",
+                "yes" if row["loops"] else "",
+            ]
+            for row in sorted(results["by_prompt"], key=lambda row: row["selector"])
+        ],
+        labels=2,
+    )
+    yield Section(
+        "controls",
+        "Everyday prompts",
+        "Greedy, on six built-in prompts. A sound drafter does best with its taps as they are.",
+        ["Taps", "Tokens a pass", "Recall on new text"],
+        [
+            [
+                {0: "As they are", -1: "One earlier", 1: "One later"}[row["shift"]],
+                f"{row['acceptance']:.2f}",
+                _new_text(row),
+            ]
+            for row in results["controls"]
+        ],
+    )
+    yield Section(
+        "cycles",
+        "Where a cycle's time goes",
+        "Means over a few short replies; `dflash2 bench` measures speed more closely.",
+        ["Strategy", "Drafting", "Target", "The rest", "Rows", "Tokens", "Speedup"],
+        [
+            [
+                row["strategy"],
+                *(f"{row[part] * 1000:.2f} ms" for part in ("drafting", "target", "rest")),
+                f"{row['rows']:.1f}",
+                f"{row['tokens']:.2f}",
+                f"{row['speedup']:.2f}x",
+            ]
+            for row in results["cycles"]
+        ],
+    )
+
+
+def _new_text(row: Results) -> str:
+    return _percent(row["new_text_recall"])
+
+
+def _percent(share: float | None) -> str:
+    return "-" if share is None else f"{share:.1%}"

@@ -1,0 +1,29 @@
+"""The multi-token prediction (MTP) head of Qwen3.5 and Qwen3.8: one more layer, stored with the model."""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor, nn
+
+from dflash2.config.stack import StackConfig, Visibility
+from dflash2.models.layer import Attend, Layer
+from dflash2.models.parts import Linear, Part, norm_for
+from dflash2.models.rotary import Rotary
+from dflash2.ops.reference import Ops
+
+
+class Mtp(Part):
+    def __init__(self, ops: Ops, target: StackConfig) -> None:
+        super().__init__(ops)
+        self.stack = stack = replace(target, layers=(Visibility(),), recurrent=None)
+        self.pre_fc_norm_embedding = norm_for(ops, stack, stack.hidden_size)
+        self.pre_fc_norm_hidden = norm_for(ops, stack, stack.hidden_size)
+        self.fc = Linear(ops, 2 * stack.hidden_size, stack.hidden_size)
+        self.rotary = Rotary(ops, stack)
+        self.layers = nn.ModuleList([Layer(ops, stack, 0)])
+        self.norm = norm_for(ops, stack, stack.hidden_size)
+
+    def forward(self, states: Tensor, embeddings: Tensor, positions: Tensor, attend: Attend) -> Tensor:
+        """From final `states` and the `embeddings` of the tokens that followed them, the states one token later."""
+        x = self.fc(torch.cat([self.pre_fc_norm_embedding(embeddings), self.pre_fc_norm_hidden(states)], -1))
+        return self.norm(self.layers[0](x, self.rotary(positions), attend))

@@ -1,0 +1,189 @@
+"""`analyze`: its figures against decoding itself, and its diagnosis of planted faults."""
+
+import json
+import runpy
+import shutil
+from dataclasses import replace
+from html.parser import HTMLParser
+from pathlib import Path
+
+import authors
+import pytest
+import tiny
+import torch
+from test_train import train
+
+from dflash2 import LLM, SamplingParams
+from dflash2.analysis.attention import block_shares
+from dflash2.analysis.diagnosis import diagnose
+from dflash2.analysis.recall import Record, new_text_hits, recall, transcribe
+from dflash2.analysis.run import analyse
+from dflash2.checkpoint.drafter import BUNDLED, DrafterFiles
+from dflash2.cli import main
+from dflash2.config.training import TrainSettings
+from dflash2.proposers.loading import LoadedDrafter
+from dflash2.text.prompts import user_turns
+
+
+def save_predictable(folder, seed):
+    model = tiny.random_model("llama", seed, tie_word_embeddings=False)
+    model.get_input_embeddings().weight.mul_(40)
+    return str(tiny.save_model(folder, model))
+
+
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory):
+    """A model, its drafter, and the prompts that it was trained on."""
+    folder = tmp_path_factory.mktemp("trained")
+    model, prompts = save_predictable(folder / "model", 0), folder / "prompts.txt"
+    prompts.write_text("\n".join(f"Prompt {i * 7919}" for i in range(80)))
+    train(TrainSettings(model, (str(prompts),), tokens=600, reply_tokens=20, reuse=3, learning_rate=0.03), folder / "d")
+    return model, str(folder / "d"), str(prompts)
+
+
+def causes(results):
+    """Those that do not depend on the clock."""
+    return [each["cause"] for each in results["diagnosis"] if not each["cause"].startswith(("costly", "nothing"))]
+
+
+@pytest.mark.parametrize(
+    ("sampling", "least"), [([], 1.3), (["--temperature", "0.08", "--seed", "4", "--stop", "e"], 1.05)]
+)
+def test_its_acceptance_is_what_bench_measures(trained, tmp_path, sampling, least):
+    model, draft, _ = trained
+    (tmp_path / "p.jsonl").write_text('{"turns": ["One", "Two"]}\n{"prompt": "Three"}\n')
+    common = ["--model", model, "--draft", draft, "--dataset", str(tmp_path / "p.jsonl"), "--max-tokens", "30"]
+    assert main(["analyze", *common, *sampling, "--out", str(tmp_path / "a")]) == 0
+    assert main(["bench", *common, *sampling, "--strategy", "chain", "--out", str(tmp_path / "b.json")]) == 0
+    ours, bench = (json.loads((tmp_path / name).read_text()) for name in ("a.json", "b.json"))
+    overall = ours["overall"]
+    assert overall["selector"] == pytest.approx(bench["summary"][1]["acceptance_length"])
+    assert least < overall["selector"] <= overall["perfect"]
+    assert ours["by_context"][0]["acceptance"] == pytest.approx(bench["summary"][1]["acceptance_length_pooled"])
+    assert [(row["prompt"], row["turn"]) for row in ours["by_prompt"]] == [(0, 0), (1, 0), (1, 1)]
+
+
+def test_recall_counts_a_position_only_after_right_ones_and_within_the_reply():
+    record = Record(10, {"selector": [2, 1, 0, 2, 1]}, [True, False, True, True, False])
+    assert [recall([record], "selector", position) for position in (1, 2, 3, 4)] == [4 / 5, 2 / 3, 0, None]
+    assert list(record.passes()) == [(10, 3), (13, 2)]
+    assert (new_text_hits([record]), new_text_hits([record], range(12, 13))) == ([True, False, True], [False])
+
+
+def test_the_share_inside_the_block_is_that_of_the_authors_attention_weights(saved, load, drafter_folder, monkeypatch):
+    (model, folder), tokens = saved("qwen2"), torch.randint(tiny.VOCAB, (23,)).tolist()
+    target, theirs, shares = load(folder), authors.load(drafter_folder), []
+    transcript = transcribe(target, tokens[:20], tokens[20:], (0, 2))
+
+    def attention(query, key, value, *arguments, **options):
+        key = key.repeat_interleave(query.shape[1] // key.shape[1], 1)
+        shares.append((query @ key.mT / 4).softmax(-1)[0, :, 1:, -5:].sum(-1).mean(-1))
+        return usual(query, key, value.repeat_interleave(query.shape[1] // value.shape[1], 1))
+
+    usual = torch.nn.functional.scaled_dot_product_attention
+    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", attention)
+    with torch.inference_mode():
+        for anchor in (20, 21):
+            block = model.get_input_embeddings().weight[torch.tensor([[tokens[anchor], *[259] * 4]])]
+            features, positions = transcript.features[None, :anchor], torch.arange(anchor + 5)[None]
+            theirs(target_hidden=features, noise_embedding=block, position_ids=positions)
+    ours = block_shares(LoadedDrafter(DrafterFiles(drafter_folder), target), transcript)
+    torch.testing.assert_close(ours, torch.stack(shares).view(2, 2, 6).mean(0), rtol=1e-3, atol=1e-4)
+
+
+def test_a_drafter_for_another_model_is_named_with_or_without_its_fingerprints(trained, tmp_path):
+    other, draft = save_predictable(tmp_path / "other", 1), shutil.copytree(trained[1], tmp_path / "draft")
+    for matched in (False, None):
+        results = analyse({"own": [user_turns("Hi")]}, SamplingParams(20), len, model=other, draft=draft)
+        assert (results["matched"], causes(results)) == (matched, ["wrong pair"])
+        tiny.edit_json(draft / "config.json", dflash2=None)
+
+
+def made_up(contexts, chain=None, temperature=0):
+    def figures(share, **more):
+        return {"new_tokens": 200, "new_text_recall": share, "selector": 1 + 2 * share, "perfect": 3} | more
+
+    mean, plain = sum(contexts.values()) / len(contexts), {"target": 1, "speedup": 1}
+    return {
+        "matched": True,
+        "sampling": {"temperature": temperature},
+        "controls": [{"shift": 0, "acceptance": 2, "new_text_recall": 0.4}],
+        "overall": figures(mean),
+        "by_set": [figures(mean, dataset="own")],
+        "by_context": [figures(share, **{"from": start}) for start, share in contexts.items()],
+        "cycles": [
+            plain,
+            {"speedup": 1.5, "tokens": 2, "rows": 8, "target": 1, "drafting": 0.2} | (chain or {}),
+            plain,
+        ],
+    }
+
+
+@pytest.mark.parametrize(
+    ("results", "expected"),
+    [
+        (made_up({0: 0.38, 2048: 0.35}), ["nothing wrong"]),
+        (made_up({0: 0.1}), ["unfamiliar domain"]),
+        (made_up({0: 0.38, 2048: 0.1}), ["long context"]),
+        (made_up({4096: 0.1}), ["long context"]),
+        (made_up({0: 0.2, 2048: 0.05}), ["long context", "unfamiliar domain"]),
+        (made_up({0: 0.1}, temperature=1.2), ["high temperature"]),
+        (made_up({0: 0.4}, {"speedup": 0.8, "target": 2.3}), ["costly verification"]),
+        (made_up({0: 0.4}, {"speedup": 0.8, "drafting": 1.4}), ["costly drafter"]),
+        (made_up({0: 0.4}) | {"matched": False}, ["wrong pair"]),
+    ],
+)
+def test_figures_lead_to_their_cause(results, expected):
+    assert [finding.cause for finding in diagnose(results)] == expected
+
+
+def test_the_report_stands_alone_keeps_text_as_text_and_overwrites_nothing(trained, tmp_path, capsys):
+    (prompts := tmp_path / "<b>.txt").write_text("<script>alert(1)</script> [red]\x1b[2J")
+    command = ["analyze", "--model", trained[0], "--draft", trained[1], "--dataset", str(prompts), "--max-tokens", "9"]
+    assert main([*command, "--out", str(tmp_path / "a.html")]) == 0
+    printed = capsys.readouterr().out
+    assert all(words in printed for words in ("Recall@16", "<script>alert(1)</script> [red]", "Diagnosis:", "Next:"))
+    assert "\x1b" not in printed
+
+    tags, parser = [], HTMLParser()
+    parser.handle_starttag = lambda tag, attributes: tags.append((tag, dict(attributes)))
+    parser.feed((tmp_path / "a.html").read_text())
+    assert not {tag for tag, _ in tags} & {"script", "b", "link"}
+    assert [own["src"][:10] for _, own in tags if "src" in own] == ["data:image"] * 5
+
+    assert main([*command, "--out", str(tmp_path / "a")]) == 1
+    assert "exists already" in capsys.readouterr().err
+    assert main(["analyze", "--model", trained[0], "--out", str(tmp_path / "c")]) == 1
+    assert "needs a drafter" in capsys.readouterr().err
+
+
+def test_the_study_trains_its_drafters_on_equal_anchors_and_compares_them(trained, tmp_path, capsys):
+    study = runpy.run_path(str(Path(__file__).parent.parent / "scripts/study.py"))["main"]
+    model, _, prompts = trained
+    options = ["--model", model, "--data", prompts, "--dataset", prompts, "--prompts", "3", "--max-tokens", "8"]
+    study([*options, "--tokens", "300", "--out", str(tmp_path)])
+    rows = {row["name"]: row for row in json.loads((tmp_path / "study.json").read_text())["drafters"]}
+    assert len({row["anchors"] for row in rows.values()}) == 1
+    assert rows["DFlash"]["parameters"] < rows["With the convolution"]["parameters"] < rows["DFlash 2"]["parameters"]
+    assert rows["DFlash 2, selector off"]["parameters"] == rows["With the convolution"]["parameters"]
+    assert rows["DFlash"]["at"]["0"]["over_dflash"] == [0, 0, 0]
+    assert "| DSpark |" in capsys.readouterr().out
+    with pytest.raises(SystemExit, match="other settings"):
+        study([*options, "--tokens", "200", "--out", str(tmp_path)])
+    selector = LLM(model, tmp_path / "with-the-convolution")._pair.drafter.files
+    assert not selector.read("candidate_selector.successor_projection.weight").any()
+
+
+@pytest.mark.real
+def test_shifted_taps_and_another_language_are_named_for_the_real_model(tmp_path):
+    asked = ("请介绍一下中国的四大发明。", "Расскажи, почему небо голубое.", "日本の四季について説明してください。")
+    options = {"datasets": {"own": list(map(user_turns, asked))}, "tell": len, "device": "cpu"}
+    params = SamplingParams(80, repetition_penalty=1.1)
+    assert causes(analyse(params=params, **options)) == ["unfamiliar domain"]
+
+    draft, taps = shutil.copytree(BUNDLED, tmp_path / "draft"), list(DrafterFiles(BUNDLED).config.taps)
+    own = json.loads((draft / "config.json").read_text())["dflash_config"]
+    tiny.edit_json(draft / "config.json", dflash_config=own | {"target_layer_ids": [tap + 1 for tap in taps]})
+    results = analyse(params=replace(params, max_tokens=8), draft=draft, **options)
+    assert causes(results) == ["shifted taps"]
+    assert str(taps) in results["diagnosis"][0]["next_step"]

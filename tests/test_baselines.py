@@ -1,0 +1,240 @@
+"""DSpark and the MTP head, against their formulas worked out with other people's layers."""
+
+import copy
+import json
+from dataclasses import replace
+
+import authors
+import pytest
+import tiny
+import torch
+from safetensors.torch import load_file
+from scripted import run_all, tokens_of
+from serving import HI, serving
+from test_checkpoints import refused
+from test_drafter import block_proposer, primed
+from test_engine_serving import answer, text
+from test_published import FULL, native, parse, stack
+from test_train import predictable, settings, train  # noqa: F401 (fixtures)
+from transformers.models.qwen3_5 import modeling_qwen3_5 as qwen
+
+from dflash2 import LLM, SamplingParams
+from dflash2.checkpoint.drafter import DrafterFiles
+from dflash2.checkpoint.mtp import MtpFiles
+from dflash2.cli import main
+from dflash2.config.training import Shape
+from dflash2.engine.loop import Engine
+from dflash2.engine.slots import Room
+from dflash2.models.drafter import Drafter
+from dflash2.ops.reference import Ops
+from dflash2.proposers.loading import LoadedMtp
+from dflash2.sampling import Sampler, Stream
+
+BEST = tiny.NATIVE[0]
+SAMPLED = SamplingParams(30, 0.9, seed=3)
+
+
+def dspark_config(**own):
+    own = {"markov_rank": 12, "projector_type": "dspark"} | own
+    return tiny.drafter_config(second=False, own=own, architectures=["DSparkDraftModel"])
+
+
+def draw(request, depth, logits):
+    """Greedy, or by the target's noise among the best 16."""
+    scores, tokens = logits.topk(16)
+    if not request.sampler.greedy:
+        noise = request.sampler.gumbel(Stream.TOKEN, len(request.tokens) + depth, tokens.numpy())
+        scores = scores / request.sampler.params.temperature + torch.from_numpy(noise)
+    return int(tokens[scores.argmax()])
+
+
+def requests_for(target, proposer, lengths):
+    """The last one samples."""
+    requests = [primed(target, proposer, text(length, length), chunk=max(7, length - 20)) for length in lengths]
+    requests[-1].sampler = Sampler(SAMPLED, (), tiny.VOCAB)
+    return requests
+
+
+@torch.inference_mode()
+def dspark_drafts(folder, model, request, first_row, kept=slice(None)):
+    """The backbone is the authors' DFlash. The logits of draft t are z + W2 W1[the token before]."""
+    tensors, backbone = load_file(folder / "model.safetensors"), folder.with_name("backbone")
+    w1, w2 = (tensors[f"markov_head.markov_w{i}.weight"].float() for i in (1, 2))
+    tiny.save_drafter(backbone, tiny.drafter_config(second=False))
+    tiny.edit_tensors(backbone / "model.safetensors", lambda own: own.update({name: tensors[name] for name in own}))
+    theirs, tokens = authors.load(backbone), request.tokens
+    states = model(torch.tensor([tokens[:-1]]), output_hidden_states=True).hidden_states
+    hidden = theirs(
+        target_hidden=authors.reference.extract_context_feature(states, theirs.target_layer_ids),
+        noise_embedding=model.get_input_embeddings().weight[torch.tensor([[tokens[-1], *[259] * 4]])],
+        position_ids=torch.arange(len(tokens) + 4)[None],
+    )
+    drafts = tokens[-1:]
+    for depth, z in enumerate(model.lm_head(hidden[0, first_row:])):
+        logits = torch.full_like(z, -torch.inf)
+        logits[kept] = z[kept] + w2 @ w1[drafts[-1]]
+        drafts.append(draw(request, depth, logits))
+    return drafts[1:]
+
+
+def save_dspark(folder, **own):
+    tiny.save_drafter(folder, dspark_config(**own))
+    tiny.edit_tensors(folder / "model.safetensors", lambda t: t["markov_head.markov_w1.weight"].mul_(8))
+    return folder
+
+
+@pytest.mark.parametrize("kernels", [BEST, "torch"])
+@pytest.mark.parametrize(("own", "first_row"), [({}, 0), ({"sample_from_anchor": False}, 1)])
+def test_dspark_drafts_what_its_formula_gives(saved, load, tmp_path, kernels, own, first_row):
+    (model, folder), drafter = saved("qwen2"), save_dspark(tmp_path / "dspark", **own)
+    proposer = block_proposer(drafter, target := load(folder, kernels))
+    requests = requests_for(target, proposer, (2, 30, 25))
+    for request, draft in zip(requests, proposer.propose(requests), strict=True):
+        assert draft.tokens == dspark_drafts(drafter, model, request, first_row)
+        assert len(draft.tokens) == 5 - first_row
+
+
+def test_a_speculators_dspark_keeps_the_dflash_anchor_and_may_score_fewer_tokens(saved, load, tmp_path):
+    (model, folder), kept = saved("qwen2"), torch.randperm(tiny.VOCAB)[:70].sort().values
+    drafter, layers = save_dspark(tmp_path / "dspark", draft_vocab_size=70), tiny.drafter_config()
+    extras = {"lm_head.weight": model.lm_head.weight[kept], "d2t": kept - torch.arange(70)}
+    tiny.edit_tensors(drafter / "model.safetensors", lambda t: t.update(extras, **{"confidence_head.proj.bias": kept}))
+    config = {"speculators_model_type": "dspark", "aux_hidden_state_layer_ids": [1, 3], "draft_vocab_size": 70}
+    config |= {"block_size": 5, "mask_token_id": 259, "markov_rank": 12}
+    (drafter / "config.json").write_text(
+        json.dumps(config | {"transformer_layer_config": layers | {"dflash_config": {}}})
+    )
+    llm = LLM(folder, drafter)
+    proposer = llm._pair.drafter.proposer(published=True)
+    requests = requests_for(llm._pair.target, proposer, (20, 21))
+    for request, draft in zip(requests, proposer.propose(requests), strict=True):
+        assert draft.tokens == dspark_drafts(drafter, model, request, 1, kept)
+
+
+def test_the_published_dspark_has_the_published_size():
+    config = native(stack(5120, 17408, [FULL] * 5, 1e7), 248320, 64, 7, 248070, [5, 19, 33, 47, 61])
+    parsed = parse(config | {"architectures": ["DSparkDraftModel"], "markov_rank": 256})
+    confidence_head = 5120 + 256 + 1
+    assert sum(p.numel() for p in Drafter(Ops(), parsed).parameters()) + confidence_head == 1_857_358_337
+    assert parsed.drafts == 7
+
+
+def test_what_is_not_implemented_for_dspark_is_refused_by_name(saved, tmp_path, capsys):
+    model, drafter = saved("llama")[1], save_dspark(tmp_path / "dspark")
+    assert main(["export", "--model", str(model), "--draft", str(drafter), "--out", str(tmp_path / "out")]) == 1
+    assert "DSpark" in capsys.readouterr().err
+    tiny.edit_json(drafter / "config.json", markov_head_type="rnn")
+    refused("markov_head_type.* not implemented", model, drafter)
+
+
+@pytest.mark.parametrize("kind", ["dspark", "dflash"])
+def test_a_baseline_is_trained_and_decodes_as_reported(settings, tmp_path, kind):  # noqa: F811
+    settings = replace(settings, tokens=900, reuse=3, learning_rate=0.03, shape=Shape(kind))
+    outcome, llm = train(settings, tmp_path / "out"), LLM(settings.model, tmp_path / "out", strategy="chain")
+    config = DrafterFiles(tmp_path / "out").config
+    assert (config.drafts, bool(config.markov), config.convolution) == (7, kind == "dspark", None)
+    replies = llm.batch([each.messages for each in outcome.held_out], SamplingParams(20))
+    measured = sum(reply.stats.acceptance_length for reply in replies) / len(replies)
+    assert measured == pytest.approx(outcome.acceptance["after"], rel=0.05)
+    assert measured > 2.2
+
+
+class ReferenceMtp(torch.nn.Module):
+    """From transformers' own layer, which has no MTP head around it."""
+
+    def __init__(self, config):
+        super().__init__()
+        config, size = copy.deepcopy(config), config.hidden_size
+        config.layer_types = ["full_attention"] * config.num_hidden_layers
+        self.fc = torch.nn.Linear(2 * size, size, bias=False)
+        self.pre_fc_norm_embedding, self.pre_fc_norm_hidden, self.norm = (qwen.Qwen3_5RMSNorm(size) for _ in range(3))
+        self.layers = torch.nn.ModuleList([qwen.Qwen3_5DecoderLayer(config, 0)])
+        self.requires_grad_(False)
+        for parameter in self.parameters():
+            parameter.copy_(torch.randn_like(parameter) * 0.15)
+
+    def drafts(self, model, request, count):
+        """Every step recomputes the whole sequence, without a cache."""
+        body, tokens = model.model.language_model, list(request.tokens)
+        states = body(torch.tensor([tokens[:-1]])).last_hidden_state
+        for depth in range(count):
+            embedded, length = body.embed_tokens(torch.tensor([tokens[1:]])), states.shape[1]
+            x = self.fc(torch.cat([self.pre_fc_norm_embedding(embedded), self.pre_fc_norm_hidden(states)], -1))
+            turns = body.rotary_emb(x, torch.arange(length).expand(3, 1, -1))
+            mask = torch.full((1, 1, length, length), -torch.inf).triu(1)
+            last = self.norm(self.layers[0](x, position_embeddings=turns, attention_mask=mask))[:, -1:]
+            tokens.append(draw(request, depth, model.lm_head(last)[0, 0]))
+            states = torch.cat([states, last], 1)
+        return tokens[len(request.tokens) :]
+
+
+def save_with_mtp(folder, model, change=len):
+    head = ReferenceMtp(model.config.text_config)
+    change(tensors := {f"mtp.{name}": value for name, value in head.state_dict().items()})
+    tiny.edit_tensors(tiny.save_model(folder, model) / "model.safetensors", lambda own: own.update(tensors))
+    return head
+
+
+@pytest.mark.parametrize("kernels", [BEST, "torch", "transformers"])
+def test_mtp_drafts_what_its_formula_gives(saved, load, tmp_path, kernels):
+    head = save_with_mtp(tmp_path, model := saved("qwen3.5")[0])
+    assert len(head.state_dict()) == 15
+    target = load(tmp_path, kernels)
+    proposer = LoadedMtp(MtpFiles(tmp_path), target).proposer(published=True)
+    requests = requests_for(target, proposer, (2, 130, 25))
+    for request, draft in zip(requests, proposer.propose(requests), strict=True):
+        assert draft.tokens == head.drafts(model, request, 7)
+
+
+@pytest.fixture
+def foreseeable(tmp_path):
+    """A model whose next token depends on the last alone, and an MTP head that passes that token straight on."""
+
+    def pass_on(tensors):
+        tensors["mtp.fc.weight"].copy_(torch.eye(tiny.HIDDEN, 2 * tiny.HIDDEN))
+        for name in ("layers.0.self_attn.o_proj", "layers.0.mlp.down_proj", "pre_fc_norm_embedding"):
+            tensors[f"mtp.{name}.weight"].mul_(0.003)
+        tensors["mtp.norm.weight"].copy_(model.model.language_model.norm.weight)
+
+    model = tiny.random_model("qwen3.5", tie_word_embeddings=False)
+    for name, parameter in model.named_parameters():
+        if name.endswith(("o_proj.weight", "out_proj.weight", "down_proj.weight")):
+            parameter.mul_(0.003)
+    save_with_mtp(tmp_path / "model", model, pass_on)
+    return tmp_path / "model"
+
+
+@pytest.mark.parametrize("params", [SamplingParams(30), replace(SAMPLED, temperature=0.2)])
+def test_the_baselines_give_plain_tokens_and_mtp_is_the_default(foreseeable, tmp_path, params):
+    prompts = [text(3), text(120, 1)]
+    plain = [reply.token_ids for reply in LLM(foreseeable, strategy="plain").batch(prompts, params)]
+    for draft in (None, save_dspark(tmp_path / "dspark")):
+        for options in ({"strategy": "chain"}, {"strategy": "tree", "width": 6}, {}):
+            llm = LLM(foreseeable, draft, **options)
+            replies = llm.batch(prompts, params)
+            assert [reply.token_ids for reply in replies] == plain
+            if options and not draft:
+                assert llm._pair.draft_name == "mtp"
+                assert min(reply.stats.acceptance_length for reply in replies) > (4 if "width" not in options else 1.5)
+
+
+def test_mtp_goes_on_from_a_reused_prefix(foreseeable, load):
+    target, prompt = load(foreseeable), text(150)
+    mtp = LoadedMtp(MtpFiles(foreseeable), target)
+    engine = Engine(target, mtp.proposer(published=True), room=Room(idle_slots=1), prefill_rows=16)
+    reply = tokens_of(answer(engine, prompt))
+    for later in (prompt + reply + text(5, 1), prompt[:149] + text(5, 2)):
+        warm = answer(engine, later)
+        (cold,) = run_all(Engine(target, mtp.proposer(published=True)), [(later, SamplingParams(len(tokens_of(warm))))])
+        assert warm[0].cached > 100
+        assert [update.tokens for update in warm] == [update.tokens for update in cold]
+    with serving(LLM(foreseeable, strategy="chain")) as client:
+        assert client.chat(HI, max_tokens=20, temperature=0).usage.completion_tokens_details.accepted_prediction_tokens
+
+
+def test_a_missing_or_broken_mtp_head_is_an_error_only_if_it_was_asked_for(saved, foreseeable, caplog):
+    refused("has no MTP head", saved("qwen3.5")[1], "mtp")
+    tiny.edit_tensors(foreseeable / "model.safetensors", lambda tensors: tensors.pop("mtp.norm.weight"))
+    refused("missing: mtp.norm.weight", foreseeable, "mtp")
+    assert LLM(foreseeable)._pair.draft_name is None
+    assert "MTP head is not used" in caplog.text
