@@ -95,11 +95,17 @@ def test_a_cached_model_draws_no_progress_bar_on_a_terminal(llm):
 
 
 @pytest.mark.skipif("DFLASH2_TEST_DATA" not in os.environ, reason="set DFLASH2_TEST_DATA to a folder with gsm8k.jsonl")
-def test_the_bundled_drafter_takes_the_passes_on_its_card(llm):
+@pytest.mark.parametrize(
+    ("draft", "passes"), [("bundled", [47, 45, 29, 31]), (os.environ.get("DFLASH2_TEST_PILOT"), [93, 56, 55, 62])]
+)
+def test_a_drafter_takes_the_passes_on_its_card(draft, passes):
+    if not draft:
+        pytest.skip("set DFLASH2_TEST_PILOT to the pilot drafter's folder")
     rows = Path(os.environ["DFLASH2_TEST_DATA"], "gsm8k.jsonl").read_text().splitlines()[:4]
     prompts = [[{"role": "user", "content": json.loads(row)["question"]}] for row in rows]
-    replies = llm._with_speculation(Speculation("chain")).batch(prompts, SamplingParams(128))
-    assert [(len(r.token_ids), r.stats.passes) for r in replies] == [(128, 93), (105, 56), (114, 55), (93, 62)]
+    replies = LLM(draft=draft, strategy="chain", device="cpu").batch(prompts, SamplingParams(128))
+    assert [len(reply.token_ids) for reply in replies] == [128, 105, 114, 93]
+    assert [reply.stats.passes for reply in replies] == passes
 
 
 def test_a_served_agent_gets_a_valid_call_with_drafts_accepted_and_its_prefix_reused(llm):
