@@ -329,4 +329,4 @@ def test_a_model_that_will_not_fit_is_not_downloaded(hub, container, tmp_path, m
     container.write_text("2000000000")
     hub[0]["Qwen/Qwen3.8-27B"] = tmp_path
     refused("need 55.6 GB, and the cpu device has 2 GB", "Qwen/Qwen3.8-27B")
-    assert hub[1] == [["model.safetensors.index.json"]]
+    assert hub[1] == [["config.json", "model.safetensors.index.json"]]

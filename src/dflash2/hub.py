@@ -58,7 +58,8 @@ def announced_size(name: str | os.PathLike[str]) -> int | None:
         cached = try_to_load_from_cache(name, "config.json")
         if isinstance(cached, str) and any(Path(cached).parent.glob("*.safetensors")):
             return None
-        index = download(name, "model", [_INDEX], otherwise="") / _INDEX
+        # Asked for the index alone, the hub's client warns about every model that has none.
+        index = download(name, "model", ["config.json", _INDEX], otherwise="") / _INDEX
         return int(json.loads(index.read_bytes())["metadata"]["total_size"])
     except (OSError, ValueError, LookupError, TypeError):  # the download proper says what is wrong
         return None
