@@ -88,6 +88,13 @@ def test_a_drafter_that_becomes_perfect_is_taken_up_again():
     assert 400 / sum(position > 800 for position, _ in world.log) > 5
 
 
+def test_a_short_reply_is_drafted_from_its_start_after_one_that_the_drafter_could_not_guess():
+    world = World(novel(300), lambda *_: 0)
+    world.speedup()
+    world.texts, world.skill, world.now = novel(32), lambda *_: 1, 0
+    assert world.speedup() > 1.8
+
+
 @pytest.mark.parametrize(
     "cost",
     [knee, lambda rows: 1 + 4 * (rows - 1) / 7, lambda rows: 1 + rows / 100, lambda rows: -(-rows // 4)],

@@ -11,7 +11,7 @@ _MUCH_WORSE = 0.65  # of recall on new text
 _FEWEST_TOKENS = 30  # of new text, to judge by
 _LONG, _HOT, _SLOW = 1024, 0.5, 1.2
 
-_TRAIN = "`dflash2 train --init` with this drafter"
+_TRAIN = "`dflash2 train --init DRAFT` (this drafter's folder, or `bundled`)"
 
 
 class Finding(NamedTuple):

@@ -26,7 +26,7 @@ FORMAT_VERSION = 1
 
 _CONTEXTS = [range(*ends) for ends in pairwise([0, *(256 << i for i in range(14))])]
 _TIMED_PROMPTS, _TIMED_TOKENS = 4, 2000  # each strategy reads them again
-_OPENING = 60  # characters by which a prompt is shown
+_OPENING = 60  # characters by which a prompt or a reply is shown
 
 
 def analyse(
@@ -52,6 +52,7 @@ def analyse(
         opening = asked.follow_ups[heat.turn - 1] if heat.turn else str(asked.messages[-1].get("content") or "")
         rows.append(
             {"dataset": heat.dataset, "prompt": heat.prompt, "turn": heat.turn, "opening": opening[:_OPENING]}
+            | {"reply_opening": answer.text[:_OPENING]}
             | {"prompt_tokens": record.start, "tokens": answer.tokens, "loops": answer.loops}
             | _figures([record])
         )

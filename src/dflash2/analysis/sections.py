@@ -33,7 +33,7 @@ def sections(results: Results) -> Iterator[Section]:
     yield Section(
         "by_position",
         "Recall by draft position",
-        "How often a position is right, given that the positions before it were.",
+        "How often a position is right, given that the same column had the positions before it right.",
         ["Position", "Recall@1", "Selector", f"Recall@{k}"],
         [[str(row["position"]), *(_percent(row[rule]) for rule in RULES)] for row in results["by_position"]],
     )
@@ -63,14 +63,15 @@ def sections(results: Results) -> Iterator[Section]:
         "by_prompt",
         "Acceptance by prompt",
         "The lowest first. A reply that loops is easy to guess.",
-        ["Set", "Prompt", "Context", "Reply", "Tokens a pass", "Loops"],
+        ["Prompt", "Reply", "Length", "Tokens a pass", "Recall on new text", "Loops"],
         [
             [
-                row["dataset"],
-                " ".join("".join(c if c.isprintable() else " " for c in row["opening"]).split()),
-                *(f"{row[key]:,}" for key in ("prompt_tokens", "tokens")),
+                _one_line(f"{row['dataset']}: {row['opening']}" if len(sets) > 1 else row["opening"]),
+                _one_line(row["reply_opening"]),
+                f"{row['prompt_tokens']:,} + {row['tokens']:,}",
                 f"{row['selector']:.2f}",
-                "yes" if row["loops"] else "",
+                _new_text(row),
+                "yes" if row["loops"] else "no",
             ]
             for row in sorted(results["by_prompt"], key=lambda row: row["selector"])
         ],
@@ -109,7 +110,12 @@ def sections(results: Results) -> Iterator[Section]:
 
 
 def _new_text(row: Results) -> str:
-    return _percent(row["new_text_recall"])
+    count = f" of {row['new_tokens']:,}" if row.get("new_tokens") else ""
+    return _percent(row["new_text_recall"]) + count
+
+
+def _one_line(text: str) -> str:
+    return " ".join("".join(c if c.isprintable() else " " for c in text).split())
 
 
 def _percent(share: float | None) -> str:

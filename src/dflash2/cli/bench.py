@@ -51,8 +51,10 @@ def run(options: Namespace) -> int:
     params, out = sampling_params(options), new_file(options.out or Path(time.strftime("bench-%Y%m%d-%H%M%S.json")))
     if not options.dataset and (options.concurrency or not (options.costs or options.replay)):
         raise DFlash2Error("There is nothing to measure. Pass --dataset gsm8k, or a file of your own prompts.")
-    if options.distance and (options.weights == "auto" or options.concurrency or not options.dataset):
-        raise DFlash2Error("--distance needs --weights int8 and a --dataset, and does not go with --concurrency.")
+    if options.distance and options.weights == "auto":
+        raise DFlash2Error("--distance compares rounded weights with the stored ones. Add --weights int8.")
+    if options.distance and (options.concurrency or not options.dataset):
+        raise DFlash2Error("--distance reads the replies of an ordinary run. Give a --dataset, and no --concurrency.")
 
     from dflash2.measure.datasets import load_datasets
 

@@ -134,7 +134,8 @@ class AdaptiveProposer:
         self._retire(request.slot)
         shared = self._calibrations[request.sampler.greedy]
         own = {drafted: Calibration(each.weights) for drafted, each in shared.items()}
-        self._guides[request.slot], self._dry = _Guide(request.sampler.greedy, own), 0
+        credit = float("inf") if self._drafter else 0  # whatever came before, a new text gets a trial
+        self._guides[request.slot], self._dry = _Guide(request.sampler.greedy, own, credit=credit), 0
 
     def _retire(self, slot: int) -> None:
         if guide := self._guides.pop(slot, None):
