@@ -12,6 +12,7 @@ from dflash2.config.options import DEFAULT_MODEL, SamplingParams, Speculation, c
 from dflash2.engine.loop import Engine
 from dflash2.engine.slots import Room
 from dflash2.errors import DFlash2Error, notices
+from dflash2.ops.pages import release_freed
 from dflash2.pair import Location, Pair
 from dflash2.proposers.loading import build_proposer
 from dflash2.replies import Piece, Reply, ReplyBuilder
@@ -58,6 +59,7 @@ class LLM:
         self._pair = Pair(model, draft, backend=backend, device=device, weights=weights, drafting=speculation.drafting)
         self._lock = threading.RLock()
         self._start(speculation, Room(idle_slots=1))
+        release_freed()
         if strategy == "auto" and not self._pair.drafter_or_mtp:
             notices.warning(
                 "No drafter is known for %s, so only lookup will draft. Pass one as the draft, "

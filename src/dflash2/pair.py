@@ -13,6 +13,7 @@ from dflash2.errors import DFlash2Error, notices
 from dflash2.hub import MODEL_FILES, SMALL_FILES, expanded, locate
 from dflash2.models.mtp import Mtp
 from dflash2.ops.choice import choose_device
+from dflash2.ops.pages import release_freed
 from dflash2.ops.reference import Ops
 from dflash2.proposers.loading import LoadedDrafter, LoadedMtp
 from dflash2.targets.loading import check_before_download, load_target, read_end_tokens
@@ -111,6 +112,7 @@ class Pair(PairFiles):
         self.target = load_target(
             self.folder, backend, torch_device, weights, drafter_size=either.size if either else 0
         )
+        release_freed()
         self.drafter = LoadedDrafter(files, self.target) if files else None
         self.drafter_or_mtp = self.drafter or (LoadedMtp(mtp, self.target) if mtp else None)
 

@@ -1,6 +1,7 @@
 """Memory straight from the operating system: it costs nothing until touched, and is returned when dropped."""
 
 import contextlib
+import ctypes
 import mmap
 
 import torch
@@ -17,6 +18,12 @@ def fresh_pages(size: int, *, huge: bool) -> Tensor:
         with contextlib.suppress(OSError):  # a kernel built without them
             region.madvise(mmap.MADV_HUGEPAGE)
     return torch.frombuffer(region, dtype=torch.uint8)
+
+
+def release_freed() -> None:
+    """Hand back the tens of megabytes that glibc keeps after loading. Other C libraries have no such call."""
+    with contextlib.suppress(AttributeError, OSError, TypeError):
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 class Arena:
