@@ -1,4 +1,4 @@
-"""Write the prompts and the random drafter of the special cases in docs/benchmarks.md. Texts are Python's own."""
+"""Write the prompts and the random drafter of the special cases in docs/speed.md. Texts are Python's own."""
 
 import calendar
 import colorsys
