@@ -67,6 +67,7 @@ def test_an_unreachable_hub_gives_one_message(tmp_path):
 
 def test_generate_streams_the_reply_with_its_speed_under_it(folder, capsys, monkeypatch):
     options = ["--model", folder, "--max-tokens", "30", "--frequency-penalty", "-2", "--strategy", "lookup"]
+    options += ["--width", "8"]  # or else the passes would follow the clock
     assert main(["generate", "Hi", *options, "--json"]) == 0
     reply = json.loads(capsys.readouterr().out)
     assert list(reply) == ["text", "token_ids", "finish_reason", "stats"]
