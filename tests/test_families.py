@@ -95,7 +95,8 @@ def test_vision_towers_and_multi_token_heads_are_left_out(saved, load, tmp_path)
 
 @pytest.mark.parametrize("weights", ["auto", "int8"])
 def test_a_hybrid_gives_each_request_its_solo_reply(saved, drafter_folder, weights):
-    llm, plain = (LLM(saved("hybrid")[1], drafter_folder, strategy=s, weights=weights) for s in ("auto", "plain"))
+    llm = LLM(saved("hybrid")[1], drafter_folder, weights=weights, width=6)  # or else acceptance would follow the clock
+    plain = LLM(saved("hybrid")[1], strategy="plain", weights=weights)
     prompts, params = [text(3 + 60 * i, i) for i in range(3)], SamplingParams(40, 0.7, seed=1, frequency_penalty=-2)
     replies = llm.batch(prompts, params)
     assert [reply.token_ids for reply in replies] == [plain.generate(prompt, params).token_ids for prompt in prompts]
