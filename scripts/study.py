@@ -7,8 +7,8 @@ import json
 import sys
 import time
 from argparse import ArgumentParser, Namespace
-from collections import defaultdict
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from statistics import median
@@ -29,10 +29,12 @@ from dflash2.measure.datasets import KNOWN, load_datasets
 from dflash2.measure.race import race
 from dflash2.proposers.loading import LoadedDrafter
 from dflash2.proposers.replay import Transcript, replay
+from dflash2.text.prompts import Conversation
 from dflash2.train.budget import Budget
 from dflash2.train.loop import Trainer
 from dflash2.train.store import RunFolder
 from dflash2.train.team import Team
+from dflash2.train.writer import Sample, Writer
 
 TEMPERATURES = (0, 1)
 RESAMPLES = 10_000
@@ -58,7 +60,22 @@ VARIANTS = {
 Records = dict[str, list[Record]]  # by set
 
 
-def train(variant: Variant, options: Namespace) -> None:
+def writing_once() -> type[Writer]:
+    """Writers that share their replies, in memory. Each round has a seed of its own."""
+    rounds: dict[int | None, tuple[list[Sample], Counter[str]]] = {}
+
+    class Sharing(Writer):
+        def write(
+            self, conversations: Sequence[Conversation], seed: int | None, enough: Callable[[], bool]
+        ) -> tuple[list[Sample], Counter[str]]:
+            if seed not in rounds:
+                rounds[seed] = super().write(conversations, seed, enough)
+            return rounds[seed]
+
+    return Sharing
+
+
+def train(variant: Variant, options: Namespace, writer: type[Writer]) -> None:
     """One seed and one budget of tokens give every drafter the same replies and the same anchors."""
     settings = TrainSettings(
         options.model,
@@ -81,7 +98,7 @@ def train(variant: Variant, options: Namespace) -> None:
         print(f"{variant.folder}: {line}", file=sys.stderr)
 
     try:
-        Trainer(settings, folder, Team(settings.device), budget, tell, selector_weight=variant.selector_weight).run()
+        Trainer(settings, folder, Team(settings.device), budget, tell, writer, selector_weight=variant.selector_weight).run()
         folder.finish()
     finally:
         folder.release()
@@ -201,8 +218,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
     add_prompt_arguments(parser)
     options = parser.parse_args(arguments)
     try:
+        writer = writing_once()
         for variant in VARIANTS.values():
-            train(variant, options)
+            train(variant, options, writer)
         rows = measure(options)
     except DFlash2Error as error:
         raise SystemExit(f"error: {error}") from None

@@ -56,6 +56,7 @@ class Trainer:
         team: Team,
         budget: Budget,
         tell: Callable[[str], None],
+        writer: type[Writer] = Writer,
         **changes: Any,
     ) -> None:
         self._settings, self._folder, self._team, self._budget, self._tell = settings, folder, team, budget, tell
@@ -84,7 +85,7 @@ class Trainer:
 
         # A later stage must not be dealt the prompts that the stage before it began with.
         self._seed = f"{settings.seed} {pair.drafter.files.fingerprint() if pair.drafter else ''}"
-        self._writer = Writer(pair, parsed.taps, settings, recipe.batch_requests)
+        self._writer = writer(pair, parsed.taps, settings, recipe.batch_requests)
         self._supply = Supply(self._writer, self._prompts, recipe, team, self._seed)
         self._dtype = _fastest_dtype(pair.target.device)
         self._state, self._counts = State(), torch.zeros(parsed.stack.vocab_size, dtype=torch.int64)
