@@ -113,7 +113,12 @@ def test_under_load_the_drafts_shrink_and_the_drafter_rests():
     assert alone.speedup() > 1.4
     assert crowd.speedup() > 0.97
     assert statistics.median(rows for _, rows in crowd.log) == 16
-    assert len(crowd.asked) < 0.05 * 16 * len(crowd.log)
+    assert not crowd.asked
+
+
+def test_a_large_batch_is_drafted_where_rows_turn_out_to_be_cheap():
+    texts = [text[:20] * 3 + text[20:] for text in novel(400, 16)]
+    assert World(texts, lambda *_: 0.9, lambda rows: 30 + rows / 10).speedup() > 2.5
 
 
 def test_a_request_that_drafts_badly_does_not_hold_back_one_that_drafts_well():

@@ -21,7 +21,7 @@ from dflash2.core import Draft
 from dflash2.measure import contenders
 from dflash2.measure.answers import Answer, Difference, explain
 from dflash2.measure.bench import Benchmark
-from dflash2.measure.contenders import Server
+from dflash2.measure.contenders import Server, Strategy
 from dflash2.measure.datasets import load_datasets
 from dflash2.measure.distance import distance
 from dflash2.measure.race import Heat, race
@@ -254,6 +254,28 @@ def test_concurrency_runs_that_many_at_once_and_compares_with_solo_replies(bench
     assert (status, rows) == (0, [(level, name, 2, 24) for level in (1, 2) for name in names])
     assert (max(widths[:30]), max(widths)) == (1, 2)
     assert "At once" in capsys.readouterr().out
+
+
+def test_repeats_take_turns_and_are_added_up(bench, monkeypatch):
+    answer_all, order = Strategy.answer_all, []
+    monkeypatch.setattr(Strategy, "answer_all", lambda *a: order.append(a[0].name) or answer_all(*a))
+    status, results = bench("--concurrency", 2, "--repeats", 3)
+    assert order == ["plain", "auto", "auto", "plain", "plain", "auto"]
+    assert [(row["requests"], row["equal"], row["tokens"]) for row in results["concurrency"]] == [(6, 6, 72)] * 2
+    assert status == 0
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ("--repeats 2", "is for --concurrency"),
+        ("--distance", "Add --weights int8"),
+        ("--distance --weights int8 --concurrency 2", "no --concurrency"),
+    ],
+)
+def test_options_that_do_not_go_together_are_refused(options, message, capsys):
+    assert main(["bench", "--dataset", "gsm8k", *options.split()]) == 1
+    assert message in capsys.readouterr().err
 
 
 def test_a_replay_reuses_each_turn_and_equals_cold_plain_decoding(model_folder, tmp_path, capsys):

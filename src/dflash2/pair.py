@@ -44,6 +44,8 @@ class PairFiles:
             self._take_known()
         elif drafting and draft is not None and draft != MTP:
             self._take(draft)
+        elif draft is not None and not drafting:
+            notices.warning("The draft %s is not loaded, since this strategy uses none.", draft)
 
     def fetch_weights(self) -> Path:
         if not self.whole:

@@ -29,6 +29,7 @@ def add_arguments(parser: ArgumentParser) -> None:
         metavar="N",
         help="measure throughput with this many requests at once, in place of one request after another",
     )
+    add("--repeats", type=count, default=1, metavar="N", help="with --concurrency, take this many turns at each level")
     add(
         "--replay",
         nargs="?",
@@ -51,6 +52,8 @@ def run(options: Namespace) -> int:
     params, out = sampling_params(options), new_file(options.out or Path(time.strftime("bench-%Y%m%d-%H%M%S.json")))
     if not options.dataset and (options.concurrency or not (options.costs or options.replay)):
         raise DFlash2Error("There is nothing to measure. Pass --dataset gsm8k, or a file of your own prompts.")
+    if options.repeats > 1 and not options.concurrency:
+        raise DFlash2Error("--repeats is for --concurrency. For a longer ordinary run, raise --prompts.")
     if options.distance and options.weights == "auto":
         raise DFlash2Error("--distance compares rounded weights with the stored ones. Add --weights int8.")
     if options.distance and (options.concurrency or not options.dataset):
@@ -68,7 +71,7 @@ def run(options: Namespace) -> int:
     complete = False
     try:
         if options.concurrency:
-            for level in benchmark.run_concurrently(datasets, options.concurrency):
+            for level in benchmark.run_concurrently(datasets, options.concurrency, options.repeats):
                 progress(f"Measured {level} at once")
         elif datasets:
             for heat in benchmark.run(datasets):

@@ -67,10 +67,10 @@ class Benchmark:
             self._heats.append(heat)
             yield heat
 
-    def run_concurrently(self, datasets: Mapping[str, Sequence[Conversation]], levels: Sequence[int]) -> Iterator[int]:
+    def run_concurrently(self, datasets: Mapping[str, Sequence[Conversation]], levels: Sequence[int], repeats: int = 1) -> Iterator[int]:
         """Yields each level once it is measured."""
         conversations = [each for conversations in datasets.values() for each in conversations]
-        for rows in loads(self._plain, self._contenders, conversations, self._params, levels):
+        for rows in loads(self._plain, self._contenders, conversations, self._params, levels, repeats):
             self._loads += rows
             yield rows[0].concurrency
 

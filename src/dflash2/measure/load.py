@@ -1,12 +1,14 @@
 """Throughput when several clients ask at once, each sending its next request as soon as it has a reply."""
 
 import time
+from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
 from dflash2.config.options import SamplingParams
 from dflash2.errors import ContextLengthError, notices
+from dflash2.measure.answers import Answer
 from dflash2.measure.contenders import Contender, Strategy
 from dflash2.measure.race import warm_up
 from dflash2.text.prompts import Conversation
@@ -35,6 +37,7 @@ def loads(
     conversations: Sequence[Conversation],
     params: SamplingParams,
     levels: Sequence[int],
+    repeats: int = 1,
 ) -> Iterator[list[Load]]:
     """Every level answers the same first turns, and is compared with the baseline's replies at the first level."""
     contenders, asked = [baseline, *others], [each for each in conversations if _fits(baseline, each)]
@@ -43,19 +46,23 @@ def loads(
     if len(asked) < max(levels):
         notices.warning("Only %d prompts can run at once, since there are no more. Raise --prompts.", len(asked))
     warm_up(contenders, params)
-    reference = None
-    for turn, level in enumerate(levels):
-        first, answers, seconds = turn % len(contenders), {}, {}
-        for contender in [*contenders[first:], *contenders[:first]]:
-            started = time.perf_counter()
-            answers[contender] = contender.answer_all(asked, params, level)
-            seconds[contender] = time.perf_counter() - started
+    reference, order = None, deque(contenders)
+    for level in levels:
+        answers: dict[Contender, list[Answer]] = {contender: [] for contender in contenders}
+        seconds = dict.fromkeys(contenders, 0.0)
+        for _ in range(repeats):
+            for contender in order:
+                started = time.perf_counter()
+                answers[contender] += contender.answer_all(asked, params, level)
+                seconds[contender] += time.perf_counter() - started
+            order.rotate(-1)
         reference = reference or answers[baseline]
         tokens = {contender: sum(answer.tokens for answer in own) for contender, own in answers.items()}
         rows = []
         for contender in contenders:
             own, rate = answers[contender], tokens[contender] / seconds[contender]
-            found = [contender.compare(each, params, *pair) for each, *pair in zip(asked, reference, own, strict=True)]
+            pairs = zip(asked * repeats, reference, own, strict=True)
+            found = [contender.compare(each, params, *pair) for each, *pair in pairs]
             gaps = [answer.decode_seconds / (answer.tokens - 1) for answer in own if answer.tokens > 1]
             rows.append(
                 Load(

@@ -20,6 +20,8 @@ _PATIENCE = 2  # nodes tried past the best width so far, since costs rise in ste
 _LEAST_CHANCE = 0.04  # a node below it is not worth even the bookkeeping
 # After this many passes in a row without a node, only each such pass is planned, and any with a match this long.
 _DRY_PASSES, _WAKING_MATCH = 6, 3
+# A batch is crowded if a guess needs this chance to pay. The drafter then rests, and short matches are not looked at.
+_CROWDED = 0.6
 _PROBING = 0.007  # the share of the time that may go into asking a drafter which does not pay
 _FORGETTING = 0.1
 _SURENESS_LEVELS = 6
@@ -82,7 +84,7 @@ class AdaptiveProposer:
         }
         self._guides: dict[int, _Guide] = {}
         self._regimes: defaultdict[tuple[int, int], _Regime] = defaultdict(_Regime)
-        self._regime, self._rows, self._dry = _Regime(), 0, 0
+        self._regime, self._rows, self._dry, self._crowded = _Regime(), 0, 0, False
 
     def open(self, request: Request) -> None:
         self._start(request)
@@ -104,12 +106,14 @@ class AdaptiveProposer:
             return []
         context = sum(len(request.tokens) for request in requests) // len(requests)
         self._regime = self._regimes[len(requests).bit_length(), (context // 768).bit_length()]
+        # Lookup's guesses go on measuring wider passes, so a batch cannot be taken for crowded for good.
+        self._crowded = self._lookup and not self._width and self._regime.costs.break_even(len(requests)) > _CROWDED
         guides = [self._catch_up(request) for request in requests]
         self._dry += 1
         if self._dry > _DRY_PASSES and self._dry % _DRY_PASSES and not any(map(self._awake, guides)):
             return [Draft()] * len(requests)
         plan = self._plan([Tree(r, guide.index, guide.calibrations) for r, guide in zip(requests, guides, strict=True)])
-        if self._drafter:
+        if self._drafter and not self._crowded:
             plan = self._with_drafter(self._drafter, plan)
 
         self._rows += plan.nodes.total()
@@ -171,7 +175,8 @@ class AdaptiveProposer:
         else:
             nodes, best, tokens = [], 0, float(len(trees))
             best_rate = tokens / (spent + prices[0])
-            for price, node in zip(prices[1:], grow(trees, branches=self._branches), strict=False):
+            growing = [tree for tree in trees if not self._crowded or tree.root().match.length >= _WAKING_MATCH]
+            for price, node in zip(prices[1:], grow(growing, branches=self._branches), strict=False):
                 if node[1] < _LEAST_CHANCE:
                     break
                 nodes.append(node)

@@ -12,8 +12,9 @@ from dflash2.ops.cache import Segment
 from dflash2.proposers.head import DraftHead
 from dflash2.proposers.lattice import LatticeProposer
 
-# Features wait until a draft needs them, or until this many rows make a pass of their own worthwhile.
-_MOST_WAITING_ROWS = 96
+# Features wait until a draft needs them, so a short request that is never drafted costs the drafter nothing.
+_MOST_WAITING_ROWS = 512
+_PASS_ROWS = 96  # of context; more would only take more memory
 
 
 def embed_blocks(drafter: Drafter, embedding: Table, anchors: Sequence[int]) -> Tensor:
@@ -67,13 +68,21 @@ class BlockProposer(LatticeProposer):
 
     def _absorb(self, requests: Sequence[Request]) -> None:
         """Turn waiting features into context. They come from accepted tokens, so this is never undone."""
-        waiting = {
-            request.slot: self._waiting.pop(request.slot) for request in requests if request.slot in self._waiting
-        }
-        if not waiting:
-            return
-        segments = [Segment(slot, self._waiting_rows.pop(slot)) for slot in waiting]
-        pieces = [rows for parts in waiting.values() for rows in parts]
+        batch: dict[int, list[Tensor]] = {}
+        rows = 0
+        for request in requests:
+            del self._waiting_rows[request.slot]
+            for piece in self._waiting.pop(request.slot, ()):
+                batch.setdefault(request.slot, []).append(piece)
+                if (rows := rows + piece.shape[0]) >= _PASS_ROWS:
+                    self._extend(batch)
+                    batch, rows = {}, 0
+        if batch:
+            self._extend(batch)
+
+    def _extend(self, batch: dict[int, list[Tensor]]) -> None:
+        segments = [Segment(slot, sum(piece.shape[0] for piece in own)) for slot, own in batch.items()]
+        pieces = [piece for own in batch.values() for piece in own]
         features = torch.cat(pieces) if len(pieces) > 1 else pieces[0]
         self._run_context(self._ops.place(features), self._cache.plan(segments))
         for segment in segments:

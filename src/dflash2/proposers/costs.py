@@ -48,6 +48,11 @@ class CostCurve:
         """Whether to try a narrow pass. Optimism alone would not find a tall step behind the usual width."""
         return self._passes % (16 if self._passes < 64 else 128) == 7
 
+    def break_even(self, requests: int) -> float:
+        """The chance at which one guess for each of these requests would just pay for its row."""
+        rows = min(requests, MOST_ROWS // 2)
+        return self._likely[2 * rows - 1] / self._likely[rows - 1] - 1
+
     def record_draft(self, seconds: float) -> None:
         self._drafts.append(seconds)
 
@@ -79,3 +84,4 @@ class CostCurve:
         hopeful[surest:] = np.maximum.accumulate(hopeful[surest:])
         hopeful[surest::-1] = np.minimum.accumulate(hopeful[surest::-1])
         self.seconds: list[float] = np.exp((_BLEND * hopeful).sum(1)).tolist()  # by rows, less one
+        self._likely: list[float] = np.exp((_BLEND * self._mean).sum(1)).tolist()
