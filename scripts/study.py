@@ -10,7 +10,6 @@ from argparse import ArgumentParser, Namespace
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import asdict
-from pathlib import Path
 from statistics import median
 from typing import Any, NamedTuple
 
@@ -24,6 +23,7 @@ from dflash2.cli.arguments import add_prompt_arguments, count
 from dflash2.config.fields import Fields
 from dflash2.config.options import DEFAULT_MODEL, Speculation
 from dflash2.config.training import Shape, TrainSettings
+from dflash2.hub import expanded
 from dflash2.measure.contenders import Strategy
 from dflash2.measure.datasets import KNOWN, load_datasets
 from dflash2.measure.race import race
@@ -98,7 +98,9 @@ def train(variant: Variant, options: Namespace, writer: type[Writer]) -> None:
         print(f"{variant.folder}: {line}", file=sys.stderr)
 
     try:
-        Trainer(settings, folder, Team(settings.device), budget, tell, writer, selector_weight=variant.selector_weight).run()
+        Trainer(
+            settings, folder, Team(settings.device), budget, tell, writer, selector_weight=variant.selector_weight
+        ).run()
         folder.finish()
     finally:
         folder.release()
@@ -211,7 +213,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     add = parser.add_argument
     add("--model", default=DEFAULT_MODEL)
     add("--data", nargs="+", required=True, metavar="FILE", help="the prompts to train on")
-    add("--out", type=Path, required=True, metavar="DIR")
+    add("--out", type=expanded, required=True, metavar="DIR")
     add("--tokens", type=count, default=150_000, metavar="N", help="of replies, and so anchors (default: %(default)s)")
     add("--weights", choices=("auto", "int8"), default="auto", help="of the target, while it writes what is trained on")
     add("--max-tokens", type=count, default=256, metavar="N", help="the longest reply (default: %(default)s)")

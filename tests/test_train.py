@@ -206,6 +206,14 @@ def test_a_hopeless_run_stops_before_its_first_step(settings, tmp_path, capsys, 
     assert not (tmp_path / "out/config.json").exists()
 
 
+def test_a_tilde_that_the_shell_left_means_home(settings, tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    assert main(command(settings, "~")) == 1
+    assert f"{tmp_path} exists already" in capsys.readouterr().err
+    assert main(command(settings, "~/out", "--data", "~no-such-user/a/b")) == 1
+    assert "There is no file" in capsys.readouterr().err
+
+
 def test_other_peoples_files_and_running_runs_are_left_alone(settings, tmp_path):
     with pytest.raises(DFlash2Error, match="exists already"):
         train(settings, tmp_path)

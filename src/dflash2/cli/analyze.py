@@ -3,7 +3,6 @@
 import json
 import time
 from argparse import ArgumentParser, Namespace
-from pathlib import Path
 
 from dflash2.cli.arguments import (
     add_model_arguments,
@@ -13,6 +12,7 @@ from dflash2.cli.arguments import (
     sampling_params,
 )
 from dflash2.cli.results import new_file, progress, save
+from dflash2.hub import expanded
 
 _SUFFIXES = (".json", ".html")
 
@@ -29,7 +29,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(options: Namespace) -> int:
     params, name = sampling_params(options), options.out or time.strftime("analysis-%Y%m%d-%H%M%S")
     stem = name.removesuffix(".json").removesuffix(".html")
-    data, page = (new_file(Path(stem + suffix).expanduser()) for suffix in _SUFFIXES)
+    data, page = (new_file(expanded(stem + suffix)) for suffix in _SUFFIXES)
 
     from dflash2.measure.datasets import load_datasets
 

@@ -2,10 +2,10 @@
 
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from dataclasses import fields
-from pathlib import Path
 from typing import Any, Literal
 
 from dflash2.config.options import CHOICES, DEFAULT_MODEL, SamplingParams
+from dflash2.hub import expanded
 
 _MODEL_HELP = {
     "strategy": "auto grows trees from the drafter and lookup, tree and lookup from one of them; "
@@ -42,7 +42,12 @@ def add_prompt_arguments(parser: ArgumentParser) -> None:
         metavar="NAME_OR_FILE",
         help="gsm8k, math500, humaneval, mbpp, mt-bench, or a JSONL, JSON, CSV, Parquet or text file of prompts",
     )
-    add("--data-dir", type=Path, metavar="FOLDER", help="read the named sets from here (gsm8k.jsonl, ...), not the hub")
+    add(
+        "--data-dir",
+        type=expanded,
+        metavar="FOLDER",
+        help="read the named sets from here (gsm8k.jsonl, ...), not the hub",
+    )
     add("--field", metavar="NAME", help="the column or key of the prompts in your files, if it is an unusual one")
     add("--prompts", type=count, default=24, metavar="N", help="the most prompts to take from each set (default: 24)")
 

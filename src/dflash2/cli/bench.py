@@ -15,6 +15,7 @@ from dflash2.cli.arguments import (
 )
 from dflash2.cli.results import new_file, progress, save
 from dflash2.errors import DFlash2Error
+from dflash2.hub import expanded
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -42,7 +43,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add(
         "--distance", action="store_true", help="with --weights int8, also compare with the stored weights' predictions"
     )
-    add("--out", type=Path, metavar="FILE", help="a new file for the results (default: bench-DATE-TIME.json)")
+    add("--out", type=expanded, metavar="FILE", help="a new file for the results (default: bench-DATE-TIME.json)")
     add("--json", action="store_true", help="print the results as JSON instead of tables")
     add_model_arguments(parser, strategies="+")
     add_sampling_arguments(parser, max_tokens=256)

@@ -2,16 +2,16 @@
 
 import sys
 from argparse import ArgumentParser, Namespace
-from pathlib import Path
 
 from dflash2.export.engines import ENGINES
+from dflash2.hub import expanded
 
 
 def add_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("--draft", help="a drafter's hub name or folder, or `bundled` (default: the one known for the model)")
     add("--model", help="its target's hub name or folder (default: the one that the drafter names)")
-    add("--out", type=Path, required=True, metavar="DIR", help="a new or empty folder")
+    add("--out", type=expanded, required=True, metavar="DIR", help="a new or empty folder")
     add(
         "--engine",
         choices=ENGINES,
@@ -20,7 +20,12 @@ def add_arguments(parser: ArgumentParser) -> None:
         default=[],
         help="refuse a drafter that these cannot run (default: export for all that can)",
     )
-    add("--llama-cpp", type=Path, metavar="TREE", help="llama.cpp's source folder: also make a GGUF with its converter")
+    add(
+        "--llama-cpp",
+        type=expanded,
+        metavar="TREE",
+        help="llama.cpp's source folder: also make a GGUF with its converter",
+    )
 
 
 def run(options: Namespace) -> int:

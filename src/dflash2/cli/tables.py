@@ -1,15 +1,13 @@
 """The results of a benchmark or an analysis, for reading."""
 
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from dflash2.analysis.diagnosis import Results
 from dflash2.analysis.sections import sections
-
-Results = dict[str, Any]
 
 _LEGEND = """\
 Tokens/s and speedup leave out prefill; the total includes it. Below 1.00x is a slowdown.

@@ -12,6 +12,7 @@ from dflash2.cli.arguments import add_model_arguments, count
 from dflash2.config.drafter import ARCHITECTURES
 from dflash2.config.options import SamplingParams
 from dflash2.config.training import Shape, TrainSettings
+from dflash2.hub import expanded
 
 if TYPE_CHECKING:
     from dflash2.train.loop import Outcome
@@ -23,7 +24,7 @@ _MOST_RACE_SECONDS = 40
 def add_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("--data", nargs="+", action="extend", required=True, metavar="FILE", help="files, folders or hub data sets")
-    add("--out", type=Path, required=True, metavar="DIR", help="a new folder, or an unfinished run's to resume it")
+    add("--out", type=expanded, required=True, metavar="DIR", help="a new folder, or an unfinished run's to resume it")
     budget = parser.add_mutually_exclusive_group().add_argument
     budget("--minutes", type=float, metavar="N", help=f"how long the whole run takes (default: {_DEFAULT_MINUTES})")
     budget("--tokens", type=int, metavar="N", help="or how many tokens of replies it trains on")

@@ -17,7 +17,7 @@ from dflash2.export import gguf
 from dflash2.export.card import card, commands, source_files
 from dflash2.export.engines import ENGINES, Launch
 from dflash2.export.layout import Exporter
-from dflash2.hub import SMALL_FILES, expanded, locate
+from dflash2.hub import SMALL_FILES, locate
 from dflash2.pair import MTP, PairFiles, locate_drafter
 
 
@@ -25,11 +25,10 @@ def export(
     model: str | None, draft: str | None, out: Path, required: Collection[str] = (), llama_cpp: Path | None = None
 ) -> dict[str, list[str]]:
     """Returns the commands for each engine: the `required` ones, or else all that can run the drafter."""
-    out = expanded(out)
     with _writing(out):
         if any(out.iterdir()) if out.is_dir() else out.exists() or out.is_symlink():
             raise DFlash2Error(f"{out} exists already. Remove it, or give --out another name.")
-    converter = gguf.find_converter(expanded(llama_cpp)) if llama_cpp else None
+    converter = gguf.find_converter(llama_cpp) if llama_cpp else None
     if draft == MTP:
         raise DFlash2Error("An MTP head is part of its model, and other engines read it there. Name a drafter.")
     pair = PairFiles(_own_target(draft) if model is None else model, draft, drafting=True, whole=False)

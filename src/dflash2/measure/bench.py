@@ -10,12 +10,12 @@ from dflash2.config.options import SamplingParams, Speculation
 from dflash2.errors import DFlash2Error
 from dflash2.llm import LLM
 from dflash2.measure import machine
+from dflash2.measure.agent import REPLAY, session, turns
 from dflash2.measure.contenders import Contender, Server, Strategy
 from dflash2.measure.costs import PassCost, PrefillCost, pass_costs, prefill_costs
 from dflash2.measure.distance import Distance, distance
 from dflash2.measure.load import Load, loads
 from dflash2.measure.race import Heat, race, seeded
-from dflash2.measure.replay import REPLAY, session, turns
 from dflash2.measure.summary import summarise
 from dflash2.targets.loading import load_target
 from dflash2.text.prompts import Conversation
@@ -67,7 +67,9 @@ class Benchmark:
             self._heats.append(heat)
             yield heat
 
-    def run_concurrently(self, datasets: Mapping[str, Sequence[Conversation]], levels: Sequence[int], repeats: int = 1) -> Iterator[int]:
+    def run_concurrently(
+        self, datasets: Mapping[str, Sequence[Conversation]], levels: Sequence[int], repeats: int = 1
+    ) -> Iterator[int]:
         """Yields each level once it is measured."""
         conversations = [each for conversations in datasets.values() for each in conversations]
         for rows in loads(self._plain, self._contenders, conversations, self._params, levels, repeats):

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from dflash2.errors import DFlash2Error
-from dflash2.hub import download
+from dflash2.hub import download, expanded
 from dflash2.text.prompts import Conversation, read_prompts, user_turns
 from dflash2.text.records import SUFFIXES
 
@@ -37,7 +37,7 @@ def load_datasets(
     """`count` conversations of each set, shuffled as the authors do. Known sets come from `folder` or the hub."""
     datasets = {}
     for name in names:
-        path = Path(name).expanduser()
+        path = expanded(name)
         if path.is_file():
             conversations = read_prompts(path, field)
             name = path.name if path.name not in datasets else name

@@ -2,7 +2,7 @@
 
 import itertools
 import time
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -20,8 +20,8 @@ _PATIENCE = 2  # nodes tried past the best width so far, since costs rise in ste
 _LEAST_CHANCE = 0.04  # a node below it is not worth even the bookkeeping
 # After this many passes in a row without a node, only each such pass is planned, and any with a match this long.
 _DRY_PASSES, _WAKING_MATCH = 6, 3
-# A batch is crowded if a guess needs this chance to pay. The drafter then rests, and short matches are not looked at.
-_CROWDED = 0.6
+# A batch of this size is crowded if a guess needs this chance to pay. The drafter then rests, and short matches too.
+_CROWD, _CROWDED = 4, 0.6
 _PROBING = 0.007  # the share of the time that may go into asking a drafter which does not pay
 _FORGETTING = 0.1
 _SURENESS_LEVELS = 6
@@ -83,7 +83,7 @@ class AdaptiveProposer:
             for greedy in (False, True)
         }
         self._guides: dict[int, _Guide] = {}
-        self._regimes: defaultdict[tuple[int, int], _Regime] = defaultdict(_Regime)
+        self._regimes: dict[tuple[int, int], _Regime] = {}
         self._regime, self._rows, self._dry, self._crowded = _Regime(), 0, 0, False
 
     def open(self, request: Request) -> None:
@@ -105,9 +105,10 @@ class AdaptiveProposer:
         if not requests:
             return []
         context = sum(len(request.tokens) for request in requests) // len(requests)
-        self._regime = self._regimes[len(requests).bit_length(), (context // 768).bit_length()]
-        # Lookup's guesses go on measuring wider passes, so a batch cannot be taken for crowded for good.
-        self._crowded = self._lookup and not self._width and self._regime.costs.break_even(len(requests)) > _CROWDED
+        if (sizes := (len(requests).bit_length(), (context // 768).bit_length())) not in self._regimes:
+            self._regimes[sizes] = _Regime(CostCurve(like=self._regime.costs))
+        self._regime = self._regimes[sizes]
+        self._crowded = self._is_crowd(len(requests))
         guides = [self._catch_up(request) for request in requests]
         self._dry += 1
         if self._dry > _DRY_PASSES and self._dry % _DRY_PASSES and not any(map(self._awake, guides)):
@@ -162,6 +163,11 @@ class AdaptiveProposer:
         if self._lookup:
             guide.index.extend(request.tokens[guide.index.size :])
         return guide
+
+    def _is_crowd(self, requests: int) -> bool:
+        """Only with lookup, whose guesses go on measuring wider passes, so that the verdict can change."""
+        adaptive = self._lookup and not self._width
+        return adaptive and requests >= _CROWD and self._regime.costs.break_even(requests) > _CROWDED
 
     def _awake(self, guide: _Guide) -> bool:
         return guide.index.ending().length >= _WAKING_MATCH or guide.credit == float("inf")

@@ -6,6 +6,8 @@ from statistics import median
 
 import numpy as np
 
+from dflash2.sampling import Floats
+
 MOST_ROWS = 256
 
 _KNOTS = np.array([*range(1, 14), 16, 18, 24, 32, 48, 64, 96, 128, MOST_ROWS])
@@ -15,6 +17,7 @@ _BLEND = np.stack(
 )
 # The covariance of a random walk along the curve: nearby widths cost alike.
 _WALK = np.minimum.outer(np.log(_KNOTS), np.log(_KNOTS))
+_USUAL = np.log(np.hypot(1, _KNOTS / 7) / 100)  # a few rows are nearly free, and many cost in proportion
 
 # All in variance of log seconds.
 _NOISE = 0.08**2  # of one timing
@@ -30,8 +33,9 @@ class CostCurve:
     A width that has not run lately is uncertain, is priced a little low, and so gets tried again.
     """
 
-    def __init__(self) -> None:
-        self._mean = np.log(np.hypot(1, _KNOTS / 7) / 100)  # a few rows are nearly free, and many cost in proportion
+    def __init__(self, like: "CostCurve | None" = None) -> None:
+        """It starts from the shape of the curve that it is `like`."""
+        self._mean: Floats = (like._mean if like else _USUAL).copy()
         self._covariance = 25 + 0.3**2 * _WALK + 0.06**2 * np.eye(len(_KNOTS))
         self._drafts: deque[float] = deque(maxlen=5)
         self._passes = 0

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from dflash2.errors import DFlash2Error
-from dflash2.hub import download
+from dflash2.hub import download, expanded
 from dflash2.text.prompts import Conversation, read_prompts
 from dflash2.text.records import SUFFIXES
 
@@ -19,7 +19,7 @@ def read_data(names: Sequence[str], field: str | None) -> list[Conversation]:
 
 
 def _files(name: str) -> list[Path]:
-    path = Path(name).expanduser()
+    path = expanded(name)
     if path.is_file():
         return [path]
     if not path.is_dir():
