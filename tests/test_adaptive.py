@@ -119,6 +119,20 @@ def test_under_load_the_drafts_shrink_and_the_drafter_rests():
 def test_a_large_batch_is_drafted_where_rows_turn_out_to_be_cheap():
     texts = [text[:20] * 3 + text[20:] for text in novel(400, 16)]
     assert World(texts, lambda *_: 0.9, lambda rows: 30 + rows / 10).speedup() > 2.5
+    assert World(novel(400, 16), lambda *_: 0.9, lambda rows: 30 + rows / 10).speedup() > 2.5
+
+
+def test_a_crowd_that_copies_is_drafted_from_lookup():
+    world = World([text * 10 for text in novel(50, 16)], lambda *_: 0.5, lambda rows: 4 + rows * 0.7)
+    assert world.speedup() > 1.1
+    assert not world.asked
+
+
+def test_requests_that_ended_with_their_prompts_make_no_crowd():
+    world = World(novel(300), lambda *_: 0.9)
+    for slot in range(1, 17):
+        world.proposer.open(Request([0], 2, Sampler(SamplingParams(), [], VOCAB), slot))
+    assert world.speedup() > 2
 
 
 def test_a_request_that_drafts_badly_does_not_hold_back_one_that_drafts_well():

@@ -27,7 +27,8 @@ from dflash2.engine.loop import Engine
 from dflash2.engine.slots import Room
 from dflash2.models.drafter import Drafter
 from dflash2.ops.reference import Ops
-from dflash2.proposers.loading import LoadedMtp
+from dflash2.proposers.adaptive import AdaptiveProposer
+from dflash2.proposers.loading import LoadedDrafter, LoadedMtp
 from dflash2.sampling import Sampler, Stream
 
 BEST = tiny.NATIVE[0]
@@ -230,6 +231,35 @@ def test_mtp_goes_on_from_a_reused_prefix(foreseeable, load):
         assert [update.tokens for update in warm] == [update.tokens for update in cold]
     with serving(LLM(foreseeable, strategy="chain")) as client:
         assert client.chat(HI, max_tokens=20, temperature=0).usage.completion_tokens_details.accepted_prediction_tokens
+
+
+@pytest.mark.parametrize("kind", ["mtp", "block"])
+def test_a_drafter_goes_on_past_the_gap_that_a_crowd_leaves(foreseeable, load, drafter_folder, kind):
+    target = load(foreseeable)
+    files, loaded = (
+        (MtpFiles(foreseeable), LoadedMtp) if kind == "mtp" else (DrafterFiles(drafter_folder), LoadedDrafter)
+    )
+    proposer, tapped = AdaptiveProposer(loaded(files, target).proposer(published=False), lookup=False, clock=int), []
+
+    def timed(_):
+        tapped.append(bool(proposer.taps))
+        AdaptiveProposer.timed(proposer, max(5, proposer._rows))
+
+    proposer.timed = timed
+    engine = Engine(target, proposer, room=Room(idle_slots=12))
+    requests = [(text(9, seed), SamplingParams(130 if seed else 180)) for seed in range(12)]
+    first = run_all(engine, requests)
+    assert tapped.count(False) > 100
+    requests.append((requests[5][0] + tokens_of(first[5]) + text(3), SamplingParams(40)))
+    (later,) = run_all(engine, requests[-1:])
+    assert later[0].cached > 130
+    assert [tokens_of(own) for own in (*first, later)] == [
+        tokens_of(own) for own in run_all(Engine(target, None), requests)
+    ]
+    for updates in (first[0][130:], later):
+        assert sum(update.accepted if kind == "mtp" else update.drafted for update in updates) > (
+            20 if kind == "mtp" else 0
+        )
 
 
 def test_a_missing_or_broken_mtp_head_is_an_error_only_if_it_was_asked_for(saved, foreseeable, caplog):

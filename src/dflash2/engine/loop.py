@@ -252,8 +252,10 @@ class Engine:
     def _commit(self, job: _Job, rows: Sequence[int], output: Output) -> None:
         self._target.commit(job.slot, rows)
         if self._proposer and job.speculate and output.features is not None:
-            gapless = rows[-1] == len(rows) - 1
-            self._proposer.observe(job, output.features[: len(rows)] if gapless else output.features[list(rows)])
+            features = output.features
+            if len(rows) < features.shape[0]:
+                features = features[: len(rows)] if rows[-1] == len(rows) - 1 else features[list(rows)]
+            self._proposer.observe(job, features)
 
     def _report(self, job: _Job, update: Update) -> Update:
         if update.finish_reason:

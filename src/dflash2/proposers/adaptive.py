@@ -12,6 +12,8 @@ from torch import Tensor
 from dflash2.core import Draft, Request
 from dflash2.proposers.calibration import Calibration
 from dflash2.proposers.costs import MOST_ROWS, CostCurve
+from dflash2.proposers.crowd import COPYING_MATCH, LEAST_GAIN, Crowd
+from dflash2.proposers.feed import Feed
 from dflash2.proposers.lattice import LatticeProposer
 from dflash2.proposers.lookup import Index
 from dflash2.proposers.tree import Tree, grow
@@ -20,8 +22,6 @@ _PATIENCE = 2  # nodes tried past the best width so far, since costs rise in ste
 _LEAST_CHANCE = 0.04  # a node below it is not worth even the bookkeeping
 # After this many passes in a row without a node, only each such pass is planned, and any with a match this long.
 _DRY_PASSES, _WAKING_MATCH = 6, 3
-# A batch of this size is crowded if a guess needs this chance to pay. The drafter then rests, and short matches too.
-_CROWD, _CROWDED = 4, 0.6
 _PROBING = 0.007  # the share of the time that may go into asking a drafter which does not pay
 _FORGETTING = 0.1
 _SURENESS_LEVELS = 6
@@ -50,6 +50,7 @@ class _Guide:
 
 
 class _Plan(NamedTuple):
+    roots: int  # the requests in the pass, with a tree or without
     trees: list[Tree]
     nodes: Counter[Tree]  # how many of each tree's to verify
     expected: dict[Tree, float]  # how many of those will be accepted
@@ -57,7 +58,7 @@ class _Plan(NamedTuple):
 
     @property
     def tokens(self) -> float:
-        return len(self.trees) + sum(self.expected.values())
+        return self.roots + sum(self.expected.values())
 
 
 class AdaptiveProposer:
@@ -76,7 +77,7 @@ class AdaptiveProposer:
         width: int | None = None,
         clock: Callable[[], float] = time.perf_counter,
     ) -> None:
-        self.taps = drafter.taps if drafter else ()
+        self._feed = Feed(drafter) if drafter else None
         self._drafter, self._lookup, self._branches, self._width, self._clock = drafter, lookup, branches, width, clock
         self._calibrations = {
             greedy: {drafted: Calibration.prior(greedy=greedy, drafted=drafted) for drafted in (False, True)}
@@ -84,65 +85,73 @@ class AdaptiveProposer:
         }
         self._guides: dict[int, _Guide] = {}
         self._regimes: dict[tuple[int, int], _Regime] = {}
-        self._regime, self._rows, self._dry, self._crowded = _Regime(), 0, 0, False
+        self._regime, self._rows, self._dry = _Regime(), 0, 0
+        self._crowd, self._crowded = Crowd(), False
+
+    @property
+    def taps(self) -> tuple[int, ...]:
+        """A crowd is not tapped, unless a prompt is read in the same pass."""
+        untapped = self._crowded and self._crowd.proven and not self._crowd.expecting
+        return self._drafter.taps if self._drafter and not untapped else ()
 
     def open(self, request: Request) -> None:
         self._start(request)
-        if self._drafter:
-            self._drafter.open(request)
+        if self._feed:
+            self._feed.open(request)
 
     def rewind(self, request: Request, length: int) -> None:
         self._start(request)
-        if self._drafter:
-            self._drafter.rewind(request, length)
+        if self._feed:
+            self._feed.rewind(request, length)
 
     def observe(self, request: Request, features: Tensor) -> None:
-        if self._drafter:
-            self._drafter.observe(request, features)
+        self._crowd.notice(request)
+        if self._feed:
+            self._feed.observe(request, features)
 
     def propose(self, requests: Sequence[Request]) -> list[Draft]:
-        self._rows = len(requests)
+        self._rows, self._crowded = len(requests), False
         if not requests:
             return []
         context = sum(len(request.tokens) for request in requests) // len(requests)
         if (sizes := (len(requests).bit_length(), (context // 768).bit_length())) not in self._regimes:
             self._regimes[sizes] = _Regime(CostCurve(like=self._regime.costs))
         self._regime = self._regimes[sizes]
-        self._crowded = self._is_crowd(len(requests))
-        guides = [self._catch_up(request) for request in requests]
-        self._dry += 1
-        if self._dry > _DRY_PASSES and self._dry % _DRY_PASSES and not any(map(self._awake, guides)):
-            return [Draft()] * len(requests)
-        plan = self._plan([Tree(r, guide.index, guide.calibrations) for r, guide in zip(requests, guides, strict=True)])
-        if self._drafter and not self._crowded:
-            plan = self._with_drafter(self._drafter, plan)
-
-        self._rows += plan.nodes.total()
-        if plan.nodes:
-            self._dry = 0
-        drafts = []
-        for guide, tree in zip(guides, plan.trees, strict=True):
-            guide.tree, count = tree, plan.nodes[tree]
-            drafts.append(Draft(tree.tokens[:count], tree.parents[:count], tree.paths.best() if tree.paths else ()))
-        return drafts
+        self._crowded = not self._width and self._crowd.judge(requests, self._regime.costs)
+        if self._feed:
+            for request in requests:
+                (self._feed.pause if self._crowded and self._crowd.proven else self._feed.resume)(request)
+        if self._crowded and self._crowd.wants_wide_pass:
+            self._rows *= 2
+            return [Draft.chain(request.tokens[-1:]) for request in requests]
+        plan = self._plan_crowd(requests) if self._crowded else self._plan_all(requests)
+        drafts = dict.fromkeys(requests, Draft())
+        for tree in plan.trees if plan else ():
+            self._guides[tree.request.slot].tree, count = tree, plan.nodes[tree]
+            favourite = tree.paths.best() if tree.paths else ()
+            drafts[tree.request] = Draft(tree.tokens[:count], tree.parents[:count], favourite)
+            self._rows += count
+        return list(drafts.values())
 
     def timed(self, seconds: float) -> None:
-        if self._rows:
+        if self._rows and (not self._crowded or self._crowd.worth_timing(self._rows)):
             self._regime.costs.record_pass(self._rows, seconds)
 
     def close(self, request: Request) -> None:
         self._retire(request.slot)
-        if self._drafter:
-            self._drafter.close(request)
+        if self._feed:
+            self._feed.close(request)
 
     def _start(self, request: Request) -> None:
         self._retire(request.slot)
+        self._crowd.expect(request)
         shared = self._calibrations[request.sampler.greedy]
         own = {drafted: Calibration(each.weights) for drafted, each in shared.items()}
         credit = float("inf") if self._drafter else 0  # whatever came before, a new text gets a trial
         self._guides[request.slot], self._dry = _Guide(request.sampler.greedy, own, credit=credit), 0
 
     def _retire(self, slot: int) -> None:
+        self._crowd.forget(slot)
         if guide := self._guides.pop(slot, None):
             for drafted, shared in self._calibrations[guide.greedy].items():
                 shared.inherit(guide.calibrations[drafted])
@@ -164,25 +173,44 @@ class AdaptiveProposer:
             guide.index.extend(request.tokens[guide.index.size :])
         return guide
 
-    def _is_crowd(self, requests: int) -> bool:
-        """Only with lookup, whose guesses go on measuring wider passes, so that the verdict can change."""
-        adaptive = self._lookup and not self._width
-        return adaptive and requests >= _CROWD and self._regime.costs.break_even(requests) > _CROWDED
+    def _plan_crowd(self, requests: Sequence[Request]) -> _Plan | None:
+        trees = []
+        for request in requests:
+            if self._crowd.glancing or self._guides[request.slot].tree:
+                guide = self._catch_up(request)
+                if guide.index.ending().length >= COPYING_MATCH:
+                    trees.append(Tree(request, guide.index, guide.calibrations))
+        if not trees:
+            return None
+        plan, plain = self._plan(trees, len(requests)), self._plan([], len(requests))
+        return plan if plan.tokens / plan.seconds > LEAST_GAIN * plain.tokens / plain.seconds else None
+
+    def _plan_all(self, requests: Sequence[Request]) -> _Plan | None:
+        guides = [self._catch_up(request) for request in requests]
+        self._dry += 1
+        if self._dry > _DRY_PASSES and self._dry % _DRY_PASSES and not any(map(self._awake, guides)):
+            return None
+        trees = [Tree(r, guide.index, guide.calibrations) for r, guide in zip(requests, guides, strict=True)]
+        plan = self._plan(trees, len(trees))
+        if self._drafter:
+            plan = self._with_drafter(self._drafter, plan)
+        if plan.nodes:
+            self._dry = 0
+        return plan
 
     def _awake(self, guide: _Guide) -> bool:
         return guide.index.ending().length >= _WAKING_MATCH or guide.credit == float("inf")
 
-    def _plan(self, trees: list[Tree], spent: float = 0) -> _Plan:
+    def _plan(self, trees: list[Tree], roots: int, spent: float = 0) -> _Plan:
         """Grow the trees, and cut them where a further row would cost more than it brings."""
-        prices = self._regime.costs.seconds[min(len(trees), MOST_ROWS) - 1 :]
+        prices = self._regime.costs.seconds[min(roots, MOST_ROWS) - 1 :]
         if self._width:
             growths = (itertools.islice(grow([tree], branches=self._branches), self._width - 1) for tree in trees)
             nodes = list(itertools.chain(*growths))
         else:
-            nodes, best, tokens = [], 0, float(len(trees))
+            nodes, best, tokens = [], 0, float(roots)
             best_rate = tokens / (spent + prices[0])
-            growing = [tree for tree in trees if not self._crowded or tree.root().match.length >= _WAKING_MATCH]
-            for price, node in zip(prices[1:], grow(growing, branches=self._branches), strict=False):
+            for price, node in zip(prices[1:], grow(trees, branches=self._branches), strict=False):
                 if node[1] < _LEAST_CHANCE:
                     break
                 nodes.append(node)
@@ -195,7 +223,9 @@ class AdaptiveProposer:
         expected = dict.fromkeys(trees, 0.0)
         for tree, chance in nodes:
             expected[tree] += chance
-        return _Plan(trees, Counter(tree for tree, _ in nodes), expected, prices[min(len(nodes), len(prices) - 1)])
+        return _Plan(
+            roots, trees, Counter(tree for tree, _ in nodes), expected, prices[min(len(nodes), len(prices) - 1)]
+        )
 
     def _with_drafter(self, drafter: LatticeProposer, blind: _Plan) -> _Plan:
         """Improve on a plan from lookup alone, for the requests to which the drafter adds more than it costs."""
@@ -216,7 +246,7 @@ class AdaptiveProposer:
             tree: Tree(tree.request, guide.index, guide.calibrations, paths.get(tree))
             for tree, guide in zip(blind.trees, guides, strict=True)
         }
-        plan = self._plan(list(trees.values()), price * len(levels))
+        plan = self._plan(list(trees.values()), len(trees), price * len(levels))
         seconds, asked = (self._clock() - started) / len(levels), [self._guides[tree.request.slot] for tree in levels]
         if all(guide.warm for guide in asked) or not price:
             regime.costs.record_draft(seconds)
