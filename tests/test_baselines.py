@@ -257,9 +257,9 @@ def test_a_drafter_goes_on_past_the_gap_that_a_crowd_leaves(foreseeable, load, d
         tokens_of(own) for own in run_all(Engine(target, None), requests)
     ]
     for updates in (first[0][130:], later):
-        assert sum(update.accepted if kind == "mtp" else update.drafted for update in updates) > (
-            20 if kind == "mtp" else 0
-        )
+        assert any(update.drafted for update in updates)
+        if kind == "mtp":  # the block drafter is random
+            assert sum(update.accepted for update in updates) > len(tokens_of(updates)) / 3
 
 
 def test_a_missing_or_broken_mtp_head_is_an_error_only_if_it_was_asked_for(saved, foreseeable, caplog):
