@@ -74,9 +74,21 @@ def test_quoted_cells_and_a_named_column(tmp_path):
 
 
 def test_empty_prompts_are_counted(tmp_path, caplog):
-    assert texts(read(tmp_path, "rows.jsonl", '{"prompt": "a"}\n{"prompt": " "}\n{"prompt": null}')) == ["a"]
-    assert "Skipped 2 rows" in caplog.text
+    rows = [{"prompt": text} for text in ("a", " ", None)]
+    rows += [{"messages": [{"role": "user", "content": text}]} for text in ("", None)]
+    assert texts(read(tmp_path, "rows.jsonl", "\n".join(map(json.dumps, rows)))) == ["a"]
+    assert "skipped: 4" in caplog.text
     assert "line 2" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("name", "row", "header"),
+    [("a.txt", b"%s", b""), ("a.jsonl", b'{"prompt": "%s"}', b""), ("a.csv", b"1,%s", b"id,prompt")],
+)
+def test_a_stray_byte_spoils_only_its_row(tmp_path, caplog, name, row, header):
+    (tmp_path / name).write_bytes(b"\n".join([header, row % "é".encode(), row % b"cut \xc3", row % b"last"]))
+    assert texts(read_prompts(tmp_path / name, skip_bad=True)) == ["é", "last"]
+    assert "line 3 has bytes that are not UTF-8" in caplog.text
 
 
 @pytest.mark.parametrize(

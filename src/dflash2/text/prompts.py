@@ -42,9 +42,9 @@ def read_prompts(path: Path, field: str | None = None, *, skip_bad: bool = False
     if bad and not (skip_bad and conversations):
         raise bad[0]
     if bad:
-        notices.warning("Skipped %d bad rows:\n  %s", len(bad), "\n  ".join(map(str, bad[:_MOST_NAMED])))
+        notices.warning("Bad rows skipped: %d.\n  %s", len(bad), "\n  ".join(map(str, bad[:_MOST_NAMED])))
     if empty:
-        notices.warning("Skipped %d rows with an empty prompt; the first is %s.", len(empty), empty[0])
+        notices.warning("Empty prompts skipped: %d. The first is at %s.", len(empty), empty[0])
     if not conversations:
         raise DFlash2Error(f"{path} holds no prompts. Write one on each line.")
     return conversations
@@ -77,7 +77,7 @@ def _conversation(record: Record, fields: tuple[str, ...]) -> Conversation | Non
         conversation = Conversation([_message(item, record) for item in value])
         while conversation.messages and conversation.messages[-1]["role"] in ("assistant", "system"):
             conversation.messages.pop()  # the model writes the last reply anew
-        if not conversation.messages:
+        if not any(_has_text(each["content"]) for each in conversation.messages if each["role"] != "system"):
             return None
     else:
         raise DFlash2Error(

@@ -17,6 +17,7 @@ SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".txt")
 _HEADER_WITHIN = 20  # rows; titles and notes may come first
 _DELIMITERS = ",;\t|"
 _BETWEEN_VALUES = re.compile(r"[\s,\ufeff]*")
+_STRAY_BYTE = re.compile("[\udc80-\udcff]")  # as surrogateescape keeps it
 _MARKS = {
     codecs.BOM_UTF32_LE: "utf-32",
     codecs.BOM_UTF32_BE: "utf-32",
@@ -49,12 +50,20 @@ def read_records(path: Path, columns: Collection[str]) -> list[Record]:
     except OSError as error:
         raise DFlash2Error(f"{path} cannot be read ({error.strerror or first_line(error)}). Check the file.") from None
     if suffix in (".csv", ".tsv"):
-        return _table_records(text, path, columns)
-    if suffix in (".jsonl", ".ndjson", ".json") or re.match(r'\s*(\[\s*)?\{\s*"', text):
-        return _json_records(text, path, columns)
-    if suffix not in (".txt", ""):
-        notices.warning("%s is not of a known type, so each line is read as one prompt.", path)
-    return _lines(text, path)
+        records = _table_records(text, path, columns)
+    elif suffix in (".jsonl", ".ndjson", ".json") or re.match(r'\s*(\[\s*)?\{\s*"', text):
+        records = _json_records(text, path, columns)
+    else:
+        if suffix not in (".txt", ""):
+            notices.warning("%s is not of a known type, so each line is read as one prompt.", path)
+        records = _lines(text, path)
+    return list(map(_refused_if_damaged, records)) if _STRAY_BYTE.search(text) else records
+
+
+def _refused_if_damaged(record: Record) -> Record:
+    if _STRAY_BYTE.search(json.dumps(record.value, ensure_ascii=False, default=str)):
+        return Record(record.where, DFlash2Error(f"{record.where} has bytes that are not UTF-8. Repair that row."))
+    return record
 
 
 def _decode(data: bytes, path: Path) -> str:
@@ -64,13 +73,15 @@ def _decode(data: bytes, path: Path) -> str:
     try:
         text = data.decode(encoding)
     except UnicodeDecodeError as error:
-        # Text that is partly UTF-8 is damaged, not old.
-        legacy = encoding == "utf-8-sig" and data.decode("utf-8", "ignore").isascii() and b"\0" not in data
-        text = data.decode("cp1252", "replace")
-        if not legacy or "\N{REPLACEMENT CHARACTER}" in text:
+        if encoding != "utf-8-sig" or b"\0" in data:
             line = data.count(b"\n", 0, error.start) + 1
             raise DFlash2Error(f"{path}, line {line}: this is not text. Save it as UTF-8 JSONL, CSV or text.") from None
-        notices.warning("%s is not UTF-8, so it is read as Windows-1252.", path)
+        text = data.decode("cp1252", "replace")
+        # Text that is partly UTF-8 is damaged, not old.
+        if data.decode("utf-8", "ignore").isascii() and "\N{REPLACEMENT CHARACTER}" not in text:
+            notices.warning("%s is not UTF-8, so it is read as Windows-1252.", path)
+        else:
+            text = data.decode(encoding, "surrogateescape")
     if "\0" in text:
         raise DFlash2Error(f"{path} is not text. Save it as UTF-8 JSONL, CSV or text.")
     return re.sub(r"\r+\n|\r", "\n", text).rstrip("\x1a")
