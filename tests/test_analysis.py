@@ -99,7 +99,7 @@ def test_a_drafter_for_another_model_is_named_with_or_without_its_fingerprints(t
         tiny.edit_json(draft / "config.json", dflash2=None)
 
 
-def made_up(contexts, chain=None, temperature=0):
+def made_up(contexts, chain=None, temperature=0, auto=1):
     def figures(share, **more):
         return {"new_tokens": 200, "new_text_recall": share, "selector": 1 + 2 * share, "perfect": 3} | more
 
@@ -114,7 +114,7 @@ def made_up(contexts, chain=None, temperature=0):
         "cycles": [
             plain,
             {"speedup": 1.5, "tokens": 2, "rows": 8, "target": 1, "drafting": 0.2} | (chain or {}),
-            plain,
+            {"speedup": auto},
         ],
     }
 
@@ -130,6 +130,7 @@ def made_up(contexts, chain=None, temperature=0):
         (made_up({0: 0.1}, temperature=1.2), ["high temperature"]),
         (made_up({0: 0.4}, {"speedup": 0.8, "target": 2.3}), ["costly verification"]),
         (made_up({0: 0.4}, {"speedup": 0.8, "drafting": 1.4}), ["costly drafter"]),
+        (made_up({0: 0.4}, {"speedup": 0.8, "drafting": 1.4}, auto=1.6), ["nothing wrong"]),
         (made_up({0: 0.4}) | {"matched": False}, ["wrong pair"]),
     ],
 )

@@ -30,12 +30,13 @@ def diagnose(results: Results) -> list[Finding]:
         findings.append(Finding("wrong pair", evidence, f"Adapt it to this model: {_TRAIN}."))
     if findings:
         return findings
-    overall = results["overall"]
+    overall, (_, chain, auto) = results["overall"], results["cycles"]
     evidence = (
         f"The drafter yields {overall['selector']:.2f} tokens a pass here, and a perfect choice among its candidates "
-        f"would yield {overall['perfect']:.2f}."
+        f"would yield {overall['perfect']:.2f}. Strategy auto, the default, ran at {auto['speedup']:.2f}x plain "
+        f"decoding, and chain at {chain['speedup']:.2f}x."
     )
-    return [Finding("nothing wrong", evidence, f"Use strategy auto. For more, run {_TRAIN} on prompts like these.")]
+    return [Finding("nothing wrong", evidence, f"For more, run {_TRAIN} on prompts like these.")]
 
 
 def _of_the_drafter(results: Results) -> Iterator[Finding]:
@@ -100,15 +101,18 @@ def _of_the_text(results: Results) -> Iterator[Finding]:
 
 def _of_the_costs(results: Results) -> Iterator[Finding]:
     plain, chain, auto = results["cycles"]
-    if chain["speedup"] >= _SLOW or chain["tokens"] < _SLOW:
+    if max(chain["speedup"], auto["speedup"]) >= _SLOW or chain["tokens"] < _SLOW:
         return
-    verifying, drafting = chain["target"] / plain["target"], chain["drafting"] / plain["target"]
-    yield Finding(
-        "costly verification" if verifying - 1 > drafting else "costly drafter",
-        f"Checking {chain['rows']:.0f} tokens costs {verifying:.1f} plain passes here, and drafting them "
-        f"{drafting:.1f}, so strategy chain runs at {chain['speedup']:.2f}x plain decoding.",
-        f"Use strategy auto, which spends only what pays. It ran at {auto['speedup']:.2f}x.",
+    verifying, drafting = chain["target"] / plain["target"] - 1, chain["drafting"] / plain["target"]
+    evidence = (
+        f"Checking {chain['rows']:.0f} tokens adds {verifying:.0%} to a plain pass here, and drafting them "
+        f"{drafting:.0%}, so strategy chain runs at {chain['speedup']:.2f}x plain decoding, and auto at "
+        f"{auto['speedup']:.2f}x."
     )
+    if verifying > drafting:
+        yield Finding("costly verification", evidence, "Keep to auto, and give it more cores, idle ones, or a GPU.")
+    else:
+        yield Finding("costly drafter", evidence, "Keep to auto, or make a smaller drafter: `dflash2 train --layers`.")
 
 
 def _pooled(rows: Sequence[Results]) -> float | None:

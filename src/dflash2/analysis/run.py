@@ -51,8 +51,8 @@ def analyse(
         asked = datasets[heat.dataset][heat.prompt]
         opening = asked.follow_ups[heat.turn - 1] if heat.turn else str(asked.messages[-1].get("content") or "")
         rows.append(
-            {"dataset": heat.dataset, "prompt": heat.prompt, "turn": heat.turn, "opening": opening[:_OPENING]}
-            | {"reply_opening": answer.text[:_OPENING]}
+            {"dataset": heat.dataset, "prompt": heat.prompt, "turn": heat.turn, "opening": _opening(opening)}
+            | {"reply_opening": _opening(answer.text)}
             | {"prompt_tokens": record.start, "tokens": answer.tokens, "loops": answer.loops}
             | _figures([record])
         )
@@ -92,6 +92,10 @@ def analyse(
         "cycles": [asdict(each) for each in timed],
     }
     return results | {"diagnosis": [finding._asdict() for finding in diagnose(results)]}
+
+
+def _opening(text: str) -> str:
+    return text if len(text) <= _OPENING else f"{text[: _OPENING - 3]}..."
 
 
 def _figures(records: Sequence[Record]) -> dict[str, Any]:

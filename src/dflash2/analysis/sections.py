@@ -22,8 +22,9 @@ def sections(results: Results) -> Iterator[Section]:
     yield Section(
         "by_set",
         "Acceptance",
-        f"Tokens a pass of strategy chain with each position's top token, with the drafter's own choice, and with a "
-        f"perfect choice among its {k} candidates. New text is where copying cannot tell the next token.",
+        f"Tokens a pass of strategy chain, as a mean over requests: with each position's top token, with the drafter's "
+        f"own choice, and with a perfect choice among its {k} candidates. Recall on new text is how often the first "
+        "draft is right where it could not be copied from earlier text.",
         ["Set", "Requests", "Top tokens", "Selector", "Perfect", "Recall on new text"],
         [
             [row["dataset"], str(row["requests"]), *(f"{row[rule]:.2f}" for rule in RULES), _new_text(row)]
@@ -33,15 +34,16 @@ def sections(results: Results) -> Iterator[Section]:
     yield Section(
         "by_position",
         "Recall by draft position",
-        "How often a position is right, given that the same column had the positions before it right.",
-        ["Position", "Recall@1", "Selector", f"Recall@{k}"],
+        "How often a position is right, given that the same column had the positions before it right. Each column thus "
+        "has its own cases, and with few prompts the late positions are noisy.",
+        ["Position", "Top token (Recall@1)", "Selector", f"Perfect (Recall@{k})"],
         [[str(row["position"]), *(_percent(row[rule]) for rule in RULES)] for row in results["by_position"]],
     )
     if shares := results["attention_in_block"]:
         yield Section(
             "attention_in_block",
             "Attention that stays inside the block",
-            "In percent. The rest goes to the context.",
+            "In percent, from the first head to the last. The rest goes to the context. Neither extreme is a fault.",
             ["Layer", "By head", "Mean"],
             [
                 [str(layer), " ".join(f"{100 * share:3.0f}" for share in heads), _percent(fmean(heads))]
@@ -52,7 +54,7 @@ def sections(results: Results) -> Iterator[Section]:
     yield Section(
         "by_context",
         "Acceptance by context length",
-        "Pooled over the passes at each length.",
+        "A mean over passes, which comes out lower than one over requests.",
         ["Tokens of context", "Passes", "Tokens a pass", "Recall on new text"],
         [
             [f"{row['from']:,} to {row['to']:,}", f"{row['passes']:,}", f"{row['acceptance']:.2f}", _new_text(row)]
@@ -63,7 +65,7 @@ def sections(results: Results) -> Iterator[Section]:
         "by_prompt",
         "Acceptance by prompt",
         "The lowest first. A reply that loops is easy to guess.",
-        ["Prompt", "Reply", "Length", "Tokens a pass", "Recall on new text", "Loops"],
+        ["Prompt", "Reply", "Their tokens", "Tokens a pass", "Recall on new text", "Loops"],
         [
             [
                 _one_line(f"{row['dataset']}: {row['opening']}" if len(sets) > 1 else row["opening"]),
@@ -80,7 +82,8 @@ def sections(results: Results) -> Iterator[Section]:
     yield Section(
         "controls",
         "Everyday prompts",
-        "Greedy, on six built-in prompts. A sound drafter does best with its taps as they are.",
+        "Short greedy replies to six built-in prompts, whatever the options. A sound drafter does best with its taps "
+        "as they are.",
         ["Taps", "Tokens a pass", "Recall on new text"],
         [
             [

@@ -18,6 +18,7 @@ _SUFFIXES = (".json", ".html")
 
 
 def add_arguments(parser: ArgumentParser) -> None:
+    parser.epilog = "Without --dataset, six built-in prompts are used."
     add_prompt_arguments(parser)
     add = parser.add_argument
     add("--out", metavar="NAME", help="write NAME.json and NAME.html, both new (default: analysis-DATE-TIME)")
