@@ -132,6 +132,16 @@ def test_a_restart_changes_nothing(settings, tmp_path, step, number):
     torch.testing.assert_close(weights(tmp_path / "parts"), weights(tmp_path / "whole"), rtol=0, atol=0)
 
 
+def test_a_run_that_is_stopped_at_once_or_learns_nothing_says_so(settings, tmp_path, capsys, monkeypatch):
+    arguments = command(settings, tmp_path / "out", "--tokens", 1, "--reply-tokens", 20)
+    with monkeypatch.context() as patch:
+        patch.setattr(Trainer, "_write_round", lambda _: signal.raise_signal(signal.SIGINT))
+        assert main(arguments) == 130
+    assert "nothing new to save" in capsys.readouterr().err
+    assert main(arguments) == 0
+    assert "too little to help" in capsys.readouterr().out
+
+
 def test_changed_settings_or_data_are_flagged(settings, tmp_path):
     stop_at(2, settings, tmp_path / "out")
     with pytest.raises(DFlash2Error, match="seed was 0, and is now 1"):

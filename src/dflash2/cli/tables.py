@@ -47,6 +47,8 @@ def print_results(results: Results) -> None:
             "Equal",
         ]
         console.print(_table(headings, map(_load_cells, results["concurrency"]), labels=2))
+        if any(row["cached_tokens"] for row in results["concurrency"]):
+            console.print("Cached tokens flatter the server. Turn its prompt cache off (ours: --max-idle 0).")
     if results["replay"]:
         headings = ["Turn", "Run", "Cached\ntokens", "First\ntoken", "Against\nturn 1", "Tokens/s", "Equal"]
         console.print(_table(headings, map(_turn_cells, results["replay"]), labels=2))
@@ -96,7 +98,7 @@ def _open(results: Results) -> Console:
     machine = results["machine"]
     console.print(f"{results['model']}, drafter: {results['draft'] or 'none'}", soft_wrap=True)
     console.print(
-        f"{machine['processor']}, {machine['threads']} threads, {machine['device']}, {results['kernels']} kernels"
+        f"{machine['processor']}, threads: {machine['threads']}, {machine['device']}, {results['kernels']} kernels"
         + (", int8 weights" if results["weights"] == "int8" else "")
     )
     return console

@@ -79,7 +79,7 @@ def run(options: Namespace) -> int:
             seconds = min(_MOST_RACE_SECONDS, budget.seconds - budget.elapsed())
             results = card.findings(outcome, *_race(settings, folder.path, outcome, seconds))
             machine = describe(choose_device(settings.device))
-            where = f"{team.size} x {machine['device']} ({machine['processor']}, {machine['threads']} threads)"
+            where = f"{team.size} x {machine['device']} ({machine['processor']}, threads: {machine['threads']})"
             report.write_curve(folder.path, outcome.state.metrics)
             card.write_card(folder.path, settings, outcome, results, where)
             folder.finish()

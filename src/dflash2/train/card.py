@@ -11,6 +11,8 @@ from dflash2.config.training import TrainSettings
 from dflash2.train.loop import Outcome
 
 _TITLES = {"DFlash2DraftModel": "DFlash 2", "DFlashDraftModel": "DFlash"}
+_USEFUL = 1.15  # tokens a pass
+_TOO_SHORT = "That is too little to help yet. Train on with --init, a larger budget and thousands of prompts."
 
 
 def usage(settings: TrainSettings, folder: Path) -> str:
@@ -23,6 +25,7 @@ def findings(outcome: Outcome, speedups: Mapping[str, float], requests: int) -> 
     return [
         f"Tokens a pass on {len(outcome.held_out)} held-out prompts (chain, greedy): {acceptance}.",
         *([f"Decode speed against plain decoding, on {requests} of them: {speed}."] if speedups else []),
+        *([_TOO_SHORT] if outcome.acceptance["after"] < _USEFUL else []),
     ]
 
 

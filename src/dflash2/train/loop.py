@@ -96,7 +96,11 @@ class Trainer:
 
     def run(self) -> Outcome | None:
         """Train to the end of the budget. Only the team's leader gets the outcome."""
-        self._start()
+        try:
+            self._start()
+        except KeyboardInterrupt:
+            self._tell("Stopped while the first replies were written, so there was nothing new to save.")
+            raise
         state, budget = self._state, self._budget
         with budget.catching_signals():
             while True:
