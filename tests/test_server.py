@@ -24,6 +24,7 @@ from dflash2.server import exchange
 from dflash2.server.apis.completions import CompletionBody
 from dflash2.server.guard import MAX_BODY
 from dflash2.server.memory import MemoryPlan
+from dflash2.server.worker import Ticket
 
 
 @pytest.fixture(scope="module")
@@ -316,10 +317,13 @@ def test_a_soak_of_mixed_requests_crosses_nothing_and_levels_off(client, plain):
         wait_until(lambda: not client.service.places.taken and not client.service.worker._tickets)
         assert len(client.llm._pair.target._cache.slots) <= 8
         gc.collect()
+        assert sum(type(held) is Ticket for held in gc.get_objects()) <= before + 8  # one for each idle slot
         return sys.getallocatedblocks()
 
+    before = sum(type(held) is Ticket for held in gc.get_objects())
     warm = objects_after(range(200))
-    assert objects_after(range(200, 500)) < warm + 1500  # a request makes hundreds
+    # A request makes hundreds. What stays has a limit: tapes for new shapes of batch, and uvicorn's cancelled timers.
+    assert objects_after(range(200, 500)) < warm + 5000
     assert client.metric("dflash2_errors_total", status="500") == 0
     assert client.metric("dflash2_replies_total", finish="abandoned") > 20
 

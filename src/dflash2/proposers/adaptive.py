@@ -125,8 +125,10 @@ class AdaptiveProposer:
             self._rows *= 2
             return [Draft.chain(request.tokens[-1:]) for request in requests]
         plan = self._plan_crowd(requests) if self._crowded else self._plan_all(requests)
+        if not plan:
+            return [Draft()] * len(requests)
         drafts = dict.fromkeys(requests, Draft())
-        for tree in plan.trees if plan else ():
+        for tree in plan.trees:
             self._guides[tree.request.slot].tree, count = tree, plan.nodes[tree]
             favourite = tree.paths.best() if tree.paths else ()
             drafts[tree.request] = Draft(tree.tokens[:count], tree.parents[:count], favourite)
