@@ -17,6 +17,7 @@ from serving import serving
 
 from dflash2 import LLM, DFlash2Error, SamplingParams
 from dflash2.cli import main
+from dflash2.cli.results import save
 from dflash2.core import Draft
 from dflash2.measure import contenders
 from dflash2.measure.answers import Answer, Difference, explain
@@ -233,6 +234,14 @@ def test_the_command_prints_and_saves_and_never_overwrites(bench, server, capsys
     assert "Skipped a prompt" in printed.err
     assert bench() == (1, results)
     assert "exists already" in capsys.readouterr().err
+
+
+def test_runs_that_chose_one_name_all_keep_their_results(tmp_path, capsys):
+    for content in "abc":
+        save(tmp_path / "bench.json", content, "the results")
+    saved = {path.name: path.read_text() for path in tmp_path.iterdir()}
+    assert saved == {"bench.json": "a", "bench-2.json": "b", "bench-3.json": "c"}
+    assert capsys.readouterr().err.endswith("bench-3.json\n")
 
 
 def test_a_server_gets_the_tools_and_no_prompt_that_is_too_long(saved, server, caplog):

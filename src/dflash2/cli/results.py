@@ -2,6 +2,7 @@
 
 import os
 import sys
+from itertools import chain, count
 from pathlib import Path
 
 from dflash2.errors import DFlash2Error
@@ -17,12 +18,17 @@ def new_file(path: Path) -> Path:
 
 
 def save(path: Path, content: str, what: str) -> None:
-    try:
-        with path.open("x", encoding="utf-8", errors="replace") as file:
-            file.write(content)
-    except OSError as error:
-        raise DFlash2Error(f"The results above could not be saved to {path} ({error.strerror}).") from None
-    print(f"Saved {what} to {path}", file=sys.stderr)
+    """If another run has taken the name meanwhile, this one's gains a number."""
+    for free in chain([path], (path.with_stem(f"{path.stem}-{number}") for number in count(2))):
+        try:
+            with free.open("x", encoding="utf-8", errors="replace") as file:
+                file.write(content)
+        except FileExistsError:
+            continue
+        except OSError as error:
+            raise DFlash2Error(f"The results above could not be saved to {free} ({error.strerror}).") from None
+        print(f"Saved {what} to {free}", file=sys.stderr)
+        return
 
 
 def progress(text: str) -> None:
