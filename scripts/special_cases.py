@@ -3,9 +3,12 @@
 import calendar
 import colorsys
 import fnmatch
+import heapq
 import inspect
+import itertools
 import json
 import shutil
+import statistics
 import string
 import sys
 from collections.abc import Callable
@@ -19,6 +22,7 @@ from safetensors.torch import load_file, save_file
 from dflash2.checkpoint.drafter import BUNDLED
 from dflash2.config.options import DEFAULT_MODEL
 from dflash2.hub import locate
+from dflash2.text.template import Message
 from dflash2.text.tokenizer import Tokenizer
 
 FUNCTIONS: list[Callable[..., Any]] = [
@@ -51,11 +55,28 @@ def edit(function: Callable[..., Any]) -> str:
     )
 
 
-def reading(tokenizer: Tokenizer, length: int, count: int) -> list[str]:
-    """Passages of the language reference. Those of different lengths end alike."""
+def passages(tokenizer: Tokenizer, length: int) -> list[str]:
+    """Of the language reference. Those of different lengths end alike."""
     text = tokenizer.encode(" ".join(" ".join(topics.values()).split()), framed=False)
-    passages = [tokenizer.decode(text[end - length : end]) for end in range(8000, 8000 * (count + 1), 8000)]
-    return [f"{passage}\n\nExplain the last paragraph above to a beginner." for passage in passages]
+    return [tokenizer.decode(text[end - length : end]) for end in range(8000, 64_001, 8000)]
+
+
+def asking(text: str) -> list[Message]:
+    return [{"role": "user", "content": text}]
+
+
+def tasks_after(texts: list[str]) -> list[list[Message]]:
+    """Short tasks behind a turn that they have no use for, so that only the context's length differs between sets."""
+    members = [(name, getattr(module, name)) for module in (statistics, heapq) for name in module.__all__]
+    tasks = [
+        f"Write a Python function `{name}`. {str(inspect.getdoc(member)).splitlines()[0]}"
+        for name, member in members
+        if inspect.isroutine(member)
+    ]
+    return [
+        [*asking(text), {"role": "assistant", "content": "I have read it."}, *asking(task)]
+        for task, text in zip(tasks, itertools.cycle(texts))
+    ]
 
 
 def random_drafter(folder: Path) -> None:
@@ -70,11 +91,13 @@ def random_drafter(folder: Path) -> None:
 
 def main(out: Path) -> None:
     tokenizer = Tokenizer(locate(DEFAULT_MODEL))
-    sets = {"edits": list(map(edit, FUNCTIONS)), "languages": LANGUAGES}
-    sets |= {f"context-{length}": reading(tokenizer, length, 8) for length in (400, 4000, 7000)}
+    explain = [f"{text}\n\nExplain the last paragraph above to a beginner." for text in passages(tokenizer, 7000)]
+    questions = {"edits": list(map(edit, FUNCTIONS)), "languages": LANGUAGES, "context-7000": explain}
+    sets = {name: list(map(asking, texts)) for name, texts in questions.items()}
+    sets |= {f"after-{length}": tasks_after(passages(tokenizer, length)) for length in (400, 4000)}
     out.mkdir()
     for name, prompts in sets.items():
-        (out / f"{name}.jsonl").write_text("".join(json.dumps({"prompt": prompt}) + "\n" for prompt in prompts))
+        (out / f"{name}.jsonl").write_text("".join(json.dumps({"messages": prompt}) + "\n" for prompt in prompts))
     random_drafter(out / "random-drafter")
 
 
