@@ -26,7 +26,7 @@ from dflash2.config.training import TrainSettings
 from dflash2.train.budget import Budget
 from dflash2.train.loop import Trainer
 from dflash2.train.loss import Objective
-from dflash2.train.store import RunFolder
+from dflash2.train.store import RunFolder, State
 from dflash2.train.team import Team
 
 BRISK = ["--learning-rate", 0.04]
@@ -231,6 +231,18 @@ def test_other_peoples_files_and_running_runs_are_left_alone(settings, tmp_path)
     running.claim({})
     with pytest.raises(DFlash2Error, match="Another process"):
         train(settings, tmp_path / "out")
+
+
+def test_a_run_resumes_though_a_setting_came_or_went_between_releases(tmp_path):
+    folder = RunFolder(tmp_path)
+    folder.claim({"seed": 0, "position_weights": "d-pace"})
+    folder.save(State(step=3), {"counts": torch.ones(2)})
+    folder.release()
+    folder = RunFolder(tmp_path)
+    folder.claim({"seed": 0, "novelty": 1})
+    assert folder.latest()[0].step == 3
+    with pytest.raises(DFlash2Error, match="seed was 0, and is now 1"):
+        folder.claim({"seed": 1})
 
 
 def test_two_processes_train_one_drafter(settings, tmp_path):

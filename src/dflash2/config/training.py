@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import Literal, Self
+from typing import Self
 
 from dflash2.errors import DFlash2Error
 
@@ -68,7 +68,6 @@ class Recipe:
     sequence_anchors: int = 24
     loss_tokens: int | None = 2000  # the loss is over this many frequent tokens and the batch's own; None for all
     label_temperature: float = 0.5
-    position_weights: Literal["d-pace", "decay"] = "d-pace"
     selector_weight: float = 1.0  # at zero, a new drafter's selector never comes to change anything
     copy_weight: float = 0.3  # of the loss that points attention at text to copy
     held_out: int = 24

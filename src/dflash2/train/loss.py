@@ -41,7 +41,7 @@ class Objective(nn.Module):
             teacher = drafter.shaped(product(blocks.finals.to(hidden), rows, bias))
             labels = teacher.div_(self._recipe.label_temperature).softmax(-1)
             truth = torch.searchsorted(vocabulary, blocks.tokens)
-            weights = self._position_weights(log_q.gather(-1, truth[:, 1:, None])[..., 0].exp(), blocks.real)
+            weights = _position_weights(log_q.gather(-1, truth[:, 1:, None])[..., 0].exp(), blocks.real)
             labels *= weights[..., None]
 
         selecting = log_q.new_zeros(())
@@ -55,11 +55,9 @@ class Objective(nn.Module):
         copying = self._recipe.copy_weight * copying_score(blocks, attention, weights)
         return -torch.stack([(labels * log_q).sum(), selecting, copying])
 
-    def _position_weights(self, confidence: Tensor, real: Tensor) -> Tensor:
-        """[blocks, drafts], summing to one. A position matters only if those before it are accepted."""
-        if self._recipe.position_weights == "decay":
-            weights = torch.exp(-torch.arange(real.shape[1], device=real.device) / 3) * real
-        else:  # D-PACE (arXiv 2605.18810): each position's share in the expected acceptance length
-            survival = ((1 + confidence) / 2).cumprod(1) * real
-            weights = survival.flip(1).cumsum(1).flip(1)
-        return weights / weights.sum()
+
+def _position_weights(confidence: Tensor, real: Tensor) -> Tensor:
+    """D-PACE (arXiv 2605.18810): each position's share in the expected acceptance length, as [blocks, drafts]."""
+    survival = ((1 + confidence) / 2).cumprod(1) * real
+    weights = survival.flip(1).cumsum(1).flip(1)
+    return weights / weights.sum()

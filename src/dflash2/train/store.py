@@ -60,7 +60,8 @@ class RunFolder:
         except OSError as error:
             raise DFlash2Error(f"{self.path} cannot be written ({error.strerror}). Use another --out.") from None
         now, before = json.loads(json.dumps(settings)), self._record.get("settings", dict, {})
-        changed = [f"{key} was {was}, and is now {now.get(key)}" for key, was in before.items() if now.get(key) != was]
+        # A setting that only one release knows does not make it another run.
+        changed = [f"{key} was {was}, and is now {now[key]}" for key, was in before.items() if now.get(key, was) != was]
         if changed and self._checkpoints():
             raise DFlash2Error(
                 f"{self.path} holds an unfinished run with other settings: {'; '.join(changed)}. "
