@@ -22,6 +22,7 @@ from safetensors.torch import load_file, save_file
 from dflash2.checkpoint.drafter import BUNDLED
 from dflash2.config.options import DEFAULT_MODEL
 from dflash2.hub import locate
+from dflash2.text.prompts import user_turns
 from dflash2.text.template import Message
 from dflash2.text.tokenizer import Tokenizer
 
@@ -61,10 +62,6 @@ def passages(tokenizer: Tokenizer, length: int) -> list[str]:
     return [tokenizer.decode(text[end - length : end]) for end in range(8000, 64_001, 8000)]
 
 
-def asking(text: str) -> list[Message]:
-    return [{"role": "user", "content": text}]
-
-
 def tasks_after(texts: list[str]) -> list[list[Message]]:
     """Short tasks behind a turn that they have no use for, so that only the context's length differs between sets."""
     members = [(name, getattr(module, name)) for module in (statistics, heapq) for name in module.__all__]
@@ -74,7 +71,7 @@ def tasks_after(texts: list[str]) -> list[list[Message]]:
         if inspect.isroutine(member)
     ]
     return [
-        [*asking(text), {"role": "assistant", "content": "I have read it."}, *asking(task)]
+        [*user_turns(text).messages, {"role": "assistant", "content": "I have read it."}, *user_turns(task).messages]
         for task, text in zip(tasks, itertools.cycle(texts))
     ]
 
@@ -93,7 +90,7 @@ def main(out: Path) -> None:
     tokenizer = Tokenizer(locate(DEFAULT_MODEL))
     explain = [f"{text}\n\nExplain the last paragraph above to a beginner." for text in passages(tokenizer, 7000)]
     questions = {"edits": list(map(edit, FUNCTIONS)), "languages": LANGUAGES, "context-7000": explain}
-    sets = {name: list(map(asking, texts)) for name, texts in questions.items()}
+    sets = {name: [user_turns(text).messages for text in texts] for name, texts in questions.items()}
     sets |= {f"after-{length}": tasks_after(passages(tokenizer, length)) for length in (400, 4000)}
     out.mkdir()
     for name, prompts in sets.items():

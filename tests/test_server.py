@@ -311,16 +311,19 @@ def test_a_soak_of_mixed_requests_crosses_nothing_and_levels_off(client, plain):
             status, text = client.send(path, body(asks[which]))
             assert (status, read(json.loads(text))) == (200, expected[which])
 
+    def tickets():
+        return sum(type(held) is Ticket for held in gc.get_objects())
+
     def objects_after(seeds):
         with ThreadPoolExecutor(12) as pool:
             list(pool.map(visit, seeds))
         wait_until(lambda: not client.service.places.taken and not client.service.worker._tickets)
         assert len(client.llm._pair.target._cache.slots) <= 8
         gc.collect()
-        assert sum(type(held) is Ticket for held in gc.get_objects()) <= before + 8  # one for each idle slot
+        assert tickets() <= before + 8  # one for each idle slot
         return sys.getallocatedblocks()
 
-    before = sum(type(held) is Ticket for held in gc.get_objects())
+    before = tickets()
     warm = objects_after(range(200))
     # A request makes hundreds. What stays has a limit: tapes for new shapes of batch, and uvicorn's cancelled timers.
     assert objects_after(range(200, 500)) < warm + 5000
