@@ -125,7 +125,7 @@ def test_a_large_batch_is_drafted_where_rows_turn_out_to_be_cheap():
 def test_a_crowd_that_copies_is_drafted_from_lookup():
     world = World([text * 10 for text in novel(50, 16)], lambda *_: 0.5, lambda rows: 4 + rows * 0.7)
     assert world.speedup() > 1.1
-    assert not world.asked
+    assert len({slot for slot, _ in world.asked}) < 4  # the last few to finish are no crowd
 
 
 def test_requests_that_ended_with_their_prompts_make_no_crowd():

@@ -3,86 +3,142 @@
 import itertools
 import math
 import random
+import sys
 
 import numpy as np
 import pytest
 
 from dflash2 import SamplingParams
 from dflash2.core import Request
+from dflash2.proposers import lookup
 from dflash2.proposers.calibration import Calibration, Evidence
 from dflash2.proposers.costs import CostCurve
-from dflash2.proposers.lookup import Index
-from dflash2.proposers.tree import Tree, grow
-from dflash2.proposers.walk import Paths
+from dflash2.proposers.lookup import LENGTHS, NO_TOKEN, Index
+from dflash2.proposers.plan import Plan
+from dflash2.proposers.routes import find_routes
+from dflash2.proposers.tree import Tree
+from dflash2.proposers.walk import Paths, walk
 from dflash2.sampling import Sampler, Stream
 
 
-def indexed(text):
+def indexed(text, piece=3):
     index = Index()
-    for start in range(0, len(text), 3):
-        index.extend(text[start : start + 3])
+    for start in range(0, len(text), piece):
+        index.extend(text[start : start + piece])
     return index
 
 
-def ends_of(text, ending, *, last):
-    return [end for end in range(len(ending), last + 1) if text[end - len(ending) : end] == ending]
+def followed_at(text, stretch, length):
+    """Where a token follows the last `length` tokens of `stretch`."""
+    return [end for end in range(length, len(text)) if text[end - length : end] == stretch[-length:]]
 
 
 @pytest.mark.parametrize("seed", range(60))
-def test_lookup_finds_the_longest_match_and_what_followed_it_last(seed):
+def test_lookup_finds_what_last_followed_each_ending_and_counts_guessed_stretches(seed, monkeypatch):
+    monkeypatch.setattr(lookup, "_LEAST_BITS", 26)  # so that nothing collides
     rng = random.Random(seed)
     alphabet = [0, 1, 55_296, 200_000][: rng.randint(1, 4)]
-    text, guessed = rng.choices(alphabet, k=rng.randint(1, 30)), []
-    index = indexed(text)
-    match = index.ending()
-    for _ in range(8):
-        whole = text + guessed
-        endings = [whole[-n:] for n in range(min(len(whole), len(text)), 0, -1)]
-        held = [ending for ending in endings if ends_of(text, ending, last=len(text) - (not guessed))]
-        assert match.length == (len(held[0]) if held else 0)
+    text = rng.choices(alphabet, k=rng.randint(1, 40)) * rng.randint(1, 3)
+    index = indexed(text, rng.choice([1, 3, 200]))
 
-        followers = [[text[end] for end in ends_of(text, ending, last=len(text) - 1)] for ending in endings]
-        expected = {}
-        for tokens in filter(None, followers):
-            streak = len(list(itertools.takewhile(tokens[-1].__eq__, reversed(tokens))))
-            expected.setdefault(tokens[-1], (tokens[-1], streak, len(set(tokens))))
-        assert index.precedents(match) == list(expected.values())[:2]
-        guessed.append(rng.choice([*alphabet, *alphabet, 7]))
-        match = index.after(match, guessed[-1])
+    latest = {length: ends[-1] for length in LENGTHS if (ends := followed_at(text, text, length))}
+    assert index.match == max(latest, default=0)
+    sources = dict.fromkeys(reversed(latest.values()))
+    assert index.copies(5).tolist() == [(text[source:] * 5)[:5] for source in sources]
+    assert [token for token in alphabet if index.foretells(token)] == [text[source] for source in sources][:1]
+
+    routes = [rng.choices([*alphabet, *alphabet, 7], k=6) for _ in range(3)]
+    assert index.counts(np.array(routes)).tolist() == [
+        [[len(followed_at(text, text + route[:depth], length)) for length in LENGTHS] for depth in range(7)]
+        for route in routes
+    ]
 
 
-def tree_for(text, paths=None, limit=1000):
-    request = Request(list(text), limit, Sampler(SamplingParams(), text, 100))
-    calibrations = {drafted: Calibration.prior(greedy=True, drafted=drafted) for drafted in (False, True)}
-    return Tree(request, indexed(text), calibrations, paths)
+def test_a_long_text_outgrows_the_tables_and_few_stretches_collide():
+    text = random.Random(0).sample(range(200_000), 20_000)
+    index = indexed(text, 700)
+    stretches = np.array(text[:-32]).reshape(-1, 32)
+    assert (index.counts(stretches)[:, -1] >= 1).all()
+    assert (index.counts(stretches)[:, -1] == 1).mean() > 0.97
+    assert (index.counts(stretches + 200_000)[:, 1:] == 0).mean() > 0.99
+    index.extend(text[100:132])
+    assert (index.match, index.copies(9)[0].tolist()) == (32, text[132:141])
+
+
+def request_for(text, limit=1000, **params):
+    return Request(list(text), limit, Sampler(SamplingParams(**params), text, 100))
+
+
+def tree_for(text, paths=None, limit=1000, room=12, branches=True):
+    routes = find_routes(request_for(text, limit), indexed(text), paths, room)
+    return Tree(routes, Calibration.prior(greedy=True), room, branches=branches)
 
 
 def random_paths(rng, drafts=3, k=5):
     candidates = np.array([rng.permutation(12)[:k] for _ in range(drafts)])
-    return Paths(candidates, rng.normal(0, 2, (drafts, k, k)).astype(np.float32))
+    scores = rng.normal(0, 2, (drafts, k, k)).astype(np.float32)
+    scores[0] = scores[0, 0]
+    return Paths(candidates, scores)
 
 
-def path_of(tree, node):
-    return (*path_of(tree, tree.parents[node]), tree.tokens[node]) if node >= 0 else ()
+def paths_of(draft):
+    paths = {-1: ()}
+    for node, (parent, token) in enumerate(zip(draft.parents, draft.tokens, strict=True)):
+        paths[node] = (*paths[parent], token)
+    return list(paths.values())[1:]
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_a_tree_is_the_likeliest_beginnings_of_its_routes(seed):
+    rng = np.random.default_rng(seed)
+    paths, room = random_paths(rng, rng.integers(1, 16), rng.integers(1, 9)), int(rng.integers(1, 64))
+    tree = tree_for(rng.integers(4, size=40).tolist(), paths, limit=47, room=room)
+    steps, expected = Calibration.prior(greedy=True).chances(tree.routes.evidence), {}
+    for route, own in zip(tree.routes.tokens.tolist(), steps, strict=True):
+        for depth in range(1, len(route) + 1 - route.count(NO_TOKEN)):
+            chance = math.prod(own[:depth])
+            assert expected.setdefault(tuple(route[:depth]), chance) == pytest.approx(chance)
+
+    assert tree.chances == pytest.approx(sorted(expected.values(), reverse=True)[:room], abs=1e-6)
+    for count in (0, len(tree.chances) // 2, len(tree.chances)):
+        found = paths_of(tree.draft(count))
+        assert len(set(found)) == count
+        assert [expected[path] for path in found] == pytest.approx(tree.chances[:count], abs=1e-6)
+    assert max(map(len, expected)) <= 6  # a seventh token ends the reply, and needs no guess
+    assert tree.draft(0).favourite == paths.best()[: min(6, room)]
 
 
 @pytest.mark.parametrize("seed", range(10))
-def test_trees_take_the_likeliest_paths_of_the_whole_batch(seed):
+def test_routes_carry_the_selectors_probability_of_each_token_after_the_one_before(seed):
     rng = np.random.default_rng(seed)
-    texts = [rng.integers(8, size=20).tolist() for _ in range(3)]
-    trees = [tree_for(text, random_paths(rng), limit=25) for text in texts]
+    paths = random_paths(rng)
+    routes = tree_for(rng.integers(12, size=60).tolist(), paths).routes
+    for route, scored, columns in zip(routes.tokens, routes.evidence.scored, routes.evidence.columns, strict=True):
+        before = 0
+        for depth, (token, offered) in enumerate(zip(route, paths.candidates.tolist(), strict=False)):
+            assert scored[depth] == (before is not None)
+            column, expected = offered.index(token) if token in offered else None, 0
+            if before is not None and column is not None:
+                expected = np.exp(paths.scores[depth, before, column]) / np.exp(paths.scores[depth, before]).sum()
+            assert columns[depth, 4] == pytest.approx(expected, abs=1e-3)
+            before = column
+        assert not scored[3:].any()
 
-    def every_chance(tree, parent, chance):
-        for guess in tree.offer(0, parent):
-            yield chance * guess.chance
-            yield from every_chance(tree, guess, chance * guess.chance)
 
-    expected = sorted((chance for tree in trees for chance in every_chance(tree, tree.root(), 1)), reverse=True)
-    assert [chance for _, chance in itertools.islice(grow(trees, branches=True), 40)] == pytest.approx(expected[:40])
-    for tree in trees:
-        paths = [path_of(tree, node) for node in range(len(tree.tokens))]
-        assert len(set(paths)) == len(paths)
-        assert all(len(path) <= 4 for path in paths)  # a fifth token ends the reply, and needs no guess
+@pytest.mark.parametrize("seed", range(10))
+def test_a_plan_takes_the_nodes_of_the_whole_batch_that_give_most_tokens_a_second(seed):
+    rng, costs = np.random.default_rng(seed), CostCurve()
+    costs.seconds = (1 + np.cumsum(rng.random(256) ** 4)).tolist()
+    trees = [tree_for(rng.integers(8, size=20).tolist(), random_paths(rng), room=6) for _ in range(3)]
+    plan = Plan.fastest({request_for([0]): tree for tree in trees}, 4, costs, 0.5)
+
+    def rate(counts):
+        tokens = sum(sum(tree.chances[:count]) for tree, count in zip(trees, counts, strict=True))
+        return (4 + tokens) / (0.5 + costs.seconds[3 + sum(counts)])
+
+    best = max(map(rate, itertools.product(range(7), repeat=3)))
+    assert plan.tokens / (0.5 + plan.seconds) == pytest.approx(best, rel=0.01)
+    assert rate([plan.nodes[request] for request in plan.trees]) == pytest.approx(best, rel=0.01)
 
 
 def sure_of(tokens):
@@ -92,34 +148,73 @@ def sure_of(tokens):
 
 
 def test_a_copy_runs_past_the_block():
-    text = [*range(40), 50, *range(20)]
-    tree = tree_for(text, sure_of([20, 21, 22]))
-    list(itertools.islice(grow([tree], branches=True), 12))
-    assert path_of(tree, 11) == tuple(range(20, 32))
+    tree = tree_for([*range(40), 50, *range(20)], sure_of([20, 21, 22]))
+    assert paths_of(tree.draft(12))[-1] == tuple(range(20, 32))
 
 
-def test_lookup_goes_on_from_the_drafters_tokens():
-    tree = tree_for([*range(20), 50], sure_of([3, 4, 5]))
-    list(itertools.islice(grow([tree], branches=False), 6))
-    assert (tree.tokens, tree.parents) == ([3, 4, 5, 6, 7, 8], [-1, 0, 1, 2, 3, 4])
+def test_without_branches_the_best_route_is_the_chain():
+    copying = tree_for([*range(40), 50, *range(20)], sure_of([20, 60, 61]), room=6, branches=False).draft(6)
+    assert (copying.tokens, copying.parents) == ([20, 21, 22, 23, 24, 25], [-1, 0, 1, 2, 3, 4])
+    drafted = tree_for([*range(20), 3], sure_of([60, 61, 62]), branches=False).draft(3)
+    assert (drafted.tokens, drafted.parents) == ([60, 61, 62], [-1, 0, 1])
+
+
+def test_the_text_speaks_for_a_drafters_lesser_candidate():
+    paths = Paths(np.array([[30, 31], [40, 41]]), np.float32([[[9, 0]] * 2, [[0.1, 0]] * 2]))
+    assert paths_of(tree_for([1, 2, 3], paths).draft(2))[-1] == (30, 40)
+    assert paths_of(tree_for([30, 41, 2, 3], paths).draft(2))[-1] == (30, 41)
+
+
+def test_a_wide_tree_runs_no_more_python_than_a_narrow_one():
+    text, paths = [*range(40), 50, *range(20)], random_paths(np.random.default_rng(0), 7, 12)
+
+    def lines(room):
+        events, before = [], sys.gettrace()
+
+        def trace(frame, event, _):
+            events.append(event)
+            return trace
+
+        sys.settrace(trace)
+        try:
+            tree = tree_for(text, paths, room=room)
+            Plan.fastest({request_for(text): tree}, 1, CostCurve(), 0)
+            assert len(tree.draft(room).tokens) == room
+            tree.learn(range(20, 20 + room))
+        finally:
+            sys.settrace(before)
+        return events.count("line")
+
+    lines(8)  # fills the caches
+    assert lines(63) == lines(8)
 
 
 def test_a_calibration_comes_to_give_the_true_chances():
-    rng, calibration = random.Random(0), Calibration.prior(greedy=True, drafted=True)
-    guesses = [Evidence(1, 0, score, 0, 0, 0, 0, 0, 0) for score in (2, -1)]
-    given = []
+    rng, calibration, given = random.Random(0), Calibration.prior(greedy=True), []
+    evidence = Evidence(np.zeros((2, 2, len(LENGTHS)), np.float32))
+    evidence.add_drafter(np.log([[0.9], [0.05]]), np.full((2, 1), True))
     for _ in range(3000):
-        given.append(calibration.chances(guesses))
-        right = rng.choices([0, 1, None], [0.2, 0.3, 0.5])[0]
-        for i, (evidence, chance) in enumerate(zip(guesses, given[-1], strict=True)):
-            calibration.learn(evidence, (i == right) - chance)
+        given.append(calibration.chances(evidence)[:, 0])
+        right = np.arange(2) == rng.choices(range(3), [0.2, 0.3, 0.5])[0]
+        calibration.learn(evidence, (np.arange(2), np.zeros(2, int)), right - given[-1])
     assert np.mean(given[1000:], 0) == pytest.approx([0.2, 0.3], abs=0.03)
 
 
+def test_only_guesses_after_right_ones_are_judged():
+    tree = tree_for([1], Paths(np.array([[5, 6], [7, 8], [9, 10]]), np.float32([[[1, 0]] * 2] * 3)))
+    (routes, depths), right = tree.judged([6, 7])
+    found = {tuple(tree.routes.tokens[r, : d + 1].tolist()): ok for r, d, ok in zip(routes, depths, right, strict=True)}
+    assert found == {(5,): False, (6,): True, (6, 7): True, (6, 8): False}
+    assert len(right) == 4
+
+
 def test_a_drafter_sees_the_very_noise_that_the_target_adds():
-    sampler, tokens = Sampler(SamplingParams(temperature=1, seed=-5), [0], 10), np.arange(0, 200_000, 997)
-    luck = [sampler.luck(77, token) + np.euler_gamma for token in tokens.tolist()]
-    assert luck == pytest.approx(sampler.gumbel(Stream.TOKEN, 77, tokens).tolist(), abs=1e-3)
+    request, tokens = request_for([0], temperature=1, seed=-5), np.arange(0, 200_000, 997)
+    luck = request.sampler.luck(77, np.stack([tokens, tokens], 1)) + np.euler_gamma
+    for step in (0, 1):
+        assert luck[:, step] == pytest.approx(request.sampler.gumbel(Stream.TOKEN, 77 + step, tokens), abs=1e-3)
+    flat = Paths(tokens[:112].reshape(7, 16), np.zeros((7, 16, 16), np.float32))
+    assert find_routes(request, Index(), flat, 8).favourite == walk(request, flat, rejection=False).tokens
 
 
 def test_the_cost_curve_finds_a_step_through_noise_stalls_and_a_change_of_pace():

@@ -102,20 +102,16 @@ class Sampler:
 
     def uniform(self, stream: Stream, position: int, tokens: Tokens) -> Floats:
         """A number in (0, 1) for each token, fixed by the seed, the stream, the position and the token."""
-        bits = _scramble(tokens.astype(np.uint64) * _SPREAD + self._key(stream, position))
-        fractions = (bits >> 1).view(np.int64).astype(np.float32) * np.float32(2**-63)
-        return fractions.clip(2**-64, 1 - 2**-24)
+        return _uniform(self._key(stream, position), tokens)
 
     def gumbel(self, stream: Stream, position: int, tokens: Tokens) -> Floats:
         """Noise such that the largest of score plus noise is an exact draw from the scores' softmax."""
-        # The largest noise comes from fractions near zero, where floats are densest.
-        return -np.log(-np.log1p(-self.uniform(stream, position, tokens)))
+        return _gumbel(self.uniform(stream, position, tokens))
 
-    def luck(self, position: int, token: int) -> float:
-        """How much one token's noise at `position` speaks for it, for a drafter to weigh. About zero on average."""
-        if self.greedy:
-            return 0
-        return (self._noise(position, token) - np.euler_gamma) * min(1, self.params.temperature)
+    def luck(self, start: int, tokens: Tokens) -> Floats:
+        """How much the noise speaks for [..., positions] tokens from `start` on. About zero on average."""
+        keys = np.array([self._key(Stream.TOKEN, start + step) for step in range(tokens.shape[-1])], np.uint64)
+        return (_gumbel(_uniform(keys, tokens)) - np.euler_gamma) * min(1, self.params.temperature)
 
     def _noise(self, position: int, token: int) -> float:
         """`gumbel` for one token, without the cost of arrays."""
@@ -170,6 +166,19 @@ def _nucleus_floor(scores: Floats, share: float) -> float:
 def check_tokens(tokens: Iterable[int], vocab_size: int, name: str) -> None:
     if outside := [token for token in tokens if not 0 <= token < vocab_size]:
         raise DFlash2Error(f"{name} holds token {outside[0]}. This model's ids run from 0 to {vocab_size - 1}.")
+
+
+def _uniform(keys: int | NDArray[np.uint64], tokens: Tokens) -> Floats:
+    bits = tokens.astype(np.uint64) * _SPREAD
+    bits += keys
+    bits = _scramble(bits)
+    fractions = (bits >> 1).view(np.int64).astype(np.float32) * np.float32(2**-63)
+    return np.minimum(np.maximum(fractions, 2**-64), 1 - 2**-24)  # quicker than `clip` for a few
+
+
+def _gumbel(fractions: Floats) -> Floats:
+    """The largest noise comes from fractions near zero, where floats are densest."""
+    return -np.log(-np.log1p(-fractions))
 
 
 @cache

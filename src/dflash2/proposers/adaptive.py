@@ -1,30 +1,29 @@
 """Each pass, the trees that promise the most tokens a second, and the drafter only where it pays."""
 
-import itertools
 import time
-from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 from torch import Tensor
 
-from dflash2.core import Draft, Request
+from dflash2.core import MAX_DRAFT_NODES, Draft, Request
 from dflash2.proposers.calibration import Calibration
 from dflash2.proposers.costs import MOST_ROWS, CostCurve
 from dflash2.proposers.crowd import COPYING_MATCH, LEAST_GAIN, Crowd
 from dflash2.proposers.feed import Feed
 from dflash2.proposers.lattice import LatticeProposer
-from dflash2.proposers.lookup import Index
-from dflash2.proposers.tree import Tree, grow
+from dflash2.proposers.lookup import LENGTHS, Index
+from dflash2.proposers.plan import Plan
+from dflash2.proposers.routes import find_routes
+from dflash2.proposers.tree import Tree
+from dflash2.proposers.walk import Paths
 
-_PATIENCE = 2  # nodes tried past the best width so far, since costs rise in steps
-_LEAST_CHANCE = 0.04  # a node below it is not worth even the bookkeeping
-# After this many passes in a row without a node, only each such pass is planned, and any with a match this long.
-_DRY_PASSES, _WAKING_MATCH = 6, 3
+_LEAST_ROOM = 8  # a tree may have this many nodes, or twice as many as the last pass took
+_DRY_PASSES = 6  # after this many in a row without a node, only each such pass is planned
 _PROBING = 0.007  # the share of the time that may go into asking a drafter which does not pay
 _FORGETTING = 0.1
-_SURENESS_LEVELS = 6
+# A drafter's worth is the time that it saves over the time that it takes. Only a doubtful one is audited in every pass.
+_DOUBTFUL, _MOST_WORTH, _AUDIT_EVERY = 2.0, 5.0, 4
 
 
 @dataclass(eq=False)
@@ -32,8 +31,8 @@ class _Regime:
     """What is known about passes with about this many requests and this much context."""
 
     costs: CostCurve = field(default_factory=CostCurve)
-    # The tokens that the drafter adds, by how many lookup alone promises.
-    gains: list[float] = field(default_factory=lambda: [0.5] * _SURENESS_LEVELS)
+    # The drafter's, by the length of lookup's match.
+    worths: dict[int, float] = field(default_factory=lambda: dict.fromkeys((0, *LENGTHS), _DOUBTFUL))
 
 
 @dataclass
@@ -41,24 +40,13 @@ class _Guide:
     """What is known about one request."""
 
     greedy: bool
-    calibrations: dict[bool, Calibration]  # by whether the drafter has scored a node
+    calibration: Calibration
+    room: int  # for nodes in its next tree
     index: Index = field(default_factory=Index)
-    gains: dict[tuple[_Regime, int], float] = field(default_factory=dict)  # as the regime's, where it has its own
+    worths: dict[tuple[_Regime, int], float] = field(default_factory=dict)  # as the regime's, where it has its own
     credit: float = 0  # seconds saved up for asking the drafter
     warm: bool = False  # the drafter ran in the last pass, so it has no context to catch up on
     tree: Tree | None = None  # of the last pass
-
-
-class _Plan(NamedTuple):
-    roots: int  # the requests in the pass, with a tree or without
-    trees: list[Tree]
-    nodes: Counter[Tree]  # how many of each tree's to verify
-    expected: dict[Tree, float]  # how many of those will be accepted
-    seconds: float  # of the pass
-
-    @property
-    def tokens(self) -> float:
-        return self.roots + sum(self.expected.values())
 
 
 class AdaptiveProposer:
@@ -79,13 +67,10 @@ class AdaptiveProposer:
     ) -> None:
         self._feed = Feed(drafter) if drafter else None
         self._drafter, self._lookup, self._branches, self._width, self._clock = drafter, lookup, branches, width, clock
-        self._calibrations = {
-            greedy: {drafted: Calibration.prior(greedy=greedy, drafted=drafted) for drafted in (False, True)}
-            for greedy in (False, True)
-        }
+        self._calibrations = {greedy: Calibration.prior(greedy=greedy) for greedy in (False, True)}
         self._guides: dict[int, _Guide] = {}
         self._regimes: dict[tuple[int, int], _Regime] = {}
-        self._regime, self._rows, self._dry = _Regime(), 0, 0
+        self._regime, self._rows, self._dry, self._drafted = _Regime(), 0, 0, 0
         self._crowd, self._crowded = Crowd(), False
 
     @property
@@ -128,10 +113,11 @@ class AdaptiveProposer:
         if not plan:
             return [Draft()] * len(requests)
         drafts = dict.fromkeys(requests, Draft())
-        for tree in plan.trees:
-            self._guides[tree.request.slot].tree, count = tree, plan.nodes[tree]
-            favourite = tree.paths.best() if tree.paths else ()
-            drafts[tree.request] = Draft(tree.tokens[:count], tree.parents[:count], favourite)
+        for request, tree in plan.trees.items():
+            guide, count = self._guides[request.slot], plan.nodes[request]
+            guide.tree, drafts[request] = tree, tree.draft(count)
+            if not self._width:
+                guide.room = min(max(_LEAST_ROOM, 2 * count), MAX_DRAFT_NODES)
             self._rows += count
         return list(drafts.values())
 
@@ -147,119 +133,103 @@ class AdaptiveProposer:
     def _start(self, request: Request) -> None:
         self._retire(request.slot)
         self._crowd.expect(request)
-        shared = self._calibrations[request.sampler.greedy]
-        own = {drafted: Calibration(each.weights) for drafted, each in shared.items()}
+        own = Calibration(self._calibrations[request.sampler.greedy].weights)
         credit = float("inf") if self._drafter else 0  # whatever came before, a new text gets a trial
-        self._guides[request.slot], self._dry = _Guide(request.sampler.greedy, own, credit=credit), 0
+        room = self._width - 1 if self._width else _LEAST_ROOM
+        self._guides[request.slot], self._dry = _Guide(request.sampler.greedy, own, room, credit=credit), 0
 
     def _retire(self, slot: int) -> None:
         self._crowd.forget(slot)
         if guide := self._guides.pop(slot, None):
-            for drafted, shared in self._calibrations[guide.greedy].items():
-                shared.inherit(guide.calibrations[drafted])
+            self._calibrations[guide.greedy].inherit(guide.calibration)
 
-    def _catch_up(self, request: Request) -> _Guide:
+    def _review(self, request: Request) -> None:
+        """Learn from what the target said since the last pass."""
         guide = self._guides[request.slot]
         tree, guide.tree = guide.tree, None
         guide.credit += _PROBING * self._regime.costs.seconds[min(self._rows, MOST_ROWS) - 1] / self._rows
-        guide.warm = bool(tree and tree.paths)
-        if tree:
-            tree.learn()
-            said = request.tokens[tree.start : tree.start + 1]
+        guide.warm = bool(tree and tree.routes.favourite)
+        if tree and (said := request.tokens[tree.routes.start :]):
+            tree.learn(said)
             # The drafter knew a token that lookup did not, so it is asked again at once.
-            if tree.paths and tree.paths.best()[:1] == said:
-                copies = guide.index.precedents(guide.index.ending())
-                if not copies or copies[0].token != said[0]:
-                    guide.credit = float("inf")
-        if self._lookup:
-            guide.index.extend(request.tokens[guide.index.size :])
-        return guide
+            if tree.routes.favourite[:1] == said[:1] and not guide.index.foretells(said[0]):
+                guide.credit = float("inf")
 
-    def _plan_crowd(self, requests: Sequence[Request]) -> _Plan | None:
-        trees = []
+    def _index(self, request: Request) -> Index:
+        """Brought up to date."""
+        index = self._guides[request.slot].index
+        if self._lookup and index.size < len(request.tokens):
+            index.extend(request.tokens[index.size :])
+        return index
+
+    def _trees(self, lattices: Mapping[Request, Paths | None]) -> dict[Request, Tree]:
+        trees = {}
+        for request, paths in lattices.items():
+            guide = self._guides[request.slot]
+            if routes := find_routes(request, self._index(request), paths, guide.room):
+                trees[request] = Tree(routes, guide.calibration, guide.room, branches=self._branches)
+        return trees
+
+    def _plan_crowd(self, requests: Sequence[Request]) -> Plan | None:
+        copying = []
         for request in requests:
             if self._crowd.glancing or self._guides[request.slot].tree:
-                guide = self._catch_up(request)
-                if guide.index.ending().length >= COPYING_MATCH:
-                    trees.append(Tree(request, guide.index, guide.calibrations))
-        if not trees:
+                self._review(request)
+                if self._index(request).match >= COPYING_MATCH:
+                    copying.append(request)
+        if not copying:
             return None
-        plan, plain = self._plan(trees, len(requests)), self._plan([], len(requests))
-        return plan if plan.tokens / plan.seconds > LEAST_GAIN * plain.tokens / plain.seconds else None
+        plan = self._cut(self._trees(dict.fromkeys(copying)), len(requests))
+        return plan if plan.rate > LEAST_GAIN * self._cut({}, len(requests)).rate else None
 
-    def _plan_all(self, requests: Sequence[Request]) -> _Plan | None:
-        guides = [self._catch_up(request) for request in requests]
+    def _plan_all(self, requests: Sequence[Request]) -> Plan | None:
+        for request in requests:
+            self._review(request)
         self._dry += 1
-        if self._dry > _DRY_PASSES and self._dry % _DRY_PASSES and not any(map(self._awake, guides)):
+        urgent = any(self._guides[request.slot].credit == float("inf") for request in requests)
+        if self._dry > _DRY_PASSES and self._dry % _DRY_PASSES and not urgent:
             return None
-        trees = [Tree(r, guide.index, guide.calibrations) for r, guide in zip(requests, guides, strict=True)]
-        plan = self._plan(trees, len(trees))
-        if self._drafter:
-            plan = self._with_drafter(self._drafter, plan)
-        if plan.nodes:
+        asked = [request for request in requests if self._worth_asking(request)]
+        trees = self._trees(dict.fromkeys(request for request in requests if request not in asked))
+        plan = self._with_drafter(asked, trees, len(requests)) if asked else self._cut(trees, len(requests))
+        if any(plan.nodes.values()):
             self._dry = 0
         return plan
 
-    def _awake(self, guide: _Guide) -> bool:
-        return guide.index.ending().length >= _WAKING_MATCH or guide.credit == float("inf")
+    def _cut(self, trees: dict[Request, Tree], roots: int, spent: float = 0) -> Plan:
+        costs = self._regime.costs
+        return Plan.whole(trees, roots, costs) if self._width else Plan.fastest(trees, roots, costs, spent)
 
-    def _plan(self, trees: list[Tree], roots: int, spent: float = 0) -> _Plan:
-        """Grow the trees, and cut them where a further row would cost more than it brings."""
-        prices = self._regime.costs.seconds[min(roots, MOST_ROWS) - 1 :]
-        if self._width:
-            growths = (itertools.islice(grow([tree], branches=self._branches), self._width - 1) for tree in trees)
-            nodes = list(itertools.chain(*growths))
-        else:
-            nodes, best, tokens = [], 0, float(roots)
-            best_rate = tokens / (spent + prices[0])
-            for price, node in zip(prices[1:], grow(trees, branches=self._branches), strict=False):
-                if node[1] < _LEAST_CHANCE:
-                    break
-                nodes.append(node)
-                tokens += node[1]
-                if tokens / (spent + price) > best_rate:
-                    best, best_rate = len(nodes), tokens / (spent + price)
-                elif len(nodes) >= best + _PATIENCE:
-                    break
-            del nodes[best // 2 if self._regime.costs.curious else best :]
-        expected = dict.fromkeys(trees, 0.0)
-        for tree, chance in nodes:
-            expected[tree] += chance
-        return _Plan(
-            roots, trees, Counter(tree for tree, _ in nodes), expected, prices[min(len(nodes), len(prices) - 1)]
-        )
+    def _worth(self, request: Request) -> float:
+        regime, match = self._regime, self._index(request).match
+        return self._guides[request.slot].worths.get((regime, match), regime.worths[match])
 
-    def _with_drafter(self, drafter: LatticeProposer, blind: _Plan) -> _Plan:
-        """Improve on a plan from lookup alone, for the requests to which the drafter adds more than it costs."""
-        regime, rate = self._regime, blind.tokens / blind.seconds
-        price, levels = regime.costs.draft_seconds, {}
-        for tree, expected in blind.expected.items():
-            guide, level = self._guides[tree.request.slot], min(int(2 * expected**0.5), _SURENESS_LEVELS - 1)
-            pays = guide.gains.get((regime, level), regime.gains[level]) > rate * price
-            if pays or guide.credit >= price or self._width:
-                levels[tree] = level
-        if not levels:
-            return blind
+    def _worth_asking(self, request: Request) -> bool:
+        on_trial = self._guides[request.slot].credit >= self._regime.costs.draft_seconds
+        return self._drafter is not None and bool(self._width or on_trial or self._worth(request) > 1)
 
-        started = self._clock()
-        paths = dict(zip(levels, drafter.paths([tree.request for tree in levels]), strict=True))
-        guides = [self._guides[tree.request.slot] for tree in blind.trees]
-        trees = {
-            tree: Tree(tree.request, guide.index, guide.calibrations, paths.get(tree))
-            for tree, guide in zip(blind.trees, guides, strict=True)
-        }
-        plan = self._plan(list(trees.values()), len(trees), price * len(levels))
-        seconds, asked = (self._clock() - started) / len(levels), [self._guides[tree.request.slot] for tree in levels]
-        if all(guide.warm for guide in asked) or not price:
-            regime.costs.record_draft(seconds)
-
-        # Each request is credited with its own new tokens, and all share the cost of the rows.
-        added = {tree: plan.expected[trees[tree]] - blind.expected[tree] for tree in levels}
-        rest = plan.tokens - blind.tokens - sum(added.values()) - rate * (plan.seconds - blind.seconds)
-        for (tree, level), guide in zip(levels.items(), asked, strict=True):
+    def _with_drafter(self, asked: list[Request], others: dict[Request, Tree], roots: int) -> Plan:
+        assert self._drafter
+        costs, guides, started = self._regime.costs, [self._guides[request.slot] for request in asked], self._clock()
+        trees = self._trees(dict(zip(asked, self._drafter.paths(asked), strict=True)))
+        price, seconds = costs.draft_seconds, (self._clock() - started) / len(asked)
+        if all(guide.warm for guide in guides) or not price:
+            costs.record_draft(seconds)
+        for guide in guides:
             guide.credit = min(0, price - seconds)
-            gains, gain = guide.gains, added[tree] + rest / len(levels)
-            own = gains.get((regime, level), regime.gains[level])
-            gains[regime, level] = own + _FORGETTING * (gain - own)
-            regime.gains[level] += _FORGETTING / 2 * (gain - regime.gains[level])
+
+        plan, self._drafted = self._cut(others | trees, roots, price * len(asked)), self._drafted + 1
+        if price and not self._width and (not self._drafted % _AUDIT_EVERY or min(map(self._worth, asked)) < _DOUBTFUL):
+            self._audit(asked, plan, self._cut(others | self._trees(dict.fromkeys(asked)), roots), price)
         return plan
+
+    def _audit(self, asked: list[Request], plan: Plan, blind: Plan, price: float) -> None:
+        """Learn what the drafter is worth from how its `plan` compares with a `blind` one, from lookup alone."""
+        # Each request is credited with its own new tokens, and all share the cost of the rows.
+        added = {request: plan.accepted(request) - blind.accepted(request) for request in asked}
+        shared = (plan.tokens - sum(added.values()) - blind.rate * plan.seconds) / len(asked)
+        for request, tokens in added.items():
+            guide, regime = self._guides[request.slot], self._regime
+            worth, own, match = (tokens + shared) / (blind.rate * price), self._worth(request), guide.index.match
+            guide.worths[regime, match] = min(_MOST_WORTH, own + _FORGETTING * (worth - own))
+            regime.worths[match] += _FORGETTING / 2 * (min(_MOST_WORTH, worth) - regime.worths[match])

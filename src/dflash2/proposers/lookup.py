@@ -1,105 +1,68 @@
-"""Where the text ended this way before, and what followed there."""
+"""Where the text ended this way before, what followed there, and how often it has held a guessed stretch."""
 
-from collections.abc import Iterable
-from typing import NamedTuple
+import itertools
+from collections.abc import Sequence
 
-# An ending has a suffix in about as many states as it has distinct repeats. Only a loop has more than this.
-_MOST_SUFFIXES = 32
+import numpy as np
 
+from dflash2.sampling import Floats, Tokens
 
-class Match(NamedTuple):
-    """The longest ending of some text that the indexed text holds."""
+LENGTHS = (1, 2, 3, 5, 8, 16, 32)  # of the stretches that are indexed
+NO_TOKEN = -1
 
-    state: int
-    length: int
-
-
-class Precedent(NamedTuple):
-    """What followed an ending the last time."""
-
-    token: int
-    streak: int  # how many times in a row it did
-    variety: int  # how many different tokens ever did
+_REACH = LENGTHS[-1]
+_BEHIND = np.arange(-_REACH, 0)
+# The tokens before a place, times the multipliers, plus the salts, are the hashes of the stretches that end there.
+_RANDOM = np.random.default_rng(0).integers(-(2**63), 2**63, (1 + _REACH, len(LENGTHS)))
+_SALTS, _MULTIPLIERS = _RANDOM[0], _RANDOM[1:] * (-_BEHIND[:, None] <= LENGTHS)
+_SPARE_BITS = 8  # 256 cells for each token keep the tables under 3% full
+_LEAST_BITS, _MOST_BITS = 18, 23  # 2 MB to 64 MB; past 32,768 tokens they only get fuller
 
 
 class Index:
-    """A suffix automaton: it takes a token, or follows a guessed one, in constant time on average.
-
-    A state stands for the stretches of text that end at the same places. State 0 is the empty one.
-    """
+    """Hash tables of the stretches that a token has followed. A collision can only make a guess worse."""
 
     def __init__(self) -> None:
         self.size = 0
-        self._edges: list[dict[int, int]] = [{}]
-        self._shorter = [-1]  # the state of the longest suffix that ends at more places
-        self._longest = [0]
-        self._latest = [(-1, 0)]  # a token and its streak
-        self._whole = 0
+        self.match = 0  # the longest of LENGTHS for which the text's ending came before
+        self._text: Tokens = np.full(_REACH, NO_TOKEN)
+        self._sources: list[int] = []
+        self._clear(_LEAST_BITS)
 
-    def extend(self, tokens: Iterable[int]) -> None:
-        for token in tokens:
-            self._note(token)
-            self._append(token)
+    def extend(self, tokens: Sequence[int]) -> None:
+        first, self.size = len(self._text), self.size + len(tokens)
+        self._text = np.concatenate([self._text, np.array(tokens, np.int64)])
+        if (bits := min(self.size.bit_length() + _SPARE_BITS, _MOST_BITS)) > self._bits:
+            self._clear(bits)
+            first = _REACH
+        places = np.arange(first, len(self._text) + 1)
+        cells = self._cells(self._text, places)
+        self._latest[cells[:-1]] = places[:-1, None]
+        np.add.at(self._counts, cells[:-1].ravel(), np.float32(1))
+        sources = list(itertools.takewhile(bool, self._latest[cells[-1]].tolist()))
+        self.match, self._sources = (0, *LENGTHS)[len(sources)], list(dict.fromkeys(reversed(sources)))
 
-    def ending(self) -> Match:
-        """The match of the indexed text itself with its own past."""
-        state = max(0, self._shorter[self._whole])
-        return Match(state, self._longest[state])
+    def foretells(self, token: int) -> bool:
+        """Whether it is what last followed the longest match."""
+        return bool(self._sources) and self._text.item(self._sources[0]) == token
 
-    def after(self, match: Match, token: int) -> Match:
-        """The match once `token` is added."""
-        state, length = match
-        while token not in self._edges[state]:
-            if not state:
-                return Match(0, 0)
-            state = self._shorter[state]
-            length = self._longest[state]
-        return Match(self._edges[state][token], length + 1)
-
-    def precedents(self, match: Match) -> list[Precedent]:
-        """That of the match, and that of the longest shorter match which went on otherwise."""
-        found: list[Precedent] = []
+    def copies(self, depth: int) -> Tokens:
+        """[copies, depth]: what last followed the text's ending, for each length of it, the longest first."""
+        sources = np.array(self._sources, np.int64)[:, None]
         # A copy that catches up with the present goes on copying itself.
-        state = self._shorter[match.state] if match.state == self._whole else match.state
-        for _ in range(_MOST_SUFFIXES):
-            if state <= 0 or len(found) == 2:
-                break
-            token, streak = self._latest[state]
-            if not found or token != found[0].token:
-                found.append(Precedent(token, streak, len(self._edges[state])))
-            state = self._shorter[state]
-        return found
+        return self._text[sources + np.arange(depth) % (len(self._text) - sources)]
 
-    def _note(self, token: int) -> None:
-        state = self._whole
-        for _ in range(_MOST_SUFFIXES):
-            if state <= 0:
-                break
-            latest, streak = self._latest[state]
-            self._latest[state] = token, streak + 1 if latest == token else 1
-            state = self._shorter[state]
+    def counts(self, routes: Tokens) -> Floats:
+        """[routes, 1 + depth, lengths]: how often the text holds its own endings, then those after each guess."""
+        texts = np.empty((len(routes), _REACH + routes.shape[1]), np.int64)
+        texts[:, :_REACH], texts[:, _REACH:] = self._text[-_REACH:], routes
+        counts = self._counts.take(self._cells(texts, np.arange(_REACH, texts.shape[1] + 1)))
+        return np.minimum.accumulate(counts, 2)  # a stretch that outnumbers its own ending has collided
 
-    def _append(self, token: int) -> None:
-        edges, shorter, longest = self._edges, self._shorter, self._longest
-        self.size += 1
-        state, self._whole = self._whole, self._add({}, 0, self.size, (-1, 0))
-        while state >= 0 and token not in edges[state]:
-            edges[state][token] = self._whole
-            state = shorter[state]
-        if state < 0:
-            return
-        seen = edges[state][token]
-        if longest[seen] > longest[state] + 1:  # only its shorter stretches end here too, so it splits
-            split = self._add(edges[seen].copy(), shorter[seen], longest[state] + 1, self._latest[seen])
-            while state >= 0 and edges[state][token] == seen:
-                edges[state][token] = split
-                state = shorter[state]
-            shorter[seen] = seen = split
-        shorter[self._whole] = seen
+    def _clear(self, bits: int) -> None:
+        self._bits = bits
+        self._latest, self._counts = np.zeros(1 << bits, np.int32), np.zeros(1 << bits, np.float32)
 
-    def _add(self, edges: dict[int, int], shorter: int, longest: int, latest: tuple[int, int]) -> int:
-        self._edges.append(edges)
-        self._shorter.append(shorter)
-        self._longest.append(longest)
-        self._latest.append(latest)
-        return len(self._edges) - 1
+    def _cells(self, texts: Tokens, places: Tokens) -> Tokens:
+        """[..., places, lengths], for the stretches just before each place. Negative cells count from the end."""
+        return (texts.take(places[:, None] + _BEHIND, -1) @ _MULTIPLIERS + _SALTS) >> (64 - self._bits)

@@ -1,0 +1,83 @@
+"""Fit the weights that `auto`'s calibration starts from, on the bundled drafter's guesses at training prompts."""
+
+from argparse import ArgumentParser
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dflash2 import LLM, SamplingParams
+from dflash2.core import Request
+from dflash2.measure.datasets import load_datasets
+from dflash2.measure.reading import read
+from dflash2.pair import Pair
+from dflash2.proposers.calibration import Calibration
+from dflash2.proposers.lookup import Index
+from dflash2.proposers.replay import Transcript, replay
+from dflash2.proposers.routes import find_routes
+from dflash2.proposers.tree import Tree
+from dflash2.proposers.walk import Paths
+from dflash2.sampling import Floats, Sampler
+
+ROOM, SHRINKAGE = 8, 2e-4
+Pass = tuple[list[int], Paths | None, list[int]]  # the text, the lattice after it, and the rest of the reply
+
+
+def passes(pair: Pair, prompt: list[int], reply: list[int], params: SamplingParams) -> Iterator[Pass]:
+    assert pair.drafter
+    proposer, text = pair.drafter.proposer(published=False), prompt + reply
+    parts = [output.features for output, _ in read(pair.target, text[:-1], taps=proposer.taps)]
+    transcript = Transcript(torch.tensor(text), len(prompt), torch.cat([part for part in parts if part is not None]))
+    for trial in replay(proposer, [transcript], params):
+        yield text[: -len(trial.truth)], trial.paths, trial.truth
+
+
+def examples(every: Iterable[Pass], params: SamplingParams) -> Iterator[tuple[Floats, Floats]]:
+    """Evidence, and then whether the drafter scored it and whether it was right, for each guess that was judged."""
+    sampler = Sampler(params, (), 0)
+    for text, lattice, truth in every:
+        index, request = Index(), Request(text, len(text) + len(truth) + 1, sampler)
+        index.extend(text)
+        for paths in (None, lattice):
+            if routes := find_routes(request, index, paths, ROOM):
+                guesses, right = Tree(routes, Calibration.prior(greedy=True), ROOM, branches=True).judged(truth)
+                yield routes.evidence.columns[guesses], np.stack([routes.evidence.scored[guesses], right], 1)
+
+
+def fit(evidence: Tensor, right: Tensor) -> list[float]:
+    weights = torch.zeros(evidence.shape[1], requires_grad=True)
+    optimiser = torch.optim.LBFGS([weights], max_iter=200, line_search_fn="strong_wolfe")
+
+    def loss() -> Tensor:
+        optimiser.zero_grad()
+        value = torch.nn.functional.binary_cross_entropy_with_logits(evidence @ weights, right)
+        (value := value + SHRINKAGE * weights[1:].square().sum()).backward()
+        return value
+
+    optimiser.step(loss)
+    return [round(weight, 2) for weight in weights.tolist()]
+
+
+def weights_for(found: Iterable[tuple[Floats, Floats]]) -> list[list[float]]:
+    evidence, labels = (torch.tensor(np.concatenate(parts)).float() for parts in zip(*found, strict=True))
+    return [fit(evidence[labels[:, 0] == scored], labels[labels[:, 0] == scored, 1]) for scored in (0, 1)]
+
+
+def main() -> None:
+    parser = ArgumentParser(description=__doc__)
+    parser.add_argument("files", nargs="+", help="of training prompts, never those of a benchmark")
+    parser.add_argument("--prompts", type=int, default=12, help="from each file")
+    options = parser.parse_args()
+    llm, sets = LLM(device="cpu"), load_datasets(options.files, options.prompts)
+    prompts = [llm._encode(each.messages) for own in sets.values() for each in own]
+    for temperature in (0, 0.7):
+        found: list[tuple[Floats, Floats]] = []
+        each = [SamplingParams(temperature=temperature, seed=seed) for seed in range(len(prompts))]
+        for prompt, params, reply in zip(prompts, each, llm.batch(prompts, each), strict=True):
+            found += examples(passes(llm._pair, prompt, reply.token_ids, params), params)
+        print(f"Temperature {temperature}, without and with a score from the drafter:", *weights_for(found), sep="\n")
+
+
+if __name__ == "__main__":
+    main()
