@@ -144,6 +144,14 @@ def test_a_request_that_drafts_badly_does_not_hold_back_one_that_drafts_well():
     assert len(bad) < 0.2 * len(world.log)
 
 
+def test_at_a_fixed_width_every_pass_is_planned():
+    (text,) = novel(14)
+    world = World([text * 2], lambda *_: 0, width=5)
+    world.proposer = AdaptiveProposer(None, width=5)
+    world.speedup()
+    assert next(position for position, rows in world.log if rows > 1) == 15
+
+
 def test_a_long_copy_goes_past_the_block_and_spares_the_drafter():
     (text,) = novel(300)
     world = World([text * 3], lambda *_: 0.3, lambda rows: 1 + rows / 30)

@@ -152,6 +152,15 @@ def test_a_copy_runs_past_the_block():
     assert paths_of(tree.draft(12))[-1] == tuple(range(20, 32))
 
 
+def test_guesses_with_no_chance_at_all_still_make_a_tree():
+    text, hopeless = [*range(40), 50, *range(20)], Calibration.prior(greedy=True)
+    hopeless.weights[:, 0] = -1000
+    routes = find_routes(request_for(text), indexed(text), sure_of([20, 21, 22]), 30)
+    draft = Tree(routes, hopeless, 30, branches=True).draft(30)
+    assert len(set(paths_of(draft))) == 30
+    assert NO_TOKEN not in draft.tokens
+
+
 def test_without_branches_the_best_route_is_the_chain():
     copying = tree_for([*range(40), 50, *range(20)], sure_of([20, 60, 61]), room=6, branches=False).draft(6)
     assert (copying.tokens, copying.parents) == ([20, 21, 22, 23, 24, 25], [-1, 0, 1, 2, 3, 4])

@@ -26,7 +26,8 @@ def print_reply(pieces: Iterable["Piece"], *, color: bool) -> "Reply":
     print(flush=True)
     assert piece.reply
     reply, stats = piece.reply, piece.reply.stats
-    parts = [f"{len(reply.token_ids)} tokens" + (" (cut at the limit)" if reply.finish_reason == "length" else "")]
+    count = len(reply.token_ids)
+    parts = [f"{count} token{'s' * (count != 1)}" + (" (cut at the limit)" if reply.finish_reason == "length" else "")]
     if stats.passes:
         parts += [f"{stats.tokens_per_second:.1f} tokens per second", f"{stats.acceptance_length:.2f} tokens per pass"]
     print(f"[{', '.join(parts)}, {stats.kernels} kernels]", file=sys.stderr)

@@ -52,8 +52,8 @@ class _Guide:
 class AdaptiveProposer:
     """Without `branches` its trees are chains.
 
-    A `width` fixes each request's rows in a pass, the root included. The drafter then never rests, and
-    nothing depends on the clock.
+    With a `width`, each request takes that many rows of a pass, the root included, as far as it has guesses.
+    The drafter then never rests, and nothing depends on the clock.
     """
 
     def __init__(
@@ -187,7 +187,7 @@ class AdaptiveProposer:
             self._review(request)
         self._dry += 1
         urgent = any(self._guides[request.slot].credit == float("inf") for request in requests)
-        if self._dry > _DRY_PASSES and self._dry % _DRY_PASSES and not urgent:
+        if self._dry > _DRY_PASSES and self._dry % _DRY_PASSES and not urgent and not self._width:
             return None
         asked = [request for request in requests if self._worth_asking(request)]
         trees = self._trees(dict.fromkeys(request for request in requests if request not in asked))

@@ -41,7 +41,7 @@ _PRIORS = {
     ),
 }
 _RATES = np.array([0.06, 0.005, 0.01, 0.005, 0.06, *[0.006] * (2 * len(LENGTHS))], np.float32)
-_INHERITED = 0.25  # of what a request has learned, for the requests after it
+_INHERITED = 0.25  # how far the shared weights move towards those of a request that ends
 _REMOTENESS = np.log1p(np.arange(MAX_DRAFT_NODES, dtype=np.float32))
 
 

@@ -28,7 +28,8 @@ class Tree:
         self._steps = calibration.chances(routes.evidence) * real
         chances = self._steps.cumprod(1)
         if branches:
-            self._order = (-chances * self._nodes).argsort(None, "stable")[: min(room, np.count_nonzero(self._nodes))]
+            order = np.where(self._nodes, -chances, 1).argsort(None, "stable")
+            self._order = order[: min(room, np.count_nonzero(self._nodes))]
         else:
             best = chances.sum(1).argmax()
             self._order = (self._owners[best] * depth + np.arange(depth))[real[best]]
