@@ -1,4 +1,4 @@
-"""Fit the weights that `auto`'s calibration starts from, on the bundled drafter's guesses at training prompts."""
+"""Fit the weights that `auto`'s calibration starts from, on a drafter's guesses at training prompts."""
 
 from argparse import ArgumentParser
 from collections.abc import Iterable, Iterator
@@ -68,8 +68,9 @@ def main() -> None:
     parser = ArgumentParser(description=__doc__)
     parser.add_argument("files", nargs="+", help="of training prompts, never those of a benchmark")
     parser.add_argument("--prompts", type=int, default=12, help="from each file")
+    parser.add_argument("--draft", default="bundled", help="a drafter for SmolLM2-135M-Instruct")
     options = parser.parse_args()
-    llm, sets = LLM(device="cpu"), load_datasets(options.files, options.prompts)
+    llm, sets = LLM(draft=options.draft, device="cpu"), load_datasets(options.files, options.prompts)
     prompts = [llm._encode(each.messages) for own in sets.values() for each in own]
     for temperature in (0, 0.7):
         found: list[tuple[Floats, Floats]] = []

@@ -2,6 +2,7 @@
 
 import random
 import statistics
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -34,7 +35,7 @@ class World:
 
     def __init__(self, texts, skill, cost=knee, **options):
         self.texts, self.skill, self.cost, self.rng = texts, skill, cost, random.Random(0)
-        self.now, self.log, self.asked = 0, [], []
+        self.now, self.log, self.asked, self.batches_drafted = 0, [], [], set()
         self.proposer = AdaptiveProposer(self, clock=lambda: self.now, **options)
 
     def paths(self, requests):
@@ -59,7 +60,9 @@ class World:
         for request in requests:
             self.proposer.open(request)
         while running := [request for request in requests if len(request.tokens) < request.limit]:
-            drafts = self.proposer.propose(running)
+            asked, drafts = len(self.asked), self.proposer.propose(running)
+            if len(self.asked) > asked:
+                self.batches_drafted.add(len(running))
             rows = sum(1 + len(draft.tokens) for draft in drafts)
             self.now += self.cost(rows)
             self.proposer.timed(self.cost(rows) * self.rng.uniform(0.95, 1.05))
@@ -86,6 +89,14 @@ def test_a_drafter_that_becomes_perfect_is_taken_up_again():
     world.speedup()
     assert sum(100 < position <= 600 for _, position in world.asked) < 50
     assert 400 / sum(position > 800 for position, _ in world.log) > 5
+
+
+@pytest.mark.parametrize(("skill", "least", "most"), [(0.95, 0.24, 0.3), (0, 0.75, 1)])
+def test_a_good_drafter_is_audited_in_every_fourth_pass_and_a_doubtful_one_in_most(monkeypatch, skill, least, most):
+    world = World(novel(3000), lambda *_: skill)
+    monkeypatch.setattr(world.proposer, "_audit", audit := Mock(wraps=world.proposer._audit))
+    world.speedup()
+    assert least < audit.call_count / len(world.asked) <= most
 
 
 def test_a_short_reply_is_drafted_from_its_start_after_one_that_the_drafter_could_not_guess():
@@ -125,7 +136,7 @@ def test_a_large_batch_is_drafted_where_rows_turn_out_to_be_cheap():
 def test_a_crowd_that_copies_is_drafted_from_lookup():
     world = World([text * 10 for text in novel(50, 16)], lambda *_: 0.5, lambda rows: 4 + rows * 0.7)
     assert world.speedup() > 1.1
-    assert len({slot for slot, _ in world.asked}) < 4  # the last few to finish are no crowd
+    assert world.batches_drafted <= {1, 2, 3}  # the last few to finish are no crowd
 
 
 def test_requests_that_ended_with_their_prompts_make_no_crowd():

@@ -65,6 +65,13 @@ def test_a_long_text_outgrows_the_tables_and_few_stretches_collide():
     assert (index.match, index.copies(9)[0].tolist()) == (32, text[132:141])
 
 
+def test_the_tables_stop_growing_at_64_megabytes_and_still_find_a_copy():
+    text = random.Random(0).sample(range(200_000), 140_000)
+    index = indexed(text + text[-100:-68], 10_000)
+    assert index._latest.nbytes + index._counts.nbytes == 64 << 20
+    assert (index.match, index.copies(9)[0].tolist()) == (32, text[-68:-59])
+
+
 def request_for(text, limit=1000, **params):
     return Request(list(text), limit, Sampler(SamplingParams(**params), text, 100))
 

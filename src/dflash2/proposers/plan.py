@@ -34,10 +34,16 @@ class Plan:
         # Iterators that run in C, which at these sizes is quicker than arrays.
         nodes = chain(*(zip(tree.chances, repeat(request)) for request, tree in trees.items()))
         ranked = sorted(nodes, key=_chance, reverse=True)
-        tokens = accumulate(takewhile(_LEAST_CHANCE.__le__, map(_chance, ranked)), initial=float(roots))
-        rates = list(map(truediv, tokens, map(add, repeat(spent), costs.seconds[min(roots, MOST_ROWS) - 1 :])))
+        chances = takewhile(_LEAST_CHANCE.__le__, map(_chance, ranked))
+
+        # For a pass with no node, with the likeliest, with the two likeliest, and so on.
+        tokens = accumulate(chances, initial=float(roots))
+        seconds = map(add, repeat(spent), costs.seconds[min(roots, MOST_ROWS) - 1 :])
+        rates = list(map(truediv, tokens, seconds))
+
         best = rates.index(max(rates))
-        return cls(trees, Counter(map(_owner, ranked[: best // 2 if costs.curious else best])), roots, costs)
+        taken = ranked[: best // 2 if costs.curious else best]
+        return cls(trees, Counter(map(_owner, taken)), roots, costs)
 
     def accepted(self, request: Request) -> float:
         """How many of its nodes are expected to be."""

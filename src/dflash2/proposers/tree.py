@@ -37,6 +37,8 @@ class Tree:
 
     def draft(self, count: int) -> Draft:
         """The likeliest `count` nodes."""
+        if not count:
+            return Draft(favourite=self.routes.favourite)
         tokens = self.routes.tokens
         routes, depths = np.divmod(self._order[:count], tokens.shape[1])
         places = np.full((len(tokens), 1 + tokens.shape[1]), -1)  # in the draft; a route's first is the root
