@@ -218,7 +218,7 @@ struct Kernels {
   Kernel<Advance> advance;
 };
 
-extern const Kernels avx512, avx2, neon, portable;
+extern const Kernels avx512, avx512bw, avx2, neon, portable;
 
 // At least `count` floats that belong to the calling thread until its next call.
 float* scratch(Index count);

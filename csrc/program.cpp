@@ -84,6 +84,7 @@ std::vector<const Kernels*> available_kernels() {
 #if defined(DFLASH2_HAS_avx2)
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {  // these imply F16C
     if (__builtin_cpu_supports("avx512vnni")) found.push_back(&avx512);
+    if (__builtin_cpu_supports("avx512bw")) found.push_back(&avx512bw);
     found.push_back(&avx2);
   }
 #elif defined(DFLASH2_HAS_neon)

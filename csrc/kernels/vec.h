@@ -3,7 +3,12 @@
 
 #include "../kernels.h"
 
-#if defined(DFLASH2_avx512) || defined(DFLASH2_avx2)
+// The two AVX-512 sets differ only in `dot_quads`.
+#if defined(DFLASH2_avx512) || defined(DFLASH2_avx512bw)
+#define DFLASH2_ANY_AVX512
+#endif
+
+#if defined(DFLASH2_ANY_AVX512) || defined(DFLASH2_avx2)
 #include <immintrin.h>
 #elif defined(DFLASH2_neon)
 #include <arm_neon.h>
@@ -18,7 +23,7 @@ namespace dflash2 {
 namespace {
 
 // A tile of kTileRows x kVectors accumulators fills the register file.
-#if defined(DFLASH2_avx512)
+#if defined(DFLASH2_ANY_AVX512)
 constexpr int kLanes = 16, kVectors = 2, kTileRows = 12, kByteTileRows = 12;
 #elif defined(DFLASH2_avx2)
 constexpr int kLanes = 8, kVectors = 2, kTileRows = 6, kByteTileRows = 5;
@@ -67,7 +72,7 @@ DFLASH2_INLINE Vec splat(float x) { return x - Vec{}; }
 DFLASH2_INLINE Vec select(Bits mask, Vec a, Vec b) { return (Vec)((mask & (Bits)a) | (~mask & (Bits)b)); }
 DFLASH2_INLINE Vec larger(Vec a, Vec b) { return select((Bits)(a > b), a, b); }
 
-#if defined(DFLASH2_avx512)
+#if defined(DFLASH2_ANY_AVX512)
 DFLASH2_INLINE Vec fma(Vec a, Vec b, Vec c) { return _mm512_fmadd_ps(a, b, c); }
 DFLASH2_INLINE Vec widen(Halves h) { return _mm512_maskz_cvtph_ps(0xffff, (__m256i)h); }
 DFLASH2_INLINE bool any_above(Vec a, Vec b) { return _mm512_cmp_ps_mask(a, b, _CMP_GT_OQ); }
@@ -100,6 +105,12 @@ DFLASH2_INLINE bool any_above(Vec a, Vec b) {
 constexpr int kDotOffset = 128;
 DFLASH2_INLINE Ints dot_quads(Bits weights, Bits activations, Ints sums) {
   return (Ints)_mm512_dpbusd_epi32((__m512i)sums, (__m512i)weights, (__m512i)activations);
+}
+#elif defined(DFLASH2_avx512bw)
+constexpr int kDotOffset = 128;
+DFLASH2_INLINE Ints dot_quads(Bits weights, Bits activations, Ints sums) {
+  const __m512i pairs = _mm512_maddubs_epi16((__m512i)weights, (__m512i)activations);
+  return sums + (Ints)_mm512_madd_epi16(pairs, _mm512_set1_epi16(1));
 }
 #elif defined(DFLASH2_avx2)
 constexpr int kDotOffset = 128;
