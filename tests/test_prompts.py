@@ -112,6 +112,21 @@ def test_a_bad_file_is_refused_with_its_line_and_a_fix(tmp_path, name, content, 
         read(tmp_path, name, content)
 
 
+@pytest.mark.parametrize("after", ["b", '"b"'])
+def test_an_unclosed_quote_costs_only_its_own_row(tmp_path, caplog, after):
+    (tmp_path / "rows.csv").write_text(f'id,prompt\n1,"two\nlines"\n2,"open\n3,{after}\n4,"open')
+    prompts = read_prompts(tmp_path / "rows.csv", skip_bad=True)
+    assert [prompt.messages[0]["content"] for prompt in prompts] == ["two\nlines", "b"]
+    assert "line 4: the quotes" in caplog.text
+    assert "line 6: the quotes" in caplog.text
+
+
+def test_a_named_column_that_is_missing_is_named(tmp_path):
+    (tmp_path / "rows.csv").write_text("id,prompt\n1,a")
+    with pytest.raises(DFlash2Error, match=r"'id,prompt'.*the column `task`"):
+        read_prompts(tmp_path / "rows.csv", "task")
+
+
 def test_a_huge_file_is_refused_unread(tmp_path):
     with (tmp_path / "huge.txt").open("wb") as file:
         file.truncate(records.MAX_FILE_BYTES + 1)

@@ -24,7 +24,8 @@ from dflash2 import LLM, DFlash2Error, SamplingParams
 from dflash2.cli import main
 from dflash2.config.training import TrainSettings
 from dflash2.train.budget import Budget
-from dflash2.train.loop import Trainer
+from dflash2.train.card import findings
+from dflash2.train.loop import Outcome, Trainer
 from dflash2.train.loss import Objective
 from dflash2.train.store import RunFolder, State
 from dflash2.train.team import Team
@@ -139,7 +140,17 @@ def test_a_run_that_is_stopped_at_once_or_learns_nothing_says_so(settings, tmp_p
         assert main(arguments) == 130
     assert "nothing new to save" in capsys.readouterr().err
     assert main(arguments) == 0
-    assert "too little to help" in capsys.readouterr().out
+    printed = capsys.readouterr()
+    assert "too little to help" in printed.out
+    assert "Likely causes" not in printed.err
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "advice"), [(3.0, 2.8, "keep that one"), (1.01, 1.0, "too little"), (3.0, 2.999, "3.00 after.")]
+)
+def test_the_findings_say_when_a_run_made_its_drafter_worse(before, after, advice):
+    outcome = Outcome(State(), None, {}, 0, [], {"before": before, "after": after})
+    assert advice in findings(outcome, {}, 0)[-1]
 
 
 def test_changed_settings_or_data_are_flagged(settings, tmp_path):
@@ -206,7 +217,9 @@ def test_a_time_budget_ends_the_run(settings, tmp_path, monkeypatch):
     [
         (["--max-length", 10], "nothing to learn.* 16 leave no room"),
         (["--taps", 9], "target_layer_ids.* 0 to 3"),
-        (["--minutes", 0], "minutes must be"),
+        (["--minutes", 0], "--minutes must be"),
+        (["--learning-rate", -1], "--learning-rate must be"),
+        (["--reply-tokens", 1], "--reply-tokens must be 2"),
         (["--init", "bundled", "--layers", 3], "keeps its sizes"),
     ],
 )

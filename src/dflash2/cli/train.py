@@ -42,17 +42,17 @@ def add_arguments(parser: ArgumentParser) -> None:
     )
     add("--temperature", type=float, metavar="X", help="of the replies trained on (default: 0)")
     add("--learning-rate", type=float, metavar="X", help="Muon's (default: by the model's width)")
-    add("--reuse", type=float, metavar="X", help="anchors trained for each token written")
+    add("--reuse", type=float, metavar="X", help="anchors trained for each token written (default: 1)")
     add("--seed", type=int, metavar="N", help="of the first weights and the order of the data (default: 0)")
 
     add = parser.add_argument_group("sizes of a new drafter (default: by the model and the device)").add_argument
     add("--architecture", choices=ARCHITECTURES, help="dflash2 (default), or a baseline to compare it with")
-    add("--layers", type=count, metavar="N")
-    add("--mlp-size", type=count, metavar="N")
+    add("--layers", type=count, metavar="N", help="its depth")
+    add("--mlp-size", type=count, metavar="N", help="the width of each layer's MLP")
     add("--block-size", type=count, metavar="N", help="the anchor and the drafts")
     add("--taps", type=int, nargs="+", metavar="LAYER", help="the target layers to read, counted from 0")
     add("--window", type=count, metavar="N", help="how far back the drafter attends")
-    add("--mask-token", type=int, metavar="ID")
+    add("--mask-token", type=int, metavar="ID", help="the token that stands in for those to be drafted")
 
 
 def run(options: Namespace) -> int:
@@ -103,13 +103,18 @@ def _settings(options: Namespace) -> TrainSettings:
 
 def _race(settings: TrainSettings, folder: Path, outcome: "Outcome", seconds: float) -> tuple[dict[str, float], int]:
     """Speedups on as many held-out prompts as fit in the time, and how many that were."""
+    from dflash2.engine.health import acceptance_notices
     from dflash2.measure.bench import Benchmark
 
     end, params = time.monotonic() + seconds, SamplingParams(settings.reply_tokens)
     options = {name: getattr(settings, name) for name in ("model", "backend", "device", "weights")}
     benchmark = Benchmark(["auto", "lookup"], params, draft=folder, **options)
-    for _ in benchmark.run({"held-out": outcome.held_out}):
-        if time.monotonic() > end:
-            break
+    acceptance_notices.disabled = True  # it would guess at causes, and the findings know better
+    try:
+        for _ in benchmark.run({"held-out": outcome.held_out}):
+            if time.monotonic() > end:
+                break
+    finally:
+        acceptance_notices.disabled = False
     rows = benchmark.results()["summary"][1:]
     return {row["contender"]: row["speedup"] for row in rows if row["speedup"]}, rows[0]["requests"] if rows else 0

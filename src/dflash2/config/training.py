@@ -44,10 +44,12 @@ class TrainSettings:
             raise DFlash2Error("Give the budget either in minutes or in tokens.")
         for name in ("minutes", "learning_rate", "reuse"):
             if (value := getattr(self, name)) is not None and not 0 < value < math.inf:
-                raise DFlash2Error(f"{name} must be a number above zero, not {value}.")
+                raise DFlash2Error(f"--{name.replace('_', '-')} must be a number above zero, not {value}.")
         for name in ("tokens", "seed", "temperature"):
             if (value := getattr(self, name)) is not None and not 0 <= value < math.inf:
-                raise DFlash2Error(f"{name} must be zero or more, not {value}.")
+                raise DFlash2Error(f"--{name} must be zero or more, not {value}.")
+        if self.reply_tokens < 2:
+            raise DFlash2Error("--reply-tokens must be 2 or more, since drafting begins after a reply's first token.")
         if self.init == "mtp":
             raise DFlash2Error("An MTP head cannot be trained here. Leave out --init, or name a drafter.")
         if self.init and self.shape != Shape():

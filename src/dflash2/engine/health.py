@@ -9,6 +9,8 @@ from dflash2.errors import notices
 _PASSES_TO_JUDGE = 64
 _USELESS_BELOW = 1.1
 
+acceptance_notices = notices.getChild("acceptance")
+
 
 class AcceptanceWatch:
     """Warns once if a drafter's drafts have so far yielded about one token a pass."""
@@ -32,7 +34,7 @@ class AcceptanceWatch:
         if length < _USELESS_BELOW:
             self._warned = True
             reached = [sum(n for drafts, n in self._passes.items() if drafts >= at) for at in (1, 2, 3)]
-            notices.warning(
+            acceptance_notices.warning(
                 "The drafter yields only %.2f tokens a pass over %d passes (accepted by position: %s). Likely "
                 "causes: it was trained for another model, its target_layer_ids are off by one, the text is unlike "
                 "its training data, or the temperature is high; `dflash2 analyze` tells which. The output is "

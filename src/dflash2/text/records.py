@@ -101,7 +101,7 @@ def _json_values(text: str, path: Path) -> Iterator[Record]:
             value, position = decoder.raw_decode(text, gap.end())
         except (ValueError, RecursionError) as error:
             found = f"{error.msg} at line {error.lineno}" if isinstance(error, json.JSONDecodeError) else "too large"
-            value = DFlash2Error(f"{path}: the JSON from line {line} on is broken ({found}). Repair it there.")
+            value = DFlash2Error(f"{path}: the JSON that begins on line {line} is broken ({found}). Repair it there.")
             following = text.find("\n{", gap.end())  # only an object at the margin surely starts a new record
             position = following if following >= 0 else len(text)
         yield Record(f"{path}, line {line}", value)
@@ -142,27 +142,41 @@ def _table_records(text: str, path: Path, columns: Collection[str]) -> list[Reco
         if set(names := [key_of(name) for name in _cells(line, delimiter)]) & set(columns)
     ]
     if not headers:
+        found = f"{path} starts with {lines[0][:80]!r}, and has no header that names"
+        if len(columns) == 1:
+            raise DFlash2Error(f"{found} the column `{min(columns)}`. Check --field against the header row.")
         raise DFlash2Error(
-            f"{path} starts with {lines[0][:80]!r}, and has no header that names a column of prompts. "
-            "Add a header row with `prompt`, or name the column with --field."
+            f"{found} a column of prompts. Add a header row with `prompt`, or name the column with --field."
         )
     number, delimiter, names = max(headers, key=lambda header: (len(header[2]) > 1, -header[0], len(header[2])))
-    reader = csv.reader(io.StringIO(text.split("\n", number)[-1]), delimiter=delimiter, strict=True)
-    records, line = [], number + 1
-    try:
-        for cells in reader:
-            where, line = f"{path}, line {line}", number + reader.line_num + 1
-            if len(names) == 1:
-                cells = [delimiter.join(cells)]  # with one column, a delimiter is part of the text
-            if any(cell.strip() for cell in cells[len(names) :]):
-                problem = f"{where} has {len(cells)} cells under {len(names)} columns"
-                records.append(Record(where, DFlash2Error(f"{problem}. Put text with {delimiter!r} in double quotes.")))
-            elif any(cell.strip() for cell in cells) and [key_of(cell) for cell in cells] != names:
-                row = dict.fromkeys(names, "") | dict(zip(names, map(str.strip, cells), strict=False))
-                records.append(Record(where, row))
-    except csv.Error as error:
-        raise DFlash2Error(f"{path}, line {line}: the quotes do not pair up ({error}). Repair that row.") from None
+    records = []
+    for line, cells in _table_rows(io.StringIO(text).readlines(), number, delimiter):
+        where = f"{path}, line {line}"
+        if isinstance(cells, csv.Error):
+            problem = f"{where}: the quotes do not pair up ({cells})"
+            records.append(Record(where, DFlash2Error(f"{problem}. Repair that row.")))
+            continue
+        if len(names) == 1:
+            cells = [delimiter.join(cells)]  # with one column, a delimiter is part of the text
+        if any(cell.strip() for cell in cells[len(names) :]):
+            problem = f"{where} has {len(cells)} cells under {len(names)} columns"
+            records.append(Record(where, DFlash2Error(f"{problem}. Put text with {delimiter!r} in double quotes.")))
+        elif any(cell.strip() for cell in cells) and [key_of(cell) for cell in cells] != names:
+            row = dict.fromkeys(names, "") | dict(zip(names, map(str.strip, cells), strict=False))
+            records.append(Record(where, row))
     return records
+
+
+def _table_rows(lines: list[str], start: int, delimiter: str) -> Iterator[tuple[int, list[str] | csv.Error]]:
+    """Each row with the number of its first line. A row that is broken costs only that line."""
+    while start < len(lines):
+        reader = csv.reader((lines[at] for at in range(start, len(lines))), delimiter=delimiter, strict=True)
+        try:
+            yield start + 1, next(reader)
+            start += reader.line_num
+        except csv.Error as error:
+            yield start + 1, error
+            start += 1
 
 
 def _cells(line: str, delimiter: str) -> list[str]:

@@ -11,8 +11,12 @@ from dflash2.config.training import TrainSettings
 from dflash2.train.loop import Outcome
 
 _TITLES = {"DFlash2DraftModel": "DFlash 2", "DFlashDraftModel": "DFlash"}
-_USEFUL = 1.15  # tokens a pass
+_CHANCE, _USEFUL = 1.05, 1.15  # tokens a pass
 _TOO_SHORT = "That is too little to help yet. Train on with --init, a larger budget and thousands of prompts."
+_WORSE = (
+    "That is less than the drafter it began from, so keep that one. Try more prompts, a larger budget or a lower "
+    "--learning-rate."
+)
 
 
 def usage(settings: TrainSettings, folder: Path) -> str:
@@ -25,8 +29,14 @@ def findings(outcome: Outcome, speedups: Mapping[str, float], requests: int) -> 
     return [
         f"Tokens a pass on {len(outcome.held_out)} held-out prompts (chain, greedy): {acceptance}.",
         *([f"Decode speed against plain decoding, on {requests} of them: {speed}."] if speedups else []),
-        *([_TOO_SHORT] if outcome.acceptance["after"] < _USEFUL else []),
+        *_advice(outcome.acceptance["before"], outcome.acceptance["after"]),
     ]
+
+
+def _advice(before: float, after: float) -> list[str]:
+    if round(after, 2) < round(before, 2) and before > _CHANCE:
+        return [_WORSE]
+    return [_TOO_SHORT] if after < _USEFUL else []
 
 
 def write_card(folder: Path, settings: TrainSettings, outcome: Outcome, results: list[str], machine: str) -> None:

@@ -29,7 +29,7 @@ class Supply:
         count, available = self._recipe.round_prompts, len(self._prompts.training)
         start = (number * self._team.size + self._team.rank) * count
         if start < available < start + count or start == available:
-            notices.warning("All %d prompts have been answered once. More would train a better drafter.", available)
+            notices.warning("The %d prompts begin to repeat. More would train a better drafter.", available)
         draws = random.Random(f"{self._seed} {start}").getrandbits(62)
         return self._writer.write(self._prompts.take(start, count, self._seed), draws, enough)
 
