@@ -105,9 +105,7 @@ def test_bad_rows_are_counted_and_named_by_line(tmp_path, caplog):
     (tmp_path / "a.jsonl").write_text('{"prompt": "one"}\n{"prompt": "cut\n{"task": 1}\n{"prompt": "two"}\n')
     (tmp_path / "b.csv").write_text("id,prompt\n1,a, b\n2,three\n")
     assert read_data([str(tmp_path)], None) == [user_turns("one"), user_turns("two"), user_turns("three")]
-    assert all(
-        words in caplog.text for words in ("Bad rows skipped: 2", "from line 2", "a.jsonl, line 3", "csv, line 2")
-    )
+    assert all(words in caplog.text for words in ("Bad rows skipped: 2", "on line 2", "a.jsonl, line 3", "csv, line 2"))
     with pytest.raises(DFlash2Error, match="no file"):
         read_data(["data/absent.jsonl"], None)
 
