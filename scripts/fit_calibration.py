@@ -8,17 +8,17 @@ import torch
 from torch import Tensor
 
 from dflash2 import LLM, SamplingParams
+from dflash2.bench.teacher_forcing import read
 from dflash2.core import Request
-from dflash2.measure.datasets import load_datasets
-from dflash2.measure.reading import read
-from dflash2.pair import Pair
-from dflash2.proposers.calibration import Calibration
-from dflash2.proposers.lookup import Index
-from dflash2.proposers.replay import Transcript, replay
-from dflash2.proposers.routes import find_routes
-from dflash2.proposers.tree import Tree
-from dflash2.proposers.walk import Paths
+from dflash2.data.benchmarks import load_datasets
+from dflash2.loader.model import Pair
 from dflash2.sampling import Floats, Sampler
+from dflash2.speculation.drafters.select_path import Paths
+from dflash2.speculation.ngram import Index
+from dflash2.speculation.replay import Transcript, replay
+from dflash2.speculation.tree.acceptance_model import Calibration
+from dflash2.speculation.tree.candidates import find_routes
+from dflash2.speculation.tree.tree import Tree
 
 ROOM, SHRINKAGE = 8, 2e-4
 Pass = tuple[list[int], Paths | None, list[int]]  # the text, the lattice after it, and the rest of the reply

@@ -16,20 +16,20 @@ import transformers
 from safetensors.torch import save_file
 
 from dflash2 import DFlash2Error, SamplingParams
+from dflash2.backends.eager.ops import Ops
+from dflash2.backends.select import choose_device
+from dflash2.bench.costs import CONTEXT, pass_costs
 from dflash2.checkpoint.drafter import DrafterFiles
 from dflash2.config.drafter import DrafterConfig
 from dflash2.config.fields import Fields
 from dflash2.config.options import CHOICES
 from dflash2.core import Draft, Request, Target
-from dflash2.engine.loop import Engine
+from dflash2.engine.engine import Engine
 from dflash2.errors import notices
-from dflash2.measure.costs import CONTEXT, pass_costs
-from dflash2.measure.machine import describe
+from dflash2.loader.drafter import LoadedDrafter
+from dflash2.loader.target import load_target
 from dflash2.models.drafter import Drafter
-from dflash2.ops.choice import choose_device
-from dflash2.ops.reference import Ops
-from dflash2.proposers.loading import LoadedDrafter
-from dflash2.targets.loading import load_target
+from dflash2.system import describe
 
 Config = dict[str, Any]
 

@@ -21,8 +21,8 @@ from safetensors.torch import load_file, save_file
 
 from dflash2.checkpoint.drafter import BUNDLED
 from dflash2.config.options import DEFAULT_MODEL
+from dflash2.data.prompts import user_turns
 from dflash2.hub import locate
-from dflash2.text.prompts import user_turns
 from dflash2.text.template import Message
 from dflash2.text.tokenizer import Tokenizer
 

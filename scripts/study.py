@@ -18,23 +18,23 @@ import torch
 
 from dflash2 import LLM, DFlash2Error, SamplingParams
 from dflash2.analysis.recall import Record, acceptance, recall, transcribe
+from dflash2.bench.clients import Strategy
+from dflash2.bench.trials import race
 from dflash2.checkpoint.drafter import DrafterFiles
 from dflash2.cli.arguments import add_prompt_arguments, count
 from dflash2.config.fields import Fields
 from dflash2.config.options import DEFAULT_MODEL, Speculation
 from dflash2.config.training import Shape, TrainSettings
+from dflash2.data.benchmarks import KNOWN, load_datasets
+from dflash2.data.prompts import Conversation
 from dflash2.hub import expanded
-from dflash2.measure.contenders import Strategy
-from dflash2.measure.datasets import KNOWN, load_datasets
-from dflash2.measure.race import race
-from dflash2.proposers.loading import LoadedDrafter
-from dflash2.proposers.replay import Transcript, replay
-from dflash2.text.prompts import Conversation
+from dflash2.loader.drafter import LoadedDrafter
+from dflash2.speculation.replay import Transcript, replay
 from dflash2.train.budget import Budget
 from dflash2.train.loop import Trainer
+from dflash2.train.process_group import Team
+from dflash2.train.rollouts import Sample, Writer
 from dflash2.train.store import RunFolder
-from dflash2.train.team import Team
-from dflash2.train.writer import Sample, Writer
 
 TEMPERATURES = (0, 1)
 RESAMPLES = 10_000

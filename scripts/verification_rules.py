@@ -15,9 +15,9 @@ import torch
 from dflash2 import LLM, SamplingParams
 from dflash2.cli.arguments import add_prompt_arguments
 from dflash2.core import Request, Span, common_length
-from dflash2.measure.datasets import KNOWN, load_datasets
-from dflash2.proposers.walk import walk
+from dflash2.data.benchmarks import KNOWN, load_datasets
 from dflash2.sampling import Sampler, softmax
+from dflash2.speculation.drafters.select_path import walk
 
 RULES = ("shared noise", "rejection sampling", "block verification")
 

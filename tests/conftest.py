@@ -5,7 +5,7 @@ import pytest
 import tiny
 import torch
 
-from dflash2.targets.loading import load_target
+from dflash2.loader.target import load_target
 
 
 @pytest.fixture(autouse=True)

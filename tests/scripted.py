@@ -5,7 +5,7 @@ import itertools
 import torch
 
 from dflash2.core import Draft, Output
-from dflash2.engine.loop import Engine
+from dflash2.engine.engine import Engine
 
 
 class Scripted:

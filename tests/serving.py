@@ -16,7 +16,7 @@ from scripted import FunctionTarget, Scripted
 from dflash2 import LLM
 from dflash2.config.serving import ServeSettings
 from dflash2.core import Draft
-from dflash2.engine.loop import Engine
+from dflash2.engine.engine import Engine
 from dflash2.server.run import Server, bind
 from dflash2.server.service import Service
 

@@ -14,12 +14,12 @@ from dflash2 import LLM, DFlash2Error, SamplingParams
 from dflash2.checkpoint.drafter import DrafterFiles
 from dflash2.config.options import Speculation
 from dflash2.core import Request
-from dflash2.engine.loop import Engine
-from dflash2.proposers.adaptive import AdaptiveProposer
-from dflash2.proposers.loading import LoadedDrafter, build_proposer
-from dflash2.proposers.walk import Paths
+from dflash2.engine.engine import Engine
+from dflash2.loader.drafter import LoadedDrafter, build_proposer
+from dflash2.loader.target import load_target
 from dflash2.sampling import Sampler
-from dflash2.targets.loading import load_target
+from dflash2.speculation.drafters.select_path import Paths
+from dflash2.speculation.policy.adaptive import AdaptiveProposer
 
 VOCAB, DRAFT_SECONDS = 10**6, 0.15
 

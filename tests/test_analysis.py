@@ -21,8 +21,8 @@ from dflash2.analysis.run import analyse
 from dflash2.checkpoint.drafter import BUNDLED, DrafterFiles
 from dflash2.cli import main
 from dflash2.config.training import TrainSettings
-from dflash2.proposers.loading import LoadedDrafter
-from dflash2.text.prompts import user_turns
+from dflash2.data.prompts import user_turns
+from dflash2.loader.drafter import LoadedDrafter
 
 
 def save_predictable(folder, seed):

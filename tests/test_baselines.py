@@ -19,17 +19,17 @@ from test_train import predictable, settings, train  # noqa: F401 (fixtures)
 from transformers.models.qwen3_5 import modeling_qwen3_5 as qwen
 
 from dflash2 import LLM, SamplingParams
+from dflash2.backends.eager.ops import Ops
 from dflash2.checkpoint.drafter import DrafterFiles
 from dflash2.checkpoint.mtp import MtpFiles
 from dflash2.cli import main
 from dflash2.config.training import Shape
-from dflash2.engine.loop import Engine
-from dflash2.engine.slots import Room
+from dflash2.engine.engine import Engine
+from dflash2.kv_cache.prefix_cache import Room
+from dflash2.loader.drafter import LoadedDrafter, LoadedMtp
 from dflash2.models.drafter import Drafter
-from dflash2.ops.reference import Ops
-from dflash2.proposers.adaptive import AdaptiveProposer
-from dflash2.proposers.loading import LoadedDrafter, LoadedMtp
 from dflash2.sampling import Sampler, Stream
+from dflash2.speculation.policy.adaptive import AdaptiveProposer
 
 BEST = tiny.NATIVE[0]
 SAMPLED = SamplingParams(30, 0.9, seed=3)

@@ -16,21 +16,21 @@ from scripted import FunctionTarget, Scripted, run
 from serving import serving
 
 from dflash2 import LLM, DFlash2Error, SamplingParams
+from dflash2.bench import clients
+from dflash2.bench.answers import Answer, Difference, explain
+from dflash2.bench.benchmark import Benchmark
+from dflash2.bench.clients import Server, Strategy
+from dflash2.bench.kl_divergence import distance
+from dflash2.bench.summary import summarise
+from dflash2.bench.trials import Heat, race
 from dflash2.cli import main
 from dflash2.cli.results import save
 from dflash2.core import Draft
-from dflash2.measure import contenders
-from dflash2.measure.answers import Answer, Difference, explain
-from dflash2.measure.bench import Benchmark
-from dflash2.measure.contenders import Server, Strategy
-from dflash2.measure.datasets import load_datasets
-from dflash2.measure.distance import distance
-from dflash2.measure.race import Heat, race
-from dflash2.measure.summary import summarise
+from dflash2.data.benchmarks import load_datasets
+from dflash2.data.prompts import user_turns
 from dflash2.replies import ReplyBuilder
 from dflash2.targets.builtin import BuiltinTarget
-from dflash2.text.prompts import user_turns
-from dflash2.text.stream import TextStream
+from dflash2.text.detokenizer import TextStream
 
 HI = user_turns("Hi")
 
@@ -179,7 +179,7 @@ def server():
 
 
 def test_a_servers_chunks_are_never_counted_as_tokens(server, monkeypatch):
-    monkeypatch.setenv(contenders.KEY_VARIABLE, "key")
+    monkeypatch.setenv(clients.KEY_VARIABLE, "key")
     remote = Server(server.url, "name", lambda text: list(text.encode()))
     assert remote.answer(HI, SamplingParams(7)).tokens == len("one two three")
     server.events.append({"choices": [], "usage": {"completion_tokens": 9}, "timings": {"draft_n_accepted": 6}})
@@ -324,7 +324,7 @@ def test_a_reply_that_differs_fails_the_command(bench, monkeypatch, capsys):
     def sloppy(sampler, logits, position, draft, node):
         return int(logits.argmin() if draft.tokens else logits.argmax())
 
-    monkeypatch.setattr("dflash2.engine.loop.next_token", sloppy)
+    monkeypatch.setattr("dflash2.engine.engine.next_token", sloppy)
     status, results = bench("--strategy", "chain")
     assert (status, results["summary"][1]["equal"]) == (1, 0)
     assert "leaves plain at token 1, with a logit gap of" in capsys.readouterr().out

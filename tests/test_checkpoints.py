@@ -9,12 +9,12 @@ import tiny
 import torch
 
 from dflash2 import LLM, DFlash2Error, SamplingParams
+from dflash2.backends.select import choose_dtype
 from dflash2.checkpoint.drafter import BUNDLED, DrafterFiles
-from dflash2.checkpoint.weights import WeightFiles
+from dflash2.checkpoint.safetensors import WeightFiles
 from dflash2.config.drafter import DrafterConfig
 from dflash2.config.fields import Fields
-from dflash2.ops.choice import choose_dtype
-from dflash2.proposers.loading import LoadedDrafter
+from dflash2.loader.drafter import LoadedDrafter
 from dflash2.targets.hf import TransformersTarget
 from dflash2.text.tokenizer import Tokenizer
 

@@ -18,16 +18,16 @@ from torch._dynamo.testing import CompileCounter
 from torch.testing import assert_close
 
 from dflash2 import SamplingParams
-from dflash2.checkpoint.weights import WeightFiles
+from dflash2.backends.eager.ops import Ops
+from dflash2.checkpoint.safetensors import WeightFiles
 from dflash2.config.fields import Fields
+from dflash2.config.model import StackConfig
 from dflash2.config.published import published_drafter
-from dflash2.config.stack import StackConfig
 from dflash2.core import Draft, Span
-from dflash2.engine.loop import Engine
-from dflash2.engine.slots import Room
+from dflash2.engine.engine import Engine
 from dflash2.errors import notices
+from dflash2.kv_cache.prefix_cache import Room
 from dflash2.models.decoder import LanguageModel
-from dflash2.ops.reference import Ops
 from dflash2.targets import compiled
 from dflash2.targets.builtin import BuiltinTarget
 

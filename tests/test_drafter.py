@@ -8,12 +8,12 @@ from scripted import FunctionTarget, Scripted, run, run_all, tokens_of
 from torch.testing import assert_close
 
 from dflash2 import SamplingParams
+from dflash2.backends.select import choose_ops
 from dflash2.checkpoint.drafter import DrafterFiles
 from dflash2.config.options import Speculation
 from dflash2.core import Draft, Request, Span
-from dflash2.engine.loop import Engine
-from dflash2.ops.choice import choose_ops
-from dflash2.proposers.loading import LoadedDrafter, build_proposer
+from dflash2.engine.engine import Engine
+from dflash2.loader.drafter import LoadedDrafter, build_proposer
 from dflash2.sampling import Sampler
 
 WINDOW = {"use_sliding_window": True, "sliding_window": 4}
@@ -122,9 +122,9 @@ def test_the_short_head_scores_frequent_tokens_and_the_requests_own(
 ):
     model, folder = saved("llama")
     target = load(folder, kernels)
-    monkeypatch.setattr("dflash2.proposers.head._GUESTS", 90)
+    monkeypatch.setattr("dflash2.speculation.drafters.lm_head._GUESTS", 90)
     # Random weights magnify the rounding to int8 until it would hide a fault.
-    monkeypatch.setattr("dflash2.proposers.loading.choose_ops", lambda device, dtype, int8: choose_ops(device, dtype))
+    monkeypatch.setattr("dflash2.loader.drafter.choose_ops", lambda device, dtype, int8: choose_ops(device, dtype))
     proposer, files = block_proposer(compact_folder, target, published=False), DrafterFiles(compact_folder)
     theirs = authors.load(tiny.expand(compact_folder, model.get_input_embeddings().weight, tmp_path / "expanded"))
     frequent = files.frequent_tokens().tolist()

@@ -9,7 +9,7 @@ from scripted import FunctionTarget, Scripted, right_for, run, run_all, tokens_o
 
 from dflash2 import ContextLengthError, DFlash2Error, SamplingParams
 from dflash2.core import MAX_DRAFT_NODES, Draft
-from dflash2.engine.loop import Engine
+from dflash2.engine.engine import Engine
 
 PROMPT = [5, 80, 31, 7, 200, 9]
 GREEDY = SamplingParams(max_tokens=31)

@@ -12,9 +12,9 @@ from dflash2 import DFlash2Error, SamplingParams
 from dflash2.checkpoint.drafter import DrafterFiles
 from dflash2.config.options import Speculation
 from dflash2.core import Draft
-from dflash2.engine.loop import Engine
-from dflash2.engine.slots import Room
-from dflash2.proposers.loading import LoadedDrafter, build_proposer
+from dflash2.engine.engine import Engine
+from dflash2.kv_cache.prefix_cache import Room
+from dflash2.loader.drafter import LoadedDrafter, build_proposer
 
 PROMPT = [5, 80, 31, 7, 200, 9]
 GREEDY = SamplingParams(max_tokens=13)

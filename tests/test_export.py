@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 from test_drafter import VARIANTS, WINDOW, YARN, authors_block, block_proposer, primed
 
 from dflash2 import LLM, SamplingParams
-from dflash2.checkpoint.weights import WeightFiles
+from dflash2.checkpoint.safetensors import WeightFiles
 from dflash2.cli import main
 from dflash2.export.layout import Exporter
 from dflash2.text.tokenizer import Tokenizer

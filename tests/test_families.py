@@ -15,9 +15,9 @@ from test_train import train
 from dflash2 import LLM, SamplingParams
 from dflash2.config.training import TrainSettings
 from dflash2.core import Draft
-from dflash2.engine.loop import Engine
-from dflash2.engine.slots import Room
-from dflash2.ops.hybrid_cache import SAVED_STATES
+from dflash2.engine.engine import Engine
+from dflash2.kv_cache.hybrid import SAVED_STATES
+from dflash2.kv_cache.prefix_cache import Room
 
 BEST = tiny.NATIVE[0]
 BACKENDS = [("qwen3.5", BEST), ("qwen3.5", "torch"), ("qwen3.5", "transformers"), ("muse", "transformers")]

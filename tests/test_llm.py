@@ -7,7 +7,7 @@ import tiny
 from scripted import FunctionTarget, right_for
 
 from dflash2 import LLM, ContextLengthError, DFlash2Error, SamplingParams
-from dflash2.engine.loop import Engine
+from dflash2.engine.engine import Engine
 
 HI = [{"role": "user", "content": "Hi"}]
 SHORT = SamplingParams(max_tokens=20, seed=0, temperature=1.0)

@@ -11,11 +11,11 @@ import tiny
 import torch
 from torch.testing import assert_close
 
-from dflash2.config.stack import RotaryConfig, StackConfig, Visibility
-from dflash2.models.parts import Linear
-from dflash2.ops.cache import Segment
-from dflash2.ops.native import NativeOps
-from dflash2.ops.reference import Ops
+from dflash2.backends.cpu.ops import NativeOps
+from dflash2.backends.eager.attention import Segment
+from dflash2.backends.eager.ops import Ops
+from dflash2.config.model import RotaryConfig, StackConfig, Visibility
+from dflash2.models.modules import Linear
 
 TORCH = Ops()
 ROOT = Path(__file__).parent.parent

@@ -7,8 +7,8 @@ import pyarrow.parquet
 import pytest
 
 from dflash2 import DFlash2Error
-from dflash2.text import records
-from dflash2.text.prompts import read_prompts
+from dflash2.data import records
+from dflash2.data.prompts import read_prompts
 
 A, B = "Café, or tea?", "Sort a list"
 FILES = {

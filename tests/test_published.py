@@ -15,18 +15,17 @@ from test_drafter import WINDOW, authors_block, primed
 from test_train import train
 from torch.testing import assert_close
 
-from dflash2 import LLM, SamplingParams
+from dflash2 import LLM, SamplingParams, system
+from dflash2.backends.eager.ops import Ops
 from dflash2.checkpoint.drafter import DrafterFiles
 from dflash2.cli import main
 from dflash2.config.drafter import DrafterConfig
 from dflash2.config.fields import Fields
 from dflash2.config.layouts import in_authors_layout
-from dflash2.config.stack import Visibility
+from dflash2.config.model import Visibility
 from dflash2.config.training import TrainSettings
+from dflash2.loader.drafter import LoadedDrafter
 from dflash2.models.drafter import Drafter
-from dflash2.ops import memory
-from dflash2.ops.reference import Ops
-from dflash2.proposers.loading import LoadedDrafter
 
 SLIDING, FULL = "sliding_attention", "full_attention"
 SELECTOR = {"conv_kernel_size": 2, "conv_group_size": 16, "selector_rank": 256, "selector_top_k": 16}
@@ -302,7 +301,7 @@ def test_a_drafter_comes_from_the_hub_with_its_card(hub, model_folder, drafter_f
 @pytest.fixture
 def container(tmp_path, monkeypatch):
     """The file that holds this process's memory limit."""
-    monkeypatch.setattr(memory, "_CONTAINER_LIMITS", [tmp_path / "memory.max"])
+    monkeypatch.setattr(system, "_CONTAINER_LIMITS", [tmp_path / "memory.max"])
     return tmp_path / "memory.max"
 
 

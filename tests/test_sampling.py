@@ -12,9 +12,9 @@ from scripted import FunctionTarget, Scripted, run, run_all, tokens_of
 
 from dflash2 import DFlash2Error, SamplingParams
 from dflash2.core import Draft
-from dflash2.engine.loop import Engine
-from dflash2.proposers.walk import Paths, walk
+from dflash2.engine.engine import Engine
 from dflash2.sampling import Sampler, Stream
+from dflash2.speculation.drafters.select_path import Paths, walk
 
 VOCAB, SAMPLES = 8, 3000
 LOGITS = torch.randn(VOCAB, VOCAB, generator=torch.Generator().manual_seed(1))  # by the last token

@@ -20,10 +20,10 @@ from serving import CHAT, HI, Actor, Client, serving, wait_until
 from dflash2 import LLM, DFlash2Error, SamplingParams
 from dflash2.cli import main
 from dflash2.config.serving import ServeSettings
-from dflash2.server import exchange
+from dflash2.kv_cache.budget import MemoryPlan
+from dflash2.server import handler
 from dflash2.server.apis.completions import CompletionBody
 from dflash2.server.guard import MAX_BODY
-from dflash2.server.memory import MemoryPlan
 from dflash2.server.worker import Ticket
 
 
@@ -269,7 +269,7 @@ def test_a_full_queue_refuses_at_once_and_a_disconnect_frees_its_place(folders, 
 
 
 def test_a_silent_stream_is_kept_alive_and_a_stop_drains_it(folders, monkeypatch):
-    monkeypatch.setattr(exchange, "_QUIET_SECONDS", 0.01)
+    monkeypatch.setattr(handler, "_QUIET_SECONDS", 0.01)
     actor, gate = Actor(folders[0]), threading.Event()
     actor.before_pass = lambda: gate.wait() and None
     with serving(actor) as client, contextlib.ExitStack() as cleanup:

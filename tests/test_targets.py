@@ -10,9 +10,9 @@ from torch.testing import assert_close
 
 from dflash2.core import Span
 from dflash2.errors import DFlash2Error
+from dflash2.loader.target import load_target
 from dflash2.targets.builtin import BuiltinTarget
 from dflash2.targets.hf import TransformersTarget
-from dflash2.targets.loading import load_target
 
 TAPS = (0, 2, tiny.LAYERS - 1)
 CPU = torch.device("cpu")

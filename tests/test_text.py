@@ -10,7 +10,7 @@ from tokenizers import Tokenizer as Backend
 from tokenizers import decoders, models
 
 from dflash2 import DFlash2Error
-from dflash2.text.stream import TextStream
+from dflash2.text.detokenizer import TextStream
 from dflash2.text.tokenizer import Tokenizer
 
 MESSAGES = [

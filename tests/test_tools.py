@@ -12,10 +12,10 @@ import tiny
 from chat_formats import CALLS, FAMILIES, SCHEMA, TEXT, THOUGHT
 
 from dflash2 import DFlash2Error
-from dflash2.text.chat import Chat, Prompter, Reasoning
-from dflash2.text.grammar import Vocabulary
+from dflash2.chat.grammar import Vocabulary
+from dflash2.chat.request import Chat, Prompter, Reasoning
+from dflash2.chat.tools import Tool
 from dflash2.text.tokenizer import Tokenizer
-from dflash2.text.tools import Tool
 
 HI = [{"role": "user", "content": "Hi"}]
 WEATHER = Tool("weather", "The forecast.", SCHEMA)

@@ -27,8 +27,8 @@ from dflash2.train.budget import Budget
 from dflash2.train.card import findings
 from dflash2.train.loop import Outcome, Trainer
 from dflash2.train.loss import Objective
+from dflash2.train.process_group import Team
 from dflash2.train.store import RunFolder, State
-from dflash2.train.team import Team
 
 BRISK = ["--learning-rate", 0.04]
 SMALL = {"round_prompts": 6, "buffer_rounds": 2, "step_sequences": 3, "sequence_anchors": 8, "held_out": 4}

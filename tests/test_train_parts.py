@@ -13,17 +13,17 @@ from dflash2 import DFlash2Error, SamplingParams
 from dflash2.checkpoint.drafter import DrafterFiles
 from dflash2.config.training import Shape, TrainSettings
 from dflash2.core import Request
-from dflash2.pair import Pair
-from dflash2.proposers.loading import LoadedDrafter
+from dflash2.data.prompts import user_turns
+from dflash2.loader.drafter import LoadedDrafter
+from dflash2.loader.model import Pair
 from dflash2.sampling import Sampler
-from dflash2.text.prompts import user_turns
 from dflash2.train.blocks import Blocks, run_blocks
 from dflash2.train.copying import sources
 from dflash2.train.data import Prompts, read_data, turns
-from dflash2.train.design import design
-from dflash2.train.products import product
+from dflash2.train.default_config import design
+from dflash2.train.matmul import product
+from dflash2.train.rollouts import Writer
 from dflash2.train.student import Student
-from dflash2.train.writer import Writer
 
 SETTINGS = TrainSettings("model", (), tokens=0, reply_tokens=24, max_length=250)
 CPU = torch.device("cpu")

@@ -10,15 +10,15 @@ import pytest
 
 from dflash2 import SamplingParams
 from dflash2.core import Request
-from dflash2.proposers import lookup
-from dflash2.proposers.calibration import Calibration, Evidence
-from dflash2.proposers.costs import CostCurve
-from dflash2.proposers.lookup import LENGTHS, NO_TOKEN, Index
-from dflash2.proposers.plan import Plan
-from dflash2.proposers.routes import find_routes
-from dflash2.proposers.tree import Tree
-from dflash2.proposers.walk import Paths, walk
 from dflash2.sampling import Sampler, Stream
+from dflash2.speculation import ngram
+from dflash2.speculation.drafters.select_path import Paths, walk
+from dflash2.speculation.ngram import LENGTHS, NO_TOKEN, Index
+from dflash2.speculation.policy.cost_model import CostCurve
+from dflash2.speculation.policy.plan import Plan
+from dflash2.speculation.tree.acceptance_model import Calibration, Evidence
+from dflash2.speculation.tree.candidates import find_routes
+from dflash2.speculation.tree.tree import Tree
 
 
 def indexed(text, piece=3):
@@ -35,7 +35,7 @@ def followed_at(text, stretch, length):
 
 @pytest.mark.parametrize("seed", range(60))
 def test_lookup_finds_what_last_followed_each_ending_and_counts_guessed_stretches(seed, monkeypatch):
-    monkeypatch.setattr(lookup, "_LEAST_BITS", 26)  # so that nothing collides
+    monkeypatch.setattr(ngram, "_LEAST_BITS", 26)  # so that nothing collides
     rng = random.Random(seed)
     alphabet = [0, 1, 55_296, 200_000][: rng.randint(1, 4)]
     text = rng.choices(alphabet, k=rng.randint(1, 40)) * rng.randint(1, 3)

@@ -8,13 +8,13 @@ import transformers
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
+from dflash2.backends.eager.ops import Ops
 from dflash2.config.drafter import DrafterConfig
 from dflash2.config.fields import Fields
 from dflash2.models.drafter import Drafter
-from dflash2.ops.reference import Ops
 
 try:
-    from dflash2.ops.native import instruction_sets
+    from dflash2.backends.cpu.ops import instruction_sets
 except ImportError as error:
     raise SystemExit("The tests need the native kernels. Install a C++ compiler, delete .venv, and rerun.") from error
 

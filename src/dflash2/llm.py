@@ -9,14 +9,14 @@ from contextlib import contextmanager
 from typing import Self, cast
 
 from dflash2.config.options import DEFAULT_MODEL, SamplingParams, Speculation, check_choices
-from dflash2.engine.loop import Engine
-from dflash2.engine.slots import Room
+from dflash2.engine.engine import Engine
 from dflash2.errors import DFlash2Error, notices
-from dflash2.ops.pages import release_freed
-from dflash2.pair import Location, Pair
-from dflash2.proposers.loading import build_proposer
+from dflash2.kv_cache.prefix_cache import Room
+from dflash2.loader.drafter import build_proposer
+from dflash2.loader.model import Location, Pair
 from dflash2.replies import Piece, Reply, ReplyBuilder
-from dflash2.text.stream import TextStream
+from dflash2.system import release_freed
+from dflash2.text.detokenizer import TextStream
 from dflash2.text.template import Message, check_messages
 
 Prompt = str | Sequence[int] | Sequence[Message]

@@ -4,8 +4,8 @@ import time
 from collections import deque
 from dataclasses import dataclass
 
-from dflash2.engine.loop import FinishReason, Update
-from dflash2.text.stream import TextStream
+from dflash2.engine.engine import FinishReason, Update
+from dflash2.text.detokenizer import TextStream
 
 
 @dataclass(frozen=True)

@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
-from dflash2.ops.cache import Segment
-from dflash2.proposers.block import embed_blocks
-from dflash2.proposers.loading import LoadedDrafter
-from dflash2.proposers.replay import Transcript
+from dflash2.backends.eager.attention import Segment
+from dflash2.loader.drafter import LoadedDrafter
+from dflash2.speculation.drafters.dflash import embed_blocks
+from dflash2.speculation.replay import Transcript
 
 _ANCHORS = 8  # of each reply
 

@@ -7,9 +7,9 @@ import torch
 
 from dflash2.analysis.recall import Record, acceptance, new_text_hits, transcribe
 from dflash2.config.options import SamplingParams
+from dflash2.data.prompts import user_turns
 from dflash2.llm import LLM
-from dflash2.proposers.lattice import LatticeProposer
-from dflash2.text.prompts import user_turns
+from dflash2.speculation.drafters.base import LatticeProposer
 
 EVERYDAY = [
     user_turns(text)

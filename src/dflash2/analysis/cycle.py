@@ -9,10 +9,10 @@ from torch import Tensor
 
 from dflash2.config.options import SamplingParams, Speculation
 from dflash2.core import Draft, Proposer, Request
-from dflash2.engine.loop import Engine
-from dflash2.pair import Pair
-from dflash2.proposers.idle import Idle
-from dflash2.proposers.loading import build_proposer
+from dflash2.engine.engine import Engine
+from dflash2.loader.drafter import build_proposer
+from dflash2.loader.model import Pair
+from dflash2.speculation.null import Idle
 
 _STRATEGIES = ("plain", "chain", "auto")
 _REPLY_TOKENS, _WARM_UP_CONTEXT = 96, 32

@@ -8,11 +8,11 @@ from typing import Self
 
 import torch
 
+from dflash2.bench.teacher_forcing import read
 from dflash2.config.options import SamplingParams
 from dflash2.core import Target, common_length
-from dflash2.measure.reading import read
-from dflash2.proposers.lattice import LatticeProposer
-from dflash2.proposers.replay import Transcript, replay
+from dflash2.speculation.drafters.base import LatticeProposer
+from dflash2.speculation.replay import Transcript, replay
 
 # Ways to choose among a position's candidates: the first, the drafter's own walk, and the right one if it is there.
 RULES = ("top", "selector", "perfect")

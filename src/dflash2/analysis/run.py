@@ -8,19 +8,18 @@ from typing import Any
 
 import torch
 
-from dflash2 import __version__
+from dflash2 import __version__, system
 from dflash2.analysis.attention import block_shares
 from dflash2.analysis.control import controls
 from dflash2.analysis.cycle import cycles
 from dflash2.analysis.diagnosis import diagnose
 from dflash2.analysis.recall import RULES, Record, acceptance, new_text_hits, recall, transcribe
+from dflash2.bench.clients import Strategy
+from dflash2.bench.trials import race, seeded
 from dflash2.config.options import SamplingParams, Speculation
+from dflash2.data.prompts import Conversation
 from dflash2.errors import DFlash2Error
 from dflash2.llm import LLM
-from dflash2.measure import machine
-from dflash2.measure.contenders import Strategy
-from dflash2.measure.race import race, seeded
-from dflash2.text.prompts import Conversation
 
 FORMAT_VERSION = 1
 
@@ -77,7 +76,7 @@ def analyse(
         "candidates": pair.drafter.model.config.candidates if pair.drafter else 16,
         "weights": pair.weights,
         "kernels": pair.target.kernels,
-        "machine": machine.describe(pair.target.device),
+        "machine": system.describe(pair.target.device),
         "sampling": asdict(params),
         "overall": _figures(records),
         "by_set": [{"dataset": name} | _figures(own) for name, own in by_set.items() if own],

@@ -5,9 +5,9 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from dflash2.checkpoint.weights import OTHER_PARTS, WeightFiles
+from dflash2.checkpoint.safetensors import OTHER_PARTS, WeightFiles
 from dflash2.config.fields import Fields
-from dflash2.config.stack import StackConfig
+from dflash2.config.model import StackConfig
 
 _HEAD, _EMBEDDING = "lm_head.weight", "model.embed_tokens.weight"
 _QUERIES, _GATES = "self_attn.q_proj.", "self_attn.gate_proj."

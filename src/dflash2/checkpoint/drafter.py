@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from dflash2.checkpoint.atomic import write_atomically
-from dflash2.checkpoint.weights import WeightFiles
+from dflash2.checkpoint.safetensors import WeightFiles
 from dflash2.config.drafter import DrafterConfig
 from dflash2.config.fields import Fields
 from dflash2.config.layouts import MUSE_ASSISTANT, SPECULATORS_KEY, in_authors_layout

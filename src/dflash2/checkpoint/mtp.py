@@ -6,9 +6,9 @@ from pathlib import Path
 from torch import Tensor
 
 from dflash2.checkpoint.decoder import DecoderWeights
-from dflash2.checkpoint.weights import WeightFiles
+from dflash2.checkpoint.safetensors import WeightFiles
 from dflash2.config.fields import Fields
-from dflash2.config.stack import StackConfig
+from dflash2.config.model import StackConfig
 from dflash2.errors import DFlash2Error
 
 _PREFIX = "mtp."

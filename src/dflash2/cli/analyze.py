@@ -32,7 +32,7 @@ def run(options: Namespace) -> int:
     stem = name.removesuffix(".json").removesuffix(".html")
     data, page = (new_file(expanded(stem + suffix)) for suffix in _SUFFIXES)
 
-    from dflash2.measure.datasets import load_datasets
+    from dflash2.data.benchmarks import load_datasets
 
     datasets = load_datasets(options.dataset, options.prompts, folder=options.data_dir, field=options.field)
 

@@ -60,12 +60,12 @@ def run(options: Namespace) -> int:
     if options.distance and (options.concurrency or not options.dataset):
         raise DFlash2Error("--distance reads the replies of an ordinary run. Give a --dataset, and no --concurrency.")
 
-    from dflash2.measure.datasets import load_datasets
+    from dflash2.data.benchmarks import load_datasets
 
     datasets = load_datasets(options.dataset, options.prompts, folder=options.data_dir, field=options.field)
 
+    from dflash2.bench.benchmark import Benchmark
     from dflash2.cli.tables import faults, print_results
-    from dflash2.measure.bench import Benchmark
 
     settings = model_options(options)
     benchmark = Benchmark(settings.pop("strategy"), params, urls=options.url, url_model=options.url_model, **settings)

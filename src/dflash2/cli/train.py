@@ -58,13 +58,13 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(options: Namespace) -> int:
     started, settings = time.monotonic(), _settings(options)
 
-    from dflash2.measure.machine import describe
-    from dflash2.ops.choice import choose_device
+    from dflash2.backends.select import choose_device
+    from dflash2.system import describe
     from dflash2.train import card, report
     from dflash2.train.budget import Budget
     from dflash2.train.loop import Trainer
+    from dflash2.train.process_group import Team
     from dflash2.train.store import RunFolder
-    from dflash2.train.team import Team
 
     folder, team, budget = RunFolder(options.out), Team(settings.device), Budget(settings, started)
 
@@ -103,8 +103,8 @@ def _settings(options: Namespace) -> TrainSettings:
 
 def _race(settings: TrainSettings, folder: Path, outcome: "Outcome", seconds: float) -> tuple[dict[str, float], int]:
     """Speedups on as many held-out prompts as fit in the time, and how many that were."""
+    from dflash2.bench.benchmark import Benchmark
     from dflash2.engine.health import acceptance_notices
-    from dflash2.measure.bench import Benchmark
 
     end, params = time.monotonic() + seconds, SamplingParams(settings.reply_tokens)
     options = {name: getattr(settings, name) for name in ("model", "backend", "device", "weights")}

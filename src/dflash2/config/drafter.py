@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from dflash2.config.fields import Fields, is_kind
-from dflash2.config.stack import StackConfig
+from dflash2.config.model import StackConfig
 from dflash2.errors import UnsupportedError
 
 MAX_BLOCK_SIZE = 64

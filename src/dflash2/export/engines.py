@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from dflash2.config.drafter import DrafterConfig
-from dflash2.config.stack import Llama3Scaling, YarnScaling
+from dflash2.config.model import Llama3Scaling, YarnScaling
 
 GGUF_NAME = "drafter.gguf"
 

@@ -18,7 +18,7 @@ from dflash2.export.card import card, commands, source_files
 from dflash2.export.engines import ENGINES, Launch
 from dflash2.export.layout import Exporter
 from dflash2.hub import SMALL_FILES, locate
-from dflash2.pair import MTP, PairFiles, locate_drafter
+from dflash2.loader.model import MTP, PairFiles, locate_drafter
 
 
 def export(

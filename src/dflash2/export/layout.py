@@ -11,14 +11,14 @@ import torch.nn.functional as F
 from safetensors.torch import save_file
 from torch import Tensor
 
+from dflash2.backends.eager.attention import Segment
+from dflash2.backends.eager.ops import Ops
+from dflash2.backends.select import choose_ops
 from dflash2.checkpoint.drafter import DrafterFiles
-from dflash2.checkpoint.weights import OTHER_PARTS, WeightFiles
+from dflash2.checkpoint.safetensors import OTHER_PARTS, WeightFiles
 from dflash2.config.layouts import LOGIT_KEYS
 from dflash2.errors import DFlash2Error
 from dflash2.models.drafter import Drafter
-from dflash2.ops.cache import Segment
-from dflash2.ops.choice import choose_ops
-from dflash2.ops.reference import Ops
 
 _PROBE_CONTEXT, _TOLERANCE = 24, 0.02  # codebooks are rounded to half precision
 

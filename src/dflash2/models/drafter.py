@@ -5,13 +5,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from dflash2.backends.eager.ops import Ops
 from dflash2.config.drafter import DrafterConfig
 from dflash2.models.layer import Attend, Layer
 from dflash2.models.markov import MarkovHead
-from dflash2.models.parts import Linear, Part, RmsNorm
+from dflash2.models.modules import Linear, Part, RmsNorm
 from dflash2.models.rotary import Rotary
 from dflash2.models.selector import Embed, ProjectedSelector, Selector, StoredSelector
-from dflash2.ops.reference import Ops
 
 
 class Lattice(NamedTuple):

@@ -5,11 +5,11 @@ from typing import Protocol
 
 from torch import Tensor
 
+from dflash2.backends.eager.ops import Ops
 from dflash2.config.drafter import ConvolutionConfig
-from dflash2.config.stack import StackConfig
-from dflash2.models.delta_net import GatedDeltaNet
-from dflash2.models.parts import Linear, Part, RmsNorm, norm_for, unloaded
-from dflash2.ops.reference import Ops
+from dflash2.config.model import StackConfig
+from dflash2.models.gated_delta import GatedDeltaNet
+from dflash2.models.modules import Linear, Part, RmsNorm, norm_for, unloaded
 
 
 class Attend(Protocol):

@@ -2,9 +2,9 @@
 
 from torch import Tensor
 
+from dflash2.backends.eager.ops import Ops
 from dflash2.config.drafter import MarkovConfig
-from dflash2.models.parts import Linear, Part
-from dflash2.ops.reference import Ops
+from dflash2.models.modules import Linear, Part
 
 
 class MarkovHead(Part):

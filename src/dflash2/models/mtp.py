@@ -5,11 +5,11 @@ from dataclasses import replace
 import torch
 from torch import Tensor, nn
 
-from dflash2.config.stack import StackConfig, Visibility
+from dflash2.backends.eager.ops import Ops
+from dflash2.config.model import StackConfig, Visibility
 from dflash2.models.layer import Attend, Layer
-from dflash2.models.parts import Linear, Part, norm_for
+from dflash2.models.modules import Linear, Part, norm_for
 from dflash2.models.rotary import Rotary
-from dflash2.ops.reference import Ops
 
 
 class Mtp(Part):

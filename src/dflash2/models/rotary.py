@@ -5,8 +5,8 @@ import math
 import torch
 from torch import Tensor
 
-from dflash2.config.stack import Llama3Scaling, StackConfig, YarnScaling
-from dflash2.ops.reference import Ops
+from dflash2.backends.eager.ops import Ops
+from dflash2.config.model import Llama3Scaling, StackConfig, YarnScaling
 
 
 class Rotary:

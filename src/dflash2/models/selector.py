@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from dflash2.models.parts import Linear, Part, unloaded
-from dflash2.ops.reference import Ops
+from dflash2.backends.eager.ops import Ops
+from dflash2.models.modules import Linear, Part, unloaded
 
 Embed = Callable[[Tensor], Tensor]
 

@@ -21,8 +21,8 @@ from dflash2.server.apis.messages import MessagesBody
 from dflash2.server.apis.page import PageBody
 from dflash2.server.apis.responses import ResponsesBody
 from dflash2.server.errors import ApiError, Json
-from dflash2.server.exchange import Exchange
 from dflash2.server.guard import Guard, read_body
+from dflash2.server.handler import Exchange
 from dflash2.server.service import Service
 
 _APIS: dict[str, type[Body]] = {

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
+from dflash2.chat.output_parser import Part
+from dflash2.chat.request import Prompt
 from dflash2.replies import Reply
 from dflash2.sampling import Logprobs
 from dflash2.server.worker import Pass
-from dflash2.text.chat import Prompt
-from dflash2.text.parts import Part
-from dflash2.text.stream import TextStream
+from dflash2.text.detokenizer import TextStream
 
 Finish = Literal["stop", "length", "tool_calls"]
 

@@ -6,18 +6,18 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
+from dflash2.chat.grammar import Vocabulary
+from dflash2.chat.request import Prompt, Prompter
 from dflash2.config.options import SamplingParams
 from dflash2.config.serving import ServeSettings
+from dflash2.kv_cache.budget import MemoryPlan
 from dflash2.llm import LLM
 from dflash2.replies import ReplyBuilder
 from dflash2.server.choices import Choice
 from dflash2.server.guard import Places
-from dflash2.server.memory import MemoryPlan
 from dflash2.server.metrics import Metrics
 from dflash2.server.worker import Pass, Ticket, Worker
-from dflash2.text.chat import Prompt, Prompter
-from dflash2.text.grammar import Vocabulary
-from dflash2.text.stream import TextStream
+from dflash2.text.detokenizer import TextStream
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from dflash2.config.options import SamplingParams
 from dflash2.core import Constraint
-from dflash2.engine.loop import Engine, Update
+from dflash2.engine.engine import Engine, Update
 from dflash2.replies import Piece, ReplyBuilder
 from dflash2.sampling import Logprobs
 from dflash2.server.metrics import Metrics

@@ -7,15 +7,15 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from dflash2.backends.eager.attention import Segment
+from dflash2.backends.eager.ops import Function, Ops
 from dflash2.checkpoint.decoder import DecoderWeights
-from dflash2.checkpoint.weights import WeightFiles
+from dflash2.checkpoint.safetensors import WeightFiles
 from dflash2.config.fields import Fields
-from dflash2.config.stack import StackConfig
+from dflash2.config.model import StackConfig
 from dflash2.core import Output, Span, Table
+from dflash2.kv_cache.hybrid import HybridCache
 from dflash2.models.decoder import LanguageModel
-from dflash2.ops.cache import Segment
-from dflash2.ops.hybrid_cache import HybridCache
-from dflash2.ops.reference import Function, Ops
 
 
 class BuiltinTarget:

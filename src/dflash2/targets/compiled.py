@@ -12,14 +12,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from dflash2.checkpoint.weights import WeightFiles
+from dflash2.backends.eager.attention import Segment, Slot, visible
+from dflash2.backends.eager.gated_delta import Ancestry, DeltaWeights, RecurrentStates
+from dflash2.backends.eager.ops import Ops
+from dflash2.checkpoint.safetensors import WeightFiles
 from dflash2.config.fields import Fields
-from dflash2.config.stack import StackConfig
+from dflash2.config.model import StackConfig
 from dflash2.core import MAX_DRAFT_NODES, Output, Span
-from dflash2.ops.cache import Segment, Slot, visible
-from dflash2.ops.hybrid_cache import HybridCache
-from dflash2.ops.recurrent import Ancestry, DeltaWeights, RecurrentStates
-from dflash2.ops.reference import Ops
+from dflash2.kv_cache.hybrid import HybridCache
 from dflash2.targets.builtin import BuiltinTarget
 
 # Each pair of a width and a context is one graph. Contexts double from the least.

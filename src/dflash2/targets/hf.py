@@ -14,7 +14,7 @@ import torch.nn.functional as F
 import transformers
 from torch import Tensor, nn
 
-from dflash2.checkpoint.weights import OTHER_PARTS
+from dflash2.checkpoint.safetensors import OTHER_PARTS
 from dflash2.core import Output, Span, Table
 from dflash2.errors import DFlash2Error, UnsupportedError, first_line, notices
 

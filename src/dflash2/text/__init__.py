@@ -1,1 +1,1 @@
-"""Between text and token ids."""
+"""The tokenizer, the chat template and incremental detokenization."""

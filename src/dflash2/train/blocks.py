@@ -9,12 +9,12 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor
 
+from dflash2.backends.eager.attention import visible
 from dflash2.config.drafter import DrafterConfig
-from dflash2.config.stack import Visibility
+from dflash2.config.model import Visibility
 from dflash2.core import Table
 from dflash2.models.drafter import Drafter
-from dflash2.ops.cache import visible
-from dflash2.train.writer import Sample
+from dflash2.train.rollouts import Sample
 
 Anchored = tuple[Sample, list[int]]  # a sample, and the positions of its anchors
 

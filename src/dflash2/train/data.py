@@ -6,10 +6,10 @@ import random
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from dflash2.data.prompts import Conversation, read_prompts
+from dflash2.data.records import SUFFIXES
 from dflash2.errors import DFlash2Error
 from dflash2.hub import download, expanded
-from dflash2.text.prompts import Conversation, read_prompts
-from dflash2.text.records import SUFFIXES
 
 _HUB_FILES = [f"*train*{suffix}" for suffix in (".parquet", ".jsonl", ".json", ".csv")]
 

@@ -8,8 +8,8 @@ from statistics import fmean
 from dflash2.checkpoint.drafter import DrafterFiles
 from dflash2.config.options import SamplingParams
 from dflash2.core import Target
-from dflash2.proposers.loading import LoadedDrafter
-from dflash2.proposers.replay import Transcript, replay
+from dflash2.loader.drafter import LoadedDrafter
+from dflash2.speculation.replay import Transcript, replay
 
 
 def acceptance_length(folder: Path, target: Target, replies: Sequence[Transcript], *, selector: bool = True) -> float:

@@ -10,26 +10,26 @@ from typing import Any
 
 import torch
 
-from dflash2.checkpoint.weights import WeightFiles
+from dflash2.checkpoint.safetensors import WeightFiles
 from dflash2.config.drafter import DrafterConfig
 from dflash2.config.fields import Fields
 from dflash2.config.training import Recipe, TrainSettings
+from dflash2.data.prompts import Conversation
 from dflash2.errors import DFlash2Error, notices
-from dflash2.pair import Pair
-from dflash2.text.prompts import Conversation
+from dflash2.loader.model import Pair
 from dflash2.train.blocks import Blocks, draw_anchors
 from dflash2.train.budget import Budget
 from dflash2.train.data import Prompts, read_data
-from dflash2.train.design import design
+from dflash2.train.default_config import design
 from dflash2.train.evaluate import acceptance_length
 from dflash2.train.loss import Objective, loss_vocabulary
 from dflash2.train.optimiser import Optimiser, rate_factor
+from dflash2.train.process_group import Team
+from dflash2.train.replay_buffer import Supply
 from dflash2.train.report import write_metrics
+from dflash2.train.rollouts import Sample, Writer
 from dflash2.train.store import RunFolder, State
 from dflash2.train.student import Student
-from dflash2.train.supply import Supply
-from dflash2.train.team import Team
-from dflash2.train.writer import Sample, Writer
 
 _MOST_BAD_STEPS_IN_A_ROW = 5
 # Shares of a time budget.

@@ -9,7 +9,7 @@ from dflash2.core import Table
 from dflash2.models.drafter import Drafter
 from dflash2.train.blocks import Blocks, run_blocks
 from dflash2.train.copying import copying_score
-from dflash2.train.products import product
+from dflash2.train.matmul import product
 
 _RANDOM_TOKENS = 300  # they keep the tokens outside the loss from drifting upwards
 

@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 from dflash2.checkpoint.drafter import TrainedFor, write_drafter
-from dflash2.checkpoint.weights import WeightFiles
+from dflash2.checkpoint.safetensors import WeightFiles
 from dflash2.config.drafter import DrafterConfig
 from dflash2.config.fields import Fields
+from dflash2.loader.model import Pair
 from dflash2.models.drafter import Drafter
-from dflash2.pair import Pair
-from dflash2.train.products import TrainingOps
+from dflash2.train.matmul import TrainingOps
 
 _FREQUENT_TOKENS = 12_000
 # A sublayer, a convolution's dynamic part, the selector and a Markov head all begin by changing nothing.

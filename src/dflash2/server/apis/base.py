@@ -23,11 +23,11 @@ from pydantic import (
     model_validator,
 )
 
+from dflash2.chat.tools import Tool, parsed
 from dflash2.config.options import SamplingParams
 from dflash2.server.choices import Choice, Delta, Scored
 from dflash2.server.errors import ApiError, Json
 from dflash2.server.service import Order, Service
-from dflash2.text.tools import Tool, parsed
 
 MAX_CHOICES, MAX_LOGPROBS = 16, 20
 _UNION_MEMBER = re.compile(r"[A-Z]|.*\[|(str|int|bool)$")  # as pydantic names one, on the way to a field

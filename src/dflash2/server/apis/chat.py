@@ -5,6 +5,7 @@ from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import AliasChoices, Field, model_validator
 
+from dflash2.chat.request import Chat, Effort, Reasoning
 from dflash2.server.apis.base import (
     Count,
     Format,
@@ -20,7 +21,6 @@ from dflash2.server.apis.choice_lists import OPENAI_HARMLESS, ListBody, ListWrit
 from dflash2.server.choices import Block, Choice, Delta, Scored
 from dflash2.server.errors import Json
 from dflash2.server.service import Order, Service
-from dflash2.text.chat import Chat, Effort, Reasoning
 
 _KEYS = {"text": "content", "reasoning": "reasoning_content"}
 

@@ -5,6 +5,8 @@ from typing import Annotated, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
+from dflash2.chat.request import Chat, Effort, Reasoning
+from dflash2.chat.tools import Tool, parsed
 from dflash2.server.apis.base import (
     Body,
     Count,
@@ -22,8 +24,6 @@ from dflash2.server.apis.base import (
 from dflash2.server.choices import Block, Choice, Delta
 from dflash2.server.errors import ApiError, Json
 from dflash2.server.service import Order, Service
-from dflash2.text.chat import Chat, Effort, Reasoning
-from dflash2.text.tools import Tool, parsed
 
 _DELTAS = {"text": ("text_delta", "text"), "reasoning": ("thinking_delta", "thinking")}
 _DELTAS["call"] = "input_json_delta", "partial_json"

@@ -5,12 +5,12 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
+from dflash2.chat.request import Chat
 from dflash2.server.apis.base import Body, Count, Writer, event
 from dflash2.server.apis.chat import Turn
 from dflash2.server.choices import Choice, Delta
 from dflash2.server.errors import Json
 from dflash2.server.service import Order, Service
-from dflash2.text.chat import Chat
 
 
 class PageBody(Body):

@@ -6,6 +6,7 @@ from typing import Annotated, Literal, NoReturn
 
 from pydantic import BeforeValidator, Field
 
+from dflash2.chat.request import Chat, Effort, Reasoning
 from dflash2.server.apis.base import (
     Body,
     Count,
@@ -24,7 +25,6 @@ from dflash2.server.apis.choice_lists import OPENAI_HARMLESS
 from dflash2.server.choices import Block, Choice, Delta
 from dflash2.server.errors import ApiError, Json
 from dflash2.server.service import Order, Service
-from dflash2.text.chat import Chat, Effort, Reasoning
 
 # The name that a block's events share, and the key of its whole text in the last of them.
 _EVENTS = {

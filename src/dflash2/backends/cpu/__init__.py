@@ -1,0 +1,1 @@
+"""The ops on our batch-invariant C++ kernels."""

@@ -1,0 +1,50 @@
+"""Which ops to use, on which device and in which type."""
+
+import os
+
+import torch
+
+from dflash2.backends.eager.ops import Ops
+from dflash2.errors import DFlash2Error, first_line, notices
+from dflash2.system import memory_limit
+
+KERNELS_VARIABLE = "DFLASH2_KERNELS"
+
+
+def choose_device(name: str) -> torch.device:
+    present = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
+    if name == "auto":
+        name = next(kind for kind, available in present.items() if available)
+    if not present[name]:
+        raise DFlash2Error(f"torch {torch.__version__} finds no {name} device here. Use device cpu or auto.")
+    return torch.device(name)
+
+
+def choose_dtype(device: torch.device, stored: torch.dtype | None, size: int) -> torch.dtype:
+    """The type in which torch ops run weights that take `size` bytes as `stored`.
+
+    On a CPU that is float32 while it fits: half precision is often slower there, and flips near ties.
+    """
+    if stored is None or (device.type == "cpu" and size * 4 / stored.itemsize < 0.6 * memory_limit(device)):
+        return torch.float32
+    return stored
+
+
+def choose_ops(device: torch.device, dtype: torch.dtype, *, int8: bool = False) -> Ops:
+    """The best native kernels on a CPU that has them, and otherwise torch ops in `dtype`, which ignore `int8`."""
+    wanted = os.environ.get(KERNELS_VARIABLE)
+    if device.type != "cpu" or wanted == "torch":
+        return Ops(device, dtype)
+    try:
+        from dflash2.backends.cpu.ops import NativeOps, instruction_sets
+    except ImportError as error:
+        notices.warning(
+            "The native kernels are not installed (%s), so this runs on slower torch ops. "
+            "To get them, install a C++ compiler and reinstall dflash2.",
+            first_line(error).partition(" (")[0],
+        )
+        return Ops(device, dtype)
+    names = list(instruction_sets())
+    if wanted and wanted not in names:
+        raise DFlash2Error(f"{KERNELS_VARIABLE} is {wanted!r}. This machine can run: {', '.join(names)}, torch.")
+    return NativeOps(wanted or names[0], int8=int8)

@@ -1,0 +1,59 @@
+"""A coding agent's session: a long context, then turns that each add a tool's output and ask for an edit."""
+
+import argparse
+import inspect
+import textwrap
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from dflash2.bench.trials import Heat
+from dflash2.data.prompts import Conversation
+from dflash2.text.tokenizer import Tokenizer
+
+REPLAY = "replay"
+_TASKS = (
+    "Say in one paragraph what this file does.",
+    "read_file returned:\n```python\ndef area(w, h):\n    return w * h\n\n"
+    "def perimeter(w, h):\n    return 2 * (w + h)\n"
+    "```\nWrite both functions again with w renamed to width and h to height.",
+    "run_tests returned:\nFAILED test_area - TypeError: area() got a string\n"
+    "Write both functions again, converting their arguments with float().",
+)
+
+
+@dataclass(frozen=True)
+class Turn:
+    """One contender on one turn. See docs/benchmarks.md."""
+
+    turn: int
+    contender: str
+    cached_tokens: int
+    time_to_first_token: float
+    against_cold: float
+    tokens_per_second: float | None
+    equal: bool
+
+
+def session(tokenizer: Tokenizer, tokens: int, seed: int | None) -> Conversation:
+    """The file in its context is Python's own source. The seed comes first, so no server has the session cached."""
+    source = tokenizer.encode(inspect.getsource(textwrap) + inspect.getsource(argparse), framed=False)
+    file = tokenizer.decode((source * (1 + tokens // len(source)))[:tokens])
+    system = f"Session {seed}. You are a coding agent. The open file is:\n```python\n{file}\n```"
+    return Conversation([{"role": "system", "content": system}, {"role": "user", "content": _TASKS[0]}], _TASKS[1:])
+
+
+def turns(heats: Sequence[Heat]) -> list[Turn]:
+    """Each time to first token is set against the same contender's on the first turn, which is cold."""
+    return [
+        Turn(
+            turn=heat.turn,
+            contender=name,
+            cached_tokens=answer.cached_tokens,
+            time_to_first_token=answer.time_to_first_token,
+            against_cold=answer.time_to_first_token / heats[0].answers[name].time_to_first_token,
+            tokens_per_second=(answer.tokens - 1) / answer.decode_seconds if answer.decode_seconds else None,
+            equal=answer.difference is None,
+        )
+        for heat in heats
+        for name, answer in heat.answers.items()
+    ]

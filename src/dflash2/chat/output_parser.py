@@ -1,0 +1,90 @@
+"""Split a reply into reasoning, text and tool calls as it is written, alike however it is cut into pieces."""
+
+from collections.abc import Sequence
+from typing import Any, Literal, NamedTuple
+
+from dflash2.chat.tool_formats import Format, Region
+from dflash2.chat.tools import Tool, written
+
+
+class Part(NamedTuple):
+    kind: Literal["reasoning", "text", "call"]
+    text: str  # of a call, its arguments as JSON
+    name: str = ""
+
+
+class Splitter:
+    """White space beside a marker is dropped. A call comes whole or not at all, and a malformed one is text."""
+
+    def __init__(self, form: Format | None = None, tools: Sequence[Tool] = (), begun: str = "") -> None:
+        """`begun` is the start of the reply, where the prompt has written it."""
+        self._format, self._tools = form, tools
+        self._parser = _parser(form, bool(tools)) if form and (form.reasons or tools) else None
+        self._region, self._space, self._after_marker = "text", "", False
+        self.feed(begun)
+        self._space = ""
+
+    @property
+    def reasoning(self) -> bool:
+        return self._region == "reasoning"
+
+    def feed(self, text: str) -> list[Part]:
+        if not self._parser:
+            return [Part("text", text)] if text else []
+        return [part for event in self._parser.feed(text) for part in self._parts(event)]
+
+    def finish(self, *, cut_off: bool) -> list[Part]:
+        """What was held back. A call that a limit has `cut_off` is lost."""
+        parts: list[Part] = []
+        for event in self._parser.finalize()[1] if self._parser else ():
+            if cut_off and event["field"] == "call":
+                return parts
+            parts += self._parts(event, last=True)
+        return [*parts, Part("text", self._space)] if self._space else parts
+
+    def _parts(self, event: dict[str, Any], *, last: bool = False) -> list[Part]:
+        region = event["field"]
+        if event["type"] == "region_chunk":
+            return [] if region == "call" else self._prose(event["text"])
+        if region == "text":
+            return []
+        self._region = region if event["type"] == "region_open" else "text"
+        if region != "call":
+            self._space, self._after_marker = "", True
+        elif event["type"] == "region_close":
+            assert self._format
+            opening, body = event["value"]["opening"], event["value"]["body"]
+            if not (calls := self._format.read_calls(opening, body, self._tools)):
+                return self._prose(opening + body + ("" if last else self._format.call.closing or ""))
+            self._space, self._after_marker = "", True
+            return [Part("call", written(call.arguments), call.name) for call in calls]
+        return []
+
+    def _prose(self, text: str) -> list[Part]:
+        text = text.lstrip() if self._after_marker else self._space + text
+        certain = text.rstrip()
+        self._space = text[len(certain) :]
+        self._after_marker &= not certain
+        return [Part("reasoning" if self.reasoning else "text", certain)] if certain else []
+
+
+def _parser(form: Format, calls: bool) -> Any:
+    from transformers.utils.chat_parsing import ResponseParser  # importing transformers takes seconds
+
+    fields: dict[str, Any] = {"text": {}}
+    if form.reasons:
+        fields["reasoning"] = _field(form.thought)
+    if form.answer:
+        fields["answer"] = _field(form.answer)
+    if calls:
+        fields["call"] = _field(form.call)
+    return ResponseParser({"start_anchor_pattern": "^", "fields": fields}, prefix="")
+
+
+def _field(region: Region) -> dict[str, Any]:
+    field = {
+        "open_pattern": f"(?P<opening>{region.opening})",
+        "content_args": {"strip": False},
+        "transform": {"opening": "{opening}", "body": "{content}"},
+    }
+    return field | {"close": region.closing} if region.closing else field

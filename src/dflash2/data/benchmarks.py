@@ -1,0 +1,77 @@
+"""The prompt sets of a benchmark: the five that DFlash's authors use, and the user's own files."""
+
+import random
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from dflash2.data.prompts import Conversation, read_prompts, user_turns
+from dflash2.data.records import SUFFIXES
+from dflash2.errors import DFlash2Error
+from dflash2.hub import download, expanded
+
+
+class Known(NamedTuple):
+    repository: str
+    files: str
+    field: str | None = None
+    before: str = ""
+    after: str = ""
+
+
+# The wording around each prompt is the authors' protocol; figures are comparable only with it.
+_STEPWISE = "\nPlease reason step by step, and put your final answer within \\boxed{}."
+_SOLVE = "Write a solution to the following problem and make sure that it passes the tests:\n```python\n"
+KNOWN = {
+    "gsm8k": Known("openai/gsm8k", "main/test-*.parquet", "question", after=_STEPWISE),
+    "math500": Known("HuggingFaceH4/MATH-500", "test.jsonl", "problem", after=_STEPWISE),
+    "humaneval": Known("openai/openai_humaneval", "openai_humaneval/test-*.parquet", "prompt", _SOLVE, "\n```"),
+    "mbpp": Known("google-research-datasets/mbpp", "sanitized/test-*.parquet", "prompt"),
+    "mt-bench": Known("HuggingFaceH4/mt_bench_prompts", "data/train-*.parquet"),
+}
+
+
+def load_datasets(
+    names: Sequence[str], count: int, *, folder: Path | None = None, field: str | None = None
+) -> dict[str, list[Conversation]]:
+    """`count` conversations of each set, shuffled as the authors do. Known sets come from `folder` or the hub."""
+    datasets = {}
+    for name in names:
+        path = expanded(name)
+        if path.is_file():
+            conversations = read_prompts(path, field)
+            name = path.name if path.name not in datasets else name
+        elif known := _known_name(name):
+            name, conversations = known, _read_known(known, folder)
+        else:
+            problem = "is a folder; pass it as --data-dir" if path.is_dir() else "is no file and no known set"
+            raise DFlash2Error(f"{name} {problem}. Give the path of a file of prompts, or any of: {', '.join(KNOWN)}.")
+        random.Random(42).shuffle(conversations)
+        datasets[name] = conversations[:count]
+    return datasets
+
+
+def _known_name(name: str) -> str | None:
+    def plain(text: str) -> str:
+        return text.lower().replace("-", "").replace("_", "")
+
+    return next((known for known in KNOWN if plain(known) == plain(name)), None)
+
+
+def _read_known(name: str, folder: Path | None) -> list[Conversation]:
+    known = KNOWN[name]
+    if folder is None:
+        otherwise = f"pass --data-dir with a folder that holds {name}.jsonl"
+        folder = download(known.repository, "dataset", [known.files], otherwise=otherwise)
+        paths = sorted(folder.glob(known.files))
+    else:
+        paths = [
+            path for path in sorted(folder.glob("*")) if path.suffix in SUFFIXES and _known_name(path.stem) == name
+        ][:1]
+    if not paths:
+        raise DFlash2Error(f"{folder} has no file for {name}. Pass --data-dir with a folder that holds {name}.jsonl.")
+    return [
+        user_turns(known.before + conversation.messages[-1]["content"] + known.after, *conversation.follow_ups)
+        for path in paths
+        for conversation in read_prompts(path, known.field)
+    ]

@@ -1,0 +1,1 @@
+"""Who holds which KV cache, and how much memory all of them may take."""

@@ -1,0 +1,108 @@
+"""Load a drafter for a target, and build the proposer that a strategy calls for."""
+
+from functools import cached_property
+
+import torch
+
+from dflash2.backends.eager.ops import Ops
+from dflash2.backends.select import choose_ops
+from dflash2.checkpoint.drafter import DrafterFiles
+from dflash2.checkpoint.mtp import MtpFiles
+from dflash2.config.options import Speculation
+from dflash2.core import Proposer, Target
+from dflash2.errors import DFlash2Error
+from dflash2.models.drafter import Drafter
+from dflash2.models.modules import Linear
+from dflash2.models.mtp import Mtp
+from dflash2.speculation.drafters.dflash import BlockProposer
+from dflash2.speculation.drafters.lm_head import DraftHead, ShortHead, SteppedHead, WholeHead
+from dflash2.speculation.drafters.mtp import MtpProposer
+from dflash2.speculation.policy.adaptive import AdaptiveProposer
+
+
+class LoadedDrafter:
+    """A drafter's weights, bound to the target whose tables it borrows. Loading leaves the target untouched."""
+
+    def __init__(self, files: DrafterFiles, target: Target) -> None:
+        self.embedding, self.head = target.tables()
+        self.files, self._target = files, target
+        self.stack, self.drafts = files.config.stack, files.config.drafts
+        files.check_target(
+            hidden_size=self.head.in_features, vocab_size=self.head.out_features, layers=target.layer_count
+        )
+        files.check(self._unloaded(int8=False).shapes())
+        self._frequent_tokens = files.frequent_tokens()
+
+    @cached_property
+    def model(self) -> Drafter:
+        """With its weights as stored."""
+        return self._load(int8=False)
+
+    def proposer(self, *, published: bool, rejection: bool = False) -> BlockProposer:
+        """It drafts as `published`, or else cuts every corner that costs few drafts."""
+        model, head = (self.model, self._whole_head(self.model, rejection)) if published else self._quick
+        return BlockProposer(model, self.embedding, head, rejection=rejection)
+
+    @cached_property
+    def _quick(self) -> tuple[Drafter, DraftHead]:
+        model = self._load(int8=True)
+        if self._frequent_tokens is None or self.head.bias is not None:
+            return model, self._whole_head(model)
+        return model, ShortHead(model, self.head, self._frequent_tokens)
+
+    def _whole_head(self, model: Drafter, rejection: bool = False) -> DraftHead:
+        table, tokens = self.head, None
+        if own := self.files.own_head():
+            weight, tokens = own[0], own[1].to(model.ops.device)
+            table = Linear(model.ops, weight.shape[1], len(tokens))
+            table.load(lambda _: weight)
+        if model.markov_head:
+            return SteppedHead(model, table, tokens, rejection=rejection)
+        return WholeHead(model, table, tokens)
+
+    def _unloaded(self, *, int8: bool) -> Drafter:
+        ops = _drafting_ops(self._target, int8=int8)
+        return Drafter(ops, self.files.config, self.embedding.rows if self.files.compact else None)
+
+    def _load(self, *, int8: bool) -> Drafter:
+        model = self._unloaded(int8=int8)
+        model.load(self.files.read)
+        return model
+
+
+class LoadedMtp:
+    """The target's own MTP head, in a drafter's place."""
+
+    drafts = 7  # as many as the published comparisons check
+    _QUICK_DRAFTS = 3  # each one reads the whole output head
+
+    def __init__(self, files: MtpFiles, target: Target) -> None:
+        self._model, self._target = Mtp(_drafting_ops(target), files.target), target
+        self.stack = self._model.stack
+        self._model.load(files.read)
+
+    def proposer(self, *, published: bool, rejection: bool = False) -> MtpProposer:
+        target, drafts = self._target, self.drafts if published else self._QUICK_DRAFTS
+        return MtpProposer(self._model, target.tables(), target.layer_count - 1, drafts, rejection=rejection)
+
+
+def build_proposer(
+    speculation: Speculation, target: Target, drafter: LoadedDrafter | LoadedMtp | None
+) -> Proposer | None:
+    strategy = speculation.strategy
+    if strategy == "plain":
+        return None
+    if strategy in ("chain", "tree") and drafter is None:
+        raise DFlash2Error(
+            f"Strategy {strategy} needs a drafter, and none is known for this model. "
+            "Pass one as the draft (`dflash2 train` makes one), or use strategy auto."
+        )
+    if drafter and strategy == "chain":
+        return drafter.proposer(published=True, rejection=speculation.verification == "rejection")
+    quick = drafter.proposer(published=False) if drafter and speculation.drafting else None
+    return AdaptiveProposer(quick, lookup=strategy != "tree", branches=target.supports_trees, width=speculation.width)
+
+
+def _drafting_ops(target: Target, *, int8: bool = False) -> Ops:
+    """A drafter's activations can overflow float16."""
+    return choose_ops(target.device, torch.float32 if target.dtype == torch.float16 else target.dtype, int8=int8)

@@ -1,1 +1,0 @@
-"""The primitives that models are written in: each in plain torch, and its native twin."""

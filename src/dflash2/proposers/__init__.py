@@ -1,1 +1,0 @@
-"""Where guesses come from: a drafter, the text so far, or both."""

@@ -1,0 +1,1 @@
+"""The proposers, which draft the tokens that the target verifies."""

@@ -1,0 +1,1 @@
+"""Drafting with a network: DFlash, DFlash 2, DSpark, or a model's MTP head."""

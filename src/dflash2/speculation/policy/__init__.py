@@ -1,0 +1,1 @@
+"""The controller of strategy `auto`: how many draft tokens to verify, and when to run the drafter."""

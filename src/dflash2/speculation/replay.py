@@ -1,0 +1,61 @@
+"""Let a drafter guess at replies that are already written, through the decoding path. The target is not run."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from dflash2.config.options import SamplingParams
+from dflash2.core import Request, common_length
+from dflash2.sampling import Sampler
+from dflash2.speculation.drafters.base import LatticeProposer
+from dflash2.speculation.drafters.select_path import Paths, walk
+
+
+@dataclass(frozen=True)
+class Transcript:
+    """A prompt and the target's reply."""
+
+    tokens: Tensor
+    reply_start: int
+    features: Tensor  # [tokens - 1, taps * hidden]
+
+    @property
+    def anchors(self) -> int:
+        """The reply's tokens that have a token after them."""
+        return len(self.tokens) - 1 - self.reply_start
+
+
+class Trial(NamedTuple):
+    transcript: int
+    paths: Paths | None
+    truth: list[int]  # the rest of the reply
+    accepted: int  # of the drafts that `chain` would make
+
+
+@torch.inference_mode()
+def replay(
+    proposer: LatticeProposer, transcripts: Sequence[Transcript], params: SamplingParams, *, every_anchor: bool = False
+) -> Iterator[Trial]:
+    """A trial for each pass of `chain`, or for every anchor. `params` are those that the replies were drawn with."""
+    texts = [transcript.tokens.tolist() for transcript in transcripts]
+    sampler = Sampler(SamplingParams(temperature=params.temperature, seed=params.seed), (), 0)
+    requests = [
+        Request(text[: transcript.reply_start + 1], len(text), sampler, slot)
+        for slot, (transcript, text) in enumerate(zip(transcripts, texts, strict=True))
+    ]
+    for request, transcript in zip(requests, transcripts, strict=True):
+        proposer.open(request)
+        proposer.observe(request, transcript.features[: transcript.reply_start])
+    while running := [request for request in requests if len(request.tokens) < request.limit]:
+        for request, paths in zip(running, proposer.paths(running), strict=True):
+            start = len(request.tokens)
+            truth = texts[request.slot][start:]
+            accepted = common_length(walk(request, paths, rejection=False).tokens, truth) if paths else 0
+            yield Trial(request.slot, paths, truth, accepted)
+            request.tokens += truth[: 1 if every_anchor else 1 + accepted]
+            proposer.observe(request, transcripts[request.slot].features[start - 1 : len(request.tokens) - 1])
+    for request in requests:
+        proposer.close(request)

@@ -1,0 +1,1 @@
+"""Draft trees, built from a drafter's candidates and from n-gram lookup."""

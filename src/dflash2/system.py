@@ -1,0 +1,92 @@
+"""The machine: what it is, how much memory it has, and how much this process takes."""
+
+import contextlib
+import ctypes
+import os
+import platform
+import re
+import sys
+from pathlib import Path
+
+import torch
+
+from dflash2.errors import DFlash2Error
+
+_CONTAINER_LIMITS = Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes")
+
+
+def memory_limit(device: torch.device) -> float:
+    """In bytes: what a GPU has free, or else all that this process could get."""
+    if device.type == "cuda":
+        unused = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + unused
+    if device.type == "mps":
+        return torch.mps.recommended_max_memory() - torch.mps.current_allocated_memory()
+    physical = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if hasattr(os, "sysconf") else float("inf")
+    stated = [path.read_text().strip() for path in _CONTAINER_LIMITS if os.access(path, os.R_OK)]
+    return min([physical, *(int(limit) for limit in stated if limit.isdecimal())])
+
+
+def check_fit(device: torch.device, model: float, drafter: float = 0) -> None:
+    """Refuse weights, of these sizes in bytes, that cannot be loaded."""
+    limit = memory_limit(device)
+    if model + drafter <= limit:
+        return
+    needs = f"its weights need {_gigabytes(model)}" + (f" and its drafter's {_gigabytes(drafter)}" if drafter else "")
+    if model <= limit:
+        fix = "Use strategy lookup, which needs no drafter"
+    elif device.type == "cpu":
+        fix = "Use a smaller model, or weights int8 if about half of the stored size would fit"
+    else:
+        fix = "Use a smaller model or device cpu, or export the drafter to an engine that spans several GPUs"
+    raise DFlash2Error(f"The model does not fit: {needs}, and the {device.type} device has {_gigabytes(limit)}. {fix}.")
+
+
+def _gigabytes(size: float) -> str:
+    return f"{size / 1e9:.3g} GB"
+
+
+def release_freed() -> None:
+    """Hand back the tens of megabytes that glibc keeps after loading. Other C libraries have no such call."""
+    with contextlib.suppress(AttributeError, OSError, TypeError):
+        ctypes.CDLL(None).malloc_trim(0)
+
+
+def describe(device: torch.device) -> dict[str, object]:
+    model = re.search(r"model name\s*: (.*)", _proc("cpuinfo"))
+    return {
+        "system": f"{platform.system()} {platform.machine()}",
+        "processor": model[1] if model else platform.processor(),
+        "cores": os.cpu_count(),
+        "threads": torch.get_num_threads(),
+        "device": torch.cuda.get_device_name(device) if device.type == "cuda" else device.type,
+        "torch": torch.__version__,
+    }
+
+
+def resident_bytes() -> int | None:
+    """The process's memory now, where the system tells."""
+    return _status_bytes("VmRSS")
+
+
+def peak_bytes() -> int | None:
+    """The process's memory at its highest so far, loading included."""
+    if sys.platform == "darwin":
+        import resource
+
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return _status_bytes("VmHWM")
+
+
+def peak_device_bytes(device: torch.device) -> int | None:
+    return torch.cuda.max_memory_allocated(device) if device.type == "cuda" else None
+
+
+def _status_bytes(key: str) -> int | None:
+    found = re.search(rf"{key}:\s*(\d+) kB", _proc("self/status"))
+    return int(found[1]) * 1024 if found else None
+
+
+def _proc(name: str) -> str:
+    path = Path("/proc", name)
+    return path.read_text() if path.exists() else ""

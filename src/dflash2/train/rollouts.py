@@ -1,0 +1,111 @@
+"""The target writes replies through the engine, and the same passes give what the drafter learns from."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from dflash2.config.options import SamplingParams
+from dflash2.config.training import TrainSettings
+from dflash2.core import Request
+from dflash2.data.prompts import Conversation
+from dflash2.engine.engine import Engine
+from dflash2.errors import ContextLengthError, DFlash2Error
+from dflash2.loader.model import Pair
+from dflash2.speculation.null import Idle
+from dflash2.speculation.replay import Transcript
+
+
+@dataclass(frozen=True)
+class Sample(Transcript):
+    """Only the reply is trained, its end token included."""
+
+    # The target's final states, [reply tokens - 1, hidden], from the reply's first token on. Through the
+    # head they give the soft label of each token after it, in far less room than logits would take.
+    finals: Tensor
+
+
+class _Recorder(Idle):
+    """Keeps what it is shown."""
+
+    def __init__(self, taps: tuple[int, ...]) -> None:
+        self.taps = taps
+        self.closed: list[Sample] = []
+        self._open: dict[Request, tuple[int, list[Tensor]]] = {}
+
+    def open(self, request: Request) -> None:
+        self._open[request] = len(request.tokens), []
+
+    def rewind(self, request: Request, length: int) -> None:
+        raise AssertionError("A sample needs the features of its whole prompt.")
+
+    def observe(self, request: Request, features: Tensor) -> None:
+        self._open[request][1].append(features.to(torch.bfloat16))
+
+    def close(self, request: Request) -> None:
+        start, parts = self._open.pop(request)
+        if len(request.tokens) > start + 1:
+            states = torch.cat(parts).cpu()
+            hidden = states.shape[1] // len(self.taps)
+            features, finals = states[:, :-hidden].contiguous(), states[start:, -hidden:].contiguous()
+            self.closed.append(Sample(torch.tensor(request.tokens), start, features, finals))
+
+
+class Writer:
+    def __init__(self, pair: Pair, taps: tuple[int, ...], settings: TrainSettings, batch_requests: int) -> None:
+        self._pair, self._settings = pair, settings
+        self._recorder = _Recorder((*taps, pair.target.layer_count - 1))
+        self._engine = Engine(pair.target, self._recorder, pair.end_tokens, max_requests=batch_requests)
+
+    def write(
+        self, conversations: Sequence[Conversation], seed: int | None, enough: Callable[[], bool]
+    ) -> tuple[list[Sample], Counter[str]]:
+        """The samples, and the prompts that gave none, by reason. Without a `seed`, replies are greedy.
+
+        Once there is something to learn from and `enough` says so, replies are cut where they stand.
+        """
+        skipped: Counter[str] = Counter()
+        running: dict[int, tuple[Conversation, list[int]]] = {}
+
+        def submit(conversation: Conversation, number: int) -> None:
+            try:
+                running[self._submit(conversation, None if seed is None else seed + number)] = conversation, []
+            except ContextLengthError:
+                skipped["leave no room for a reply within the longest length"] += 1
+            except DFlash2Error as error:
+                skipped[f"were refused ({error})"] += 1
+
+        for number, conversation in enumerate(conversations):
+            submit(conversation, number)
+        usable = False
+        while running and not (usable and enough()):
+            for update in self._engine.step():
+                conversation, reply = running[update.request_id]
+                reply += update.tokens
+                usable |= len(reply) > 1
+                if update.finish_reason:
+                    del running[update.request_id]
+                    skipped["got an empty reply"] += len(reply) < 2
+                    if conversation.follow_ups:
+                        submit(self._next_turn(conversation, reply), len(reply))
+        for request_id in running:
+            self._engine.cancel(request_id)
+        samples, self._recorder.closed = self._recorder.closed, []
+        return samples, +skipped
+
+    def _submit(self, conversation: Conversation, seed: int | None) -> int:
+        settings = self._settings
+        prompt = self._pair.tokenizer.encode_conversation(
+            conversation.messages, conversation.tools, context=settings.max_length
+        )
+        room = min(settings.reply_tokens, settings.max_length - len(prompt))
+        if room < 2:
+            raise ContextLengthError
+        return self._engine.submit(prompt, SamplingParams(room, 0 if seed is None else settings.temperature, seed=seed))
+
+    def _next_turn(self, conversation: Conversation, reply: list[int]) -> Conversation:
+        said = {"role": "assistant", "content": self._pair.tokenizer.decode(reply)}
+        asked = {"role": "user", "content": conversation.follow_ups[0]}
+        return Conversation([*conversation.messages, said, asked], conversation.follow_ups[1:], conversation.tools)
