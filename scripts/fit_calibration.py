@@ -11,23 +11,23 @@ from dflash2 import LLM, SamplingParams
 from dflash2.bench.teacher_forcing import read
 from dflash2.core import Request
 from dflash2.data.benchmarks import load_datasets
-from dflash2.loader.model import Pair
+from dflash2.loader.model import LoadedModel
 from dflash2.sampling import Floats, Sampler
-from dflash2.speculation.drafters.select_path import Paths
-from dflash2.speculation.ngram import Index
+from dflash2.speculation.drafters.select_path import HostLattice
+from dflash2.speculation.ngram import NgramIndex
 from dflash2.speculation.replay import Transcript, replay
-from dflash2.speculation.tree.acceptance_model import Calibration
-from dflash2.speculation.tree.candidates import find_routes
+from dflash2.speculation.tree.acceptance_model import AcceptanceModel
+from dflash2.speculation.tree.candidates import find_candidates
 from dflash2.speculation.tree.tree import Tree
 
 ROOM, SHRINKAGE = 8, 2e-4
-Pass = tuple[list[int], Paths | None, list[int]]  # the text, the lattice after it, and the rest of the reply
+Pass = tuple[list[int], HostLattice | None, list[int]]  # the text, the lattice after it, and the rest of the reply
 
 
-def passes(pair: Pair, prompt: list[int], reply: list[int], params: SamplingParams) -> Iterator[Pass]:
-    assert pair.drafter
-    proposer, text = pair.drafter.proposer(published=False), prompt + reply
-    parts = [output.features for output, _ in read(pair.target, text[:-1], taps=proposer.taps)]
+def passes(loaded: LoadedModel, prompt: list[int], reply: list[int], params: SamplingParams) -> Iterator[Pass]:
+    assert loaded.drafter
+    proposer, text = loaded.drafter.proposer(published=False), prompt + reply
+    parts = [output.features for output, _ in read(loaded.target, text[:-1], taps=proposer.taps)]
     transcript = Transcript(torch.tensor(text), len(prompt), torch.cat([part for part in parts if part is not None]))
     for trial in replay(proposer, [transcript], params):
         yield text[: -len(trial.truth)], trial.paths, trial.truth
@@ -37,11 +37,11 @@ def examples(every: Iterable[Pass], params: SamplingParams) -> Iterator[tuple[Fl
     """Evidence, and then whether the drafter scored it and whether it was right, for each guess that was judged."""
     sampler = Sampler(params, (), 0)
     for text, lattice, truth in every:
-        index, request = Index(), Request(text, len(text) + len(truth) + 1, sampler)
+        index, request = NgramIndex(), Request(text, len(text) + len(truth) + 1, sampler)
         index.extend(text)
         for paths in (None, lattice):
-            if routes := find_routes(request, index, paths, ROOM):
-                guesses, right = Tree(routes, Calibration.prior(greedy=True), ROOM, branches=True).judged(truth)
+            if routes := find_candidates(request, index, paths, ROOM):
+                guesses, right = Tree(routes, AcceptanceModel.prior(greedy=True), ROOM, branches=True).judged(truth)
                 yield routes.evidence.columns[guesses], np.stack([routes.evidence.scored[guesses], right], 1)
 
 
@@ -76,7 +76,7 @@ def main() -> None:
         found: list[tuple[Floats, Floats]] = []
         each = [SamplingParams(temperature=temperature, seed=seed) for seed in range(len(prompts))]
         for prompt, params, reply in zip(prompts, each, llm.batch(prompts, each), strict=True):
-            found += examples(passes(llm._pair, prompt, reply.token_ids, params), params)
+            found += examples(passes(llm._loaded, prompt, reply.token_ids, params), params)
         print(f"Temperature {temperature}, without and with a score from the drafter:", *weights_for(found), sep="\n")
 
 

@@ -19,12 +19,12 @@ import torch
 from dflash2 import LLM, DFlash2Error, SamplingParams
 from dflash2.analysis.recall import Record, acceptance, recall, transcribe
 from dflash2.bench.clients import Strategy
-from dflash2.bench.trials import race
+from dflash2.bench.trials import run_trials
 from dflash2.checkpoint.drafter import DrafterFiles
 from dflash2.cli.arguments import add_prompt_arguments, count
 from dflash2.config.fields import Fields
 from dflash2.config.options import DEFAULT_MODEL, Speculation
-from dflash2.config.training import Shape, TrainSettings
+from dflash2.config.training import DrafterSizes, TrainSettings
 from dflash2.data.benchmarks import KNOWN, load_datasets
 from dflash2.data.prompts import Conversation
 from dflash2.hub import expanded
@@ -32,8 +32,8 @@ from dflash2.loader.drafter import LoadedDrafter
 from dflash2.speculation.replay import Transcript, replay
 from dflash2.train.budget import Budget
 from dflash2.train.loop import Trainer
-from dflash2.train.process_group import Team
-from dflash2.train.rollouts import Sample, Writer
+from dflash2.train.process_group import ProcessGroup
+from dflash2.train.rollouts import Rollouts, Sample
 from dflash2.train.store import RunFolder
 
 TEMPERATURES = (0, 1)
@@ -42,29 +42,29 @@ RESAMPLES = 10_000
 
 class Variant(NamedTuple):
     folder: str
-    shape: Shape
+    shape: DrafterSizes
     selector_weight: float = 1
     selector: bool = True
     published: float | None = None  # the authors' mean acceptance on Qwen3.5-4B
 
 
 VARIANTS = {
-    "DFlash": Variant("dflash", Shape("dflash", layers=2), published=4.92),
-    "With the convolution": Variant("with-the-convolution", Shape(layers=2), selector_weight=0, selector=False),
-    "DSpark": Variant("dspark", Shape("dspark", layers=2), published=5.49),
-    "DFlash 2": Variant("dflash2", Shape(layers=2), published=5.97),
-    "DFlash 2, selector off": Variant("dflash2", Shape(layers=2), selector=False),
-    "Deeper DFlash": Variant("deeper", Shape("dflash", layers=4)),
+    "DFlash": Variant("dflash", DrafterSizes("dflash", layers=2), published=4.92),
+    "With the convolution": Variant("with-the-convolution", DrafterSizes(layers=2), selector_weight=0, selector=False),
+    "DSpark": Variant("dspark", DrafterSizes("dspark", layers=2), published=5.49),
+    "DFlash 2": Variant("dflash2", DrafterSizes(layers=2), published=5.97),
+    "DFlash 2, selector off": Variant("dflash2", DrafterSizes(layers=2), selector=False),
+    "Deeper DFlash": Variant("deeper", DrafterSizes("dflash", layers=4)),
 }
 
 Records = dict[str, list[Record]]  # by set
 
 
-def writing_once() -> type[Writer]:
+def writing_once() -> type[Rollouts]:
     """Writers that share their replies, in memory. Each round has a seed of its own."""
     rounds: dict[int | None, tuple[list[Sample], Counter[str]]] = {}
 
-    class Sharing(Writer):
+    class Sharing(Rollouts):
         def write(
             self, conversations: Sequence[Conversation], seed: int | None, enough: Callable[[], bool]
         ) -> tuple[list[Sample], Counter[str]]:
@@ -75,7 +75,7 @@ def writing_once() -> type[Writer]:
     return Sharing
 
 
-def train(variant: Variant, options: Namespace, writer: type[Writer]) -> None:
+def train(variant: Variant, options: Namespace, writer: type[Rollouts]) -> None:
     """One seed and one budget of tokens give every drafter the same replies and the same anchors."""
     settings = TrainSettings(
         options.model,
@@ -99,7 +99,13 @@ def train(variant: Variant, options: Namespace, writer: type[Writer]) -> None:
 
     try:
         Trainer(
-            settings, folder, Team(settings.device), budget, tell, writer, selector_weight=variant.selector_weight
+            settings,
+            folder,
+            ProcessGroup(settings.device),
+            budget,
+            tell,
+            writer,
+            selector_weight=variant.selector_weight,
         ).run()
         folder.finish()
     finally:
@@ -145,7 +151,7 @@ def measure(options: Namespace) -> list[dict[str, Any]]:
         options.dataset or list(KNOWN), options.prompts, folder=options.data_dir, field=options.field
     )
     llm = LLM(options.model, strategy="lookup")
-    target = llm._pair.target
+    target = llm._loaded.target
     drafters = {name: LoadedDrafter(DrafterFiles(options.out / each.folder), target) for name, each in VARIANTS.items()}
     for name, variant in VARIANTS.items():
         if not variant.selector:
@@ -156,13 +162,13 @@ def measure(options: Namespace) -> list[dict[str, Any]]:
     longest = None
     for temperature in TEMPERATURES:
         params = SamplingParams(options.max_tokens, temperature, seed=0)
-        for heat in race(Strategy(llm, Speculation("lookup")), [], datasets, params):
-            print(f"Temperature {temperature}, {heat.dataset}: prompt {heat.prompt + 1}", file=sys.stderr)
-            if len(reply := heat.answers["lookup"].token_ids) > 1:
-                transcript = transcribe(target, heat.prompt_ids, reply, proposers["DFlash"].taps)
+        for trial in run_trials(Strategy(llm, Speculation("lookup")), [], datasets, params):
+            print(f"Temperature {temperature}, {trial.dataset}: prompt {trial.prompt + 1}", file=sys.stderr)
+            if len(reply := trial.answers["lookup"].token_ids) > 1:
+                transcript = transcribe(target, trial.prompt_ids, reply, proposers["DFlash"].taps)
                 longest = transcript if not longest or transcript.anchors > longest.anchors else longest
                 for name, proposer in proposers.items():
-                    records[name, temperature][heat.dataset].append(Record.of(proposer, transcript, params))
+                    records[name, temperature][trial.dataset].append(Record.of(proposer, transcript, params))
     assert longest
     seconds = draft_seconds(drafters, longest)
 

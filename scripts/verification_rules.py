@@ -24,7 +24,7 @@ RULES = ("shared noise", "rejection sampling", "block verification")
 
 @torch.inference_mode()
 def accepted(llm: LLM, prompt: list[int], params: SamplingParams) -> Iterator[tuple[float, float, float]]:
-    target, drafter, reply = llm._pair.target, llm._pair.drafter, llm.generate(prompt, params).token_ids
+    target, drafter, reply = llm._loaded.target, llm._loaded.drafter, llm.generate(prompt, params).token_ids
     assert drafter
     proposer, length = drafter.proposer(published=True), len(prompt) + len(reply)
     request = Request(list(prompt), length, Sampler(params, prompt, target.vocab_size), target.open(length))

@@ -4,7 +4,7 @@ import itertools
 
 import torch
 
-from dflash2.core import Draft, Output
+from dflash2.core import Draft, TargetOutput
 from dflash2.engine.engine import Engine
 
 
@@ -63,7 +63,7 @@ class FunctionTarget:
             self._tentative[slot] = list(tokens)
             ends = range(1, len(tokens) + 1) if parents else [len(tokens)]
             logits = [self.function(self.slots[slot] + list(tokens[:end])) for end in ends]
-            outputs.append(Output(torch.stack(logits), None))
+            outputs.append(TargetOutput(torch.stack(logits), None))
         return outputs
 
     def commit(self, slot, rows):

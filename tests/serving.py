@@ -75,22 +75,22 @@ class Actor(LLM):
 
     def __init__(self, folder):
         super().__init__(folder, strategy="plain")
-        self._pair.target.context_length = 4096
+        self._loaded.target.context_length = 4096
         self.says, self.right, self.before_pass = "Hello.", 5, lambda: None
 
     @property
     def heard(self):
-        return self._pair.tokenizer.decode(self._prompt, range(tiny.VOCAB + 4))
+        return self._loaded.tokenizer.decode(self._prompt, range(tiny.VOCAB + 4))
 
-    def _new_engine(self, room, max_requests=16):
-        self._pair.target.vocab_size, rows = tiny.VOCAB + 4, torch.eye(tiny.VOCAB + 4)
+    def _new_engine(self, budget, max_requests=16):
+        self._loaded.target.vocab_size, rows = tiny.VOCAB + 4, torch.eye(tiny.VOCAB + 4)
         target = FunctionTarget(lambda tokens: self.before_pass() or rows[self._ahead(tokens)[0]], len(rows))
         proposer = Scripted(lambda request: Draft.chain(self._ahead(request.tokens)[: self.right]))
-        engine = Engine(target, proposer, {tiny.END}, room=room, max_requests=max_requests, prefill_rows=4096)
+        engine = Engine(target, proposer, {tiny.END}, budget=budget, max_requests=max_requests, prefill_rows=4096)
         submit = engine.submit
 
         def listen(prompt, *arguments, **options):
-            self._prompt, self._script = prompt, self._pair.tokenizer.encode(self.says)
+            self._prompt, self._script = prompt, self._loaded.tokenizer.encode(self.says)
             return submit(prompt, *arguments, **options)
 
         engine.submit = listen

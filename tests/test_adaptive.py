@@ -18,7 +18,7 @@ from dflash2.engine.engine import Engine
 from dflash2.loader.drafter import LoadedDrafter, build_proposer
 from dflash2.loader.target import load_target
 from dflash2.sampling import Sampler
-from dflash2.speculation.drafters.select_path import Paths
+from dflash2.speculation.drafters.select_path import HostLattice
 from dflash2.speculation.policy.adaptive import AdaptiveProposer
 
 VOCAB, DRAFT_SECONDS = 10**6, 0.15
@@ -48,7 +48,7 @@ class World:
         for depth, token in enumerate(self.texts[slot][start : start + 7]):
             if self.rng.random() < self.skill(slot, start):
                 candidates[depth, 0] = token
-        return Paths(candidates, np.tile(np.float32([2, 0, 0, 0]), (7, 4, 1)))
+        return HostLattice(candidates, np.tile(np.float32([2, 0, 0, 0]), (7, 4, 1)))
 
     def open(self, request): ...
     def close(self, request): ...

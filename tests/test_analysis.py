@@ -171,7 +171,7 @@ def test_the_study_trains_its_drafters_on_equal_anchors_and_compares_them(traine
     assert "| DSpark |" in capsys.readouterr().out
     with pytest.raises(SystemExit, match="other settings"):
         study([*options, "--tokens", "200", "--out", str(tmp_path)])
-    selector = LLM(model, tmp_path / "with-the-convolution")._pair.drafter.files
+    selector = LLM(model, tmp_path / "with-the-convolution")._loaded.drafter.files
     assert not selector.read("candidate_selector.successor_projection.weight").any()
 
 

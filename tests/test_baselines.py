@@ -23,12 +23,12 @@ from dflash2.backends.eager.ops import Ops
 from dflash2.checkpoint.drafter import DrafterFiles
 from dflash2.checkpoint.mtp import MtpFiles
 from dflash2.cli import main
-from dflash2.config.training import Shape
+from dflash2.config.training import DrafterSizes
 from dflash2.engine.engine import Engine
-from dflash2.kv_cache.prefix_cache import Room
+from dflash2.kv_cache.prefix_cache import KVBudget
 from dflash2.loader.drafter import LoadedDrafter, LoadedMtp
 from dflash2.models.drafter import Drafter
-from dflash2.sampling import Sampler, Stream
+from dflash2.sampling import NoiseStream, Sampler
 from dflash2.speculation.policy.adaptive import AdaptiveProposer
 
 BEST = tiny.NATIVE[0]
@@ -44,7 +44,7 @@ def draw(request, depth, logits):
     """Greedy, or by the target's noise among the best 16."""
     scores, tokens = logits.topk(16)
     if not request.sampler.greedy:
-        noise = request.sampler.gumbel(Stream.TOKEN, len(request.tokens) + depth, tokens.numpy())
+        noise = request.sampler.gumbel(NoiseStream.TOKEN, len(request.tokens) + depth, tokens.numpy())
         scores = scores / request.sampler.params.temperature + torch.from_numpy(noise)
     return int(tokens[scores.argmax()])
 
@@ -106,8 +106,8 @@ def test_a_speculators_dspark_keeps_the_dflash_anchor_and_may_score_fewer_tokens
         json.dumps(config | {"transformer_layer_config": layers | {"dflash_config": {}}})
     )
     llm = LLM(folder, drafter)
-    proposer = llm._pair.drafter.proposer(published=True)
-    requests = requests_for(llm._pair.target, proposer, (20, 21))
+    proposer = llm._loaded.drafter.proposer(published=True)
+    requests = requests_for(llm._loaded.target, proposer, (20, 21))
     for request, draft in zip(requests, proposer.propose(requests), strict=True):
         assert draft.tokens == dspark_drafts(drafter, model, request, 1, kept)
 
@@ -130,7 +130,7 @@ def test_what_is_not_implemented_for_dspark_is_refused_by_name(saved, tmp_path, 
 
 @pytest.mark.parametrize("kind", ["dspark", "dflash"])
 def test_a_baseline_is_trained_and_decodes_as_reported(settings, tmp_path, kind):  # noqa: F811
-    settings = replace(settings, tokens=900, reuse=3, learning_rate=0.03, shape=Shape(kind))
+    settings = replace(settings, tokens=900, reuse=3, learning_rate=0.03, shape=DrafterSizes(kind))
     outcome, llm = train(settings, tmp_path / "out"), LLM(settings.model, tmp_path / "out", strategy="chain")
     config = DrafterFiles(tmp_path / "out").config
     assert (config.drafts, bool(config.markov), config.convolution) == (7, kind == "dspark", None)
@@ -215,14 +215,14 @@ def test_the_baselines_give_plain_tokens_and_mtp_is_the_default(foreseeable, tmp
             replies = llm.batch(prompts, params)
             assert [reply.token_ids for reply in replies] == plain
             if options and not draft:
-                assert llm._pair.draft_name == "mtp"
+                assert llm._loaded.draft_name == "mtp"
                 assert min(reply.stats.acceptance_length for reply in replies) > (4 if "width" not in options else 1.5)
 
 
 def test_mtp_goes_on_from_a_reused_prefix(foreseeable, load):
     target, prompt = load(foreseeable), text(150)
     mtp = LoadedMtp(MtpFiles(foreseeable), target)
-    engine = Engine(target, mtp.proposer(published=True), room=Room(idle_slots=1), prefill_rows=16)
+    engine = Engine(target, mtp.proposer(published=True), budget=KVBudget(idle_slots=1), prefill_rows=16)
     reply = tokens_of(answer(engine, prompt))
     for later in (prompt + reply + text(5, 1), prompt[:149] + text(5, 2)):
         warm = answer(engine, later)
@@ -246,7 +246,7 @@ def test_a_drafter_goes_on_past_the_gap_that_a_crowd_leaves(foreseeable, load, d
         AdaptiveProposer.timed(proposer, max(5, proposer._rows))
 
     proposer.timed = timed
-    engine = Engine(target, proposer, room=Room(idle_slots=12))
+    engine = Engine(target, proposer, budget=KVBudget(idle_slots=12))
     requests = [(text(9, seed), SamplingParams(130 if seed else 180)) for seed in range(12)]
     first = run_all(engine, requests)
     assert tapped.count(False) > 100
@@ -266,5 +266,5 @@ def test_a_missing_or_broken_mtp_head_is_an_error_only_if_it_was_asked_for(saved
     refused("has no MTP head", saved("qwen3.5")[1], "mtp")
     tiny.edit_tensors(foreseeable / "model.safetensors", lambda tensors: tensors.pop("mtp.norm.weight"))
     refused("missing: mtp.norm.weight", foreseeable, "mtp")
-    assert LLM(foreseeable)._pair.draft_name is None
+    assert LLM(foreseeable)._loaded.draft_name is None
     assert "MTP head is not used" in caplog.text

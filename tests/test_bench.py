@@ -22,7 +22,7 @@ from dflash2.bench.benchmark import Benchmark
 from dflash2.bench.clients import Server, Strategy
 from dflash2.bench.kl_divergence import distance
 from dflash2.bench.summary import summarise
-from dflash2.bench.trials import Heat, race
+from dflash2.bench.trials import Trial, run_trials
 from dflash2.cli import main
 from dflash2.cli.results import save
 from dflash2.core import Draft
@@ -30,7 +30,7 @@ from dflash2.data.benchmarks import load_datasets
 from dflash2.data.prompts import user_turns
 from dflash2.replies import ReplyBuilder
 from dflash2.targets.builtin import BuiltinTarget
-from dflash2.text.detokenizer import TextStream
+from dflash2.text.detokenizer import Detokenizer
 
 HI = user_turns("Hi")
 
@@ -42,7 +42,7 @@ def answer(tokens=11, passes=10, first=0.1, seconds=1.0, ids=None):
 def test_passes_of_1_4_and_7_tokens_are_an_acceptance_length_of_4():
     text, rights = list(range(30)), iter([0, 3, 6])
     proposer = Scripted(lambda request: Draft.chain(text[len(request.tokens) :][: next(rights)]))
-    builder = ReplyBuilder(TextStream(str, ()), 1, "torch", 0)
+    builder = ReplyBuilder(Detokenizer(str, ()), 1, "torch", 0)
     for update in run(FunctionTarget.reciting(text, 32), proposer, [0], SamplingParams(max_tokens=13)):
         for token in update.tokens:
             builder.stops_at(token)
@@ -53,18 +53,18 @@ def test_passes_of_1_4_and_7_tokens_are_an_acceptance_length_of_4():
 
 def test_both_averages_are_given_and_loops_are_set_apart():
     loop = [1, 2, 3] * 7
-    heats = [
-        Heat("a", 0, 0, {"plain": answer(), "auto": answer(passes=5, seconds=0.8)}),
-        Heat("b", 0, 0, {"plain": answer(21, 20, seconds=2, ids=loop), "auto": answer(21, 4, seconds=0.4, ids=loop)}),
+    trials = [
+        Trial("a", 0, 0, {"plain": answer(), "auto": answer(passes=5, seconds=0.8)}),
+        Trial("b", 0, 0, {"plain": answer(21, 20, seconds=2, ids=loop), "auto": answer(21, 4, seconds=0.4, ids=loop)}),
     ]
-    *_, row = summarise(heats)
+    *_, row = summarise(trials)
     assert (row.dataset, row.contender, row.requests, row.equal, row.looping) == ("all", "auto", 2, 2, 1)
     assert (row.acceptance_length, row.acceptance_length_pooled) == pytest.approx((3.5, 30 / 9))
     assert (row.tokens_per_second, row.speedup, row.speedup_without_loops) == pytest.approx((20, 2, 1.25))
 
 
 def test_a_slower_whole_wait_shows_beside_a_faster_decode():
-    _, row = summarise([Heat("a", 0, 0, {"plain": answer(first=2), "auto": answer(first=3.5, seconds=0.5)})])
+    _, row = summarise([Trial("a", 0, 0, {"plain": answer(first=2), "auto": answer(first=3.5, seconds=0.5)})])
     assert (row.speedup, row.time_to_first_token, row.total_seconds, row.total_speedup) == (2, 3.5, 4, 0.75)
 
 
@@ -85,8 +85,8 @@ def test_contenders_get_the_same_warm_up_and_requests_and_take_turns():
             return None
 
     datasets = {"set": [user_turns("one", "two"), user_turns("three")]}
-    heats = list(race(Recorder("plain"), [Recorder("auto")], datasets, SamplingParams(9, seed=1)))
-    assert [(heat.prompt, heat.turn) for heat in heats] == [(0, 0), (0, 1), (1, 0)]
+    trials = list(run_trials(Recorder("plain"), [Recorder("auto")], datasets, SamplingParams(9, seed=1)))
+    assert [(trial.prompt, trial.turn) for trial in trials] == [(0, 0), (0, 1), (1, 0)]
     assert [call[0] for call in calls[2:]] == ["plain", "auto", "auto", "plain", "plain", "auto"]
     assert [call[1:] for call in calls[::2]] == [call[1:] for call in calls[1::2]]
     assert calls[4][1] == ["one", "by plain", "two"]
@@ -247,8 +247,10 @@ def test_runs_that_chose_one_name_all_keep_their_results(tmp_path, capsys):
 def test_a_server_gets_the_tools_and_no_prompt_that_is_too_long(saved, server, caplog):
     tools = [{"type": "function", "function": {"name": "f"}}]
     benchmark = Benchmark([], SamplingParams(4), urls=[server.url], model=saved("llama")[1])
-    heats = list(benchmark.run({"set": [HI, user_turns("x" * 300), user_turns("x" * 10**6), HI._replace(tools=tools)]}))
-    assert [heat.prompt for heat in heats] == [0, 3]
+    trials = list(
+        benchmark.run({"set": [HI, user_turns("x" * 300), user_turns("x" * 10**6), HI._replace(tools=tools)]})
+    )
+    assert [trial.prompt for trial in trials] == [0, 3]
     assert [body.get("tools") for *_, body in server.requests] == [None, None, tools]
     assert "characters" in caplog.text
 

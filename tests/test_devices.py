@@ -21,12 +21,12 @@ from dflash2 import SamplingParams
 from dflash2.backends.eager.ops import Ops
 from dflash2.checkpoint.safetensors import WeightFiles
 from dflash2.config.fields import Fields
-from dflash2.config.model import StackConfig
+from dflash2.config.model import ModelConfig
 from dflash2.config.published import published_drafter
 from dflash2.core import Draft, Span
 from dflash2.engine.engine import Engine
 from dflash2.errors import notices
-from dflash2.kv_cache.prefix_cache import Room
+from dflash2.kv_cache.prefix_cache import KVBudget
 from dflash2.models.decoder import LanguageModel
 from dflash2.targets import compiled
 from dflash2.targets.builtin import BuiltinTarget
@@ -84,7 +84,7 @@ def test_the_static_step_is_one_graph_whatever_the_tree_the_length_and_the_slot(
 def test_the_stage_follows_its_slot_through_buckets_shared_passes_and_rewinds(saved, load, load_compiled, family):
     static, plain = load_compiled(saved(family)[1], None), load(saved(family)[1])
     proposer = Scripted(lambda request: Draft.chain(request.tokens[-1:] * (len(request.tokens) % 3)))
-    engine = Engine(static, proposer, room=Room(idle_slots=1), prefill_rows=16)
+    engine = Engine(static, proposer, budget=KVBudget(idle_slots=1), prefill_rows=16)
     requests = [(text(40), SamplingParams(40)), (text(5, 1), SamplingParams(9))]
     assert list(map(tokens_of, run_all(engine, requests))) == [tokens_of(run(plain, None, *each)) for each in requests]
     later, params = text(40)[:36] + text(30, 2), SamplingParams(9)
@@ -102,12 +102,12 @@ def full_size():
 
 @pytest.mark.parametrize(("name", "billions"), [("qwen3-4b", 4.02), ("qwen3.5-4b", 4.21)])
 def test_the_full_size_benchmark_has_the_published_sizes(full_size, name, billions):
-    stack = StackConfig.parse(Fields(full_size["PAIRS"][name][0], name))
-    shapes = LanguageModel(Ops(), stack, tied=True).shapes().values()
+    backbone = ModelConfig.parse(Fields(full_size["PAIRS"][name][0], name))
+    shapes = LanguageModel(Ops(), backbone, tied=True).shapes().values()
     assert sum(torch.Size(shape).numel() for shape in shapes) / 1e9 == pytest.approx(billions, abs=0.01)
-    drafter = full_size["PAIRS"][name][1] | full_size["VERSIONS"]["DFlash"] | {"num_target_layers": stack.depth}
+    drafter = full_size["PAIRS"][name][1] | full_size["VERSIONS"]["DFlash"] | {"num_target_layers": backbone.depth}
     ours, published = parse(drafter), parse(NATIVE[published_drafter(name).removeprefix("z-lab/")][0])
-    assert replace(ours, stack=replace(ours.stack, max_positions=published.stack.max_positions)) == published
+    assert replace(ours, backbone=replace(ours.backbone, max_positions=published.backbone.max_positions)) == published
 
 
 def test_the_full_size_benchmark_times_passes_and_both_drafters(full_size, capsys):

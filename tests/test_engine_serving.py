@@ -13,7 +13,7 @@ from dflash2.checkpoint.drafter import DrafterFiles
 from dflash2.config.options import Speculation
 from dflash2.core import Draft
 from dflash2.engine.engine import Engine
-from dflash2.kv_cache.prefix_cache import Room
+from dflash2.kv_cache.prefix_cache import KVBudget
 from dflash2.loader.drafter import LoadedDrafter, build_proposer
 
 PROMPT = [5, 80, 31, 7, 200, 9]
@@ -36,18 +36,18 @@ def test_later_turns_reuse_the_target_and_the_drafter_and_match_a_cold_run(saved
     target = load(saved("llama")[1], kernels)
     drafter, drafts = LoadedDrafter(DrafterFiles(drafter_folder), target), []
 
-    def engine(room):
+    def engine(budget):
         proposer = build_proposer(Speculation("chain"), target, drafter)
         propose = proposer.propose
         proposer.propose = lambda requests: [drafts.append(d.tokens) or d for d in propose(requests)]
-        return Engine(target, proposer, room=room, prefill_rows=16)
+        return Engine(target, proposer, budget=budget, prefill_rows=16)
 
-    warm, prompt, cached = engine(Room(idle_slots=2)), text(30), 0
+    warm, prompt, cached = engine(KVBudget(idle_slots=2)), text(30), 0
     for turn in range(3):  # the slot has to grow on the way
         drafts.clear()
         updates = answer(warm, prompt)
         warm_drafts, drafts[:] = list(drafts), []
-        assert tokens_of(updates) == tokens_of(answer(engine(Room()), prompt))
+        assert tokens_of(updates) == tokens_of(answer(engine(KVBudget()), prompt))
         assert (updates[0].cached, warm_drafts) == (cached, drafts)
         cached = len(prompt) + 9  # the client changes the reply's end
         prompt = prompt + tokens_of(updates)[:9] + [tokens_of(updates)[9] ^ 1] + text(35, turn)
@@ -58,7 +58,7 @@ def test_later_turns_reuse_the_target_and_the_drafter_and_match_a_cold_run(saved
 def test_a_block_cut_by_a_stop_is_filed_under_exactly_its_kept_tokens(saved, load, family, kernels, stop):
     target = load(saved(family)[1], kernels)
     whole = PROMPT + tokens_of(run(target, None, PROMPT, GREEDY))
-    engine, heard = Engine(target, right_for(5, whole), room=Room(idle_slots=1)), iter(range(99))
+    engine, heard = Engine(target, right_for(5, whole), budget=KVBudget(idle_slots=1)), iter(range(99))
     later = PROMPT + tokens_of(answer(engine, PROMPT, stops_at=lambda _: next(heard) == stop)) + [3, 4]
     updates = answer(engine, later)
     assert updates[0].cached == len(PROMPT) + stop
@@ -68,7 +68,7 @@ def test_a_block_cut_by_a_stop_is_filed_under_exactly_its_kept_tokens(saved, loa
 @pytest.mark.parametrize("family", ["hybrid", "mistral"])
 def test_a_cache_that_cannot_be_cropped_resumes_from_a_state_saved_before_the_change(saved, load, family):
     target, first = load(saved(family)[1], "transformers"), text(50)
-    engine = Engine(target, Scripted(lambda _: Draft.chain([1, 2])), room=Room(idle_slots=1), prefill_rows=16)
+    engine = Engine(target, Scripted(lambda _: Draft.chain([1, 2])), budget=KVBudget(idle_slots=1), prefill_rows=16)
     answer(engine, first)
     for kept, cached in [(49, 48), (45, 32), (40, 32), (20, 0)]:
         prompt = first[:kept] + text(6, kept)
@@ -77,13 +77,13 @@ def test_a_cache_that_cannot_be_cropped_resumes_from_a_state_saved_before_the_ch
 
 
 def test_a_common_opening_does_not_cost_another_conversation_its_slot():
-    engine = Engine(FunctionTarget.reciting([1], 300), None, room=Room(idle_slots=3))
+    engine = Engine(FunctionTarget.reciting([1], 300), None, budget=KVBudget(idle_slots=3))
     one, other = PROMPT + text(40, 1), PROMPT + text(40, 2)
     assert [answer(engine, prompt)[0].cached for prompt in (one, other, one, other)] == [0, 0, 45, 45]
 
 
 def test_running_and_idle_slots_stay_within_the_room(target):
-    engine = Engine(target, None, room=Room(context=100, tokens=200, idle_slots=9))
+    engine = Engine(target, None, budget=KVBudget(context=100, tokens=200, idle_slots=9))
     requests = [(text(10 + 7 * i, i), GREEDY) for i in range(10)]
     updates = {engine.submit(*request): [] for request in requests}
     while any(request_id in engine for request_id in updates):
@@ -103,7 +103,7 @@ def test_replies_go_on_while_a_long_prompt_is_read(target):
 
 def test_a_request_may_go_without_speculation(target):
     whole = PROMPT + tokens_of(run(target, None, PROMPT, GREEDY))
-    engine = Engine(target, right_for(5, whole), room=Room(idle_slots=1))
+    engine = Engine(target, right_for(5, whole), budget=KVBudget(idle_slots=1))
     assert len(answer(engine, PROMPT)) == 3
     updates = answer(engine, PROMPT, speculate=False)
     assert (PROMPT + tokens_of(updates), len(updates), updates[0].cached) == (whole, 13, 0)
@@ -183,7 +183,10 @@ def test_one_requests_failure_harms_no_other(target, monkeypatch, where):
 
 def test_requests_that_no_longer_fit_together_after_a_failed_pass_still_finish():
     target = FunctionTarget.reciting([1], 300)
-    engine, prompts = Engine(target, None, room=Room(context=100, tokens=125, idle_slots=2)), [text(20, 1), text(20, 2)]
+    engine, prompts = (
+        Engine(target, None, budget=KVBudget(context=100, tokens=125, idle_slots=2)),
+        [text(20, 1), text(20, 2)],
+    )
     for prompt in prompts:
         answer(engine, prompt)  # leaves a slot that is just large enough for the longer reply below
     ids = [engine.submit(prompt, SamplingParams(29)) for prompt in prompts]

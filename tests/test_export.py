@@ -229,7 +229,7 @@ def test_the_bundled_drafter_is_accepted_as_often_in_the_authors_package(tmp_pat
     llm = LLM(strategy="chain")
     prompt = llm._encode([{"role": "user", "content": "Write a Python function that checks if a number is prime."}])
     ours = llm.generate(prompt, SamplingParams(40))
-    model = transformers.AutoModelForCausalLM.from_pretrained(llm._pair.folder, dtype=torch.float32)
+    model = transformers.AutoModelForCausalLM.from_pretrained(llm._loaded.folder, dtype=torch.float32)
     tokens, lengths = authors.decode(authors.load(tmp_path), model, prompt, 40)
     assert tokens == ours.token_ids
     assert ours.stats.acceptance_length > 1.3

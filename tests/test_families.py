@@ -17,7 +17,7 @@ from dflash2.config.training import TrainSettings
 from dflash2.core import Draft
 from dflash2.engine.engine import Engine
 from dflash2.kv_cache.hybrid import SAVED_STATES
-from dflash2.kv_cache.prefix_cache import Room
+from dflash2.kv_cache.prefix_cache import KVBudget
 
 BEST = tiny.NATIVE[0]
 BACKENDS = [("qwen3.5", BEST), ("qwen3.5", "torch"), ("qwen3.5", "transformers"), ("muse", "transformers")]
@@ -73,7 +73,7 @@ def test_a_server_answers_as_transformers_does(saved, drafter_folder, family):
     with serving(llm) as client:
         for messages in (opening, [*opening, {"role": "assistant", "content": "Hello"}, *HI]):
             reply = client.chat(messages, max_tokens=8, temperature=0)
-            assert reply.choices[0].message.content == llm._pair.tokenizer.decode(
+            assert reply.choices[0].message.content == llm._loaded.tokenizer.decode(
                 generated(model, llm._encode(messages), 8)
             )
     if family == "qwen3.5":  # the second turn changes the reply, and resumes before the first prompt's last chunk
@@ -106,7 +106,7 @@ def test_a_hybrid_gives_each_request_its_solo_reply(saved, drafter_folder, weigh
 @pytest.mark.parametrize("kernels", [BEST, "torch"])
 def test_later_turns_resume_from_the_end_or_from_a_state_saved_before_the_change(saved, load, kernels):
     target, prompt = load(saved("hybrid")[1], kernels), text(161)
-    engine = Engine(target, Scripted(lambda _: Draft.chain([1, 2])), room=Room(idle_slots=1), prefill_rows=16)
+    engine = Engine(target, Scripted(lambda _: Draft.chain([1, 2])), budget=KVBudget(idle_slots=1), prefill_rows=16)
 
     def cached(prompt):
         updates = answer(engine, prompt)

@@ -20,21 +20,21 @@ def llm(saved):
 
 def reciting(llm, text, right=5):
     """Make `llm` answer the prompt [0] with `text`, `right` + 1 tokens a pass."""
-    tokens = [0, *llm._pair.tokenizer.encode(text)]
+    tokens = [0, *llm._loaded.tokenizer.encode(text)]
     llm._engine = Engine(FunctionTarget.reciting(tokens, tiny.VOCAB), right_for(right, tokens), {tiny.END})
     return llm
 
 
 def test_every_way_of_asking_gives_the_same_reply(llm):
     text = "<start>user\nHi<end><start>assistant\n"
-    ids = llm._pair.tokenizer.encode(text)
+    ids = llm._loaded.tokenizer.encode(text)
     pieces = list(llm.stream(HI, SHORT))
     replies = [llm.chat(HI, SHORT), llm.generate(text, SHORT), llm.generate(ids, SHORT), pieces[-1].reply]
     replies.append(llm.chat([{"role": "user", "content": [{"type": "text", "text": "Hi"}]}], SHORT))
     replies += llm.batch([HI, text, ids] * 7, SHORT)  # more than run at once
     for reply in replies:
         assert (reply.text, reply.token_ids) == ("".join(p.text for p in pieces), [p.token_id for p in pieces])
-        assert reply.text == llm._pair.tokenizer.decode(reply.token_ids)
+        assert reply.text == llm._loaded.tokenizer.decode(reply.token_ids)
         assert (reply.stats.kernels, reply.stats.prompt_tokens) == (tiny.NATIVE[0], len(ids))
     assert [piece.reply for piece in pieces[:-1]] == [None] * (len(pieces) - 1)
 
@@ -55,7 +55,7 @@ def test_text_tokens_and_stats_describe_the_same_reply(llm, right, says, stop, t
     pieces = list(reciting(llm, says, right).stream([0], SamplingParams(max_tokens=15, stop=stop)))
     reply = pieces[-1].reply
     assert "".join(piece.text for piece in pieces) == reply.text == text
-    assert (reply.token_ids, reply.finish_reason) == (llm._pair.tokenizer.encode(says)[:tokens], reason)
+    assert (reply.token_ids, reply.finish_reason) == (llm._loaded.tokenizer.encode(says)[:tokens], reason)
     assert len(pieces) == tokens
     assert reply.stats.passes == -((1 - tokens) // (right + 1))
     assert reply.stats.acceptance_length == ((tokens - 1) / reply.stats.passes if tokens > 1 else 1)
@@ -76,14 +76,14 @@ def test_streams_and_threads_share_one_model(llm):
         assert list(pool.map(lambda prompt: llm.generate(prompt, SHORT).text, prompts)) == alone
     assert start + "".join(piece.text for piece in unfinished) == alone[0]
     abandoned.close()
-    assert len(llm._pair.target._cache.slots) == 1  # the latest, for a next turn
+    assert len(llm._loaded.target._cache.slots) == 1  # the latest, for a next turn
 
 
 def test_a_stream_that_is_collected_in_the_middle_of_a_pass_harms_no_other(llm, monkeypatch):
     alone, streams = llm.chat(HI, SHORT), [llm.stream("Never mind", SamplingParams(200))]
     next(streams[0])
-    forward = llm._pair.target.forward
-    monkeypatch.setattr(llm._pair.target, "forward", lambda *arguments: streams.clear() or forward(*arguments))
+    forward = llm._loaded.target.forward
+    monkeypatch.setattr(llm._loaded.target, "forward", lambda *arguments: streams.clear() or forward(*arguments))
     assert llm.chat(HI, SHORT).token_ids == alone.token_ids
     assert llm._engine.running == 0
 
@@ -102,7 +102,7 @@ def test_an_unknown_model_gets_a_notice_and_lookup(saved, caplog):
 
 def test_all_end_tokens_of_the_model_and_the_tokenizer_count(model_folder):
     tiny.edit_json(model_folder / "generation_config.json", eos_token_id=[3, 4])
-    assert LLM(model_folder, strategy="plain")._pair.end_tokens == {3, 4, tiny.END}
+    assert LLM(model_folder, strategy="plain")._loaded.end_tokens == {3, 4, tiny.END}
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ from torch.testing import assert_close
 from dflash2.backends.cpu.ops import NativeOps
 from dflash2.backends.eager.attention import Segment
 from dflash2.backends.eager.ops import Ops
-from dflash2.config.model import RotaryConfig, StackConfig, Visibility
+from dflash2.config.model import ModelConfig, RotaryConfig, Visibility
 from dflash2.models.modules import Linear
 
 TORCH = Ops()
@@ -137,7 +137,7 @@ def test_top_k_breaks_ties_by_index(ops, width, k):
 @pytest.mark.parametrize("head_dim", [8, 64, 80])
 @pytest.mark.parametrize("seen", [Visibility(), Visibility(window=3), Visibility(False), Visibility(False, 37)])
 def test_attention(ops, head_dim, seen):
-    config = StackConfig(1, 1, 1, 6, 2, head_dim, 1e-5, 1, RotaryConfig(1), (Visibility(), seen), *[False] * 4)
+    config = ModelConfig(1, 1, 1, 6, 2, head_dim, 1e-5, 1, RotaryConfig(1), (Visibility(), seen), *[False] * 4)
     caches = ops.cache(config), TORCH.cache(config)
     rng = random.Random(head_dim)
     for cache in caches:

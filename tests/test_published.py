@@ -118,7 +118,7 @@ def test_the_published_muse_assistant_has_the_tensors_of_its_transformers_class(
     theirs["hidden_norm.weight"] = theirs.pop("encoder.output_norm_enc.weight")
     ours = parse(config.to_dict(), MUSE_TARGET)
     assert Drafter(Ops(), ours).shapes() == theirs
-    assert (ours.stack.layers, list(ours.taps), ours.logit_cap) == ((Visibility(False, 2048),) * 5, MUSE_TAPS, 20)
+    assert (ours.backbone.layers, list(ours.taps), ours.logit_cap) == ((Visibility(False, 2048),) * 5, MUSE_TAPS, 20)
 
 
 @pytest.mark.parametrize("key", ["rope_parameters", "rms_norm_eps", "sliding_window", "num_key_value_heads"])
@@ -262,7 +262,7 @@ def test_a_model_finds_its_published_drafter_by_its_hub_name_or_its_folders(hub,
     hub[0].update({"Qwen/Qwen3.8-27B": model_folder, "z-lab/Qwen3.8-27B-DFlash2": drafter_folder})
     copy = shutil.copytree(model_folder, model_folder.with_name("qwen3.8-27b"))
     for model in ("Qwen/Qwen3.8-27B", copy):
-        assert LLM(model, strategy="chain")._pair.draft_name == "z-lab/Qwen3.8-27B-DFlash2"
+        assert LLM(model, strategy="chain")._loaded.draft_name == "z-lab/Qwen3.8-27B-DFlash2"
     assert not caplog.messages
 
 
@@ -317,7 +317,7 @@ def test_what_will_not_fit_is_refused_with_the_figures(model_folder, drafter_fol
     container.write_text(f"{model + 1000}\n")
     refused(f"its drafter's {drafter / 1e9:.3g} GB.*strategy lookup", model_folder, drafter_folder, backend=backend)
     container.write_text("max\n")
-    assert LLM(model_folder, drafter_folder, backend=backend)._pair.drafter
+    assert LLM(model_folder, drafter_folder, backend=backend)._loaded.drafter
 
 
 @pytest.mark.parametrize("cached_config", [False, True])

@@ -46,7 +46,7 @@ def model():
 
 @torch.inference_mode()
 def test_prompts_and_logits_agree_with_transformers(llm, model):
-    tokens, target = llm._encode(PROMPTS[1]), llm._pair.target
+    tokens, target = llm._encode(PROMPTS[1]), llm._loaded.target
     tokenizer = transformers.AutoTokenizer.from_pretrained(locate(DEFAULT_MODEL))
     assert tokens == tokenizer.apply_chat_template(PROMPTS[1], add_generation_prompt=True)["input_ids"]
     (output,) = target.forward([Span(target.open(len(tokens)), tokens, range(-1, len(tokens) - 1))], ())
@@ -82,7 +82,7 @@ def test_chain_takes_the_passes_that_the_authors_loop_takes(llm, model, tmp_path
 
 def test_a_copy_of_the_model_finds_the_bundled_drafter(tmp_path):
     folder = shutil.copytree(locate(DEFAULT_MODEL), tmp_path / "copy", copy_function=lambda a, b: Path(b).symlink_to(a))
-    assert LLM(folder, device="cpu")._pair.draft_name == "bundled"
+    assert LLM(folder, device="cpu")._loaded.draft_name == "bundled"
 
 
 def test_a_cached_model_draws_no_progress_bar_on_a_terminal(llm):

@@ -13,8 +13,8 @@ from scripted import FunctionTarget, Scripted, run, run_all, tokens_of
 from dflash2 import DFlash2Error, SamplingParams
 from dflash2.core import Draft
 from dflash2.engine.engine import Engine
-from dflash2.sampling import Sampler, Stream
-from dflash2.speculation.drafters.select_path import Paths, walk
+from dflash2.sampling import NoiseStream, Sampler
+from dflash2.speculation.drafters.select_path import HostLattice, walk
 
 VOCAB, SAMPLES = 8, 3000
 LOGITS = torch.randn(VOCAB, VOCAB, generator=torch.Generator().manual_seed(1))  # by the last token
@@ -38,7 +38,7 @@ def drafter(rejection):
     """A real walk over a lattice that disagrees with the target, and whose pair scores reorder it sharply."""
     candidates = np.tile(np.arange(1, 5), (3, 1))
     scores = np.random.default_rng(2).normal(size=(3, 4, 4)).astype(np.float32) * 2
-    return Scripted(lambda request: walk(request, Paths(candidates, scores), rejection=rejection))
+    return Scripted(lambda request: walk(request, HostLattice(candidates, scores), rejection=rejection))
 
 
 def misfit(params, proposer):
@@ -69,7 +69,7 @@ def test_joint_frequencies_are_the_targets(name, rejection):
 
 def test_the_same_test_fails_rejection_sampling_that_shares_its_noise(monkeypatch):
     uniform = Sampler.uniform
-    monkeypatch.setattr(Sampler, "uniform", lambda self, _, *rest: uniform(self, Stream.PROPOSAL, *rest))
+    monkeypatch.setattr(Sampler, "uniform", lambda self, _, *rest: uniform(self, NoiseStream.PROPOSAL, *rest))
     assert misfit(FILTERS["temperature"], drafter(rejection=True)) > 6
 
 
@@ -87,7 +87,7 @@ def test_the_same_test_fails_with_other_probabilities_than_were_drawn_from():
 def test_a_drafter_that_knows_the_distribution_is_always_accepted(rejection):
     target = FunctionTarget(lambda _: LOGITS[0], VOCAB)
     candidates, scores = np.tile(np.arange(VOCAB), (3, 1)), np.tile(LOGITS[0].numpy(), (3, VOCAB, 1))
-    proposer = Scripted(lambda request: walk(request, Paths(candidates, scores), rejection=rejection))
+    proposer = Scripted(lambda request: walk(request, HostLattice(candidates, scores), rejection=rejection))
     updates = run(target, proposer, [0], SamplingParams(max_tokens=81, temperature=1.5, seed=0))
     assert [update.accepted for update in updates[1:]] == [3] * 20
 
@@ -153,5 +153,5 @@ def test_passing_over_the_long_shots_changes_no_draw(options):
     kept = sampler.distribution(logits).tokens
     for position in range(300):
         tokens.append(sampler.choose(logits, position))
-        assert tokens[-1] == kept[(logits[kept] + sampler.gumbel(Stream.TOKEN, position, kept)).argmax()]
+        assert tokens[-1] == kept[(logits[kept] + sampler.gumbel(NoiseStream.TOKEN, position, kept)).argmax()]
     assert (logits[tokens] < -7).sum() > 50 or "top_k" in options

@@ -297,15 +297,17 @@ def test_a_soak_of_mixed_requests_crosses_nothing_and_levels_off(client, plain):
 
     def visit(seed):
         rng = random.Random(seed)
-        which, (path, body, read), luck = rng.randrange(20), rng.choice(forms), rng.random()
-        if luck < 0.2:
+        which, (path, body, read), centred_gumbel = rng.randrange(20), rng.choice(forms), rng.random()
+        if centred_gumbel < 0.2:
             assert client.send(*rng.choice(REFUSED)[:2])[0] == 400
-        elif luck < 0.3:
+        elif centred_gumbel < 0.3:
             assert client.send(path, json.dumps(body(asks[which]))[: rng.randrange(40)])[0] == 400
-        elif luck < 0.5:
-            with contextlib.closing(client.connect(CHAT, {"messages": asks[which], "stream": luck < 0.45})) as leaving:
-                assert luck > 0.4 or leaving.getresponse().readline()
-        elif luck < 0.6:
+        elif centred_gumbel < 0.5:
+            with contextlib.closing(
+                client.connect(CHAT, {"messages": asks[which], "stream": centred_gumbel < 0.45})
+            ) as leaving:
+                assert centred_gumbel > 0.4 or leaving.getresponse().readline()
+        elif centred_gumbel < 0.6:
             assert text_of(client, asks[which], stream=True, max_tokens=12) == expected[which]
         else:
             status, text = client.send(path, body(asks[which]))
@@ -318,7 +320,7 @@ def test_a_soak_of_mixed_requests_crosses_nothing_and_levels_off(client, plain):
         with ThreadPoolExecutor(12) as pool:
             list(pool.map(visit, seeds))
         wait_until(lambda: not client.service.places.taken and not client.service.worker._tickets)
-        assert len(client.llm._pair.target._cache.slots) <= 8
+        assert len(client.llm._loaded.target._cache.slots) <= 8
         gc.collect()
         assert tickets() <= before + 8  # one for each idle slot
         return sys.getallocatedblocks()
@@ -332,16 +334,16 @@ def test_a_soak_of_mixed_requests_crosses_nothing_and_levels_off(client, plain):
 
 
 def test_the_memory_plan_counts_the_drafter_and_names_the_context_that_fits(client, plain, caplog):
-    pair, tight = client.llm._pair, 1024 * 400 / 1e9
+    loaded, tight = client.llm._loaded, 1024 * 400 / 1e9
     assert client.service.plan.token_bytes == 2 * 4 * (4 * 2 * 8 + 2 * 2 * 16)
-    assert MemoryPlan.make(plain._pair, ServeSettings(cache_gb=tight / 2)).context == 256
-    plan = MemoryPlan.make(pair, ServeSettings(cache_gb=tight / 2))
-    assert plan.context < 200 == plan.room.tokens
+    assert MemoryPlan.make(plain._loaded, ServeSettings(cache_gb=tight / 2)).context == 256
+    plan = MemoryPlan.make(loaded, ServeSettings(cache_gb=tight / 2))
+    assert plan.context < 200 == plan.budget.tokens
     assert f"which hold {plan.context} tokens" in caplog.text
     with pytest.raises(DFlash2Error, match=f"which hold {plan.context} tokens"):
-        MemoryPlan.make(pair, ServeSettings(cache_gb=tight / 2, context=250))
+        MemoryPlan.make(loaded, ServeSettings(cache_gb=tight / 2, context=250))
     with pytest.raises(DFlash2Error, match="the model takes 256"):
-        MemoryPlan.make(pair, ServeSettings(context=999))
+        MemoryPlan.make(loaded, ServeSettings(context=999))
 
 
 def test_a_hybrid_model_is_served_with_its_recurrent_state_in_the_plan(client, saved):
@@ -349,7 +351,7 @@ def test_a_hybrid_model_is_served_with_its_recurrent_state_in_the_plan(client, s
     with serving(llm) as hybrid:
         assert text_of(hybrid, max_tokens=9) == llm.chat(HI, SamplingParams(9)).text
     assert hybrid.service.plan.token_bytes == 2 * 4 * 2 * 32  # one layer of the four attends
-    assert hybrid.service.plan.room.overhead > client.service.plan.room.overhead
+    assert hybrid.service.plan.budget.overhead > client.service.plan.budget.overhead
 
 
 def test_a_port_in_use_is_refused_before_any_model_is_loaded(client, capsys):

@@ -21,12 +21,12 @@ MESSAGE_TOOLS = [{"name": "weather", "description": "The forecast.", "input_sche
 
 @pytest.fixture(scope="module")
 def servers(saved, tmp_path_factory):
-    with contextlib.ExitStack() as stack:
+    with contextlib.ExitStack() as backbone:
 
         @functools.cache
         def start(name):
             folder = shutil.copytree(saved("llama")[1], tmp_path_factory.mktemp("served") / name)
-            client = stack.enter_context(serving(Actor(FAMILIES[name].save(folder))))
+            client = backbone.enter_context(serving(Actor(FAMILIES[name].save(folder))))
             client.family = FAMILIES[name]
             return client
 
@@ -150,7 +150,7 @@ def test_a_tool_round_trip_through_messages(server, name, stream):
 @both_ways
 def test_a_limit_inside_a_call_finishes_as_length_without_the_call(server, stream):
     client = server()
-    limit = len(client.llm._pair.tokenizer.encode(client.family.thought + TEXT)) + 40
+    limit = len(client.llm._loaded.tokenizer.encode(client.family.thought + TEXT)) + 40
     (choice,) = chat(client, stream, tools=CHAT_TOOLS, max_tokens=limit).choices
     assert (choice.finish_reason, choice.message.content, choice.message.tool_calls) == ("length", TEXT, None)
     response = respond(client, stream, input="Hi", tools=RESPONSE_TOOLS, max_output_tokens=limit)

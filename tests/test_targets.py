@@ -150,7 +150,7 @@ def test_older_rotary_spellings_and_a_stored_copy_of_a_tied_head(tmp_path, load)
     tiny.edit_tensors(folder / "model.safetensors", lambda t: t.update({"lm_head.weight": model.lm_head.weight}))
     target = load(folder)
     check_every_rejection(target, model)
-    assert target.tables()[0] is target.tables()[1]
+    assert target.embedding_and_head()[0] is target.embedding_and_head()[1]
 
 
 def test_weights_are_held_once_in_their_stored_type(tmp_path, load):

@@ -10,7 +10,7 @@ from tokenizers import Tokenizer as Backend
 from tokenizers import decoders, models
 
 from dflash2 import DFlash2Error
-from dflash2.text.detokenizer import TextStream
+from dflash2.text.detokenizer import Detokenizer
 from dflash2.text.tokenizer import Tokenizer
 
 MESSAGES = [
@@ -34,7 +34,7 @@ RICH_TEMPLATE = """\
 
 
 def streamed(decode, tokens, stops=()):
-    stream, pieces = TextStream(decode, stops), []
+    stream, pieces = Detokenizer(decode, stops), []
     for token in tokens:
         pieces.append(stream.push(token))
         if stream.stopped:

@@ -13,7 +13,7 @@ from chat_formats import CALLS, FAMILIES, SCHEMA, TEXT, THOUGHT
 
 from dflash2 import DFlash2Error
 from dflash2.chat.grammar import Vocabulary
-from dflash2.chat.request import Chat, Prompter, Reasoning
+from dflash2.chat.request import ChatRequest, PromptBuilder, Reasoning
 from dflash2.chat.tools import Tool
 from dflash2.text.tokenizer import Tokenizer
 
@@ -27,10 +27,10 @@ class Model:
     def __init__(self, folder, name):
         self.family, self.tokenizer = FAMILIES[name], Tokenizer(FAMILIES[name].save(folder))
         vocabulary = Vocabulary(self.tokenizer, 264, {tiny.END})
-        self.prompter = Prompter(self.tokenizer, 4096, lambda: vocabulary)
+        self.prompter = PromptBuilder(self.tokenizer, 4096, lambda: vocabulary)
 
     def prompt(self, tools=(), messages=HI, **options):
-        return self.prompter.prompt(Chat(messages, tools, **options))
+        return self.prompter.prompt(ChatRequest(messages, tools, **options))
 
     def allows(self, prompt, text):
         """How many tokens of the text and its end the grammar refuses: 0 if it allows all."""

@@ -27,7 +27,7 @@ from dflash2.train.budget import Budget
 from dflash2.train.card import findings
 from dflash2.train.loop import Outcome, Trainer
 from dflash2.train.loss import Objective
-from dflash2.train.process_group import Team
+from dflash2.train.process_group import ProcessGroup
 from dflash2.train.store import RunFolder, State
 
 BRISK = ["--learning-rate", 0.04]
@@ -56,7 +56,9 @@ def train(settings, out, *, at_step=None, **changes):
     """`at_step` maps a step to something to do just after it."""
     folder = RunFolder(out)
     try:
-        trainer = Trainer(settings, folder, Team("cpu"), Budget(settings, time.monotonic()), print, **SMALL | changes)
+        trainer = Trainer(
+            settings, folder, ProcessGroup("cpu"), Budget(settings, time.monotonic()), print, **SMALL | changes
+        )
         step = trainer._step
         trainer._step = lambda progress: (step(progress), (at_step or {}).get(trainer._state.step, int)())
         return trainer.run()

@@ -11,18 +11,18 @@ from torch.testing import assert_close
 
 from dflash2 import DFlash2Error, SamplingParams
 from dflash2.checkpoint.drafter import DrafterFiles
-from dflash2.config.training import Shape, TrainSettings
+from dflash2.config.training import DrafterSizes, TrainSettings
 from dflash2.core import Request
 from dflash2.data.prompts import user_turns
 from dflash2.loader.drafter import LoadedDrafter
-from dflash2.loader.model import Pair
+from dflash2.loader.model import LoadedModel
 from dflash2.sampling import Sampler
 from dflash2.train.blocks import Blocks, run_blocks
 from dflash2.train.copying import sources
 from dflash2.train.data import Prompts, read_data, turns
-from dflash2.train.default_config import design
+from dflash2.train.default_config import default_config
 from dflash2.train.matmul import product
-from dflash2.train.rollouts import Writer
+from dflash2.train.rollouts import Rollouts
 from dflash2.train.student import Student
 
 SETTINGS = TrainSettings("model", (), tokens=0, reply_tokens=24, max_length=250)
@@ -30,17 +30,17 @@ CPU = torch.device("cpu")
 
 
 def pair_of(folder, draft=None):
-    return Pair(folder, draft, backend="auto", device="cpu", drafting=bool(draft))
+    return LoadedModel(folder, draft, backend="auto", device="cpu", drafting=bool(draft))
 
 
-def write(pair, conversations, taps=(0, 2)):
-    return Writer(pair, taps, SETTINGS, 4).write(conversations, None, lambda: False)
+def write(loaded, conversations, taps=(0, 2)):
+    return Rollouts(loaded, taps, SETTINGS, 4).write(conversations, None, lambda: False)
 
 
-def student_of(pair):
-    config = design(pair, Shape())
+def student_of(loaded):
+    config = default_config(loaded, DrafterSizes())
     sizes = torch.rand((len(config["dflash_config"]["target_layer_ids"]) + 1) * tiny.HIDDEN) * 40 + 0.1
-    return Student(pair, config, sizes, 0)
+    return Student(loaded, config, sizes, 0)
 
 
 def lattice(drafter, sample, anchor):
@@ -55,12 +55,14 @@ def lattice(drafter, sample, anchor):
 @pytest.mark.parametrize("family", ["llama", "hybrid"])
 def test_one_pass_gives_the_reply_its_features_and_its_soft_labels(saved, family):
     model, folder = saved(family)
-    pair = pair_of(folder)
+    loaded = pair_of(folder)
     ((sample,), _), prompt = (
-        write(pair, [user_turns("Hello")]),
-        pair.tokenizer.encode_conversation(user_turns("Hello")[0], context=256),
+        write(loaded, [user_turns("Hello")]),
+        loaded.tokenizer.encode_conversation(user_turns("Hello")[0], context=256),
     )
-    assert sample.tokens.tolist() == prompt + tokens_of(run(pair.target, None, prompt, SamplingParams(24), {tiny.END}))
+    assert sample.tokens.tolist() == prompt + tokens_of(
+        run(loaded.target, None, prompt, SamplingParams(24), {tiny.END})
+    )
     fresh = model(sample.tokens[None, :-1], output_hidden_states=True)
     expected = torch.cat([fresh.hidden_states[1][0], fresh.hidden_states[3][0]], 1)
     assert_close(sample.features.float(), expected, rtol=0.01, atol=0.01)
@@ -81,13 +83,13 @@ def test_each_turn_of_an_agent_log_sees_what_a_server_would_give_it(model_folder
         "{% for c in m.tool_calls %}{{ c.function.arguments.x }}{% endfor %}{% endfor %}:"
     )
     tiny.save_tokenizer(model_folder, template=template)
-    pair, (conversation,) = pair_of(model_folder), read_data([str(tmp_path / "log.jsonl")], None)
-    samples = sorted(write(pair, list(turns(conversation)))[0], key=lambda sample: sample.reply_start)
+    loaded, (conversation,) = pair_of(model_folder), read_data([str(tmp_path / "log.jsonl")], None)
+    samples = sorted(write(loaded, list(turns(conversation)))[0], key=lambda sample: sample.reply_start)
     expected = ["f<start>Go:", "f<start>Go<start>hm1<start>42:"]
-    assert [s.tokens[: s.reply_start].tolist() for s in samples] == list(map(pair.tokenizer.encode, expected))
+    assert [s.tokens[: s.reply_start].tolist() for s in samples] == list(map(loaded.tokenizer.encode, expected))
 
     # The last anchor predicts the reply's last token, an end token if it has one, and nothing after it.
-    sample, config = samples[1], student_of(pair).model.config
+    sample, config = samples[1], student_of(loaded).model.config
     blocks = Blocks.of([(sample, [sample.reply_start, len(sample.tokens) - 2])], config, CPU)
     assert blocks.tokens[1, :2].tolist() == sample.tokens[-2:].tolist()
     assert blocks.real[1].tolist() == [True] + [False] * 6
@@ -95,9 +97,9 @@ def test_each_turn_of_an_agent_log_sees_what_a_server_would_give_it(model_folder
 
 
 def test_later_turns_follow_the_targets_own_reply_and_long_prompts_are_counted(saved):
-    pair = pair_of(saved("llama")[1])
-    (first, second), skipped = write(pair, [user_turns("Hello", "More"), user_turns("x" * 240)])
-    assert pair.tokenizer.decode(first.tokens.tolist()) in pair.tokenizer.decode(second.tokens.tolist())
+    loaded = pair_of(saved("llama")[1])
+    (first, second), skipped = write(loaded, [user_turns("Hello", "More"), user_turns("x" * 240)])
+    assert loaded.tokenizer.decode(first.tokens.tolist()) in loaded.tokenizer.decode(second.tokens.tolist())
     assert list(skipped.values()) == [1]
 
 
@@ -128,9 +130,9 @@ WINDOWED = tiny.drafter_config(
 
 @pytest.mark.parametrize("config", [tiny.drafter_config(), WINDOWED, WINDOWED | {"is_causal": False}])
 def test_the_training_path_equals_the_decoding_path_and_never_peeks(saved, tmp_path, config):
-    pair = pair_of(saved("llama")[1], tiny.save_drafter(tmp_path, config))
-    student, (embedding, head) = student_of(pair), pair.target.tables()
-    (first, second), _ = write(pair, [user_turns("Hello"), user_turns("Another one")])
+    loaded = pair_of(saved("llama")[1], tiny.save_drafter(tmp_path, config))
+    student, (embedding, head) = student_of(loaded), loaded.target.embedding_and_head()
+    (first, second), _ = write(loaded, [user_turns("Hello"), user_turns("Another one")])
     anchors = [first.reply_start + offset for offset in (0, 7, 9)]
 
     @torch.no_grad()
@@ -140,7 +142,7 @@ def test_the_training_path_equals_the_decoding_path_and_never_peeks(saved, tmp_p
 
     trained = logits(first, second)
     for anchor, own in zip(anchors, trained, strict=True):
-        assert torch.equal(own.topk(16).indices, lattice(pair.drafter, first, anchor).candidates[0])
+        assert torch.equal(own.topk(16).indices, lattice(loaded.drafter, first, anchor).candidates[0])
 
     # Change the other sequence, and all that lies from the middle anchor on but that anchor's own token.
     features, tokens = first.features.clone(), first.tokens.clone()
@@ -153,15 +155,18 @@ def test_the_training_path_equals_the_decoding_path_and_never_peeks(saved, tmp_p
 
 @pytest.mark.parametrize("second", [True, False], ids=["dflash2", "dflash"])
 def test_continuing_for_no_steps_changes_no_proposal(saved, tmp_path, second):
-    pair = pair_of(saved("llama")[1], tiny.save_drafter(tmp_path / "old", tiny.drafter_config(second=second)))
-    student_of(pair).save(tmp_path, torch.zeros(tiny.VOCAB))
-    continued, ((sample,), _) = LoadedDrafter(DrafterFiles(tmp_path), pair.target), write(pair, [user_turns("Hello")])
+    loaded = pair_of(saved("llama")[1], tiny.save_drafter(tmp_path / "old", tiny.drafter_config(second=second)))
+    student_of(loaded).save(tmp_path, torch.zeros(tiny.VOCAB))
+    continued, ((sample,), _) = (
+        LoadedDrafter(DrafterFiles(tmp_path), loaded.target),
+        write(loaded, [user_turns("Hello")]),
+    )
     assert continued.model.config.convolution
-    assert_close(lattice(continued, sample, 20), lattice(pair.drafter, sample, 20), rtol=0, atol=0)
+    assert_close(lattice(continued, sample, 20), lattice(loaded.drafter, sample, 20), rtol=0, atol=0)
 
 
 def test_a_new_drafter_follows_the_rules_of_other_engines(saved):
-    config = design(pair_of(saved("gemma2")[1]), Shape())
+    config = default_config(pair_of(saved("gemma2")[1]), DrafterSizes())
     own = config["dflash_config"]
     assert own["target_layer_ids"] == [1, 2]
     assert (own["mask_token_id"], own["block_size"], own["final_logit_softcapping"]) == (258, 8, 30)

@@ -10,19 +10,19 @@ import pytest
 
 from dflash2 import SamplingParams
 from dflash2.core import Request
-from dflash2.sampling import Sampler, Stream
+from dflash2.sampling import NoiseStream, Sampler
 from dflash2.speculation import ngram
-from dflash2.speculation.drafters.select_path import Paths, walk
-from dflash2.speculation.ngram import LENGTHS, NO_TOKEN, Index
-from dflash2.speculation.policy.cost_model import CostCurve
+from dflash2.speculation.drafters.select_path import HostLattice, walk
+from dflash2.speculation.ngram import LENGTHS, NO_TOKEN, NgramIndex
+from dflash2.speculation.policy.cost_model import CostModel
 from dflash2.speculation.policy.plan import Plan
-from dflash2.speculation.tree.acceptance_model import Calibration, Evidence
-from dflash2.speculation.tree.candidates import find_routes
+from dflash2.speculation.tree.acceptance_model import AcceptanceModel, Evidence
+from dflash2.speculation.tree.candidates import find_candidates
 from dflash2.speculation.tree.tree import Tree
 
 
 def indexed(text, piece=3):
-    index = Index()
+    index = NgramIndex()
     for start in range(0, len(text), piece):
         index.extend(text[start : start + piece])
     return index
@@ -77,15 +77,15 @@ def request_for(text, limit=1000, **params):
 
 
 def tree_for(text, paths=None, limit=1000, room=12, branches=True):
-    routes = find_routes(request_for(text, limit), indexed(text), paths, room)
-    return Tree(routes, Calibration.prior(greedy=True), room, branches=branches)
+    routes = find_candidates(request_for(text, limit), indexed(text), paths, room)
+    return Tree(routes, AcceptanceModel.prior(greedy=True), room, branches=branches)
 
 
 def random_paths(rng, drafts=3, k=5):
     candidates = np.array([rng.permutation(12)[:k] for _ in range(drafts)])
     scores = rng.normal(0, 2, (drafts, k, k)).astype(np.float32)
     scores[0] = scores[0, 0]
-    return Paths(candidates, scores)
+    return HostLattice(candidates, scores)
 
 
 def paths_of(draft):
@@ -100,7 +100,7 @@ def test_a_tree_is_the_likeliest_beginnings_of_its_routes(seed):
     rng = np.random.default_rng(seed)
     paths, room = random_paths(rng, rng.integers(1, 16), rng.integers(1, 9)), int(rng.integers(1, 64))
     tree = tree_for(rng.integers(4, size=40).tolist(), paths, limit=47, room=room)
-    steps, expected = Calibration.prior(greedy=True).chances(tree.routes.evidence), {}
+    steps, expected = AcceptanceModel.prior(greedy=True).chances(tree.routes.evidence), {}
     for route, own in zip(tree.routes.tokens.tolist(), steps, strict=True):
         for depth in range(1, len(route) + 1 - route.count(NO_TOKEN)):
             chance = math.prod(own[:depth])
@@ -112,7 +112,7 @@ def test_a_tree_is_the_likeliest_beginnings_of_its_routes(seed):
         assert len(set(found)) == count
         assert [expected[path] for path in found] == pytest.approx(tree.chances[:count], abs=1e-6)
     assert max(map(len, expected)) <= 6  # a seventh token ends the reply, and needs no guess
-    assert tree.draft(0).favourite == paths.best()[: min(6, room)]
+    assert tree.draft(0).top_path == paths.best()[: min(6, room)]
 
 
 @pytest.mark.parametrize("seed", range(10))
@@ -134,7 +134,7 @@ def test_routes_carry_the_selectors_probability_of_each_token_after_the_one_befo
 
 @pytest.mark.parametrize("seed", range(10))
 def test_a_plan_takes_the_nodes_of_the_whole_batch_that_give_most_tokens_a_second(seed):
-    rng, costs = np.random.default_rng(seed), CostCurve()
+    rng, costs = np.random.default_rng(seed), CostModel()
     costs.seconds = (1 + np.cumsum(rng.random(256) ** 4)).tolist()
     trees = [tree_for(rng.integers(8, size=20).tolist(), random_paths(rng), room=6) for _ in range(3)]
     plan = Plan.fastest({request_for([0]): tree for tree in trees}, 4, costs, 0.5)
@@ -151,7 +151,7 @@ def test_a_plan_takes_the_nodes_of_the_whole_batch_that_give_most_tokens_a_secon
 def sure_of(tokens):
     """A lattice whose first column is `tokens`, and all but certain."""
     candidates = np.array([[token, 90, 91, 92] for token in tokens])
-    return Paths(candidates, np.tile(np.float32([9, 0, 0, 0]), (len(tokens), 4, 1)))
+    return HostLattice(candidates, np.tile(np.float32([9, 0, 0, 0]), (len(tokens), 4, 1)))
 
 
 def test_a_copy_runs_past_the_block():
@@ -160,9 +160,9 @@ def test_a_copy_runs_past_the_block():
 
 
 def test_guesses_with_no_chance_at_all_still_make_a_tree():
-    text, hopeless = [*range(40), 50, *range(20)], Calibration.prior(greedy=True)
+    text, hopeless = [*range(40), 50, *range(20)], AcceptanceModel.prior(greedy=True)
     hopeless.weights[:, 0] = -1000
-    routes = find_routes(request_for(text), indexed(text), sure_of([20, 21, 22]), 30)
+    routes = find_candidates(request_for(text), indexed(text), sure_of([20, 21, 22]), 30)
     draft = Tree(routes, hopeless, 30, branches=True).draft(30)
     assert len(set(paths_of(draft))) == 30
     assert NO_TOKEN not in draft.tokens
@@ -176,7 +176,7 @@ def test_without_branches_the_best_route_is_the_chain():
 
 
 def test_the_text_speaks_for_a_drafters_lesser_candidate():
-    paths = Paths(np.array([[30, 31], [40, 41]]), np.float32([[[9, 0]] * 2, [[0.1, 0]] * 2]))
+    paths = HostLattice(np.array([[30, 31], [40, 41]]), np.float32([[[9, 0]] * 2, [[0.1, 0]] * 2]))
     assert paths_of(tree_for([1, 2, 3], paths).draft(2))[-1] == (30, 40)
     assert paths_of(tree_for([30, 41, 2, 3], paths).draft(2))[-1] == (30, 41)
 
@@ -194,7 +194,7 @@ def test_a_wide_tree_runs_no_more_python_than_a_narrow_one():
         sys.settrace(trace)
         try:
             tree = tree_for(text, paths, room=room)
-            Plan.fastest({request_for(text): tree}, 1, CostCurve(), 0)
+            Plan.fastest({request_for(text): tree}, 1, CostModel(), 0)
             assert len(tree.draft(room).tokens) == room
             tree.learn(range(20, 20 + room))
         finally:
@@ -206,7 +206,7 @@ def test_a_wide_tree_runs_no_more_python_than_a_narrow_one():
 
 
 def test_a_calibration_comes_to_give_the_true_chances():
-    rng, calibration, given = random.Random(0), Calibration.prior(greedy=True), []
+    rng, calibration, given = random.Random(0), AcceptanceModel.prior(greedy=True), []
     evidence = Evidence(np.zeros((2, 2, len(LENGTHS)), np.float32))
     evidence.add_drafter(np.log([[0.9], [0.05]]), np.full((2, 1), True))
     for _ in range(3000):
@@ -217,7 +217,7 @@ def test_a_calibration_comes_to_give_the_true_chances():
 
 
 def test_only_guesses_after_right_ones_are_judged():
-    tree = tree_for([1], Paths(np.array([[5, 6], [7, 8], [9, 10]]), np.float32([[[1, 0]] * 2] * 3)))
+    tree = tree_for([1], HostLattice(np.array([[5, 6], [7, 8], [9, 10]]), np.float32([[[1, 0]] * 2] * 3)))
     (routes, depths), right = tree.judged([6, 7])
     found = {tuple(tree.routes.tokens[r, : d + 1].tolist()): ok for r, d, ok in zip(routes, depths, right, strict=True)}
     assert found == {(5,): False, (6,): True, (6, 7): True, (6, 8): False}
@@ -226,15 +226,17 @@ def test_only_guesses_after_right_ones_are_judged():
 
 def test_a_drafter_sees_the_very_noise_that_the_target_adds():
     request, tokens = request_for([0], temperature=1, seed=-5), np.arange(0, 200_000, 997)
-    luck = request.sampler.luck(77, np.stack([tokens, tokens], 1)) + np.euler_gamma
+    centred_gumbel = request.sampler.centred_gumbel(77, np.stack([tokens, tokens], 1)) + np.euler_gamma
     for step in (0, 1):
-        assert luck[:, step] == pytest.approx(request.sampler.gumbel(Stream.TOKEN, 77 + step, tokens), abs=1e-3)
-    flat = Paths(tokens[:112].reshape(7, 16), np.zeros((7, 16, 16), np.float32))
-    assert find_routes(request, Index(), flat, 8).favourite == walk(request, flat, rejection=False).tokens
+        assert centred_gumbel[:, step] == pytest.approx(
+            request.sampler.gumbel(NoiseStream.TOKEN, 77 + step, tokens), abs=1e-3
+        )
+    flat = HostLattice(tokens[:112].reshape(7, 16), np.zeros((7, 16, 16), np.float32))
+    assert find_candidates(request, NgramIndex(), flat, 8).top_path == walk(request, flat, rejection=False).tokens
 
 
 def test_the_cost_curve_finds_a_step_through_noise_stalls_and_a_change_of_pace():
-    rng, curve = random.Random(0), CostCurve()
+    rng, curve = random.Random(0), CostModel()
 
     def true(rows):
         return 0.3 * (1 + 0.02 * rows + 0.7 * (rows > 6))

@@ -28,7 +28,7 @@ class Span(NamedTuple):
     parents: Sequence[int] | None = None  # the root's is -1
 
 
-class Output(NamedTuple):
+class TargetOutput(NamedTuple):
     """What a pass yields for one span."""
 
     logits: Tensor  # [rows, vocab]; for prompt text, the last row only. Valid until the next pass
@@ -42,7 +42,7 @@ class Draft:
     tokens: Sequence[int] = ()
     parents: Sequence[int] = ()
     # The path that the drafter likes best, if it ran. It need not be in the tree.
-    favourite: Sequence[int] = ()
+    top_path: Sequence[int] = ()
     # For a chain verified by rejection sampling: what each token was drawn from.
     drawn_from: Sequence[Distribution] | None = None
 
@@ -70,7 +70,7 @@ class Draft:
         return Draft(
             [self.tokens[node] for node in nodes],
             [kept[self.parents[node]] for node in nodes],
-            self.favourite,
+            self.top_path,
             self.drawn_from and [self.drawn_from[node] for node in nodes],
         )
 
@@ -120,13 +120,13 @@ class Target(Protocol):
     context_length: int
     supports_trees: bool
 
-    def tables(self) -> tuple[Table, Table]:
+    def embedding_and_head(self) -> tuple[Table, Table]:
         """Its raw embedding table and its output head."""
 
     def open(self, capacity: int) -> int:
         """A new, empty slot with room for `capacity` tokens."""
 
-    def forward(self, spans: Sequence[Span], taps: tuple[int, ...]) -> list[Output]: ...
+    def forward(self, spans: Sequence[Span], taps: tuple[int, ...]) -> list[TargetOutput]: ...
 
     def commit(self, slot: int, rows: Sequence[int]) -> None:
         """Make history of a path from the root of the slot's last span, and forget its other rows."""

@@ -11,12 +11,12 @@ from typing import Self, cast
 from dflash2.config.options import DEFAULT_MODEL, SamplingParams, Speculation, check_choices
 from dflash2.engine.engine import Engine
 from dflash2.errors import DFlash2Error, notices
-from dflash2.kv_cache.prefix_cache import Room
+from dflash2.kv_cache.prefix_cache import KVBudget
 from dflash2.loader.drafter import build_proposer
-from dflash2.loader.model import Location, Pair
+from dflash2.loader.model import LoadedModel, Location
 from dflash2.replies import Piece, Reply, ReplyBuilder
-from dflash2.system import release_freed
-from dflash2.text.detokenizer import TextStream
+from dflash2.system import trim_heap
+from dflash2.text.detokenizer import Detokenizer
 from dflash2.text.template import Message, check_messages
 
 Prompt = str | Sequence[int] | Sequence[Message]
@@ -56,11 +56,13 @@ class LLM:
     ) -> None:
         check_choices(backend=backend, device=device, weights=weights)
         speculation = Speculation(strategy, verification, width)
-        self._pair = Pair(model, draft, backend=backend, device=device, weights=weights, drafting=speculation.drafting)
+        self._loaded = LoadedModel(
+            model, draft, backend=backend, device=device, weights=weights, drafting=speculation.drafting
+        )
         self._lock = threading.RLock()
-        self._start(speculation, Room(idle_slots=1))
-        release_freed()
-        if strategy == "auto" and not self._pair.drafter_or_mtp:
+        self._start(speculation, KVBudget(idle_slots=1))
+        trim_heap()
+        if strategy == "auto" and not self._loaded.drafter_or_mtp:
             notices.warning(
                 "No drafter is known for %s, so only lookup will draft. Pass one as the draft, "
                 "or make one with `dflash2 train`.",
@@ -95,23 +97,23 @@ class LLM:
         with self._requests(prompts, each) as ids:
             return [piece.reply for request_id in ids for piece in self._pieces(request_id) if piece.reply]
 
-    def _start(self, speculation: Speculation, room: Room, max_requests: int = 16) -> None:
+    def _start(self, speculation: Speculation, budget: KVBudget, max_requests: int = 16) -> None:
         self._speculation = speculation
-        self._engine = self._new_engine(room, max_requests)
+        self._engine = self._new_engine(budget, max_requests)
         self._builders: dict[int, ReplyBuilder] = {}
 
-    def _new_engine(self, room: Room, max_requests: int) -> Engine:
-        proposer = build_proposer(self._speculation, self._pair.target, self._pair.drafter_or_mtp)
-        return Engine(self._pair.target, proposer, self._pair.end_tokens, room=room, max_requests=max_requests)
+    def _new_engine(self, budget: KVBudget, max_requests: int) -> Engine:
+        proposer = build_proposer(self._speculation, self._loaded.target, self._loaded.drafter_or_mtp)
+        return Engine(self._loaded.target, proposer, self._loaded.end_tokens, budget=budget, max_requests=max_requests)
 
     def _with_speculation(self, speculation: Speculation, idle_slots: int = 0, max_requests: int = 16) -> Self:
         """The same weights behind another engine. Without `idle_slots`, it reads every prompt anew."""
         other = copy.copy(self)
-        other._start(speculation, Room(idle_slots=idle_slots), max_requests)
+        other._start(speculation, KVBudget(idle_slots=idle_slots), max_requests)
         return other
 
     def _encode(self, prompt: Prompt) -> list[int]:
-        tokenizer, context = self._pair.tokenizer, self._pair.target.context_length
+        tokenizer, context = self._loaded.tokenizer, self._loaded.target.context_length
         if isinstance(prompt, bytes) or not isinstance(prompt, Sequence):
             raise DFlash2Error(
                 f"A prompt is text, a list of token ids or a list of messages, not {type(prompt).__name__}."
@@ -142,8 +144,8 @@ class LLM:
         if not isinstance(params, SamplingParams):
             raise DFlash2Error(f"params must be a SamplingParams, not {type(params).__name__}.")
         started, tokens = time.perf_counter(), self._encode(prompt)
-        text = TextStream(self._pair.tokenizer.decode, params.stop_strings)
-        builder = ReplyBuilder(text, len(tokens), self._pair.target.kernels, started)
+        text = Detokenizer(self._loaded.tokenizer.decode, params.stop_strings)
+        builder = ReplyBuilder(text, len(tokens), self._loaded.target.kernels, started)
         with self._lock:
             request_id = self._engine.submit(tokens, params, builder.stops_at, builder.fail)
             self._builders[request_id] = builder

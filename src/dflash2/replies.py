@@ -5,7 +5,7 @@ from collections import deque
 from dataclasses import dataclass
 
 from dflash2.engine.engine import FinishReason, Update
-from dflash2.text.detokenizer import TextStream
+from dflash2.text.detokenizer import Detokenizer
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,7 @@ class Piece:
 
 
 class ReplyBuilder:
-    def __init__(self, text: TextStream, prompt_tokens: int, kernels: str, started: float) -> None:
+    def __init__(self, text: Detokenizer, prompt_tokens: int, kernels: str, started: float) -> None:
         self.pieces: deque[Piece] = deque()
         self.error: Exception | None = None
         self._stream, self._prompt_tokens, self._kernels, self._started = text, prompt_tokens, kernels, started

@@ -21,7 +21,7 @@ _SPREAD = 0x9E3779B97F4A7C15
 _Bits = TypeVar("_Bits", int, NDArray[np.uint64])
 
 
-class Stream(IntEnum):
+class NoiseStream(IntEnum):
     """Independent sources of noise for one position."""
 
     TOKEN = 0  # the target's own draw; a drafter may look at it
@@ -84,14 +84,14 @@ class Sampler:
         if np.count_nonzero(running) > len(scores) / 8:
             running &= self._could_win(scores, position)
         tokens = running.nonzero()[0]
-        return int(tokens[(scores[tokens] + self.gumbel(Stream.TOKEN, position, tokens)).argmax()])
+        return int(tokens[(scores[tokens] + self.gumbel(NoiseStream.TOKEN, position, tokens)).argmax()])
 
     def margin(self, logits: Floats, position: int, first: int, second: int) -> float:
         """How far apart two tokens were in the race for `position`, in units of logits."""
         pair = np.array([first, second])
         scores = self._penalised(logits)[pair]
         if not self.greedy:
-            scores = scores + self.params.temperature * self.gumbel(Stream.TOKEN, position, pair)
+            scores = scores + self.params.temperature * self.gumbel(NoiseStream.TOKEN, position, pair)
         return float(abs(scores[0] - scores[1]))
 
     def distribution(self, logits: Floats) -> Distribution:
@@ -100,33 +100,33 @@ class Sampler:
         tokens = (scores >= floor).nonzero()[0]
         return Distribution(tokens, softmax(scores[tokens]))
 
-    def uniform(self, stream: Stream, position: int, tokens: Tokens) -> Floats:
+    def uniform(self, stream: NoiseStream, position: int, tokens: Tokens) -> Floats:
         """A number in (0, 1) for each token, fixed by the seed, the stream, the position and the token."""
         return _uniform(self._key(stream, position), tokens)
 
-    def gumbel(self, stream: Stream, position: int, tokens: Tokens) -> Floats:
+    def gumbel(self, stream: NoiseStream, position: int, tokens: Tokens) -> Floats:
         """Noise such that the largest of score plus noise is an exact draw from the scores' softmax."""
         return _gumbel(self.uniform(stream, position, tokens))
 
-    def luck(self, start: int, tokens: Tokens) -> Floats:
+    def centred_gumbel(self, start: int, tokens: Tokens) -> Floats:
         """How much the noise speaks for [..., positions] tokens from `start` on. About zero on average."""
-        keys = np.array([self._key(Stream.TOKEN, start + step) for step in range(tokens.shape[-1])], np.uint64)
+        keys = np.array([self._key(NoiseStream.TOKEN, start + step) for step in range(tokens.shape[-1])], np.uint64)
         return (_gumbel(_uniform(keys, tokens)) - np.euler_gamma) * min(1, self.params.temperature)
 
     def _noise(self, position: int, token: int) -> float:
         """`gumbel` for one token, without the cost of arrays."""
-        bits = _scramble((token * _SPREAD + self._key(Stream.TOKEN, position)) % 2**64)
+        bits = _scramble((token * _SPREAD + self._key(NoiseStream.TOKEN, position)) % 2**64)
         return -math.log(-math.log1p(-min(max(bits / 2**64, 2**-64), 1 - 2**-24)))
 
     def _could_win(self, scores: Floats, position: int) -> NDArray[np.bool_]:
         """Whose noise could lift it over the best token, told without logarithms: noise < -log(its fraction)."""
-        bits = _scramble(_spread(len(scores)) + self._key(Stream.TOKEN, position))
+        bits = _scramble(_spread(len(scores)) + self._key(NoiseStream.TOKEN, position))
         bits >>= 33
         ceilings = np.exp(scores + np.float32(math.log(1.01 * 2**31) - self._noise(position, int(scores.argmax()))))
         return bits.astype(np.int32).astype(np.float32) <= ceilings
 
-    def _key(self, stream: Stream, position: int) -> int:
-        return _scramble((self._seed + position * len(Stream) + stream) % 2**64)
+    def _key(self, stream: NoiseStream, position: int) -> int:
+        return _scramble((self._seed + position * len(NoiseStream) + stream) % 2**64)
 
     def _penalised(self, logits: Floats) -> Floats:
         if self._biases is not None:

@@ -46,7 +46,7 @@ def _gigabytes(size: float) -> str:
     return f"{size / 1e9:.3g} GB"
 
 
-def release_freed() -> None:
+def trim_heap() -> None:
     """Hand back the tens of megabytes that glibc keeps after loading. Other C libraries have no such call."""
     with contextlib.suppress(AttributeError, OSError, TypeError):
         ctypes.CDLL(None).malloc_trim(0)

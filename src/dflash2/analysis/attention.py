@@ -19,7 +19,7 @@ def block_shares(drafter: LoadedDrafter, transcript: Transcript) -> Tensor:
     attention's result is the share itself.
     """
     model, ops, config, rows = drafter.model, drafter.model.ops, drafter.model.config, len(transcript.features)
-    real, marked = caches = [ops.cache(config.stack) for _ in range(2)]
+    real, marked = caches = [ops.cache(config.backbone) for _ in range(2)]
 
     def plan(count: int) -> Tensor:
         marked.plan([Segment(0, count)])
@@ -31,13 +31,13 @@ def block_shares(drafter: LoadedDrafter, transcript: Transcript) -> Tensor:
 
     for cache in caches:
         cache.open(0, rows + config.block_size)
-    for layer, (keys, values) in enumerate(model.context(ops.place(transcript.features), plan(rows))):
+    for layer, (keys, values) in enumerate(model.context(ops.cast(transcript.features), plan(rows))):
         real.store(layer, keys, values)
         marked.store(layer, keys, torch.zeros_like(values))
     for cache in caches:
         cache.commit(0, range(rows))
 
-    shares = torch.zeros(len(config.stack.layers), config.stack.heads, device=ops.device)
+    shares = torch.zeros(len(config.backbone.layers), config.backbone.num_heads, device=ops.device)
     # The latest first, since a block overwrites the context from its anchor on.
     anchors = range(rows - 1, transcript.reply_start - 1, -max(1, transcript.anchors // _ANCHORS))
     for anchor in anchors:

@@ -34,7 +34,7 @@ class Control:
 
 def controls(llm: LLM, proposer: LatticeProposer) -> list[Control]:
     """The unshifted one comes first. There are none if the model gives no replies."""
-    target, taps = llm._pair.target, proposer.taps
+    target, taps = llm._loaded.target, proposer.taps
     shifts = [shift for shift in (0, -1, 1) if all(0 <= tap + shift < target.layer_count for tap in taps)]
     layers = tuple(sorted({tap + shift for tap in taps for shift in shifts}))
     prompts = [llm._encode(each.messages) for each in EVERYDAY]

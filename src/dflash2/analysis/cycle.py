@@ -11,8 +11,8 @@ from dflash2.config.options import SamplingParams, Speculation
 from dflash2.core import Draft, Proposer, Request
 from dflash2.engine.engine import Engine
 from dflash2.loader.drafter import build_proposer
-from dflash2.loader.model import Pair
-from dflash2.speculation.null import Idle
+from dflash2.loader.model import LoadedModel
+from dflash2.speculation.null import NullProposer
 
 _STRATEGIES = ("plain", "chain", "auto")
 _REPLY_TOKENS, _WARM_UP_CONTEXT = 96, 32
@@ -31,7 +31,7 @@ class Cycle:
     speedup: float
 
 
-class _Stopwatch(Idle):
+class _Stopwatch(NullProposer):
     def __init__(self, proposer: Proposer) -> None:
         self.taps, self._proposer = proposer.taps, proposer
         self.spent: dict[str, float] = {}
@@ -46,7 +46,7 @@ class _Stopwatch(Idle):
         started = time.perf_counter()
         drafts = self._proposer.propose(requests)
         self.spent["drafting"] = time.perf_counter() - started
-        return [replace(draft, favourite=()) for draft in drafts]  # the engine need not judge the drafter too
+        return [replace(draft, top_path=()) for draft in drafts]  # the engine need not judge the drafter too
 
     def timed(self, seconds: float) -> None:
         self.spent["target"] = seconds
@@ -56,18 +56,18 @@ class _Stopwatch(Idle):
         self._proposer.close(request)
 
 
-def cycles(pair: Pair, prompts: Sequence[Sequence[int]], params: SamplingParams) -> list[Cycle]:
+def cycles(loaded: LoadedModel, prompts: Sequence[Sequence[int]], params: SamplingParams) -> list[Cycle]:
     """The strategies take turns on each prompt. End tokens are ignored, so that every reply has steps to time."""
     watches = {
-        name: _Stopwatch(build_proposer(Speculation(name), pair.target, pair.drafter_or_mtp) or Idle())
+        name: _Stopwatch(build_proposer(Speculation(name), loaded.target, loaded.drafter_or_mtp) or NullProposer())
         for name in _STRATEGIES
     }
     params, totals = replace(params, max_tokens=_REPLY_TOKENS), {name: Counter[str]() for name in watches}
     for watch in watches.values():
-        _time(pair, watch, prompts[0][-_WARM_UP_CONTEXT:], params)
+        _time(loaded, watch, prompts[0][-_WARM_UP_CONTEXT:], params)
     for prompt in prompts:
         for name, watch in watches.items():
-            totals[name].update(_time(pair, watch, prompt, params))
+            totals[name].update(_time(loaded, watch, prompt, params))
     plain = totals["plain"]["all"] / totals["plain"]["tokens"]
     return [
         Cycle(
@@ -83,8 +83,8 @@ def cycles(pair: Pair, prompts: Sequence[Sequence[int]], params: SamplingParams)
     ]
 
 
-def _time(pair: Pair, watch: _Stopwatch, prompt: Sequence[int], params: SamplingParams) -> Counter[str]:
-    engine, total = Engine(pair.target, watch), Counter[str]()
+def _time(loaded: LoadedModel, watch: _Stopwatch, prompt: Sequence[int], params: SamplingParams) -> Counter[str]:
+    engine, total = Engine(loaded.target, watch), Counter[str]()
     request = engine.submit(prompt, params)
     while not engine.step():
         pass

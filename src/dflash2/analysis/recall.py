@@ -42,7 +42,7 @@ class Record:
             accepted["selector"].append(walked)
             accepted["perfect"].append(sum(takewhile(bool, offered)))
         first_at: dict[tuple[int, int], int] = {}
-        new = [first_at.setdefault(pair, at) == at for at, pair in enumerate(pairwise(transcript.tokens.tolist()))]
+        new = [first_at.setdefault(loaded, at) == at for at, loaded in enumerate(pairwise(transcript.tokens.tolist()))]
         return cls(transcript.reply_start, accepted, new[transcript.reply_start :])
 
     def passes(self, rule: str = "selector") -> Iterator[tuple[int, int]]:

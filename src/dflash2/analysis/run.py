@@ -15,7 +15,7 @@ from dflash2.analysis.cycle import cycles
 from dflash2.analysis.diagnosis import diagnose
 from dflash2.analysis.recall import RULES, Record, acceptance, new_text_hits, recall, transcribe
 from dflash2.bench.clients import Strategy
-from dflash2.bench.trials import race, seeded
+from dflash2.bench.trials import run_trials, seeded
 from dflash2.config.options import SamplingParams, Speculation
 from dflash2.data.prompts import Conversation
 from dflash2.errors import DFlash2Error
@@ -33,24 +33,24 @@ def analyse(
 ) -> dict[str, Any]:
     """`options` go to `LLM`. Only one reply's hidden states are held at a time."""
     llm, params = LLM(strategy="chain", **options), seeded(params)
-    pair, drafter = llm._pair, llm._pair.drafter_or_mtp
+    loaded, drafter = llm._loaded, llm._loaded.drafter_or_mtp
     assert drafter
     proposer, lookup = drafter.proposer(published=True), Speculation("lookup")
     records, rows, shares, prompts = [], [], [], []
-    for heat in race(Strategy(llm, lookup), [], datasets, params):
-        tell(f"{heat.dataset}: prompt {heat.prompt + 1} of {len(datasets[heat.dataset])}")
-        (answer,) = heat.answers.values()
+    for trial in run_trials(Strategy(llm, lookup), [], datasets, params):
+        tell(f"{trial.dataset}: prompt {trial.prompt + 1} of {len(datasets[trial.dataset])}")
+        (answer,) = trial.answers.values()
         if answer.tokens < 2:
             continue
-        transcript = transcribe(pair.target, heat.prompt_ids, answer.token_ids, proposer.taps)
+        transcript = transcribe(loaded.target, trial.prompt_ids, answer.token_ids, proposer.taps)
         records.append(record := Record.of(proposer, transcript, params))
-        if pair.drafter:
-            shares.append(block_shares(pair.drafter, transcript))
-        prompts.append(heat.prompt_ids)
-        asked = datasets[heat.dataset][heat.prompt]
-        opening = asked.follow_ups[heat.turn - 1] if heat.turn else str(asked.messages[-1].get("content") or "")
+        if loaded.drafter:
+            shares.append(block_shares(loaded.drafter, transcript))
+        prompts.append(trial.prompt_ids)
+        asked = datasets[trial.dataset][trial.prompt]
+        opening = asked.follow_ups[trial.turn - 1] if trial.turn else str(asked.messages[-1].get("content") or "")
         rows.append(
-            {"dataset": heat.dataset, "prompt": heat.prompt, "turn": heat.turn, "opening": _opening(opening)}
+            {"dataset": trial.dataset, "prompt": trial.prompt, "turn": trial.turn, "opening": _opening(opening)}
             | {"reply_opening": _opening(answer.text)}
             | {"prompt_tokens": record.start, "tokens": answer.tokens, "loops": answer.loops}
             | _figures([record])
@@ -62,21 +62,21 @@ def analyse(
     everyday = controls(llm._with_speculation(lookup), proposer)
     tell("Timing cycles")
     count = sum(total <= _TIMED_TOKENS for total in accumulate(map(len, prompts[:_TIMED_PROMPTS])))
-    timed = cycles(pair, [prompt[: pair.target.context_length - 2] for prompt in prompts[: max(1, count)]], params)
+    timed = cycles(loaded, [prompt[: loaded.target.context_length - 2] for prompt in prompts[: max(1, count)]], params)
     by_set = {
         name: [each for each, row in zip(records, rows, strict=True) if row["dataset"] == name] for name in datasets
     }
     results = {
         "format_version": FORMAT_VERSION,
         "dflash2": __version__,
-        "model": pair.name,
-        "draft": pair.draft_name,
-        "matched": pair.matched,
+        "model": loaded.name,
+        "draft": loaded.draft_name,
+        "matched": loaded.matched,
         "taps": list(proposer.taps),
-        "candidates": pair.drafter.model.config.candidates if pair.drafter else 16,
-        "weights": pair.weights,
-        "kernels": pair.target.kernels,
-        "machine": system.describe(pair.target.device),
+        "candidates": loaded.drafter.model.config.candidates if loaded.drafter else 16,
+        "weights": loaded.weights,
+        "kernels": loaded.target.kernels,
+        "machine": system.describe(loaded.target.device),
         "sampling": asdict(params),
         "overall": _figures(records),
         "by_set": [{"dataset": name} | _figures(own) for name, own in by_set.items() if own],

@@ -6,7 +6,7 @@ import textwrap
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from dflash2.bench.trials import Heat
+from dflash2.bench.trials import Trial
 from dflash2.data.prompts import Conversation
 from dflash2.text.tokenizer import Tokenizer
 
@@ -42,18 +42,18 @@ def session(tokenizer: Tokenizer, tokens: int, seed: int | None) -> Conversation
     return Conversation([{"role": "system", "content": system}, {"role": "user", "content": _TASKS[0]}], _TASKS[1:])
 
 
-def turns(heats: Sequence[Heat]) -> list[Turn]:
+def turns(trials: Sequence[Trial]) -> list[Turn]:
     """Each time to first token is set against the same contender's on the first turn, which is cold."""
     return [
         Turn(
-            turn=heat.turn,
+            turn=trial.turn,
             contender=name,
             cached_tokens=answer.cached_tokens,
             time_to_first_token=answer.time_to_first_token,
-            against_cold=answer.time_to_first_token / heats[0].answers[name].time_to_first_token,
+            against_cold=answer.time_to_first_token / trials[0].answers[name].time_to_first_token,
             tokens_per_second=(answer.tokens - 1) / answer.decode_seconds if answer.decode_seconds else None,
             equal=answer.difference is None,
         )
-        for heat in heats
-        for name, answer in heat.answers.items()
+        for trial in trials
+        for name, answer in trial.answers.items()
     ]

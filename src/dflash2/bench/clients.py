@@ -22,7 +22,7 @@ KEY_VARIABLE = "DFLASH2_URL_KEY"
 _TIMEOUT = 600  # seconds without a byte
 
 
-class Contender(Protocol):
+class Client(Protocol):
     name: str
 
     def answer(self, asked: Conversation, params: SamplingParams) -> Answer: ...
@@ -53,12 +53,12 @@ class Strategy:
             return None
         if self._speculation.verification == "rejection" and params.temperature:
             return Difference("draw", common_length(plain.token_ids, own.token_ids))
-        return explain(self._llm._pair.target, self.encode(asked), params, plain.token_ids, own.token_ids)
+        return explain(self._llm._loaded.target, self.encode(asked), params, plain.token_ids, own.token_ids)
 
     def encode(self, asked: Conversation) -> list[int]:
         """The prompt, if it leaves room for a reply."""
-        pair = self._llm._pair
-        prompt = pair.tokenizer.encode_conversation(asked.messages, asked.tools, context=pair.target.context_length)
+        loaded = self._llm._loaded
+        prompt = loaded.tokenizer.encode_conversation(asked.messages, asked.tools, context=loaded.target.context_length)
         self._llm._engine.check(prompt, SamplingParams())
         return prompt
 

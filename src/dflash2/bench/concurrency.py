@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from statistics import fmean
 
 from dflash2.bench.answers import Answer
-from dflash2.bench.clients import Contender, Strategy
+from dflash2.bench.clients import Client, Strategy
 from dflash2.bench.trials import warm_up
 from dflash2.config.options import SamplingParams
 from dflash2.data.prompts import Conversation
@@ -33,7 +33,7 @@ class Load:
 
 def loads(
     baseline: Strategy,
-    others: Sequence[Contender],
+    others: Sequence[Client],
     conversations: Sequence[Conversation],
     params: SamplingParams,
     levels: Sequence[int],
@@ -48,7 +48,7 @@ def loads(
     warm_up(contenders, params)
     reference, order = None, deque(contenders)
     for level in levels:
-        answers: dict[Contender, list[Answer]] = {contender: [] for contender in contenders}
+        answers: dict[Client, list[Answer]] = {contender: [] for contender in contenders}
         seconds = dict.fromkeys(contenders, 0.0)
         for _ in range(repeats):
             for contender in order:
@@ -62,7 +62,7 @@ def loads(
         for contender in contenders:
             own, rate = answers[contender], tokens[contender] / seconds[contender]
             pairs = zip(asked * repeats, reference, own, strict=True)
-            found = [contender.compare(each, params, *pair) for each, *pair in pairs]
+            found = [contender.compare(each, params, *loaded) for each, *loaded in pairs]
             gaps = [answer.decode_seconds / (answer.tokens - 1) for answer in own if answer.tokens > 1]
             rows.append(
                 Load(

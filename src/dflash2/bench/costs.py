@@ -8,7 +8,7 @@ from statistics import median
 from dflash2.config.options import SamplingParams
 from dflash2.core import Draft, Request, Target
 from dflash2.engine.engine import Engine
-from dflash2.speculation.null import Idle
+from dflash2.speculation.null import NullProposer
 from dflash2.system import resident_bytes
 
 WIDTHS = (1, 2, 4, 6, 8, 12, 16)
@@ -31,7 +31,7 @@ class PrefillCost:
     added_bytes: int | None  # resident memory once it is read, above that before
 
 
-class _Padding(Idle):
+class _Padding(NullProposer):
     """Proposes `width - 1` tokens that cost what any draft costs."""
 
     width = 1

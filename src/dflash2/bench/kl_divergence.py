@@ -11,14 +11,14 @@ from dflash2.core import Target
 
 
 @dataclass(frozen=True)
-class Distance:
+class KLDivergence:
     tokens: int
     kl_divergence: float  # the mean, in nats, from the stored weights' distribution
     top_token_agreement: float
 
 
 @torch.inference_mode()
-def distance(stored: Target, other: Target, texts: Iterable[tuple[list[int], list[int]]]) -> Distance:
+def distance(stored: Target, other: Target, texts: Iterable[tuple[list[int], list[int]]]) -> KLDivergence:
     """Over the predictions of every reply token in the (prompt, reply) pairs."""
     divergences, agreements = [], []
     for text in texts:
@@ -26,7 +26,7 @@ def distance(stored: Target, other: Target, texts: Iterable[tuple[list[int], lis
             divergences.append((p.exp() * (p - q)).sum(1))
             agreements.append(p.argmax(1) == q.argmax(1))
     agreed = torch.cat(agreements).float()
-    return Distance(len(agreed), float(torch.cat(divergences).mean()), float(agreed.mean()))
+    return KLDivergence(len(agreed), float(torch.cat(divergences).mean()), float(agreed.mean()))
 
 
 def _predictions(target: Target, prompt: list[int], reply: list[int]) -> Iterator[Tensor]:

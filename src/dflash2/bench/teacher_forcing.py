@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
-from dflash2.core import Output, Span, Target
+from dflash2.core import Span, Target, TargetOutput
 
 _CHUNK = 48
 
@@ -12,7 +12,7 @@ _CHUNK = 48
 @torch.inference_mode()
 def read(
     target: Target, prompt: Sequence[int], scored: Sequence[int] = (), taps: tuple[int, ...] = ()
-) -> Iterator[tuple[Output, bool]]:
+) -> Iterator[tuple[TargetOutput, bool]]:
     """Each chunk's output, and whether it is of the `scored` tokens, all of whose rows have logits."""
     slot = target.open(len(prompt) + len(scored))
     try:

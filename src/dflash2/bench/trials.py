@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from dflash2.bench.answers import Answer
-from dflash2.bench.clients import Contender, Strategy
+from dflash2.bench.clients import Client, Strategy
 from dflash2.config.options import SamplingParams
 from dflash2.data.prompts import Conversation, user_turns
 from dflash2.errors import ContextLengthError, notices
@@ -15,7 +15,7 @@ _WARM_UP_TOKENS = 64
 
 
 @dataclass(frozen=True)
-class Heat:
+class Trial:
     """One request, as answered by every contender."""
 
     dataset: str
@@ -30,21 +30,21 @@ def seeded(params: SamplingParams) -> SamplingParams:
     return replace(params, seed=secrets.randbits(31)) if params.seed is None else params
 
 
-def warm_up(contenders: Sequence[Contender], params: SamplingParams) -> None:
+def warm_up(contenders: Sequence[Client], params: SamplingParams) -> None:
     for contender in contenders:
         contender.answer(_WARM_UP, replace(params, max_tokens=_WARM_UP_TOKENS))
 
 
-def race(
+def run_trials(
     baseline: Strategy,
-    others: Sequence[Contender],
+    others: Sequence[Client],
     datasets: Mapping[str, Sequence[Conversation]],
     params: SamplingParams,
-) -> Iterator[Heat]:
+) -> Iterator[Trial]:
     """Later turns of a conversation follow the baseline's replies. A prompt too long for it goes to nobody."""
     contenders = [baseline, *others]
     warm_up(contenders, params)
-    heats = 0
+    trials = 0
     for dataset, conversations in datasets.items():
         for prompt, conversation in enumerate(conversations):
             asked = conversation
@@ -54,17 +54,17 @@ def race(
                 except ContextLengthError as error:
                     notices.warning("Skipped a prompt of %s. %s", dataset, error)
                     break
-                answers = _answer_all(contenders, heats, asked, params)
-                heats += 1
-                yield Heat(dataset, prompt, turn, answers, prompt_ids)
+                answers = _answer_all(contenders, trials, asked, params)
+                trials += 1
+                yield Trial(dataset, prompt, turn, answers, prompt_ids)
                 reply = {"role": "assistant", "content": answers[baseline.name].text}
                 asked = asked._replace(messages=[*asked.messages, reply, {"role": "user", "content": follow_up}])
 
 
 def _answer_all(
-    contenders: Sequence[Contender], heat: int, asked: Conversation, params: SamplingParams
+    contenders: Sequence[Client], trial: int, asked: Conversation, params: SamplingParams
 ) -> dict[str, Answer]:
-    first = heat % len(contenders)
+    first = trial % len(contenders)
     answers = {each.name: each.answer(asked, params) for each in [*contenders[first:], *contenders[:first]]}
     for each in contenders[1:]:
         answers[each.name].difference = each.compare(asked, params, answers[contenders[0].name], answers[each.name])

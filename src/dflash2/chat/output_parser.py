@@ -7,13 +7,13 @@ from dflash2.chat.tool_formats import Format, Region
 from dflash2.chat.tools import Tool, written
 
 
-class Part(NamedTuple):
+class Fragment(NamedTuple):
     kind: Literal["reasoning", "text", "call"]
     text: str  # of a call, its arguments as JSON
     name: str = ""
 
 
-class Splitter:
+class OutputParser:
     """White space beside a marker is dropped. A call comes whole or not at all, and a malformed one is text."""
 
     def __init__(self, form: Format | None = None, tools: Sequence[Tool] = (), begun: str = "") -> None:
@@ -28,21 +28,21 @@ class Splitter:
     def reasoning(self) -> bool:
         return self._region == "reasoning"
 
-    def feed(self, text: str) -> list[Part]:
+    def feed(self, text: str) -> list[Fragment]:
         if not self._parser:
-            return [Part("text", text)] if text else []
+            return [Fragment("text", text)] if text else []
         return [part for event in self._parser.feed(text) for part in self._parts(event)]
 
-    def finish(self, *, cut_off: bool) -> list[Part]:
+    def finish(self, *, cut_off: bool) -> list[Fragment]:
         """What was held back. A call that a limit has `cut_off` is lost."""
-        parts: list[Part] = []
+        parts: list[Fragment] = []
         for event in self._parser.finalize()[1] if self._parser else ():
             if cut_off and event["field"] == "call":
                 return parts
             parts += self._parts(event, last=True)
-        return [*parts, Part("text", self._space)] if self._space else parts
+        return [*parts, Fragment("text", self._space)] if self._space else parts
 
-    def _parts(self, event: dict[str, Any], *, last: bool = False) -> list[Part]:
+    def _parts(self, event: dict[str, Any], *, last: bool = False) -> list[Fragment]:
         region = event["field"]
         if event["type"] == "region_chunk":
             return [] if region == "call" else self._prose(event["text"])
@@ -57,15 +57,15 @@ class Splitter:
             if not (calls := self._format.read_calls(opening, body, self._tools)):
                 return self._prose(opening + body + ("" if last else self._format.call.closing or ""))
             self._space, self._after_marker = "", True
-            return [Part("call", written(call.arguments), call.name) for call in calls]
+            return [Fragment("call", written(call.arguments), call.name) for call in calls]
         return []
 
-    def _prose(self, text: str) -> list[Part]:
+    def _prose(self, text: str) -> list[Fragment]:
         text = text.lstrip() if self._after_marker else self._space + text
         certain = text.rstrip()
         self._space = text[len(certain) :]
         self._after_marker &= not certain
-        return [Part("reasoning" if self.reasoning else "text", certain)] if certain else []
+        return [Fragment("reasoning" if self.reasoning else "text", certain)] if certain else []
 
 
 def _parser(form: Format, calls: bool) -> Any:

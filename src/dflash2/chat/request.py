@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 from dflash2.chat.grammar import Grammar, Matcher, Schema, Vocabulary, check_schema
-from dflash2.chat.output_parser import Splitter
+from dflash2.chat.output_parser import OutputParser
 from dflash2.chat.tool_formats import format_of
 from dflash2.chat.tools import Tool
 from dflash2.errors import DFlash2Error
@@ -32,7 +32,7 @@ class Reasoning(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Chat:
+class ChatRequest:
     """
     Attributes:
         messages: As chat templates take them, with text as content, and a call's arguments as an object.
@@ -79,27 +79,27 @@ class Chat:
 
 class Prompt(NamedTuple):
     tokens: list[int]
-    splitter: Callable[[], Splitter] = Splitter
+    splitter: Callable[[], OutputParser] = OutputParser
     markers: frozenset[int] = frozenset()  # the special tokens that the splitter must see
     matcher: Matcher | None = None
 
 
-class Prompter:
+class PromptBuilder:
     def __init__(self, tokenizer: Tokenizer, context: int, vocabulary: Callable[[], Vocabulary]) -> None:
         self._tokenizer, self._context, self._vocabulary = tokenizer, context, vocabulary
         self._source = tokenizer.template.source if tokenizer.template else ""
         self._format = format_of(self._source)
 
-    def count(self, chat: Chat) -> int:
+    def count(self, chat: ChatRequest) -> int:
         return len(self._encode(self._render(chat)[0]))
 
-    def prompt(self, chat: Chat) -> Prompt:
+    def prompt(self, chat: ChatRequest) -> Prompt:
         form, added = self._format, self._tokenizer.added_tokens
         text, begun = self._render(chat)
         splits = form.reasons or chat.offered_tools
         return Prompt(
             self._encode(text),
-            lambda: Splitter(form, chat.offered_tools, begun),
+            lambda: OutputParser(form, chat.offered_tools, begun),
             frozenset(added[marker] for marker in form.markers if splits and marker in added),
             self._matcher(chat, thinking=begun == form.thought_start) if self._is_constrained(chat) else None,
         )
@@ -107,7 +107,7 @@ class Prompter:
     def _encode(self, text: str) -> list[int]:
         return self._tokenizer.encode(text, framed=False, context=self._context)
 
-    def _render(self, chat: Chat) -> tuple[str, str]:
+    def _render(self, chat: ChatRequest) -> tuple[str, str]:
         """The prompt, and the part of it that belongs to the reply."""
         form, reasoning = self._format, chat.reasoning
         variables = dict(chat.variables)
@@ -128,10 +128,10 @@ class Prompter:
         begun = chat.begun and form.answer_start + chat.begun
         return text + begun, begun
 
-    def _skips_thought(self, chat: Chat) -> bool:
+    def _skips_thought(self, chat: ChatRequest) -> bool:
         return bool(chat.begun or (chat.reasoning and not chat.reasoning.wanted))
 
-    def _is_constrained(self, chat: Chat) -> bool:
+    def _is_constrained(self, chat: ChatRequest) -> bool:
         """A reply of which nothing is demanded stays exactly what the model would write."""
         tools, reasoning = chat.offered_tools, chat.reasoning
         demands = chat.schema is not None or chat.must_call or any(tool.strict for tool in tools)
@@ -143,7 +143,7 @@ class Prompter:
         has_switch = not self._format.reasons or "enable_thinking" in self._source
         return demands or bool(reasoning and (reasoning.budget or not (reasoning.wanted or has_switch)))
 
-    def _matcher(self, chat: Chat, *, thinking: bool) -> Matcher:
+    def _matcher(self, chat: ChatRequest, *, thinking: bool) -> Matcher:
         form, grammar = self._format, Grammar(self._vocabulary())
         thought = ""
         switched_off = self._skips_thought(chat) or chat.variables.get("enable_thinking") is False
@@ -153,7 +153,7 @@ class Prompter:
             thought = thought if thinking else f"({grammar.literal(form.thought_start)} {thought})?"
         return grammar.matcher(f"{thought} {self._reply_rule(chat, grammar)}")
 
-    def _reply_rule(self, chat: Chat, grammar: Grammar) -> str:
+    def _reply_rule(self, chat: ChatRequest, grammar: Grammar) -> str:
         form = self._format
         before_call = grammar.literal(form.call_start)
         if chat.must_call:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from dflash2.checkpoint.safetensors import OTHER_PARTS, WeightFiles
 from dflash2.config.fields import Fields
-from dflash2.config.model import StackConfig
+from dflash2.config.model import ModelConfig
 
 _HEAD, _EMBEDDING = "lm_head.weight", "model.embed_tokens.weight"
 _QUERIES, _GATES = "self_attn.q_proj.", "self_attn.gate_proj."
@@ -16,7 +16,7 @@ _QUERIES, _GATES = "self_attn.q_proj.", "self_attn.gate_proj."
 class DecoderWeights:
     """Beside a vision tower, names have a longer prefix. Gated attention stores each head's gates after its queries."""
 
-    def __init__(self, fields: Fields, config: StackConfig, files: WeightFiles) -> None:
+    def __init__(self, fields: Fields, config: ModelConfig, files: WeightFiles) -> None:
         self._config, self._files = config, files
         nested = "model.language_model."
         self._prefix = nested if any(name.startswith(nested) for name in files.names) else "model."
@@ -39,7 +39,7 @@ class DecoderWeights:
         stored = self._files.read(self._stored(name))
         if not self._is_half(name):
             return stored
-        return stored.unflatten(0, (self._config.heads, 2, -1))[:, int(_GATES in name)].flatten(0, 1)
+        return stored.unflatten(0, (self._config.num_heads, 2, -1))[:, int(_GATES in name)].flatten(0, 1)
 
     def _stored(self, name: str) -> str:
         return name.replace("model.", self._prefix, 1).replace(_GATES, _QUERIES)

@@ -78,13 +78,13 @@ class DrafterFiles:
         self.size = self._files.size
         self._names = _MUSE_NAMES if stored.values.get("model_type") == MUSE_ASSISTANT else _RENAMED
         self._extras = _UNREAD if SPECULATORS_KEY in stored.values or self.config.markov else [_FREQUENT]
-        vocab_size = self.config.stack.vocab_size
+        vocab_size = self.config.backbone.vocab_size
         head_size = stored.with_section("dflash_config").positive("draft_vocab_size", int, vocab_size)
         self.reduced_vocabulary = head_size if head_size != vocab_size else None
         if self.reduced_vocabulary and not self.config.candidates <= head_size < vocab_size:
             stored.fail("draft_vocab_size", f"must be from {self.config.candidates} to {vocab_size}, not {head_size}")
 
-        hidden, taps, fc = self.config.stack.hidden_size, len(self.config.taps), self._stored_name("fc.weight")
+        hidden, taps, fc = self.config.backbone.hidden_size, len(self.config.taps), self._stored_name("fc.weight")
         shape = self._files.shape(fc) if fc in self._files.names else ()
         if len(shape) == 2 and shape[0] == hidden and shape[1] != taps * hidden:
             fields.fail("target_layer_ids", f"lists {taps} layers, but fc.weight reads {shape[1] / hidden:g}")
@@ -93,14 +93,14 @@ class DrafterFiles:
         """Refuse files that do not hold exactly the `expected` parameters."""
         shapes = {self._stored_name(name): shape for name, shape in expected.items()}
         if self.reduced_vocabulary:
-            shapes[_HEAD] = self.reduced_vocabulary, self.config.stack.hidden_size
+            shapes[_HEAD] = self.reduced_vocabulary, self.config.backbone.hidden_size
         self._files.check(shapes, ignore=self._extras)
 
     def check_target(self, *, hidden_size: int, vocab_size: int, layers: int) -> None:
         """Refuse a target of other sizes than the drafter was made for."""
         sizes = {
-            "hidden_size": (self.config.stack.hidden_size, hidden_size),
-            "vocab_size": (self.config.stack.vocab_size, vocab_size),
+            "hidden_size": (self.config.backbone.hidden_size, hidden_size),
+            "vocab_size": (self.config.backbone.vocab_size, vocab_size),
             "num_target_layers": (self.config.target_layers, layers),
         }
         if wrong := [f"`{key}` is {ours}, not {theirs}" for key, (ours, theirs) in sizes.items() if ours != theirs]:
@@ -141,11 +141,11 @@ class DrafterFiles:
             tokens.dtype in (torch.int32, torch.int64)
             and tokens.ndim == 1
             and config.candidates <= len(tokens) == len(tokens.unique())
-            and 0 <= tokens.min() <= tokens.max() < config.stack.vocab_size
+            and 0 <= tokens.min() <= tokens.max() < config.backbone.vocab_size
         ):
             raise DFlash2Error(
                 f"{self.folder}: `{name}` must give {config.candidates} or more different token ids "
-                f"below {config.stack.vocab_size}. Fetch or copy the drafter again."
+                f"below {config.backbone.vocab_size}. Fetch or copy the drafter again."
             )
         return tokens.long()
 

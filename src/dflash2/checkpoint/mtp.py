@@ -8,7 +8,7 @@ from torch import Tensor
 from dflash2.checkpoint.decoder import DecoderWeights
 from dflash2.checkpoint.safetensors import WeightFiles
 from dflash2.config.fields import Fields
-from dflash2.config.model import StackConfig
+from dflash2.config.model import ModelConfig
 from dflash2.errors import DFlash2Error
 
 _PREFIX = "mtp."
@@ -22,7 +22,7 @@ class MtpFiles:
                 f"{folder} has no MTP head. Qwen3.5 and Qwen3.8 are published with one, which fine-tuning often "
                 "drops. Use another drafter, or make one with `dflash2 train`."
             )
-        self.target = StackConfig.parse(fields)
+        self.target = ModelConfig.parse(fields)
         self._weights = DecoderWeights(fields, self.target, self._files)
         self.size = self._files.size_of(name for name in self._files.names if name.startswith(_PREFIX))
 

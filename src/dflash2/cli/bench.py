@@ -75,10 +75,10 @@ def run(options: Namespace) -> int:
             for level in benchmark.run_concurrently(datasets, options.concurrency, options.repeats):
                 progress(f"Measured {level} at once")
         elif datasets:
-            for heat in benchmark.run(datasets):
-                progress(f"{heat.dataset}: prompt {heat.prompt + 1} of {len(datasets[heat.dataset])}")
-        for heat in benchmark.replay(options.replay) if options.replay else ():
-            progress(f"Replayed turn {heat.turn + 1}")
+            for trial in benchmark.run(datasets):
+                progress(f"{trial.dataset}: prompt {trial.prompt + 1} of {len(datasets[trial.dataset])}")
+        for trial in benchmark.replay(options.replay) if options.replay else ():
+            progress(f"Replayed turn {trial.turn + 1}")
         if options.distance:
             progress("Comparing with the stored weights")
             benchmark.measure_distance()

@@ -30,7 +30,7 @@ def run(options: Namespace) -> int:
     from dflash2.llm import LLM, Prompt
 
     llm = LLM(**model_options(options))
-    templated = llm._pair.tokenizer.template is not None
+    templated = llm._loaded.tokenizer.template is not None
     if not templated and not options.raw:
         notices.warning("This model has no chat template, so it continues the prompt as raw text.")
     prompt: Prompt = [{"role": "user", "content": text}] if templated and not options.raw else text

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from dflash2.cli.arguments import add_model_arguments, count
 from dflash2.config.drafter import ARCHITECTURES
 from dflash2.config.options import SamplingParams
-from dflash2.config.training import Shape, TrainSettings
+from dflash2.config.training import DrafterSizes, TrainSettings
 from dflash2.hub import expanded
 
 if TYPE_CHECKING:
@@ -63,10 +63,10 @@ def run(options: Namespace) -> int:
     from dflash2.train import card, report
     from dflash2.train.budget import Budget
     from dflash2.train.loop import Trainer
-    from dflash2.train.process_group import Team
+    from dflash2.train.process_group import ProcessGroup
     from dflash2.train.store import RunFolder
 
-    folder, team, budget = RunFolder(options.out), Team(settings.device), Budget(settings, started)
+    folder, team, budget = RunFolder(options.out), ProcessGroup(settings.device), Budget(settings, started)
 
     def tell(line: str) -> None:
         if team.leads:
@@ -98,7 +98,7 @@ def _settings(options: Namespace) -> TrainSettings:
     chosen = given(TrainSettings)
     if options.tokens is None:
         chosen.setdefault("minutes", _DEFAULT_MINUTES)
-    return TrainSettings(**chosen, shape=Shape(**given(Shape)))
+    return TrainSettings(**chosen, shape=DrafterSizes(**given(DrafterSizes)))
 
 
 def _race(settings: TrainSettings, folder: Path, outcome: "Outcome", seconds: float) -> tuple[dict[str, float], int]:

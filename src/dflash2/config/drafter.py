@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from dflash2.config.fields import Fields, is_kind
-from dflash2.config.model import StackConfig
+from dflash2.config.model import ModelConfig
 from dflash2.errors import UnsupportedError
 
 MAX_BLOCK_SIZE = 64
@@ -41,7 +41,7 @@ _DSPARK_FOREIGN_KEYS = {
 
 @dataclass(frozen=True)
 class ConvolutionConfig:
-    taps: int
+    kernel_size: int
     group_size: int
 
 
@@ -55,7 +55,7 @@ class MarkovConfig:
 class DrafterConfig:
     """DFlash 2 has a convolution and a selector, DSpark a Markov head, and DFlash none of them."""
 
-    stack: StackConfig
+    backbone: ModelConfig
     block_size: int  # the anchor and the mask tokens
     mask_token: int
     taps: tuple[int, ...]  # the target layers whose outputs it reads, counted from zero
@@ -85,16 +85,16 @@ class DrafterConfig:
             fields.fail("architectures", f"is {names}; a drafter is one of {', '.join(_KINDS)}")
 
         # The layers are Qwen3's whatever the target's family.
-        stack = StackConfig.parse(Fields(fields.values | {"model_type": "qwen3"}, fields.source))
-        layers = [replace(layer, causal=fields.get("is_causal", bool, bool(layer.window))) for layer in stack.layers]
+        backbone = ModelConfig.parse(Fields(fields.values | {"model_type": "qwen3"}, fields.source))
+        layers = [replace(layer, causal=fields.get("is_causal", bool, bool(layer.window))) for layer in backbone.layers]
         block_size, mask_token = fields.get("block_size", int, 16), fields.get("mask_token_id", int)
         if not 2 <= block_size <= MAX_BLOCK_SIZE:
             fields.fail("block_size", f"must be from 2 to {MAX_BLOCK_SIZE}, not {block_size}")
-        if not 0 <= mask_token < stack.vocab_size:
-            fields.fail("mask_token_id", f"must be from 0 to {stack.vocab_size - 1}, not {mask_token}")
+        if not 0 <= mask_token < backbone.vocab_size:
+            fields.fail("mask_token_id", f"must be from 0 to {backbone.vocab_size - 1}, not {mask_token}")
         target_layers, cap = fields.positive("num_target_layers", int), fields.get("final_logit_softcapping", float, 0)
         config = cls(
-            stack=replace(stack, layers=tuple(layers)),
+            backbone=replace(backbone, layers=tuple(layers)),
             block_size=block_size,
             mask_token=mask_token,
             taps=_taps(fields, target_layers),
@@ -102,20 +102,20 @@ class DrafterConfig:
             embedding_scale=fields.positive("input_embedding_scale", float, 1),
             logit_scale=fields.positive("output_multiplier", float, 1),
             logit_cap=cap if cap > 0 else None,
-            candidates=min(cls.candidates, stack.vocab_size),
+            candidates=min(cls.candidates, backbone.vocab_size),
         )
         if kind == "dflash":
             return config
         if kind == "dspark":
-            outputs = fields.positive("draft_vocab_size", int, stack.vocab_size)
+            outputs = fields.positive("draft_vocab_size", int, backbone.vocab_size)
             markov = MarkovConfig(fields.positive("markov_rank", int), outputs)
             return replace(config, markov=markov, first_row=int(not fields.get("sample_from_anchor", bool, True)))
 
         group_size, candidates = fields.positive("conv_group_size", int), fields.positive("selector_top_k", int)
-        if stack.hidden_size % group_size:
-            fields.fail("conv_group_size", f"is {group_size}, and must divide the hidden size {stack.hidden_size}")
-        if candidates > stack.vocab_size:
-            fields.fail("selector_top_k", f"is {candidates}, more than the vocabulary's {stack.vocab_size} tokens")
+        if backbone.hidden_size % group_size:
+            fields.fail("conv_group_size", f"is {group_size}, and must divide the hidden size {backbone.hidden_size}")
+        if candidates > backbone.vocab_size:
+            fields.fail("selector_top_k", f"is {candidates}, more than the vocabulary's {backbone.vocab_size} tokens")
         return replace(
             config,
             convolution=ConvolutionConfig(fields.positive("conv_kernel_size", int), group_size),

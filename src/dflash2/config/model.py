@@ -96,7 +96,7 @@ class RecurrentConfig:
     value_heads: int
     key_dim: int
     value_dim: int
-    taps: int
+    kernel_size: int
 
     @classmethod
     def parse(cls, fields: Fields) -> Self | None:
@@ -111,7 +111,7 @@ class RecurrentConfig:
             value_heads=fields.positive("linear_num_value_heads", int, 32),
             key_dim=fields.positive("linear_key_head_dim", int, 128),
             value_dim=fields.positive("linear_value_head_dim", int, 128),
-            taps=fields.positive("linear_conv_kernel_dim", int, 4),
+            kernel_size=fields.positive("linear_conv_kernel_dim", int, 4),
         )
         if config.value_heads % config.key_heads:
             fields.fail("linear_num_key_heads", f"must divide the {config.value_heads} value heads")
@@ -124,12 +124,12 @@ class RecurrentConfig:
 
 
 @dataclass(frozen=True)
-class StackConfig:
+class ModelConfig:
     vocab_size: int
     hidden_size: int
     intermediate_size: int
-    heads: int
-    key_heads: int
+    num_heads: int
+    num_kv_heads: int
     head_dim: int
     norm_eps: float
     max_positions: int
@@ -181,8 +181,8 @@ class StackConfig:
             vocab_size=fields.positive("vocab_size", int),
             hidden_size=hidden_size,
             intermediate_size=fields.positive("intermediate_size", int),
-            heads=heads,
-            key_heads=key_heads,
+            num_heads=heads,
+            num_kv_heads=key_heads,
             head_dim=head_dim,
             norm_eps=fields.positive("rms_norm_eps", float, 1e-6),
             max_positions=positions,

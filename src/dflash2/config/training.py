@@ -8,7 +8,7 @@ from dflash2.errors import DFlash2Error
 
 
 @dataclass(frozen=True)
-class Shape:
+class DrafterSizes:
     """The drafter's sizes. None takes the default for the target and the device."""
 
     architecture: str | None = None  # "dflash2", or a baseline: "dflash" or "dspark"
@@ -32,7 +32,7 @@ class TrainSettings:
     device: str = "auto"
     weights: str = "auto"
     seed: int = 0
-    shape: Shape = Shape()
+    shape: DrafterSizes = DrafterSizes()
     reply_tokens: int = 256
     max_length: int = 2048
     temperature: float = 0.0
@@ -52,7 +52,7 @@ class TrainSettings:
             raise DFlash2Error("--reply-tokens must be 2 or more, since drafting begins after a reply's first token.")
         if self.init == "mtp":
             raise DFlash2Error("An MTP head cannot be trained here. Leave out --init, or name a drafter.")
-        if self.init and self.shape != Shape():
+        if self.init and self.shape != DrafterSizes():
             raise DFlash2Error("A run that continues from a drafter keeps its sizes. Leave out the sizes, or --init.")
 
 

@@ -11,11 +11,11 @@ import numpy as np
 import torch
 
 from dflash2.config.options import SamplingParams
-from dflash2.core import Constraint, Draft, Output, Proposer, Request, Span, Target
+from dflash2.core import Constraint, Draft, Proposer, Request, Span, Target, TargetOutput
 from dflash2.engine.health import AcceptanceWatch
 from dflash2.engine.verify import next_token
 from dflash2.errors import ContextLengthError, DFlash2Error
-from dflash2.kv_cache.prefix_cache import Room, Slots
+from dflash2.kv_cache.prefix_cache import KVBudget, PrefixCache
 from dflash2.sampling import Floats, Logprobs, Sampler, check_tokens
 
 FinishReason = Literal["stop", "length"]
@@ -65,13 +65,13 @@ class Engine:
         *,
         max_requests: int = 16,
         prefill_rows: int | None = None,
-        room: Room | None = None,
+        budget: KVBudget | None = None,
     ) -> None:
         self._target, self._proposer, self._end_tokens = target, proposer, end_tokens
         self._max_requests = max_requests
         # The native kernels are at full speed on few rows, whose activations then stay in the cache.
         self._prefill_rows = prefill_rows or (512 if target.kernels == "torch" else 96)
-        self._slots = Slots(target, proposer, room or Room())
+        self._slots = PrefixCache(target, proposer, budget or KVBudget())
         self._jobs: dict[int, _Job] = {}
         self._ids = itertools.count()
         self._watch = AcceptanceWatch()
@@ -211,21 +211,21 @@ class Engine:
                 room -= len(spans[job].tokens)
         return spans
 
-    def _read(self, job: _Job, rows: int, output: Output) -> Update | None:
+    def _read(self, job: _Job, rows: int, output: TargetOutput) -> Update | None:
         """Commit a piece of prompt. The last piece yields the reply's first token."""
         self._commit(job, range(rows), output)
         job.unread -= rows
         return None if job.unread else self._report(job, self._walk(job, Draft(), output)[1])
 
-    def _verify(self, job: _Job, draft: Draft, output: Output) -> Update:
+    def _verify(self, job: _Job, draft: Draft, output: TargetOutput) -> Update:
         path, update = self._walk(job, draft, output)
         job.suspect = False
-        if draft.favourite:
-            self._watch.record(draft.favourite, update.tokens)
+        if draft.top_path:
+            self._watch.record(draft.top_path, update.tokens)
         self._commit(job, path, output)
         return self._report(job, update)
 
-    def _walk(self, job: _Job, draft: Draft, output: Output) -> tuple[list[int], Update]:
+    def _walk(self, job: _Job, draft: Draft, output: TargetOutput) -> tuple[list[int], Update]:
         """Choose tokens one by one, as plain decoding does, for as long as the draft has guessed them."""
         logits = output.logits.float().cpu().numpy()
         path, logprobs, node, start = [], [], -1, len(job.tokens)
@@ -249,7 +249,7 @@ class Engine:
             job.constraint.advance(token)
         return "length" if len(job.tokens) == job.limit else None
 
-    def _commit(self, job: _Job, rows: Sequence[int], output: Output) -> None:
+    def _commit(self, job: _Job, rows: Sequence[int], output: TargetOutput) -> None:
         self._target.commit(job.slot, rows)
         if self._proposer and job.speculate and output.features is not None:
             features = output.features

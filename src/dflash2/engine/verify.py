@@ -3,7 +3,7 @@
 import numpy as np
 
 from dflash2.core import Draft
-from dflash2.sampling import Distribution, Floats, Sampler, Stream
+from dflash2.sampling import Distribution, Floats, NoiseStream, Sampler
 
 
 def next_token(sampler: Sampler, logits: Floats, position: int, draft: Draft, node: int) -> int:
@@ -25,7 +25,7 @@ def _accept_or_correct(sampler: Sampler, logits: Floats, position: int, guess: i
     p[target.tokens], q[proposal.tokens] = target.probabilities, proposal.probabilities
     residual = p - q
     tokens = (residual > 0).nonzero()[0]
-    luck = sampler.uniform(Stream.ACCEPTANCE, position, np.zeros(1, np.int64))[0]
-    if luck * q[guess] < p[guess] or not len(tokens):
+    draw = sampler.uniform(NoiseStream.ACCEPTANCE, position, np.zeros(1, np.int64))[0]
+    if draw * q[guess] < p[guess] or not len(tokens):
         return guess
-    return int(tokens[(np.log(residual[tokens]) + sampler.gumbel(Stream.CORRECTION, position, tokens)).argmax()])
+    return int(tokens[(np.log(residual[tokens]) + sampler.gumbel(NoiseStream.CORRECTION, position, tokens)).argmax()])

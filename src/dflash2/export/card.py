@@ -57,7 +57,7 @@ def card(launch: Launch, steps: Mapping[str, list[str]], obstacles: Mapping[str,
         f"# A {'DFlash 2' if config.selector_rank else 'DFlash'} drafter",
         "It speeds up this model, whose embedding table and output head it borrows:",
         _block(launch.target),
-        f"It has {len(config.stack.layers)} layers, reads the model's layers {sorted(config.taps)}, and drafts "
+        f"It has {len(config.backbone.layers)} layers, reads the model's layers {sorted(config.taps)}, and drafts "
         f"{config.block_size - 1} tokens a pass. SGLang counts the token before them too, and the others do not.",
         "It was exported with dflash2. DFlash and DFlash 2 are the work of Z Lab and Inco AI.",
     ]

@@ -44,7 +44,7 @@ def _last_layer(launch: Launch) -> Iterator[str]:
 def _only_in_vllm(launch: Launch) -> Iterator[str]:
     if launch.family == "qwen2":
         yield "it gives a drafter no hidden states of a target whose `model_type` is qwen2"
-    scaling = launch.config.stack.rotary.scaling
+    scaling = launch.config.backbone.rotary.scaling
     if isinstance(scaling, YarnScaling) and not (scaling.has_usual_attention and scaling.truncate):
         yield "it is known to read YaRN alike only with the usual `attention_factor` and `truncate`"
 
@@ -63,16 +63,16 @@ def _sglang_obstacles(launch: Launch) -> Iterator[str]:
 
 
 def _llama_cpp_obstacles(launch: Launch) -> Iterator[str]:
-    config, stack = launch.config, launch.config.stack
+    config, backbone = launch.config, launch.config.backbone
     yield from _last_layer(launch)
     yield from _only_in_vllm(launch)
-    if len({layer.causal for layer in stack.layers}) > 1:
+    if len({layer.causal for layer in backbone.layers}) > 1:
         yield "it has one `is_causal` for all layers, and here only the sliding ones are causal"
-    if config.selector_rank and stack.hidden_size < (least := config.candidates * (config.candidates + 1)):
+    if config.selector_rank and backbone.hidden_size < (least := config.candidates * (config.candidates + 1)):
         yield f"a `selector_top_k` of {config.candidates} needs a `hidden_size` of {least} or more there"
-    if stack.qkv_bias:
+    if backbone.qkv_bias:
         yield "its drafter has no `attention_bias`"
-    if isinstance(stack.rotary.scaling, Llama3Scaling):
+    if isinstance(backbone.rotary.scaling, Llama3Scaling):
         yield "its converter drops a drafter's `rope_type` llama3"
 
 

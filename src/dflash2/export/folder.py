@@ -18,7 +18,7 @@ from dflash2.export.card import card, commands, source_files
 from dflash2.export.engines import ENGINES, Launch
 from dflash2.export.layout import Exporter
 from dflash2.hub import SMALL_FILES, locate
-from dflash2.loader.model import MTP, PairFiles, locate_drafter
+from dflash2.loader.model import MTP, ModelFiles, locate_drafter
 
 
 def export(
@@ -31,9 +31,9 @@ def export(
     converter = gguf.find_converter(llama_cpp) if llama_cpp else None
     if draft == MTP:
         raise DFlash2Error("An MTP head is part of its model, and other engines read it there. Name a drafter.")
-    pair = PairFiles(_own_target(draft) if model is None else model, draft, drafting=True, whole=False)
-    if not (source := pair.drafter_files):
-        raise DFlash2Error(f"No drafter is known for {pair.name}. Pass one as --draft; `dflash2 train` makes one.")
+    loaded = ModelFiles(_own_target(draft) if model is None else model, draft, drafting=True, whole=False)
+    if not (source := loaded.drafter_files):
+        raise DFlash2Error(f"No drafter is known for {loaded.name}. Pass one as --draft; `dflash2 train` makes one.")
     if source.config.markov:
         raise UnsupportedError(
             "The drafter is a DSpark, and only DFlash drafters are exported. Use its folder as it is."
@@ -44,7 +44,10 @@ def export(
             "hold. Give it to vLLM as it is, or continue it on the whole vocabulary with `dflash2 train --init`."
         )
     launch = Launch(
-        source.config, out, str(pair.folder) if pair.local else pair.name, pair.config.get("model_type", str, "")
+        source.config,
+        out,
+        str(loaded.folder) if loaded.local else loaded.name,
+        loaded.config.get("model_type", str, ""),
     )
     obstacles = _obstacles(launch)
     asked = [name for name in ENGINES if not required or name in required or (converter and name == "llama.cpp")]
@@ -54,17 +57,17 @@ def export(
         fix = "Leave that engine out" if engines else "Run it with dflash2, or train one without that setting"
         raise UnsupportedError(f"{' '.join(refusals)} {fix}.")
 
-    exporter = Exporter(source, pair.fetch_weights)
+    exporter = Exporter(source, loaded.fetch_weights)
     with _staged(out) as folder:
         exporter.write(folder)
         exporter.check(folder)
         if converter:
-            gguf.convert(converter, folder, pair.fetch_weights())
+            gguf.convert(converter, folder, loaded.fetch_weights())
         kept = source_files(source.folder)
         for name, path in kept.items():
             shutil.copyfile(path, folder / name)
         # A card may be published, so it does not give the path of this machine's hub cache.
-        steps = commands(launch, engines, pair.folder if pair.local else None, converted=bool(converter))
+        steps = commands(launch, engines, loaded.folder if loaded.local else None, converted=bool(converter))
         (folder / "README.md").write_text(
             card(launch, steps, obstacles, has_source_card=bool(kept)), "utf-8", "replace"
         )
@@ -72,7 +75,7 @@ def export(
         if name in obstacles:
             notices.warning("%s", obstacles[name])
     return commands(
-        launch, engines, pair.folder if pair.whole else None, converted=bool(converter), converter=converter
+        launch, engines, loaded.folder if loaded.whole else None, converted=bool(converter), converter=converter
     )
 
 

@@ -73,12 +73,14 @@ class Exporter:
     def _probe(self, files: DrafterFiles) -> tuple[Tensor, Tensor]:
         """The hidden states and the selector's scores of one block, on made-up inputs."""
         config, ops = files.config, choose_ops(torch.device("cpu"), torch.float32)
-        model, cache = self._unloaded(files, ops), ops.cache(config.stack)
+        model, cache = self._unloaded(files, ops), ops.cache(config.backbone)
         model.load(files.read)
-        generator, hidden_size = torch.Generator().manual_seed(0), config.stack.hidden_size
+        generator, hidden_size = torch.Generator().manual_seed(0), config.backbone.hidden_size
         states = {tap: torch.randn(_PROBE_CONTEXT, hidden_size, generator=generator) for tap in sorted(config.taps)}
         block = torch.randn(1, config.block_size, hidden_size, generator=generator)
-        tokens = torch.randint(config.stack.vocab_size, (1, config.block_size, config.candidates), generator=generator)
+        tokens = torch.randint(
+            config.backbone.vocab_size, (1, config.block_size, config.candidates), generator=generator
+        )
 
         cache.open(0, _PROBE_CONTEXT + config.block_size)
         features = torch.cat([states[tap] for tap in config.taps], 1)
@@ -90,8 +92,8 @@ class Exporter:
 
 
 def _embedding_table(folder: Path, drafter: DrafterFiles) -> Tensor:
-    files, stack = WeightFiles.of_model(folder), drafter.config.stack
-    names = [name for name in files.names if files.shape(name) == (stack.vocab_size, stack.hidden_size)]
+    files, backbone = WeightFiles.of_model(folder), drafter.config.backbone
+    names = [name for name in files.names if files.shape(name) == (backbone.vocab_size, backbone.hidden_size)]
     names = [name for name in names if files.dtype(name) and not OTHER_PARTS.match(name)]
     names = [name for name in names if name.endswith(("embed_tokens.weight", "wte.weight"))] or names
     if len(names) != 1:
@@ -104,7 +106,7 @@ def _embedding_table(folder: Path, drafter: DrafterFiles) -> Tensor:
 
 def _explicit_config(source: DrafterFiles, dtype: torch.dtype) -> dict[str, Any]:
     """Each setting where every engine looks for it, and none left to a default, since defaults differ."""
-    config, stack, stated = source.config, source.config.stack, source.fields.with_section("dflash_config")
+    config, backbone, stated = source.config, source.config.backbone, source.fields.with_section("dflash_config")
     own: dict[str, Any] = {
         "block_size": config.block_size,
         "mask_token_id": config.mask_token,
@@ -112,27 +114,27 @@ def _explicit_config(source: DrafterFiles, dtype: torch.dtype) -> dict[str, Any]
         "input_embedding_scale": config.embedding_scale,
     } | {key: stated.values[key] for key in LOGIT_KEYS if key in stated.values}
     if config.convolution:
-        own |= {"conv_kernel_size": config.convolution.taps, "conv_group_size": config.convolution.group_size}
+        own |= {"conv_kernel_size": config.convolution.kernel_size, "conv_group_size": config.convolution.group_size}
         own |= {"selector_rank": config.selector_rank, "selector_top_k": config.candidates}
-    window = max(layer.window or 0 for layer in stack.layers) or None
-    causal = {layer.causal for layer in stack.layers}
+    window = max(layer.window or 0 for layer in backbone.layers) or None
+    causal = {layer.causal for layer in backbone.layers}
     return {
         "architectures": stated.get("architectures", list),
         "model_type": "qwen3",
         "dtype": str(dtype).removeprefix("torch."),
-        "vocab_size": stack.vocab_size,
-        "hidden_size": stack.hidden_size,
-        "intermediate_size": stack.intermediate_size,
-        "num_hidden_layers": len(stack.layers),
-        "num_attention_heads": stack.heads,
-        "num_key_value_heads": stack.key_heads,
-        "head_dim": stack.head_dim,
+        "vocab_size": backbone.vocab_size,
+        "hidden_size": backbone.hidden_size,
+        "intermediate_size": backbone.intermediate_size,
+        "num_hidden_layers": len(backbone.layers),
+        "num_attention_heads": backbone.num_heads,
+        "num_key_value_heads": backbone.num_kv_heads,
+        "head_dim": backbone.head_dim,
         "hidden_act": "silu",
-        "attention_bias": stack.qkv_bias,
-        "rms_norm_eps": stack.norm_eps,
+        "attention_bias": backbone.qkv_bias,
+        "rms_norm_eps": backbone.norm_eps,
         "max_position_embeddings": stated.get("max_position_embeddings", int),
-        "rope_parameters": stack.rotary.parameters(),
-        "layer_types": ["sliding_attention" if layer.window else "full_attention" for layer in stack.layers],
+        "rope_parameters": backbone.rotary.parameters(),
+        "layer_types": ["sliding_attention" if layer.window else "full_attention" for layer in backbone.layers],
         "use_sliding_window": window is not None,
         "sliding_window": window,
         # Only its absence can say that the sliding layers alone are causal.

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from dflash2.backends.eager.attention import Segment, SlotCache
+from dflash2.backends.eager.attention import KVCache, Segment
 from dflash2.backends.eager.gated_delta import DeltaWeights, RecurrentStates
 
 SAVED_STATES = 4
@@ -13,7 +13,7 @@ SAVED_STATES = 4
 class HybridCache:
     """A state cannot go back, so each slot keeps copies from before some chunks of its prompts, for `rewind`."""
 
-    def __init__(self, attention: SlotCache, states: RecurrentStates) -> None:
+    def __init__(self, attention: KVCache, states: RecurrentStates) -> None:
         self.attention, self.states = attention, states
         self._saved: dict[int, dict[int, Tensor]] = {}  # by slot, then by length
 
@@ -48,8 +48,8 @@ class HybridCache:
     def __call__(self, layer: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
         return self.attention(layer, queries, keys, values)
 
-    def recur(self, layer: int, x: Tensor, paces: Tensor, writes: Tensor, weights: DeltaWeights) -> Tensor:
-        return self.states(layer, x, paces, writes, weights)
+    def recur(self, layer: int, x: Tensor, dt: Tensor, beta: Tensor, weights: DeltaWeights) -> Tensor:
+        return self.states(layer, x, dt, beta, weights)
 
     def _save(self, slot: int) -> None:
         saved, length = self._saved[slot], self.attention.slots[slot].length

@@ -13,7 +13,7 @@ _LEAST_GAIN = 4  # a slot is taken over only if that keeps this many tokens of i
 
 
 @dataclass(frozen=True)
-class Room:
+class KVBudget:
     """How much an engine may hold.
 
     Attributes:
@@ -39,12 +39,12 @@ class _Size(NamedTuple):
     prompt: int
 
 
-class Slots:
+class PrefixCache:
     """A request that does not `speculate` is unknown to the proposer, so it neither takes nor leaves an idle slot."""
 
-    def __init__(self, target: Target, proposer: Proposer | None, room: Room) -> None:
-        self._target, self._proposer, self._room = target, proposer, room
-        self.context = min(room.context or target.context_length, target.context_length)
+    def __init__(self, target: Target, proposer: Proposer | None, budget: KVBudget) -> None:
+        self._target, self._proposer, self._budget = target, proposer, budget
+        self.context = min(budget.context or target.context_length, target.context_length)
         self._sizes: dict[int, _Size] = {}
         self._idle: dict[int, _Idle] = {}  # the longest idle first
 
@@ -79,23 +79,23 @@ class Slots:
         """The request needs its slot no more. Its first `cached` tokens may serve another."""
         if request.slot < 0:
             return
-        if cached and request.speculate and self._room.idle_slots:
+        if cached and request.speculate and self._budget.idle_slots:
             self._idle[request.slot] = _Idle(request, np.array(request.tokens[:cached]))
-            if len(self._idle) > self._room.idle_slots:
+            if len(self._idle) > self._budget.idle_slots:
                 self._evict_oldest()
         else:
             self._close(request)
 
     def _capacity(self, request: Request) -> int:
         """A slot that may be continued has room to spare, since growing means copying."""
-        return min(request.limit * 3 // 2, self.context) if self._room.idle_slots else request.limit
+        return min(request.limit * 3 // 2, self.context) if self._budget.idle_slots else request.limit
 
     def _best_idle(self, request: Request) -> tuple[int, int]:
         """The slot to continue, and the tokens it shares. Another conversation is not spent for a common opening."""
         best = -1, 0
         if request.speculate and self._idle:
             prompt = np.array(request.tokens[:-1])  # the last token must run, for its logits
-            doomed = next(iter(self._idle)) if len(self._idle) == self._room.idle_slots else None
+            doomed = next(iter(self._idle)) if len(self._idle) == self._budget.idle_slots else None
             for slot, idle in self._idle.items():
                 shared = _shared_length(prompt, idle.cached)
                 forgotten = min(self._sizes[slot].prompt, len(idle.cached)) - shared
@@ -104,8 +104,10 @@ class Slots:
         return best
 
     def _fits(self, capacity: int, beside: Collection[int]) -> bool:
-        needed = capacity + sum(self._sizes[slot].capacity for slot in beside) + self._room.overhead * (len(beside) + 1)
-        return not self._room.tokens or needed <= self._room.tokens
+        needed = (
+            capacity + sum(self._sizes[slot].capacity for slot in beside) + self._budget.overhead * (len(beside) + 1)
+        )
+        return not self._budget.tokens or needed <= self._budget.tokens
 
     def _evict_oldest(self) -> None:
         self._close(self._idle.pop(next(iter(self._idle))).request)

@@ -14,8 +14,8 @@ from dflash2.errors import DFlash2Error
 from dflash2.models.drafter import Drafter
 from dflash2.models.modules import Linear
 from dflash2.models.mtp import Mtp
-from dflash2.speculation.drafters.dflash import BlockProposer
-from dflash2.speculation.drafters.lm_head import DraftHead, ShortHead, SteppedHead, WholeHead
+from dflash2.speculation.drafters.dflash import DFlashProposer
+from dflash2.speculation.drafters.lm_head import DraftHead, FullHead, PrunedHead, SteppedHead
 from dflash2.speculation.drafters.mtp import MtpProposer
 from dflash2.speculation.policy.adaptive import AdaptiveProposer
 
@@ -24,9 +24,9 @@ class LoadedDrafter:
     """A drafter's weights, bound to the target whose tables it borrows. Loading leaves the target untouched."""
 
     def __init__(self, files: DrafterFiles, target: Target) -> None:
-        self.embedding, self.head = target.tables()
+        self.embedding, self.head = target.embedding_and_head()
         self.files, self._target = files, target
-        self.stack, self.drafts = files.config.stack, files.config.drafts
+        self.backbone, self.drafts = files.config.backbone, files.config.drafts
         files.check_target(
             hidden_size=self.head.in_features, vocab_size=self.head.out_features, layers=target.layer_count
         )
@@ -38,17 +38,17 @@ class LoadedDrafter:
         """With its weights as stored."""
         return self._load(int8=False)
 
-    def proposer(self, *, published: bool, rejection: bool = False) -> BlockProposer:
+    def proposer(self, *, published: bool, rejection: bool = False) -> DFlashProposer:
         """It drafts as `published`, or else cuts every corner that costs few drafts."""
         model, head = (self.model, self._whole_head(self.model, rejection)) if published else self._quick
-        return BlockProposer(model, self.embedding, head, rejection=rejection)
+        return DFlashProposer(model, self.embedding, head, rejection=rejection)
 
     @cached_property
     def _quick(self) -> tuple[Drafter, DraftHead]:
         model = self._load(int8=True)
         if self._frequent_tokens is None or self.head.bias is not None:
             return model, self._whole_head(model)
-        return model, ShortHead(model, self.head, self._frequent_tokens)
+        return model, PrunedHead(model, self.head, self._frequent_tokens)
 
     def _whole_head(self, model: Drafter, rejection: bool = False) -> DraftHead:
         table, tokens = self.head, None
@@ -58,7 +58,7 @@ class LoadedDrafter:
             table.load(lambda _: weight)
         if model.markov_head:
             return SteppedHead(model, table, tokens, rejection=rejection)
-        return WholeHead(model, table, tokens)
+        return FullHead(model, table, tokens)
 
     def _unloaded(self, *, int8: bool) -> Drafter:
         ops = _drafting_ops(self._target, int8=int8)
@@ -78,12 +78,14 @@ class LoadedMtp:
 
     def __init__(self, files: MtpFiles, target: Target) -> None:
         self._model, self._target = Mtp(_drafting_ops(target), files.target), target
-        self.stack = self._model.stack
+        self.backbone = self._model.backbone
         self._model.load(files.read)
 
     def proposer(self, *, published: bool, rejection: bool = False) -> MtpProposer:
         target, drafts = self._target, self.drafts if published else self._QUICK_DRAFTS
-        return MtpProposer(self._model, target.tables(), target.layer_count - 1, drafts, rejection=rejection)
+        return MtpProposer(
+            self._model, target.embedding_and_head(), target.layer_count - 1, drafts, rejection=rejection
+        )
 
 
 def build_proposer(

@@ -16,14 +16,14 @@ from dflash2.hub import MODEL_FILES, SMALL_FILES, expanded, locate
 from dflash2.loader.drafter import LoadedDrafter, LoadedMtp
 from dflash2.loader.target import check_before_download, load_target, read_end_tokens
 from dflash2.models.mtp import Mtp
-from dflash2.system import release_freed
+from dflash2.system import trim_heap
 from dflash2.text.tokenizer import Tokenizer
 
 Location = str | os.PathLike[str]
 MTP = "mtp"  # as a draft, the model's own head
 
 
-class PairFiles:
+class ModelFiles:
     """All that is quick to check, before weights that may take minutes. Without `drafting`, no drafter is sought.
 
     Unless it is `whole`, a hub model's `folder` lacks the weights until `fetch_weights` is called.
@@ -72,8 +72,8 @@ class PairFiles:
         # A size that the config spells otherwise is checked once the target is loaded.
         text, wanted = self.config.text_model(), files.config
         files.check_target(
-            hidden_size=text.get("hidden_size", int, wanted.stack.hidden_size),
-            vocab_size=text.get("vocab_size", int, wanted.stack.vocab_size),
+            hidden_size=text.get("hidden_size", int, wanted.backbone.hidden_size),
+            vocab_size=text.get("vocab_size", int, wanted.backbone.vocab_size),
             layers=text.get("num_hidden_layers", int, wanted.target_layers),
         )
         self.matched = _same_weights(files, self.fetch_weights()) if files.trained_for else None
@@ -90,7 +90,7 @@ class PairFiles:
         return drafter.trained_for is not None and drafter.trained_for.tokenizer == self.tokenizer.fingerprint()
 
 
-class Pair(PairFiles):
+class LoadedModel(ModelFiles):
     def __init__(
         self,
         model: Location,
@@ -114,7 +114,7 @@ class Pair(PairFiles):
         self.target = load_target(
             self.folder, backend, torch_device, weights, drafter_size=either.size if either else 0
         )
-        release_freed()
+        trim_heap()
         self.drafter = LoadedDrafter(files, self.target) if files else None
         self.drafter_or_mtp = self.drafter or (LoadedMtp(mtp, self.target) if mtp else None)
 

@@ -9,7 +9,7 @@ from dflash2.backends.eager.ops import Ops
 from dflash2.backends.select import choose_dtype, choose_ops
 from dflash2.checkpoint.safetensors import WeightFiles
 from dflash2.config.fields import Fields, is_kind
-from dflash2.config.model import StackConfig
+from dflash2.config.model import ModelConfig
 from dflash2.core import Target
 from dflash2.errors import UnsupportedError, notices
 from dflash2.hub import announced_size
@@ -61,7 +61,7 @@ def _is_builtin(fields: Fields, backend: str) -> bool:
     if backend == "transformers":
         return False
     try:
-        StackConfig.parse(fields)
+        ModelConfig.parse(fields)
     except UnsupportedError as error:
         if backend == "builtin":
             raise UnsupportedError(f"{error} Use backend transformers or auto.") from None

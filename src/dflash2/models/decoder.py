@@ -3,14 +3,14 @@
 from torch import Tensor, nn
 
 from dflash2.backends.eager.ops import Ops
-from dflash2.config.model import StackConfig
+from dflash2.config.model import ModelConfig
 from dflash2.models.layer import Attend, Layer
-from dflash2.models.modules import Linear, Part, norm_for
+from dflash2.models.modules import Linear, Module, norm_for
 from dflash2.models.rotary import Rotary
 
 
-class Decoder(Part):
-    def __init__(self, ops: Ops, config: StackConfig) -> None:
+class Decoder(Module):
+    def __init__(self, ops: Ops, config: ModelConfig) -> None:
         super().__init__(ops)
         self.embed_tokens = Linear(ops, config.hidden_size, config.vocab_size)
         self.rotary = Rotary(ops, config)
@@ -30,8 +30,8 @@ class Decoder(Part):
         return [final, *(states[tap] for tap in taps)]
 
 
-class LanguageModel(Part):
-    def __init__(self, ops: Ops, config: StackConfig, *, tied: bool) -> None:
+class LanguageModel(Module):
+    def __init__(self, ops: Ops, config: ModelConfig, *, tied: bool) -> None:
         super().__init__(ops)
         self.model = Decoder(ops, config)
         self.lm_head = None if tied else Linear(ops, config.hidden_size, config.vocab_size)

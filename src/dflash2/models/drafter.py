@@ -9,7 +9,7 @@ from dflash2.backends.eager.ops import Ops
 from dflash2.config.drafter import DrafterConfig
 from dflash2.models.layer import Attend, Layer
 from dflash2.models.markov import MarkovHead
-from dflash2.models.modules import Linear, Part, RmsNorm
+from dflash2.models.modules import Linear, Module, RmsNorm
 from dflash2.models.rotary import Rotary
 from dflash2.models.selector import Embed, ProjectedSelector, Selector, StoredSelector
 
@@ -21,23 +21,23 @@ class Lattice(NamedTuple):
     scores: Tensor  # [blocks, drafts, k before, k]; at the first position every row follows the anchor
 
 
-class Drafter(Part):
+class Drafter(Module):
     """Given `embed`, which looks tokens up in the target's table, its selector takes the compact form."""
 
     def __init__(self, ops: Ops, config: DrafterConfig, embed: Embed | None = None) -> None:
         super().__init__(ops)
-        self.config, stack = config, config.stack
+        self.config, backbone = config, config.backbone
         # Tapped channels differ in size by hundreds of times, which is more than a byte can hold.
-        self.fc = Linear(ops, len(config.taps) * stack.hidden_size, stack.hidden_size, exact=True)
-        self.hidden_norm = RmsNorm(ops, stack.hidden_size, stack.norm_eps)
-        self.rotary = Rotary(ops, stack)
-        self.layers = nn.ModuleList(Layer(ops, stack, i, config.convolution) for i in range(len(stack.layers)))
-        self.norm = RmsNorm(ops, stack.hidden_size, stack.norm_eps)
+        self.fc = Linear(ops, len(config.taps) * backbone.hidden_size, backbone.hidden_size, exact=True)
+        self.hidden_norm = RmsNorm(ops, backbone.hidden_size, backbone.norm_eps)
+        self.rotary = Rotary(ops, backbone)
+        self.layers = nn.ModuleList(Layer(ops, backbone, i, config.convolution) for i in range(len(backbone.layers)))
+        self.norm = RmsNorm(ops, backbone.hidden_size, backbone.norm_eps)
         self.candidate_selector: Selector | None = None
         if config.selector_rank:
-            sizes = stack.hidden_size, config.selector_rank, stack.vocab_size
+            sizes = backbone.hidden_size, config.selector_rank, backbone.vocab_size
             self.candidate_selector = ProjectedSelector(ops, *sizes, embed) if embed else StoredSelector(ops, *sizes)
-        self.markov_head = MarkovHead(ops, stack.vocab_size, config.markov) if config.markov else None
+        self.markov_head = MarkovHead(ops, backbone.vocab_size, config.markov) if config.markov else None
 
     def context(self, features: Tensor, positions: Tensor) -> list[tuple[Tensor, Tensor]]:
         """Each layer's keys and values for the target's tapped states, [tokens, taps * hidden]."""

@@ -7,9 +7,9 @@ from torch import Tensor
 
 from dflash2.backends.eager.ops import Ops
 from dflash2.config.drafter import ConvolutionConfig
-from dflash2.config.model import StackConfig
+from dflash2.config.model import ModelConfig
 from dflash2.models.gated_delta import GatedDeltaNet
-from dflash2.models.modules import Linear, Part, RmsNorm, norm_for, unloaded
+from dflash2.models.modules import Linear, Module, RmsNorm, norm_for, unloaded
 
 
 class Attend(Protocol):
@@ -18,11 +18,15 @@ class Attend(Protocol):
     def __call__(self, layer: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor: ...
 
 
-class Attention(Part):
-    def __init__(self, ops: Ops, config: StackConfig, index: int) -> None:
+class Attention(Module):
+    def __init__(self, ops: Ops, config: ModelConfig, index: int) -> None:
         super().__init__(ops)
         self.index, self.head_dim = index, config.head_dim
-        hidden, wide, narrow = config.hidden_size, config.heads * config.head_dim, config.key_heads * config.head_dim
+        hidden, wide, narrow = (
+            config.hidden_size,
+            config.num_heads * config.head_dim,
+            config.num_kv_heads * config.head_dim,
+        )
         self.q_proj = Linear(ops, hidden, wide, bias=config.qkv_bias)
         self.k_proj = Linear(ops, hidden, narrow, bias=config.qkv_bias)
         self.v_proj = Linear(ops, hidden, narrow, bias=config.qkv_bias)
@@ -49,8 +53,8 @@ class Attention(Part):
         return self.ops.rotate(norm(heads) if norm else heads, rotation)
 
 
-class Mlp(Part):
-    def __init__(self, ops: Ops, config: StackConfig) -> None:
+class Mlp(Module):
+    def __init__(self, ops: Ops, config: ModelConfig) -> None:
         super().__init__(ops)
         self.gate_proj = Linear(ops, config.hidden_size, config.intermediate_size, bias=config.mlp_bias)
         self.up_proj = Linear(ops, config.hidden_size, config.intermediate_size, bias=config.mlp_bias)
@@ -60,23 +64,23 @@ class Mlp(Part):
         return self.down_proj(self.ops.swiglu(x, self.gate_proj, self.up_proj), residual)
 
 
-class Convolution(Part):
+class Convolution(Module):
     """Mixes each row with those just before it, on the way into a sublayer and again on the way out."""
 
     def __init__(self, ops: Ops, hidden_size: int, config: ConvolutionConfig) -> None:
         super().__init__(ops)
-        self.taps = config.taps
-        self.base_kernel = unloaded(2, config.taps, hidden_size)
-        self.kernel_projection = Linear(ops, hidden_size, 2 * config.taps * hidden_size // config.group_size)
+        self.kernel_size = config.kernel_size
+        self.base_kernel = unloaded(2, config.kernel_size, hidden_size)
+        self.kernel_projection = Linear(ops, hidden_size, 2 * config.kernel_size * hidden_size // config.group_size)
 
     def forward(self, sublayer: Callable[..., Tensor], x: Tensor, residual: Tensor, *arguments: object) -> Tensor:
-        dynamic = self.kernel_projection(x).unflatten(-1, (2, self.taps, -1))
+        dynamic = self.kernel_projection(x).unflatten(-1, (2, self.kernel_size, -1))
         inner = sublayer(self.ops.convolve(x, self.base_kernel, dynamic, 0), None, *arguments)
         return self.ops.convolve(inner, self.base_kernel, dynamic, 1, residual)
 
 
-class Layer(Part):
-    def __init__(self, ops: Ops, config: StackConfig, index: int, convolution: ConvolutionConfig | None = None) -> None:
+class Layer(Module):
+    def __init__(self, ops: Ops, config: ModelConfig, index: int, convolution: ConvolutionConfig | None = None) -> None:
         super().__init__(ops)
         self.input_layernorm = norm_for(ops, config, config.hidden_size)
         self.attention_conv = Convolution(ops, config.hidden_size, convolution) if convolution else None

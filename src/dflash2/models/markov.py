@@ -4,10 +4,10 @@ from torch import Tensor
 
 from dflash2.backends.eager.ops import Ops
 from dflash2.config.drafter import MarkovConfig
-from dflash2.models.modules import Linear, Part
+from dflash2.models.modules import Linear, Module
 
 
-class MarkovHead(Part):
+class MarkovHead(Module):
     def __init__(self, ops: Ops, vocab_size: int, config: MarkovConfig) -> None:
         super().__init__(ops)
         self.markov_w1 = Linear(ops, config.rank, vocab_size)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from dflash2.backends.eager.ops import Ops
-from dflash2.config.model import StackConfig
+from dflash2.config.model import ModelConfig
 
 
 def unloaded(*shape: int) -> nn.Parameter:
@@ -14,7 +14,7 @@ def unloaded(*shape: int) -> nn.Parameter:
     return nn.Parameter(torch.empty(shape, device="meta"))
 
 
-class Part(nn.Module):
+class Module(nn.Module):
     def __init__(self, ops: Ops) -> None:
         super().__init__()
         self.ops = ops
@@ -28,15 +28,15 @@ class Part(nn.Module):
         for path in self.shapes():
             owner, _, name = path.rpartition(".")
             part = self.get_submodule(owner)
-            assert isinstance(part, Part)
-            setattr(part, name, nn.Parameter(part.place(name, read(path)), requires_grad=False))
+            assert isinstance(part, Module)
+            setattr(part, name, nn.Parameter(part.convert(name, read(path)), requires_grad=False))
 
-    def place(self, name: str, stored: Tensor) -> Tensor:
+    def convert(self, name: str, stored: Tensor) -> Tensor:
         """A stored tensor in the form in which this part computes with it."""
-        return self.ops.place(stored)
+        return self.ops.cast(stored)
 
 
-class Linear(Part):
+class Linear(Module):
     """A linear map, or an embedding table, so tied weights are held once. An `exact` one is never quantised."""
 
     def __init__(
@@ -47,8 +47,8 @@ class Linear(Part):
         self.weight = unloaded(out_features, in_features)
         self.bias = unloaded(out_features) if bias else None
 
-    def place(self, name: str, stored: Tensor) -> Tensor:
-        return self.ops.place_matrix(stored, exact=self._exact) if name == "weight" else self.ops.place(stored)
+    def convert(self, name: str, stored: Tensor) -> Tensor:
+        return self.ops.load_matrix(stored, exact=self._exact) if name == "weight" else self.ops.cast(stored)
 
     def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         return self.ops.linear(x, self, residual=residual)[0]
@@ -57,7 +57,7 @@ class Linear(Part):
         return self.ops.take_rows(self, ids)
 
 
-class RmsNorm(Part):
+class RmsNorm(Module):
     def __init__(self, ops: Ops, width: int, eps: float) -> None:
         super().__init__(ops)
         self.weight, self.eps = unloaded(width), eps
@@ -69,12 +69,12 @@ class RmsNorm(Part):
 class CentredRmsNorm(RmsNorm):
     """Its weight is stored less one, and half precision could not hold the sum."""
 
-    def place(self, name: str, stored: Tensor) -> Tensor:
+    def convert(self, name: str, stored: Tensor) -> Tensor:
         return (1 + stored.float()).to(self.ops.device)
 
     def forward(self, x: Tensor) -> Tensor:
         return super().forward(x).to(x.dtype)
 
 
-def norm_for(ops: Ops, config: StackConfig, width: int) -> RmsNorm:
+def norm_for(ops: Ops, config: ModelConfig, width: int) -> RmsNorm:
     return (CentredRmsNorm if config.centred_norms else RmsNorm)(ops, width, config.norm_eps)

@@ -6,22 +6,22 @@ import torch
 from torch import Tensor, nn
 
 from dflash2.backends.eager.ops import Ops
-from dflash2.config.model import StackConfig, Visibility
+from dflash2.config.model import ModelConfig, Visibility
 from dflash2.models.layer import Attend, Layer
-from dflash2.models.modules import Linear, Part, norm_for
+from dflash2.models.modules import Linear, Module, norm_for
 from dflash2.models.rotary import Rotary
 
 
-class Mtp(Part):
-    def __init__(self, ops: Ops, target: StackConfig) -> None:
+class Mtp(Module):
+    def __init__(self, ops: Ops, target: ModelConfig) -> None:
         super().__init__(ops)
-        self.stack = stack = replace(target, layers=(Visibility(),), recurrent=None)
-        self.pre_fc_norm_embedding = norm_for(ops, stack, stack.hidden_size)
-        self.pre_fc_norm_hidden = norm_for(ops, stack, stack.hidden_size)
-        self.fc = Linear(ops, 2 * stack.hidden_size, stack.hidden_size)
-        self.rotary = Rotary(ops, stack)
-        self.layers = nn.ModuleList([Layer(ops, stack, 0)])
-        self.norm = norm_for(ops, stack, stack.hidden_size)
+        self.backbone = backbone = replace(target, layers=(Visibility(),), recurrent=None)
+        self.pre_fc_norm_embedding = norm_for(ops, backbone, backbone.hidden_size)
+        self.pre_fc_norm_hidden = norm_for(ops, backbone, backbone.hidden_size)
+        self.fc = Linear(ops, 2 * backbone.hidden_size, backbone.hidden_size)
+        self.rotary = Rotary(ops, backbone)
+        self.layers = nn.ModuleList([Layer(ops, backbone, 0)])
+        self.norm = norm_for(ops, backbone, backbone.hidden_size)
 
     def forward(self, states: Tensor, embeddings: Tensor, positions: Tensor, attend: Attend) -> Tensor:
         """From final `states` and the `embeddings` of the tokens that followed them, the states one token later."""

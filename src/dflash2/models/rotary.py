@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 
 from dflash2.backends.eager.ops import Ops
-from dflash2.config.model import Llama3Scaling, StackConfig, YarnScaling
+from dflash2.config.model import Llama3Scaling, ModelConfig, YarnScaling
 
 
 class Rotary:
-    def __init__(self, ops: Ops, config: StackConfig) -> None:
+    def __init__(self, ops: Ops, config: ModelConfig) -> None:
         theta, scaling = config.rotary.theta, config.rotary.scaling
         turned = int(config.head_dim * config.rotary.share)
         frequencies = 1 / theta ** (torch.arange(0, turned, 2) / turned)

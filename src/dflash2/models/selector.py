@@ -9,12 +9,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from dflash2.backends.eager.ops import Ops
-from dflash2.models.modules import Linear, Part, unloaded
+from dflash2.models.modules import Linear, Module, unloaded
 
 Embed = Callable[[Tensor], Tensor]
 
 
-class Selector(Part, ABC):
+class Selector(Module, ABC):
     def __init__(self, ops: Ops, hidden_size: int, rank: int) -> None:
         super().__init__(ops)
         self.hidden_projection = Linear(ops, hidden_size, rank)
@@ -42,7 +42,7 @@ class StoredSelector(Selector):
         self.predecessor_codebook = unloaded(vocab_size, rank)
         self.successor_codebook = unloaded(vocab_size, rank)
 
-    def place(self, name: str, stored: Tensor) -> Tensor:
+    def convert(self, name: str, stored: Tensor) -> Tensor:
         return stored.to(self.ops.device)  # large, and only a few rows are read at a time
 
     def codes(self, tokens: Tensor) -> Sequence[Tensor]:
@@ -66,8 +66,8 @@ class ProjectedSelector(Selector):
     def _mean(self) -> Tensor:
         pieces = torch.arange(self._vocab_size, device=self.ops.device).split(512)
         total = torch.stack([self._embed(tokens).float().sum(0) for tokens in pieces]).sum(0)
-        return self.ops.place(total / self._vocab_size)
+        return self.ops.cast(total / self._vocab_size)
 
     def codes(self, tokens: Tensor) -> Sequence[Tensor]:
-        centred = self.ops.place(self._embed(tokens)) - self._mean
+        centred = self.ops.cast(self._embed(tokens)) - self._mean
         return self.ops.linear(centred, self.predecessor_projection, self.successor_projection)

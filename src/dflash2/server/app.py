@@ -22,7 +22,7 @@ from dflash2.server.apis.page import PageBody
 from dflash2.server.apis.responses import ResponsesBody
 from dflash2.server.errors import ApiError, Json
 from dflash2.server.guard import Guard, read_body
-from dflash2.server.handler import Exchange
+from dflash2.server.handler import Handler
 from dflash2.server.service import Service
 
 _APIS: dict[str, type[Body]] = {
@@ -84,7 +84,7 @@ def build_app(service: Service) -> FastAPI:
 
 def _endpoint(service: Service, kind: type[Body]) -> Callable[[], Awaitable[Response]]:
     async def answer() -> Response:
-        return Exchange(service, kind)
+        return Handler(service, kind)
 
     return answer
 

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from dflash2.chat.output_parser import Part
+from dflash2.chat.output_parser import Fragment
 from dflash2.chat.request import Prompt
 from dflash2.replies import Reply
 from dflash2.sampling import Logprobs
 from dflash2.server.worker import Pass
-from dflash2.text.detokenizer import TextStream
+from dflash2.text.detokenizer import Detokenizer
 
 Finish = Literal["stop", "length", "tool_calls"]
 
@@ -49,7 +49,7 @@ class Delta(NamedTuple):
 
 
 class Choice:
-    def __init__(self, index: int, prompt: Prompt, stream: TextStream) -> None:
+    def __init__(self, index: int, prompt: Prompt, stream: Detokenizer) -> None:
         self.index, self.prompt_tokens, self._stream = index, len(prompt.tokens), stream
         self.blocks: list[Block] = []
         self.scores: list[Scored] = []
@@ -93,7 +93,7 @@ class Choice:
                     self._grow(part, growths)
         return Delta(self, growths, self.scores[scored:], passes)
 
-    def _grow(self, part: Part, growths: list[Growth]) -> None:
+    def _grow(self, part: Fragment, growths: list[Growth]) -> None:
         opens = part.kind == "call" or not self.blocks or self.blocks[-1].kind != part.kind
         if opens:
             self.blocks.append(Block(part.kind, len(self.blocks), part.name))

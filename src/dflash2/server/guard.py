@@ -55,7 +55,7 @@ class Guard:
             raise ApiError(403, f"Pages from {origin!r:.80} may not call this server. Call it from outside a browser.")
 
 
-class Places:
+class AdmissionLimit:
     """Counts the replies that are being prepared, waiting or running."""
 
     def __init__(self, count: int) -> None:

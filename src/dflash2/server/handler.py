@@ -9,7 +9,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from dflash2.server.apis.base import Body, Writer
+from dflash2.server.apis.base import Body, ResponseWriter
 from dflash2.server.choices import Choice, Delta
 from dflash2.server.errors import ApiError
 from dflash2.server.guard import read_body
@@ -26,7 +26,7 @@ _STREAM_HEADERS = [
 _News = tuple[Choice, list[Pass]] | Exception | None
 
 
-class Exchange(Response):
+class Handler(Response):
     def __init__(self, service: Service, kind: type[Body]) -> None:
         super().__init__()
         self._service, self._kind = service, kind
@@ -49,7 +49,7 @@ class Exchange(Response):
                 await self._hear(lambda _: ())
         await Response(json.dumps(writer.whole()), media_type="application/json")(scope, receive, send)
 
-    def _prepare(self, raw: bytes) -> tuple[Writer[Body], list[Ticket]]:
+    def _prepare(self, raw: bytes) -> tuple[ResponseWriter[Body], list[Ticket]]:
         body = self._kind.parse(raw, self._service.settings.ignored)
         choices, tickets = zip(*self._service.tickets(body.order(self._service), self._report), strict=True)
         return body.writer(self._service, choices), list(tickets)
@@ -75,7 +75,7 @@ class Exchange(Response):
             raise news
         return events(news[0].add(news[1])) if news else [": working\n\n"]
 
-    async def _stream(self, writer: Writer[Body], send: Send) -> None:
+    async def _stream(self, writer: ResponseWriter[Body], send: Send) -> None:
         async def write(events: Iterable[str], *, last: bool = False) -> None:
             if (body := "".join(events).encode()) or last:
                 await send({"type": "http.response.body", "body": body, "more_body": not last})

@@ -7,17 +7,17 @@ from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
 from dflash2.chat.grammar import Vocabulary
-from dflash2.chat.request import Prompt, Prompter
+from dflash2.chat.request import Prompt, PromptBuilder
 from dflash2.config.options import SamplingParams
 from dflash2.config.serving import ServeSettings
 from dflash2.kv_cache.budget import MemoryPlan
 from dflash2.llm import LLM
 from dflash2.replies import ReplyBuilder
 from dflash2.server.choices import Choice
-from dflash2.server.guard import Places
+from dflash2.server.guard import AdmissionLimit
 from dflash2.server.metrics import Metrics
 from dflash2.server.worker import Pass, Ticket, Worker
-from dflash2.text.detokenizer import TextStream
+from dflash2.text.detokenizer import Detokenizer
 
 
 @dataclass(frozen=True)
@@ -33,13 +33,13 @@ class Order:
 
 class Service:
     def __init__(self, llm: LLM, settings: ServeSettings) -> None:
-        self.settings, self._pair = settings, llm._pair
-        self.model, self.started = self._pair.name, int(time.time())
-        self.plan, self.metrics = MemoryPlan.make(self._pair, settings), Metrics()
-        self._engine = llm._new_engine(self.plan.room, settings.max_requests)
+        self.settings, self._loaded = settings, llm._loaded
+        self.model, self.started = self._loaded.name, int(time.time())
+        self.plan, self.metrics = MemoryPlan.make(self._loaded, settings), Metrics()
+        self._engine = llm._new_engine(self.plan.budget, settings.max_requests)
         self.worker = Worker(self._engine, self.metrics)
-        self.places = Places(settings.max_requests + settings.max_queue)
-        self.prompter = Prompter(self._pair.tokenizer, self.plan.context, self.vocabulary)
+        self.places = AdmissionLimit(settings.max_requests + settings.max_queue)
+        self.prompter = PromptBuilder(self._loaded.tokenizer, self.plan.context, self.vocabulary)
         self._lock = threading.Lock()
 
     def vocabulary(self) -> Vocabulary:
@@ -47,7 +47,7 @@ class Service:
             return self._vocabulary
 
     def raw_prompt(self, prompt: str | list[int]) -> Prompt:
-        encode = partial(self._pair.tokenizer.encode, context=self.plan.context)
+        encode = partial(self._loaded.tokenizer.encode, context=self.plan.context)
         return Prompt(encode(prompt) if isinstance(prompt, str) else prompt)
 
     def tickets(
@@ -63,8 +63,8 @@ class Service:
                 params = (
                     order.params if order.params.seed is None else replace(order.params, seed=order.params.seed + draw)
                 )
-                text = TextStream(partial(self._pair.tokenizer.decode, keep=prompt.markers), params.stop_strings)
-                builder = ReplyBuilder(text, len(prompt.tokens), self._pair.target.kernels, time.perf_counter())
+                text = Detokenizer(partial(self._loaded.tokenizer.decode, keep=prompt.markers), params.stop_strings)
+                builder = ReplyBuilder(text, len(prompt.tokens), self._loaded.target.kernels, time.perf_counter())
                 choice, matcher = Choice(len(tickets), prompt, text), prompt.matcher and prompt.matcher.copy()
                 ticket = Ticket(
                     prompt.tokens, params, builder, partial(report, choice), matcher, order.logprobs, order.speculate
@@ -74,4 +74,4 @@ class Service:
 
     @cached_property
     def _vocabulary(self) -> Vocabulary:
-        return Vocabulary(self._pair.tokenizer, self._pair.target.vocab_size, self._pair.end_tokens)
+        return Vocabulary(self._loaded.tokenizer, self._loaded.target.vocab_size, self._loaded.end_tokens)

@@ -19,7 +19,7 @@ _SPARE_BITS = 8  # 256 cells for each token keep the tables under 3% full
 _LEAST_BITS, _MOST_BITS = 18, 23  # 2 MB to 64 MB; past 32,768 tokens they only get fuller
 
 
-class Index:
+class NgramIndex:
     """Hash tables of the stretches that a token has followed. A collision can only make a guess worse."""
 
     def __init__(self) -> None:

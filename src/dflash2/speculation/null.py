@@ -7,7 +7,7 @@ from torch import Tensor
 from dflash2.core import Draft, Request
 
 
-class Idle:
+class NullProposer:
     taps: tuple[int, ...] = ()
 
     def propose(self, requests: Sequence[Request]) -> list[Draft]:

@@ -11,7 +11,7 @@ from dflash2.config.options import SamplingParams
 from dflash2.core import Request, common_length
 from dflash2.sampling import Sampler
 from dflash2.speculation.drafters.base import LatticeProposer
-from dflash2.speculation.drafters.select_path import Paths, walk
+from dflash2.speculation.drafters.select_path import HostLattice, walk
 
 
 @dataclass(frozen=True)
@@ -28,9 +28,9 @@ class Transcript:
         return len(self.tokens) - 1 - self.reply_start
 
 
-class Trial(NamedTuple):
+class ReplayStep(NamedTuple):
     transcript: int
-    paths: Paths | None
+    paths: HostLattice | None
     truth: list[int]  # the rest of the reply
     accepted: int  # of the drafts that `chain` would make
 
@@ -38,7 +38,7 @@ class Trial(NamedTuple):
 @torch.inference_mode()
 def replay(
     proposer: LatticeProposer, transcripts: Sequence[Transcript], params: SamplingParams, *, every_anchor: bool = False
-) -> Iterator[Trial]:
+) -> Iterator[ReplayStep]:
     """A trial for each pass of `chain`, or for every anchor. `params` are those that the replies were drawn with."""
     texts = [transcript.tokens.tolist() for transcript in transcripts]
     sampler = Sampler(SamplingParams(temperature=params.temperature, seed=params.seed), (), 0)
@@ -54,7 +54,7 @@ def replay(
             start = len(request.tokens)
             truth = texts[request.slot][start:]
             accepted = common_length(walk(request, paths, rejection=False).tokens, truth) if paths else 0
-            yield Trial(request.slot, paths, truth, accepted)
+            yield ReplayStep(request.slot, paths, truth, accepted)
             request.tokens += truth[: 1 if every_anchor else 1 + accepted]
             proposer.observe(request, transcripts[request.slot].features[start - 1 : len(request.tokens) - 1])
     for request in requests:

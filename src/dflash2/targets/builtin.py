@@ -12,8 +12,8 @@ from dflash2.backends.eager.ops import Function, Ops
 from dflash2.checkpoint.decoder import DecoderWeights
 from dflash2.checkpoint.safetensors import WeightFiles
 from dflash2.config.fields import Fields
-from dflash2.config.model import StackConfig
-from dflash2.core import Output, Span, Table
+from dflash2.config.model import ModelConfig
+from dflash2.core import Span, Table, TargetOutput
 from dflash2.kv_cache.hybrid import HybridCache
 from dflash2.models.decoder import LanguageModel
 
@@ -22,7 +22,7 @@ class BuiltinTarget:
     supports_trees = True
 
     def __init__(self, fields: Fields, files: WeightFiles, ops: Ops) -> None:
-        config = StackConfig.parse(fields)
+        config = ModelConfig.parse(fields)
         weights = DecoderWeights(fields, config, files)
         self._model = LanguageModel(ops, config, tied=weights.tied)
         weights.check(self._model.shapes())
@@ -36,7 +36,7 @@ class BuiltinTarget:
         self._slots = itertools.count()
         self._passes: dict[tuple[tuple[int, ...], bool], Function] = {}
 
-    def tables(self) -> tuple[Table, Table]:
+    def embedding_and_head(self) -> tuple[Table, Table]:
         return self._model.model.embed_tokens, self._model.head
 
     def open(self, capacity: int) -> int:
@@ -44,7 +44,7 @@ class BuiltinTarget:
         self._cache.open(slot, capacity)
         return slot
 
-    def forward(self, spans: Sequence[Span], taps: tuple[int, ...]) -> list[Output]:
+    def forward(self, spans: Sequence[Span], taps: tuple[int, ...]) -> list[TargetOutput]:
         # Between passes the processor's caches are cold and every torch call counts, so drafts alone,
         # the usual case, take the head along in the captured pass.
         drafts_only = all(span.parents for span in spans)
@@ -60,7 +60,7 @@ class BuiltinTarget:
         if not drafts_only:
             scored = [rows if span.parents else rows[-1:] for span, rows in zip(spans, logits, strict=True)]
             logits = _split(self._model.head(torch.cat(scored)), [len(rows) for rows in scored])
-        return [Output(*pair) for pair in zip(logits, features, strict=True)]
+        return [TargetOutput(*pair) for pair in zip(logits, features, strict=True)]
 
     def commit(self, slot: int, rows: Sequence[int]) -> None:
         self._cache.commit(slot, rows)

@@ -17,8 +17,8 @@ from dflash2.backends.eager.gated_delta import Ancestry, DeltaWeights, Recurrent
 from dflash2.backends.eager.ops import Ops
 from dflash2.checkpoint.safetensors import WeightFiles
 from dflash2.config.fields import Fields
-from dflash2.config.model import StackConfig
-from dflash2.core import MAX_DRAFT_NODES, Output, Span
+from dflash2.config.model import ModelConfig
+from dflash2.core import MAX_DRAFT_NODES, Span, TargetOutput
 from dflash2.kv_cache.hybrid import HybridCache
 from dflash2.targets.builtin import BuiltinTarget
 
@@ -37,7 +37,7 @@ class _Stage:
 class _StagedCache:
     """The cache of one pass over a stage."""
 
-    def __init__(self, config: StackConfig, storage: Tensor, positions: Tensor, ancestry: Ancestry) -> None:
+    def __init__(self, config: ModelConfig, storage: Tensor, positions: Tensor, ancestry: Ancestry) -> None:
         self._config, self._storage, self._ancestry = config, storage, ancestry
         earlier = torch.arange(storage.shape[3] - len(positions), device=positions.device)
         own = torch.cat([(earlier < positions[0]).expand(len(positions), -1), ancestry.lineage], 1)
@@ -56,7 +56,7 @@ class _StagedCache:
 class _StagedHybridCache(_StagedCache):
     def __init__(
         self,
-        config: StackConfig,
+        config: ModelConfig,
         storage: Tensor,
         positions: Tensor,
         ancestry: Ancestry,
@@ -66,9 +66,9 @@ class _StagedHybridCache(_StagedCache):
         super().__init__(config, storage, positions, ancestry)
         self._states, self._state, self.journal = states, state, states.new_journal(len(positions))
 
-    def recur(self, layer: int, x: Tensor, paces: Tensor, writes: Tensor, weights: DeltaWeights) -> Tensor:
+    def recur(self, layer: int, x: Tensor, dt: Tensor, beta: Tensor, weights: DeltaWeights) -> Tensor:
         state, journal = self._state[layer], self.journal[:, layer]
-        return self._states.delta_rule(state, journal, self._ancestry, x, paces, writes, weights)
+        return self._states.delta_rule(state, journal, self._ancestry, x, dt, beta, weights)
 
 
 class CompiledTarget(BuiltinTarget):
@@ -85,7 +85,7 @@ class CompiledTarget(BuiltinTarget):
         )
 
     @torch.inference_mode()
-    def forward(self, spans: Sequence[Span], taps: tuple[int, ...]) -> list[Output]:
+    def forward(self, spans: Sequence[Span], taps: tuple[int, ...]) -> list[TargetOutput]:
         slot_id, tokens, parents = spans[0]
         if len(spans) > 1 or not parents:
             return super().forward(spans, taps)
@@ -94,7 +94,7 @@ class CompiledTarget(BuiltinTarget):
         padding, stage = width - rows, self._stage_for(slot)
         positions = F.pad(self._cache.plan([Segment(slot_id, rows, parents)]), (0, padding))
         ancestry = Ancestry.of(
-            [*parents, *[-1] * padding], self._states.config.taps if self._states else 1, self.device
+            [*parents, *[-1] * padding], self._states.config.kernel_size if self._states else 1, self.device
         )
         ids = torch.tensor([*tokens, *[0] * padding], device=self.device)
 
@@ -105,7 +105,7 @@ class CompiledTarget(BuiltinTarget):
         if self._states and journal is not None:
             self._states.journals[slot_id].copy_(journal[:rows])
         # A graph reuses its outputs, and features outlive the pass.
-        return [Output(logits[:rows], torch.cat(tapped, 1)[:rows] if taps else None)]
+        return [TargetOutput(logits[:rows], torch.cat(tapped, 1)[:rows] if taps else None)]
 
     def rewind(self, slot: int, length: int, capacity: int) -> int:
         self._disown(slot)

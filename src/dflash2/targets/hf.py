@@ -15,7 +15,7 @@ import transformers
 from torch import Tensor, nn
 
 from dflash2.checkpoint.safetensors import OTHER_PARTS
-from dflash2.core import Output, Span, Table
+from dflash2.core import Span, Table, TargetOutput
 from dflash2.errors import DFlash2Error, UnsupportedError, first_line, notices
 
 _UNSTATED_CONTEXT = 1 << 20
@@ -127,7 +127,7 @@ class TransformersTarget:
                 setattr(model.base_model, name, None)
         return cls(model.to(device))
 
-    def tables(self) -> tuple[Table, Table]:
+    def embedding_and_head(self) -> tuple[Table, Table]:
         embedding, head = self._model.get_input_embeddings(), self._model.get_output_embeddings()
         return BorrowedTable(embedding, "embedding table"), BorrowedTable(head, "output head")
 
@@ -137,7 +137,7 @@ class TransformersTarget:
         self._slots[slot] = _Slot(cache)
         return slot
 
-    def forward(self, spans: Sequence[Span], taps: tuple[int, ...]) -> list[Output]:
+    def forward(self, spans: Sequence[Span], taps: tuple[int, ...]) -> list[TargetOutput]:
         return [self._forward(span, taps) for span in spans]
 
     def commit(self, slot: int, rows: Sequence[int]) -> None:
@@ -168,7 +168,7 @@ class TransformersTarget:
     def close(self, slot: int) -> None:
         self._slots.pop(slot, None)
 
-    def _forward(self, span: Span, taps: tuple[int, ...]) -> Output:
+    def _forward(self, span: Span, taps: tuple[int, ...]) -> TargetOutput:
         slot, rows = self._slots[span.slot], len(span.tokens)
         slot.tentative = span.tokens
         if not span.parents:
@@ -187,7 +187,7 @@ class TransformersTarget:
                 slot.recording = True
         output = self._model(torch.tensor([tokens], device=self.device), use_cache=self._caching, **options)
         features = torch.cat([output.hidden_states[tap + 1][0, -rows:] for tap in taps], 1) if taps else None
-        return Output(output.logits[0, -scored:], features)
+        return TargetOutput(output.logits[0, -scored:], features)
 
     @torch.inference_mode()
     def _rollback_fault(self) -> str | None:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 _INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
 
 
-class TextStream:
+class Detokenizer:
     """Holds back half a character, and anything that may turn out to begin a stop string."""
 
     def __init__(self, decode: Callable[[Sequence[int]], str], stops: Sequence[str]) -> None:

@@ -40,7 +40,7 @@ class Blocks:
 
     @classmethod
     def of(cls, anchored: Sequence[Anchored], config: DrafterConfig, device: torch.device) -> Self:
-        windows = [layer.window for layer in config.stack.layers]
+        windows = [layer.window for layer in config.backbone.layers]
         reach = None if None in windows else max(filter(None, windows))
         features, context_positions, context_tokens, positions, tokens, finals, real = [], [], [], [], [], [], []
         for sample, anchors in anchored:
@@ -77,7 +77,7 @@ def run_blocks(drafter: Drafter, embedding: Table, blocks: Blocks, feature_scale
     def attend(layer: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
         earlier = (each.split(context_sizes) for each in context[layer])
         own = (each.split(block_counts) for each in (queries, keys, values))
-        sequences = zip(*own, *earlier, masks(drafter.config.stack.layers[layer]), strict=True)
+        sequences = zip(*own, *earlier, masks(drafter.config.backbone.layers[layer]), strict=True)
         results, weights = zip(*(_attend(*sequence) for sequence in sequences), strict=True)
         attention.append(list(weights))
         return torch.cat(results)

@@ -5,20 +5,20 @@ from typing import Any
 
 from dflash2.config.drafter import ARCHITECTURES
 from dflash2.config.layouts import LOGIT_KEYS
-from dflash2.config.training import Shape
+from dflash2.config.training import DrafterSizes
 from dflash2.errors import UnsupportedError
-from dflash2.loader.model import Pair
+from dflash2.loader.model import LoadedModel
 
 
-def design(pair: Pair, shape: Shape) -> dict[str, Any]:
+def default_config(loaded: LoadedModel, shape: DrafterSizes) -> dict[str, Any]:
     """A new drafter's config.json; with one to continue from, that one's, a DFlash upgraded to DFlash 2."""
-    head = pair.target.tables()[1]
+    head = loaded.target.embedding_and_head()[1]
     hidden = head.in_features
-    if pair.drafter and pair.drafter.files.config.markov and pair.drafter.files.reduced_vocabulary:
+    if loaded.drafter and loaded.drafter.files.config.markov and loaded.drafter.files.reduced_vocabulary:
         raise UnsupportedError("A DSpark with a `draft_vocab_size` cannot be trained further. Leave out --init.")
-    if pair.drafter and (pair.drafter.model.candidate_selector or pair.drafter.model.markov_head):
-        return dict(pair.drafter.files.fields.values)
-    config = dict(pair.drafter.files.fields.values) if pair.drafter else _backbone(pair, shape)
+    if loaded.drafter and (loaded.drafter.model.candidate_selector or loaded.drafter.model.markov_head):
+        return dict(loaded.drafter.files.fields.values)
+    config = dict(loaded.drafter.files.fields.values) if loaded.drafter else _backbone(loaded, shape)
     config.pop("auto_map", None)  # it would name the code of a DFlash drafter
     kind, own = shape.architecture or "dflash2", dict(config.get("dflash_config", {}))
     rank = min(hidden, 128 if hidden < 2048 else 256)
@@ -33,18 +33,20 @@ def design(pair: Pair, shape: Shape) -> dict[str, Any]:
     return config | {"architectures": [ARCHITECTURES[kind]], "dflash_config": own}
 
 
-def _backbone(pair: Pair, shape: Shape) -> dict[str, Any]:
-    target, head = pair.target, pair.target.tables()[1]
+def _backbone(loaded: LoadedModel, shape: DrafterSizes) -> dict[str, Any]:
+    target, head = loaded.target, loaded.target.embedding_and_head()[1]
     hidden, small = head.in_features, target.device.type == "cpu"
     layers = shape.layers or (2 if small else 3 if hidden < 2048 else 5)
     head_dim = 64 if hidden < 2048 else 128
     heads = max(1, min(32, hidden // head_dim))
     own = {
         "block_size": shape.block_size or 8,
-        "mask_token_id": pair.tokenizer.idle_token(head.out_features) if shape.mask_token is None else shape.mask_token,
+        "mask_token_id": loaded.tokenizer.idle_token(head.out_features)
+        if shape.mask_token is None
+        else shape.mask_token,
         "target_layer_ids": sorted(shape.taps or _taps(target.layer_count, 4 if small else 5)),
     }
-    stated = pair.config.text_model().values
+    stated = loaded.config.text_model().values
     own |= {key: stated[key] for key in LOGIT_KEYS if key in stated}
     return {
         "model_type": "qwen3",

@@ -16,18 +16,18 @@ from dflash2.config.fields import Fields
 from dflash2.config.training import Recipe, TrainSettings
 from dflash2.data.prompts import Conversation
 from dflash2.errors import DFlash2Error, notices
-from dflash2.loader.model import Pair
+from dflash2.loader.model import LoadedModel
 from dflash2.train.blocks import Blocks, draw_anchors
 from dflash2.train.budget import Budget
 from dflash2.train.data import Prompts, read_data
-from dflash2.train.default_config import design
+from dflash2.train.default_config import default_config
 from dflash2.train.evaluate import acceptance_length
 from dflash2.train.loss import Objective, loss_vocabulary
 from dflash2.train.optimiser import Optimiser, rate_factor
-from dflash2.train.process_group import Team
-from dflash2.train.replay_buffer import Supply
+from dflash2.train.process_group import ProcessGroup
+from dflash2.train.replay_buffer import ReplayBuffer
 from dflash2.train.report import write_metrics
-from dflash2.train.rollouts import Sample, Writer
+from dflash2.train.rollouts import Rollouts, Sample
 from dflash2.train.store import RunFolder, State
 from dflash2.train.student import Student
 
@@ -53,15 +53,15 @@ class Trainer:
         self,
         settings: TrainSettings,
         folder: RunFolder,
-        team: Team,
+        team: ProcessGroup,
         budget: Budget,
         tell: Callable[[str], None],
-        writer: type[Writer] = Writer,
+        writer: type[Rollouts] = Rollouts,
         **changes: Any,
     ) -> None:
         self._settings, self._folder, self._team, self._budget, self._tell = settings, folder, team, budget, tell
         conversations = read_data(settings.data, settings.field)
-        self._pair = pair = Pair(
+        self._loaded = loaded = LoadedModel(
             settings.model,
             settings.init,
             backend=settings.backend,
@@ -69,14 +69,14 @@ class Trainer:
             weights=settings.weights,
             drafting=bool(settings.init),
         )
-        self._config = design(pair, settings.shape)
+        self._config = default_config(loaded, settings.shape)
         parsed = DrafterConfig.parse(Fields(self._config, "The drafter's sizes"))
-        on_cpu = pair.target.device.type == "cpu"
-        self._recipe = recipe = replace(Recipe.default(settings, parsed.stack.hidden_size, on_cpu=on_cpu), **changes)
+        on_cpu = loaded.target.device.type == "cpu"
+        self._recipe = recipe = replace(Recipe.default(settings, parsed.backbone.hidden_size, on_cpu=on_cpu), **changes)
         self._prompts = Prompts(conversations, recipe.held_out)
         identity = {
             "data fingerprint": self._prompts.fingerprint,
-            "model fingerprint": WeightFiles.of_model(pair.folder).fingerprint(),
+            "model fingerprint": WeightFiles.of_model(loaded.folder).fingerprint(),
             "processes": team.size,
         }
         if team.leads:
@@ -84,11 +84,11 @@ class Trainer:
         team.largest(0)  # nobody reads the folder before the leader has claimed it
 
         # A later stage must not be dealt the prompts that the stage before it began with.
-        self._seed = f"{settings.seed} {pair.drafter.files.fingerprint() if pair.drafter else ''}"
-        self._writer = writer(pair, parsed.taps, settings, recipe.batch_requests)
-        self._supply = Supply(self._writer, self._prompts, recipe, team, self._seed)
-        self._dtype = _fastest_dtype(pair.target.device)
-        self._state, self._counts = State(), torch.zeros(parsed.stack.vocab_size, dtype=torch.int64)
+        self._seed = f"{settings.seed} {loaded.drafter.files.fingerprint() if loaded.drafter else ''}"
+        self._writer = writer(loaded, parsed.taps, settings, recipe.batch_requests)
+        self._supply = ReplayBuffer(self._writer, self._prompts, recipe, team, self._seed)
+        self._dtype = _fastest_dtype(loaded.target.device)
+        self._state, self._counts = State(), torch.zeros(parsed.backbone.vocab_size, dtype=torch.int64)
         self._held_out: list[Sample] = []
         self._losses: list[list[float]] = []
         self._bad_in_a_row = 0
@@ -146,12 +146,12 @@ class Trainer:
             if not self._supply.samples:
                 raise _nothing_to_learn(self._state.skipped_prompts)
             self._sizes = self._supply.channel_sizes()
-        self._student = Student(self._pair, self._config, self._sizes, self._settings.seed)
+        self._student = Student(self._loaded, self._config, self._sizes, self._settings.seed)
         self._optimiser = Optimiser(self._student.model, self._recipe.learning_rate, self._dtype)
         if saved:
             self._optimiser.restore(tensors)
         objective = Objective(
-            self._student.model, self._pair.target.tables(), self._student.feature_scale, self._recipe
+            self._student.model, self._loaded.target.embedding_and_head(), self._student.feature_scale, self._recipe
         )
         self._objective = self._team.shared(objective)
         if not saved:
@@ -182,7 +182,7 @@ class Trainer:
         state.steps_due = math.ceil(written * recipe.reuse / anchors_a_step)
 
     def _step(self, progress: float) -> None:
-        state, recipe, device, started = self._state, self._recipe, self._pair.target.device, time.monotonic()
+        state, recipe, device, started = self._state, self._recipe, self._loaded.target.device, time.monotonic()
         rng = random.Random(f"{self._seed} step {state.step} rank {self._team.rank}")
         anchored = draw_anchors(self._supply.samples, recipe.step_sequences, recipe.sequence_anchors, rng)
         blocks = Blocks.of(anchored, self._student.model.config, device)
@@ -228,7 +228,7 @@ class Trainer:
         if last or state.seconds >= self._evaluate_at:
             started = self._budget.elapsed()
             self._student.save(self._folder.path, self._counts)
-            entry["acceptance"] = acceptance_length(self._folder.path, self._pair.target, self._held_out)
+            entry["acceptance"] = acceptance_length(self._folder.path, self._loaded.target, self._held_out)
             self._evaluate_at = started + (self._budget.elapsed() - started) / _EVALUATING
             line += f", held-out acceptance {entry['acceptance']:.2f}"
         state.metrics.append(entry)
@@ -243,7 +243,7 @@ class Trainer:
         acceptance = {"before": state.metrics[0]["acceptance"], "after": state.metrics[-1]["acceptance"]}
         if self._student.model.candidate_selector:
             acceptance["without selector"] = acceptance_length(
-                self._folder.path, self._pair.target, self._held_out, selector=False
+                self._folder.path, self._loaded.target, self._held_out, selector=False
             )
         if state.skipped_prompts:
             notices.warning("Prompts that gave nothing to learn: %s.", _listed(state.skipped_prompts))

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from dflash2.backends.select import choose_device
 
 
-class Team:
+class ProcessGroup:
     """Each process holds the whole target and drafter, and writes its own share of the replies."""
 
     def __init__(self, device: str) -> None:

@@ -10,14 +10,14 @@ from torch import Tensor
 from dflash2.config.training import Recipe
 from dflash2.errors import notices
 from dflash2.train.data import Prompts
-from dflash2.train.process_group import Team
-from dflash2.train.rollouts import Sample, Writer
+from dflash2.train.process_group import ProcessGroup
+from dflash2.train.rollouts import Rollouts, Sample
 
 
-class Supply:
+class ReplayBuffer:
     """A round's prompts and draws follow from its number, so a resumed run can write its buffer again."""
 
-    def __init__(self, writer: Writer, prompts: Prompts, recipe: Recipe, team: Team, seed: str) -> None:
+    def __init__(self, writer: Rollouts, prompts: Prompts, recipe: Recipe, team: ProcessGroup, seed: str) -> None:
         self._writer, self._prompts, self._recipe, self._team, self._seed = writer, prompts, recipe, team, seed
         self.rounds: deque[list[Sample]] = deque()
 

@@ -13,8 +13,8 @@ from dflash2.core import Request
 from dflash2.data.prompts import Conversation
 from dflash2.engine.engine import Engine
 from dflash2.errors import ContextLengthError, DFlash2Error
-from dflash2.loader.model import Pair
-from dflash2.speculation.null import Idle
+from dflash2.loader.model import LoadedModel
+from dflash2.speculation.null import NullProposer
 from dflash2.speculation.replay import Transcript
 
 
@@ -27,7 +27,7 @@ class Sample(Transcript):
     finals: Tensor
 
 
-class _Recorder(Idle):
+class _Recorder(NullProposer):
     """Keeps what it is shown."""
 
     def __init__(self, taps: tuple[int, ...]) -> None:
@@ -53,11 +53,13 @@ class _Recorder(Idle):
             self.closed.append(Sample(torch.tensor(request.tokens), start, features, finals))
 
 
-class Writer:
-    def __init__(self, pair: Pair, taps: tuple[int, ...], settings: TrainSettings, batch_requests: int) -> None:
-        self._pair, self._settings = pair, settings
-        self._recorder = _Recorder((*taps, pair.target.layer_count - 1))
-        self._engine = Engine(pair.target, self._recorder, pair.end_tokens, max_requests=batch_requests)
+class Rollouts:
+    def __init__(
+        self, loaded: LoadedModel, taps: tuple[int, ...], settings: TrainSettings, batch_requests: int
+    ) -> None:
+        self._loaded, self._settings = loaded, settings
+        self._recorder = _Recorder((*taps, loaded.target.layer_count - 1))
+        self._engine = Engine(loaded.target, self._recorder, loaded.end_tokens, max_requests=batch_requests)
 
     def write(
         self, conversations: Sequence[Conversation], seed: int | None, enough: Callable[[], bool]
@@ -97,7 +99,7 @@ class Writer:
 
     def _submit(self, conversation: Conversation, seed: int | None) -> int:
         settings = self._settings
-        prompt = self._pair.tokenizer.encode_conversation(
+        prompt = self._loaded.tokenizer.encode_conversation(
             conversation.messages, conversation.tools, context=settings.max_length
         )
         room = min(settings.reply_tokens, settings.max_length - len(prompt))
@@ -106,6 +108,6 @@ class Writer:
         return self._engine.submit(prompt, SamplingParams(room, 0 if seed is None else settings.temperature, seed=seed))
 
     def _next_turn(self, conversation: Conversation, reply: list[int]) -> Conversation:
-        said = {"role": "assistant", "content": self._pair.tokenizer.decode(reply)}
+        said = {"role": "assistant", "content": self._loaded.tokenizer.decode(reply)}
         asked = {"role": "user", "content": conversation.follow_ups[0]}
         return Conversation([*conversation.messages, said, asked], conversation.follow_ups[1:], conversation.tools)

@@ -11,7 +11,7 @@ from dflash2.checkpoint.drafter import TrainedFor, write_drafter
 from dflash2.checkpoint.safetensors import WeightFiles
 from dflash2.config.drafter import DrafterConfig
 from dflash2.config.fields import Fields
-from dflash2.loader.model import Pair
+from dflash2.loader.model import LoadedModel
 from dflash2.models.drafter import Drafter
 from dflash2.train.matmul import TrainingOps
 
@@ -27,21 +27,21 @@ _FEED_THE_RESIDUAL = ("v_proj.weight", "gate_proj.weight", "up_proj.weight")
 class Student:
     """`sizes` is the root mean square of each channel of the tapped states, then of the target's final state."""
 
-    def __init__(self, pair: Pair, config: dict[str, Any], sizes: Tensor, seed: int) -> None:
-        self._config, self._start = config, pair.drafter.files if pair.drafter else None
-        weights = WeightFiles.of_model(pair.folder).fingerprint()
-        self._trained_for = TrainedFor(pair.name, pair.tokenizer.fingerprint(), weights)
-        embedding, _ = pair.target.tables()
-        inherited = pair.drafter.model.shapes() if pair.drafter else {}
+    def __init__(self, loaded: LoadedModel, config: dict[str, Any], sizes: Tensor, seed: int) -> None:
+        self._config, self._start = config, loaded.drafter.files if loaded.drafter else None
+        weights = WeightFiles.of_model(loaded.folder).fingerprint()
+        self._trained_for = TrainedFor(loaded.name, loaded.tokenizer.fingerprint(), weights)
+        embedding, _ = loaded.target.embedding_and_head()
+        inherited = loaded.drafter.model.shapes() if loaded.drafter else {}
         whole_codebooks = "candidate_selector.successor_codebook" in inherited
         parsed = DrafterConfig.parse(Fields(config, "The drafter's config"))
-        self.model = Drafter(TrainingOps(pair.target.device), parsed, None if whole_codebooks else embedding.rows)
+        self.model = Drafter(TrainingOps(loaded.target.device), parsed, None if whole_codebooks else embedding.rows)
 
         # Channels differ in size by hundreds of times. Each is divided by a power of two, which folds
         # into `fc` without rounding.
-        hidden = parsed.stack.hidden_size
-        self.feature_scale = sizes[:-hidden].clamp_min(1e-6).log2().round().exp2().to(pair.target.device)
-        some_tokens = torch.linspace(0, parsed.stack.vocab_size - 1, 256, device=pair.target.device).long()
+        hidden = parsed.backbone.hidden_size
+        self.feature_scale = sizes[:-hidden].clamp_min(1e-6).log2().round().exp2().to(loaded.target.device)
+        some_tokens = torch.linspace(0, parsed.backbone.vocab_size - 1, 256, device=loaded.target.device).long()
         embedding_size = float(embedding.rows(some_tokens).float().std(0).mean())
         shapes, generator = self.model.shapes(), torch.Generator().manual_seed(seed)
 

@@ -8,19 +8,19 @@ from torch import Tensor
 from dflash2 import _kernels
 from dflash2.backends.cpu.arena import fresh_pages
 from dflash2.backends.cpu.graph import Launcher, address
-from dflash2.backends.eager.attention import Segment, Slot, SlotCache
-from dflash2.config.model import StackConfig
+from dflash2.backends.eager.attention import KVCache, Segment, Slot
+from dflash2.config.model import ModelConfig
 
 
-class NativeCache(SlotCache):
-    def __init__(self, config: StackConfig, launcher: Launcher) -> None:
+class NativeKVCache(KVCache):
+    def __init__(self, config: ModelConfig, launcher: Launcher) -> None:
         super().__init__(config, torch.device("cpu"), torch.float32)
         self._launch = launcher
         self._panel = launcher.kernels.panel_width
         self._plan = _kernels.Plan()
 
     def store(self, layer: int, keys: Tensor, values: Tensor) -> None:
-        assert keys.shape[-2:] == values.shape[-2:] == (self.config.key_heads, self.config.head_dim)
+        assert keys.shape[-2:] == values.shape[-2:] == (self.config.num_kv_heads, self.config.head_dim)
         self._launch(
             "store", keys.shape[:-2], self._plan.address, address(keys), address(values), layer, *keys.shape[-2:]
         )
@@ -29,7 +29,7 @@ class NativeCache(SlotCache):
         self.store(layer, keys, values)
         *rows, heads, head_dim = queries.shape
         out, seen = self._launch.empty(*queries.shape), self.config.layers[layer]
-        sizes = self.config.key_heads, head_dim, heads, seen.window or 0, seen.causal
+        sizes = self.config.num_kv_heads, head_dim, heads, seen.window or 0, seen.causal
         self._launch("attend", rows, self._plan.address, address(queries), address(out), layer, *sizes)
         return out
 
@@ -37,10 +37,10 @@ class NativeCache(SlotCache):
         config = self.config
         capacity += -capacity % self._panel
         channels = 2 * config.head_dim + -config.head_dim % self._panel
-        size = len(config.layers) * config.key_heads * channels * capacity * self.dtype.itemsize
+        size = len(config.layers) * config.num_kv_heads * channels * capacity * self.dtype.itemsize
         # Small pages: huge ones would claim the whole capacity at the first token.
         storage = fresh_pages(size, huge=False).view(self.dtype)
-        return Slot(storage.view(len(config.layers) * config.key_heads, -1), capacity)
+        return Slot(storage.view(len(config.layers) * config.num_kv_heads, -1), capacity)
 
     def _use(self, segments: Sequence[Segment]) -> None:
         held = [(self.slots[segment.slot], segment) for segment in segments]

@@ -17,16 +17,21 @@ class NativeStates(RecurrentStates):
         super().__init__(config, torch.device("cpu"))
         self._launch, self._plan = launcher, _kernels.Plan()
         self._sizes = _kernels.DeltaSizes(
-            len(config.layers), config.key_heads, config.value_heads, config.key_dim, config.value_dim, config.taps
+            len(config.layers),
+            config.key_heads,
+            config.value_heads,
+            config.key_dim,
+            config.value_dim,
+            config.kernel_size,
         )
         self._journal_address = torch.zeros((), dtype=torch.int64)  # the journal grows, and recorded calls stay
 
-    def __call__(self, layer: int, x: Tensor, paces: Tensor, writes: Tensor, weights: DeltaWeights) -> Tensor:
+    def __call__(self, layer: int, x: Tensor, dt: Tensor, beta: Tensor, weights: DeltaWeights) -> Tensor:
         config, rows = self.config, len(x)
-        assert (x.shape[1], paces.shape, writes.shape) == (config.channels, *[(rows, config.value_heads)] * 2)
+        assert (x.shape[1], dt.shape, beta.shape) == (config.channels, *[(rows, config.value_heads)] * 2)
         out = self._launch.empty(rows, config.value_heads, config.value_dim)
         places = self._plan.address, address(self._journal_address, torch.int64)
-        self._launch("recur", [rows], *places, *map(address, (x, paces, writes, *weights, out)), layer, self._sizes)
+        self._launch("recur", [rows], *places, *map(address, (x, dt, beta, *weights, out)), layer, self._sizes)
         return out
 
     def _use(self, segments: Sequence[Segment]) -> None:

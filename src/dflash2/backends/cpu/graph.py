@@ -21,7 +21,7 @@ class Launcher:
 
     def __init__(self, kernels: _kernels.Kernels) -> None:
         self.kernels = kernels
-        self.tape: Tape | None = None
+        self.tape: Graph | None = None
 
     def empty(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
         return torch.empty(shape, dtype=dtype) if self.tape is None else self.tape.empty(shape, dtype)
@@ -37,7 +37,7 @@ class Launcher:
             assert count == self.tape.capacity
 
 
-class Tape:
+class Graph:
     def __init__(self, launcher: Launcher, function: Function, examples: Sequence[Tensor], capacity: int) -> None:
         self.capacity = capacity
         self.program = _kernels.Program(launcher.kernels)
@@ -60,18 +60,18 @@ class Tape:
         return torch.from_numpy(loan).view(dtype).view(shape)
 
 
-class Replay:
+class CapturedFunction:
     """`function`, recorded on its first call and again whenever the rows outgrow the tape."""
 
     def __init__(self, launcher: Launcher, function: Function) -> None:
         self._launcher, self._function = launcher, function
-        self._tape: Tape | None = None
+        self._tape: Graph | None = None
 
     def __call__(self, *inputs: Tensor) -> Sequence[Tensor]:
         count = inputs[0].shape[0]
         if self._tape is None or count > self._tape.capacity:
             # Rows that no pass reaches are never touched, so spare capacity takes no memory.
-            self._tape = Tape(self._launcher, self._function, inputs, max(2 * count, 512))
+            self._tape = Graph(self._launcher, self._function, inputs, max(2 * count, 512))
         buffers, outputs = self._tape.first_rows(count)
         for buffer, given in zip(buffers, inputs, strict=True):
             buffer.copy_(given)

@@ -10,12 +10,12 @@ from torch import Tensor
 
 from dflash2 import _kernels
 from dflash2.backends.cpu.arena import Arena
-from dflash2.backends.cpu.attention import NativeCache
+from dflash2.backends.cpu.attention import NativeKVCache
 from dflash2.backends.cpu.gated_delta import NativeStates
-from dflash2.backends.cpu.graph import Launcher, Replay, address
+from dflash2.backends.cpu.graph import CapturedFunction, Launcher, address
 from dflash2.backends.cpu.repack import GROUP, QUANTISED_GROUP_BYTES, byte_shape, pack
 from dflash2.backends.eager.ops import Function, Ops, Weights
-from dflash2.config.model import RecurrentConfig, StackConfig
+from dflash2.config.model import ModelConfig, RecurrentConfig
 
 _STORAGE = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.uint8: 3}
 
@@ -34,20 +34,20 @@ class NativeOps(Ops):
         self._launch = Launcher(instruction_sets()[name])
         self._arena = Arena()
 
-    def place_matrix(self, weight: Tensor, *, exact: bool = False) -> Tensor:
+    def load_matrix(self, weight: Tensor, *, exact: bool = False) -> Tensor:
         width, (outputs, inputs) = self._launch.kernels.panel_width, weight.shape
         if self._int8 and not exact:
             return pack(weight, self._arena.zeros(byte_shape(outputs, inputs, width), torch.uint8))
         return pack(weight, self._arena.zeros((-(-outputs // width), inputs, width), weight.dtype))
 
-    def cache(self, config: StackConfig) -> NativeCache:
-        return NativeCache(config, self._launch)
+    def cache(self, config: ModelConfig) -> NativeKVCache:
+        return NativeKVCache(config, self._launch)
 
     def states(self, config: RecurrentConfig) -> NativeStates:
         return NativeStates(config, self._launch)
 
     def capture(self, function: Function) -> Function:
-        return Replay(self._launch, function)
+        return CapturedFunction(self._launch, function)
 
     def linear(self, x: Tensor, *maps: Weights, residual: Tensor | None = None) -> list[Tensor]:
         outputs = [self._launch.empty(*x.shape[:-1], each.out_features) for each in maps]

@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from dflash2.config.model import StackConfig, Visibility
+from dflash2.config.model import ModelConfig, Visibility
 from dflash2.errors import DFlash2Error
 
 
@@ -31,8 +31,8 @@ class Slot:
     length: int = 0
 
 
-class SlotCache:
-    def __init__(self, config: StackConfig, device: torch.device, dtype: torch.dtype) -> None:
+class KVCache:
+    def __init__(self, config: ModelConfig, device: torch.device, dtype: torch.dtype) -> None:
         self.config, self.device, self.dtype = config, device, dtype
         self.slots: dict[int, Slot] = {}
         self._segments: Sequence[Segment] = ()
@@ -99,7 +99,7 @@ class SlotCache:
         return torch.cat(results).reshape(queries.shape)
 
     def _allocate(self, capacity: int) -> Slot:
-        shape = len(self.config.layers), 2, self.config.key_heads, capacity, self.config.head_dim
+        shape = len(self.config.layers), 2, self.config.num_kv_heads, capacity, self.config.head_dim
         return Slot(torch.empty(shape, device=self.device, dtype=self.dtype), capacity)
 
     def _use(self, segments: Sequence[Segment]) -> None:

@@ -19,7 +19,7 @@ class DeltaWeights(NamedTuple):
 
     kernel: Tensor  # [taps, channels] of the convolution, the oldest tap first
     rates: Tensor  # [value heads]: the log of a head's decay at a pace of one
-    pace_biases: Tensor  # [value heads]
+    dt_bias: Tensor  # [value heads]
 
 
 class Ancestry(NamedTuple):
@@ -27,10 +27,10 @@ class Ancestry(NamedTuple):
     windows: Tensor  # [rows, taps]: what each row convolves, among the committed inputs and then the pass's
 
     @classmethod
-    def of(cls, parents: Sequence[int], taps: int, device: torch.device) -> Self:
-        windows = {-1: [-1, *range(taps - 1)]}
+    def of(cls, parents: Sequence[int], kernel_size: int, device: torch.device) -> Self:
+        windows = {-1: [-1, *range(kernel_size - 1)]}
         for row, parent in enumerate(parents):
-            windows[row] = [*windows[parent][1:], taps - 1 + row]
+            windows[row] = [*windows[parent][1:], kernel_size - 1 + row]
         return cls(lineage(parents).to(device), torch.tensor(list(windows.values())[1:], device=device))
 
 
@@ -45,7 +45,7 @@ class RecurrentStates:
     def __init__(self, config: RecurrentConfig, device: torch.device) -> None:
         self.config, self.device = config, device
         self.slots: dict[int, Tensor] = {}
-        values, history = config.value_heads * config.value_dim, (config.taps - 1) * config.channels
+        values, history = config.value_heads * config.value_dim, (config.kernel_size - 1) * config.channels
         self._state_sizes = [history, values * config.key_dim]
         self._entry_sizes = [config.channels, config.key_heads * config.key_dim, values, config.value_heads]
         self._journal = self.new_journal(0)
@@ -66,21 +66,19 @@ class RecurrentStates:
         self.journals = {segment.slot: part for segment, part in zip(segments, parts, strict=True)}
         self._use(segments)
 
-    def __call__(self, layer: int, x: Tensor, paces: Tensor, writes: Tensor, weights: DeltaWeights) -> Tensor:
+    def __call__(self, layer: int, x: Tensor, dt: Tensor, beta: Tensor, weights: DeltaWeights) -> Tensor:
         """From the planned rows' [rows, channels] inputs and [rows, value heads] gates, [rows, value heads, dim]."""
         results, start = [], 0
         for (slot, journal), ancestry in zip(self.journals.items(), self._ancestries, strict=True):
             own, state = slice(start, start := start + len(journal)), self.slots[slot][layer]
-            results.append(
-                self.delta_rule(state, journal[:, layer], ancestry, x[own], paces[own], writes[own], weights)
-            )
+            results.append(self.delta_rule(state, journal[:, layer], ancestry, x[own], dt[own], beta[own], weights))
         return torch.cat(results)
 
     def commit(self, slot: int, rows: Sequence[int]) -> None:
         config, journal, path = self.config, self.journals[slot], torch.tensor(rows, device=self.device)
         self._advance(self.slots[slot], journal, path)
         history = self._unpack_state(self.slots[slot])[0]
-        newest = journal[path[max(0, len(rows) - config.taps + 1) :], :, : config.channels]
+        newest = journal[path[max(0, len(rows) - config.kernel_size + 1) :], :, : config.channels]
         history.copy_(torch.cat([history[:, len(rows) :], newest.transpose(0, 1)], 1))
 
     def delta_rule(
@@ -89,8 +87,8 @@ class RecurrentStates:
         journal: Tensor,
         ancestry: Ancestry,
         x: Tensor,
-        paces: Tensor,
-        writes: Tensor,
+        dt: Tensor,
+        beta: Tensor,
         weights: DeltaWeights,
     ) -> Tensor:
         """One layer of one segment. A row's delta depends on its ancestors', so all come from a triangular system."""
@@ -99,11 +97,11 @@ class RecurrentStates:
         asked, values = mixed.tensor_split([2 * config.key_heads * config.key_dim], 1)
         asked = asked.unflatten(1, (2, config.key_heads, -1))
         asked = asked * (asked.square().sum(-1, keepdim=True) + 1e-6).rsqrt()
-        decays = weights.rates * F.softplus(paces.float() + weights.pace_biases)
+        decays = weights.rates * F.softplus(dt.float() + weights.dt_bias)
 
         # From here on, heads come first.
         queries, keys = asked.repeat_interleave(config.value_heads // config.key_heads, 2).permute(1, 2, 0, 3)
-        values, shares = values.unflatten(1, (config.value_heads, -1)).transpose(0, 1), writes.float().sigmoid().T
+        values, shares = values.unflatten(1, (config.value_heads, -1)).transpose(0, 1), beta.float().sigmoid().T
         total = (decays.T[:, None] * ancestry.lineage).sum(-1, keepdim=True)
         between = (total - total.mT).masked_fill(~ancestry.lineage, -torch.inf).exp()
         surprises = values - total.exp() * (keys @ matrices)
@@ -116,7 +114,7 @@ class RecurrentStates:
 
     def _use(self, segments: Sequence[Segment]) -> None:
         trees = [segment.parents or range(-1, segment.rows - 1) for segment in segments]
-        self._ancestries = [Ancestry.of(parents, self.config.taps, self.device) for parents in trees]
+        self._ancestries = [Ancestry.of(parents, self.config.kernel_size, self.device) for parents in trees]
 
     def _advance(self, state: Tensor, journal: Tensor, path: Tensor) -> None:
         config, matrices = self.config, self._unpack_state(state)[1]
@@ -129,6 +127,6 @@ class RecurrentStates:
     def _unpack_state(self, state: Tensor) -> tuple[Tensor, Tensor]:
         config, (history, matrices) = self.config, state.split(self._state_sizes, -1)
         return (
-            history.unflatten(-1, (config.taps - 1, config.channels)),
+            history.unflatten(-1, (config.kernel_size - 1, config.channels)),
             matrices.unflatten(-1, (config.value_heads, config.key_dim, config.value_dim)),
         )

@@ -7,9 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from dflash2.backends.eager.attention import SlotCache
+from dflash2.backends.eager.attention import KVCache
 from dflash2.backends.eager.gated_delta import RecurrentStates
-from dflash2.config.model import RecurrentConfig, StackConfig
+from dflash2.config.model import ModelConfig, RecurrentConfig
 
 Function = Callable[..., Sequence[Tensor]]
 
@@ -33,16 +33,16 @@ class Ops:
     def __init__(self, device: torch.device | str = "cpu", dtype: torch.dtype = torch.float32) -> None:
         self.device, self.dtype = torch.device(device), dtype
 
-    def place(self, values: Tensor) -> Tensor:
+    def cast(self, values: Tensor) -> Tensor:
         """`values` on the device and in the type of activations."""
         return values.to(self.device, self.dtype).contiguous()
 
-    def place_matrix(self, weight: Tensor, *, exact: bool = False) -> Tensor:
+    def load_matrix(self, weight: Tensor, *, exact: bool = False) -> Tensor:
         """An [outputs, inputs] matrix in the form that `linear` and `take_rows` read; if `exact`, never quantised."""
-        return self.place(weight)
+        return self.cast(weight)
 
-    def cache(self, config: StackConfig) -> SlotCache:
-        return SlotCache(config, self.device, self.dtype)
+    def cache(self, config: ModelConfig) -> KVCache:
+        return KVCache(config, self.device, self.dtype)
 
     def states(self, config: RecurrentConfig) -> RecurrentStates:
         return RecurrentStates(config, self.device)

@@ -42,7 +42,7 @@ def as_blocks(content: object) -> object:
     return [{"type": "text", "text": content}] if isinstance(content, str) else content
 
 
-class Shape(BaseModel):
+class Schema(BaseModel):
     """An object inside a request. Clients send back what they were given, so other keys are passed over."""
 
     model_config = ConfigDict(strict=True)
@@ -56,7 +56,7 @@ class Shape(BaseModel):
         return {k: int(v) if isinstance(v, float) and v.is_integer() else v for k, v in given.items() if v is not None}
 
 
-class TextBlock(Shape):
+class TextBlock(Schema):
     type: Literal["text", "input_text", "output_text", "reasoning_text"]
     text: str
 
@@ -71,7 +71,7 @@ def joined(blocks: Iterable[TextBlock]) -> str:
     return "\n".join(block.text for block in blocks)
 
 
-class Format(Shape):
+class Format(Schema):
     """What an answer must look like, in OpenAI's APIs."""
 
     type: Literal["text", "json_object", "json_schema"] = "text"
@@ -94,7 +94,7 @@ class Format(Shape):
 Parameters = Annotated[Json, AfterValidator(lambda schema: schema or {"type": "object", "properties": {}})]
 
 
-class Function(Shape):
+class Function(Schema):
     name: str
     description: str = ""
     parameters: Parameters = Field(
@@ -125,7 +125,7 @@ def _token_ids(biases: dict[str, float]) -> dict[int, float]:
     return {int(token): bias for token, bias in biases.items()}
 
 
-class Body(Shape, ABC):
+class Body(Schema, ABC):
     """A request. An unknown option might change the reply, so it is refused unless it is listed as `harmless`."""
 
     model_config = ConfigDict(strict=True, extra="forbid")
@@ -223,7 +223,7 @@ def _restart(*options: str) -> str:
 B = TypeVar("B", bound=Body, covariant=True)
 
 
-class Writer(ABC, Generic[B]):
+class ResponseWriter(ABC, Generic[B]):
     """Writes an answer whole, or as server-sent events: the opening, each delta's, then the closing or a failure."""
 
     def __init__(self, body: B, service: Service, choices: Sequence[Choice]) -> None:

@@ -5,12 +5,12 @@ from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import AliasChoices, Field, model_validator
 
-from dflash2.chat.request import Chat, Effort, Reasoning
+from dflash2.chat.request import ChatRequest, Effort, Reasoning
 from dflash2.server.apis.base import (
     Count,
     Format,
     Function,
-    Shape,
+    Schema,
     Texts,
     TopLogprobs,
     assistant_turn,
@@ -25,18 +25,18 @@ from dflash2.server.service import Order, Service
 _KEYS = {"text": "content", "reasoning": "reasoning_content"}
 
 
-class Invocation(Shape):
+class Invocation(Schema):
     name: str
     arguments: str | Json = ""
 
 
-class PastCall(Shape):
+class PastCall(Schema):
     type: Literal["function"] = "function"
     id: str = ""
     function: Invocation
 
 
-class Turn(Shape):
+class Turn(Schema):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Texts = Field(default_factory=list)
     reasoning: str = Field("", validation_alias=AliasChoices("reasoning_content", "reasoning"))
@@ -60,7 +60,7 @@ class Turn(Shape):
         return {"role": "user" if self.role == "user" else "system", "content": text}
 
 
-class FunctionTool(Shape):
+class FunctionTool(Schema):
     type: Literal["function"]
     function: Function
 
@@ -83,7 +83,7 @@ class ChatBody(ListBody):
 
     def order(self, service: Service) -> Order:
         choice = self.tool_choice
-        chat = Chat(
+        chat = ChatRequest(
             [turn.message() for turn in self.messages],
             [tool.function.tool() for tool in self.tools],
             tool_choice=choice if isinstance(choice, str) else "required",

@@ -6,7 +6,7 @@ from typing import ClassVar, TypeVar
 
 from pydantic import Field
 
-from dflash2.server.apis.base import Body, Choices, Count, Shape, Writer, event
+from dflash2.server.apis.base import Body, Choices, Count, ResponseWriter, Schema, event
 from dflash2.server.choices import Choice, Delta
 from dflash2.server.errors import Json
 
@@ -16,7 +16,7 @@ OPENAI_HARMLESS = (
 )
 
 
-class StreamOptions(Shape):
+class StreamOptions(Schema):
     include_usage: bool = False
 
 
@@ -30,7 +30,7 @@ class ListBody(Body):
 B = TypeVar("B", bound=ListBody)
 
 
-class ListWriter(Writer[B]):
+class ListWriter(ResponseWriter[B]):
     id_prefix: ClassVar[str]
     objects: ClassVar[tuple[str, str]]  # what the answer and a chunk are called
     no_change: ClassVar[Json]

@@ -5,16 +5,16 @@ from typing import Annotated, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from dflash2.chat.request import Chat, Effort, Reasoning
+from dflash2.chat.request import ChatRequest, Effort, Reasoning
 from dflash2.chat.tools import Tool, parsed
 from dflash2.server.apis.base import (
     Body,
     Count,
     Parameters,
-    Shape,
+    ResponseWriter,
+    Schema,
     TextBlock,
     Texts,
-    Writer,
     as_blocks,
     assistant_turn,
     event,
@@ -30,26 +30,26 @@ _DELTAS["call"] = "input_json_delta", "partial_json"
 _BILLING_LINE = "x-anthropic-billing-header:"
 
 
-class Thought(Shape):
+class Thought(Schema):
     type: Literal["thinking", "redacted_thinking"]
     thinking: str = ""
 
 
-class ToolUse(Shape):
+class ToolUse(Schema):
     type: Literal["tool_use"]
     id: str
     name: str
     input: Json
 
 
-class ToolResult(Shape):
+class ToolResult(Schema):
     type: Literal["tool_result"]
     tool_use_id: str
     content: Texts = Field(default_factory=list)
     is_error: bool = False
 
 
-class Turn(Shape):
+class Turn(Schema):
     role: Literal["user", "assistant", "system"]
     content: Annotated[
         list[Annotated[TextBlock | Thought | ToolUse | ToolResult, Field(discriminator="type")]],
@@ -72,7 +72,7 @@ class Turn(Shape):
             yield {"role": self.role, "content": text}
 
 
-class CustomTool(Shape):
+class CustomTool(Schema):
     type: Literal["custom"] = "custom"
     name: str
     description: str = ""
@@ -80,7 +80,7 @@ class CustomTool(Shape):
     strict: bool = False
 
 
-class ToolChoice(Shape):
+class ToolChoice(Schema):
     type: Literal["auto", "any", "tool", "none"] = "auto"
     name: str = ""
     disable_parallel_tool_use: bool = False
@@ -92,17 +92,17 @@ class ToolChoice(Shape):
         return self
 
 
-class Thinking(Shape):
+class Thinking(Schema):
     type: Literal["enabled", "disabled", "adaptive"] = "adaptive"
     budget_tokens: Annotated[int, Field(ge=1, le=10**9)] | None = None
 
 
-class OutputFormat(Shape):
+class OutputFormat(Schema):
     type: Literal["json_schema"]
     shape: Json = Field(alias="schema")
 
 
-class OutputConfig(Shape):
+class OutputConfig(Schema):
     effort: Effort | None = None
     format: OutputFormat | None = None
 
@@ -119,7 +119,7 @@ class MessagesBody(Body):
     thinking: Thinking = Field(default_factory=Thinking)
     output_config: OutputConfig = Field(default_factory=OutputConfig)
 
-    def chat(self) -> Chat:
+    def chat(self) -> ChatRequest:
         # Claude Code opens with a line that differs in every request, which would defeat prefix reuse.
         system = joined(block for block in self.system if not block.text.startswith(_BILLING_LINE))
         messages = [{"role": "system", "content": system}] if system else []
@@ -130,7 +130,7 @@ class MessagesBody(Body):
             self.tool_choice,
             self.output_config.format,
         )
-        return Chat(
+        return ChatRequest(
             messages,
             [Tool(tool.name, tool.description, tool.input_schema, tool.strict) for tool in self.tools],
             tool_choice=choice.type if choice.type in ("auto", "none") else "required",
@@ -156,7 +156,7 @@ class MessagesBody(Body):
         return Reasoning("thinking", kind == "enabled", effort, self.thinking.budget_tokens)
 
 
-class MessagesWriter(Writer[MessagesBody]):
+class MessagesWriter(ResponseWriter[MessagesBody]):
     _begun = False
 
     def whole(self) -> Json:

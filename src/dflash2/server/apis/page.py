@@ -5,8 +5,8 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from dflash2.chat.request import Chat
-from dflash2.server.apis.base import Body, Count, Writer, event
+from dflash2.chat.request import ChatRequest
+from dflash2.server.apis.base import Body, Count, ResponseWriter, event
 from dflash2.server.apis.chat import Turn
 from dflash2.server.choices import Choice, Delta
 from dflash2.server.errors import Json
@@ -20,14 +20,14 @@ class PageBody(Body):
     speculate: bool = True
 
     def order(self, service: Service) -> Order:
-        prompt = service.prompter.prompt(Chat([turn.message() for turn in self.messages]))
+        prompt = service.prompter.prompt(ChatRequest([turn.message() for turn in self.messages]))
         return Order([prompt], self.sampling(service, self.max_tokens), speculate=self.speculate)
 
     def writer(self, service: Service, choices: Sequence[Choice]) -> "PageWriter":
         return PageWriter(self, service, choices)
 
 
-class PageWriter(Writer[PageBody]):
+class PageWriter(ResponseWriter[PageBody]):
     def whole(self) -> Json:
         return {"answer": self._choices[0].text(), "finish": self._choices[0].finish}
 

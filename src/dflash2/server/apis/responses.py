@@ -6,16 +6,16 @@ from typing import Annotated, Literal, NoReturn
 
 from pydantic import BeforeValidator, Field
 
-from dflash2.chat.request import Chat, Effort, Reasoning
+from dflash2.chat.request import ChatRequest, Effort, Reasoning
 from dflash2.server.apis.base import (
     Body,
     Count,
     Format,
     Function,
-    Shape,
+    ResponseWriter,
+    Schema,
     Texts,
     TopLogprobs,
-    Writer,
     assistant_turn,
     event,
     joined,
@@ -34,25 +34,25 @@ _EVENTS = {
 }
 
 
-class Said(Shape):
+class Said(Schema):
     type: Literal["message"]
     role: Literal["system", "developer", "user", "assistant"]
     content: Texts
 
 
-class Thought(Shape):
+class Thought(Schema):
     type: Literal["reasoning"]
     content: Texts = Field(default_factory=list)
 
 
-class Called(Shape):
+class Called(Schema):
     type: Literal["function_call"]
     call_id: str
     name: str
     arguments: str
 
 
-class Returned(Shape):
+class Returned(Schema):
     type: Literal["function_call_output"]
     call_id: str
     output: Texts
@@ -72,7 +72,7 @@ def _stateless(_: object) -> NoReturn:
 Item = Annotated[Said | Thought | Called | Returned, Field(discriminator="type")]
 
 
-class Typed(Shape):
+class Typed(Schema):
     """Refuses another kind of tool by its type, before its other fields are missed."""
 
     type: Literal["function"]
@@ -81,12 +81,12 @@ class Typed(Shape):
 class FunctionTool(Function, Typed): ...
 
 
-class TextOptions(Shape):
+class TextOptions(Schema):
     format: Format = Field(default_factory=Format)
     verbosity: Literal["medium"] = "medium"
 
 
-class ReasoningOptions(Shape):
+class ReasoningOptions(Schema):
     effort: Effort | None = None
 
 
@@ -108,9 +108,9 @@ class ResponsesBody(Body):
     background: Literal[False] = False
     truncation: Literal["disabled"] = "disabled"
 
-    def chat(self) -> Chat:
+    def chat(self) -> ChatRequest:
         choice = self.tool_choice
-        return Chat(
+        return ChatRequest(
             list(self._messages()),
             [tool.tool() for tool in self.tools],
             tool_choice=choice if isinstance(choice, str) else "required",
@@ -152,7 +152,7 @@ def _is_assistants(item: Item) -> bool:
     return item.role == "assistant" if isinstance(item, Said) else not isinstance(item, Returned)
 
 
-class ResponsesWriter(Writer[ResponsesBody]):
+class ResponsesWriter(ResponseWriter[ResponsesBody]):
     _sent = 0
 
     def whole(self) -> Json:

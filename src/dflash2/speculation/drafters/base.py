@@ -9,7 +9,7 @@ from torch import Tensor
 from dflash2.core import Draft, Request
 from dflash2.errors import notices
 from dflash2.models.drafter import Lattice
-from dflash2.speculation.drafters.select_path import Paths, walk
+from dflash2.speculation.drafters.select_path import HostLattice, walk
 
 
 class LatticeProposer(ABC):
@@ -40,10 +40,12 @@ class LatticeProposer(ABC):
     def timed(self, seconds: float) -> None:  # noqa: B027 (not abstract)
         """Its drafts do not depend on what they cost."""
 
-    def paths(self, requests: Sequence[Request]) -> list[Paths | None]:
+    def paths(self, requests: Sequence[Request]) -> list[HostLattice | None]:
         """Each request's lattice, unless its scores are not finite."""
         candidates, scores = (each.cpu().numpy() for each in self.lattice(requests))
-        found = [Paths(*own) if np.isfinite(own[1]).all() else None for own in zip(candidates, scores, strict=True)]
+        found = [
+            HostLattice(*own) if np.isfinite(own[1]).all() else None for own in zip(candidates, scores, strict=True)
+        ]
         if not all(found) and not self._warned:
             notices.warning("The drafter gave scores that are not finite, so those drafts are skipped.")
             self._warned = True

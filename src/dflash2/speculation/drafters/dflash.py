@@ -21,16 +21,16 @@ def embed_blocks(drafter: Drafter, embedding: Table, anchors: Sequence[int]) -> 
     """[blocks, block_size, hidden]: each anchor, and then mask tokens."""
     config, masks = drafter.config, [drafter.config.mask_token] * (drafter.config.block_size - 1)
     tokens = torch.tensor([[anchor, *masks] for anchor in anchors], device=drafter.ops.device)
-    rows = drafter.ops.place(embedding.rows(tokens))
+    rows = drafter.ops.cast(embedding.rows(tokens))
     return rows if config.embedding_scale == 1 else rows * config.embedding_scale
 
 
-class BlockProposer(LatticeProposer):
+class DFlashProposer(LatticeProposer):
     def __init__(self, drafter: Drafter, embedding: Table, head: DraftHead, *, rejection: bool = False) -> None:
         super().__init__(drafter.config.taps, rejection=rejection)
         self._drafter, self._embedding, self._head = drafter, embedding, head
         self._ops = ops = drafter.ops
-        self._cache = ops.cache(drafter.config.stack)
+        self._cache = ops.cache(drafter.config.backbone)
         self._waiting: dict[int, list[Tensor]] = {}
         self._waiting_rows: Counter[int] = Counter()
         self._run_blocks = ops.capture(lambda x, positions: [drafter(x, positions, self._cache)])
@@ -84,7 +84,7 @@ class BlockProposer(LatticeProposer):
         segments = [Segment(slot, sum(piece.shape[0] for piece in own)) for slot, own in batch.items()]
         pieces = [piece for own in batch.values() for piece in own]
         features = torch.cat(pieces) if len(pieces) > 1 else pieces[0]
-        self._run_context(self._ops.place(features), self._cache.plan(segments))
+        self._run_context(self._ops.cast(features), self._cache.plan(segments))
         for segment in segments:
             self._cache.commit(segment.slot, range(segment.rows))
 

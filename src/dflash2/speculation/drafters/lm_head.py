@@ -21,7 +21,7 @@ class DraftHead(Protocol):
         """`hidden` is [requests, drafts, hidden]."""
 
 
-class WholeHead:
+class FullHead:
     """Scores every token, as published. A drafter's own head has rows for some `tokens` only."""
 
     def __init__(self, drafter: Drafter, table: Table, tokens: Tensor | None = None) -> None:
@@ -29,7 +29,7 @@ class WholeHead:
 
     def __call__(self, requests: Sequence[Request], hidden: Tensor) -> Lattice:
         drafter, hidden = self._drafter, hidden.contiguous()
-        logits, candidates = drafter.ops.top_k(drafter.ops.place(self._table(hidden)), drafter.config.candidates)
+        logits, candidates = drafter.ops.top_k(drafter.ops.cast(self._table(hidden)), drafter.config.candidates)
         if self._tokens is not None:
             candidates = self._tokens[candidates]
         anchors = candidates.new_tensor([request.tokens[-1] for request in requests])
@@ -55,7 +55,7 @@ class SteppedHead:
         return Lattice(torch.stack(candidates, 1), torch.stack(scores, 1))
 
 
-class ShortHead:
+class PrunedHead:
     """Scores the frequent tokens, and as guests the latest rare ones of the requests' own text.
 
     That gives nearly the same drafts for much less. The selector's codes are kept ready for each entry.

@@ -23,7 +23,7 @@ class MtpProposer(LatticeProposer):
     def __init__(self, model: Mtp, tables: tuple[Table, Table], tap: int, drafts: int, *, rejection: bool) -> None:
         super().__init__((tap,), rejection=rejection)
         self._model, (self._embedding, self._head), self._drafts = model, tables, drafts
-        self._ops, self._cache = model.ops, model.ops.cache(model.stack)
+        self._ops, self._cache = model.ops, model.ops.cache(model.backbone)
         self._waiting: dict[int, Tensor] = {}  # states that are not in the cache; the latest always is one
 
     def open(self, request: Request) -> None:
@@ -39,7 +39,7 @@ class MtpProposer(LatticeProposer):
     def observe(self, request: Request, features: Tensor) -> None:
         if (waiting := self._waiting.get(request.slot)) is not None:
             features = torch.cat([waiting, features.to(waiting)])
-        self._waiting[request.slot] = self._ops.place(features)
+        self._waiting[request.slot] = self._ops.cast(features)
         if len(features) > _MOST_WAITING_ROWS:  # all but the row whose next token may still be unknown
             self._absorb([request], [self._waiting[request.slot][:-1]])
             self._waiting[request.slot] = self._waiting[request.slot][-1:]
@@ -80,7 +80,7 @@ class MtpProposer(LatticeProposer):
         return self._run(segments, torch.cat(states), torch.tensor(following, device=self._ops.device))
 
     def _run(self, segments: list[Segment], states: Tensor, following: Tensor) -> Tensor:
-        embeddings = self._ops.place(self._embedding.rows(following.flatten()))
+        embeddings = self._ops.cast(self._embedding.rows(following.flatten()))
         later = self._model(states, embeddings, self._cache.plan(segments), self._cache)
         for segment in segments:
             self._cache.commit(segment.slot, range(segment.rows))

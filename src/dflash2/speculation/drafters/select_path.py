@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from dflash2.core import Draft, Request
-from dflash2.sampling import Distribution, Floats, Stream, Tokens, softmax
+from dflash2.sampling import Distribution, Floats, NoiseStream, Tokens, softmax
 
 
-class Paths(NamedTuple):
+class HostLattice(NamedTuple):
     """One request's lattice, on the host."""
 
     candidates: Tokens  # [drafts, k]
@@ -25,7 +25,7 @@ class Paths(NamedTuple):
         return tokens
 
 
-def walk(request: Request, paths: Paths, *, rejection: bool) -> Draft:
+def walk(request: Request, paths: HostLattice, *, rejection: bool) -> Draft:
     """A sampled walk adds the very noise that the target will add, and so tends to draw what it draws.
 
     For `rejection` sampling it draws on its own instead, and says from which distributions.
@@ -50,7 +50,7 @@ def foresee(requests: Sequence[Request], depth: int, candidates: Tensor, scores:
 
 
 def _step(request: Request, depth: int, offered: Tokens, scores: Floats, rejection: bool) -> int:
-    sampler, stream = request.sampler, Stream.PROPOSAL if rejection else Stream.TOKEN
+    sampler, stream = request.sampler, NoiseStream.PROPOSAL if rejection else NoiseStream.TOKEN
     if sampler.greedy:
         return int(scores.argmax())
     noise = sampler.gumbel(stream, len(request.tokens) + depth, offered)

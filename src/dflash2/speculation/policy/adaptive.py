@@ -8,14 +8,14 @@ from torch import Tensor
 
 from dflash2.core import MAX_DRAFT_NODES, Draft, Request
 from dflash2.speculation.drafters.base import LatticeProposer
-from dflash2.speculation.drafters.select_path import Paths
-from dflash2.speculation.ngram import LENGTHS, Index
-from dflash2.speculation.policy.cost_model import MOST_ROWS, CostCurve
+from dflash2.speculation.drafters.select_path import HostLattice
+from dflash2.speculation.ngram import LENGTHS, NgramIndex
+from dflash2.speculation.policy.cost_model import MOST_ROWS, CostModel
 from dflash2.speculation.policy.feed import Feed
 from dflash2.speculation.policy.plan import Plan
 from dflash2.speculation.policy.saturation import COPYING_MATCH, LEAST_GAIN, Crowd
-from dflash2.speculation.tree.acceptance_model import Calibration
-from dflash2.speculation.tree.candidates import find_routes
+from dflash2.speculation.tree.acceptance_model import AcceptanceModel
+from dflash2.speculation.tree.candidates import find_candidates
 from dflash2.speculation.tree.tree import Tree
 
 _LEAST_ROOM = 8  # a tree may have this many nodes, or twice as many as the last pass took
@@ -30,7 +30,7 @@ _DOUBTFUL, _MOST_WORTH, _AUDIT_EVERY = 2.0, 5.0, 4
 class _Regime:
     """What is known about passes with about this many requests and this much context."""
 
-    costs: CostCurve = field(default_factory=CostCurve)
+    costs: CostModel = field(default_factory=CostModel)
     # The drafter's, by the length of lookup's match.
     worths: dict[int, float] = field(default_factory=lambda: dict.fromkeys((0, *LENGTHS), _DOUBTFUL))
 
@@ -40,9 +40,9 @@ class _Guide:
     """What is known about one request."""
 
     greedy: bool
-    calibration: Calibration
+    calibration: AcceptanceModel
     room: int  # for nodes in its next tree
-    index: Index = field(default_factory=Index)
+    index: NgramIndex = field(default_factory=NgramIndex)
     worths: dict[tuple[_Regime, int], float] = field(default_factory=dict)  # as the regime's, where it has its own
     credit: float = 0  # seconds saved up for asking the drafter
     warm: bool = False  # the drafter ran in the last pass, so it has no context to catch up on
@@ -67,7 +67,7 @@ class AdaptiveProposer:
     ) -> None:
         self._feed = Feed(drafter) if drafter else None
         self._drafter, self._lookup, self._branches, self._width, self._clock = drafter, lookup, branches, width, clock
-        self._calibrations = {greedy: Calibration.prior(greedy=greedy) for greedy in (False, True)}
+        self._calibrations = {greedy: AcceptanceModel.prior(greedy=greedy) for greedy in (False, True)}
         self._guides: dict[int, _Guide] = {}
         self._regimes: dict[tuple[int, int], _Regime] = {}
         self._regime, self._rows, self._dry, self._drafted = _Regime(), 0, 0, 0
@@ -100,7 +100,7 @@ class AdaptiveProposer:
             return []
         context = sum(len(request.tokens) for request in requests) // len(requests)
         if (sizes := (len(requests).bit_length(), (context // 768).bit_length())) not in self._regimes:
-            self._regimes[sizes] = _Regime(CostCurve(like=self._regime.costs))
+            self._regimes[sizes] = _Regime(CostModel(like=self._regime.costs))
         self._regime = self._regimes[sizes]
         self._crowded = not self._width and self._crowd.judge(requests, self._regime.costs)
         if self._feed:
@@ -133,7 +133,7 @@ class AdaptiveProposer:
     def _start(self, request: Request) -> None:
         self._retire(request.slot)
         self._crowd.expect(request)
-        own = Calibration(self._calibrations[request.sampler.greedy].weights)
+        own = AcceptanceModel(self._calibrations[request.sampler.greedy].weights)
         credit = float("inf") if self._drafter else 0  # whatever came before, a new text gets a trial
         room = self._width - 1 if self._width else _LEAST_ROOM
         self._guides[request.slot], self._dry = _Guide(request.sampler.greedy, own, room, credit=credit), 0
@@ -148,25 +148,25 @@ class AdaptiveProposer:
         guide = self._guides[request.slot]
         tree, guide.tree = guide.tree, None
         guide.credit += _PROBING * self._regime.costs.seconds[min(self._rows, MOST_ROWS) - 1] / self._rows
-        guide.warm = bool(tree and tree.routes.favourite)
+        guide.warm = bool(tree and tree.routes.top_path)
         if tree and (said := request.tokens[tree.routes.start :]):
             tree.learn(said)
             # The drafter knew a token that lookup did not, so it is asked again at once.
-            if tree.routes.favourite[:1] == said[:1] and not guide.index.foretells(said[0]):
+            if tree.routes.top_path[:1] == said[:1] and not guide.index.foretells(said[0]):
                 guide.credit = float("inf")
 
-    def _index(self, request: Request) -> Index:
+    def _index(self, request: Request) -> NgramIndex:
         """Brought up to date."""
         index = self._guides[request.slot].index
         if self._lookup and index.size < len(request.tokens):
             index.extend(request.tokens[index.size :])
         return index
 
-    def _trees(self, lattices: Mapping[Request, Paths | None]) -> dict[Request, Tree]:
+    def _trees(self, lattices: Mapping[Request, HostLattice | None]) -> dict[Request, Tree]:
         trees = {}
         for request, paths in lattices.items():
             guide = self._guides[request.slot]
-            if routes := find_routes(request, self._index(request), paths, guide.room):
+            if routes := find_candidates(request, self._index(request), paths, guide.room):
                 trees[request] = Tree(routes, guide.calibration, guide.room, branches=self._branches)
         return trees
 

@@ -27,7 +27,7 @@ _OUTLIER = 2.0  # standard deviations
 _OPTIMISM = 1.0  # standard deviations
 
 
-class CostCurve:
+class CostModel:
     """A Kalman filter on the logarithm of the seconds, for one size of batch and one length of context.
 
     A width that has not run lately is uncertain, is priced a little low, and so gets tried again.

@@ -7,7 +7,7 @@ from operator import add, itemgetter, truediv
 from typing import Self
 
 from dflash2.core import Request
-from dflash2.speculation.policy.cost_model import MOST_ROWS, CostCurve
+from dflash2.speculation.policy.cost_model import MOST_ROWS, CostModel
 from dflash2.speculation.tree.tree import Tree
 
 _LEAST_CHANCE = 0.04  # a node below it is not worth even the bookkeeping
@@ -17,7 +17,7 @@ _chance, _owner = itemgetter(0), itemgetter(1)
 class Plan:
     """`roots` counts the requests in the pass, with a tree or without."""
 
-    def __init__(self, trees: dict[Request, Tree], nodes: Mapping[Request, int], roots: int, costs: CostCurve) -> None:
+    def __init__(self, trees: dict[Request, Tree], nodes: Mapping[Request, int], roots: int, costs: CostModel) -> None:
         self.trees, self.nodes = trees, nodes
         self._accepted = {request: sum(trees[request].chances[:count]) for request, count in nodes.items()}
         self.tokens: float = roots + sum(self._accepted.values())
@@ -25,11 +25,11 @@ class Plan:
         self.rate = self.tokens / self.seconds
 
     @classmethod
-    def whole(cls, trees: dict[Request, Tree], roots: int, costs: CostCurve) -> Self:
+    def whole(cls, trees: dict[Request, Tree], roots: int, costs: CostModel) -> Self:
         return cls(trees, {request: len(tree.chances) for request, tree in trees.items()}, roots, costs)
 
     @classmethod
-    def fastest(cls, trees: dict[Request, Tree], roots: int, costs: CostCurve, spent: float) -> Self:
+    def fastest(cls, trees: dict[Request, Tree], roots: int, costs: CostModel, spent: float) -> Self:
         """The likeliest nodes of the whole batch, as many as give most tokens a second, `spent` seconds included."""
         # Iterators that run in C, which at these sizes is quicker than arrays.
         nodes = chain(*(zip(tree.chances, repeat(request)) for request, tree in trees.items()))

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from dflash2.core import Request
-from dflash2.speculation.policy.cost_model import CostCurve
+from dflash2.speculation.policy.cost_model import CostModel
 
 COPYING_MATCH = 8  # in a crowd, only a request with a match this long is planned
 LEAST_GAIN = 1.06  # and a smaller promise is not kept: the few that run ahead only leave the rest a thinner batch
@@ -54,7 +54,7 @@ class Crowd:
         self._members.discard(slot)
         self._expected.discard(slot)
 
-    def judge(self, requests: Sequence[Request], costs: CostCurve) -> bool:
+    def judge(self, requests: Sequence[Request], costs: CostModel) -> bool:
         """Whether the requests of the next pass are a crowd, counting those that are about to join them."""
         slots = {request.slot for request in requests}
         self._expected, self._reading = self._expected - slots if self._reading else set(), False

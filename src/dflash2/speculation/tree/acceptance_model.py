@@ -56,8 +56,8 @@ class Evidence:
         columns[..., _CONSTANT], columns[..., _DEPTH] = 1, _REMOTENESS[:depth]
         columns[..., _WITH], columns[..., _BEFORE] = counts[:, 1:], counts[:, :-1]
 
-    def add_luck(self, luck: Floats) -> None:
-        self.columns[..., _LUCK] = luck
+    def add_luck(self, centred_gumbel: Floats) -> None:
+        self.columns[..., _LUCK] = centred_gumbel
 
     def add_drafter(self, log_probabilities: Floats, scored: NDArray[np.bool_]) -> None:
         drafts = scored.shape[1]
@@ -66,7 +66,7 @@ class Evidence:
         self.columns[:, :drafts, _PROBABILITY] = np.exp(log_probabilities) * scored
 
 
-class Calibration:
+class AcceptanceModel:
     """Two logistic models: for the guesses that the drafter has not scored, and for those that it has."""
 
     def __init__(self, weights: Floats) -> None:

@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 
 from dflash2.core import Request
 from dflash2.sampling import Floats, Tokens
-from dflash2.speculation.drafters.select_path import Paths
-from dflash2.speculation.ngram import NO_TOKEN, Index
+from dflash2.speculation.drafters.select_path import HostLattice
+from dflash2.speculation.ngram import NO_TOKEN, NgramIndex
 from dflash2.speculation.tree.acceptance_model import Evidence
 
 _USUAL_CHANCES = (0.65, 0.13, 0.055, 0.03)  # of a position's best candidates; the rest hardly ever make a tree
@@ -20,14 +20,14 @@ _TRUST_IN_LUCK = 0.8  # below 1, since the drafter's scores are not the target's
 _COPY_REACH = 4  # a copy runs at most this many times as far as its match
 
 
-class Routes(NamedTuple):
+class CandidatePaths(NamedTuple):
     start: int  # the position of their first tokens
     tokens: Tokens  # [routes, depth], with NO_TOKEN after a route's end
     evidence: Evidence
-    favourite: list[int]  # the drafter's, if it ran
+    top_path: list[int]  # the drafter's, if it ran
 
 
-def find_routes(request: Request, index: Index, paths: Paths | None, room: int) -> Routes | None:
+def find_candidates(request: Request, index: NgramIndex, paths: HostLattice | None, room: int) -> CandidatePaths | None:
     """Enough routes for a tree of `room` nodes, unless there are none."""
     start, sampler = len(request.tokens), request.sampler
     drafts = len(paths.candidates) if paths else 0
@@ -39,18 +39,18 @@ def find_routes(request: Request, index: Index, paths: Paths | None, room: int) 
     if not paths:
         evidence = Evidence(index.counts(copies))
         if not sampler.greedy:
-            evidence.add_luck(sampler.luck(start, copies))
-        return Routes(start, copies, evidence, [])
+            evidence.add_luck(sampler.centred_gumbel(start, copies))
+        return CandidatePaths(start, copies, evidence, [])
 
     candidates, scores = paths.candidates[:depth], paths.scores[:depth]
     if not sampler.greedy:
-        scores = scores + _TRUST_IN_LUCK * sampler.luck(start, candidates.T).T[:, None]
+        scores = scores + _TRUST_IN_LUCK * sampler.centred_gumbel(start, candidates.T).T[:, None]
     walks = _walks(candidates, scores, 5 + room // 2)
     tokens = np.full((len(walks) + len(copies), depth), NO_TOKEN)
     tokens[: len(walks), :drafts], tokens[len(walks) :] = walks, copies
     evidence = Evidence(index.counts(tokens))
     evidence.add_drafter(*_log_probabilities(tokens[:, :drafts], candidates, scores))
-    return Routes(start, tokens, evidence, walks[0].tolist())
+    return CandidatePaths(start, tokens, evidence, walks[0].tolist())
 
 
 def _walks(candidates: Tokens, scores: Floats, count: int) -> Tokens:

@@ -7,8 +7,8 @@ from numpy.typing import NDArray
 
 from dflash2.core import Draft
 from dflash2.speculation.ngram import NO_TOKEN
-from dflash2.speculation.tree.acceptance_model import Calibration, Guesses
-from dflash2.speculation.tree.candidates import Routes
+from dflash2.speculation.tree.acceptance_model import AcceptanceModel, Guesses
+from dflash2.speculation.tree.candidates import CandidatePaths
 
 
 class Tree:
@@ -18,7 +18,7 @@ class Tree:
     Without `branches` they are the nodes of the best route.
     """
 
-    def __init__(self, routes: Routes, calibration: Calibration, room: int, *, branches: bool) -> None:
+    def __init__(self, routes: CandidatePaths, calibration: AcceptanceModel, room: int, *, branches: bool) -> None:
         self.routes, self._calibration = routes, calibration
         tokens = routes.tokens
         count, depth = tokens.shape
@@ -38,13 +38,13 @@ class Tree:
     def draft(self, count: int) -> Draft:
         """The likeliest `count` nodes."""
         if not count:
-            return Draft(favourite=self.routes.favourite)
+            return Draft(top_path=self.routes.top_path)
         tokens = self.routes.tokens
         routes, depths = np.divmod(self._order[:count], tokens.shape[1])
         places = np.full((len(tokens), 1 + tokens.shape[1]), -1)  # in the draft; a route's first is the root
         places[routes, depths + 1] = np.arange(count)
         parents = places[self._owners[routes, depths - 1], depths]
-        return Draft(tokens[routes, depths].tolist(), parents.tolist(), self.routes.favourite)
+        return Draft(tokens[routes, depths].tolist(), parents.tolist(), self.routes.top_path)
 
     def judged(self, said: Sequence[int]) -> tuple[Guesses, NDArray[np.bool_]]:
         """Every guess along the way that the target went, verified or not, and whether it was right."""
