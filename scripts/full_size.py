@@ -16,7 +16,7 @@ import transformers
 from safetensors.torch import save_file
 
 from dflash2 import DFlash2Error, SamplingParams
-from dflash2.backends.eager.ops import Ops
+from dflash2.backends.eager.ops import EagerOps
 from dflash2.backends.select import choose_device
 from dflash2.bench.costs import CONTEXT, pass_costs
 from dflash2.checkpoint.drafter import DrafterFiles
@@ -106,7 +106,7 @@ class TimedChain:
 
     def __init__(self, folder: Path, config: Config, target: Target) -> None:
         config = config | {"num_target_layers": target.layer_count}
-        shapes = Drafter(Ops(), DrafterConfig.parse(Fields(config, "drafter"))).shapes()
+        shapes = Drafter(EagerOps(), DrafterConfig.parse(Fields(config, "drafter"))).shapes()
         proposer = LoadedDrafter(DrafterFiles(save_random(folder, config, shapes)), target).proposer(published=True)
         self.drafts: list[float] = []
         self.cycles: list[float] = []

@@ -14,7 +14,7 @@ import torch
 
 from dflash2 import LLM, SamplingParams
 from dflash2.cli.arguments import add_prompt_arguments
-from dflash2.core import Request, Span, common_length
+from dflash2.core import Request, Segment, common_length
 from dflash2.data.benchmarks import KNOWN, load_datasets
 from dflash2.sampling import Sampler, softmax
 from dflash2.speculation.drafters.select_path import walk
@@ -29,10 +29,10 @@ def accepted(llm: LLM, prompt: list[int], params: SamplingParams) -> Iterator[tu
     proposer, length = drafter.proposer(published=True), len(prompt) + len(reply)
     request = Request(list(prompt), length, Sampler(params, prompt, target.vocab_size), target.open(length))
     proposer.open(request)
-    span = Span(request.slot, prompt)
-    (output,) = target.forward([span], proposer.taps)
+    segment = Segment.of(request.slot, prompt)
+    (output,) = target.forward([segment], proposer.taps)
     for said in range(1, len(reply) - drafter.drafts):
-        kept = 1 if span.parents else len(prompt)
+        kept = 1 if segment.parents else len(prompt)
         assert output.features is not None
         target.commit(request.slot, range(kept))
         proposer.observe(request, output.features[:kept])
@@ -40,8 +40,8 @@ def accepted(llm: LLM, prompt: list[int], params: SamplingParams) -> Iterator[tu
         (paths,) = proposer.paths([request])
         assert paths
         draft = walk(request, paths, rejection=True)
-        span = Span(request.slot, [request.tokens[-1], *draft.tokens], range(-1, len(draft.tokens)))
-        (output,) = target.forward([span], proposer.taps)
+        segment = Segment.of(request.slot, [request.tokens[-1], *draft.tokens], range(-1, len(draft.tokens)))
+        (output,) = target.forward([segment], proposer.taps)
         ratios = [
             softmax(logits / params.temperature)[token] / q.probabilities[q.tokens == token][0]
             for logits, token, q in zip(output.logits.numpy(), draft.tokens, draft.drawn_from or (), strict=False)

@@ -4,7 +4,7 @@ import itertools
 
 import torch
 
-from dflash2.core import Draft, TargetOutput
+from dflash2.core import Capabilities, Draft, TargetOutput
 from dflash2.engine.engine import Engine
 
 
@@ -40,6 +40,7 @@ class FunctionTarget:
     """A target whose logits are `function(tokens so far)`."""
 
     kernels, device, dtype = "torch", torch.device("cpu"), torch.float32
+    capabilities = Capabilities()
     layer_count, context_length, supports_trees = 1, 4096, False
 
     def __init__(self, function, vocab_size):
@@ -57,9 +58,9 @@ class FunctionTarget:
         self.slots[slot] = []
         return slot
 
-    def forward(self, spans, taps):
+    def forward(self, segments, taps):
         outputs = []
-        for slot, tokens, parents in spans:
+        for slot, _, parents, tokens in segments:
             self._tentative[slot] = list(tokens)
             ends = range(1, len(tokens) + 1) if parents else [len(tokens)]
             logits = [self.function(self.slots[slot] + list(tokens[:end])) for end in ends]

@@ -19,7 +19,7 @@ from test_train import predictable, settings, train  # noqa: F401 (fixtures)
 from transformers.models.qwen3_5 import modeling_qwen3_5 as qwen
 
 from dflash2 import LLM, SamplingParams
-from dflash2.backends.eager.ops import Ops
+from dflash2.backends.eager.ops import EagerOps
 from dflash2.checkpoint.drafter import DrafterFiles
 from dflash2.checkpoint.mtp import MtpFiles
 from dflash2.cli import main
@@ -116,7 +116,7 @@ def test_the_published_dspark_has_the_published_size():
     config = native(stack(5120, 17408, [FULL] * 5, 1e7), 248320, 64, 7, 248070, [5, 19, 33, 47, 61])
     parsed = parse(config | {"architectures": ["DSparkDraftModel"], "markov_rank": 256})
     confidence_head = 5120 + 256 + 1
-    assert sum(p.numel() for p in Drafter(Ops(), parsed).parameters()) + confidence_head == 1_857_358_337
+    assert sum(p.numel() for p in Drafter(EagerOps(), parsed).parameters()) + confidence_head == 1_857_358_337
     assert parsed.drafts == 7
 
 

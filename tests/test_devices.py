@@ -18,12 +18,12 @@ from torch._dynamo.testing import CompileCounter
 from torch.testing import assert_close
 
 from dflash2 import SamplingParams
-from dflash2.backends.eager.ops import Ops
+from dflash2.backends.eager.ops import EagerOps
 from dflash2.checkpoint.safetensors import WeightFiles
 from dflash2.config.fields import Fields
 from dflash2.config.model import ModelConfig
 from dflash2.config.published import published_drafter
-from dflash2.core import Draft, Span
+from dflash2.core import Draft, Segment
 from dflash2.engine.engine import Engine
 from dflash2.errors import notices
 from dflash2.kv_cache.prefix_cache import KVBudget
@@ -37,10 +37,10 @@ def test_a_pass_and_its_commit_read_nothing_back_from_the_device(saved, family):
     """A meta tensor has no values to read, and does not mix with the host's."""
     folder = saved(family)[1]
     target = BuiltinTarget(
-        Fields.read(folder / "config.json"), WeightFiles.of_model(folder), Ops("meta", torch.bfloat16)
+        Fields.read(folder / "config.json"), WeightFiles.of_model(folder), EagerOps("meta", torch.bfloat16)
     )
     slot, other = prefill(target, text(9))[0], target.open(9)
-    output, _ = target.forward([Span(slot, [1, 2, 3], [-1, 0, 0]), Span(other, text(5))], TAPS)
+    output, _ = target.forward([Segment.of(slot, [1, 2, 3], [-1, 0, 0]), Segment.of(other, text(5))], TAPS)
     target.commit(slot, [0, 2])
     assert (output.logits.is_meta, output.logits.dtype, output.features.dtype) == (True, torch.bfloat16, torch.bfloat16)
 
@@ -71,10 +71,10 @@ def test_the_static_step_is_one_graph_whatever_the_tree_the_length_and_the_slot(
         (slot,) = {prefill(target, text(length))[0] for target in targets}
         for rows in (2, 8, 5, 3, 7):
             parents = [-1, *(rng.randrange(max(0, row - 2), row) for row in range(1, rows))]
-            span, path = Span(slot, text(rows, length + rows), parents), [rows - 1]
+            segment, path = Segment.of(slot, text(rows, length + rows), parents), [rows - 1]
             while path[0]:
                 path.insert(0, parents[path[0]])
-            assert_close(*(target.forward([span], TAPS) for target in targets), rtol=1e-4, atol=1e-3)
+            assert_close(*(target.forward([segment], TAPS) for target in targets), rtol=1e-4, atol=1e-3)
             for target in targets:
                 target.commit(slot, path)
     assert counter.frame_count == 1
@@ -103,7 +103,7 @@ def full_size():
 @pytest.mark.parametrize(("name", "billions"), [("qwen3-4b", 4.02), ("qwen3.5-4b", 4.21)])
 def test_the_full_size_benchmark_has_the_published_sizes(full_size, name, billions):
     backbone = ModelConfig.parse(Fields(full_size["PAIRS"][name][0], name))
-    shapes = LanguageModel(Ops(), backbone, tied=True).shapes().values()
+    shapes = LanguageModel(EagerOps(), backbone, tied=True).shapes().values()
     assert sum(torch.Size(shape).numel() for shape in shapes) / 1e9 == pytest.approx(billions, abs=0.01)
     drafter = full_size["PAIRS"][name][1] | full_size["VERSIONS"]["DFlash"] | {"num_target_layers": backbone.depth}
     ours, published = parse(drafter), parse(NATIVE[published_drafter(name).removeprefix("z-lab/")][0])

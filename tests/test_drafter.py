@@ -11,7 +11,7 @@ from dflash2 import SamplingParams
 from dflash2.backends.select import choose_ops
 from dflash2.checkpoint.drafter import DrafterFiles
 from dflash2.config.options import Speculation
-from dflash2.core import Draft, Request, Span
+from dflash2.core import Draft, Request, Segment
 from dflash2.engine.engine import Engine
 from dflash2.loader.drafter import LoadedDrafter, build_proposer
 from dflash2.sampling import Sampler
@@ -43,7 +43,7 @@ def primed(target, proposer, text, chunk=7):
     proposer.open(request)
     for start in range(0, len(text) - 1, chunk):
         tokens = text[:-1][start : start + chunk]
-        (output,) = target.forward([Span(request.slot, tokens)], proposer.taps)
+        (output,) = target.forward([Segment.of(request.slot, tokens)], proposer.taps)
         target.commit(request.slot, range(len(tokens)))
         proposer.observe(request, output.features)
         request.tokens = text[: start + len(tokens) + 1]

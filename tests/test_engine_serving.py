@@ -166,11 +166,11 @@ def test_one_requests_failure_harms_no_other(target, monkeypatch, where):
 
     forward, open_slot, poisoned = target.forward, target.open, set()
 
-    def failing_forward(spans, taps):
-        poisoned.update(span.slot for span in spans if span.tokens[:2] == [259, 259])
-        fail_if("prompt", any(span.slot in poisoned for span in spans))
-        fail_if("pass", any(span.slot in poisoned and span.parents for span in spans))
-        return forward(spans, taps)
+    def failing_forward(segments, taps):
+        poisoned.update(segment.slot for segment in segments if segment.tokens[:2] == [259, 259])
+        fail_if("prompt", any(segment.slot in poisoned for segment in segments))
+        fail_if("pass", any(segment.slot in poisoned and segment.parents for segment in segments))
+        return forward(segments, taps)
 
     monkeypatch.setattr(target, "forward", failing_forward)
     monkeypatch.setattr(target, "open", lambda capacity: fail_if("open", capacity > 200) or open_slot(capacity))

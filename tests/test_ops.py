@@ -12,12 +12,12 @@ import torch
 from torch.testing import assert_close
 
 from dflash2.backends.cpu.ops import NativeOps
-from dflash2.backends.eager.attention import Segment
-from dflash2.backends.eager.ops import Ops
+from dflash2.backends.eager.ops import EagerOps
 from dflash2.config.model import ModelConfig, RotaryConfig, Visibility
+from dflash2.core import Segment
 from dflash2.models.modules import Linear
 
-TORCH = Ops()
+TORCH = EagerOps()
 ROOT = Path(__file__).parent.parent
 
 

@@ -16,7 +16,7 @@ from test_train import train
 from torch.testing import assert_close
 
 from dflash2 import LLM, SamplingParams, system
-from dflash2.backends.eager.ops import Ops
+from dflash2.backends.eager.ops import EagerOps
 from dflash2.checkpoint.drafter import DrafterFiles
 from dflash2.cli import main
 from dflash2.config.drafter import DrafterConfig
@@ -102,7 +102,7 @@ def shapes_of(model):
 @pytest.mark.parametrize("name", NATIVE)
 def test_published_configs_give_the_authors_tensors_and_the_published_counts(name):
     config, counts = NATIVE[name]
-    shapes = Drafter(Ops(), parse(config)).shapes()
+    shapes = Drafter(EagerOps(), parse(config)).shapes()
     with torch.device("meta"):
         assert shapes == shapes_of(
             getattr(authors.reference, config["architectures"][0])(transformers.Qwen3Config(**config))
@@ -117,7 +117,7 @@ def test_the_published_muse_assistant_has_the_tensors_of_its_transformers_class(
     theirs["fc.weight"] = theirs.pop("encoder.fc.weight")
     theirs["hidden_norm.weight"] = theirs.pop("encoder.output_norm_enc.weight")
     ours = parse(config.to_dict(), MUSE_TARGET)
-    assert Drafter(Ops(), ours).shapes() == theirs
+    assert Drafter(EagerOps(), ours).shapes() == theirs
     assert (ours.backbone.layers, list(ours.taps), ours.logit_cap) == ((Visibility(False, 2048),) * 5, MUSE_TAPS, 20)
 
 
@@ -133,7 +133,7 @@ def test_the_published_speculators_config_counts_layers_from_one():
     config |= {"aux_hidden_state_layer_ids": [1, 12, 23, 34, 45], "mask_token_id": 151669, "target_hidden_size": None}
     same = native(layers | {"model_type": "qwen3"}, 151936, 48, 8, 151669, [0, 11, 22, 33, 44])
     assert parse(config, {"num_hidden_layers": 48}) == parse(same)
-    assert Drafter(Ops(), parse(same)).shapes()["layers.4.self_attn.k_norm.weight"] == (128,)
+    assert Drafter(EagerOps(), parse(same)).shapes()["layers.4.self_attn.k_norm.weight"] == (128,)
 
 
 def lattice(folder, model_folder, target, text):

@@ -19,7 +19,7 @@ from serving import serving
 from dflash2 import LLM, SamplingParams
 from dflash2.checkpoint.drafter import BUNDLED
 from dflash2.config.options import DEFAULT_MODEL, Speculation
-from dflash2.core import Span
+from dflash2.core import Segment
 from dflash2.hub import locate
 
 pytestmark = pytest.mark.real
@@ -49,7 +49,7 @@ def test_prompts_and_logits_agree_with_transformers(llm, model):
     tokens, target = llm._encode(PROMPTS[1]), llm._loaded.target
     tokenizer = transformers.AutoTokenizer.from_pretrained(locate(DEFAULT_MODEL))
     assert tokens == tokenizer.apply_chat_template(PROMPTS[1], add_generation_prompt=True)["input_ids"]
-    (output,) = target.forward([Span(target.open(len(tokens)), tokens, range(-1, len(tokens) - 1))], ())
+    (output,) = target.forward([Segment.of(target.open(len(tokens)), tokens, range(-1, len(tokens) - 1))], ())
     torch.testing.assert_close(output.logits, model(torch.tensor([tokens])).logits[0], rtol=0, atol=1e-3)
 
 

@@ -297,17 +297,15 @@ def test_a_soak_of_mixed_requests_crosses_nothing_and_levels_off(client, plain):
 
     def visit(seed):
         rng = random.Random(seed)
-        which, (path, body, read), centred_gumbel = rng.randrange(20), rng.choice(forms), rng.random()
-        if centred_gumbel < 0.2:
+        which, (path, body, read), draw = rng.randrange(20), rng.choice(forms), rng.random()
+        if draw < 0.2:
             assert client.send(*rng.choice(REFUSED)[:2])[0] == 400
-        elif centred_gumbel < 0.3:
+        elif draw < 0.3:
             assert client.send(path, json.dumps(body(asks[which]))[: rng.randrange(40)])[0] == 400
-        elif centred_gumbel < 0.5:
-            with contextlib.closing(
-                client.connect(CHAT, {"messages": asks[which], "stream": centred_gumbel < 0.45})
-            ) as leaving:
-                assert centred_gumbel > 0.4 or leaving.getresponse().readline()
-        elif centred_gumbel < 0.6:
+        elif draw < 0.5:
+            with contextlib.closing(client.connect(CHAT, {"messages": asks[which], "stream": draw < 0.45})) as leaving:
+                assert draw > 0.4 or leaving.getresponse().readline()
+        elif draw < 0.6:
             assert text_of(client, asks[which], stream=True, max_tokens=12) == expected[which]
         else:
             status, text = client.send(path, body(asks[which]))

@@ -8,7 +8,7 @@ import torch
 import transformers
 from torch.testing import assert_close
 
-from dflash2.core import Span
+from dflash2.core import Segment
 from dflash2.errors import DFlash2Error
 from dflash2.loader.target import load_target
 from dflash2.targets.builtin import BuiltinTarget
@@ -24,12 +24,12 @@ def random_tokens(count):
 
 
 def chain(slot, tokens):
-    return Span(slot, tokens, range(-1, len(tokens) - 1))
+    return Segment.of(slot, tokens, range(-1, len(tokens) - 1))
 
 
 def prefill(target, tokens, taps=()):
     slot = target.open(256)
-    (output,) = target.forward([Span(slot, tokens)], taps)
+    (output,) = target.forward([Segment.of(slot, tokens)], taps)
     target.commit(slot, range(len(tokens)))
     return slot, output
 
@@ -94,7 +94,7 @@ def test_every_path_of_a_tree_reads_as_that_text_alone(saved, load, family, kern
     for _ in range(6):
         tokens = random_tokens(14)
         parents = [-1, *(rng.randrange(max(0, row - 3), row) for row in range(1, 14))]
-        (output,) = target.forward([Span(slot, tokens, parents)], TAPS)
+        (output,) = target.forward([Segment.of(slot, tokens, parents)], TAPS)
         paths = [[0]]
         for row in range(1, 14):
             paths.append([*paths[parents[row]], row])
@@ -125,8 +125,8 @@ def test_native_logits_are_the_same_to_the_bit_whatever_the_pass(saved, load, fa
             parents.append(path[-1])
             path.append(len(tokens))
             tokens.append(token)
-        company = Span(other, random_tokens(rng.randint(1, 20)))
-        output = target.forward([company, Span(slot, tokens, parents)], TAPS)[1]
+        company = Segment.of(other, random_tokens(rng.randint(1, 20)))
+        output = target.forward([company, Segment.of(slot, tokens, parents)], TAPS)[1]
         assert torch.equal(output.logits[path], torch.stack(alone[done : done + len(path)]))
         target.commit(slot, path)
         target.commit(other, [0])

@@ -8,7 +8,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from dflash2.backends.eager.ops import Ops
+from dflash2.backends.eager.ops import EagerOps
 from dflash2.config.drafter import DrafterConfig
 from dflash2.config.fields import Fields
 from dflash2.models.drafter import Drafter
@@ -151,7 +151,7 @@ def drafter_config(*, second=True, own=None, **overrides):
 def save_drafter(folder, config=None):
     """A random drafter in the authors' layout."""
     config = config or drafter_config()
-    shapes = Drafter(Ops(), DrafterConfig.parse(Fields(config, "test"))).shapes()
+    shapes = Drafter(EagerOps(), DrafterConfig.parse(Fields(config, "test"))).shapes()
     generator = torch.Generator().manual_seed(1)
     tensors = {
         name: (torch.randn(shape, generator=generator) * 0.2 + (len(shape) == 1)).bfloat16()

@@ -20,12 +20,17 @@ def common_length(first: Sequence[object], second: Sequence[object]) -> int:
     return next((i for i in range(shorter) if first[i] != second[i]), shorter)
 
 
-class Span(NamedTuple):
-    """A slot's new tokens in one pass: prompt text, or a tree to verify, with each token's parent row."""
+class Segment(NamedTuple):
+    """One request's rows in a forward pass: a prefill chunk, or a draft tree to verify."""
 
     slot: int
-    tokens: Sequence[int]
-    parents: Sequence[int] | None = None  # the root's is -1
+    rows: int
+    parents: Sequence[int] | None = None  # in a tree, each row's parent row, which comes before it; the root's is -1
+    tokens: Sequence[int] = ()  # empty where the rows are hidden states, as in a drafter
+
+    @classmethod
+    def of(cls, slot: int, tokens: Sequence[int], parents: Sequence[int] | None = None) -> Self:
+        return cls(slot, len(tokens), parents, tokens)
 
 
 class TargetOutput(NamedTuple):
@@ -96,9 +101,11 @@ class Constraint(Protocol):
     def advance(self, token: int) -> None: ...
 
 
-class Table(Protocol):
-    """A [vocab, hidden] matrix that a target lends to its drafter."""
+class LinearMap(Protocol):
+    """A linear layer or an embedding table. Its `weight` is in the layout of the backend that loaded it."""
 
+    @property
+    def weight(self) -> Tensor: ...
     @property
     def in_features(self) -> int: ...
     @property
@@ -109,10 +116,19 @@ class Table(Protocol):
     def rows(self, ids: Tensor) -> Tensor: ...
 
 
+class Capabilities(NamedTuple):
+    """What the engine and the benchmark need to know about a backend."""
+
+    batch_invariant: bool = False  # a row's result is the same to the bit, whatever else is in the batch
+    prefill_chunk: int = 512  # the prompt tokens in one pass
+    repacks_weights: bool = False  # weights keep their stored type, or become int8, whatever type activations have
+
+
 class Target(Protocol):
     """The model whose output is promised. `forward` is tentative, and one `commit` for each span follows it."""
 
     kernels: str
+    capabilities: Capabilities
     device: torch.device
     dtype: torch.dtype  # of activations
     vocab_size: int
@@ -120,13 +136,13 @@ class Target(Protocol):
     context_length: int
     supports_trees: bool
 
-    def embedding_and_head(self) -> tuple[Table, Table]:
+    def embedding_and_head(self) -> tuple[LinearMap, LinearMap]:
         """Its raw embedding table and its output head."""
 
     def open(self, capacity: int) -> int:
         """A new, empty slot with room for `capacity` tokens."""
 
-    def forward(self, spans: Sequence[Span], taps: tuple[int, ...]) -> list[TargetOutput]: ...
+    def forward(self, segments: Sequence[Segment], taps: tuple[int, ...]) -> list[TargetOutput]: ...
 
     def commit(self, slot: int, rows: Sequence[int]) -> None:
         """Make history of a path from the root of the slot's last span, and forget its other rows."""

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from dflash2.backends.eager.attention import Segment
+from dflash2.core import Segment
 from dflash2.loader.drafter import LoadedDrafter
 from dflash2.speculation.drafters.dflash import embed_blocks
 from dflash2.speculation.replay import Transcript

@@ -4,7 +4,8 @@ import os
 
 import torch
 
-from dflash2.backends.eager.ops import Ops
+from dflash2.backends.base import Ops
+from dflash2.backends.eager.ops import EagerOps
 from dflash2.errors import DFlash2Error, first_line, notices
 from dflash2.system import memory_limit
 
@@ -34,7 +35,7 @@ def choose_ops(device: torch.device, dtype: torch.dtype, *, int8: bool = False) 
     """The best native kernels on a CPU that has them, and otherwise torch ops in `dtype`, which ignore `int8`."""
     wanted = os.environ.get(KERNELS_VARIABLE)
     if device.type != "cpu" or wanted == "torch":
-        return Ops(device, dtype)
+        return EagerOps(device, dtype)
     try:
         from dflash2.backends.cpu.ops import NativeOps, instruction_sets
     except ImportError as error:
@@ -43,7 +44,7 @@ def choose_ops(device: torch.device, dtype: torch.dtype, *, int8: bool = False) 
             "To get them, install a C++ compiler and reinstall dflash2.",
             first_line(error).partition(" (")[0],
         )
-        return Ops(device, dtype)
+        return EagerOps(device, dtype)
     names = list(instruction_sets())
     if wanted and wanted not in names:
         raise DFlash2Error(f"{KERNELS_VARIABLE} is {wanted!r}. This machine can run: {', '.join(names)}, torch.")

@@ -59,4 +59,6 @@ def explain(
     gap = sampler.margin(logits, len(tokens), plain[position], other[position])
     # The native kernels promise equal bits, so no gap is small enough there.
     tolerance = max(4 * torch.finfo(target.dtype).eps, 1e-4) * float(abs(logits).max())
-    return Difference("rounding" if target.kernels == "torch" and gap <= tolerance else "fault", position, gap)
+    return Difference(
+        "rounding" if not target.capabilities.batch_invariant and gap <= tolerance else "fault", position, gap
+    )

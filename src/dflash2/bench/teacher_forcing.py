@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
-from dflash2.core import Span, Target, TargetOutput
+from dflash2.core import Segment, Target, TargetOutput
 
 _CHUNK = 48
 
@@ -19,7 +19,9 @@ def read(
         for tokens, whole, size in ((prompt, False, 4 * _CHUNK), (scored, True, _CHUNK)):
             for start in range(0, len(tokens), size):
                 chunk = tokens[start : start + size]
-                (output,) = target.forward([Span(slot, chunk, range(-1, len(chunk) - 1) if whole else None)], taps)
+                (output,) = target.forward(
+                    [Segment.of(slot, chunk, range(-1, len(chunk) - 1) if whole else None)], taps
+                )
                 target.commit(slot, range(len(chunk)))
                 yield output, whole
     finally:

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from dflash2.config.options import SamplingParams
-from dflash2.core import Constraint, Draft, Proposer, Request, Span, Target, TargetOutput
+from dflash2.core import Constraint, Draft, Proposer, Request, Segment, Target, TargetOutput
 from dflash2.engine.health import AcceptanceWatch
 from dflash2.engine.verify import next_token
 from dflash2.errors import ContextLengthError, DFlash2Error
@@ -69,8 +69,7 @@ class Engine:
     ) -> None:
         self._target, self._proposer, self._end_tokens = target, proposer, end_tokens
         self._max_requests = max_requests
-        # The native kernels are at full speed on few rows, whose activations then stay in the cache.
-        self._prefill_rows = prefill_rows or (512 if target.kernels == "torch" else 96)
+        self._prefill_rows = prefill_rows or target.capabilities.prefill_chunk
         self._slots = PrefixCache(target, proposer, budget or KVBudget())
         self._jobs: dict[int, _Job] = {}
         self._ids = itertools.count()
@@ -158,11 +157,13 @@ class Engine:
     def _step(self, running: list[_Job]) -> list[Update]:
         try:
             drafts = self._propose([job for job in running if not job.unread])
-            spans = {job: _tree_span(job, draft) for job, draft in drafts.items()} | self._prompt_spans(running)
-            taps = self._proposer.taps if self._proposer and any(job.speculate for job in spans) else ()
+            segments = {job: _tree_segment(job, draft) for job, draft in drafts.items()} | self._prefill_segments(
+                running
+            )
+            taps = self._proposer.taps if self._proposer and any(job.speculate for job in segments) else ()
             started = time.perf_counter()
-            outputs = self._target.forward(list(spans.values()), taps) if spans else []
-            if self._proposer and all(job.speculate and job in drafts for job in spans):
+            outputs = self._target.forward(list(segments.values()), taps) if segments else []
+            if self._proposer and all(job.speculate and job in drafts for job in segments):
                 if self._target.device.type != "cpu":
                     torch.accelerator.synchronize()
                 self._proposer.timed(time.perf_counter() - started)
@@ -170,12 +171,12 @@ class Engine:
             self._recover(running, error)
             return []
         updates = []
-        for (job, span), output in zip(spans.items(), outputs, strict=True):
+        for (job, segment), output in zip(segments.items(), outputs, strict=True):
             with self._isolating(job):
                 updates.append(
                     self._verify(job, drafts[job], output)
                     if job in drafts
-                    else self._read(job, len(span.tokens), output)
+                    else self._read(job, len(segment.tokens), output)
                 )
         return [update for update in updates if update]
 
@@ -203,13 +204,13 @@ class Engine:
                 drafts[job] = draft.pruned(job.limit - len(job.tokens) - 1, branches=self._target.supports_trees)
         return drafts
 
-    def _prompt_spans(self, running: list[_Job]) -> dict[_Job, Span]:
-        spans, room = {}, self._prefill_rows
+    def _prefill_segments(self, running: list[_Job]) -> dict[_Job, Segment]:
+        segments, room = {}, self._prefill_rows
         for job in sorted(running, key=lambda job: job.unread):  # a short prompt need not wait for a long one
             if job.unread and room:
-                spans[job] = Span(job.slot, job.tokens[-job.unread :][:room])
-                room -= len(spans[job].tokens)
-        return spans
+                segments[job] = Segment.of(job.slot, job.tokens[-job.unread :][:room])
+                room -= len(segments[job].tokens)
+        return segments
 
     def _read(self, job: _Job, rows: int, output: TargetOutput) -> Update | None:
         """Commit a piece of prompt. The last piece yields the reply's first token."""
@@ -305,6 +306,6 @@ def _allowed(job: _Job, logits: Floats) -> Floats:
     return logits if allowed is None else np.where(allowed, logits, np.float32(-np.inf))
 
 
-def _tree_span(job: _Job, draft: Draft) -> Span:
+def _tree_segment(job: _Job, draft: Draft) -> Segment:
     """The newest token, which the target has not seen yet, and the draft below it."""
-    return Span(job.slot, [job.tokens[-1], *draft.tokens], [-1, *(parent + 1 for parent in draft.parents)])
+    return Segment.of(job.slot, [job.tokens[-1], *draft.tokens], [-1, *(parent + 1 for parent in draft.parents)])

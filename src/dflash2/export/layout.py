@@ -11,12 +11,13 @@ import torch.nn.functional as F
 from safetensors.torch import save_file
 from torch import Tensor
 
-from dflash2.backends.eager.attention import Segment
-from dflash2.backends.eager.ops import Ops
+from dflash2.backends.base import Ops
+from dflash2.backends.eager.ops import EagerOps
 from dflash2.backends.select import choose_ops
 from dflash2.checkpoint.drafter import DrafterFiles
 from dflash2.checkpoint.safetensors import OTHER_PARTS, WeightFiles
 from dflash2.config.layouts import LOGIT_KEYS
+from dflash2.core import Segment
 from dflash2.errors import DFlash2Error
 from dflash2.models.drafter import Drafter
 
@@ -57,7 +58,7 @@ class Exporter:
 
     def _tensors(self) -> dict[str, Tensor]:
         source, taps = self._source, self._source.config.taps
-        tensors = {name: source.read(name) for name in self._unloaded(source, Ops()).shapes()}
+        tensors = {name: source.read(name) for name in self._unloaded(source, EagerOps()).shapes()}
         # Engines gather the tapped states in layer order, whatever the config lists.
         by_tap = dict(zip(taps, tensors["fc.weight"].chunk(len(taps), 1), strict=True))
         tensors["fc.weight"] = torch.cat([by_tap[tap] for tap in sorted(taps)], 1)

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from dflash2.backends.eager.attention import KVCache, Segment
+from dflash2.backends.eager.attention import KVCache
 from dflash2.backends.eager.gated_delta import DeltaWeights, RecurrentStates
+from dflash2.core import Segment
 
 SAVED_STATES = 4
 

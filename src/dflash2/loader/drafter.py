@@ -4,7 +4,7 @@ from functools import cached_property
 
 import torch
 
-from dflash2.backends.eager.ops import Ops
+from dflash2.backends.base import Ops
 from dflash2.backends.select import choose_ops
 from dflash2.checkpoint.drafter import DrafterFiles
 from dflash2.checkpoint.mtp import MtpFiles

@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from dflash2.backends.eager.ops import Ops
+from dflash2.backends.eager.ops import EagerOps
 from dflash2.backends.select import choose_device
 from dflash2.checkpoint.drafter import BUNDLED, DrafterFiles
 from dflash2.checkpoint.mtp import MtpFiles, has_mtp
@@ -123,7 +123,7 @@ class LoadedModel(ModelFiles):
             return None
         try:
             files = MtpFiles(self.folder)
-            files.check(Mtp(Ops(), files.target).shapes())
+            files.check(Mtp(EagerOps(), files.target).shapes())
         except DFlash2Error as error:
             if asked:
                 raise

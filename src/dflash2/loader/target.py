@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 
-from dflash2.backends.eager.ops import Ops
+from dflash2.backends.eager.ops import EagerOps
 from dflash2.backends.select import choose_dtype, choose_ops
 from dflash2.checkpoint.safetensors import WeightFiles
 from dflash2.config.fields import Fields, is_kind
@@ -32,10 +32,10 @@ def load_target(
     dtype = choose_dtype(device, stored, size)
     compiled, ops = os.environ.get(COMPILE_VARIABLE) == "1", None
     if _is_builtin(fields, backend):
-        ops = Ops(device, dtype) if compiled else choose_ops(device, dtype, int8=weights == "int8")
+        ops = EagerOps(device, dtype) if compiled else choose_ops(device, dtype, int8=weights == "int8")
     elif compiled:
         notices.warning("%s applies to the builtin backend only, so this model is not compiled.", COMPILE_VARIABLE)
-    native, itemsize = ops is not None and ops.name != "torch", (stored or dtype).itemsize
+    native, itemsize = ops is not None and ops.capabilities.repacks_weights, (stored or dtype).itemsize
     if weights == "int8" and not native:
         raise UnsupportedError(
             "Weights int8 need the builtin backend on the native CPU kernels, and this model would run on torch. "

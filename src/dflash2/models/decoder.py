@@ -2,7 +2,7 @@
 
 from torch import Tensor, nn
 
-from dflash2.backends.eager.ops import Ops
+from dflash2.backends.base import Ops
 from dflash2.config.model import ModelConfig
 from dflash2.models.layer import Attend, Layer
 from dflash2.models.modules import Linear, Module, norm_for

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from dflash2.backends.eager.ops import Ops
+from dflash2.backends.base import Ops
 from dflash2.config.drafter import DrafterConfig
 from dflash2.models.layer import Attend, Layer
 from dflash2.models.markov import MarkovHead

@@ -5,7 +5,7 @@ from typing import Protocol
 
 from torch import Tensor
 
-from dflash2.backends.eager.ops import Ops
+from dflash2.backends.base import Ops
 from dflash2.config.drafter import ConvolutionConfig
 from dflash2.config.model import ModelConfig
 from dflash2.models.gated_delta import GatedDeltaNet

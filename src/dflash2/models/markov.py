@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from dflash2.backends.eager.ops import Ops
+from dflash2.backends.base import Ops
 from dflash2.config.drafter import MarkovConfig
 from dflash2.models.modules import Linear, Module
 

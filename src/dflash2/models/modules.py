@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
-from dflash2.backends.eager.ops import Ops
+from dflash2.backends.base import Ops
 from dflash2.config.model import ModelConfig
 
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor, nn
 
-from dflash2.backends.eager.ops import Ops
+from dflash2.backends.base import Ops
 from dflash2.config.model import ModelConfig, Visibility
 from dflash2.models.layer import Attend, Layer
 from dflash2.models.modules import Linear, Module, norm_for

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from dflash2.backends.eager.ops import Ops
+from dflash2.backends.base import Ops
 from dflash2.config.model import Llama3Scaling, ModelConfig, YarnScaling
 
 

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from dflash2.backends.eager.ops import Ops
+from dflash2.backends.base import Ops
 from dflash2.models.modules import Linear, Module, unloaded
 
 Embed = Callable[[Tensor], Tensor]

@@ -7,13 +7,12 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from dflash2.backends.eager.attention import Segment
-from dflash2.backends.eager.ops import Function, Ops
+from dflash2.backends.base import Function, Ops
 from dflash2.checkpoint.decoder import DecoderWeights
 from dflash2.checkpoint.safetensors import WeightFiles
 from dflash2.config.fields import Fields
 from dflash2.config.model import ModelConfig
-from dflash2.core import Span, Table, TargetOutput
+from dflash2.core import LinearMap, Segment, TargetOutput
 from dflash2.kv_cache.hybrid import HybridCache
 from dflash2.models.decoder import LanguageModel
 
@@ -30,13 +29,14 @@ class BuiltinTarget:
 
         self.kernels, self.device, self.dtype = ops.name, ops.device, ops.dtype
         self.vocab_size, self.context_length = config.vocab_size, config.max_positions
+        self.capabilities = ops.capabilities
         self.layer_count = config.depth
         self._ops, cache = ops, ops.cache(config)
         self._cache = HybridCache(cache, ops.states(config.recurrent)) if config.recurrent else cache
         self._slots = itertools.count()
         self._passes: dict[tuple[tuple[int, ...], bool], Function] = {}
 
-    def embedding_and_head(self) -> tuple[Table, Table]:
+    def embedding_and_head(self) -> tuple[LinearMap, LinearMap]:
         return self._model.model.embed_tokens, self._model.head
 
     def open(self, capacity: int) -> int:
@@ -44,21 +44,21 @@ class BuiltinTarget:
         self._cache.open(slot, capacity)
         return slot
 
-    def forward(self, spans: Sequence[Span], taps: tuple[int, ...]) -> list[TargetOutput]:
+    def forward(self, segments: Sequence[Segment], taps: tuple[int, ...]) -> list[TargetOutput]:
         # Between passes the processor's caches are cold and every torch call counts, so drafts alone,
         # the usual case, take the head along in the captured pass.
-        drafts_only = all(span.parents for span in spans)
+        drafts_only = all(segment.parents for segment in segments)
         if (taps, drafts_only) not in self._passes:
             self._passes[taps, drafts_only] = self._ops.capture(partial(self._pass, taps, drafts_only))
-        positions = self._cache.plan([Segment(span.slot, len(span.tokens), span.parents) for span in spans])
-        tokens = torch.tensor([token for span in spans for token in span.tokens], device=self.device)
+        positions = self._cache.plan(segments)
+        tokens = torch.tensor([token for segment in segments for token in segment.tokens], device=self.device)
         final, *tapped = self._passes[taps, drafts_only](tokens, positions)
 
-        sizes = [len(span.tokens) for span in spans]
-        features = _split(torch.cat(tapped, 1), sizes) if taps else [None] * len(spans)
+        sizes = [segment.rows for segment in segments]
+        features = _split(torch.cat(tapped, 1), sizes) if taps else [None] * len(segments)
         logits = _split(final, sizes)
         if not drafts_only:
-            scored = [rows if span.parents else rows[-1:] for span, rows in zip(spans, logits, strict=True)]
+            scored = [rows if segment.parents else rows[-1:] for segment, rows in zip(segments, logits, strict=True)]
             logits = _split(self._model.head(torch.cat(scored)), [len(rows) for rows in scored])
         return [TargetOutput(*pair) for pair in zip(logits, features, strict=True)]
 

@@ -12,13 +12,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from dflash2.backends.eager.attention import Segment, Slot, visible
+from dflash2.backends.base import Ops
+from dflash2.backends.eager.attention import Slot, visible
 from dflash2.backends.eager.gated_delta import Ancestry, DeltaWeights, RecurrentStates
-from dflash2.backends.eager.ops import Ops
 from dflash2.checkpoint.safetensors import WeightFiles
 from dflash2.config.fields import Fields
 from dflash2.config.model import ModelConfig
-from dflash2.core import MAX_DRAFT_NODES, Span, TargetOutput
+from dflash2.core import MAX_DRAFT_NODES, Segment, TargetOutput
 from dflash2.kv_cache.hybrid import HybridCache
 from dflash2.targets.builtin import BuiltinTarget
 
@@ -85,10 +85,10 @@ class CompiledTarget(BuiltinTarget):
         )
 
     @torch.inference_mode()
-    def forward(self, spans: Sequence[Span], taps: tuple[int, ...]) -> list[TargetOutput]:
-        slot_id, tokens, parents = spans[0]
-        if len(spans) > 1 or not parents:
-            return super().forward(spans, taps)
+    def forward(self, segments: Sequence[Segment], taps: tuple[int, ...]) -> list[TargetOutput]:
+        slot_id, _, parents, tokens = segments[0]
+        if len(segments) > 1 or not parents:
+            return super().forward(segments, taps)
         slot, rows = self._attention.slots[slot_id], len(tokens)
         width = next(width for width in WIDTHS if width >= rows)
         padding, stage = width - rows, self._stage_for(slot)

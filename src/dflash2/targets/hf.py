@@ -15,7 +15,7 @@ import transformers
 from torch import Tensor, nn
 
 from dflash2.checkpoint.safetensors import OTHER_PARTS
-from dflash2.core import Span, Table, TargetOutput
+from dflash2.core import Capabilities, LinearMap, Segment, TargetOutput
 from dflash2.errors import DFlash2Error, UnsupportedError, first_line, notices
 
 _UNSTATED_CONTEXT = 1 << 20
@@ -41,7 +41,7 @@ class _Slot:
             self.saved = dict(sorted(self.saved.items())[-_SAVED_STATES:])
 
 
-class BorrowedTable:
+class BorrowedLinear:
     """A module's plain weight, without any scale or norm that the module adds."""
 
     def __init__(self, module: nn.Module | None, role: str) -> None:
@@ -66,6 +66,7 @@ class BorrowedTable:
 
 class TransformersTarget:
     kernels = "torch"
+    capabilities = Capabilities()
     supports_trees = False
 
     def __init__(self, model: Any) -> None:
@@ -127,9 +128,9 @@ class TransformersTarget:
                 setattr(model.base_model, name, None)
         return cls(model.to(device))
 
-    def embedding_and_head(self) -> tuple[Table, Table]:
+    def embedding_and_head(self) -> tuple[LinearMap, LinearMap]:
         embedding, head = self._model.get_input_embeddings(), self._model.get_output_embeddings()
-        return BorrowedTable(embedding, "embedding table"), BorrowedTable(head, "output head")
+        return BorrowedLinear(embedding, "embedding table"), BorrowedLinear(head, "output head")
 
     def open(self, capacity: int) -> int:
         cache = transformers.DynamicCache(config=self._model.config) if self._caching else None
@@ -137,8 +138,8 @@ class TransformersTarget:
         self._slots[slot] = _Slot(cache)
         return slot
 
-    def forward(self, spans: Sequence[Span], taps: tuple[int, ...]) -> list[TargetOutput]:
-        return [self._forward(span, taps) for span in spans]
+    def forward(self, segments: Sequence[Segment], taps: tuple[int, ...]) -> list[TargetOutput]:
+        return [self._forward(segment, taps) for segment in segments]
 
     def commit(self, slot: int, rows: Sequence[int]) -> None:
         held = self._slots[slot]
@@ -168,19 +169,19 @@ class TransformersTarget:
     def close(self, slot: int) -> None:
         self._slots.pop(slot, None)
 
-    def _forward(self, span: Span, taps: tuple[int, ...]) -> TargetOutput:
-        slot, rows = self._slots[span.slot], len(span.tokens)
-        slot.tentative = span.tokens
-        if not span.parents:
+    def _forward(self, segment: Segment, taps: tuple[int, ...]) -> TargetOutput:
+        slot, rows = self._slots[segment.slot], len(segment.tokens)
+        slot.tentative = segment.tokens
+        if not segment.parents:
             slot.save()
-        scored = rows if span.parents else 1
+        scored = rows if segment.parents else 1
         options: dict[str, Any] = {"logits_to_keep": scored} if self._trims_logits else {}
         if taps:
             options["output_hidden_states"] = [tap + 1 for tap in taps]
         if slot.cache is None:
-            tokens = [*slot.tokens, *span.tokens]
+            tokens = [*slot.tokens, *segment.tokens]
         else:
-            tokens, options["cache"] = list(span.tokens), slot.cache
+            tokens, options["cache"] = list(segment.tokens), slot.cache
             # A recurrent layer restores the wrong state, silently, unless it keeps one for each draft.
             if scored > 1 or slot.recording:
                 slot.cache.activate_past_recording(recurrent_states_to_keep=scored - 1)
@@ -195,11 +196,11 @@ class TransformersTarget:
         tokens = [token % self.vocab_size for token in (11, 23, 5, 17, 29, 7, 13, 19)]
         try:
             slot = self.open(len(tokens))
-            self._forward(Span(slot, tokens[:3]), ())
+            self._forward(Segment.of(slot, tokens[:3]), ())
             self.commit(slot, range(3))
-            self._forward(Span(slot, tokens[3:7], range(-1, 3)), ())
+            self._forward(Segment.of(slot, tokens[3:7], range(-1, 3)), ())
             self.commit(slot, range(2))
-            cached = self._forward(Span(slot, tokens[7:], [-1]), ()).logits[0].float()
+            cached = self._forward(Segment.of(slot, tokens[7:], [-1]), ()).logits[0].float()
             kinds = {type(layer).__name__ for layer in self._slots[slot].cache.layers}
             kept = torch.tensor([tokens[:5] + tokens[7:]], device=self.device)
             fresh = self._model(kept, use_cache=False).logits[0, -1].float()

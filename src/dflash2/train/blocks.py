@@ -12,7 +12,7 @@ from torch import Tensor
 from dflash2.backends.eager.attention import visible
 from dflash2.config.drafter import DrafterConfig
 from dflash2.config.model import Visibility
-from dflash2.core import Table
+from dflash2.core import LinearMap
 from dflash2.models.drafter import Drafter
 from dflash2.train.rollouts import Sample
 
@@ -64,7 +64,7 @@ class BlockStates(NamedTuple):
     attention: list[list[Tensor]]
 
 
-def run_blocks(drafter: Drafter, embedding: Table, blocks: Blocks, feature_scale: Tensor) -> BlockStates:
+def run_blocks(drafter: Drafter, embedding: LinearMap, blocks: Blocks, feature_scale: Tensor) -> BlockStates:
     """A block sees itself, and its sequence before its anchor."""
     attention = []
     context = drafter.context(blocks.features / feature_scale, torch.cat(blocks.context_positions))

@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from dflash2.config.training import Recipe
-from dflash2.core import Table
+from dflash2.core import LinearMap
 from dflash2.models.drafter import Drafter
 from dflash2.train.blocks import Blocks, run_blocks
 from dflash2.train.copying import copying_score
@@ -23,7 +23,9 @@ def loss_vocabulary(blocks: Blocks, counts: Tensor, size: int | None, generator:
 
 
 class Objective(nn.Module):
-    def __init__(self, drafter: Drafter, tables: tuple[Table, Table], feature_scale: Tensor, recipe: Recipe) -> None:
+    def __init__(
+        self, drafter: Drafter, tables: tuple[LinearMap, LinearMap], feature_scale: Tensor, recipe: Recipe
+    ) -> None:
         super().__init__()
         self.drafter, self._feature_scale, self._recipe = drafter, feature_scale, recipe
         self._tables = tables  # in a tuple, so that the target's weights are not taken for parameters

@@ -5,7 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dflash2.backends.eager.ops import Ops, Weights
+from dflash2.backends.eager.ops import EagerOps
+from dflash2.core import LinearMap
 
 
 def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -16,8 +17,8 @@ def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return result if bias is None else result + bias
 
 
-class TrainingOps(Ops):
-    def linear(self, x: Tensor, *maps: Weights, residual: Tensor | None = None) -> list[Tensor]:
+class TrainingOps(EagerOps):
+    def linear(self, x: Tensor, *maps: LinearMap, residual: Tensor | None = None) -> list[Tensor]:
         products = [product(x, each.weight, each.bias) for each in maps]
         return products if residual is None else [each + residual for each in products]
 

@@ -8,8 +8,9 @@ from torch import Tensor
 from dflash2 import _kernels
 from dflash2.backends.cpu.arena import fresh_pages
 from dflash2.backends.cpu.graph import Launcher, address
-from dflash2.backends.eager.attention import KVCache, Segment, Slot
+from dflash2.backends.eager.attention import KVCache, Slot
 from dflash2.config.model import ModelConfig
+from dflash2.core import Segment
 
 
 class NativeKVCache(KVCache):

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from dflash2 import _kernels
-from dflash2.backends.eager.ops import Function
+from dflash2.backends.base import Function
 
 
 class Launcher:

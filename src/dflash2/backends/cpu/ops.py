@@ -9,13 +9,15 @@ import torch
 from torch import Tensor
 
 from dflash2 import _kernels
+from dflash2.backends.base import Function
 from dflash2.backends.cpu.arena import Arena
 from dflash2.backends.cpu.attention import NativeKVCache
 from dflash2.backends.cpu.gated_delta import NativeStates
 from dflash2.backends.cpu.graph import CapturedFunction, Launcher, address
 from dflash2.backends.cpu.repack import GROUP, QUANTISED_GROUP_BYTES, byte_shape, pack
-from dflash2.backends.eager.ops import Function, Ops, Weights
+from dflash2.backends.eager.ops import EagerOps
 from dflash2.config.model import ModelConfig, RecurrentConfig
+from dflash2.core import Capabilities, LinearMap
 
 _STORAGE = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.uint8: 3}
 
@@ -25,8 +27,11 @@ def instruction_sets() -> dict[str, _kernels.Kernels]:
     return {kernels.name: kernels for kernels in _kernels.available()}
 
 
-class NativeOps(Ops):
+class NativeOps(EagerOps):
     """With `int8`, matrices are rounded to bytes as they are placed."""
+
+    # The kernels reach full speed on few rows, and the activations of a short chunk stay in the CPU cache.
+    capabilities = Capabilities(batch_invariant=True, prefill_chunk=96, repacks_weights=True)
 
     def __init__(self, name: str, *, int8: bool = False) -> None:
         super().__init__("cpu", torch.float32)
@@ -49,26 +54,26 @@ class NativeOps(Ops):
     def capture(self, function: Function) -> Function:
         return CapturedFunction(self._launch, function)
 
-    def linear(self, x: Tensor, *maps: Weights, residual: Tensor | None = None) -> list[Tensor]:
+    def linear(self, x: Tensor, *maps: LinearMap, residual: Tensor | None = None) -> list[Tensor]:
         outputs = [self._launch.empty(*x.shape[:-1], each.out_features) for each in maps]
         products = [_product(x, each, residual, out) for each, out in zip(maps, outputs, strict=True)]
         x = self._as_read_by(x, *maps)
         self._launch("linear", x.shape[:-1], address(x, x.dtype), products)
         return outputs
 
-    def swiglu(self, x: Tensor, gate: Weights, up: Weights) -> Tensor:
+    def swiglu(self, x: Tensor, gate: LinearMap, up: LinearMap) -> Tensor:
         out = self._launch.empty(*x.shape[:-1], gate.out_features)
         products = _product(x, gate, None, out), _product(x, up, None, out)
         x = self._as_read_by(x, gate, up)
         self._launch("swiglu", x.shape[:-1], address(x, x.dtype), *products)
         return out
 
-    def take_rows(self, table: Weights, ids: Tensor) -> Tensor:
+    def take_rows(self, table: LinearMap, ids: Tensor) -> Tensor:
         out = self._launch.empty(*ids.shape, table.in_features)
         self._launch("take_rows", ids.shape, _matrix(table), address(ids, torch.int64), address(out))
         return out
 
-    def put_rows(self, table: Weights, first: int, rows: Tensor) -> None:
+    def put_rows(self, table: LinearMap, first: int, rows: Tensor) -> None:
         width, end = self._launch.kernels.panel_width, first + len(rows)
         panels = slice(first // width, -(-end // width))
         around = self.take_rows(table, torch.arange(panels.start * width, min(panels.stop * width, table.out_features)))
@@ -127,7 +132,7 @@ class NativeOps(Ops):
         self._launch("top_k", rows, address(x), address(values), address(indices, torch.int64), width, k)
         return values, indices
 
-    def _as_read_by(self, x: Tensor, *maps: Weights) -> Tensor:
+    def _as_read_by(self, x: Tensor, *maps: LinearMap) -> Tensor:
         """`x` as it is, or quantised for int8 weights."""
         (quantised,) = {each.weight.dtype == torch.uint8 for each in maps}
         assert x.dtype == torch.float32
@@ -139,13 +144,13 @@ class NativeOps(Ops):
         return out
 
 
-def _matrix(weights: Weights) -> _kernels.Matrix:
+def _matrix(weights: LinearMap) -> _kernels.Matrix:
     panels = weights.weight
     return _kernels.Matrix(panels.data_ptr(), _STORAGE[panels.dtype], weights.out_features, weights.in_features)
 
 
 def _product(
-    x: Tensor, weights: Weights, residual: Tensor | None, out: Tensor
+    x: Tensor, weights: LinearMap, residual: Tensor | None, out: Tensor
 ) -> tuple[_kernels.Matrix, int, int, int]:
     assert (weights.in_features, weights.out_features) == (x.shape[-1], out.shape[-1])
     assert residual is None or residual.shape == out.shape

@@ -5,7 +5,6 @@ A pass is tentative: its rows land after a slot's committed ones, and `commit` n
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -13,15 +12,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from dflash2.config.model import ModelConfig, Visibility
+from dflash2.core import Segment
 from dflash2.errors import DFlash2Error
-
-
-class Segment(NamedTuple):
-    """One slot's rows in a pass. In a tree, row 0 is the root and a row's parent comes before it."""
-
-    slot: int
-    rows: int
-    parents: Sequence[int] | None = None  # None for a chain
 
 
 @dataclass

@@ -10,8 +10,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from dflash2.backends.eager.attention import Segment, lineage
+from dflash2.backends.eager.attention import lineage
 from dflash2.config.model import RecurrentConfig
+from dflash2.core import Segment
 
 
 class DeltaWeights(NamedTuple):

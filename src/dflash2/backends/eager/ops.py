@@ -1,44 +1,29 @@
 """Every primitive in plain torch. It runs on any device and under autograd, and defines the native ones."""
 
-from collections.abc import Callable, Sequence
-from typing import Protocol
+from collections.abc import Sequence
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from dflash2.backends.base import Function, Ops
 from dflash2.backends.eager.attention import KVCache
 from dflash2.backends.eager.gated_delta import RecurrentStates
 from dflash2.config.model import ModelConfig, RecurrentConfig
-
-Function = Callable[..., Sequence[Tensor]]
-
-
-class Weights(Protocol):
-    """A linear map whose `weight` came from the same ops' `place_matrix`."""
-
-    @property
-    def weight(self) -> Tensor: ...
-    @property
-    def bias(self) -> Tensor | None: ...
-    @property
-    def in_features(self) -> int: ...
-    @property
-    def out_features(self) -> int: ...
+from dflash2.core import Capabilities, LinearMap
 
 
-class Ops:
+class EagerOps(Ops):
     name = "torch"
+    capabilities = Capabilities()
 
     def __init__(self, device: torch.device | str = "cpu", dtype: torch.dtype = torch.float32) -> None:
         self.device, self.dtype = torch.device(device), dtype
 
     def cast(self, values: Tensor) -> Tensor:
-        """`values` on the device and in the type of activations."""
         return values.to(self.device, self.dtype).contiguous()
 
     def load_matrix(self, weight: Tensor, *, exact: bool = False) -> Tensor:
-        """An [outputs, inputs] matrix in the form that `linear` and `take_rows` read; if `exact`, never quantised."""
         return self.cast(weight)
 
     def cache(self, config: ModelConfig) -> KVCache:
@@ -48,26 +33,20 @@ class Ops:
         return RecurrentStates(config, self.device)
 
     def capture(self, function: Function) -> Function:
-        """`function`, made cheap to call again and again.
-
-        Apart from views, it may compute only through these ops. Its tensors, in and out, share their
-        first axis, which alone may differ between calls. A result is valid until the next call.
-        """
         return function
 
-    def linear(self, x: Tensor, *maps: Weights, residual: Tensor | None = None) -> list[Tensor]:
-        """Each of up to three maps applied to `x`, plus `residual`."""
+    def linear(self, x: Tensor, *maps: LinearMap, residual: Tensor | None = None) -> list[Tensor]:
         products = [F.linear(x, each.weight, each.bias) for each in maps]
         return products if residual is None else [product + residual for product in products]
 
-    def swiglu(self, x: Tensor, gate: Weights, up: Weights) -> Tensor:
+    def swiglu(self, x: Tensor, gate: LinearMap, up: LinearMap) -> Tensor:
         gates, ups = self.linear(x, gate, up)
         return F.silu(gates) * ups
 
-    def take_rows(self, table: Weights, ids: Tensor) -> Tensor:
+    def take_rows(self, table: LinearMap, ids: Tensor) -> Tensor:
         return F.embedding(ids, table.weight)
 
-    def put_rows(self, table: Weights, first: int, rows: Tensor) -> None:
+    def put_rows(self, table: LinearMap, first: int, rows: Tensor) -> None:
         table.weight.data[first : first + len(rows)] = rows
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -77,23 +56,16 @@ class Ops:
         return x * (F.silu(gates) if silu else gates.sigmoid())
 
     def rotation(self, positions: Tensor, frequencies: Tensor, scale: float) -> Tensor:
-        """[..., head_dim]: the cosines, then the sines, of each position's angles."""
         angles = positions[..., None] * frequencies
         return (torch.cat([angles.cos(), angles.sin()], -1) * scale).to(self.dtype)
 
     def rotate(self, x: Tensor, rotation: Tensor) -> Tensor:
-        """Rotary embedding of [..., heads, head_dim], pairing the halves of the leading channels that turn."""
         cos, sin = rotation[..., None, :].chunk(2, -1)
         pairs = cos.shape[-1]
         first, second, rest = x.split([pairs, pairs, x.shape[-1] - 2 * pairs], -1)
         return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], -1)
 
     def convolve(self, x: Tensor, base: Tensor, dynamic: Tensor, side: int, residual: Tensor | None = None) -> Tensor:
-        """Mix each row of [blocks, block_size, hidden] with those before it in its block, and add `residual`.
-
-        A tap's weight is `base` [sides, taps, hidden] plus the row's own `dynamic`
-        [blocks, block_size, sides, taps, groups], which the channels of a group share.
-        """
         block_size, hidden = x.shape[-2:]
         weights = base[side] + dynamic[:, :, side].repeat_interleave(hidden // dynamic.shape[-1], -1)
         total = weights[:, :, 0] * x
@@ -102,15 +74,10 @@ class Ops:
         return total if residual is None else total + residual
 
     def pair_scores(self, gates: Tensor, anchors: Tensor, candidates: Tensor, codes: Sequence[Tensor]) -> Tensor:
-        """[blocks, drafts, k before, k]: the selector's scores, from its two [entries, rank] tables of `codes`.
-
-        `gates` is [blocks, drafts, rank]. Before a block's first [k] candidates comes its anchor.
-        """
         before = torch.cat([anchors[:, None, None].expand_as(candidates[:, :1]), candidates[:, :-1]], 1)
         predecessors, successors = F.embedding(before, codes[0]), F.embedding(candidates, codes[1])
         return (predecessors * gates.float()[..., None, :]) @ successors.float().mT
 
     def top_k(self, x: Tensor, k: int) -> tuple[Tensor, Tensor]:
-        """The `k` largest values along the last axis, largest first, and their indices."""
         values, indices = x.topk(k)
         return values, indices

@@ -6,8 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from dflash2.backends.eager.attention import Segment
-from dflash2.core import Request, Table
+from dflash2.core import LinearMap, Request, Segment
 from dflash2.models.drafter import Drafter, Lattice
 from dflash2.speculation.drafters.base import LatticeProposer
 from dflash2.speculation.drafters.lm_head import DraftHead
@@ -17,7 +16,7 @@ _MOST_WAITING_ROWS = 512
 _PASS_ROWS = 96  # of context; more would only take more memory
 
 
-def embed_blocks(drafter: Drafter, embedding: Table, anchors: Sequence[int]) -> Tensor:
+def embed_blocks(drafter: Drafter, embedding: LinearMap, anchors: Sequence[int]) -> Tensor:
     """[blocks, block_size, hidden]: each anchor, and then mask tokens."""
     config, masks = drafter.config, [drafter.config.mask_token] * (drafter.config.block_size - 1)
     tokens = torch.tensor([[anchor, *masks] for anchor in anchors], device=drafter.ops.device)
@@ -26,7 +25,7 @@ def embed_blocks(drafter: Drafter, embedding: Table, anchors: Sequence[int]) -> 
 
 
 class DFlashProposer(LatticeProposer):
-    def __init__(self, drafter: Drafter, embedding: Table, head: DraftHead, *, rejection: bool = False) -> None:
+    def __init__(self, drafter: Drafter, embedding: LinearMap, head: DraftHead, *, rejection: bool = False) -> None:
         super().__init__(drafter.config.taps, rejection=rejection)
         self._drafter, self._embedding, self._head = drafter, embedding, head
         self._ops = ops = drafter.ops

@@ -7,7 +7,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
-from dflash2.core import Request, Table
+from dflash2.core import LinearMap, Request
 from dflash2.models.drafter import Drafter, Lattice
 from dflash2.models.modules import Linear
 from dflash2.speculation.drafters.select_path import foresee
@@ -24,7 +24,7 @@ class DraftHead(Protocol):
 class FullHead:
     """Scores every token, as published. A drafter's own head has rows for some `tokens` only."""
 
-    def __init__(self, drafter: Drafter, table: Table, tokens: Tensor | None = None) -> None:
+    def __init__(self, drafter: Drafter, table: LinearMap, tokens: Tensor | None = None) -> None:
         self._drafter, self._table, self._tokens = drafter, table, tokens
 
     def __call__(self, requests: Sequence[Request], hidden: Tensor) -> Lattice:
@@ -39,7 +39,7 @@ class FullHead:
 class SteppedHead:
     """DSpark's: every token's logit is corrected by the token drafted before, so the positions go one at a time."""
 
-    def __init__(self, drafter: Drafter, table: Table, tokens: Tensor | None = None, *, rejection: bool) -> None:
+    def __init__(self, drafter: Drafter, table: LinearMap, tokens: Tensor | None = None, *, rejection: bool) -> None:
         self._drafter, self._table, self._tokens, self._rejection = drafter, table, tokens, rejection
 
     def __call__(self, requests: Sequence[Request], hidden: Tensor) -> Lattice:
@@ -61,7 +61,7 @@ class PrunedHead:
     That gives nearly the same drafts for much less. The selector's codes are kept ready for each entry.
     """
 
-    def __init__(self, drafter: Drafter, table: Table, frequent: Tensor) -> None:
+    def __init__(self, drafter: Drafter, table: LinearMap, frequent: Tensor) -> None:
         self._drafter, self._table, ops = drafter, table, drafter.ops
         rare = torch.ones(table.out_features, dtype=torch.bool).index_fill(0, frequent, False).nonzero()[:, 0]
         self._tokens = torch.cat([frequent, rare[:_GUESTS]]).to(ops.device)

@@ -6,8 +6,7 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from dflash2.backends.eager.attention import Segment
-from dflash2.core import Request, Table
+from dflash2.core import LinearMap, Request, Segment
 from dflash2.models.drafter import Lattice
 from dflash2.models.mtp import Mtp
 from dflash2.speculation.drafters.base import LatticeProposer
@@ -20,7 +19,9 @@ _MOST_WAITING_ROWS = 96
 class MtpProposer(LatticeProposer):
     """Its cache has a row for each of the target's states, made with the token after that state."""
 
-    def __init__(self, model: Mtp, tables: tuple[Table, Table], tap: int, drafts: int, *, rejection: bool) -> None:
+    def __init__(
+        self, model: Mtp, tables: tuple[LinearMap, LinearMap], tap: int, drafts: int, *, rejection: bool
+    ) -> None:
         super().__init__((tap,), rejection=rejection)
         self._model, (self._embedding, self._head), self._drafts = model, tables, drafts
         self._ops, self._cache = model.ops, model.ops.cache(model.backbone)

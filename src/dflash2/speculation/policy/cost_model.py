@@ -33,7 +33,7 @@ class CostModel:
     A width that has not run lately is uncertain, is priced a little low, and so gets tried again.
     """
 
-    def __init__(self, like: "CostCurve | None" = None) -> None:
+    def __init__(self, like: "CostModel | None" = None) -> None:
         """It starts from the shape of the curve that it is `like`."""
         self._mean: Floats = (like._mean if like else _USUAL).copy()
         self._covariance = 25 + 0.3**2 * _WALK + 0.06**2 * np.eye(len(_KNOTS))

@@ -1,0 +1,73 @@
+"""The ops that a backend implements. Models compute through these and nothing else."""
+
+from collections.abc import Callable, Sequence
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from dflash2.backends.eager.attention import KVCache
+from dflash2.backends.eager.gated_delta import RecurrentStates
+from dflash2.config.model import ModelConfig, RecurrentConfig
+from dflash2.core import Capabilities, LinearMap
+
+Function = Callable[..., Sequence[Tensor]]
+
+
+class Ops(Protocol):
+    name: str
+    capabilities: Capabilities
+    device: torch.device
+    dtype: torch.dtype  # of activations
+
+    def cast(self, values: Tensor) -> Tensor:
+        """`values` on the device and in the type of activations."""
+
+    def load_matrix(self, weight: Tensor, *, exact: bool = False) -> Tensor:
+        """An [outputs, inputs] matrix in the form that `linear` and `take_rows` read; if `exact`, never quantised."""
+
+    def cache(self, config: ModelConfig) -> KVCache: ...
+
+    def states(self, config: RecurrentConfig) -> RecurrentStates: ...
+
+    def capture(self, function: Function) -> Function:
+        """`function`, made cheap to call again and again.
+
+        Apart from views, it may compute only through these ops. Its tensors, in and out, share their
+        first axis, which alone may differ between calls. A result is valid until the next call.
+        """
+
+    def linear(self, x: Tensor, *maps: LinearMap, residual: Tensor | None = None) -> list[Tensor]:
+        """Each of up to three maps applied to `x`, plus `residual`."""
+
+    def swiglu(self, x: Tensor, gate: LinearMap, up: LinearMap) -> Tensor: ...
+
+    def take_rows(self, table: LinearMap, ids: Tensor) -> Tensor: ...
+
+    def put_rows(self, table: LinearMap, first: int, rows: Tensor) -> None: ...
+
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor: ...
+
+    def gate(self, x: Tensor, gates: Tensor, *, silu: bool = False) -> Tensor: ...
+
+    def rotation(self, positions: Tensor, frequencies: Tensor, scale: float) -> Tensor:
+        """[..., head_dim]: the cosines, then the sines, of each position's angles."""
+
+    def rotate(self, x: Tensor, rotation: Tensor) -> Tensor:
+        """Rotary embedding of [..., heads, head_dim], pairing the halves of the leading channels that turn."""
+
+    def convolve(self, x: Tensor, base: Tensor, dynamic: Tensor, side: int, residual: Tensor | None = None) -> Tensor:
+        """Mix each row of [blocks, block_size, hidden] with those before it in its block, and add `residual`.
+
+        A tap's weight is `base` [sides, taps, hidden] plus the row's own `dynamic`
+        [blocks, block_size, sides, taps, groups], which the channels of a group share.
+        """
+
+    def pair_scores(self, gates: Tensor, anchors: Tensor, candidates: Tensor, codes: Sequence[Tensor]) -> Tensor:
+        """[blocks, drafts, k before, k]: the selector's scores, from its two [entries, rank] tables of `codes`.
+
+        `gates` is [blocks, drafts, rank]. Before a block's first [k] candidates comes its anchor.
+        """
+
+    def top_k(self, x: Tensor, k: int) -> tuple[Tensor, Tensor]:
+        """The `k` largest values along the last axis, largest first, and their indices."""
