@@ -2,9 +2,10 @@ import functools
 import shutil
 
 import pytest
-import tiny
 import torch
+from helpers import tiny
 
+from dflash2.config.training import TrainSettings
 from dflash2.loader.target import load_target
 
 
@@ -60,3 +61,21 @@ def model_folder(saved, tmp_path):
 @pytest.fixture
 def drafter_folder(tmp_path):
     return tiny.save_drafter(tmp_path / "drafter")
+
+
+@pytest.fixture(scope="session")
+def predictable(tmp_path_factory):
+    """Models whose next token depends mostly on the last, which a drafter learns in seconds."""
+
+    def save(family):
+        model = tiny.random_model(family, tie_word_embeddings=False)
+        model.get_input_embeddings().weight.mul_(40)
+        return str(tiny.save_model(tmp_path_factory.mktemp(family), model))
+
+    return {family: save(family) for family in ("llama", "mistral")}
+
+
+@pytest.fixture
+def settings(predictable, tmp_path):
+    (tmp_path / "prompts.txt").write_text("\n".join(f"Prompt {i * 7919}" for i in range(80)))
+    return TrainSettings(predictable["llama"], (str(tmp_path / "prompts.txt"),), tokens=480, reply_tokens=20)

@@ -6,9 +6,9 @@ from unittest.mock import Mock
 
 import numpy as np
 import pytest
-import tiny
 import torch
-from scripted import run, run_all, tokens_of
+from helpers import tiny
+from helpers.scripted import run, run_all, tokens_of
 
 from dflash2 import LLM, DFlash2Error, SamplingParams
 from dflash2.checkpoint.drafter import DrafterFiles

@@ -7,11 +7,10 @@ from dataclasses import replace
 from html.parser import HTMLParser
 from pathlib import Path
 
-import authors
 import pytest
-import tiny
 import torch
-from test_train import train
+from helpers import authors, tiny
+from helpers.training import train
 
 from dflash2 import LLM, SamplingParams
 from dflash2.analysis.attention import block_shares

@@ -4,18 +4,17 @@ import copy
 import json
 from dataclasses import replace
 
-import authors
 import pytest
-import tiny
 import torch
+from helpers import authors, tiny
+from helpers.drafting import block_proposer, primed
+from helpers.loading import refused
+from helpers.published import FULL, native, parse, stack
+from helpers.requests import answer, text
+from helpers.scripted import run_all, tokens_of
+from helpers.serving import HI, serving
+from helpers.training import train
 from safetensors.torch import load_file
-from scripted import run_all, tokens_of
-from serving import HI, serving
-from test_checkpoints import refused
-from test_drafter import block_proposer, primed
-from test_engine_serving import answer, text
-from test_published import FULL, native, parse, stack
-from test_train import predictable, settings, train  # noqa: F401 (fixtures)
 from transformers.models.qwen3_5 import modeling_qwen3_5 as qwen
 
 from dflash2 import LLM, SamplingParams
@@ -129,7 +128,7 @@ def test_what_is_not_implemented_for_dspark_is_refused_by_name(saved, tmp_path, 
 
 
 @pytest.mark.parametrize("kind", ["dspark", "dflash"])
-def test_a_baseline_is_trained_and_decodes_as_reported(settings, tmp_path, kind):  # noqa: F811
+def test_a_baseline_is_trained_and_decodes_as_reported(settings, tmp_path, kind):
     settings = replace(settings, tokens=900, reuse=3, learning_rate=0.03, shape=DrafterSizes(kind))
     outcome, llm = train(settings, tmp_path / "out"), LLM(settings.model, tmp_path / "out", strategy="chain")
     config = DrafterFiles(tmp_path / "out").config

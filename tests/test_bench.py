@@ -10,10 +10,10 @@ import huggingface_hub
 import pyarrow
 import pyarrow.parquet
 import pytest
-import tiny
 import torch
-from scripted import FunctionTarget, Scripted, run
-from serving import serving
+from helpers import tiny
+from helpers.scripted import FunctionTarget, Scripted, run
+from helpers.serving import serving
 
 from dflash2 import LLM, DFlash2Error, SamplingParams
 from dflash2.bench import clients

@@ -5,8 +5,9 @@ import shutil
 
 import huggingface_hub
 import pytest
-import tiny
 import torch
+from helpers import tiny
+from helpers.loading import refused
 
 from dflash2 import LLM, DFlash2Error, SamplingParams
 from dflash2.backends.select import choose_dtype
@@ -17,12 +18,6 @@ from dflash2.config.fields import Fields
 from dflash2.loader.drafter import LoadedDrafter
 from dflash2.targets.hf import TransformersTarget
 from dflash2.text.tokenizer import Tokenizer
-
-
-def refused(message, *arguments, **options):
-    with pytest.raises(DFlash2Error, match=message) as caught:
-        LLM(*arguments, **options)
-    assert "\n" not in str(caught.value)
 
 
 def parse(config):

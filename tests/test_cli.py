@@ -9,7 +9,7 @@ import subprocess
 import sys
 
 import pytest
-import tiny
+from helpers import tiny
 
 from dflash2 import LLM, SamplingParams
 from dflash2.cli import main

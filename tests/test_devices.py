@@ -8,12 +8,12 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
-import tiny
 import torch
-from scripted import Scripted, run, run_all, tokens_of
-from test_engine_serving import answer, text
-from test_published import NATIVE, parse
-from test_targets import TAPS, prefill
+from helpers import tiny
+from helpers.published import NATIVE, parse
+from helpers.requests import answer, text
+from helpers.scripted import Scripted, run, run_all, tokens_of
+from helpers.targets import TAPS, prefill
 from torch._dynamo.testing import CompileCounter
 from torch.testing import assert_close
 

@@ -3,9 +3,9 @@
 import random
 
 import pytest
-import tiny
 import torch
-from scripted import FunctionTarget, Scripted, right_for, run, run_all, tokens_of
+from helpers import tiny
+from helpers.scripted import FunctionTarget, Scripted, right_for, run, run_all, tokens_of
 
 from dflash2 import ContextLengthError, DFlash2Error, SamplingParams
 from dflash2.core import MAX_DRAFT_NODES, Draft

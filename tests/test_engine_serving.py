@@ -1,12 +1,11 @@
 """What a server asks of the engine: prefix reuse, logprobs, biases, constraints, and failures that stay alone."""
 
-import random
-
 import numpy as np
 import pytest
-import tiny
 import torch
-from scripted import FunctionTarget, Scripted, right_for, run, run_all, tokens_of
+from helpers import tiny
+from helpers.requests import GREEDY, answer, text
+from helpers.scripted import FunctionTarget, Scripted, right_for, run, run_all, tokens_of
 
 from dflash2 import DFlash2Error, SamplingParams
 from dflash2.checkpoint.drafter import DrafterFiles
@@ -17,18 +16,6 @@ from dflash2.kv_cache.prefix_cache import KVBudget
 from dflash2.loader.drafter import LoadedDrafter, build_proposer
 
 PROMPT = [5, 80, 31, 7, 200, 9]
-GREEDY = SamplingParams(max_tokens=13)
-
-
-def text(length, seed=0):
-    return random.Random(seed).choices(range(256), k=length)
-
-
-def answer(engine, prompt, params=GREEDY, **options):
-    request_id, updates = engine.submit(prompt, params, **options), []
-    while request_id in engine:
-        updates += engine.step()
-    return updates
 
 
 @pytest.mark.parametrize("kernels", [*tiny.KERNELS, "transformers"])

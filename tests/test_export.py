@@ -4,13 +4,12 @@ import json
 import shlex
 import sys
 
-import authors
 import pytest
-import tiny
 import torch
 import transformers
+from helpers import authors, tiny
+from helpers.drafting import VARIANTS, WINDOW, YARN, authors_block, block_proposer, primed
 from safetensors.torch import load_file
-from test_drafter import VARIANTS, WINDOW, YARN, authors_block, block_proposer, primed
 
 from dflash2 import LLM, SamplingParams
 from dflash2.checkpoint.safetensors import WeightFiles

@@ -3,14 +3,14 @@
 import itertools
 
 import pytest
-import tiny
 import torch
-from scripted import Scripted, right_for, run, run_all, tokens_of
-from serving import HI, serving
-from test_checkpoints import refused
-from test_engine_serving import answer, text
-from test_targets import check_every_rejection
-from test_train import train
+from helpers import tiny
+from helpers.loading import refused
+from helpers.requests import answer, text
+from helpers.scripted import Scripted, right_for, run, run_all, tokens_of
+from helpers.serving import HI, serving
+from helpers.targets import check_every_rejection
+from helpers.training import train
 
 from dflash2 import LLM, SamplingParams
 from dflash2.config.training import TrainSettings

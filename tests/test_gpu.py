@@ -1,8 +1,8 @@
 """Both backends, the compiled step and training, on whichever GPU is present."""
 
 import pytest
-import tiny
 import torch
+from helpers import tiny
 
 from dflash2 import LLM, SamplingParams
 from dflash2.cli import main

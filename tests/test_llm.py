@@ -3,8 +3,8 @@
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-import tiny
-from scripted import FunctionTarget, right_for
+from helpers import tiny
+from helpers.scripted import FunctionTarget, right_for
 
 from dflash2 import LLM, ContextLengthError, DFlash2Error, SamplingParams
 from dflash2.engine.engine import Engine

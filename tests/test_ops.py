@@ -7,8 +7,8 @@ import sys
 from pathlib import Path
 
 import pytest
-import tiny
 import torch
+from helpers import tiny
 from torch.testing import assert_close
 
 from dflash2.backends.cpu.ops import NativeOps

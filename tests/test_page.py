@@ -3,8 +3,8 @@
 import shutil
 
 import pytest
+from helpers.serving import Actor, serving
 from playwright.sync_api import expect, sync_playwright
-from serving import Actor, serving
 
 BROWSER = shutil.which("chromium") or shutil.which("chromium-browser")
 MARKUP = "<img src=x onerror=\"document.title='ran'\"><b>bold</b>"

@@ -9,12 +9,11 @@ import termios
 from pathlib import Path
 from statistics import fmean
 
-import authors
 import pytest
-import tiny
 import torch
 import transformers
-from serving import serving
+from helpers import authors, tiny
+from helpers.serving import serving
 
 from dflash2 import LLM, SamplingParams
 from dflash2.checkpoint.drafter import BUNDLED

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from scripted import FunctionTarget, Scripted, run, run_all, tokens_of
+from helpers.scripted import FunctionTarget, Scripted, run, run_all, tokens_of
 
 from dflash2 import DFlash2Error, SamplingParams
 from dflash2.core import Draft

@@ -14,8 +14,8 @@ from urllib.request import Request, urlopen
 
 import openai
 import pytest
-import tiny
-from serving import CHAT, HI, Actor, Client, serving, wait_until
+from helpers import tiny
+from helpers.serving import CHAT, HI, Actor, Client, serving, wait_until
 
 from dflash2 import LLM, DFlash2Error, SamplingParams
 from dflash2.cli import main

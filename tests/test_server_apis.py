@@ -8,8 +8,8 @@ import shutil
 import anthropic
 import openai
 import pytest
-from chat_formats import CALLS, FAMILIES, SCHEMA, TEXT, THOUGHT
-from serving import HI, Actor, serving
+from helpers.chat_formats import CALLS, FAMILIES, SCHEMA, TEXT, THOUGHT
+from helpers.serving import HI, Actor, serving
 
 from dflash2.server import worker
 

@@ -4,8 +4,8 @@ import itertools
 import random
 
 import pytest
-import tiny
 import transformers
+from helpers import tiny
 from tokenizers import Tokenizer as Backend
 from tokenizers import decoders, models
 

@@ -8,8 +8,8 @@ import random
 import jsonschema
 import numpy as np
 import pytest
-import tiny
-from chat_formats import CALLS, FAMILIES, SCHEMA, TEXT, THOUGHT
+from helpers import tiny
+from helpers.chat_formats import CALLS, FAMILIES, SCHEMA, TEXT, THOUGHT
 
 from dflash2 import DFlash2Error
 from dflash2.chat.grammar import Vocabulary

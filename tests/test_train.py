@@ -13,57 +13,21 @@ import time
 from dataclasses import replace
 from statistics import fmean
 
-import authors
 import pytest
-import tiny
 import torch
 import transformers
+from helpers import authors, tiny
+from helpers.training import train
 from safetensors.torch import load_file
 
 from dflash2 import LLM, DFlash2Error, SamplingParams
 from dflash2.cli import main
-from dflash2.config.training import TrainSettings
-from dflash2.train.budget import Budget
 from dflash2.train.card import findings
 from dflash2.train.loop import Outcome, Trainer
 from dflash2.train.loss import Objective
-from dflash2.train.process_group import ProcessGroup
 from dflash2.train.store import RunFolder, State
 
 BRISK = ["--learning-rate", 0.04]
-SMALL = {"round_prompts": 6, "buffer_rounds": 2, "step_sequences": 3, "sequence_anchors": 8, "held_out": 4}
-
-
-@pytest.fixture(scope="module")
-def predictable(tmp_path_factory):
-    """Models whose next token depends mostly on the last, which a drafter learns in seconds."""
-
-    def save(family):
-        model = tiny.random_model(family, tie_word_embeddings=False)
-        model.get_input_embeddings().weight.mul_(40)
-        return str(tiny.save_model(tmp_path_factory.mktemp(family), model))
-
-    return {family: save(family) for family in ("llama", "mistral")}
-
-
-@pytest.fixture
-def settings(predictable, tmp_path):
-    (tmp_path / "prompts.txt").write_text("\n".join(f"Prompt {i * 7919}" for i in range(80)))
-    return TrainSettings(predictable["llama"], (str(tmp_path / "prompts.txt"),), tokens=480, reply_tokens=20)
-
-
-def train(settings, out, *, at_step=None, **changes):
-    """`at_step` maps a step to something to do just after it."""
-    folder = RunFolder(out)
-    try:
-        trainer = Trainer(
-            settings, folder, ProcessGroup("cpu"), Budget(settings, time.monotonic()), print, **SMALL | changes
-        )
-        step = trainer._step
-        trainer._step = lambda progress: (step(progress), (at_step or {}).get(trainer._state.step, int)())
-        return trainer.run()
-    finally:
-        folder.release()
 
 
 def stop_at(step, settings, out, number=signal.SIGINT, **changes):

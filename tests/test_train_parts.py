@@ -4,9 +4,9 @@ import json
 from dataclasses import replace
 
 import pytest
-import tiny
 import torch
-from scripted import run, tokens_of
+from helpers import tiny
+from helpers.scripted import run, tokens_of
 from torch.testing import assert_close
 
 from dflash2 import DFlash2Error, SamplingParams

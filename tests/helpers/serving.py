@@ -8,10 +8,8 @@ import time
 
 import anthropic
 import openai
-import tiny
 import torch
 from prometheus_client.parser import text_string_to_metric_families
-from scripted import FunctionTarget, Scripted
 
 from dflash2 import LLM
 from dflash2.config.serving import ServeSettings
@@ -19,6 +17,8 @@ from dflash2.core import Draft
 from dflash2.engine.engine import Engine
 from dflash2.server.run import Server, bind
 from dflash2.server.service import Service
+from helpers import tiny
+from helpers.scripted import FunctionTarget, Scripted
 
 HI = [{"role": "user", "content": "Hi"}]
 CHAT = "/v1/chat/completions"

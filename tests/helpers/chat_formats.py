@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-import tiny
+from helpers import tiny
 
 _TOOLS = "{% if tools %}<start>tools\n{{ tools | tojson }}<end>{% endif %}"
 _OPENING = "{% for m in messages %}<start>{{ m.role }}\n{{ m.reasoning_content }}{{ m.content }}"

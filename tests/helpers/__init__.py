@@ -1,0 +1,1 @@
+"""What several test modules share: tiny models, oracles, scripted parts and a server."""
