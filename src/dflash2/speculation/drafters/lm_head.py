@@ -82,7 +82,7 @@ class PrunedHead:
             self._admit(request)
         anchors = self._tokens.new_tensor([self._entries.get(request.tokens[-1], 0) for request in requests])
         logits, entries, *pairs = self._best(hidden, anchors)
-        return self._drafter.scored(self._tokens.take(entries), logits, pairs[0] if pairs else None)
+        return self._drafter.scored(self._tokens[entries], logits, pairs[0] if pairs else None)
 
     def _score(self, hidden: Tensor, anchors: Tensor) -> list[Tensor]:
         ops, selector = self._drafter.ops, self._drafter.candidate_selector
