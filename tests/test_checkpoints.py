@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from unittest.mock import Mock
 
 import huggingface_hub
 import pytest
@@ -16,6 +17,7 @@ from dflash2.checkpoint.safetensors import WeightFiles
 from dflash2.config.drafter import DrafterConfig
 from dflash2.config.fields import Fields
 from dflash2.loader.drafter import LoadedDrafter
+from dflash2.loader.model import LoadedModel, ModelFiles
 from dflash2.targets.hf import TransformersTarget
 from dflash2.text.tokenizer import Tokenizer
 
@@ -207,3 +209,28 @@ def test_another_tokenizer_is_an_error_and_other_weights_a_notice(model_folder, 
 
     tiny.save_tokenizer(model_folder, reverse=True)
     refused("tokenizer differs", model_folder, drafter_folder)
+
+
+def test_a_revision_reaches_every_download_of_the_model_and_none_of_the_drafter(
+    model_folder, drafter_folder, monkeypatch
+):
+    asked = set()
+
+    def download(name, *, revision, **_):
+        asked.add((name, revision))
+        if revision == "typo":
+            raise huggingface_hub.errors.RevisionNotFoundError("404", response=Mock())
+        return {"me/model": model_folder, "me/drafter": drafter_folder}[name]
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
+    LoadedModel("me/model", "me/drafter", backend="auto", device="cpu", drafting=True, revision="refs/pr/1")
+    ModelFiles("me/model", None, drafting=False, whole=False, revision="refs/pr/1").fetch_weights()
+    assert asked == {("me/model", "refs/pr/1"), ("me/drafter", None)}
+
+    for model, revision, message in [
+        ("me/model", "typo", "me/model has no branch, tag or commit typo"),
+        (model_folder, "main", "applies to hub models only"),
+        *(("me/model", wrong, "A revision is a branch") for wrong in ("", "../x", "a b", 3)),
+    ]:
+        with pytest.raises(DFlash2Error, match=message):
+            LoadedModel(model, None, backend="auto", device="cpu", drafting=False, revision=revision)

@@ -190,7 +190,7 @@ def hub(monkeypatch):
         return folders[name]
 
     monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
-    monkeypatch.setattr(huggingface_hub, "try_to_load_from_cache", lambda *_: None)
+    monkeypatch.setattr(huggingface_hub, "try_to_load_from_cache", lambda *_, **__: None)
     return folders, asked
 
 
@@ -259,7 +259,7 @@ def test_what_will_not_fit_is_refused_with_the_figures(model_folder, drafter_fol
 @pytest.mark.parametrize("cached_config", [False, True])
 def test_a_model_that_will_not_fit_is_not_downloaded(hub, container, tmp_path, monkeypatch, cached_config):
     if cached_config:
-        monkeypatch.setattr(huggingface_hub, "try_to_load_from_cache", lambda *_: str(tmp_path / "config.json"))
+        monkeypatch.setattr(huggingface_hub, "try_to_load_from_cache", lambda *_, **__: str(tmp_path / "config.json"))
     (tmp_path / "model.safetensors.index.json").write_text('{"metadata": {"total_size": 55600000000}}')
     container.write_text("2000000000")
     hub[0]["Qwen/Qwen3.8-27B"] = tmp_path

@@ -29,8 +29,18 @@ class ModelFiles:
     Unless it is `whole`, a hub model's `folder` lacks the weights until `fetch_weights` is called.
     """
 
-    def __init__(self, model: Location, draft: Location | None, *, drafting: bool, whole: bool = True) -> None:
-        self.name, self.folder = str(model), locate(model, files=MODEL_FILES if whole else SMALL_FILES)
+    def __init__(
+        self,
+        model: Location,
+        draft: Location | None,
+        *,
+        drafting: bool,
+        whole: bool = True,
+        revision: str | None = None,
+    ) -> None:
+        self.name = str(model)
+        self.revision = revision
+        self.folder = locate(model, files=MODEL_FILES if whole else SMALL_FILES, revision=revision)
         self.local = self.folder == expanded(model)
         self.whole = whole or self.local
         self.config = Fields.read(self.folder / "config.json")
@@ -49,7 +59,8 @@ class ModelFiles:
 
     def fetch_weights(self) -> Path:
         if not self.whole:
-            self.folder, self.whole = locate(self.name), True
+            self.folder = locate(self.name, revision=self.revision)
+            self.whole = True
         return self.folder
 
     def _take_known(self) -> None:
@@ -100,10 +111,11 @@ class LoadedModel(ModelFiles):
         device: str,
         drafting: bool,
         weights: str = "auto",
+        revision: str | None = None,
     ) -> None:
         torch_device = choose_device(device)
-        check_before_download(model, torch_device, weights)
-        super().__init__(model, draft, drafting=drafting)
+        check_before_download(model, torch_device, weights, revision)
+        super().__init__(model, draft, drafting=drafting, revision=revision)
         self.weights = weights
         self.end_tokens = read_end_tokens(self.folder)
         if self.tokenizer.end_token is not None:

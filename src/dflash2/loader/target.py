@@ -51,9 +51,11 @@ def load_target(
     return TransformersTarget.load(folder, device, dtype)
 
 
-def check_before_download(model: str | os.PathLike[str], device: torch.device, weights: str) -> None:
+def check_before_download(
+    model: str | os.PathLike[str], device: torch.device, weights: str, revision: str | None = None
+) -> None:
     """Spare the download of a model that cannot fit."""
-    if size := announced_size(model):
+    if size := announced_size(model, revision):
         check_fit(device, size * (_INT8_SHARE if weights == "int8" else 1))
 
 
