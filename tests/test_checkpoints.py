@@ -140,8 +140,7 @@ def test_what_is_taken_for_a_models_folder_gets_the_way_to_the_real_one(model_fo
     refused("There is no folder", "~no-such-user/model")
     refused("cannot be opened", "x" * 300)
     refused("hub name alone: Qwen/Qwen3-4B$", "https://huggingface.co/Qwen/Qwen3-4B/tree/main")
-    (tmp_path / "model.gguf").touch()
-    refused("is a GGUF file", tmp_path / "model.gguf")
+    refused("There is no file", tmp_path / "model.gguf")
     refused("has no config.json.* such as .*drafter", tmp_path)
     shutil.copytree(model_folder, tmp_path / "cache" / "snapshots" / "abc")
     refused("has no config.json.* such as .*abc", tmp_path / "cache")
@@ -234,3 +233,40 @@ def test_a_revision_reaches_every_download_of_the_model_and_none_of_the_drafter(
     ]:
         with pytest.raises(DFlash2Error, match=message):
             LoadedModel(model, None, backend="auto", device="cpu", drafting=False, revision=revision)
+
+
+UP = "model.layers.0.mlp.up_proj"
+
+
+@pytest.mark.parametrize("backend", ["auto", "builtin", "transformers"])
+@pytest.mark.parametrize(
+    ("config", "tensors", "message"),
+    [
+        ({"quantization_config": {"quant_method": "modelopt", "quant_algo": "NEW"}}, {}, "modelopt"),
+        ({"quantization_config": {"quant_method": "unheard-of"}}, {}, "unheard-of"),
+        ({"text_config": {"quantization_config": {"quant_method": "unheard-of"}}}, {}, "unheard-of"),
+        ({"quantization_config": {"bits": 7}}, {}, "names no `quant_method`"),
+        ("hf_quant_config.json", {}, "modelopt"),
+        ({}, {f"{UP}.weight_scale": torch.ones(1)}, "quantised.*weight_scale"),
+        ({}, {f"{UP}.weight": torch.ones(72, 48, dtype=torch.int8)}, "quantised.*up_proj.weight"),
+        ({}, {f"{UP}.weight": torch.ones(72, 48).to(torch.float8_e4m3fn)}, "quantised.*up_proj.weight"),
+    ],
+)
+def test_weights_that_are_not_understood_are_refused_by_name(model_folder, backend, config, tensors, message):
+    if isinstance(config, str):
+        (model_folder / config).write_text('{"quantization": {"quant_algo": "NEW"}}')
+    else:
+        tiny.edit_json(model_folder / "config.json", **config)
+    tiny.edit_tensors(model_folder / "model.safetensors", lambda stored: stored.update(tensors))
+    refused(message, model_folder, backend=backend)
+
+
+def test_integer_buffers_and_quantisers_that_transformers_knows_are_left_to_it(saved, load, tmp_path, monkeypatch):
+    folder = shutil.copytree(saved("gpt2")[1], tmp_path / "model")
+    mask = {"transformer.h.0.attn.bias": torch.ones(1, 1, 4, 4, dtype=torch.uint8)}
+    tiny.edit_tensors(folder / "model.safetensors", lambda stored: stored.update(mask))
+    assert isinstance(load(folder, "transformers"), TransformersTarget)
+    monkeypatch.setattr(TransformersTarget, "load", lambda *_: "handed over")
+    for settings in ({"quant_method": "bitsandbytes", "load_in_4bit": True}, {"quant_method": "mxfp4"}):
+        tiny.edit_json(folder / "config.json", quantization_config=settings)
+        assert load(folder, "transformers") == "handed over"

@@ -21,9 +21,12 @@ from dflash2.checkpoint.drafter import DrafterFiles
 from dflash2.cli import main
 from dflash2.config.fields import Fields
 from dflash2.config.model import Visibility
+from dflash2.config.published import DRAFTERS, published_drafter
 from dflash2.config.training import TrainSettings
 from dflash2.loader.drafter import LoadedDrafter
+from dflash2.loader.model import ModelFiles
 from dflash2.models.drafter import Drafter
+from dflash2.text.tokenizer import Tokenizer
 
 MUSE_TARGET = transformers.MuseGlimmerTextConfig().to_dict()
 
@@ -265,3 +268,38 @@ def test_a_model_that_will_not_fit_is_not_downloaded(hub, container, tmp_path, m
     hub[0]["Qwen/Qwen3.8-27B"] = tmp_path
     refused("need 55.6 GB, and the cpu device has 2 GB", "Qwen/Qwen3.8-27B")
     assert hub[1] == [["config.json", "model.safetensors.index.json"]]
+
+
+@pytest.mark.parametrize(
+    ("name", "original"),
+    [
+        ("unsloth/Qwen3.8-27B-GGUF:UD-Q4_K_XL", "Qwen/Qwen3.8-27B"),
+        ("/models/Qwen3.8-27B-UD-IQ4_XS-00001-of-00002.gguf", "Qwen/Qwen3.8-27B"),
+        ("Qwen/Qwen3.8-27B-FP8", "Qwen/Qwen3.8-27B"),
+        ("someone/Qwen3.8-27B-AWQ-INT4", "Qwen/Qwen3.8-27B"),
+        ("mlx-community/Qwen3-4B-4bit", "Qwen/Qwen3-4B"),
+        ("bartowski/Qwen_Qwen3-4B-GGUF", "Qwen/Qwen3-4B"),
+        ("Qwen3 8B", "Qwen/Qwen3-8B"),
+        ("Qwen3-8B.i1-Q5_K_M.gguf", "Qwen/Qwen3-8B"),
+        ("RedHatAI/Meta-Llama-3.1-8B-Instruct-quantized.w4a16", "meta-llama/Llama-3.1-8B-Instruct"),
+        ("Qwen3-4B-Base-GGUF", None),
+        ("Qwen3-4B-Instruct-2507-Q4_K_M.gguf", None),
+        ("Tiny-Qwen3-4B-GGUF", None),
+    ],
+)
+def test_the_name_of_a_quantised_copy_leads_to_the_drafter_of_its_original(name, original):
+    assert published_drafter(name) == DRAFTERS.get(original)
+
+
+def test_a_drafter_tells_whether_it_was_trained_with_thinking_off(hub, model_folder, drafter_folder):
+    def without_thinking(draft):
+        return ModelFiles(model_folder, draft, drafting=True).drafter_trained_without_thinking
+
+    hub[0]["z-lab/Qwen3-4B-DFlash-b16"] = drafter_folder
+    assert without_thinking("z-lab/Qwen3-4B-DFlash-b16")
+    assert not without_thinking(drafter_folder)
+    assert not without_thinking(None)
+    target = {"name": "it", "tokenizer": Tokenizer(model_folder).fingerprint(), "weights": ""}
+    for effort in ("none", "high", None):
+        tiny.edit_json(drafter_folder / "config.json", dflash2={"target": target | {"reasoning_effort": effort}})
+        assert without_thinking(drafter_folder) == (effort == "none")

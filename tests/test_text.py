@@ -4,6 +4,7 @@ import itertools
 import random
 
 import pytest
+import torch
 import transformers
 from helpers import tiny
 from tokenizers import Tokenizer as Backend
@@ -95,3 +96,16 @@ def test_a_template_that_fails_or_leaves_its_sandbox(tmp_path, template, message
     tiny.save_tokenizer(tmp_path, template=template)
     with pytest.raises(DFlash2Error, match=message):
         Tokenizer(tmp_path).render(MESSAGES)
+
+
+def test_only_text_is_encoded_and_only_ids_are_decoded(tmp_path):
+    tiny.save_tokenizer(tmp_path)
+    tokenizer = Tokenizer(tmp_path)
+    assert tokenizer.special_tokens == {256, 257}
+    assert tokenizer.decode(torch.tensor(tokenizer.encode("Hi<end>"))) == "Hi"
+    for wrong in (None, b"Hi", ["Hi"]):
+        with pytest.raises(DFlash2Error, match="Only a string"):
+            tokenizer.encode(wrong)
+    for wrong in (None, 5, "Hi", [1.5], [-1], [2**40], [[1, 2]]):
+        with pytest.raises(DFlash2Error, match="Only token ids"):
+            tokenizer.decode(wrong)

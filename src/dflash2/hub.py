@@ -1,10 +1,12 @@
-"""From a folder or a Hugging Face hub name to files on disk."""
+"""From a path or a Hugging Face hub name to files on disk."""
 
+import glob
 import json
 import os
 import re
-from collections.abc import Sequence
-from pathlib import Path
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 from dflash2.errors import DFlash2Error, first_line
@@ -12,10 +14,17 @@ from dflash2.errors import DFlash2Error, first_line
 # Data only: no pickles and no code.
 SMALL_FILES = ("*.json", "*.jinja", "*.model", "merges.txt", "vocab.txt")
 MODEL_FILES = (*SMALL_FILES, "*.safetensors")
+GGUF_PART = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)
+
 _INDEX = "model.safetensors.index.json"
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
-_REVISION = re.compile(r"(?!.*\.\.)\w[^\s\\~^:?*\[\x00-\x1f]*")  # as git's names: it becomes a path in the cache
-_HUB_PAGE = re.compile(r"(?:https?://)?(?:huggingface|hf)\.co/([\w.-]+/[\w.-]+)")
+_HUB_PAGE = re.compile(r"(?:https?://)?(?:huggingface|hf)\.co/([\w.-]+/[\w.-]+(:[\w.-]+)?)")
+_TAGGED = re.compile(r"(.{2,}):([\w.-]+)")
+_REVISION = re.compile(r"(?!.*\.\.)\w[^\s\\~^:?*\[\x00-\x1f]*")  # git's rules; it becomes a path in the hub cache
+_DEFAULT_TAGS = ("Q4_K_M", "Q8_0")  # as in llama.cpp
+# GGUF files that are published beside a model and are not the model.
+_DRAFTER_FILE = re.compile(r"(^|[-_.])(dflash2?|dspark|draft)[-_.]", re.IGNORECASE)
+_COMPANION_FILE = re.compile(r"mmproj|^(mtp|eagle3)-|(^|[-_.])imatrix(_\w+)?\.gguf$", re.IGNORECASE)
 
 
 def locate(
@@ -24,61 +33,98 @@ def locate(
     files: Sequence[str] = MODEL_FILES,
     *,
     revision: str | None = None,
+    drafter: bool = False,
 ) -> Path:
-    """The folder of a model or a drafter. If `name` is a hub name, its `files` are downloaded first."""
+    """The folder or the GGUF file of a model or a `drafter`.
+
+    From the hub, the matching `files` are downloaded first, or else the one GGUF that `name:TAG` selects.
+    `otherwise` ends the message if that fails.
+    """
     if not isinstance(name, str | os.PathLike) or not str(name):
-        raise DFlash2Error(f"Name a model by its folder or its hub name, not {name!r}.")
+        raise DFlash2Error(f"Name a model by its folder, its GGUF file or its hub name, not {name!r}.")
     _check_revision(revision)
-    path = expanded(name)
     try:
-        if revision is not None and path.exists():
-            raise DFlash2Error(
-                f"{name} is on this machine, and a revision ({revision}) applies to hub models only. "
-                "Leave the revision out, or name the model as owner/name."
-            )
-        if path.is_dir():
-            return path
-        if path.exists():
-            kind = "GGUF file, which only llama.cpp reads" if path.suffix == ".gguf" else "file"
-            raise DFlash2Error(
-                f"{name} is a {kind}. Name the folder that holds config.json and the .safetensors files."
-            )
+        source, tag = _split_tag(name)
+        if expanded(source).exists():
+            if revision is not None:
+                raise DFlash2Error(
+                    f"{name} is on this machine, and a revision ({revision}) applies to hub models only. "
+                    "Leave the revision out, or name the model as owner/name."
+                )
+            return _locate_local(expanded(source), tag, drafter=drafter)
     except OSError as error:
         raise DFlash2Error(f"{name} cannot be opened ({error.strerror}). Check the name and its permissions.") from None
     if page := _HUB_PAGE.match(str(name)):
         raise DFlash2Error(f"{name} is a web address. Give the hub name alone: {page[1]}")
-    if not isinstance(name, str) or not _HUB_NAME.fullmatch(name):
+    if source.lower().endswith(".gguf"):
+        raise DFlash2Error(
+            f"There is no file {name}. Name an existing file, or a GGUF on the hub as owner/name:Q4_K_M."
+        )
+    if not isinstance(name, str) or not _HUB_NAME.fullmatch(source):
         raise DFlash2Error(f"There is no folder {name}. Name an existing folder, or a hub model as owner/name.")
-    return download(name, "model", list(files), ignore=["*/*"], otherwise=otherwise, revision=revision)
+
+    if tag is None and not source.upper().endswith("-GGUF"):
+        folder = download(source, "model", list(files), ignore=["*/*"], otherwise=otherwise, revision=revision)
+        lacks_weights = "*.safetensors" in files and not any(folder.glob("*.safetensors*"))
+        if (folder / "config.json").exists() and not lacks_weights:
+            return folder
+        return _download_gguf(source, None, revision, otherwise, drafter=drafter) or folder
+    if path := _download_gguf(source, tag, revision, otherwise, drafter=drafter):
+        return path
+    raise DFlash2Error(f"{source} has no GGUF files. Name a repository that has, or its model without a tag.")
 
 
-def _check_revision(revision: object) -> None:
-    if revision is not None and not (isinstance(revision, str) and _REVISION.fullmatch(revision)):
-        raise DFlash2Error(f"A revision is a branch, a tag or a commit hash, such as main, not {revision!r}.")
+def is_local(name: str | os.PathLike[str]) -> bool:
+    return expanded(_split_tag(name)[0]).exists()
 
 
 def expanded(path: str | os.PathLike[str]) -> Path:
-    """A shell leaves `~` alone in quotes and after `--option=`. As there, an unknown user's stays as it is."""
-    return Path(os.path.expanduser(path))  # noqa: PTH111 (pathlib's raises)
+    """Expand `~`, which a shell leaves alone in quotes and after `--option=`. An unknown `~user` stays as it is."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111 (pathlib's raises for an unknown user)
+
+
+def cached_name(path: Path) -> str | None:
+    """The hub name of a path in the hub cache, where owner/name is a folder called models--owner--name."""
+    folders = (part for part in path.absolute().parts if part.startswith("models--"))
+    return next((folder.removeprefix("models--").replace("--", "/", 1) for folder in folders), None)
+
+
+def base_models(folder: Path) -> list[str]:
+    """The `base_model` of a folder's model card. A hub model's card is fetched for this."""
+    from huggingface_hub import metadata_load
+
+    try:
+        name = cached_name(folder)
+        if name and folder.parent.name == "snapshots" and not (folder / "README.md").exists():
+            download(name, "model", ["README.md"], otherwise="", revision=folder.name)
+        stated = (metadata_load(folder / "README.md") or {}).get("base_model")
+    except Exception:  # a card is optional, and YAML's errors share no base class with the others
+        return []
+    return [each for each in (stated if isinstance(stated, list) else [stated]) if isinstance(each, str)]
 
 
 def announced_size(name: str | os.PathLike[str], revision: str | None = None) -> int | None:
-    """The bytes of a sharded hub model whose weights were never downloaded, from its index alone."""
-    if not isinstance(name, str) or not _HUB_NAME.fullmatch(name):
+    """The bytes of a hub model's weights, if they are not downloaded yet and the hub tells without a download."""
+    if not isinstance(name, str):
         return None
-    from huggingface_hub import try_to_load_from_cache
-
     try:
-        _check_revision(revision)
-        if Path(name).exists():
+        source, tag = _split_tag(name)
+        if not _HUB_NAME.fullmatch(source) or is_local(name):
             return None
+        _check_revision(revision)
+        if tag or source.upper().endswith("-GGUF"):
+            sizes = _hub_gguf_files(source, revision, otherwise="")
+            return sum(sizes[part] for part in _choose_gguf(list(sizes), tag, source, drafter=False))
+
+        from huggingface_hub import try_to_load_from_cache
+
         cached = try_to_load_from_cache(name, "config.json", revision=revision)
         if isinstance(cached, str) and any(Path(cached).parent.glob("*.safetensors")):
             return None
-        # Asked for the index alone, the hub's client warns about every model that has none.
+        # If it is asked for the index alone, the hub's client warns about every model that has none.
         index = download(name, "model", ["config.json", _INDEX], otherwise="", revision=revision) / _INDEX
         return int(json.loads(index.read_bytes())["metadata"]["total_size"])
-    except (OSError, ValueError, LookupError, TypeError):  # the download proper says what is wrong
+    except (OSError, ValueError, LookupError, TypeError):  # the real download reports what is wrong
         return None
 
 
@@ -91,31 +137,126 @@ def download(
     otherwise: str,
     revision: str | None = None,
 ) -> Path:
-    """Fetch the matching files of a hub repository. A cached copy serves when the hub cannot be reached."""
-    from huggingface_hub import errors, snapshot_download
+    """Fetch the matching files of a hub repository. A cached copy is used when the hub cannot be reached."""
+    from huggingface_hub import snapshot_download
     from huggingface_hub.utils.tqdm import tqdm
 
-    class PatientBar(tqdm):
-        """Stays out of sight when everything is cached already."""
+    class DelayedBar(tqdm):
+        """A progress bar that shows only after a second of downloading, so never for cached files."""
 
         def __init__(self, *arguments: Any, **options: Any) -> None:
             super().__init__(*arguments, **options | {"delay": 1})
 
         def display(self, *arguments: Any, **options: Any) -> Any:
-            # A new description is drawn whatever the delay.
+            # tqdm draws a new description in spite of the delay.
             return self.n and self.format_dict["elapsed"] >= 1 and super().display(*arguments, **options)
 
-    try:
-        return Path(
-            snapshot_download(
-                name,
-                repo_type=kind,
-                revision=revision,
-                allow_patterns=files,
-                ignore_patterns=ignore,
-                tqdm_class=PatientBar,
-            )
+    with _hub_errors(name, kind, revision, otherwise):
+        folder = snapshot_download(
+            name, repo_type=kind, revision=revision, allow_patterns=files, ignore_patterns=ignore, tqdm_class=DelayedBar
         )
+    return Path(folder)
+
+
+def _check_revision(revision: object) -> None:
+    if revision is not None and not (isinstance(revision, str) and _REVISION.fullmatch(revision)):
+        raise DFlash2Error(f"A revision is a branch, a tag or a commit hash, such as main, not {revision!r}.")
+
+
+def _split_tag(name: str | os.PathLike[str]) -> tuple[str, str | None]:
+    """`owner/name:TAG` or `folder:TAG` in its two parts. A path that exists has no tag, whatever it is called."""
+    tagged = _TAGGED.fullmatch(str(name))
+    return (tagged[1], tagged[2]) if tagged and not expanded(name).exists() else (str(name), None)
+
+
+def _locate_local(path: Path, tag: str | None, *, drafter: bool) -> Path:
+    if not path.is_dir():
+        if tag:
+            raise DFlash2Error(f"{path} is one file, so there is nothing for the tag {tag} to choose. Leave it out.")
+        return path
+    if tag is None and any(path.glob("*.safetensors*")):
+        return path
+    if names := _gguf_files_in(path, subfolders=tag is not None):
+        return path / _choose_gguf(names, tag, str(path), drafter=drafter, same_model=False)[0]
+    if tag:
+        raise DFlash2Error(f"{path} has no GGUF files for the tag {tag} to choose from. Leave it out.")
+    return path
+
+
+def _gguf_files_in(folder: Path, *, subfolders: bool) -> list[str]:
+    paths = [*folder.glob("*.gguf"), *(folder.glob("*/*.gguf") if subfolders else ())]
+    return sorted(path.relative_to(folder).as_posix() for path in paths)
+
+
+def _choose_gguf(
+    names: list[str], tag: str | None, source: str, *, drafter: bool, same_model: bool = True
+) -> list[str]:
+    """The parts of the one GGUF among `names` that has the tag.
+
+    A hub repository holds one model in many sizes, so there is a default tag. A local folder may hold any models,
+    so without `same_model` the choice must be the only one.
+    """
+    parts: dict[str, list[str]] = {}
+    for name in sorted(names):
+        parts.setdefault(GGUF_PART.sub("", name), []).append(name)
+    models = [name for name in parts if not _COMPANION_FILE.search(PurePosixPath(name).name)]
+    models = [name for name in models if bool(_DRAFTER_FILE.search(PurePosixPath(name).name)) == drafter] or models
+
+    def tagged(tag: str, among: Sequence[str]) -> list[str]:
+        pattern = re.compile(rf"(^|[-./]){re.escape(tag)}([-.]|$)", re.IGNORECASE)
+        found = [name for name in among if pattern.search(name)]
+        # Q4_K_M also matches UD-Q4_K_M, which is taken only if there is no plain one.
+        return [name for name in found if f"ud-{tag}".lower() not in name.lower()] or found
+
+    if tag:
+        found = tagged(tag, models) or (tagged(tag, list(parts)) if tag.lower().endswith(".gguf") else [])
+    else:
+        defaults = (tagged(each, models) for each in (_DEFAULT_TAGS if same_model else ()))
+        found = next(filter(None, defaults), models)
+    if len(found) == 1:
+        return parts[found[0]]
+    choices = [PurePosixPath(name).name for name in found or models or parts]
+    problem = f"{len(found)} GGUF models" if found else "no GGUF model"
+    raise DFlash2Error(
+        f"{source} has {problem}{f' with the tag {tag}' if tag else ''}. Name one as {source}:TAG, where TAG is "
+        f"a file's name or a part of it: {', '.join(choices[:30])}{', ...' if len(choices) > 30 else ''}."
+    )
+
+
+def _download_gguf(name: str, tag: str | None, revision: str | None, otherwise: str, *, drafter: bool) -> Path | None:
+    """The first part of the chosen GGUF, or None if the repository has none."""
+    if not (names := list(_hub_gguf_files(name, revision, otherwise))):
+        return None
+    parts = _choose_gguf(names, tag, name, drafter=drafter)
+    return download(name, "model", list(map(glob.escape, parts)), otherwise=otherwise, revision=revision) / parts[0]
+
+
+def _hub_gguf_files(name: str, revision: str | None, otherwise: str) -> dict[str, int]:
+    """The size of each GGUF file in a repository. When the hub cannot be reached, of each one in the cache."""
+    from huggingface_hub import constants, errors, model_info
+
+    with _hub_errors(name, "model", revision, otherwise):
+        try:
+            listed = model_info(name, revision=revision, files_metadata=True, timeout=10).siblings or []
+            return {each.rfilename: each.size or 0 for each in listed if each.rfilename.lower().endswith(".gguf")}
+        except errors.RevisionNotFoundError:
+            raise
+        except Exception:  # the HTTP client's errors share no base class with the hub's
+            cache = Path(constants.HF_HUB_CACHE, f"models--{name.replace('/', '--')}")
+            reference = cache / "refs" / (revision or "main")
+            snapshot = cache / "snapshots" / (reference.read_text() if reference.is_file() else revision or "main")
+            if not (cached := _gguf_files_in(snapshot, subfolders=True)):
+                raise
+            return {each: (snapshot / each).stat().st_size for each in cached}
+
+
+@contextmanager
+def _hub_errors(name: str, kind: str, revision: str | None, otherwise: str) -> Iterator[None]:
+    from huggingface_hub import errors
+
+    try:
+        yield
+        return
     except errors.GatedRepoError:
         problem = f"The {kind} {name} is gated. Accept its terms on the hub and run `hf auth login`"
     except errors.RevisionNotFoundError:
@@ -129,4 +270,4 @@ def download(
             f"Cannot get {wanted} from the Hugging Face hub ({cause}), "
             "and no whole copy is cached. Check the name and the connection"
         )
-    raise DFlash2Error(f"{problem}, or {otherwise}.")
+    raise DFlash2Error(f"{problem}, or {otherwise}.") from None

@@ -5,19 +5,26 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from dflash2.checkpoint.safetensors import OTHER_PARTS, WeightFiles
+from dflash2.checkpoint.base import OTHER_PARTS, StoredWeights
 from dflash2.config.fields import Fields
 from dflash2.config.model import ModelConfig
 
-_HEAD, _EMBEDDING = "lm_head.weight", "model.embed_tokens.weight"
-_QUERIES, _GATES = "self_attn.q_proj.", "self_attn.gate_proj."
+_HEAD = "lm_head.weight"
+_EMBEDDING = "model.embed_tokens.weight"
+_QUERIES = "self_attn.q_proj."
+_GATES = "self_attn.gate_proj."
 
 
 class DecoderWeights:
-    """Beside a vision tower, names have a longer prefix. Gated attention stores each head's gates after its queries."""
+    """Our names differ from the stored ones in two ways.
 
-    def __init__(self, fields: Fields, config: ModelConfig, files: WeightFiles) -> None:
-        self._config, self._files = config, files
+    A checkpoint with a vision tower has the prefix `model.language_model.`. And gated attention stores one `q_proj`,
+    with each head's query rows followed by its gate rows, which we load as two matrices.
+    """
+
+    def __init__(self, fields: Fields, config: ModelConfig, files: StoredWeights) -> None:
+        self._config = config
+        self._files = files
         nested = "model.language_model."
         self._prefix = nested if any(name.startswith(nested) for name in files.names) else "model."
         self.tied = any(each.get("tie_word_embeddings", bool, False) for each in (fields, fields.text_model()))

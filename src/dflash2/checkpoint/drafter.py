@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from dflash2.checkpoint.atomic import write_atomically
+from dflash2.checkpoint.formats import open_checkpoint
 from dflash2.checkpoint.safetensors import WeightFiles
 from dflash2.config.drafter import DrafterConfig
 from dflash2.config.fields import Fields
@@ -18,18 +19,20 @@ from dflash2.config.layouts import MUSE_ASSISTANT, SPECULATORS_KEY, in_authors_l
 from dflash2.errors import DFlash2Error, UnsupportedError
 
 BUNDLED = Path(__file__).parent.parent / "bundled" / "smollm2-135m-instruct"
+BUNDLED_TARGET_NORMS = "3eb9c869067fc677"  # the `norm_fingerprint` of its target, which quantised copies share
 COMPACT_VERSION = 1
 
 _FREQUENT = "frequent_tokens"
-# Like the codebooks that they stand for, the projections have no suffix on disk.
+# On disk the projections have no `.weight` suffix, like the codebooks that they replace.
 _RENAMED = {
     f"candidate_selector.{side}_projection.weight": f"candidate_selector.{side}_projection"
     for side in ("predecessor", "successor")
 }
 _MUSE_NAMES = {"fc.weight": "encoder.fc.weight", "hidden_norm.weight": "encoder.output_norm_enc.weight"}
-_HEAD, _HEAD_OFFSETS = "lm_head.weight", "d2t"
+_HEAD = "lm_head.weight"
+_HEAD_OFFSETS = "d2t"
 # Speculators and DSpark files may also hold frozen copies of the target's tensors, a mask used in training,
-# and a head that only shortens the block.
+# and DSpark's confidence head, which only decides how many draft tokens are verified.
 _UNREAD = [
     _HEAD,
     _HEAD_OFFSETS,
@@ -49,18 +52,21 @@ class TrainedFor:
     name: str
     tokenizer: str
     weights: str
+    reasoning_effort: str | None = None  # of the replies that it was trained on, if one was set
 
 
 class DrafterFiles:
     """`fields` is the config in the authors' layout. Other layouts need the `target`'s config to be complete."""
 
     def __init__(self, folder: Path, target: Fields | None = None) -> None:
-        stored = Fields.read(folder / "config.json")
+        checkpoint = open_checkpoint(folder)
+        stored = checkpoint.config
         fields = in_authors_layout(stored, target.text_model() if target else Fields({}, ""))
         ours = fields.section("dflash2")
         if (version := ours.positive("format_version", int, 1)) > COMPACT_VERSION:
             ours.fail("format_version", f"is {version}, and this release reads {COMPACT_VERSION}; upgrade dflash2")
-        self.folder, self.fields = folder, fields
+        self.folder = folder
+        self.fields = fields
         self.config = DrafterConfig.parse(fields)
         if (folder / "mask_embedding.pt").exists():
             raise UnsupportedError(
@@ -68,13 +74,15 @@ class DrafterFiles:
                 "Use a drafter that takes its mask token from the target's embeddings."
             )
         known = ours.section("target")
-        self.trained_for = (
-            TrainedFor(*(known.get(key, str) for key in ("name", "tokenizer", "weights"))) if known.values else None
-        )
+        self.trained_for: TrainedFor | None = None
+        if known.values:
+            name, tokenizer, weights = (known.get(key, str) for key in ("name", "tokenizer", "weights"))
+            self.trained_for = TrainedFor(name, tokenizer, weights, known.optional("reasoning_effort", str))
 
         compact = folder / "compact.safetensors"
         self.compact = compact.exists()
-        self._files = WeightFiles([compact]) if self.compact else WeightFiles.of_model(folder)
+        self._files = WeightFiles([compact]) if self.compact else checkpoint.weights
+        self._fingerprint = WeightFiles([compact]).fingerprint if self.compact else checkpoint.fingerprint
         self.size = self._files.size
         self._names = _MUSE_NAMES if stored.values.get("model_type") == MUSE_ASSISTANT else _RENAMED
         self._extras = _UNREAD if SPECULATORS_KEY in stored.values or self.config.markov else [_FREQUENT]
@@ -84,7 +92,9 @@ class DrafterFiles:
         if self.reduced_vocabulary and not self.config.candidates <= head_size < vocab_size:
             stored.fail("draft_vocab_size", f"must be from {self.config.candidates} to {vocab_size}, not {head_size}")
 
-        hidden, taps, fc = self.config.backbone.hidden_size, len(self.config.taps), self._stored_name("fc.weight")
+        hidden = self.config.backbone.hidden_size
+        taps = len(self.config.taps)
+        fc = self._stored_name("fc.weight")
         shape = self._files.shape(fc) if fc in self._files.names else ()
         if len(shape) == 2 and shape[0] == hidden and shape[1] != taps * hidden:
             fields.fail("target_layer_ids", f"lists {taps} layers, but fc.weight reads {shape[1] / hidden:g}")
@@ -112,11 +122,15 @@ class DrafterFiles:
     def read(self, name: str) -> Tensor:
         return self._files.read(self._stored_name(name))
 
+    def read_floats(self, name: str) -> Tensor:
+        """A parameter, dequantised if need be."""
+        return self._files.read_floats(self._stored_name(name))
+
     def fingerprint(self) -> str:
-        return self._files.fingerprint()
+        return self._fingerprint()
 
     def frequent_tokens(self) -> Tensor | None:
-        """The tokens worth scoring when drafting, if the drafter lists them."""
+        """The tokens for a pruned LM head, most frequent first, if the drafter lists them."""
         if _FREQUENT not in self._files.names:
             return None
         return self._checked_tokens(_FREQUENT, self.read(_FREQUENT))
@@ -158,7 +172,8 @@ def write_drafter(
     compact = any(name in parameters for name in _RENAMED)
     if compact:
         tensors[_FREQUENT] = frequent.int()
-    ours = {"format_version": COMPACT_VERSION, "target": asdict(target)}
+    stated = {key: value for key, value in asdict(target).items() if value is not None}
+    ours = {"format_version": COMPACT_VERSION, "target": stated}
     write_atomically(folder / "config.json", json.dumps({**config, "dflash2": ours}, indent=2) + "\n")
     weights = safetensors.torch.save(tensors, {"format": "pt"})
     write_atomically(folder / ("compact.safetensors" if compact else "model.safetensors"), weights)

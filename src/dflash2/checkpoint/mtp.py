@@ -1,29 +1,30 @@
-"""The MTP head's tensors, which lie among its model's."""
+"""The tensors of a model's multi-token prediction (MTP) head, which are stored with the model's own."""
 
 from collections.abc import Mapping
 from pathlib import Path
 
 from torch import Tensor
 
+from dflash2.checkpoint.base import Checkpoint
 from dflash2.checkpoint.decoder import DecoderWeights
-from dflash2.checkpoint.safetensors import WeightFiles
-from dflash2.config.fields import Fields
+from dflash2.checkpoint.formats import open_checkpoint
 from dflash2.config.model import ModelConfig
-from dflash2.errors import DFlash2Error
+from dflash2.errors import DFlash2Error, UnsupportedError
 
 _PREFIX = "mtp."
 
 
 class MtpFiles:
-    def __init__(self, folder: Path) -> None:
-        fields, self._files = Fields.read(folder / "config.json"), WeightFiles.of_model(folder)
-        if not has_mtp(self._files):
+    def __init__(self, model: Path | Checkpoint) -> None:
+        checkpoint = open_checkpoint(model)
+        self._files = checkpoint.weights
+        if not has_mtp(checkpoint):
             raise DFlash2Error(
-                f"{folder} has no MTP head. Qwen3.5 and Qwen3.8 are published with one, which fine-tuning often "
-                "drops. Use another drafter, or make one with `dflash2 train`."
+                f"{checkpoint.path} has no MTP head. Qwen3.5 and Qwen3.8 are published with one, which fine-tuning "
+                "and quantising often drop. Use another drafter, or make one with `dflash2 train`."
             )
-        self.target = ModelConfig.parse(fields)
-        self._weights = DecoderWeights(fields, self.target, self._files)
+        self.target = ModelConfig.parse(checkpoint.config)
+        self._weights = DecoderWeights(checkpoint.config, self.target, self._files)
         self.size = self._files.size_of(name for name in self._files.names if name.startswith(_PREFIX))
 
     def check(self, expected: Mapping[str, tuple[int, ...]]) -> None:
@@ -34,5 +35,8 @@ class MtpFiles:
         return self._weights.read(_PREFIX + name)
 
 
-def has_mtp(files: WeightFiles) -> bool:
-    return f"{_PREFIX}fc.weight" in files.names
+def has_mtp(checkpoint: Checkpoint) -> bool:
+    try:
+        return f"{_PREFIX}fc.weight" in checkpoint.weights.names
+    except UnsupportedError:  # a quantisation that only transformers reads, and it drops the head
+        return False

@@ -1,8 +1,7 @@
 """A folder's safetensors files, read one tensor at a time."""
 
 import hashlib
-import re
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import Any, Self
 
@@ -10,20 +9,20 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from dflash2.checkpoint.base import OTHER_PARTS as OTHER_PARTS
+from dflash2.checkpoint.base import StoredWeights
 from dflash2.config.fields import Fields
 from dflash2.errors import DFlash2Error, first_line
-
-OTHER_PARTS = re.compile(r"(model\.)?(mtp|visual|vision_\w+)\.")
 
 _FLOATS = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
 _LFS_POINTER = b"version https://git-lfs"
 
 
-class WeightFiles:
+class WeightFiles(StoredWeights):
     def __init__(self, paths: list[Path]) -> None:
         self.folder = paths[0].parent
         self._paths = paths
-        # Read, not mapped: a mapped file would stay in memory beside the packed copy of its weights.
+        # pread, not mmap: a mapped file would stay resident beside the repacked copy of its weights.
         files = [_open(path, "pread") for path in paths]
         self._files = {name: file for file in files for name in file.keys()}  # noqa: SIM118 (not a dict)
         self.size = sum(path.stat().st_size for path in paths)
@@ -31,13 +30,14 @@ class WeightFiles:
     @classmethod
     def of_model(cls, folder: Path) -> Self:
         """The weights of a folder in the transformers layout, whole or sharded."""
-        whole, index = folder / "model.safetensors", folder / "model.safetensors.index.json"
+        whole = folder / "model.safetensors"
+        index = folder / "model.safetensors.index.json"
         if whole.exists():
             return cls([whole])
         if not index.exists():
             raise DFlash2Error(
-                f"{folder} has no {whole.name} and no {index.name}. Other formats, pickles among them, are "
-                "never loaded: save the weights as safetensors."
+                f"{folder} has no {whole.name}, no {index.name} and no GGUF file. Other formats, pickles among them, "
+                "are never loaded: save the weights as safetensors."
             )
         fields = Fields.read(index)
         shards = list(fields.get("weight_map", dict).values())
@@ -53,16 +53,11 @@ class WeightFiles:
         return tuple(self._files[name].get_slice(name).get_shape())
 
     def dtype(self, name: str) -> torch.dtype | None:
-        """The tensor's type, if it is one that we compute with."""
-        return _FLOATS.get(self._files[name].get_slice(name).get_dtype())
+        return _FLOATS.get(self.stored_type(name))
 
-    def main_dtype(self) -> torch.dtype | None:
-        """The type of the largest tensor."""
-        return self.dtype(max(self.names, key=lambda name: torch.Size(self.shape(name)).numel()))
-
-    def text_size(self) -> int:
-        """The bytes of the language model, without a vision tower or a multi-token head."""
-        return self.size - self.size_of(filter(OTHER_PARTS.match, self.names))
+    def stored_type(self, name: str) -> str:
+        """As safetensors spells it, such as BF16, I32 or F8_E4M3."""
+        return self._files[name].get_slice(name).get_dtype()
 
     def size_of(self, names: Iterable[str]) -> int:
         return sum(torch.Size(self.shape(name)).numel() * (self.dtype(name) or torch.int8).itemsize for name in names)
@@ -70,25 +65,11 @@ class WeightFiles:
     def read(self, name: str) -> Tensor:
         return self._files[name].get_tensor(name)
 
-    def check(self, expected: Mapping[str, tuple[int, ...]], *, ignore: Collection[str] = ()) -> None:
-        """Refuse files that do not hold exactly the `expected` floating-point tensors."""
-        present = [name for name in expected if name in self.names]
-        faults = {
-            "missing": [name for name in expected if name not in self.names],
-            "unexpected": [name for name in self.names if name not in expected and name not in ignore],
-            "not bf16, f16 or f32": [name for name in present if self.dtype(name) is None],
-            "of the wrong shape": [
-                f"{name} is {list(self.shape(name))}, not {list(expected[name])}"
-                for name in present
-                if self.shape(name) != expected[name]
-            ],
-        }
-        found = [f"Tensors {fault}: {_some(names)}." for fault, names in faults.items() if names]
-        if found:
-            raise DFlash2Error(
-                f"The weights in {self.folder} do not match its config.json. {' '.join(found)} "
-                "Use the config and the unquantised weights that were saved together."
-            )
+    def _mismatch(self, faults: str) -> str:
+        return (
+            f"The weights in {self.folder} do not match its config.json. {faults} "
+            "Use the config and the weights that were saved together."
+        )
 
     def fingerprint(self) -> str:
         """Tells a model from its fine-tunes by the first row of each matrix, however it is sharded."""
@@ -124,7 +105,3 @@ def _diagnosis(path: Path, error: Exception) -> str:
     except OSError as refusal:
         return f"cannot be read ({refusal.strerror}). Check it and its permissions"
     return f"is damaged or cut short ({first_line(error)}). Fetch or copy it again"
-
-
-def _some(names: list[str], most: int = 6) -> str:
-    return "; ".join(names[:most]) + (f"; and {len(names) - most} more" if len(names) > most else "")

@@ -154,8 +154,6 @@ class ModelConfig:
         hybrid = family in ("qwen3_5", "qwen3_5_text")
         if family not in ("llama", "qwen2", "qwen3") and not hybrid:
             fields.fail("model_type", f"is {family!r}, not llama, qwen2, qwen3 or qwen3_5", UnsupportedError)
-        if "quantization_config" in fields.values:
-            fields.fail("quantization_config", "is set; only bf16, f16 and f32 weights are read", UnsupportedError)
         fields = _hybrid_fields(fields) if hybrid else fields
         if (activation := fields.get("hidden_act", str, "silu")) != "silu":
             fields.fail("hidden_act", f"is {activation!r}; only silu is implemented", UnsupportedError)

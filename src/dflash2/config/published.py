@@ -1,5 +1,6 @@
 """Which published drafter belongs to which model."""
 
+import re
 from pathlib import PurePath
 
 DRAFTERS = {
@@ -20,17 +21,37 @@ DRAFTERS = {
     "meta-llama/Llama-3.1-8B-Instruct": "z-lab/LLaMA3.1-8B-Instruct-DFlash-UltraChat",
 }
 _OTHER_DRAFTERS = {"meta-models/Muse-Glimmer-30B": "meta-models/Muse-Glimmer-30B-assistant"}
+_THINKING_OFF = ("z-lab/Qwen3-4B-DFlash-b16", "z-lab/Qwen3-8B-DFlash-b16")
+
+# What quantisers append to a model's name, in any number and order.
+_COPY_SUFFIXES = re.compile(
+    r"([-.](gguf|awq|gptq|mlx|bnb|dwq|ud|i1|mtp|dynamic|block|quantized|unsloth|(nv|mx)?fp\d+|b?f\d\d|int\d|\d-?bits?"
+    r"|w\da\d+|g\d+|i?q\d(-[0-9a-z]{1,3})*|\d{5}-of-\d{5}))+$"
+)
 
 
 def published_drafter(model: str) -> str | None:
-    return next((drafter for known, drafter in DRAFTERS.items() if _last_part(known) == _last_part(model)), None)
+    return next((drafter for known, drafter in DRAFTERS.items() if is_copy_of(model, known)), None)
 
 
 def published_target(drafter: str) -> str | None:
     pairs = [*DRAFTERS.items(), *_OTHER_DRAFTERS.items()]
-    return next((model for model, known in pairs if _last_part(known) == _last_part(drafter)), None)
+    return next((model for model, known in pairs if is_copy_of(drafter, known)), None)
 
 
-def _last_part(name: str) -> str:
-    """Only it counts, so that a mirror or a local copy is known too."""
-    return PurePath(name).name.casefold()
+def trained_without_thinking(drafter: str) -> bool:
+    return any(is_copy_of(drafter, known) for known in _THINKING_OFF)
+
+
+def is_copy_of(name: str, original: str) -> bool:
+    """Whether `name` is that of `original`, or of a mirror, a local copy or a quantised copy of it."""
+    wanted = _plain_name(original)
+    owner = PurePath(original).parent.name.casefold()
+    # Some publishers put the owner in front: Qwen_Qwen3-4B-GGUF, Meta-Llama-3.1-8B-Instruct-GGUF.
+    return _plain_name(name) in (wanted, f"{owner}-{wanted}", f"{owner.partition('-')[0]}-{wanted}")
+
+
+def _plain_name(name: str) -> str:
+    """The last part of a path or a hub name, without a `:TAG` or the suffixes of a quantised copy."""
+    last = PurePath(name).name.partition(":")[0].casefold()
+    return _COPY_SUFFIXES.sub("", re.sub(r"[ _]", "-", last[:200]))

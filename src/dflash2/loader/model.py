@@ -5,28 +5,28 @@ from pathlib import Path
 
 from dflash2.backends.eager.ops import EagerOps
 from dflash2.backends.select import choose_device
-from dflash2.checkpoint.drafter import BUNDLED, DrafterFiles
+from dflash2.checkpoint.base import Checkpoint
+from dflash2.checkpoint.drafter import BUNDLED, BUNDLED_TARGET_NORMS, DrafterFiles
+from dflash2.checkpoint.formats import open_checkpoint
 from dflash2.checkpoint.mtp import MtpFiles, has_mtp
-from dflash2.checkpoint.safetensors import WeightFiles
-from dflash2.config.fields import Fields
 from dflash2.config.layouts import is_drafter
-from dflash2.config.published import published_drafter
-from dflash2.errors import DFlash2Error, notices
-from dflash2.hub import MODEL_FILES, SMALL_FILES, expanded, locate
+from dflash2.config.published import is_copy_of, published_drafter, trained_without_thinking
+from dflash2.errors import DFlash2Error, UnsupportedError, notices
+from dflash2.hub import MODEL_FILES, SMALL_FILES, cached_name, is_local, locate
 from dflash2.loader.drafter import LoadedDrafter, LoadedMtp
-from dflash2.loader.target import check_before_download, load_target, read_end_tokens
+from dflash2.loader.target import check_before_download, load_target
 from dflash2.models.mtp import Mtp
 from dflash2.system import trim_heap
-from dflash2.text.tokenizer import Tokenizer
 
 Location = str | os.PathLike[str]
-MTP = "mtp"  # as a draft, the model's own head
+MTP = "mtp"  # as a draft: the model's own MTP head
 
 
 class ModelFiles:
-    """All that is quick to check, before weights that may take minutes. Without `drafting`, no drafter is sought.
+    """A model and its drafter on disk, with every check that is quick. Loading the weights may take minutes.
 
-    Unless it is `whole`, a hub model's `folder` lacks the weights until `fetch_weights` is called.
+    Without `drafting`, no drafter is looked for. With `whole` false, a hub model's safetensors files are not
+    downloaded until `fetch_weights` is called. `revision` is the model's, not the drafter's.
     """
 
     def __init__(
@@ -40,54 +40,75 @@ class ModelFiles:
     ) -> None:
         self.name = str(model)
         self.revision = revision
-        self.folder = locate(model, files=MODEL_FILES if whole else SMALL_FILES, revision=revision)
-        self.local = self.folder == expanded(model)
-        self.whole = whole or self.local
-        self.config = Fields.read(self.folder / "config.json")
+        path = locate(model, files=MODEL_FILES if whole else SMALL_FILES, revision=revision)
+        self.checkpoint: Checkpoint = open_checkpoint(path)
+        self.local = is_local(model)
+        self.whole = whole or self.local or path.is_file()
+        self.config = self.checkpoint.config
         if is_drafter(self.config):
             raise DFlash2Error(f"{model} is a drafter. Pass it as the draft, and its target as the model.")
-        self.tokenizer = Tokenizer(self.folder)
+        self.tokenizer = self.checkpoint.tokenizer()
         self.draft_name: str | None = None
         self.drafter_files: DrafterFiles | None = None
-        self.matched: bool | None = None  # whether the drafter was trained for these very weights, if it says
+        # Whether the drafter was trained for this model, or for the original of this copy. None if it does not say.
+        self.matched: bool | None = None
         if drafting and draft is None:
-            self._take_known()
+            self._find_drafter()
         elif drafting and draft is not None and draft != MTP:
-            self._take(draft)
+            self._open_drafter(draft)
         elif draft is not None and not drafting:
             notices.warning("The draft %s is not loaded, since this strategy uses none.", draft)
 
+    @property
+    def folder(self) -> Path:
+        """The checkpoint's path, which for a GGUF model is a file."""
+        return self.checkpoint.path
+
+    @property
+    def drafter_trained_without_thinking(self) -> bool:
+        files = self.drafter_files
+        if files and files.trained_for:
+            return files.trained_for.reasoning_effort == "none"
+        return trained_without_thinking(self.draft_name or "")
+
     def fetch_weights(self) -> Path:
         if not self.whole:
-            self.folder = locate(self.name, revision=self.revision)
+            self.checkpoint = open_checkpoint(locate(self.name, revision=self.revision))
             self.whole = True
-        return self.folder
+        return self.checkpoint.path
 
-    def _take_known(self) -> None:
+    def _names(self) -> list[str]:
+        """What the model is called, or the model that it is a quantised copy of."""
+        path = self.checkpoint.path
+        return [self.name, path.name, *filter(None, [cached_name(path)]), *self.checkpoint.origins()]
+
+    def _find_drafter(self) -> None:
         bundled = DrafterFiles(BUNDLED)
-        if self._same_tokenizer(bundled) and _same_weights(bundled, self.fetch_weights()):
-            self.draft_name, self.drafter_files, self.matched = "bundled", bundled, True
-        elif published := published_drafter(self.name):
+        if self._same_tokenizer(bundled) and self._is_target_of(bundled):
+            self.draft_name = "bundled"
+            self.drafter_files = bundled
+            self.matched = True
+        elif published := next(filter(None, map(published_drafter, self._names())), None):
             try:
-                self._take(published)
-            except DFlash2Error as error:  # nobody asked for it, and the model runs without
+                self._open_drafter(published)
+            except DFlash2Error as error:  # nobody asked for it, and the model runs without it
                 notices.warning("The published drafter %s is not used. %s", published, error)
 
-    def _take(self, draft: Location) -> None:
+    def _open_drafter(self, draft: Location) -> None:
         files = DrafterFiles(locate_drafter(draft), self.config)
         if files.trained_for and not self._same_tokenizer(files):
             raise DFlash2Error(
                 f"The drafter was trained for {files.trained_for.name}, whose tokenizer differs from that of "
                 f"{self.name}. Name the model that it was made for, or use this model's own drafter."
             )
-        # A size that the config spells otherwise is checked once the target is loaded.
-        text, wanted = self.config.text_model(), files.config
+        # Some families have other keys for these sizes. Theirs are checked once the target is loaded.
+        text_config = self.config.text_model()
         files.check_target(
-            hidden_size=text.get("hidden_size", int, wanted.backbone.hidden_size),
-            vocab_size=text.get("vocab_size", int, wanted.backbone.vocab_size),
-            layers=text.get("num_hidden_layers", int, wanted.target_layers),
+            hidden_size=text_config.get("hidden_size", int, files.config.backbone.hidden_size),
+            vocab_size=text_config.get("vocab_size", int, files.config.backbone.vocab_size),
+            layers=text_config.get("num_hidden_layers", int, files.config.target_layers),
         )
-        self.matched = _same_weights(files, self.fetch_weights()) if files.trained_for else None
+        self.matched = self._is_target_of(files) if files.trained_for else None
         if files.trained_for and not self.matched:
             notices.warning(
                 "The drafter was trained for %s, and %s has other weights. The output is unaffected, "
@@ -95,10 +116,26 @@ class ModelFiles:
                 files.trained_for.name,
                 self.name,
             )
-        self.draft_name, self.drafter_files = str(draft), files
+        self.draft_name = str(draft)
+        self.drafter_files = files
 
     def _same_tokenizer(self, drafter: DrafterFiles) -> bool:
         return drafter.trained_for is not None and drafter.trained_for.tokenizer == self.tokenizer.fingerprint()
+
+    def _is_target_of(self, drafter: DrafterFiles) -> bool:
+        """Whether this model has the weights that the drafter was trained for, or is a quantised copy of them."""
+        assert drafter.trained_for
+        self.fetch_weights()
+        if drafter.trained_for.weights == self.checkpoint.fingerprint():
+            return True
+        if not self.checkpoint.quantised:
+            return False
+        if any(is_copy_of(name, drafter.trained_for.name) for name in self._names()):
+            return True
+        try:
+            return drafter.folder == BUNDLED and self.checkpoint.weights.norm_fingerprint() == BUNDLED_TARGET_NORMS
+        except UnsupportedError:  # a quantisation that only transformers reads
+            return False
 
 
 class LoadedModel(ModelFiles):
@@ -117,24 +154,22 @@ class LoadedModel(ModelFiles):
         check_before_download(model, torch_device, weights, revision)
         super().__init__(model, draft, drafting=drafting, revision=revision)
         self.weights = weights
-        self.end_tokens = read_end_tokens(self.folder)
+        self.end_tokens = self.checkpoint.end_tokens()
         if self.tokenizer.end_token is not None:
             self.end_tokens.add(self.tokenizer.end_token)
         files = self.drafter_files
         mtp = self._find_mtp(asked=draft == MTP) if drafting and not files else None
-        either = files or mtp
-        self.target = load_target(
-            self.folder, backend, torch_device, weights, drafter_size=either.size if either else 0
-        )
+        drafter_size = files.size if files else mtp.size if mtp else 0
+        self.target = load_target(self.checkpoint, backend, torch_device, weights, drafter_size=drafter_size)
         trim_heap()
         self.drafter = LoadedDrafter(files, self.target) if files else None
         self.drafter_or_mtp = self.drafter or (LoadedMtp(mtp, self.target) if mtp else None)
 
     def _find_mtp(self, *, asked: bool) -> MtpFiles | None:
-        if not asked and not has_mtp(WeightFiles.of_model(self.folder)):
+        if not asked and not has_mtp(self.checkpoint):
             return None
         try:
-            files = MtpFiles(self.folder)
+            files = MtpFiles(self.checkpoint)
             files.check(Mtp(EagerOps(), files.target).shapes())
         except DFlash2Error as error:
             if asked:
@@ -148,9 +183,5 @@ class LoadedModel(ModelFiles):
 def locate_drafter(draft: Location) -> Path:
     if draft == "bundled":
         return BUNDLED
-    # Its card gives its authors and its licence, which an export passes on.
-    return locate(draft, "name a drafter's folder, or `bundled`", (*MODEL_FILES, "README.md"))
-
-
-def _same_weights(drafter: DrafterFiles, model: Path) -> bool:
-    return drafter.trained_for is not None and drafter.trained_for.weights == WeightFiles.of_model(model).fingerprint()
+    # The model card names the drafter's authors and licence, which an export passes on.
+    return locate(draft, "name a drafter's folder, or `bundled`", (*MODEL_FILES, "README.md"), drafter=True)

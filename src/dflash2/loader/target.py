@@ -1,4 +1,4 @@
-"""Pick a backend for a model's folder and load it."""
+"""Pick a backend for a checkpoint, check that the model fits in memory, and load it."""
 
 import os
 from pathlib import Path
@@ -7,8 +7,9 @@ import torch
 
 from dflash2.backends.eager.ops import EagerOps
 from dflash2.backends.select import choose_dtype, choose_ops
-from dflash2.checkpoint.safetensors import WeightFiles
-from dflash2.config.fields import Fields, is_kind
+from dflash2.checkpoint.base import Checkpoint, StoredWeights
+from dflash2.checkpoint.folder import FolderCheckpoint
+from dflash2.checkpoint.formats import open_checkpoint
 from dflash2.config.model import ModelConfig
 from dflash2.core import Target
 from dflash2.errors import UnsupportedError, notices
@@ -19,69 +20,112 @@ from dflash2.targets.compiled import CompiledTarget
 
 COMPILE_VARIABLE = "DFLASH2_COMPILE"
 
-_INT8_SHARE = 0.53  # of half-precision weights: a byte each, and their scales
+_INT8_BYTES = 1.06  # for each weight, with its share of a scale
 
 
 def load_target(
-    folder: Path, backend: str, device: torch.device, weights: str = "auto", *, drafter_size: int = 0
+    model: Path | Checkpoint, backend: str, device: torch.device, weights: str = "auto", *, drafter_size: int = 0
 ) -> Target:
-    """Refuses, before it reads a weight, a model that leaves no room for `drafter_size` bytes."""
-    fields = Fields.read(folder / "config.json")
-    files = WeightFiles.of_model(folder)
-    stored, size = files.main_dtype(), files.text_size()
-    dtype = choose_dtype(device, stored, size)
-    compiled, ops = os.environ.get(COMPILE_VARIABLE) == "1", None
-    if _is_builtin(fields, backend):
-        ops = EagerOps(device, dtype) if compiled else choose_ops(device, dtype, int8=weights == "int8")
-    elif compiled:
-        notices.warning("%s applies to the builtin backend only, so this model is not compiled.", COMPILE_VARIABLE)
-    native, itemsize = ops is not None and ops.capabilities.repacks_weights, (stored or dtype).itemsize
-    if weights == "int8" and not native:
-        raise UnsupportedError(
-            "Weights int8 need the builtin backend on the native CPU kernels, and this model would run on torch. "
-            "Use weights auto."
-        )
-    growth = 1 if native or stored is None else dtype.itemsize / itemsize
-    check_fit(device, size * (_INT8_SHARE * 2 / itemsize if weights == "int8" else growth), drafter_size * growth)
-    if ops:
-        return (CompiledTarget if compiled else BuiltinTarget)(fields, files, ops)
+    """Before it reads a weight, it refuses a model that does not fit beside a drafter of `drafter_size` bytes."""
+    checkpoint = open_checkpoint(model)
+    if not _is_builtin(checkpoint, backend):
+        return _load_with_transformers(checkpoint, device, weights, drafter_size)
 
-    from dflash2.targets.hf import TransformersTarget  # importing transformers takes seconds
+    files = checkpoint.weights
+    dtype = _torch_dtype(files, device)
+    ops = EagerOps(device, dtype) if _compiling() else choose_ops(device, dtype, int8=weights == "int8")
+    if ops.capabilities.repacks_weights:
+        rounded = weights == "int8" and not files.quantisation
+        shrink = _INT8_BYTES / (files.main_dtype() or dtype).itemsize if rounded else 1
+        check_fit(device, files.text_size() * shrink, drafter_size)
+    else:
+        _check_torch_ops(files, device, dtype, weights, drafter_size)
+    return (CompiledTarget if _compiling() else BuiltinTarget)(checkpoint.config, files, ops)
 
-    return TransformersTarget.load(folder, device, dtype)
+
+def can_use_native_kernels(checkpoint: Checkpoint, backend: str) -> bool:
+    return _is_builtin(checkpoint, backend) and not _compiling()
 
 
 def check_before_download(
     model: str | os.PathLike[str], device: torch.device, weights: str, revision: str | None = None
 ) -> None:
-    """Spare the download of a model that cannot fit."""
+    """Refuse a hub model that cannot fit, before its weights are downloaded."""
     if size := announced_size(model, revision):
-        check_fit(device, size * (_INT8_SHARE if weights == "int8" else 1))
+        check_fit(device, size * (_INT8_BYTES / 2 if weights == "int8" else 1))
 
 
-def _is_builtin(fields: Fields, backend: str) -> bool:
+def _compiling() -> bool:
+    return os.environ.get(COMPILE_VARIABLE) == "1"
+
+
+def _is_builtin(checkpoint: Checkpoint, backend: str) -> bool:
+    """Whether our own decoder runs the model. Raises if the backend that is left cannot run it either."""
+    if not isinstance(checkpoint, FolderCheckpoint):
+        if backend == "transformers":
+            raise UnsupportedError("A GGUF file runs on the builtin backend only. Use backend builtin or auto.")
+        return True
     if backend == "transformers":
         return False
     try:
-        ModelConfig.parse(fields)
+        ModelConfig.parse(checkpoint.config)
+        _ = checkpoint.weights
     except UnsupportedError as error:
+        _check_transformers_reads(checkpoint)
         if backend == "builtin":
             raise UnsupportedError(f"{error} Use backend transformers or auto.") from None
         return False
     return True
 
 
-def read_end_tokens(folder: Path) -> set[int]:
-    """The end-of-text ids that the model's configs name."""
-    config = Fields.read(folder / "config.json")
-    for fields in (
-        Fields.read(folder / "generation_config.json", required=False),
-        config,
-        config.section("text_config"),
-    ):
-        if (stated := fields.values.get("eos_token_id")) is not None:
-            tokens = stated if isinstance(stated, list) else [stated]
-            if not all(is_kind(token, int) for token in tokens):
-                fields.fail("eos_token_id", f"must be a token id or a list of them, not {stated!r}")
-            return set(tokens)
-    return set()
+def _check_transformers_reads(checkpoint: FolderCheckpoint) -> None:
+    """transformers skips a quantisation that it does not know, and loads the codes as if they were weights."""
+    if not checkpoint.quantised:
+        checkpoint.refuse_undeclared_quantisation()
+        return
+    from transformers.quantizers.auto import AUTO_QUANTIZATION_CONFIG_MAPPING
+
+    settings = checkpoint.quantization_config.values if checkpoint.quantization_config else {}
+    bitsandbytes = settings.get("load_in_4bit") or settings.get("load_in_8bit")
+    if bitsandbytes or settings.get("quant_method") in AUTO_QUANTIZATION_CONFIG_MAPPING:
+        return
+    fix = "Use a GGUF file of the model, or an unquantised copy."
+    try:
+        ModelConfig.parse(checkpoint.config)
+        _ = checkpoint.weights
+        fix = "Use backend builtin or auto."
+    except UnsupportedError as error:
+        fix = f"Nor can the builtin backend: {error} {fix}"
+    raise UnsupportedError(f"transformers cannot read weights that are quantised with {checkpoint.quant_method}. {fix}")
+
+
+def _load_with_transformers(checkpoint: Checkpoint, device: torch.device, weights: str, drafter_size: int) -> Target:
+    assert isinstance(checkpoint, FolderCheckpoint)
+    _check_transformers_reads(checkpoint)
+    if _compiling():
+        notices.warning("%s applies to the builtin backend only, so this model is not compiled.", COMPILE_VARIABLE)
+    dtype = _torch_dtype(checkpoint.files, device)
+    _check_torch_ops(checkpoint.files, device, dtype, weights, drafter_size)
+
+    from dflash2.targets.hf import TransformersTarget  # importing transformers takes seconds
+
+    return TransformersTarget.load(checkpoint.path, device, dtype)
+
+
+def _torch_dtype(files: StoredWeights, device: torch.device) -> torch.dtype:
+    if files.quantisation and device.type == "cpu":  # only the activations have this type, so it costs no memory
+        return torch.float32
+    return choose_dtype(device, files.main_dtype(), files.text_size())
+
+
+def _check_torch_ops(
+    files: StoredWeights, device: torch.device, dtype: torch.dtype, weights: str, drafter_size: int
+) -> None:
+    """Torch ops have no int8, and hold unquantised weights in `dtype`, which may be wider than the stored type."""
+    if weights == "int8":
+        raise UnsupportedError(
+            "Weights int8 need the builtin backend on the native CPU kernels, and this model would run on torch. "
+            "Use weights auto."
+        )
+    growth = dtype.itemsize / (files.main_dtype() or dtype).itemsize
+    check_fit(device, files.text_size() * (1 if files.quantisation else growth), drafter_size * growth)

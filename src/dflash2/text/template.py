@@ -4,7 +4,6 @@ import json
 from collections.abc import Mapping, Sequence
 from datetime import datetime
 from functools import cached_property
-from pathlib import Path
 from typing import Any, NoReturn
 
 import jinja2
@@ -13,7 +12,6 @@ from jinja2.nodes import Node
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from dflash2.config.fields import Fields
 from dflash2.errors import DFlash2Error, first_line
 
 Message = Mapping[str, Any]
@@ -21,18 +19,8 @@ Message = Mapping[str, Any]
 
 class ChatTemplate:
     def __init__(self, source: str, special_tokens: Mapping[str, str]) -> None:
-        self.source, self._special_tokens = source, special_tokens
-
-    @classmethod
-    def find(cls, folder: Path, config: Fields, special_tokens: Mapping[str, str]) -> "ChatTemplate | None":
-        """The template in its own file, or else the one in the tokenizer's `config`."""
-        if (path := folder / "chat_template.jinja").exists():
-            return cls(path.read_text("utf-8", "replace"), special_tokens)
-        source = config.values.get("chat_template")
-        if isinstance(source, list):
-            named = (entry for entry in source if isinstance(entry, dict) and entry.get("name") == "default")
-            source = next(named, {}).get("template")
-        return cls(source, special_tokens) if isinstance(source, str) else None
+        self.source = source
+        self._special_tokens = special_tokens
 
     def render(
         self, messages: Sequence[Message], tools: list[Any] | None = None, variables: Mapping[str, Any] | None = None
