@@ -1,5 +1,6 @@
 """Files that are wrong give one clear message, and files that load are not quietly wrong."""
 
+import errno
 import json
 import shutil
 from unittest.mock import Mock
@@ -270,3 +271,9 @@ def test_integer_buffers_and_quantisers_that_transformers_knows_are_left_to_it(s
     for settings in ({"quant_method": "bitsandbytes", "load_in_4bit": True}, {"quant_method": "mxfp4"}):
         tiny.edit_json(folder / "config.json", quantization_config=settings)
         assert load(folder, "transformers") == "handed over"
+
+
+@pytest.mark.parametrize("error", [OSError(errno.EDQUOT, "Quota"), RuntimeError("IO Error: No space left on device")])
+def test_a_download_that_fills_the_disk_says_so(monkeypatch, error):
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", Mock(side_effect=error))
+    refused("The disk is full, so me/model cannot be downloaded", "me/model")

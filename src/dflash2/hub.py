@@ -1,5 +1,6 @@
 """From a path or a Hugging Face hub name to files on disk."""
 
+import errno
 import glob
 import json
 import os
@@ -264,6 +265,11 @@ def _hub_errors(name: str, kind: str, revision: str | None, otherwise: str) -> I
     except (errors.RepositoryNotFoundError, errors.HFValidationError):
         problem = f"The hub has no {kind} {name} that you may read. Check the name and `hf auth login`"
     except Exception as error:  # the HTTP client's errors share no base class with the hub's
+        if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT) or "No space left" in str(error):
+            raise DFlash2Error(
+                f"The disk is full, so {name} cannot be downloaded. Free some space, or set HF_HOME to a folder "
+                "on a larger disk."
+            ) from None
         cause = first_line(error.__cause__ or error).removesuffix(": None")
         wanted = f"revision {revision} of {name}" if revision else name
         problem = (
