@@ -19,51 +19,57 @@ constexpr Index kPrefetchDistance = 8192;  // bytes
 enum Access { kRead, kWrite };
 constexpr int kSecondLevel = 2;
 
-enum class Storage { float32, bfloat16, float16, int8 };
+struct Format;
 
-// Inputs that share a scale in an int8 product.
-constexpr Index kGroup = 32;
+enum class ScaleType { float32, bfloat16, float16 };
 
-// A group of a row's activations, as an int8 product reads them.
-struct ByteGroup {
-  int8_t values[kGroup];
-  int32_t start;  // of the group's sum: it undoes the offset of the weights
-  float scale;
-};
-
-// A weight matrix as [panels, inputs, panel width]: the order in which a product reads it.
-// kernels/bytes.h has the layout of an int8 panel.
+// A weight matrix, repacked into panels of outputs in the order in which a matmul reads them.
+// kernels/formats/ has each format's layout of a panel.
 struct Matrix {
-  const void* panels;
-  Storage storage;
-  Index outputs, inputs;
+  const Format* format;
+  uint8_t* panels;
+  Index outputs;
+  Index inputs;
+  // The rest is for quantised formats.
+  Index block_size;  // inputs that share a scale
+  ScaleType scale_type;
+  bool zero_points;  // an offset is subtracted from the code, instead of added to the weight
+  bool exact;        // multiply by float activations, without rounding them
 };
 
-struct Product {
+struct Matmul {
   Matrix matrix;
+  const void* x;          // [rows, inputs] floats, or what `quantise` made of them for this matrix
   const float* bias;      // [outputs], or null
   const float* residual;  // [rows, outputs], or null
   float* out;             // [rows, outputs]
 };
 
-// Up to three products of one input, shared among the threads as one job. The input is floats, or
-// byte groups if the weights are int8.
+// Up to three matmuls, in any formats, shared among the threads as one job.
 struct Linear {
-  static constexpr int kMostProducts = 3;
-  const void* x;
-  Product products[kMostProducts];
+  static constexpr int kMaxMatmuls = 3;
+  Matmul matmuls[kMaxMatmuls];
   int count;
 };
 
-// silu(gate) * up, for two products of one input. Only the gate's `out` is written.
+// silu(gate) * up. Only the gate's `out` is written.
 struct SwiGlu {
-  const void* x;
-  Product gate, up;
+  Matmul gate;
+  Matmul up;
 };
 
+// Rounds activations to int8, in the form in which a matmul with this matrix reads them.
 struct Quantise {
+  Matrix matrix;
   const float* x;
-  ByteGroup* out;
+  void* out;
+};
+
+// out[row][i] = x[row][order[i]].
+struct Gather {
+  const float* x;
+  const int64_t* order;
+  float* out;
   Index width;
 };
 
@@ -72,6 +78,51 @@ struct TakeRows {
   const int64_t* ids;
   float* out;
 };
+
+// Writes rows of a quantised matrix, from `first_row` on. dflash2/quantisation/matrix.py describes the tensors.
+struct Repack {
+  Matrix matrix;
+  Index first_row;
+  const uint8_t* codes;
+  const uint8_t* scales;
+  const uint8_t* offsets;
+  const uint8_t* group_scales;
+  const uint8_t* group_offsets;
+};
+
+// A few rows of activations times one panel.
+struct Tile {
+  const Matrix& matrix;
+  const uint8_t* panel;
+  const void* x;  // the first of the rows
+  Index rows;
+  float* out;  // [rows, panel width]
+  // While it runs, the tile prefetches 1 / `tiles` of a panel's bytes, starting at `ahead`.
+  const uint8_t* ahead;
+  Index tiles;
+};
+
+// What the kernels can do with one weight format.
+struct Format {
+  const char* name;
+  Index (*panel_bytes)(const Matrix&);
+  void (*take_row)(const Matrix&, const uint8_t* panel, Index output, float* out);
+  void (*float_tile)(const Tile&);
+  // Null for floats, which torch repacks.
+  void (*repack_row)(const Repack&, Index row) = nullptr;
+  // Null for formats that are multiplied as floats. Formats with the same `quantise_row` can share activations.
+  void (*quantise_row)(const float* x, Index width, void* out) = nullptr;
+  Index (*quantised_row_bytes)(Index width) = nullptr;
+  void (*integer_tile)(const Tile&) = nullptr;
+  Index integer_tile_rows = 0;
+};
+
+static inline bool rounds_activations(const Matrix& matrix) { return matrix.format->integer_tile && !matrix.exact; }
+
+// Of one row of a matmul's `x`.
+static inline Index activation_bytes(const Matrix& matrix) {
+  return rounds_activations(matrix) ? matrix.format->quantised_row_bytes(matrix.inputs) : matrix.inputs * sizeof(float);
+}
 
 struct RmsNorm {
   const float *x, *weight;
@@ -200,10 +251,14 @@ struct Kernel {
 struct Kernels {
   const char* name;
   Index panel_width;
+  const Format* formats;
+  Index format_count;
   Kernel<Linear> linear;
   Kernel<SwiGlu> swiglu;
   Kernel<Quantise> quantise;
+  Kernel<Gather> gather;
   Kernel<TakeRows> take_rows;
+  Kernel<Repack> repack;
   Kernel<RmsNorm> rms_norm;
   Kernel<Rotation> rotation;
   Kernel<Rotate> rotate;

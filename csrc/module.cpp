@@ -1,9 +1,10 @@
-// Python bindings. Tensors arrive as addresses: dflash2.ops.native checks them and keeps them alive.
+// Python bindings. Tensors arrive as addresses: dflash2.backends.cpu checks them and keeps them alive.
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
+#include <cstring>
 #include <optional>
 #include <tuple>
 
@@ -11,12 +12,14 @@
 
 namespace nb = nanobind;
 using namespace dflash2;
+using namespace nb::literals;
 
 namespace {
 
 using Address = uintptr_t;
 using In = const float*;
 using Out = float*;
+using Raw = const uint8_t*;
 
 // The type in which Python passes a field of a kernel's arguments.
 template <class Field>
@@ -29,22 +32,33 @@ void bind(nb::class_<Program>& program, const char* name, Kernel<Args> Kernels::
   });
 }
 
-using ProductFields = std::tuple<Matrix, Address, Address, Address>;
+using MatmulFields = std::tuple<Matrix, Address, Address, Address, Address>;
 
-Product product(const ProductFields& fields) {
-  const auto& [matrix, bias, residual, out] = fields;
-  return {matrix, In(bias), In(residual), Out(out)};
+Matmul to_matmul(const MatmulFields& fields) {
+  const auto& [matrix, x, bias, residual, out] = fields;
+  return {matrix, In(x), In(bias), In(residual), Out(out)};
 }
 
-void add_swiglu(Program& self, Index rows_each, Address x, const ProductFields& gate, const ProductFields& up) {
-  self.add(self.kernels.swiglu, rows_each, SwiGlu{In(x), product(gate), product(up)});
+void add_swiglu(Program& self, Index rows_each, const MatmulFields& gate, const MatmulFields& up) {
+  self.add(self.kernels.swiglu, rows_each, SwiGlu{to_matmul(gate), to_matmul(up)});
 }
 
-void add_linear(Program& self, Index rows_each, Address x, const std::vector<ProductFields>& products) {
-  if (products.size() > Linear::kMostProducts) throw nb::value_error("too many products in one call");
-  Linear args{In(x), {}, 0};
-  for (const ProductFields& fields : products) args.products[args.count++] = product(fields);
+void add_linear(Program& self, Index rows_each, const std::vector<MatmulFields>& matmuls) {
+  if (matmuls.size() > Linear::kMaxMatmuls) throw nb::value_error("too many matmuls in one call");
+  Linear args{};
+  for (const MatmulFields& fields : matmuls) args.matmuls[args.count++] = to_matmul(fields);
   self.add(self.kernels.linear, rows_each, args);
+}
+
+const Format& find_format(const Kernels& kernels, const char* name) {
+  for (Index i = 0; i < kernels.format_count; ++i)
+    if (std::strcmp(kernels.formats[i].name, name) == 0) return kernels.formats[i];
+  throw nb::key_error(name);
+}
+
+void init_matrix(Matrix* self, const Format& format, Index outputs, Index inputs, Index block_size, int scale_type,
+                 bool zero_points, bool exact) {
+  new (self) Matrix{&format, nullptr, outputs, inputs, block_size, ScaleType(scale_type), zero_points, exact};
 }
 
 // The segments of the current pass, at an address that recorded programs can keep.
@@ -72,12 +86,20 @@ struct Plan {
 NB_MODULE(_kernels, module) {
   nb::set_leak_warnings(false);  // a model that is still loaded when Python exits is no leak
   module.def("available", available_kernels, nb::rv_policy::reference);
-  nb::class_<Kernels>(module, "Kernels").def_ro("name", &Kernels::name).def_ro("panel_width", &Kernels::panel_width);
+  nb::class_<Kernels>(module, "Kernels")
+      .def_ro("name", &Kernels::name)
+      .def_ro("panel_width", &Kernels::panel_width)
+      .def("format", find_format, nb::rv_policy::reference);
+
+  nb::class_<Format>(module, "Format");
 
   nb::class_<Matrix>(module, "Matrix")
-      .def("__init__", [](Matrix* self, Address panels, int storage, Index outputs, Index inputs) {
-        new (self) Matrix{reinterpret_cast<const void*>(panels), Storage(storage), outputs, inputs};
-      });
+      .def("__init__", init_matrix, "format"_a, "outputs"_a, "inputs"_a, "block_size"_a = 0, "scale_type"_a = 0,
+           "zero_points"_a = false, "exact"_a = false)
+      .def_prop_ro("panel_bytes", [](const Matrix& self) { return self.format->panel_bytes(self); })
+      .def_prop_ro("activation_type", [](const Matrix& self) { return self.exact ? 0 : Address(self.format->quantise_row); })
+      .def_prop_ro("activation_bytes", [](const Matrix& self) { return activation_bytes(self); })
+      .def("set_panels", [](Matrix& self, Address panels) { self.panels = reinterpret_cast<uint8_t*>(panels); });
 
   nb::class_<DeltaSizes>(module, "DeltaSizes").def(nb::init<Index, Index, Index, Index, Index, Index>());
 
@@ -90,7 +112,9 @@ NB_MODULE(_kernels, module) {
       .def("run", &Program::run, nb::call_guard<nb::gil_scoped_release>())
       .def("linear", add_linear)
       .def("swiglu", add_swiglu);
-  bind<In, ByteGroup*, Index>(program, "quantise", &Kernels::quantise);
+  bind<Matrix, In, void*>(program, "quantise", &Kernels::quantise);
+  bind<In, const int64_t*, Out, Index>(program, "gather", &Kernels::gather);
+  bind<Matrix, Index, Raw, Raw, Raw, Raw, Raw>(program, "repack", &Kernels::repack);
   bind<Matrix, const int64_t*, Out>(program, "take_rows", &Kernels::take_rows);
   bind<In, In, Out, Index, float>(program, "rms_norm", &Kernels::rms_norm);
   bind<const int64_t*, In, Out, Index, float>(program, "rotation", &Kernels::rotation);

@@ -2,6 +2,7 @@
 #include <cmath>
 #include <cstdio>
 #include <cstring>
+#include <deque>
 #include <random>
 
 #include "program.h"
@@ -36,21 +37,41 @@ std::vector<Floats> run_all(const Kernels& kernels, Index rows) {
   }
 
   Program program(kernels);
-  for (const Matrix matrix : {Matrix{singles.data(), Storage::float32, kOutputs, kWidth},
-                              Matrix{brains.data(), Storage::bfloat16, kOutputs, kWidth},
-                              Matrix{halves.data(), Storage::float16, kOutputs, kWidth}}) {
-    program.add(kernels.linear, 1, {x.data(), {{matrix, y.data(), y.data(), out(kOutputs)}}, 1});
-    program.add(kernels.swiglu, 1, {x.data(), {matrix, nullptr, nullptr, out(kOutputs)}, {matrix, y.data()}});
+  std::deque<std::vector<uint8_t>> buffers;
+  const auto add_matmuls = [&](const Matrix& matrix) {
+    const void* input = x.data();
+    if (rounds_activations(matrix)) {
+      void* rounded = buffers.emplace_back(rows * activation_bytes(matrix)).data();
+      program.add(kernels.quantise, 1, {matrix, x.data(), rounded});
+      input = rounded;
+    }
+    program.add(kernels.linear, 1, {{{matrix, input, y.data(), y.data(), out(kOutputs)}}, 1});
+    program.add(kernels.swiglu, 1, {{matrix, input, nullptr, nullptr, out(kOutputs)}, {matrix, input, y.data()}});
     program.add(kernels.take_rows, 1, {matrix, ids.data(), out(kWidth)});
+  };
+  void* const float_panels[] = {singles.data(), brains.data(), halves.data()};
+  for (int i = 0; i < 3; ++i) add_matmuls({&kernels.formats[i], static_cast<uint8_t*>(float_panels[i]), kOutputs, kWidth});
+
+  // Any bytes will do as codes and as group terms. These scales are small in each of the three types.
+  std::vector<uint8_t> codes(kOutputs * kWidth);
+  for (uint8_t& code : codes) code = random();
+  const std::vector<uint16_t> small_halves(kOutputs * 2, 0x0011);
+  const std::vector<uint16_t> small_brains(kOutputs * 4, 0x3588);
+  for (Index i = 3; i < kernels.format_count; ++i) {
+    Matrix matrix{&kernels.formats[i], nullptr, kOutputs, kWidth, 32, ScaleType(i % 3)};
+    matrix.panels = buffers.emplace_back((kOutputs / panel + 1) * matrix.format->panel_bytes(matrix)).data();
+    const auto* scales = (const uint8_t*)(matrix.scale_type == ScaleType::float16 ? small_halves : small_brains).data();
+    Program repack(kernels);
+    repack.add(kernels.repack, 1, {matrix, 0, codes.data(), scales, scales, codes.data(), codes.data()});
+    repack.run(kOutputs, 1);
+    add_matmuls(matrix);
+    matrix.exact = true;
+    add_matmuls(matrix);
   }
-  // Panels are equally wide in both sets, so any bytes will do as int8 weights. 0x1414 is a small scale.
-  std::vector<uint8_t> bytes(singles.size() * 2);
-  for (size_t i = 0; i < bytes.size(); ++i) bytes[i] = i % (panel * (kGroup + 2)) < panel * kGroup ? random() : 0x14;
-  std::vector<ByteGroup> groups(kRows * 2);
-  const Matrix rounded{bytes.data(), Storage::int8, kOutputs, kWidth};
-  program.add(kernels.quantise, 1, {x.data(), groups.data(), kWidth});
-  program.add(kernels.linear, 1, {groups.data(), {{rounded, y.data(), y.data(), out(kOutputs)}}, 1});
-  program.add(kernels.take_rows, 1, {rounded, ids.data(), out(kWidth)});
+
+  std::vector<int64_t> order(kWidth);
+  for (int64_t& input : order) input = random() % kWidth;
+  program.add(kernels.gather, 1, {x.data(), order.data(), out(kWidth), kWidth});
   program.add(kernels.rms_norm, 1, {x.data(), y.data(), out(kWidth), kWidth, 1e-5f});
   program.add(kernels.rotation, 1, {ids.data(), y.data(), out(kHeadDim), kHeadDim / 2, 1.f});
   program.add(kernels.rotate, 1, {x.data(), y.data(), out(kWidth), kHeads, kHeadDim / 2});

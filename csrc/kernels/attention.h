@@ -133,7 +133,7 @@ void attend_tile(const Attend& args, const Segment& segment, Index head, Range t
   }
 
   const Index lead = least(kPrefetchDistance / sizeof(float), (all.end - all.begin) * kPanel);
-  request<kRead>(strip.key(all.begin), lead);
+  prefetch<kRead>(strip.key(all.begin), lead);
 
   // An odd number of cache lines between rows keeps them out of each other's cache sets.
   const Index stride = round_up(all.end, 32) + 16;
@@ -145,7 +145,7 @@ void attend_tile(const Attend& args, const Segment& segment, Index head, Range t
     tile<Float32>(count, {queries[0], head_dim}, strip.key(at), head_dim, {scores[0] + at, stride},
                   just_ahead(strip.key(at)));
 
-  for (Index channel = 0; channel < head_dim; channel += kPanel) request<kRead>(strip.value(all.begin, channel), lead);
+  for (Index channel = 0; channel < head_dim; channel += kPanel) prefetch<kRead>(strip.value(all.begin, channel), lead);
   float totals[kTileRows];
   for (Index i = 0; i < count; ++i) {
     float* tentative = scores[i] + segment.length;

@@ -9,8 +9,8 @@ namespace {
 void rms_norm(const RmsNorm& args, Index row) {
   const Index width = args.width;
   const float* x = args.x + row * width;
-  request<kRead>(x, width);
-  request<kWrite>(args.out + row * width, width);
+  prefetch<kRead>(x, width);
+  prefetch<kWrite>(args.out + row * width, width);
   Vec squares{};
   for (Index i = 0; i < width; i += kLanes) {
     const Vec value = load(x + i, width - i);
@@ -19,6 +19,11 @@ void rms_norm(const RmsNorm& args, Index row) {
   const float scale = 1 / __builtin_sqrtf(sum(squares) / width + args.eps);
   for (Index i = 0; i < width; i += kLanes)
     store(args.out + row * width + i, load(x + i, width - i) * scale * load(args.weight + i, width - i), width - i);
+}
+
+void gather(const Gather& args, Index row) {
+  const float* x = args.x + row * args.width;
+  for (Index i = 0; i < args.width; ++i) args.out[row * args.width + i] = x[args.order[i]];
 }
 
 void rotation(const Rotation& args, Index row) {

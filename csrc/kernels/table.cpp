@@ -1,7 +1,7 @@
 // Compiled once for each instruction set, which DFLASH2_ISA names.
 #include "attention.h"
-#include "linear.h"
-#include "recurrent.h"
+#include "gated_delta.h"
+#include "matmul.h"
 #include "rowwise.h"
 
 #define DFLASH2_QUOTE(name) #name
@@ -12,10 +12,14 @@ namespace dflash2 {
 constexpr Kernels DFLASH2_ISA = {
     DFLASH2_NAME(DFLASH2_ISA),
     kPanel,
+    kFormats.entries,
+    kFormats.kCount,
     {linear_items, linear, linear_stream},
     {swiglu_items, swiglu, swiglu_stream},
     by_rows<Quantise, quantise, 2>(),
+    by_rows<Gather, gather, 2>(),
     by_rows<TakeRows, take_row, 1>(),
+    by_rows<Repack, repack, kPanel>(),
     by_rows<RmsNorm, rms_norm, 3>(),
     by_rows<Rotation, rotation, 16>(),
     by_rows<Rotate, rotate, 3>(),

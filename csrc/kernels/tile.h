@@ -1,4 +1,4 @@
-// The inner loop of every product: a few rows of activations times one panel.
+// The inner loop of every float matmul, in attention too: a few rows of activations times one panel.
 #pragma once
 
 #include "vec.h"
@@ -45,16 +45,6 @@ struct BFloat16 {
   }
 };
 
-template <class Function>
-DFLASH2_INLINE void with_format(Storage storage, Function function) {
-  switch (storage) {
-    case Storage::float32: return function(Float32{});
-    case Storage::float16: return function(Float16{});
-    case Storage::bfloat16: return function(BFloat16{});
-    case Storage::int8: return;  // not a float format: see bytes.h
-  }
-}
-
 template <class T>
 struct Strided {
   T* data;
@@ -64,27 +54,27 @@ struct Strided {
 
 // Memory to request while a tile runs: `step` bytes further for each input.
 struct Prefetch {
-  const char* from;
+  const uint8_t* from;
   Index step;
 };
 
 // For a panel that is read once, straight from memory.
 template <class Element>
 DFLASH2_INLINE Prefetch just_ahead(const Element* panel) {
-  return {reinterpret_cast<const char*>(panel) + kPrefetchDistance, kPanel * sizeof(Element)};
+  return {reinterpret_cast<const uint8_t*>(panel) + kPrefetchDistance, kPanel * sizeof(Element)};
 }
 
 // out[row][output] = sum over inputs, in order, of x[row][input] * panel[input][output].
 // Out of line, so that the loop has every register to itself.
-template <class Format, int Rows>
-__attribute__((noinline)) void tile(Strided<const float> x, const typename Format::Element* panel, Index inputs,
+template <class Type, int Rows>
+__attribute__((noinline)) void tile(Strided<const float> x, const typename Type::Element* panel, Index inputs,
                                     Strided<float> out, Prefetch prefetch) {
   Vec sums[Rows][kVectors] = {};
   for (Index input = 0; input < inputs; ++input, panel += kPanel, prefetch.from += prefetch.step) {
     for (Index line = 0; line < kPanel * Index(sizeof *panel); line += kCacheLine)
       __builtin_prefetch(prefetch.from + line, kRead, kSecondLevel);
     Vec weights[kVectors];
-    Format::read(panel, weights);
+    Type::read(panel, weights);
     DFLASH2_UNROLL
     for (int row = 0; row < Rows; ++row) {
       const Vec activation = splat(x[row][input]);
@@ -94,19 +84,19 @@ __attribute__((noinline)) void tile(Strided<const float> x, const typename Forma
   }
   DFLASH2_UNROLL
   for (int row = 0; row < Rows; ++row) {
-    Format::order(sums[row]);
+    Type::order(sums[row]);
     DFLASH2_UNROLL
     for (int v = 0; v < kVectors; ++v) store(out[row] + v * kLanes, sums[row][v]);
   }
 }
 
-template <class Format, int Rows = kTileRows>
-DFLASH2_INLINE void tile(Index rows, Strided<const float> x, const typename Format::Element* panel, Index inputs,
+template <class Type, int Rows = kTileRows>
+DFLASH2_INLINE void tile(Index rows, Strided<const float> x, const typename Type::Element* panel, Index inputs,
                          Strided<float> out, Prefetch prefetch) {
   if constexpr (Rows > 1) {
-    if (rows < Rows) return tile<Format, Rows - 1>(rows, x, panel, inputs, out, prefetch);
+    if (rows < Rows) return tile<Type, Rows - 1>(rows, x, panel, inputs, out, prefetch);
   }
-  tile<Format, Rows>(x, panel, inputs, out, prefetch);
+  tile<Type, Rows>(x, panel, inputs, out, prefetch);
 }
 
 }  // namespace

@@ -3,7 +3,7 @@
 
 #include "../kernels.h"
 
-// The two AVX-512 sets differ only in `dot_quads`.
+// The two AVX-512 sets differ only in the byte dot products: `avx512` has VNNI.
 #if defined(DFLASH2_avx512) || defined(DFLASH2_avx512bw)
 #define DFLASH2_ANY_AVX512
 #endif
@@ -15,22 +15,41 @@
 #endif
 
 #define DFLASH2_INLINE inline __attribute__((always_inline))
+#define DFLASH2_INLINE_LAMBDA __attribute__((always_inline))
 #define DFLASH2_UNROLL _Pragma("GCC unroll 16")
+#define DFLASH2_NO_UNROLL _Pragma("GCC unroll 1")
 
 // Internal linkage, and no standard templates: the linker must never pick one instruction set's
 // copy of a function for another.
 namespace dflash2 {
 namespace {
 
-// A tile of kTileRows x kVectors accumulators fills the register file.
+// A tile of kTileRows x kVectors accumulators fills the register file. Integer tiles need more registers for
+// other things: most of all for 8-bit weights, whose products are widened at every step.
 #if defined(DFLASH2_ANY_AVX512)
-constexpr int kLanes = 16, kVectors = 2, kTileRows = 12, kByteTileRows = 12;
+constexpr int kLanes = 16;
+constexpr int kVectors = 2;
+constexpr int kTileRows = 12;
+constexpr int kInt8TileRows = 12;
+constexpr int kInt4TileRows = 8;
 #elif defined(DFLASH2_avx2)
-constexpr int kLanes = 8, kVectors = 2, kTileRows = 6, kByteTileRows = 5;
+constexpr int kLanes = 8;
+constexpr int kVectors = 2;
+constexpr int kTileRows = 6;
+constexpr int kInt8TileRows = 5;
+constexpr int kInt4TileRows = 6;
 #elif defined(DFLASH2_neon)
-constexpr int kLanes = 4, kVectors = 4, kTileRows = 6, kByteTileRows = 6;
+constexpr int kLanes = 4;
+constexpr int kVectors = 4;
+constexpr int kTileRows = 6;
+constexpr int kInt8TileRows = 6;
+constexpr int kInt4TileRows = 6;
 #else
-constexpr int kLanes = 4, kVectors = 4, kTileRows = 3, kByteTileRows = 2;
+constexpr int kLanes = 4;
+constexpr int kVectors = 4;
+constexpr int kTileRows = 3;
+constexpr int kInt8TileRows = 2;
+constexpr int kInt4TileRows = 2;
 #endif
 constexpr Index kPanel = kLanes * kVectors;
 constexpr float kInfinity = __builtin_inff();
@@ -38,6 +57,9 @@ constexpr float kInfinity = __builtin_inff();
 using Vec = float __attribute__((vector_size(4 * kLanes)));
 using Bits = uint32_t __attribute__((vector_size(4 * kLanes)));
 using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
+using Shorts = uint16_t __attribute__((vector_size(4 * kLanes)));
+using Bytes = uint8_t __attribute__((vector_size(4 * kLanes)));
+using Quad = float __attribute__((vector_size(16)));
 using Pairs = uint64_t __attribute__((vector_size(4 * kLanes)));
 using Halves = uint16_t __attribute__((vector_size(2 * kLanes)));
 
@@ -70,6 +92,7 @@ DFLASH2_INLINE void store(float* to, Vec v, Index count) {
 
 DFLASH2_INLINE Vec splat(float x) { return x - Vec{}; }
 DFLASH2_INLINE Vec select(Bits mask, Vec a, Vec b) { return (Vec)((mask & (Bits)a) | (~mask & (Bits)b)); }
+DFLASH2_INLINE Vec magnitude(Vec v) { return (Vec)((Bits)v & 0x7fffffff); }
 DFLASH2_INLINE Vec larger(Vec a, Vec b) { return select((Bits)(a > b), a, b); }
 
 #if defined(DFLASH2_ANY_AVX512)
@@ -89,9 +112,9 @@ DFLASH2_INLINE Vec fma(Vec a, Vec b, Vec c) { return a * b + c; }
 DFLASH2_INLINE Vec widen(Halves h) {
   // Moving the fields into place leaves the exponent short by 127 - 15, subnormals included.
   const Bits bits = __builtin_convertvector(h, Bits);
-  const Vec magnitude = (Vec)((bits & 0x7fff) << 13) * 0x1p112f;
-  const Bits special = (Bits)(magnitude >= 0x1p16f) & 0x7f800000;
-  return (Vec)((Bits)magnitude | special | (bits & 0x8000) << 16);
+  const Vec size = (Vec)((bits & 0x7fff) << 13) * 0x1p112f;
+  const Bits special = (Bits)(size >= 0x1p16f) & 0x7f800000;
+  return (Vec)((Bits)size | special | (bits & 0x8000) << 16);
 }
 DFLASH2_INLINE bool any_above(Vec a, Vec b) {
   const auto above = a > b;
@@ -99,49 +122,128 @@ DFLASH2_INLINE bool any_above(Vec a, Vec b) {
 }
 #endif
 
-// Adds to each lane the dot product of its four weights, stored plus 128, and its four signed activations.
-// The weights count as their true value plus kDotOffset. Two neighbouring products must fit 16 bits.
+DFLASH2_INLINE Vec to_float(Ints v) { return __builtin_convertvector(v, Vec); }
+
+// Byte dot products. A lane holds a quad: four unsigned weights, or four signed activations.
+//
+// `dot_quads` adds each lane's four products to its sum. It takes any weights, and counts each as its value less
+// kDotBias. Two neighbouring products must fit 16 bits together.
+//
+// `dot_small` is for weights below 128. Where there is no dot product instruction, it saves a multiplication by
+// keeping two 16-bit sums in each lane, of the first two and of the last two products. They may wrap on the way, but
+// must end in range. `small_sums` gives a lane whose sums start at two values, and `finish_small` adds the two up.
+#if defined(DFLASH2_avx512) || defined(DFLASH2_neon)
 #if defined(DFLASH2_avx512)
-constexpr int kDotOffset = 128;
-DFLASH2_INLINE Ints dot_quads(Bits weights, Bits activations, Ints sums) {
+constexpr int kDotBias = 0;
+DFLASH2_INLINE Ints dot_small(Bits weights, Bits activations, Ints sums) {
   return (Ints)_mm512_dpbusd_epi32((__m512i)sums, (__m512i)weights, (__m512i)activations);
 }
-#elif defined(DFLASH2_avx512bw)
-constexpr int kDotOffset = 128;
-DFLASH2_INLINE Ints dot_quads(Bits weights, Bits activations, Ints sums) {
-  const __m512i pairs = _mm512_maddubs_epi16((__m512i)weights, (__m512i)activations);
-  return sums + (Ints)_mm512_madd_epi16(pairs, _mm512_set1_epi16(1));
+#else
+constexpr int kDotBias = 128;  // the instruction takes signed weights
+DFLASH2_INLINE Ints dot_small(Bits weights, Bits activations, Ints sums) {
+  return vdotq_s32(sums, (int8x16_t)weights, (int8x16_t)activations);
 }
-#elif defined(DFLASH2_avx2)
-constexpr int kDotOffset = 128;
+#endif
+constexpr int32_t small_sums(int32_t first, int32_t second) { return first + second; }
+DFLASH2_INLINE Ints finish_small(Ints sums) { return sums; }
 DFLASH2_INLINE Ints dot_quads(Bits weights, Bits activations, Ints sums) {
-  const __m256i pairs = _mm256_maddubs_epi16((__m256i)weights, (__m256i)activations);
-  return sums + (Ints)_mm256_madd_epi16(pairs, _mm256_set1_epi16(1));
-}
-#elif defined(DFLASH2_neon)
-constexpr int kDotOffset = 0;
-DFLASH2_INLINE Ints dot_quads(Bits weights, Bits activations, Ints sums) {
-  return vdotq_s32(sums, (int8x16_t)(weights ^ 0x80808080), (int8x16_t)activations);
+  return dot_small(weights ^ kDotBias * 0x01010101u, activations, sums);
 }
 #else
-constexpr int kDotOffset = 128;
+#if defined(DFLASH2_avx512bw)
+DFLASH2_INLINE Shorts dot_pairs(Bits w, Bits x) { return (Shorts)_mm512_maddubs_epi16((__m512i)w, (__m512i)x); }
+DFLASH2_INLINE Ints finish_small(Ints sums) { return (Ints)_mm512_madd_epi16((__m512i)sums, _mm512_set1_epi16(1)); }
+#elif defined(DFLASH2_avx2)
+DFLASH2_INLINE Shorts dot_pairs(Bits w, Bits x) { return (Shorts)_mm256_maddubs_epi16((__m256i)w, (__m256i)x); }
+DFLASH2_INLINE Ints finish_small(Ints sums) { return (Ints)_mm256_madd_epi16((__m256i)sums, _mm256_set1_epi16(1)); }
+#else
+DFLASH2_INLINE Shorts dot_pairs(Bits w, Bits x) {
+  using Signed = int16_t __attribute__((vector_size(4 * kLanes)));
+  const Shorts even = (Shorts)((Signed)(x << 8) >> 8);
+  const Shorts odd = (Shorts)((Signed)x >> 8);
+  return ((Shorts)w & 255) * even + ((Shorts)w >> 8) * odd;
+}
+DFLASH2_INLINE Ints finish_small(Ints sums) { return (sums >> 16) + ((Ints)((Bits)sums << 16) >> 16); }
+#endif
+constexpr int kDotBias = 0;
+constexpr int32_t small_sums(int32_t first, int32_t second) { return uint16_t(first) | uint32_t(second) << 16; }
+DFLASH2_INLINE Ints dot_small(Bits weights, Bits activations, Ints sums) {
+  return (Ints)((Shorts)sums + dot_pairs(weights, activations));
+}
 DFLASH2_INLINE Ints dot_quads(Bits weights, Bits activations, Ints sums) {
-  using Shorts = int16_t __attribute__((vector_size(4 * kLanes)));
-  const Shorts w = (Shorts)weights, even = (Shorts)(activations << 8) >> 8, odd = (Shorts)activations >> 8;
-  const Bits pairs = (Bits)((w & 255) * even + (w >> 8 & 255) * odd);
-  return sums + ((Ints)pairs >> 16) + ((Ints)(pairs << 16) >> 16);
+  return sums + finish_small((Ints)dot_pairs(weights, activations));
 }
 #endif
 
-DFLASH2_INLINE Bits swap_neighbours(Bits v) { return (Bits)((Pairs)v << 32 | (Pairs)v >> 32); }
+// Makes the compiler hold `v` in a register here. It would reorder a long chain of integer sums, and spill them.
+DFLASH2_INLINE void pin(Ints& v) {
+#if defined(__x86_64__)
+  asm volatile("" : "+v"(v));
+#elif defined(__aarch64__)
+  asm volatile("" : "+w"(v));
+#endif
+}
+
+// Replaces each byte, which must be below 16, by that entry of a table. The table repeats every 16 bytes.
+DFLASH2_INLINE Bits look_up(Bytes table, Bits indices) {
+#if defined(DFLASH2_ANY_AVX512)
+  return (Bits)_mm512_shuffle_epi8((__m512i)table, (__m512i)indices);
+#elif defined(DFLASH2_avx2)
+  return (Bits)_mm256_shuffle_epi8((__m256i)table, (__m256i)indices);
+#elif defined(DFLASH2_neon)
+  return (Bits)vqtbl1q_u8(table, (uint8x16_t)indices);
+#else
+  Bytes found = (Bytes)indices;
+  DFLASH2_NO_UNROLL
+  for (int i = 0; i < 16; ++i) found[i] = table[found[i]];
+  return (Bits)found;
+#endif
+}
+
+// One signed byte for each lane.
+DFLASH2_INLINE Ints load_bytes(const uint8_t* from) {
+#if defined(DFLASH2_ANY_AVX512)  // the compiler would move them one by one
+  return (Ints)_mm512_maskz_cvtepi8_epi32(0xffff, load<__m128i>(from));
+#elif defined(DFLASH2_avx2)
+  return (Ints)_mm256_cvtepi8_epi32(_mm_loadl_epi64((const __m128i*)from));
+#elif defined(DFLASH2_neon)
+  return vmovl_s16(vget_low_s16(vmovl_s8((int8x8_t)vdup_n_u32(load<uint32_t>(from)))));
+#else
+  return (Ints)(load<uint32_t>(from) * Bits{1 << 24, 1 << 16, 1 << 8, 1}) >> 24;
+#endif
+}
+
+// One E4M3 float for each lane, divided by 256: its bits are those of a float16 with a shorter exponent.
+DFLASH2_INLINE Vec load_e4m3(const uint8_t* from) {
+#if defined(DFLASH2_ANY_AVX512)
+  const Halves extended = (Halves)_mm256_cvtepi8_epi16(load<__m128i>(from));
+#elif defined(DFLASH2_avx2)
+  const Halves extended = (Halves)_mm_cvtepi8_epi16(_mm_loadl_epi64((const __m128i*)from));
+#else
+  const Halves extended = __builtin_convertvector(load_bytes(from), Halves);
+#endif
+  return widen(extended << 7 & 0xbfff);
+}
+
+DFLASH2_INLINE Vec load_bfloat16(const uint8_t* from) {
+#if defined(DFLASH2_ANY_AVX512)
+  return (Vec)((Bits)_mm512_maskz_cvtepu16_epi32(0xffff, load<__m256i>(from)) << 16);
+#elif defined(DFLASH2_avx2)
+  return (Vec)((Bits)_mm256_cvtepu16_epi32(load<__m128i>(from)) << 16);
+#else
+  return (Vec)(__builtin_convertvector(load<Halves>(from), Bits) << 16);
+#endif
+}
+
+DFLASH2_INLINE Vec swap_neighbours(Vec v) { return (Vec)((Pairs)v << 32 | (Pairs)v >> 32); }
 
 DFLASH2_INLINE void store_low_bytes(int8_t* to, Bits v) {
 #if defined(DFLASH2_avx2)  // the compiler would move them one by one
   const __m256i halves = _mm256_shuffle_epi8((__m256i)v, _mm256_set1_epi32(0x0c080400));
   const __m128i bytes = _mm_unpacklo_epi32(_mm256_castsi256_si128(halves), _mm256_extracti128_si256(halves, 1));
 #else
-  using Bytes = uint8_t __attribute__((vector_size(kLanes)));
-  const Bytes bytes = __builtin_convertvector(v, Bytes);
+  using LowBytes = uint8_t __attribute__((vector_size(kLanes)));
+  const LowBytes bytes = __builtin_convertvector(v, LowBytes);
 #endif
   __builtin_memcpy(to, &bytes, kLanes);
 }
@@ -167,23 +269,31 @@ DFLASH2_INLINE void interleave(Vec& a, Vec& b) {
 
 // Starts bringing `count` floats into this core's cache.
 template <Access Purpose>
-DFLASH2_INLINE void request(const float* from, Index count) {
+DFLASH2_INLINE void prefetch(const float* from, Index count) {
   for (Index i = 0; i < count; i += kCacheLine / sizeof(float)) __builtin_prefetch(from + i, Purpose);
 }
 
-// Folds the upper half of the lanes onto the lower half until one is left.
+// Folds the upper half of the lanes onto the lower half until four are left.
 template <class Combine>
-DFLASH2_INLINE float reduce(Vec v, Combine combine) {
+DFLASH2_INLINE Quad fold(Vec v, Combine combine) {
+  Quad quads[kLanes / 4];
+  __builtin_memcpy(quads, &v, sizeof v);
   DFLASH2_UNROLL
-  for (int half = kLanes / 2; half; half /= 2) {
+  for (int half = kLanes / 8; half; half /= 2) {
     DFLASH2_UNROLL
-    for (int lane = 0; lane < half; ++lane) v[lane] = combine(v[lane], v[lane + half]);
+    for (int i = 0; i < half; ++i) quads[i] = combine(quads[i], quads[i + half]);
   }
-  return v[0];
+  return quads[0];
 }
 
-DFLASH2_INLINE float sum(Vec v) { return reduce(v, [](float a, float b) { return a + b; }); }
-DFLASH2_INLINE float largest(Vec v) { return reduce(v, [](float a, float b) { return a > b ? a : b; }); }
+template <class Combine>
+DFLASH2_INLINE float reduce(Vec v, Combine combine) {
+  const Quad four = fold(v, combine);
+  return combine(combine(four[0], four[2]), combine(four[1], four[3]));
+}
+
+DFLASH2_INLINE float sum(Vec v) { return reduce(v, [](auto a, auto b) { return a + b; }); }
+DFLASH2_INLINE float largest(Vec v) { return reduce(v, [](auto a, auto b) { return a > b ? a : b; }); }
 
 // e^x = 2^n e^r, with a Taylor series for |r| <= ln(2) / 2. It is exactly zero below -60, which
 // keeps slow subnormal numbers out of later products.

@@ -2,12 +2,28 @@
 
 from collections.abc import Sequence
 
+class Format: ...
+
 class Kernels:
     name: str
     panel_width: int
+    def format(self, name: str, /) -> Format: ...
 
 class Matrix:
-    def __init__(self, panels: int, storage: int, outputs: int, inputs: int, /) -> None: ...
+    panel_bytes: int
+    activation_type: int  # 0 for floats. Matrices of one type and width read the same quantised activations
+    activation_bytes: int  # of one row
+    def __init__(
+        self,
+        format: Format,
+        outputs: int,
+        inputs: int,
+        block_size: int = 0,
+        scale_type: int = 0,
+        zero_points: bool = False,
+        exact: bool = False,
+    ) -> None: ...
+    def set_panels(self, address: int, /) -> None: ...
 
 class DeltaSizes:
     def __init__(

@@ -10,6 +10,8 @@ from dflash2.backends.eager.attention import KVCache
 from dflash2.backends.eager.gated_delta import RecurrentStates
 from dflash2.config.model import ModelConfig, RecurrentConfig
 from dflash2.core import Capabilities, LinearMap
+from dflash2.quantisation.matrix import Weight
+from dflash2.quantisation.packed import PackedMatrix
 
 Function = Callable[..., Sequence[Tensor]]
 
@@ -23,8 +25,12 @@ class Ops(Protocol):
     def cast(self, values: Tensor) -> Tensor:
         """`values` on the device and in the type of activations."""
 
-    def load_matrix(self, weight: Tensor, *, exact: bool = False) -> Tensor:
-        """An [outputs, inputs] matrix in the form that `linear` and `take_rows` read; if `exact`, never quantised."""
+    def load_matrix(self, weight: Weight, *, exact: bool = False) -> Tensor | PackedMatrix:
+        """An [outputs, inputs] matrix in the form that `linear` and `take_rows` read.
+
+        A quantised one keeps its values, and nearly its stored size. `exact` is for inputs whose channels differ
+        greatly in size: neither the matrix nor the activations that it multiplies are then rounded to int8.
+        """
 
     def cache(self, config: ModelConfig) -> KVCache: ...
 
@@ -38,23 +44,27 @@ class Ops(Protocol):
         """
 
     def linear(self, x: Tensor, *maps: LinearMap, residual: Tensor | None = None) -> list[Tensor]:
-        """Each of up to three maps applied to `x`, plus `residual`."""
+        """Each of up to three maps applied to `x`, plus `residual`. Their formats may differ."""
 
-    def swiglu(self, x: Tensor, gate: LinearMap, up: LinearMap) -> Tensor: ...
+    def swiglu(self, x: Tensor, gate: LinearMap, up: LinearMap) -> Tensor:
+        """silu(gate(x)) * up(x)."""
 
-    def take_rows(self, table: LinearMap, ids: Tensor) -> Tensor: ...
+    def take_rows(self, table: LinearMap, ids: Tensor) -> Tensor:
+        """[..., inputs]: an embedding lookup."""
 
-    def put_rows(self, table: LinearMap, first: int, rows: Tensor) -> None: ...
+    def put_rows(self, table: LinearMap, first: int, rows: Tensor) -> None:
+        """Overwrites rows from `first` on. The table holds floats, or a format that `quantise` can round to."""
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor: ...
 
-    def gate(self, x: Tensor, gates: Tensor, *, silu: bool = False) -> Tensor: ...
+    def gate(self, x: Tensor, gates: Tensor, *, silu: bool = False) -> Tensor:
+        """`x` times the sigmoid of `gates`, or their SiLU."""
 
     def rotation(self, positions: Tensor, frequencies: Tensor, scale: float) -> Tensor:
         """[..., head_dim]: the cosines, then the sines, of each position's angles."""
 
     def rotate(self, x: Tensor, rotation: Tensor) -> Tensor:
-        """Rotary embedding of [..., heads, head_dim], pairing the halves of the leading channels that turn."""
+        """Applies RoPE to [..., heads, head_dim]. It covers the leading channels, and pairs their two halves."""
 
     def convolve(self, x: Tensor, base: Tensor, dynamic: Tensor, side: int, residual: Tensor | None = None) -> Tensor:
         """Mix each row of [blocks, block_size, hidden] with those before it in its block, and add `residual`.

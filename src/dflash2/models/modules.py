@@ -7,6 +7,8 @@ from torch import Tensor, nn
 
 from dflash2.backends.base import Ops
 from dflash2.config.model import ModelConfig
+from dflash2.quantisation.matrix import Weight
+from dflash2.quantisation.packed import PackedMatrix
 
 
 def unloaded(*shape: int) -> nn.Parameter:
@@ -20,35 +22,56 @@ class Module(nn.Module):
         self.ops = ops
 
     def shapes(self) -> dict[str, tuple[int, ...]]:
-        """The tensors that `load` will ask for."""
-        return {name: tuple(parameter.shape) for name, parameter in self.named_parameters()}
+        """The tensors that `load` asks for."""
+        return {
+            f"{path}.{name}".lstrip("."): shape
+            for path, module in self.named_modules()
+            if isinstance(module, Module)
+            for name, shape in module.own_shapes().items()
+        }
 
-    def load(self, read: Callable[[str], Tensor]) -> None:
+    def own_shapes(self) -> dict[str, tuple[int, ...]]:
+        return {name: tuple(parameter.shape) for name, parameter in self.named_parameters(recurse=False)}
+
+    def load(self, read: Callable[[str], Weight]) -> None:
         """Fill every parameter in turn, so that at most one tensor is ever held twice."""
         for path in self.shapes():
             owner, _, name = path.rpartition(".")
-            part = self.get_submodule(owner)
-            assert isinstance(part, Module)
-            setattr(part, name, nn.Parameter(part.convert(name, read(path)), requires_grad=False))
+            module = self.get_submodule(owner)
+            assert isinstance(module, Module)
+            value = module.load_weight(name, read(path))
+            delattr(module, name)  # or torch would let only another parameter take its place
+            setattr(module, name, nn.Parameter(value, requires_grad=False) if isinstance(value, Tensor) else value)
+
+    def load_weight(self, name: str, stored: Weight) -> Tensor | PackedMatrix:
+        """Only the matrix of a `Linear` stays quantised. Other tensors are small, and are used as floats."""
+        return self.convert(name, stored if isinstance(stored, Tensor) else stored.dequantise())
 
     def convert(self, name: str, stored: Tensor) -> Tensor:
-        """A stored tensor in the form in which this part computes with it."""
+        """A stored tensor in the form in which this module computes with it."""
         return self.ops.cast(stored)
 
 
 class Linear(Module):
-    """A linear map, or an embedding table, so tied weights are held once. An `exact` one is never quantised."""
+    """A linear map, or an embedding table, so tied weights are held once. `Ops.load_matrix` explains `exact`."""
 
     def __init__(
         self, ops: Ops, in_features: int, out_features: int, *, bias: bool = False, exact: bool = False
     ) -> None:
         super().__init__(ops)
-        self.in_features, self.out_features, self._exact = in_features, out_features, exact
+        self.in_features = in_features
+        self.out_features = out_features
+        self._exact = exact
         self.weight = unloaded(out_features, in_features)
         self.bias = unloaded(out_features) if bias else None
 
-    def convert(self, name: str, stored: Tensor) -> Tensor:
-        return self.ops.load_matrix(stored, exact=self._exact) if name == "weight" else self.ops.cast(stored)
+    def own_shapes(self) -> dict[str, tuple[int, ...]]:
+        return {"weight": (self.out_features, self.in_features)} | super().own_shapes()
+
+    def load_weight(self, name: str, stored: Weight) -> Tensor | PackedMatrix:
+        if name == "weight":
+            return self.ops.load_matrix(stored, exact=self._exact)
+        return super().load_weight(name, stored)
 
     def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         return self.ops.linear(x, self, residual=residual)[0]
@@ -60,14 +83,15 @@ class Linear(Module):
 class RmsNorm(Module):
     def __init__(self, ops: Ops, width: int, eps: float) -> None:
         super().__init__(ops)
-        self.weight, self.eps = unloaded(width), eps
+        self.weight = unloaded(width)
+        self.eps = eps
 
     def forward(self, x: Tensor) -> Tensor:
         return self.ops.rms_norm(x, self.weight, self.eps)
 
 
 class CentredRmsNorm(RmsNorm):
-    """Its weight is stored less one, and half precision could not hold the sum."""
+    """The checkpoint stores its weight minus one. The one is added in float32: half precision would round the sum."""
 
     def convert(self, name: str, stored: Tensor) -> Tensor:
         return (1 + stored.float()).to(self.ops.device)

@@ -1,4 +1,4 @@
-"""The primitives on our CPU kernels: float32 arithmetic on weights kept as they were stored.
+"""The ops on our CPU kernels. Activations are float32, and weights keep the format in which they were stored.
 
 A row's result is the same to the bit whatever else is in the pass, and however many threads run it.
 """
@@ -14,12 +14,13 @@ from dflash2.backends.cpu.arena import Arena
 from dflash2.backends.cpu.attention import NativeKVCache
 from dflash2.backends.cpu.gated_delta import NativeStates
 from dflash2.backends.cpu.graph import CapturedFunction, Launcher, address
-from dflash2.backends.cpu.repack import GROUP, QUANTISED_GROUP_BYTES, byte_shape, pack
+from dflash2.backends.cpu.repack import RepackedMatrix
 from dflash2.backends.eager.ops import EagerOps
 from dflash2.config.model import ModelConfig, RecurrentConfig
 from dflash2.core import Capabilities, LinearMap
-
-_STORAGE = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.uint8: 3}
+from dflash2.quantisation.formats import INT8
+from dflash2.quantisation.matrix import Weight
+from dflash2.quantisation.rounding import quantise
 
 
 def instruction_sets() -> dict[str, _kernels.Kernels]:
@@ -28,22 +29,22 @@ def instruction_sets() -> dict[str, _kernels.Kernels]:
 
 
 class NativeOps(EagerOps):
-    """With `int8`, matrices are rounded to bytes as they are placed."""
+    """With `int8`, float matrices are rounded to int8 as they are loaded."""
 
     # The kernels reach full speed on few rows, and the activations of a short chunk stay in the CPU cache.
     capabilities = Capabilities(batch_invariant=True, prefill_chunk=96, repacks_weights=True)
 
     def __init__(self, name: str, *, int8: bool = False) -> None:
         super().__init__("cpu", torch.float32)
-        self.name, self._int8 = name, int8
+        self.name = name
+        self._int8 = int8
         self._launch = Launcher(instruction_sets()[name])
         self._arena = Arena()
 
-    def load_matrix(self, weight: Tensor, *, exact: bool = False) -> Tensor:
-        width, (outputs, inputs) = self._launch.kernels.panel_width, weight.shape
-        if self._int8 and not exact:
-            return pack(weight, self._arena.zeros(byte_shape(outputs, inputs, width), torch.uint8))
-        return pack(weight, self._arena.zeros((-(-outputs // width), inputs, width), weight.dtype))
+    def load_matrix(self, weight: Weight, *, exact: bool = False) -> RepackedMatrix:
+        if self._int8 and not exact and isinstance(weight, Tensor):
+            weight = quantise(weight, INT8)
+        return RepackedMatrix(weight, self._launch, self._arena, exact=exact)
 
     def cache(self, config: ModelConfig) -> NativeKVCache:
         return NativeKVCache(config, self._launch)
@@ -56,39 +57,32 @@ class NativeOps(EagerOps):
 
     def linear(self, x: Tensor, *maps: LinearMap, residual: Tensor | None = None) -> list[Tensor]:
         outputs = [self._launch.empty(*x.shape[:-1], each.out_features) for each in maps]
-        products = [_product(x, each, residual, out) for each, out in zip(maps, outputs, strict=True)]
-        x = self._as_read_by(x, *maps)
-        self._launch("linear", x.shape[:-1], address(x, x.dtype), products)
+        inputs = self._matmul_inputs(x, maps)
+        matmuls = [_matmul(*each, residual) for each in zip(maps, inputs, outputs, strict=True)]
+        self._launch("linear", x.shape[:-1], matmuls)
         return outputs
 
     def swiglu(self, x: Tensor, gate: LinearMap, up: LinearMap) -> Tensor:
         out = self._launch.empty(*x.shape[:-1], gate.out_features)
-        products = _product(x, gate, None, out), _product(x, up, None, out)
-        x = self._as_read_by(x, gate, up)
-        self._launch("swiglu", x.shape[:-1], address(x, x.dtype), *products)
+        gate_input, up_input = self._matmul_inputs(x, (gate, up))
+        self._launch("swiglu", x.shape[:-1], _matmul(gate, gate_input, out), _matmul(up, up_input, out))
         return out
 
     def take_rows(self, table: LinearMap, ids: Tensor) -> Tensor:
+        matrix = _repacked(table)
         out = self._launch.empty(*ids.shape, table.in_features)
-        self._launch("take_rows", ids.shape, _matrix(table), address(ids, torch.int64), address(out))
-        return out
-
-    def put_rows(self, table: LinearMap, first: int, rows: Tensor) -> None:
-        width, end = self._launch.kernels.panel_width, first + len(rows)
-        panels = slice(first // width, -(-end // width))
-        around = self.take_rows(table, torch.arange(panels.start * width, min(panels.stop * width, table.out_features)))
-        around[first % width :][: len(rows)] = rows
-        pack(around, table.weight.data[panels])
+        self._launch("take_rows", ids.shape, matrix.native, address(ids, torch.int64), address(out))
+        return self._gather(out, matrix.inverse_order)
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        _check_shape(weight, x.shape[-1:])
         out = self._launch.empty(*x.shape)
-        assert weight.shape == x.shape[-1:]
         self._launch("rms_norm", x.shape[:-1], address(x), address(weight), address(out), x.shape[-1], eps)
         return out
 
     def gate(self, x: Tensor, gates: Tensor, *, silu: bool = False) -> Tensor:
+        _check_shape(gates, x.shape)
         out = self._launch.empty(*x.shape)
-        assert gates.shape == x.shape
         self._launch("gate", x.shape[:-1], address(x), address(gates), address(out), x.shape[-1], silu)
         return out
 
@@ -100,16 +94,18 @@ class NativeOps(EagerOps):
 
     def rotate(self, x: Tensor, rotation: Tensor) -> Tensor:
         *rows, heads, head_dim = x.shape
-        out, turned = self._launch.empty(*x.shape), rotation.shape[-1]
-        assert rotation.shape == (*rows, min(turned, head_dim))
-        self._launch("rotate", rows, address(x), address(rotation), address(out), heads, turned // 2, head_dim)
+        rotary_dim = min(rotation.shape[-1], head_dim)
+        _check_shape(rotation, (*rows, rotary_dim))
+        out = self._launch.empty(*x.shape)
+        self._launch("rotate", rows, address(x), address(rotation), address(out), heads, rotary_dim // 2, head_dim)
         return out
 
     def convolve(self, x: Tensor, base: Tensor, dynamic: Tensor, side: int, residual: Tensor | None = None) -> Tensor:
         blocks, block_size, hidden = x.shape
         taps, groups = dynamic.shape[-2:]
+        _check_shape(base, (2, taps, hidden))
+        _check_shape(dynamic, (blocks, block_size, 2, taps, groups))
         out = self._launch.empty(*x.shape)
-        assert (base.shape, dynamic.shape[:3]) == ((2, taps, hidden), (blocks, block_size, 2))
         own_side = address(dynamic) + side * taps * groups * dynamic.itemsize
         tensors = address(x), address(base[side]), own_side, address(residual), address(out)
         self._launch("convolve", (blocks, block_size), *tensors, block_size, taps, hidden, groups)
@@ -118,7 +114,8 @@ class NativeOps(EagerOps):
     def pair_scores(self, gates: Tensor, anchors: Tensor, candidates: Tensor, codes: Sequence[Tensor]) -> Tensor:
         if codes[0].dtype != torch.bfloat16:
             return super().pair_scores(gates, anchors, candidates, codes)
-        (blocks, drafts, k), rank = candidates.shape, gates.shape[-1]
+        blocks, drafts, k = candidates.shape
+        rank = gates.shape[-1]
         out = self._launch.empty(blocks, drafts, k, k)
         entries = [address(each, torch.int64) for each in (anchors, candidates)]
         tables = [address(table, torch.bfloat16) for table in codes]
@@ -127,31 +124,59 @@ class NativeOps(EagerOps):
 
     def top_k(self, x: Tensor, k: int) -> tuple[Tensor, Tensor]:
         *rows, width = x.shape
-        assert 0 < k <= width
-        values, indices = self._launch.empty(*rows, k), self._launch.empty(*rows, k, dtype=torch.int64)
+        if not 0 < k <= width:
+            raise ValueError(f"There are no top {k} of {width} values")
+        values = self._launch.empty(*rows, k)
+        indices = self._launch.empty(*rows, k, dtype=torch.int64)
         self._launch("top_k", rows, address(x), address(values), address(indices, torch.int64), width, k)
         return values, indices
 
-    def _as_read_by(self, x: Tensor, *maps: LinearMap) -> Tensor:
-        """`x` as it is, or quantised for int8 weights."""
-        (quantised,) = {each.weight.dtype == torch.uint8 for each in maps}
-        assert x.dtype == torch.float32
-        if not quantised:
+    def _matmul_inputs(self, x: Tensor, maps: Sequence[LinearMap]) -> list[Tensor]:
+        """`x` in the form in which each map's matmul reads it. Each form is made once."""
+        forms: dict[tuple[int, int], Tensor] = {}
+        inputs = []
+        for matrix in map(_repacked, maps):
+            _check_shape(x, (*x.shape[:-1], matrix.shape[1]))
+            key = (matrix.native.activation_type, id(matrix.input_order))
+            if key not in forms:
+                forms[key] = self._quantise(self._gather(x, matrix.input_order), matrix.native)
+            inputs.append(forms[key])
+        return inputs
+
+    def _gather(self, x: Tensor, order: Tensor | None) -> Tensor:
+        if order is None:
             return x
-        *rows, width = x.shape
-        out = self._launch.empty(*rows, -(-width // GROUP) * QUANTISED_GROUP_BYTES, dtype=torch.uint8)
-        self._launch("quantise", rows, address(x), address(out, torch.uint8), width)
+        out = self._launch.empty(*x.shape)
+        self._launch("gather", x.shape[:-1], address(x), address(order, torch.int64), address(out), x.shape[-1])
+        return out
+
+    def _quantise(self, x: Tensor, matrix: _kernels.Matrix) -> Tensor:
+        if not matrix.activation_type:
+            return x
+        out = self._launch.empty(*x.shape[:-1], matrix.activation_bytes, dtype=torch.uint8)
+        self._launch("quantise", x.shape[:-1], matrix, address(x), address(out, torch.uint8))
         return out
 
 
-def _matrix(weights: LinearMap) -> _kernels.Matrix:
-    panels = weights.weight
-    return _kernels.Matrix(panels.data_ptr(), _STORAGE[panels.dtype], weights.out_features, weights.in_features)
+def _repacked(linear: LinearMap) -> RepackedMatrix:
+    weight: object = linear.weight
+    if not isinstance(weight, RepackedMatrix) or weight.shape != (linear.out_features, linear.in_features):
+        raise TypeError("This matrix was loaded by another backend, or in another shape")
+    return weight
 
 
-def _product(
-    x: Tensor, weights: LinearMap, residual: Tensor | None, out: Tensor
-) -> tuple[_kernels.Matrix, int, int, int]:
-    assert (weights.in_features, weights.out_features) == (x.shape[-1], out.shape[-1])
-    assert residual is None or residual.shape == out.shape
-    return _matrix(weights), address(weights.bias), address(residual), address(out)
+def _matmul(
+    linear: LinearMap, x: Tensor, out: Tensor, residual: Tensor | None = None
+) -> tuple[_kernels.Matrix, int, int, int, int]:
+    """The fields of a `Matmul` in csrc/kernels.h."""
+    matrix = _repacked(linear).native
+    _check_shape(out, (*x.shape[:-1], linear.out_features))
+    _check_shape(residual, out.shape)
+    x_dtype = torch.uint8 if matrix.activation_type else torch.float32
+    return matrix, address(x, x_dtype), address(linear.bias), address(residual), address(out)
+
+
+def _check_shape(tensor: Tensor | None, shape: Sequence[int]) -> None:
+    """Kernels take addresses, so a wrong shape would make them read or write outside a tensor."""
+    if tensor is not None and tensor.shape != shape:
+        raise ValueError(f"A kernel needs a tensor of shape {list(shape)}, not {list(tensor.shape)}")

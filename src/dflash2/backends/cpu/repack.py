@@ -1,39 +1,65 @@
-"""Matrices as panels of outputs, in the order in which our kernels read them (csrc/kernels.h)."""
+"""Weight matrices as panels of outputs, in the order in which our kernels read them (csrc/kernels/formats/)."""
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-GROUP = 32  # inputs that share a scale
-QUANTISED_GROUP_BYTES = GROUP + 8  # of activations
+from dflash2 import _kernels
+from dflash2.backends.cpu.arena import Arena
+from dflash2.backends.cpu.graph import Launcher
+from dflash2.quantisation.formats import SCALE_DTYPES
+from dflash2.quantisation.matrix import QuantisedMatrix, Weight
+from dflash2.quantisation.packed import PackedMatrix
 
-_QUAD = 4
-_PANELS_AT_ONCE = 32  # so that a large matrix is never held whole in float32
-
-
-def byte_shape(outputs: int, inputs: int, panel_width: int) -> tuple[int, int, int]:
-    """[panels, groups, bytes]. Each output has a byte for each input of a group, and two for their scale."""
-    return -(-outputs // panel_width), -(-inputs // GROUP), panel_width * (GROUP + 2)
+_FLOAT_FORMATS = {torch.float32: "float32", torch.bfloat16: "bfloat16", torch.float16: "float16"}
 
 
-def pack(weight: Tensor, panels: Tensor) -> Tensor:
-    """Fill `panels` from [outputs, inputs]. They are [panels, inputs, panel width], or bytes of `byte_shape`."""
-    if panels.dtype == torch.uint8:
-        return _pack_bytes(weight, panels)
-    _, inputs, width = panels.shape
-    whole, rest = divmod(len(weight), width)
-    panels[:whole] = weight[: whole * width].reshape(whole, width, inputs).mT
-    panels[whole:, :, :rest] = weight[whole * width :].T
-    return panels
+class RepackedMatrix(PackedMatrix):
+    """An [outputs, inputs] matrix of floats or of any quantised format. `native` is how a kernel call names it."""
 
+    def __init__(self, weight: Weight, launch: Launcher, arena: Arena, *, exact: bool) -> None:
+        super().__init__(weight)
+        self._launch = launch
+        kernels = launch.kernels
+        if isinstance(weight, QuantisedMatrix):
+            format = weight.format
+            self.native = _kernels.Matrix(
+                kernels.format(format.kernel),
+                *self.shape,
+                block_size=format.block_size,
+                scale_type=SCALE_DTYPES.index(format.scale_dtype),
+                zero_points=format.offsets == "zero points",
+                exact=exact,
+            )
+        else:
+            self.native = _kernels.Matrix(kernels.format(_FLOAT_FORMATS[weight.dtype]), *self.shape)
+        panel_count = -(-self.shape[0] // kernels.panel_width)
+        self._panels = arena.zeros((panel_count, self.native.panel_bytes), torch.uint8)
+        self.native.set_panels(self._panels.data_ptr())
+        self._dtype = weight.dtype if isinstance(weight, Tensor) else None
+        self._write(0, weight)
 
-def _pack_bytes(weight: Tensor, packed: Tensor) -> Tensor:
-    groups, width = packed.shape[1], packed.shape[2] // (GROUP + 2)
-    for rows, panels in zip(weight.split(_PANELS_AT_ONCE * width), packed.split(_PANELS_AT_ONCE), strict=True):
-        padded = F.pad(rows.float(), (0, groups * GROUP - rows.shape[1], 0, len(panels) * width - len(rows)))
-        values = padded.view(len(panels), width, groups, GROUP)
-        scales = (values.abs().amax(-1, keepdim=True) / 127).half()
-        steps = (values / scales).nan_to_num(0).round().clamp(-127, 127) + 128
-        panels[..., : GROUP * width] = steps.unflatten(-1, (-1, _QUAD)).permute(0, 2, 3, 1, 4).flatten(2)
-        panels[..., GROUP * width :] = scales[..., 0].mT.contiguous().view(torch.uint8)
-    return packed
+    @property
+    def nbytes(self) -> int:
+        return self._panels.nbytes
+
+    def _write(self, first: int, rows: Weight) -> None:
+        if isinstance(rows, Tensor):
+            self._write_floats(first, rows)
+            return
+        for start, chunk in rows.chunks():
+            tensors = chunk.apply(lambda tensor: tensor.cpu().contiguous())
+            addresses = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
+            self._launch("repack", [len(chunk.codes)], self.native, first + start, *addresses)
+
+    def _write_floats(self, first: int, rows: Tensor) -> None:
+        assert self._dtype
+        width = self._launch.kernels.panel_width
+        by_output = self._panels.view(self._dtype).unflatten(1, (-1, width)).mT  # [panels, panel width, inputs]
+        # The rows that finish one panel, then whole panels, then the rows that begin another.
+        head_size = min(len(rows), -first % width)
+        whole = (len(rows) - head_size) // width
+        head, body, tail = rows.tensor_split([head_size, head_size + whole * width])
+        start = -(-first // width)
+        by_output[first // width, first % width :][:head_size] = head
+        by_output[start : start + whole] = body.unflatten(0, (whole, width))
+        by_output[start + whole :][:1, : len(tail)] = tail

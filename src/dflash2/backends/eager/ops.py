@@ -9,8 +9,11 @@ from torch import Tensor
 from dflash2.backends.base import Function, Ops
 from dflash2.backends.eager.attention import KVCache
 from dflash2.backends.eager.gated_delta import RecurrentStates
+from dflash2.backends.eager.packed import BitPackedMatrix
 from dflash2.config.model import ModelConfig, RecurrentConfig
 from dflash2.core import Capabilities, LinearMap
+from dflash2.quantisation.matrix import QuantisedMatrix, Weight
+from dflash2.quantisation.packed import PackedMatrix
 
 
 class EagerOps(Ops):
@@ -18,13 +21,14 @@ class EagerOps(Ops):
     capabilities = Capabilities()
 
     def __init__(self, device: torch.device | str = "cpu", dtype: torch.dtype = torch.float32) -> None:
-        self.device, self.dtype = torch.device(device), dtype
+        self.device = torch.device(device)
+        self.dtype = dtype
 
     def cast(self, values: Tensor) -> Tensor:
         return values.to(self.device, self.dtype).contiguous()
 
-    def load_matrix(self, weight: Tensor, *, exact: bool = False) -> Tensor:
-        return self.cast(weight)
+    def load_matrix(self, weight: Weight, *, exact: bool = False) -> Tensor | PackedMatrix:
+        return BitPackedMatrix(weight, self.device) if isinstance(weight, QuantisedMatrix) else self.cast(weight)
 
     def cache(self, config: ModelConfig) -> KVCache:
         return KVCache(config, self.device, self.dtype)
@@ -36,18 +40,22 @@ class EagerOps(Ops):
         return function
 
     def linear(self, x: Tensor, *maps: LinearMap, residual: Tensor | None = None) -> list[Tensor]:
-        products = [F.linear(x, each.weight, each.bias) for each in maps]
-        return products if residual is None else [product + residual for product in products]
+        outputs = [_matmul(x, each.weight, each.bias) for each in maps]
+        return outputs if residual is None else [out + residual for out in outputs]
 
     def swiglu(self, x: Tensor, gate: LinearMap, up: LinearMap) -> Tensor:
         gates, ups = self.linear(x, gate, up)
         return F.silu(gates) * ups
 
     def take_rows(self, table: LinearMap, ids: Tensor) -> Tensor:
-        return F.embedding(ids, table.weight)
+        weight = _loaded(table.weight)
+        return F.embedding(ids, weight) if isinstance(weight, Tensor) else weight.take_rows(ids).to(self.dtype)
 
     def put_rows(self, table: LinearMap, first: int, rows: Tensor) -> None:
-        table.weight.data[first : first + len(rows)] = rows
+        if isinstance(table.weight, PackedMatrix):
+            table.weight.put_rows(first, rows)
+        else:
+            table.weight.data[first : first + len(rows)] = rows
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         return weight * F.rms_norm(x.float(), weight.shape, eps=eps).to(x.dtype)
@@ -75,9 +83,21 @@ class EagerOps(Ops):
 
     def pair_scores(self, gates: Tensor, anchors: Tensor, candidates: Tensor, codes: Sequence[Tensor]) -> Tensor:
         before = torch.cat([anchors[:, None, None].expand_as(candidates[:, :1]), candidates[:, :-1]], 1)
-        predecessors, successors = F.embedding(before, codes[0]), F.embedding(candidates, codes[1])
+        predecessors = F.embedding(before, codes[0])
+        successors = F.embedding(candidates, codes[1])
         return (predecessors * gates.float()[..., None, :]) @ successors.float().mT
 
     def top_k(self, x: Tensor, k: int) -> tuple[Tensor, Tensor]:
         values, indices = x.topk(k)
         return values, indices
+
+
+def _loaded(weight: Tensor | PackedMatrix) -> Tensor | BitPackedMatrix:
+    if not isinstance(weight, Tensor | BitPackedMatrix):
+        raise TypeError("This matrix was loaded by another backend")
+    return weight
+
+
+def _matmul(x: Tensor, weight: Tensor | PackedMatrix, bias: Tensor | None) -> Tensor:
+    weight = _loaded(weight)
+    return F.linear(x, weight, bias) if isinstance(weight, Tensor) else weight.linear(x, bias)

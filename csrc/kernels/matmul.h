@@ -1,0 +1,150 @@
+// Matmuls with repacked weights of any format, and the kernels that move rows in and out of such weights.
+#pragma once
+
+#include "formats/table.h"
+
+namespace dflash2 {
+namespace {
+
+Index panel_count(const Matrix& matrix) { return ceil_div(matrix.outputs, kPanel); }
+
+const uint8_t* panel_at(const Matrix& matrix, Index panel) {
+  return matrix.panels + panel * matrix.format->panel_bytes(matrix);
+}
+
+// The rows of a pass are cut evenly into `count` tiles. This is one of them.
+struct RowTile {
+  Index index;
+  Index count;
+  Index first_row;
+  Index rows;
+};
+
+using Sums = float[kTileRows][kPanel];
+
+// One panel of a matmul's outputs.
+struct PanelMatmul {
+  const Matmul& matmul;
+  const Index panel;
+  const Matrix& matrix = matmul.matrix;
+  const Format& format = *matrix.format;
+  const bool integers = rounds_activations(matrix);
+  const Index tile_rows = integers ? format.integer_tile_rows : kTileRows;
+  const Index row_bytes = activation_bytes(matrix);
+  const Index bytes = format.panel_bytes(matrix);
+  const Index width = least(kPanel, matrix.outputs - panel * kPanel);  // only the last panel can fall short
+
+  // Where a row's outputs start, in `out` and in `residual`.
+  Index at(Index row) const { return row * matrix.outputs + panel * kPanel; }
+
+  // Another core may hold these lines. Ask for them first, and they arrive while the sums are made.
+  void prefetch_outputs(const RowTile& tile) const {
+    for (Index row = tile.first_row; row < tile.first_row + tile.rows; ++row) {
+      prefetch<kWrite>(matmul.out + at(row), width);
+      if (matmul.residual) prefetch<kRead>(matmul.residual + at(row), width);
+    }
+  }
+
+  // The tile's sums plus the bias. A single tile streams the panel from memory, and prefetches just ahead of itself.
+  // Several tiles reread it from the cache, and each prefetches its share of the next panel.
+  void multiply(const RowTile& tile, Sums& sums) const {
+    const uint8_t* weights = matrix.panels + panel * bytes;
+    const Index ahead = tile.count == 1 ? kPrefetchDistance : bytes + bytes * tile.index / tile.count;
+    const void* x = static_cast<const char*>(matmul.x) + tile.first_row * row_bytes;
+    const Tile args{matrix, weights, x, tile.rows, sums[0], weights + ahead, tile.count};
+    integers ? format.integer_tile(args) : format.float_tile(args);
+    if (!matmul.bias) return;
+    for (Index row = 0; row < tile.rows; ++row)
+      for (Index i = 0; i < width; ++i) sums[row][i] += matmul.bias[panel * kPanel + i];
+  }
+};
+
+template <class Function>
+DFLASH2_INLINE void for_each_tile(Index rows, Index tile_rows, Function function) {
+  if (rows <= tile_rows) return function(RowTile{0, 1, 0, rows});
+  const Index count = ceil_div(rows, tile_rows);
+  for (RowTile tile{0, count, 0, 0}; tile.index < count; ++tile.index, tile.first_row += tile.rows) {
+    tile.rows = ceil_div(rows - tile.first_row, count - tile.index);
+    function(tile);
+  }
+}
+
+// An item is one panel.
+Index linear_items(const Linear& args, Index) {
+  Index panels = 0;
+  for (int i = 0; i < args.count; ++i) panels += panel_count(args.matmuls[i].matrix);
+  return panels;
+}
+
+// The matmul that an item belongs to. The item becomes a panel of that matmul.
+const Matmul& locate(const Linear& args, Index& item) {
+  const Matmul* matmul = args.matmuls;
+  for (; item >= panel_count(matmul->matrix); ++matmul) item -= panel_count(matmul->matrix);
+  return *matmul;
+}
+
+const void* linear_stream(const Linear& args, Index item) {
+  const Matmul& matmul = locate(args, item);
+  return panel_at(matmul.matrix, item);
+}
+
+void linear(const Linear& args, Index rows, Index item) {
+  const Matmul& matmul = locate(args, item);
+  const PanelMatmul panel{matmul, item};
+  for_each_tile(rows, panel.tile_rows, [&](const RowTile& tile) {
+    alignas(64) Sums sums;
+    panel.prefetch_outputs(tile);
+    panel.multiply(tile, sums);
+    for (Index row = 0; row < tile.rows; ++row) {
+      const Index at = panel.at(tile.first_row + row);
+      for (Index i = 0; i < panel.width; i += kLanes) {
+        Vec value = load(sums[row] + i);
+        if (matmul.residual) value += load(matmul.residual + at + i, panel.width - i);
+        store(matmul.out + at + i, value, panel.width - i);
+      }
+    }
+  });
+}
+
+Index swiglu_items(const SwiGlu& args, Index) { return panel_count(args.gate.matrix); }
+
+const void* swiglu_stream(const SwiGlu& args, Index panel) { return panel_at(args.gate.matrix, panel); }
+
+void swiglu(const SwiGlu& args, Index rows, Index panel) {
+  const PanelMatmul gate{args.gate, panel};
+  const PanelMatmul up{args.up, panel};
+  for_each_tile(rows, least(gate.tile_rows, up.tile_rows), [&](const RowTile& tile) {
+    alignas(64) Sums gates;
+    alignas(64) Sums ups;
+    gate.prefetch_outputs(tile);
+    gate.multiply(tile, gates);
+    up.multiply(tile, ups);
+    for (Index row = 0; row < tile.rows; ++row) {
+      float* out = args.gate.out + gate.at(tile.first_row + row);
+      for (Index i = 0; i < gate.width; i += kLanes) {
+        const Vec value = load(gates[row] + i);
+        store(out + i, value / (1.f + exp(-value)) * load(ups[row] + i), gate.width - i);
+      }
+    }
+  });
+}
+
+void quantise(const Quantise& args, Index row) {
+  const Matrix& matrix = args.matrix;
+  void* out = static_cast<char*>(args.out) + row * activation_bytes(matrix);
+  matrix.format->quantise_row(args.x + row * matrix.inputs, matrix.inputs, out);
+}
+
+void repack(const Repack& args, Index row) { args.matrix.format->repack_row(args, row); }
+
+// An id outside the table gives a row of NaNs, never a read outside it.
+void take_row(const TakeRows& args, Index row) {
+  const Matrix& matrix = args.matrix;
+  const Index id = args.ids[row];
+  float* out = args.out + row * matrix.inputs;
+  if (0 <= id && id < matrix.outputs) return matrix.format->take_row(matrix, panel_at(matrix, id / kPanel), id % kPanel, out);
+  for (Index input = 0; input < matrix.inputs; ++input) out[input] = __builtin_nanf("");
+}
+
+}  // namespace
+}  // namespace dflash2
