@@ -1,4 +1,4 @@
-"""What the engine, targets and proposers say to each other."""
+"""The contracts between the engine, a target and a proposer."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -34,19 +34,19 @@ class Segment(NamedTuple):
 
 
 class TargetOutput(NamedTuple):
-    """What a pass yields for one span."""
+    """What a forward pass yields for one segment."""
 
-    logits: Tensor  # [rows, vocab]; for prompt text, the last row only. Valid until the next pass
-    features: Tensor | None  # [rows, taps * hidden], if any layer was tapped
+    logits: Tensor  # [rows, vocab]; for prefill, the last row only. Valid until the next pass
+    features: Tensor | None  # [rows, taps * hidden]: the hidden states of the tapped layers, if any
 
 
 @dataclass(frozen=True)
 class Draft:
-    """A tree of guesses below a request's newest token. A node comes after its parent, and -1 is that token."""
+    """A tree of draft tokens below a request's newest token. A node comes after its parent; -1 is the root."""
 
     tokens: Sequence[int] = ()
     parents: Sequence[int] = ()
-    # The path that the drafter likes best, if it ran. It need not be in the tree.
+    # The drafter's best path, if it ran. It need not be in the tree.
     top_path: Sequence[int] = ()
     # For a chain verified by rejection sampling: what each token was drawn from.
     drawn_from: Sequence[Distribution] | None = None
@@ -58,7 +58,7 @@ class Draft:
         return cls(tokens, range(-1, len(tokens) - 1), tokens if drafter else (), drawn_from)
 
     def child(self, node: int, token: int) -> int | None:
-        """The child of `node` that guesses `token`."""
+        """The child of `node` that holds `token`."""
         children = range(node + 1, len(self.tokens))
         return next((i for i in children if self.parents[i] == node and self.tokens[i] == token), None)
 
@@ -66,11 +66,13 @@ class Draft:
         """The first nodes that lie within `depth` of the root; without `branches`, first children only."""
         if branches and len(self.tokens) <= min(depth, MAX_DRAFT_NODES):
             return self
-        kept, depths = {-1: -1}, {-1: 0}
+        kept = {-1: -1}  # the new index of each node that is kept
+        depths = {-1: 0}
         for node, parent in enumerate(self.parents):
             fits = parent in kept and depths[parent] < depth and len(kept) <= MAX_DRAFT_NODES
             if fits and (branches or kept[parent] == len(kept) - 2):
-                kept[node], depths[node] = len(kept) - 1, depths[parent] + 1
+                kept[node] = len(kept) - 1
+                depths[node] = depths[parent] + 1
         nodes = list(kept)[1:]
         return Draft(
             [self.tokens[node] for node in nodes],
@@ -82,18 +84,18 @@ class Draft:
 
 @dataclass(eq=False)
 class Request:
-    """A request as a proposer sees it. Once the prompt is read, all but the last token are in the cache."""
+    """A request as a proposer sees it. After prefill, all but its last token are in the KV cache."""
 
     tokens: list[int]  # the prompt, then the reply so far
     limit: int  # the length at which it ends
     sampler: Sampler
     slot: int = -1
-    capacity: int = 0  # its slot's room, which exceeds the limit where later turns are expected
+    capacity: int = 0  # the tokens that its slot can hold: more than `limit` if a next turn may reuse it
     speculate: bool = True
 
 
 class Constraint(Protocol):
-    """A grammar's state in one reply. It hears chosen tokens only, so an illegal draft is simply a wrong one."""
+    """A grammar's state in one reply. It sees sampled tokens only, so an illegal draft token is simply rejected."""
 
     def allowed(self) -> NDArray[np.bool_] | None:
         """[vocab]: which tokens may come next. None allows all."""
@@ -125,7 +127,7 @@ class Capabilities(NamedTuple):
 
 
 class Target(Protocol):
-    """The model whose output is promised. `forward` is tentative, and one `commit` for each span follows it."""
+    """The model whose output is promised. `forward` is tentative, and one `commit` for each segment follows it."""
 
     kernels: str
     capabilities: Capabilities
@@ -137,18 +139,18 @@ class Target(Protocol):
     supports_trees: bool
 
     def embedding_and_head(self) -> tuple[LinearMap, LinearMap]:
-        """Its raw embedding table and its output head."""
+        """Its embedding table, without any scale, and its LM head. A drafter borrows both."""
 
     def open(self, capacity: int) -> int:
-        """A new, empty slot with room for `capacity` tokens."""
+        """Allocate an empty slot of KV cache for `capacity` tokens."""
 
     def forward(self, segments: Sequence[Segment], taps: tuple[int, ...]) -> list[TargetOutput]: ...
 
     def commit(self, slot: int, rows: Sequence[int]) -> None:
-        """Make history of a path from the root of the slot's last span, and forget its other rows."""
+        """Keep a path from the root of the slot's last segment in the KV cache, and discard its other rows."""
 
     def rewind(self, slot: int, length: int, capacity: int) -> int:
-        """Forget all after the first `length` tokens, make room for `capacity`, and say how many were kept.
+        """Truncate the slot to `length` tokens, grow it to `capacity`, and return how many tokens were kept.
 
         A recurrent layer can go back only to a state that it saved, so that may be fewer, or none.
         """
@@ -157,7 +159,7 @@ class Target(Protocol):
 
 
 class Proposer(Protocol):
-    """Guesses what the target will say. Its guesses decide the speed, never the output."""
+    """Drafts the tokens that the target may generate next. Its drafts decide the speed, never the output."""
 
     @property
     def taps(self) -> tuple[int, ...]:
@@ -166,14 +168,14 @@ class Proposer(Protocol):
     def open(self, request: Request) -> None: ...
 
     def rewind(self, request: Request, length: int) -> None:
-        """In place of `open`: the request takes over a slot that was never closed, and its first `length` rows."""
+        """In place of `open`, on a prefix-cache hit: the request takes over a slot and its first `length` rows."""
 
     def observe(self, request: Request, features: Tensor) -> None:
-        """Take the tapped states of the rows just committed."""
+        """Take the tapped hidden states of the rows just committed."""
 
     def propose(self, requests: Sequence[Request]) -> list[Draft]: ...
 
     def timed(self, seconds: float) -> None:
-        """Hear how long the target took over a pass that held the last drafts and nothing else."""
+        """Told how long the target took for a pass that held the last drafts and no prefill."""
 
     def close(self, request: Request) -> None: ...

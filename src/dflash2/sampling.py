@@ -16,15 +16,15 @@ from dflash2.errors import DFlash2Error
 Floats = NDArray[np.floating]
 Tokens = NDArray[np.integer]
 
-_COLDEST = 1e-6  # below this temperature, scores would overflow and the draw is greedy anyway
-_SPREAD = 0x9E3779B97F4A7C15
+_GREEDY_BELOW = 1e-6  # below this temperature, scores would overflow and the draw is greedy anyway
+_GOLDEN_GAMMA = 0x9E3779B97F4A7C15  # SplitMix64's increment
 _Bits = TypeVar("_Bits", int, NDArray[np.uint64])
 
 
 class NoiseStream(IntEnum):
     """Independent sources of noise for one position."""
 
-    TOKEN = 0  # the target's own draw; a drafter may look at it
+    TOKEN = 0  # the target's own sample; a drafter may use the same noise
     PROPOSAL = 1  # the other three serve rejection sampling
     ACCEPTANCE = 2
     CORRECTION = 3
@@ -55,12 +55,12 @@ def softmax(scores: Floats) -> Floats:
 
 
 class Sampler:
-    """One request's way of choosing tokens. Tell it each token of the reply with `count`."""
+    """Samples one request's tokens by the Gumbel-max trick. Call `count` with each one, for the penalties."""
 
     def __init__(self, params: SamplingParams, prompt: Sequence[int], vocab_size: int) -> None:
         self.params = params
-        self.greedy = params.temperature < _COLDEST
-        self._seed = _scramble(secrets.randbits(64) if params.seed is None else params.seed % 2**64)
+        self.greedy = params.temperature < _GREEDY_BELOW
+        self._seed = _splitmix64(secrets.randbits(64) if params.seed is None else params.seed % 2**64)
         self._counts: Floats | None = None
         if params.repetition_penalty != 1 or params.presence_penalty or params.frequency_penalty:
             self._counts = np.zeros(vocab_size, np.float32)
@@ -79,15 +79,15 @@ class Sampler:
         """The token at `position`. It depends on nothing a drafter does."""
         if self.greedy:
             return int(self._penalised(logits).argmax())
-        scores, floor = self._scored(logits)
-        running = scores >= floor
-        if np.count_nonzero(running) > len(scores) / 8:
-            running &= self._could_win(scores, position)
-        tokens = running.nonzero()[0]
+        scores, cutoff = self._scores_and_cutoff(logits)
+        kept = scores >= cutoff
+        if np.count_nonzero(kept) > len(scores) / 8:
+            kept &= self._contenders(scores, position)
+        tokens = kept.nonzero()[0]
         return int(tokens[(scores[tokens] + self.gumbel(NoiseStream.TOKEN, position, tokens)).argmax()])
 
     def margin(self, logits: Floats, position: int, first: int, second: int) -> float:
-        """How far apart two tokens were in the race for `position`, in units of logits."""
+        """The gap between two tokens' scores at `position`, noise included, in units of logits."""
         pair = np.array([first, second])
         scores = self._penalised(logits)[pair]
         if not self.greedy:
@@ -96,8 +96,8 @@ class Sampler:
 
     def distribution(self, logits: Floats) -> Distribution:
         """What `choose` draws from, in order of token id."""
-        scores, floor = self._scored(logits)
-        tokens = (scores >= floor).nonzero()[0]
+        scores, cutoff = self._scores_and_cutoff(logits)
+        tokens = (scores >= cutoff).nonzero()[0]
         return Distribution(tokens, softmax(scores[tokens]))
 
     def uniform(self, stream: NoiseStream, position: int, tokens: Tokens) -> Floats:
@@ -109,57 +109,64 @@ class Sampler:
         return _gumbel(self.uniform(stream, position, tokens))
 
     def centred_gumbel(self, start: int, tokens: Tokens) -> Floats:
-        """How much the noise speaks for [..., positions] tokens from `start` on. About zero on average."""
+        """The noise that the target will add to [..., positions] tokens from `start` on, scaled and centred on zero."""
         keys = np.array([self._key(NoiseStream.TOKEN, start + step) for step in range(tokens.shape[-1])], np.uint64)
         return (_gumbel(_uniform(keys, tokens)) - np.euler_gamma) * min(1, self.params.temperature)
 
     def _noise(self, position: int, token: int) -> float:
         """`gumbel` for one token, without the cost of arrays."""
-        bits = _scramble((token * _SPREAD + self._key(NoiseStream.TOKEN, position)) % 2**64)
+        bits = _splitmix64((token * _GOLDEN_GAMMA + self._key(NoiseStream.TOKEN, position)) % 2**64)
         return -math.log(-math.log1p(-min(max(bits / 2**64, 2**-64), 1 - 2**-24)))
 
-    def _could_win(self, scores: Floats, position: int) -> NDArray[np.bool_]:
-        """Whose noise could lift it over the best token, told without logarithms: noise < -log(its fraction)."""
-        bits = _scramble(_spread(len(scores)) + self._key(NoiseStream.TOKEN, position))
+    def _contenders(self, scores: Floats, position: int) -> NDArray[np.bool_]:
+        """[vocab]: the tokens whose noise could lift them over the token with the best score.
+
+        Gumbel noise is less than -log(u) for its uniform number u, so comparing u with a threshold rules out
+        nearly the whole vocabulary without a logarithm.
+        """
+        bits = _splitmix64(_token_keys(len(scores)) + self._key(NoiseStream.TOKEN, position))
         bits >>= 33
-        ceilings = np.exp(scores + np.float32(math.log(1.01 * 2**31) - self._noise(position, int(scores.argmax()))))
-        return bits.astype(np.int32).astype(np.float32) <= ceilings
+        thresholds = np.exp(scores + np.float32(math.log(1.01 * 2**31) - self._noise(position, int(scores.argmax()))))
+        return bits.astype(np.int32).astype(np.float32) <= thresholds
 
     def _key(self, stream: NoiseStream, position: int) -> int:
-        return _scramble((self._seed + position * len(NoiseStream) + stream) % 2**64)
+        return _splitmix64((self._seed + position * len(NoiseStream) + stream) % 2**64)
 
     def _penalised(self, logits: Floats) -> Floats:
         if self._biases is not None:
             logits = logits + self._biases
         if self._counts is None:
             return logits
-        params, logits, replied = self.params, logits.copy(), self._counts.nonzero()[0]
-        seen = np.concatenate([self._prompt, replied])
+        params = self.params
+        logits = logits.copy()
+        generated = self._counts.nonzero()[0]
+        seen = np.concatenate([self._prompt, generated])
         logits[seen] *= np.where(logits[seen] > 0, 1 / params.repetition_penalty, params.repetition_penalty)
-        logits[replied] -= params.presence_penalty + params.frequency_penalty * self._counts[replied]
+        logits[generated] -= params.presence_penalty + params.frequency_penalty * self._counts[generated]
         return logits
 
-    def _scored(self, logits: Floats) -> tuple[Floats, float]:
-        """Scores, the best of them zero, and the least that passes the filters. Ties all pass."""
-        params, logits = self.params, self._penalised(logits)
+    def _scores_and_cutoff(self, logits: Floats) -> tuple[Floats, float]:
+        """Logits over temperature, with the best at zero, and the lowest score that passes the filters."""
+        params = self.params
+        logits = self._penalised(logits)
         scores = (logits - logits.max()) / np.float32(params.temperature)
-        floor = math.log(params.min_p) if params.min_p else -math.inf
+        cutoff = math.log(params.min_p) if params.min_p else -math.inf
         best = scores
         if 0 < params.top_k < len(scores):
             best = scores[scores >= np.partition(scores, -params.top_k)[-params.top_k]]
-            floor = max(floor, best.min())
+            cutoff = max(cutoff, best.min())
         if params.top_p < 1:
-            floor = max(floor, _nucleus_floor(best, params.top_p))
-        return scores, floor
+            cutoff = max(cutoff, _top_p_cutoff(best, params.top_p))
+        return scores, cutoff
 
 
-def _nucleus_floor(scores: Floats, share: float) -> float:
-    """The score at which the best tokens reach `share` of the probability. The long tail is never sorted."""
+def _top_p_cutoff(scores: Floats, top_p: float) -> float:
+    """The score at which the best tokens reach `top_p` of the probability. The long tail is never sorted."""
     weights = np.exp(scores)
     total = float(weights.sum(dtype=np.float64))
     # All the tokens below this weight together hold less than what is to be left out.
-    best = np.sort(scores[weights >= (1 - share) * total / len(scores) / 2])[::-1]
-    reached = np.exp(best).cumsum(dtype=np.float64).searchsorted(share * total)
+    best = np.sort(scores[weights >= (1 - top_p) * total / len(scores) / 2])[::-1]
+    reached = np.exp(best).cumsum(dtype=np.float64).searchsorted(top_p * total)
     return float(best[min(int(reached), len(best) - 1)])
 
 
@@ -169,11 +176,11 @@ def check_tokens(tokens: Iterable[int], vocab_size: int, name: str) -> None:
 
 
 def _uniform(keys: int | NDArray[np.uint64], tokens: Tokens) -> Floats:
-    bits = tokens.astype(np.uint64) * _SPREAD
+    bits = tokens.astype(np.uint64) * _GOLDEN_GAMMA
     bits += keys
-    bits = _scramble(bits)
+    bits = _splitmix64(bits)
     fractions = (bits >> 1).view(np.int64).astype(np.float32) * np.float32(2**-63)
-    return np.minimum(np.maximum(fractions, 2**-64), 1 - 2**-24)  # quicker than `clip` for a few
+    return np.minimum(np.maximum(fractions, 2**-64), 1 - 2**-24)  # quicker than `clip` on small arrays
 
 
 def _gumbel(fractions: Floats) -> Floats:
@@ -182,11 +189,11 @@ def _gumbel(fractions: Floats) -> Floats:
 
 
 @cache
-def _spread(vocab_size: int) -> NDArray[np.uint64]:
-    return np.arange(vocab_size, dtype=np.uint64) * np.uint64(_SPREAD)
+def _token_keys(vocab_size: int) -> NDArray[np.uint64]:
+    return np.arange(vocab_size, dtype=np.uint64) * np.uint64(_GOLDEN_GAMMA)
 
 
-def _scramble(bits: _Bits) -> _Bits:
+def _splitmix64(bits: _Bits) -> _Bits:
     """The SplitMix64 finaliser. It overwrites an array."""
     for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
         bits ^= bits >> shift
