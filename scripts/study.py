@@ -162,7 +162,7 @@ def measure(options: Namespace) -> list[dict[str, Any]]:
     longest = None
     for temperature in TEMPERATURES:
         params = SamplingParams(options.max_tokens, temperature, seed=0)
-        for trial in run_trials(Strategy(llm, Speculation("lookup")), [], datasets, params):
+        for trial in run_trials(Strategy(llm._loaded, Speculation("lookup")), [], datasets, params):
             print(f"Temperature {temperature}, {trial.dataset}: prompt {trial.prompt + 1}", file=sys.stderr)
             if len(reply := trial.answers["lookup"].token_ids) > 1:
                 transcript = transcribe(target, trial.prompt_ids, reply, proposers["DFlash"].taps)

@@ -221,7 +221,7 @@ def test_the_baselines_give_plain_tokens_and_mtp_is_the_default(foreseeable, tmp
 def test_mtp_goes_on_from_a_reused_prefix(foreseeable, load):
     target, prompt = load(foreseeable), text(150)
     mtp = LoadedMtp(MtpFiles(foreseeable), target)
-    engine = Engine(target, mtp.proposer(published=True), budget=KVBudget(idle_slots=1), prefill_rows=16)
+    engine = Engine(target, mtp.proposer(published=True), budget=KVBudget(prefix_entries=1), prefill_rows=16)
     reply = tokens_of(answer(engine, prompt))
     for later in (prompt + reply + text(5, 1), prompt[:149] + text(5, 2)):
         warm = answer(engine, later)
@@ -245,7 +245,7 @@ def test_a_drafter_goes_on_past_the_gap_that_a_crowd_leaves(foreseeable, load, d
         AdaptiveProposer.timed(proposer, max(5, proposer._rows))
 
     proposer.timed = timed
-    engine = Engine(target, proposer, budget=KVBudget(idle_slots=12))
+    engine = Engine(target, proposer, budget=KVBudget(prefix_entries=12))
     requests = [(text(9, seed), SamplingParams(130 if seed else 180)) for seed in range(12)]
     first = run_all(engine, requests)
     assert tapped.count(False) > 100

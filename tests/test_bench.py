@@ -326,7 +326,7 @@ def test_a_reply_that_differs_fails_the_command(bench, monkeypatch, capsys):
     def sloppy(sampler, logits, position, draft, node):
         return int(logits.argmin() if draft.tokens else logits.argmax())
 
-    monkeypatch.setattr("dflash2.engine.engine.next_token", sloppy)
+    monkeypatch.setattr("dflash2.engine.verify.next_token", sloppy)
     status, results = bench("--strategy", "chain")
     assert (status, results["summary"][1]["equal"]) == (1, 0)
     assert "leaves plain at token 1, with a logit gap of" in capsys.readouterr().out

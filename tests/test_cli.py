@@ -7,6 +7,7 @@ import re
 import socket
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from helpers import tiny
@@ -70,7 +71,7 @@ def test_generate_streams_the_reply_with_its_speed_under_it(folder, capsys, monk
     options += ["--width", "8"]  # or else the passes would follow the clock
     assert main(["generate", "Hi", *options, "--json"]) == 0
     reply = json.loads(capsys.readouterr().out)
-    assert list(reply) == ["text", "token_ids", "finish_reason", "stats"]
+    assert list(reply) == ["text", "token_ids", "finish_reason", "stats", "content", "reasoning"]
 
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(b"Hi")))
     assert main(["generate", "-", *options]) == 0
@@ -120,3 +121,20 @@ def test_a_mistake_gives_one_line_and_a_failing_status(folder, capsys, arguments
     printed = capsys.readouterr()
     assert re.fullmatch(f"error: .*{message}.*\n", printed.err)
     assert not printed.out
+
+
+@pytest.mark.skipif(not os.access("/dev/full", os.W_OK), reason="needs /dev/full")
+def test_a_full_disk_gives_one_line(folder):
+    command = [sys.executable, "-m", "dflash2", "generate", "Hi", "--model", folder, "--strategy", "plain", "--json"]
+    with Path("/dev/full").open("w") as full:
+        process = subprocess.run([*command, "--max-tokens", "2"], stdout=full, stderr=subprocess.PIPE, text=True)
+    assert process.returncode == 1
+    assert re.fullmatch(r"error: The output cannot be written \(No space left on device\).*\n", process.stderr)
+
+
+def test_escape_codes_from_files_are_spelled_out_in_errors_and_notes(model_folder, capsys):
+    folder = model_folder.rename(model_folder.with_name("red\x1b[31m"))
+    tiny.save_tokenizer(folder, template="{{ raise_exception('\x1b]0;title\x07') }}")
+    assert main(["generate", "Hi", "--model", str(folder)]) == 1
+    printed = capsys.readouterr().err
+    assert re.fullmatch(r"note: [ -~]*red\\x1b\[31m[ -~]*\nerror: [ -~]*\\x1b]0;title\\x07[ -~]*\n", printed)

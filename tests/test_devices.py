@@ -84,7 +84,7 @@ def test_the_static_step_is_one_graph_whatever_the_tree_the_length_and_the_slot(
 def test_the_stage_follows_its_slot_through_buckets_shared_passes_and_rewinds(saved, load, load_compiled, family):
     static, plain = load_compiled(saved(family)[1], None), load(saved(family)[1])
     proposer = Scripted(lambda request: Draft.chain(request.tokens[-1:] * (len(request.tokens) % 3)))
-    engine = Engine(static, proposer, budget=KVBudget(idle_slots=1), prefill_rows=16)
+    engine = Engine(static, proposer, budget=KVBudget(prefix_entries=1), prefill_rows=16)
     requests = [(text(40), SamplingParams(40)), (text(5, 1), SamplingParams(9))]
     assert list(map(tokens_of, run_all(engine, requests))) == [tokens_of(run(plain, None, *each)) for each in requests]
     later, params = text(40)[:36] + text(30, 2), SamplingParams(9)

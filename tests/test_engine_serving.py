@@ -29,7 +29,7 @@ def test_later_turns_reuse_the_target_and_the_drafter_and_match_a_cold_run(saved
         proposer.propose = lambda requests: [drafts.append(d.tokens) or d for d in propose(requests)]
         return Engine(target, proposer, budget=budget, prefill_rows=16)
 
-    warm, prompt, cached = engine(KVBudget(idle_slots=2)), text(30), 0
+    warm, prompt, cached = engine(KVBudget(prefix_entries=2)), text(30), 0
     for turn in range(3):  # the slot has to grow on the way
         drafts.clear()
         updates = answer(warm, prompt)
@@ -45,7 +45,7 @@ def test_later_turns_reuse_the_target_and_the_drafter_and_match_a_cold_run(saved
 def test_a_block_cut_by_a_stop_is_filed_under_exactly_its_kept_tokens(saved, load, family, kernels, stop):
     target = load(saved(family)[1], kernels)
     whole = PROMPT + tokens_of(run(target, None, PROMPT, GREEDY))
-    engine, heard = Engine(target, right_for(5, whole), budget=KVBudget(idle_slots=1)), iter(range(99))
+    engine, heard = Engine(target, right_for(5, whole), budget=KVBudget(prefix_entries=1)), iter(range(99))
     later = PROMPT + tokens_of(answer(engine, PROMPT, stops_at=lambda _: next(heard) == stop)) + [3, 4]
     updates = answer(engine, later)
     assert updates[0].cached == len(PROMPT) + stop
@@ -55,7 +55,7 @@ def test_a_block_cut_by_a_stop_is_filed_under_exactly_its_kept_tokens(saved, loa
 @pytest.mark.parametrize("family", ["hybrid", "mistral"])
 def test_a_cache_that_cannot_be_cropped_resumes_from_a_state_saved_before_the_change(saved, load, family):
     target, first = load(saved(family)[1], "transformers"), text(50)
-    engine = Engine(target, Scripted(lambda _: Draft.chain([1, 2])), budget=KVBudget(idle_slots=1), prefill_rows=16)
+    engine = Engine(target, Scripted(lambda _: Draft.chain([1, 2])), budget=KVBudget(prefix_entries=1), prefill_rows=16)
     answer(engine, first)
     for kept, cached in [(49, 48), (45, 32), (40, 32), (20, 0)]:
         prompt = first[:kept] + text(6, kept)
@@ -64,20 +64,20 @@ def test_a_cache_that_cannot_be_cropped_resumes_from_a_state_saved_before_the_ch
 
 
 def test_a_common_opening_does_not_cost_another_conversation_its_slot():
-    engine = Engine(FunctionTarget.reciting([1], 300), None, budget=KVBudget(idle_slots=3))
+    engine = Engine(FunctionTarget.reciting([1], 300), None, budget=KVBudget(prefix_entries=3))
     one, other = PROMPT + text(40, 1), PROMPT + text(40, 2)
     assert [answer(engine, prompt)[0].cached for prompt in (one, other, one, other)] == [0, 0, 45, 45]
 
 
 def test_running_and_idle_slots_stay_within_the_room(target):
-    engine = Engine(target, None, budget=KVBudget(context=100, tokens=200, idle_slots=9))
+    engine = Engine(target, None, budget=KVBudget(context=100, tokens=200, prefix_entries=9))
     requests = [(text(10 + 7 * i, i), GREEDY) for i in range(10)]
     updates = {engine.submit(*request): [] for request in requests}
     while any(request_id in engine for request_id in updates):
         for update in engine.step():
             updates[update.request_id].append(update)
-        assert sum(size.capacity for size in engine._slots._sizes.values()) <= 200
-        assert engine._slots._sizes.keys() == target._cache.slots.keys()
+        assert sum(size.capacity for size in engine._cache._allocations.values()) <= 200
+        assert engine._cache._allocations.keys() == target._cache.slots.keys()
     assert list(map(tokens_of, updates.values())) == [tokens_of(run(target, None, *each)) for each in requests]
 
 
@@ -90,7 +90,7 @@ def test_replies_go_on_while_a_long_prompt_is_read(target):
 
 def test_a_request_may_go_without_speculation(target):
     whole = PROMPT + tokens_of(run(target, None, PROMPT, GREEDY))
-    engine = Engine(target, right_for(5, whole), budget=KVBudget(idle_slots=1))
+    engine = Engine(target, right_for(5, whole), budget=KVBudget(prefix_entries=1))
     assert len(answer(engine, PROMPT)) == 3
     updates = answer(engine, PROMPT, speculate=False)
     assert (PROMPT + tokens_of(updates), len(updates), updates[0].cached) == (whole, 13, 0)
@@ -98,9 +98,9 @@ def test_a_request_may_go_without_speculation(target):
 
 @pytest.mark.parametrize("right", [0, 2, 5])
 def test_accepted_corrected_and_bonus_tokens_carry_the_targets_logprobs(saved, target, right):
-    params = SamplingParams(13, 0.8, seed=1, frequency_penalty=1)
+    params = SamplingParams(13, 0.8, seed=1, frequency_penalty=1, logprobs=5)
     whole = PROMPT + tokens_of(run(target, None, PROMPT, params))
-    updates = answer(Engine(target, right_for(right, whole)), PROMPT, params, logprobs=5)
+    updates = answer(Engine(target, right_for(right, whole)), PROMPT, params)
     expected = saved("llama")[0](torch.tensor([whole[:-1]])).logits[0, len(PROMPT) - 1 :].log_softmax(1)
     found = [logprobs for update in updates for logprobs in update.logprobs]
     assert updates[1].accepted == right
@@ -171,7 +171,7 @@ def test_one_requests_failure_harms_no_other(target, monkeypatch, where):
 def test_requests_that_no_longer_fit_together_after_a_failed_pass_still_finish():
     target = FunctionTarget.reciting([1], 300)
     engine, prompts = (
-        Engine(target, None, budget=KVBudget(context=100, tokens=125, idle_slots=2)),
+        Engine(target, None, budget=KVBudget(context=100, tokens=125, prefix_entries=2)),
         [text(20, 1), text(20, 2)],
     )
     for prompt in prompts:
@@ -199,3 +199,45 @@ def test_a_cancel_in_the_middle_of_a_step_waits_for_its_end(target):
     second = engine.submit(PROMPT, GREEDY)
     assert [update.request_id for update in engine.step()] == [first, second]
     assert (second in engine, len(target._cache.slots)) == (False, 1)
+
+
+@pytest.mark.parametrize("most", [1, 2, 3])
+def test_a_failure_that_needs_a_batch_is_logged_and_shrinks_the_batch(target, monkeypatch, caplog, most):
+    requests = [(text(20, i), SamplingParams(100)) for i in range(4)]
+    alone = [tokens_of(run(target, None, *request)) for request in requests]
+    forward = target.forward
+    computed = []
+
+    def short_of_memory(segments, taps):
+        if len(segments) > most:
+            raise MemoryError("out of memory")
+        computed.extend(segment.rows for segment in segments)
+        return forward(segments, taps)
+
+    monkeypatch.setattr(target, "forward", short_of_memory)
+    assert list(map(tokens_of, run_all(Engine(target, None), requests))) == alone
+    assert sum(computed) < 1.25 * 4 * 120
+    assert "4 requests failed (MemoryError: out of memory)" in caplog.text
+    assert not target._cache.slots
+
+
+@pytest.mark.parametrize("culprit", [True, False])
+def test_the_batch_grows_back_once_the_cause_is_gone(target, monkeypatch, culprit):
+    """At once if one request was the cause, and otherwise after some passes."""
+    if not culprit:
+        monkeypatch.setattr("dflash2.engine.scheduler._PASSES_BEFORE_REGROWTH", 20)
+    forward = target.forward
+    sizes = []
+
+    def failing(segments, taps):
+        sizes.append(len(segments))
+        if len(sizes) == 1 or any(segment.tokens == [259, 259] for segment in segments):
+            raise RuntimeError
+        return forward(segments, taps)
+
+    monkeypatch.setattr(target, "forward", failing)
+    engine = Engine(target, None)
+    if culprit:
+        engine.submit([259, 259], GREEDY, on_error=lambda _: None)
+    run_all(engine, [(text(5, i), SamplingParams(60)) for i in range(4)])
+    assert max(sizes[1:]) == 4

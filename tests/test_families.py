@@ -106,7 +106,7 @@ def test_a_hybrid_gives_each_request_its_solo_reply(saved, drafter_folder, weigh
 @pytest.mark.parametrize("kernels", [BEST, "torch"])
 def test_later_turns_resume_from_the_end_or_from_a_state_saved_before_the_change(saved, load, kernels):
     target, prompt = load(saved("hybrid")[1], kernels), text(161)
-    engine = Engine(target, Scripted(lambda _: Draft.chain([1, 2])), budget=KVBudget(idle_slots=1), prefill_rows=16)
+    engine = Engine(target, Scripted(lambda _: Draft.chain([1, 2])), budget=KVBudget(prefix_entries=1), prefill_rows=16)
 
     def cached(prompt):
         updates = answer(engine, prompt)

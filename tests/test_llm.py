@@ -1,5 +1,9 @@
 """The public API."""
 
+import asyncio
+import os
+import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -20,21 +24,21 @@ def llm(saved):
 
 def reciting(llm, text, right=5):
     """Make `llm` answer the prompt [0] with `text`, `right` + 1 tokens a pass."""
-    tokens = [0, *llm._loaded.tokenizer.encode(text)]
-    llm._engine = Engine(FunctionTarget.reciting(tokens, tiny.VOCAB), right_for(right, tokens), {tiny.END})
+    tokens = [0, *llm.tokenizer.encode(text)]
+    llm._runner.engine = Engine(FunctionTarget.reciting(tokens, tiny.VOCAB), right_for(right, tokens), {tiny.END})
     return llm
 
 
 def test_every_way_of_asking_gives_the_same_reply(llm):
     text = "<start>user\nHi<end><start>assistant\n"
-    ids = llm._loaded.tokenizer.encode(text)
+    ids = llm.tokenizer.encode(text)
     pieces = list(llm.stream(HI, SHORT))
     replies = [llm.chat(HI, SHORT), llm.generate(text, SHORT), llm.generate(ids, SHORT), pieces[-1].reply]
     replies.append(llm.chat([{"role": "user", "content": [{"type": "text", "text": "Hi"}]}], SHORT))
     replies += llm.batch([HI, text, ids] * 7, SHORT)  # more than run at once
     for reply in replies:
         assert (reply.text, reply.token_ids) == ("".join(p.text for p in pieces), [p.token_id for p in pieces])
-        assert reply.text == llm._loaded.tokenizer.decode(reply.token_ids)
+        assert reply.text == llm.tokenizer.decode(reply.token_ids)
         assert (reply.stats.kernels, reply.stats.prompt_tokens) == (tiny.NATIVE[0], len(ids))
     assert [piece.reply for piece in pieces[:-1]] == [None] * (len(pieces) - 1)
 
@@ -55,7 +59,7 @@ def test_text_tokens_and_stats_describe_the_same_reply(llm, right, says, stop, t
     pieces = list(reciting(llm, says, right).stream([0], SamplingParams(max_tokens=15, stop=stop)))
     reply = pieces[-1].reply
     assert "".join(piece.text for piece in pieces) == reply.text == text
-    assert (reply.token_ids, reply.finish_reason) == (llm._loaded.tokenizer.encode(says)[:tokens], reason)
+    assert (reply.token_ids, reply.finish_reason) == (llm.tokenizer.encode(says)[:tokens], reason)
     assert len(pieces) == tokens
     assert reply.stats.passes == -((1 - tokens) // (right + 1))
     assert reply.stats.acceptance_length == ((tokens - 1) / reply.stats.passes if tokens > 1 else 1)
@@ -85,7 +89,7 @@ def test_a_stream_that_is_collected_in_the_middle_of_a_pass_harms_no_other(llm, 
     forward = llm._loaded.target.forward
     monkeypatch.setattr(llm._loaded.target, "forward", lambda *arguments: streams.clear() or forward(*arguments))
     assert llm.chat(HI, SHORT).token_ids == alone.token_ids
-    assert llm._engine.running == 0
+    assert llm._runner.engine.running == 0
 
 
 def test_a_next_turn_reads_only_what_is_new(llm):
@@ -143,5 +147,94 @@ def test_a_bad_request_is_refused_and_harms_no_other(llm, call, error, message):
     before = llm.chat(HI, SHORT).token_ids
     with pytest.raises(error, match=message):
         call(llm)
-    assert llm._engine.step() == []
+    assert llm._runner.engine.step() == []
     assert llm.chat(HI, SHORT).token_ids == before
+
+
+def test_a_batch_reports_progress_and_names_a_bad_prompt_before_any_work(llm, monkeypatch, capsys):
+    reports = []
+    llm.batch(["a", "b", "c"], SHORT, progress=lambda *counts: reports.append(counts))
+    assert reports == [(1, 3), (2, 3), (3, 3)]
+    llm.batch(["a", "b"], SHORT, progress=True)
+    assert "2/2" in capsys.readouterr().err
+    monkeypatch.setattr(llm._loaded.target, "forward", None)
+    with pytest.raises(ContextLengthError, match=r"^Prompt 2 of 3 \(index 1\): The prompt has 300 tokens"):
+        llm.batch(["fine", "x" * 300, "fine"])
+
+
+def test_async_calls_share_passes_and_match_the_blocking_ones(llm, monkeypatch):
+    params = SamplingParams(max_tokens=100, seed=0, temperature=1.0)
+    expected = [llm.chat(HI, params).text, llm.generate("One", params).text, llm.generate("Two", params).text]
+    forward = llm._loaded.target.forward
+    sizes = []
+    monkeypatch.setattr(llm._loaded.target, "forward", lambda *a: sizes.append(len(a[0])) or forward(*a))
+
+    async def streamed():
+        return "".join([piece.text async for piece in llm.astream("Two", params)])
+
+    async def together():
+        chatted, generated, text = await asyncio.gather(llm.achat(HI, params), llm.agenerate("One", params), streamed())
+        return [chatted.text, generated.text, text]
+
+    assert asyncio.run(together()) == expected
+    assert max(sizes) > 1
+
+
+def test_cancelling_an_async_call_stops_its_work_while_the_event_loop_runs_on(llm, monkeypatch):
+    in_pass = threading.Event()
+    gate = threading.Event()
+    forward = llm._loaded.target.forward
+    monkeypatch.setattr(llm._loaded.target, "forward", lambda *a: (in_pass.set(), gate.wait(60), forward(*a))[-1])
+
+    async def cancel_one():
+        task = asyncio.create_task(llm.achat(HI, SamplingParams(200)))
+        await asyncio.to_thread(in_pass.wait, 60)
+        task.cancel()
+        await asyncio.wait([task])
+        gate.set()
+        await llm.achat(HI, SamplingParams(1))
+
+    asyncio.run(cancel_one())
+    assert llm._runner.engine.running == 0
+
+
+def test_closing_frees_the_model_and_ends_open_streams(saved):
+    with LLM(saved("llama")[1], strategy="lookup") as llm:
+        target = weakref.ref(llm._loaded.target)
+        llm.chat(HI, SHORT)
+    assert target() is None
+    assert llm.tokenizer.decode(llm.tokenizer.encode("Hi")) == "Hi"
+    with pytest.raises(DFlash2Error, match="closed"):
+        llm.chat(HI)
+    llm.close()
+
+    llm = LLM(saved("llama")[1], strategy="plain")
+    stream = llm.stream(HI, SHORT)
+    next(stream)
+    llm.close()
+    with pytest.raises(DFlash2Error, match="closed"):
+        list(stream)
+
+
+def test_a_child_forked_during_another_threads_pass_gets_an_error_and_does_not_hang(llm, monkeypatch):
+    in_pass = threading.Event()
+    gate = threading.Event()
+    forward = llm._loaded.target.forward
+    monkeypatch.setattr(llm._loaded.target, "forward", lambda *a: (in_pass.set(), gate.wait(60), forward(*a))[-1])
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(llm.generate, "Hi", SamplingParams(1))
+        in_pass.wait(60)
+        with monkeypatch.context() as child:
+            child.setattr(os, "getpid", lambda: -1)
+            with pytest.raises(DFlash2Error, match="forked while another thread"):
+                llm.generate("Hi")
+        gate.set()
+
+
+@pytest.mark.parametrize("backend", ["builtin", "transformers"])
+@pytest.mark.parametrize("temperature", [0, 1])
+@pytest.mark.parametrize("value", [float("nan"), float("inf")])
+def test_logits_that_are_not_finite_are_an_error(model_folder, backend, temperature, value):
+    tiny.edit_tensors(model_folder / "model.safetensors", lambda tensors: tensors["model.norm.weight"][3].fill_(value))
+    with pytest.raises(DFlash2Error, match="NaN or infinite at token 1"):
+        LLM(model_folder, strategy="lookup", backend=backend).generate("Hi", SamplingParams(5, temperature))

@@ -20,11 +20,11 @@ from helpers.serving import CHAT, HI, Actor, Client, serving, wait_until
 from dflash2 import LLM, DFlash2Error, SamplingParams
 from dflash2.cli import main
 from dflash2.config.serving import ServeSettings
+from dflash2.generation import Generation
 from dflash2.kv_cache.budget import MemoryPlan
 from dflash2.server import handler
 from dflash2.server.apis.completions import CompletionBody
 from dflash2.server.guard import MAX_BODY
-from dflash2.server.worker import Ticket
 
 
 @pytest.fixture(scope="module")
@@ -208,7 +208,7 @@ def test_probes_and_wrong_base_urls(client):
 
 def test_a_key_loses_its_line_end_and_may_not_be_blank(monkeypatch, capsys):
     keys = []
-    monkeypatch.setattr("dflash2.server.run.serve", lambda settings, _: keys.append(settings.api_key))
+    monkeypatch.setattr("dflash2.server.run.serve", lambda settings, *_: keys.append(settings.api_key))
     monkeypatch.setenv("DFLASH2_API_KEY", "one\n")
     assert main(["serve"]) == main(["serve", "--api-key", "two\r\n"]) == 0
     monkeypatch.setenv("DFLASH2_API_KEY", "\n")
@@ -255,13 +255,13 @@ def test_a_full_queue_refuses_at_once_and_a_disconnect_frees_its_place(folders, 
     with serving(actor, max_requests=1, max_queue=1) as client, contextlib.ExitStack() as cleanup:
         cleanup.callback(gate.set)
         connections = [client.connect(CHAT, {"messages": HI, "stream": stream}) for _ in range(2)]
-        wait_until(lambda: client.service.places.taken == 2)
+        wait_until(lambda: client.service.admission.taken == 2)
         with pytest.raises(openai.RateLimitError) as refusal:
             client.chat()
         assert refusal.value.response.headers["retry-after"] == "1"
         for connection in connections:
             connection.close()
-        wait_until(lambda: client.service.places.taken == 0)
+        wait_until(lambda: client.service.admission.taken == 0)
         gate.set()
         assert text_of(client, max_tokens=3) == "xxx"
         assert client.metric("dflash2_replies_total", finish="abandoned") == 2
@@ -311,21 +311,21 @@ def test_a_soak_of_mixed_requests_crosses_nothing_and_levels_off(client, plain):
             status, text = client.send(path, body(asks[which]))
             assert (status, read(json.loads(text))) == (200, expected[which])
 
-    def tickets():
-        return sum(type(held) is Ticket for held in gc.get_objects())
+    def generations():
+        return sum(type(held) is Generation for held in gc.get_objects())
 
     def objects_after(seeds):
         with ThreadPoolExecutor(12) as pool:
             list(pool.map(visit, seeds))
-        wait_until(lambda: not client.service.places.taken and not client.service.worker._tickets)
+        wait_until(lambda: not client.service.admission.taken and not client.service.worker._subscribers)
         assert len(client.llm._loaded.target._cache.slots) <= 8
         gc.collect()
-        assert tickets() <= before + 8  # one for each idle slot
+        assert generations() <= before + 8  # one for each idle slot
         return sys.getallocatedblocks()
 
-    before = tickets()
+    before = generations()
     warm = objects_after(range(200))
-    # A request makes hundreds. What stays has a limit: tapes for new shapes of batch, and uvicorn's cancelled timers.
+    # A request makes hundreds. What stays has a limit: graphs for new shapes of batch, and uvicorn's cancelled timers.
     assert objects_after(range(200, 500)) < warm + 5000
     assert client.metric("dflash2_errors_total", status="500") == 0
     assert client.metric("dflash2_replies_total", finish="abandoned") > 20
@@ -363,7 +363,7 @@ def test_the_command_states_its_plan_serves_and_drains_on_sigterm(folders, plain
         [*command, "--device", "cpu", "--max-tokens", "200"], stderr=subprocess.PIPE, text=True
     ) as process:
         try:
-            assert process.stderr.readline().startswith("Context: 256 tokens. Cache: at most")
+            assert process.stderr.readline().startswith("Context: 256 tokens. KV cache: at most")
             client = Client(re.search(r"http://127\.0\.0\.1:\d+", process.stderr.readline())[0])
             assert client.send("/health")[0] == 200
             chunks = client.chat(stream=True)
@@ -372,3 +372,27 @@ def test_the_command_states_its_plan_serves_and_drains_on_sigterm(folders, plain
             assert process.wait(60) == 0
         finally:
             process.kill()
+
+
+def test_a_second_signal_drops_requests_without_a_traceback(folders):
+    command = [sys.executable, "-m", "dflash2", "serve", "--port", "0", "--model", folders[0], "--strategy", "plain"]
+    with subprocess.Popen([*command, "--device", "cpu"], stderr=subprocess.PIPE, text=True) as process:
+        try:
+            process.stderr.readline()
+            client = Client(re.search(r"http://127\.0\.0\.1:\d+", process.stderr.readline())[0])
+            # A body that never arrives keeps its request under way.
+            with contextlib.closing(client.connect(CHAT, "{", {"content-length": "99"})):
+                assert client.send("/health")[0] == 200
+                for _ in range(2):
+                    process.send_signal(signal.SIGTERM)
+                    assert process.stderr.readline().startswith("Finishing the requests")
+                assert (process.wait(20), process.stderr.read()) == (0, "")
+        finally:
+            process.kill()
+
+
+def test_logits_that_are_not_finite_are_the_servers_error_not_the_clients(model_folder):
+    tiny.edit_tensors(model_folder / "model.safetensors", lambda tensors: tensors["model.norm.weight"].div_(0))
+    with serving(LLM(model_folder, strategy="plain")) as client:
+        status, text = client.send(CHAT, {"messages": HI})
+    assert (status, "NaN or infinite" in text) == (500, True)

@@ -21,12 +21,12 @@ MESSAGE_TOOLS = [{"name": "weather", "description": "The forecast.", "input_sche
 
 @pytest.fixture(scope="module")
 def servers(saved, tmp_path_factory):
-    with contextlib.ExitStack() as backbone:
+    with contextlib.ExitStack() as stack:
 
         @functools.cache
         def start(name):
             folder = shutil.copytree(saved("llama")[1], tmp_path_factory.mktemp("served") / name)
-            client = backbone.enter_context(serving(Actor(FAMILIES[name].save(folder))))
+            client = stack.enter_context(serving(Actor(FAMILIES[name].save(folder))))
             client.family = FAMILIES[name]
             return client
 
@@ -36,7 +36,7 @@ def servers(saved, tmp_path_factory):
 @pytest.fixture
 def server(servers, monkeypatch):
     """Gives a family's server, which streams every pass by itself."""
-    monkeypatch.setattr(worker, "_REPORT_SECONDS", 0)
+    monkeypatch.setattr(worker, "_DELIVERY_SECONDS", 0)
 
     def server(name="qwen3", says=None, right=5):
         client = servers(name)

@@ -38,7 +38,7 @@ def streamed(decode, tokens, stops=()):
     stream, pieces = Detokenizer(decode, stops), []
     for token in tokens:
         pieces.append(stream.push(token))
-        if stream.stopped:
+        if stream.stop_string:
             break
     return [*pieces, stream.flush()]
 

@@ -13,7 +13,10 @@ from helpers.chat_formats import CALLS, FAMILIES, SCHEMA, TEXT, THOUGHT
 
 from dflash2 import DFlash2Error
 from dflash2.chat.grammar import Vocabulary
-from dflash2.chat.request import ChatRequest, PromptBuilder, Reasoning
+from dflash2.chat.messages import read_messages
+from dflash2.chat.prompt import PromptBuilder
+from dflash2.chat.reasoning import Reasoning
+from dflash2.chat.request import ChatRequest
 from dflash2.chat.tools import Tool
 from dflash2.text.tokenizer import Tokenizer
 
@@ -27,10 +30,10 @@ class Model:
     def __init__(self, folder, name):
         self.family, self.tokenizer = FAMILIES[name], Tokenizer(FAMILIES[name].save(folder))
         vocabulary = Vocabulary(self.tokenizer, 264, {tiny.END})
-        self.prompter = PromptBuilder(self.tokenizer, 4096, lambda: vocabulary)
+        self.prompts = PromptBuilder(self.tokenizer, 4096, lambda: vocabulary)
 
-    def prompt(self, tools=(), messages=HI, **options):
-        return self.prompter.prompt(ChatRequest(messages, tools, **options))
+    def prompt(self, tools=(), messages=HI, schema=None, **options):
+        return self.prompts.chat(ChatRequest(messages, tools, **options), schema)
 
     def allows(self, prompt, text):
         """How many tokens of the text and its end the grammar refuses: 0 if it allows all."""
@@ -62,8 +65,8 @@ def model(request, models):
 
 
 def split(prompt, pieces, *, cut_off=False):
-    splitter = prompt.splitter()
-    parts = [part for piece in pieces for part in splitter.feed(piece)] + splitter.finish(cut_off=cut_off)
+    parser = prompt.new_parser()
+    parts = [part for piece in pieces for part in parser.feed(piece)] + parser.finish(cut_off=cut_off)
     merged = []
     for kind, run in itertools.groupby(parts, lambda part: part.kind):
         if kind == "call":
@@ -135,7 +138,7 @@ def test_a_schema_binds_the_answer_from_its_first_token_and_not_the_reasoning(mo
 @pytest.mark.parametrize("name", ["qwen3", "qwen3.5", "muse"])
 def test_reasoning_can_be_switched_off_or_given_a_budget(models, name):
     model = models(name)
-    off = model.prompt(reasoning=Reasoning("thinking", wanted=False))
+    off = model.prompt(reasoning=Reasoning("thinking", enabled=False))
     if name == "muse":
         assert (model.allows(off, model.family.text), bool(model.allows(off, model.family.reply))) == (0, True)
     else:
@@ -151,7 +154,7 @@ def test_a_template_without_tools_is_taught_them(models):
     model = models("taught")
     call = {"id": "1", "function": {"name": "clock", "arguments": {}}}
     results = [{"role": "tool", "content": time} for time in ("noon", "one")]
-    rules = [{"role": "system", "content": rule} for rule in ("Be brief.", "Be kind.")]
+    rules = read_messages([{"role": "system", "content": "Be brief."}, {"role": "developer", "content": "Be kind."}])
     history = [*rules, *HI, {"role": "assistant", "content": "", "tool_calls": [call]}, *results]
     text = model.tokenizer.decode(model.prompt([CLOCK], history).tokens)
     assert text.startswith('system\nBe brief.\n\nBe kind.\n\nYou can call these tools:\n{"name": "clock"')

@@ -7,10 +7,20 @@ if TYPE_CHECKING:
     from dflash2.config.options import SamplingParams
     from dflash2.errors import ContextLengthError, DFlash2Error
     from dflash2.llm import LLM
-    from dflash2.replies import Piece, Reply, Stats
+    from dflash2.replies import Piece, Reply, Stats, TokenLogprob, ToolCall
 
 __version__ = "0.1.0"
-__all__ = ["LLM", "ContextLengthError", "DFlash2Error", "Piece", "Reply", "SamplingParams", "Stats"]
+__all__ = [
+    "LLM",
+    "ContextLengthError",
+    "DFlash2Error",
+    "Piece",
+    "Reply",
+    "SamplingParams",
+    "Stats",
+    "TokenLogprob",
+    "ToolCall",
+]
 
 # Imported on first use, so that `dflash2 --help` does not wait for torch.
 _MODULES = {
@@ -21,6 +31,8 @@ _MODULES = {
     "Reply": "replies",
     "SamplingParams": "config.options",
     "Stats": "replies",
+    "TokenLogprob": "replies",
+    "ToolCall": "replies",
 }
 
 

@@ -10,7 +10,11 @@ class DFlash2Error(ValueError):
 
 
 class ContextLengthError(DFlash2Error):
-    """The prompt leaves no room for a reply."""
+    """The prompt is so long that no reply fits in the context."""
+
+
+class NumericalError(DFlash2Error):
+    """The model computed NaN or infinity. The fault is in its weights, not in the request."""
 
 
 class UnsupportedError(DFlash2Error):

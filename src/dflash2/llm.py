@@ -1,45 +1,62 @@
 """The public API: text in, text out."""
 
-import copy
+import asyncio
+import gc
 import numbers
-import threading
-import time
-from collections.abc import Generator, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from typing import Self, cast
+import os
+from collections.abc import AsyncGenerator, Callable, Generator, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import aclosing, closing, contextmanager
+from functools import cache
+from typing import Any, Self, TypedDict, Unpack, cast
 
-from dflash2.config.options import DEFAULT_MODEL, SamplingParams, Speculation, check_choices
-from dflash2.engine.engine import Engine
-from dflash2.errors import DFlash2Error, notices
+import torch
+
+from dflash2.chat.request import ChatRequest
+from dflash2.config.options import DEFAULT_MODEL, Effort, SamplingParams, Speculation
+from dflash2.errors import DFlash2Error
+from dflash2.generation import Generation
 from dflash2.kv_cache.prefix_cache import KVBudget
-from dflash2.loader.drafter import build_proposer
 from dflash2.loader.model import LoadedModel, Location
-from dflash2.replies import Piece, Reply, ReplyBuilder
+from dflash2.replies import Piece, Reply
+from dflash2.runner import Input, Runner, load_model
 from dflash2.system import trim_heap
-from dflash2.text.detokenizer import Detokenizer
-from dflash2.text.template import Message, check_messages
+from dflash2.text.template import Message
+from dflash2.text.tokenizer import Tokenizer
 
 Prompt = str | Sequence[int] | Sequence[Message]
+
+
+class ChatOptions(TypedDict, total=False):
+    """The keywords of every method that takes messages. Each means what it does in OpenAI's chat completions."""
+
+    tools: Sequence[Mapping[str, Any]] | None
+    tool_choice: str | Mapping[str, Any] | None
+    parallel_tool_calls: bool
+    reasoning_effort: Effort | None  # mapped to the nearest level that the chat template knows
+    chat_template_kwargs: Mapping[str, Any] | None
 
 
 class LLM:
     """A language model that decodes speculatively. Calls from several threads share its passes.
 
     Args:
-        model: A hub name or a folder.
-        draft: The drafter's hub name or folder, "bundled", or "mtp" for the model's own MTP head.
+        model: A hub name, a folder, a GGUF file, or a hub name with a GGUF tag, as in "owner/name:Q4_K_M".
+        draft: A drafter, named like a model, or "bundled", or "mtp" for the model's own MTP head.
             By default, the drafter known for this model; failing that, its MTP head; or else lookup alone.
-        strategy: "auto" grows a tree of guesses from the drafter and from lookup, as wide as pays. "tree"
+        strategy: "auto" grows a tree of draft tokens from the drafter and from lookup, as wide as pays. "tree"
             uses no lookup, and "lookup" no drafter. "chain" is the published algorithm and nothing else,
             and "plain" does not speculate. All give the same output.
         backend: "builtin" is our decoder for Llama and Qwen2 to Qwen3.8, and "transformers" runs any causal
             language model. "auto" takes the first where it can.
         device: "cpu", "cuda", "mps", or "auto" for the best one present.
-        weights: "auto" runs the target's weights exactly as stored. "int8" rounds them to bytes: a
+        weights: "auto" runs the target's weights exactly as stored. "int8" quantises them at load: a
             slightly different and faster model, on the native CPU kernels only.
         verification: With "noise", a seed gives the same reply under every strategy. "rejection" is
             the published rule for strategy "chain": the same distribution, but other draws.
         width: The tokens in a pass for each request, in place of the number that measures fastest.
+        revision: A hub branch, tag or commit of the model.
+        reasoning_effort: The default for the chats that give none. By default, the chat template decides.
     """
 
     def __init__(
@@ -53,40 +70,54 @@ class LLM:
         weights: str = "auto",
         verification: str = "noise",
         width: int | None = None,
+        revision: str | None = None,
+        reasoning_effort: Effort | None = None,
     ) -> None:
-        check_choices(backend=backend, device=device, weights=weights)
-        speculation = Speculation(strategy, verification, width)
-        self._loaded = LoadedModel(
-            model, draft, backend=backend, device=device, weights=weights, drafting=speculation.drafting
+        self._speculation = speculation = Speculation(strategy, verification, width)
+        loaded = load_model(
+            speculation, model, draft, backend=backend, device=device, weights=weights, revision=revision
         )
-        self._lock = threading.RLock()
-        self._start(speculation, KVBudget(idle_slots=1))
-        trim_heap()
-        if strategy == "auto" and not self._loaded.drafter_or_mtp:
-            notices.warning(
-                "No drafter is known for %s, so only lookup will draft. Pass one as the draft, "
-                "or make one with `dflash2 train`.",
-                model,
-            )
+        self._tokenizer = loaded.tokenizer
+        self._open_runner: Runner | None = Runner.of(
+            loaded, speculation, budget=KVBudget(prefix_entries=1), reasoning_effort=reasoning_effort
+        )
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        """The model's tokenizer, with `encode(text)`, `decode(token_ids)` and `render(messages)`."""
+        return self._tokenizer
 
     def generate(self, prompt: str | Sequence[int], params: SamplingParams | None = None) -> Reply:
         """Continue raw text or token ids."""
-        return self.batch([prompt], params)[0]
+        return self._runner.generate([_as_input(prompt, {})], _checked(params))[0]
 
-    def chat(self, messages: Sequence[Message], params: SamplingParams | None = None) -> Reply:
-        """Answer a conversation, written out by the model's chat template."""
-        check_messages(messages)
-        return self.batch([messages], params)[0]
+    def chat(
+        self, messages: Sequence[Message], params: SamplingParams | None = None, **options: Unpack[ChatOptions]
+    ) -> Reply:
+        """Answer a conversation, rendered by the model's chat template."""
+        return self._runner.generate([_chat_request(messages, options)], _checked(params))[0]
 
-    def stream(self, prompt: Prompt, params: SamplingParams | None = None) -> Generator[Piece, None, None]:
+    def stream(
+        self, prompt: Prompt, params: SamplingParams | None = None, **options: Unpack[ChatOptions]
+    ) -> Generator[Piece, None, None]:
         """Yield the reply to messages, raw text or token ids, a token at a time. Closing it stops the work."""
-        with self._requests([prompt], [params]) as (request_id,):
-            yield from self._pieces(request_id)
+        with closing(self._runner.stream(self._prepare(prompt, params, options))) as steps:
+            for pieces in steps:
+                yield from pieces
 
     def batch(
-        self, prompts: Sequence[Prompt], params: SamplingParams | Sequence[SamplingParams] | None = None
+        self,
+        prompts: Sequence[Prompt],
+        params: SamplingParams | Sequence[SamplingParams] | None = None,
+        *,
+        progress: bool | Callable[[int, int], object] = False,
+        **options: Unpack[ChatOptions],
     ) -> list[Reply]:
-        """Answer several prompts in shared passes, with one `params` for all or one for each."""
+        """Answer several prompts in shared passes, with one `params` for all or one for each.
+
+        Every prompt is checked before any runs, and an error names its prompt. `progress` is True for a bar on standard
+        error, or a function that is called with the finished and the total number of replies.
+        """
         if isinstance(prompts, str) or not isinstance(prompts, Sequence):
             raise DFlash2Error("batch takes a list of prompts. For one prompt, use generate or chat.")
         each = params if isinstance(params, Sequence) else [params] * len(prompts)
@@ -94,77 +125,137 @@ class LLM:
             raise DFlash2Error(
                 f"There are {len(prompts)} prompts and {len(each)} params. Give one for all, or one each."
             )
-        with self._requests(prompts, each) as ids:
-            return [piece.reply for request_id in ids for piece in self._pieces(request_id) if piece.reply]
+        indices = {}
+        for index, (prompt, own_params) in enumerate(zip(prompts, each, strict=True)):
+            with _naming_prompt(index, len(prompts)):
+                indices[self._prepare(prompt, own_params, options)] = index
+        with (
+            closing(self._runner.complete(list(indices))) as finished,
+            _progress_reporter(progress, len(prompts)) as report,
+        ):
+            for count, generation in enumerate(finished, 1):
+                with _naming_prompt(indices[generation], len(prompts)):
+                    generation.result()
+                report(count, len(prompts))
+        return [generation.result() for generation in indices]
 
-    def _start(self, speculation: Speculation, budget: KVBudget, max_requests: int = 16) -> None:
-        self._speculation = speculation
-        self._engine = self._new_engine(budget, max_requests)
-        self._builders: dict[int, ReplyBuilder] = {}
+    async def achat(
+        self, messages: Sequence[Message], params: SamplingParams | None = None, **options: Unpack[ChatOptions]
+    ) -> Reply:
+        """`chat` for asyncio. Concurrent calls share passes, and cancelling one stops its work."""
+        return await self._last_reply(self._astream(_chat_request(messages, options), params))
 
-    def _new_engine(self, budget: KVBudget, max_requests: int) -> Engine:
-        proposer = build_proposer(self._speculation, self._loaded.target, self._loaded.drafter_or_mtp)
-        return Engine(self._loaded.target, proposer, self._loaded.end_tokens, budget=budget, max_requests=max_requests)
+    async def agenerate(self, prompt: str | Sequence[int], params: SamplingParams | None = None) -> Reply:
+        """`generate` for asyncio."""
+        return await self._last_reply(self.astream(prompt, params))
 
-    def _with_speculation(self, speculation: Speculation, idle_slots: int = 0, max_requests: int = 16) -> Self:
-        """The same weights behind another engine. Without `idle_slots`, it reads every prompt anew."""
-        other = copy.copy(self)
-        other._start(speculation, KVBudget(idle_slots=idle_slots), max_requests)
-        return other
+    def astream(
+        self, prompt: Prompt, params: SamplingParams | None = None, **options: Unpack[ChatOptions]
+    ) -> AsyncGenerator[Piece, None]:
+        """`stream` for asyncio."""
+        return self._astream(_as_input(prompt, options), params)
 
-    def _encode(self, prompt: Prompt) -> list[int]:
-        tokenizer, context = self._loaded.tokenizer, self._loaded.target.context_length
-        if isinstance(prompt, bytes) or not isinstance(prompt, Sequence):
-            raise DFlash2Error(
-                f"A prompt is text, a list of token ids or a list of messages, not {type(prompt).__name__}."
-            )
-        if isinstance(prompt, str):
-            return tokenizer.encode(prompt, context=context)
-        if any(isinstance(item, Mapping) for item in prompt):
-            return tokenizer.encode(tokenizer.render(cast(Sequence[Message], prompt)), framed=False, context=context)
-        if all(isinstance(item, numbers.Integral) for item in prompt):
-            return [int(token) for token in cast(Sequence[int], prompt)]
-        raise DFlash2Error("A list prompt holds token ids or messages. For several prompts, use batch.")
+    def close(self) -> None:
+        """Free the weights and the KV cache. Requests that are under way end with an error."""
+        if self._open_runner:
+            self._open_runner.close()
+            self._open_runner = None
+            gc.collect()
+            trim_heap()
+            torch.cuda.empty_cache()
 
-    @contextmanager
-    def _requests(self, prompts: Sequence[Prompt], params: Sequence[SamplingParams | None]) -> Iterator[list[int]]:
-        """Submit requests, and cancel whatever is left of them on the way out."""
-        ids: list[int] = []
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    @property
+    def _runner(self) -> Runner:
+        if self._open_runner is None:
+            raise DFlash2Error("This LLM is closed. Make a new one.")
+        return self._open_runner
+
+    @property
+    def _loaded(self) -> LoadedModel:
+        return self._runner.loaded
+
+    def _prepare(self, prompt: Prompt, params: SamplingParams | None, options: ChatOptions) -> Generation:
+        return self._runner.prepare(_as_input(prompt, options), _checked(params))
+
+    async def _astream(self, given: Input, params: SamplingParams | None) -> AsyncGenerator[Piece, None]:
+        generation = await asyncio.to_thread(self._runner.prepare, given, _checked(params))
+        steps = self._runner.stream(generation)
+        thread = _engine_thread(os.getpid())
         try:
-            for prompt, given in zip(prompts, params, strict=True):
-                ids.append(self._submit(prompt, SamplingParams() if given is None else given))
-            yield ids
+            while (pieces := await asyncio.wrap_future(thread.submit(next, steps, None))) is not None:
+                for piece in pieces:
+                    yield piece
         finally:
-            with self._lock:
-                for request_id in ids:
-                    self._engine.cancel(request_id)
-                    del self._builders[request_id]
+            thread.submit(steps.close)  # after the step that may be running, and without blocking the event loop
 
-    def _submit(self, prompt: Prompt, params: SamplingParams) -> int:
-        if not isinstance(params, SamplingParams):
-            raise DFlash2Error(f"params must be a SamplingParams, not {type(params).__name__}.")
-        started, tokens = time.perf_counter(), self._encode(prompt)
-        text = Detokenizer(self._loaded.tokenizer.decode, params.stop_strings)
-        builder = ReplyBuilder(text, len(tokens), self._loaded.target.kernels, started)
-        with self._lock:
-            request_id = self._engine.submit(tokens, params, builder.stops_at, builder.fail)
-            self._builders[request_id] = builder
-        return request_id
+    @staticmethod
+    async def _last_reply(pieces: AsyncGenerator[Piece, None]) -> Reply:
+        async with aclosing(pieces):
+            (reply,) = [piece.reply async for piece in pieces if piece.reply]
+        return reply
 
-    def _pieces(self, request_id: int) -> Iterator[Piece]:
-        own = self._builders[request_id]
-        pieces = own.pieces
-        while True:
-            while not pieces:
-                with self._lock:
-                    if pieces:  # another thread's step brought them
-                        break
-                    if request_id not in self._engine:
-                        raise own.error or RuntimeError("A pass that this request shared was interrupted.")
-                    for update in self._engine.step():
-                        if builder := self._builders.get(update.request_id):
-                            builder.add(update)
-            piece = pieces.popleft()
-            yield piece
-            if piece.reply:
-                return
+
+@cache
+def _engine_thread(process: int) -> ThreadPoolExecutor:
+    """All async calls of a process step on one thread, since each thread that computes gets its own OpenMP team."""
+    return ThreadPoolExecutor(1, "dflash2")
+
+
+def _as_input(prompt: Prompt, options: ChatOptions) -> Input:
+    if isinstance(prompt, bytes) or not isinstance(prompt, Sequence):
+        raise DFlash2Error(f"A prompt is text, a list of token ids or a list of messages, not {type(prompt).__name__}.")
+    if not isinstance(prompt, str) and any(isinstance(item, Mapping) for item in prompt):
+        return _chat_request(cast(Sequence[Message], prompt), options)
+    if given := [name for name, value in options.items() if value not in (None, [], {}, "auto", True)]:
+        raise DFlash2Error(f"{given[0]} applies to a list of messages, not to raw text or token ids. Leave it out.")
+    if isinstance(prompt, str):
+        return prompt
+    if all(isinstance(item, numbers.Integral) for item in prompt):
+        return [int(token) for token in cast(Sequence[int], prompt)]
+    raise DFlash2Error("A list prompt holds token ids or messages. For several prompts, use batch.")
+
+
+def _chat_request(messages: Sequence[Message], options: ChatOptions) -> ChatRequest:
+    if unknown := sorted(options.keys() - ChatOptions.__optional_keys__):
+        raise TypeError(
+            f"Unexpected keyword {unknown[0]!r}. Sampling options go in SamplingParams, "
+            f"and the keywords are: {', '.join(ChatOptions.__annotations__)}."
+        )
+    return ChatRequest.from_openai(messages, **options)
+
+
+def _checked(params: SamplingParams | None) -> SamplingParams:
+    if not isinstance(params, SamplingParams | None):
+        raise DFlash2Error(f"params must be a SamplingParams, not {type(params).__name__}.")
+    return params or SamplingParams()
+
+
+@contextmanager
+def _naming_prompt(index: int, count: int) -> Iterator[None]:
+    try:
+        yield
+    except DFlash2Error as error:
+        raise type(error)(f"Prompt {index + 1} of {count} (index {index}): {error}") from None
+
+
+@contextmanager
+def _progress_reporter(
+    progress: bool | Callable[[int, int], object], total: int
+) -> Iterator[Callable[[int, int], object]]:
+    if progress is True:
+        from rich.console import Console
+        from rich.progress import MofNCompleteColumn, Progress
+
+        columns = *Progress.get_default_columns(), MofNCompleteColumn()
+        # Redrawing from a thread of its own would take time from the kernels.
+        with Progress(*columns, console=Console(stderr=True), auto_refresh=False) as bar:
+            task = bar.add_task("Replies", total=total)
+            yield lambda finished, _: bar.update(task, completed=finished, refresh=True)
+    else:
+        yield progress or (lambda *_: None)

@@ -1,11 +1,11 @@
-"""What a request gives back, and how it is put together from the engine's updates."""
+"""What a request gives back."""
 
-import time
-from collections import deque
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
-from dflash2.engine.engine import FinishReason, Update
-from dflash2.text.detokenizer import Detokenizer
+from dflash2.chat.messages import assistant_message
+from dflash2.chat.tools import dump_json
+from dflash2.engine.verify import FinishReason
 
 
 @dataclass(frozen=True)
@@ -20,7 +20,7 @@ class Stats:
         time_to_first_token: Seconds from the call to the first token.
         decode_seconds: Seconds from the first token to the last.
         tokens_per_second: (tokens - 1) / decode_seconds. 0.0 if there was no pass.
-        cached_tokens: How much of the prompt was still in the cache from an earlier request.
+        cached_tokens: How many of the prompt's tokens came from the prefix cache.
     """
 
     passes: int
@@ -34,72 +34,79 @@ class Stats:
 
 
 @dataclass(frozen=True)
+class ToolCall:
+    """Answer it with the message {"role": "tool", "tool_call_id": call.id, "content": ...}."""
+
+    id: str
+    name: str
+    arguments: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class TokenLogprob:
+    """The model's own log probabilities at one position, before biases, penalties, temperature and schemas.
+
+    Attributes:
+        token_id: The generated token.
+        logprob: Its log probability.
+        top_logprobs: By token id, those of the likeliest tokens, best first.
+    """
+
+    token_id: int
+    logprob: float
+    top_logprobs: dict[int, float]
+
+
+@dataclass(frozen=True)
 class Reply:
-    """`token_ids` holds the generated tokens, with a final end token or the tokens of a stop string."""
+    """
+    Attributes:
+        text: All that was generated, with reasoning and tool calls as the model wrote them.
+        token_ids: The generated tokens, with a final end token or the tokens of a stop string.
+        content: The answer alone.
+        reasoning: The reasoning without its tags, or "".
+        logprobs: An entry for each of `token_ids`, if `SamplingParams.logprobs` asked for them.
+    """
 
     text: str
     token_ids: list[int]
     finish_reason: FinishReason
     stats: Stats
+    content: str = ""
+    reasoning: str = ""
+    tool_calls: list[ToolCall] = field(default_factory=list)
+    logprobs: list[TokenLogprob] | None = None
+
+    @property
+    def message(self) -> dict[str, Any]:
+        """The assistant message to append to the history, in the shape of OpenAI's chat completions."""
+        calls = [
+            {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": dump_json(call.arguments)}}
+            for call in self.tool_calls
+        ]
+        return assistant_message(self.content, self.reasoning, calls)
 
 
 @dataclass(frozen=True)
 class Piece:
-    """One token of a streamed reply.
+    """One token of a streamed reply. Joined over all pieces, each of its texts equals the reply's.
 
     Attributes:
-        text: The text it releases, which is empty while a character or a stop string may be half written.
+        text: The text that it releases, which is empty while a character or a stop string may be incomplete.
         token_id: The token.
-        drafted: Whether it was a guess that the target accepted.
+        drafted: Whether it was a draft token that the target accepted.
         reply: On the last piece, the whole reply.
+        content: What it adds to the answer.
+        reasoning: What it adds to the reasoning.
+        tool_calls: The calls that it completes.
+        logprob: Its log probability, if asked for.
     """
 
     text: str
     token_id: int
     drafted: bool
     reply: Reply | None = None
-
-
-class ReplyBuilder:
-    def __init__(self, text: Detokenizer, prompt_tokens: int, kernels: str, started: float) -> None:
-        self.pieces: deque[Piece] = deque()
-        self.error: Exception | None = None
-        self._stream, self._prompt_tokens, self._kernels, self._started = text, prompt_tokens, kernels, started
-        self._tokens: list[int] = []
-        self._texts: list[str] = []
-        self._times: list[float] = []
-
-    def stops_at(self, token: int) -> bool:
-        self._texts.append(self._stream.push(token))
-        return self._stream.stopped
-
-    def fail(self, error: Exception) -> None:
-        self.error = error
-
-    def add(self, update: Update) -> None:
-        self._times.append(time.perf_counter())
-        start = len(self._tokens)
-        self._tokens += update.tokens
-        reply = self._finish(update.finish_reason, update.cached) if update.finish_reason else None
-        for index, token in enumerate(update.tokens):
-            last = index == len(update.tokens) - 1
-            self.pieces.append(
-                Piece(self._texts[start + index], token, index < update.accepted, reply if last else None)
-            )
-
-    def _finish(self, finish_reason: FinishReason, cached: int) -> Reply:
-        if len(self._texts) < len(self._tokens):
-            self._texts.append("")  # an end token has no text
-        self._texts[-1] += self._stream.flush()
-        passes, decoded, seconds = len(self._times) - 1, len(self._tokens) - 1, self._times[-1] - self._times[0]
-        stats = Stats(
-            passes=passes,
-            acceptance_length=decoded / passes if passes else 1.0,
-            kernels=self._kernels,
-            prompt_tokens=self._prompt_tokens,
-            time_to_first_token=self._times[0] - self._started,
-            decode_seconds=seconds,
-            tokens_per_second=decoded / seconds if seconds else 0.0,
-            cached_tokens=cached,
-        )
-        return Reply("".join(self._texts), self._tokens, finish_reason, stats)
+    content: str = ""
+    reasoning: str = ""
+    tool_calls: tuple[ToolCall, ...] = ()
+    logprob: TokenLogprob | None = None

@@ -56,13 +56,18 @@ class Client:
 
 @contextlib.contextmanager
 def serving(llm, **settings):
-    service = Service(llm, ServeSettings(**settings))
+    """A server on the weights of `llm`, with its strategy."""
+    service = Service(llm._loaded, llm._speculation, ServeSettings(**settings))
+    if isinstance(llm, Actor):
+        service.runner.engine = llm.new_engine(service.plan.budget, service.settings.max_requests)
     with bind("127.0.0.1", 0) as listener:
         server = Server(service, listener)
         thread = threading.Thread(target=server.run)
         thread.start()
         client = Client(server.url)
-        client.service, client.server, client.llm = service, server, llm
+        client.service = service
+        client.server = server
+        client.llm = llm
         try:
             yield client
         finally:
@@ -71,26 +76,31 @@ def serving(llm, **settings):
 
 
 class Actor(LLM):
-    """Answers one request at a time with `says`, of which its drafts guess `right` tokens a pass."""
+    """Answers one request at a time with `says`, of which its drafts have `right` tokens a pass right."""
 
-    def __init__(self, folder):
-        super().__init__(folder, strategy="plain")
+    def __init__(self, folder, **options):
+        super().__init__(folder, strategy="plain", **options)
+        self.says = "Hello."
+        self.right = 5
+        self.before_pass = lambda: None
         self._loaded.target.context_length = 4096
-        self.says, self.right, self.before_pass = "Hello.", 5, lambda: None
+        self._loaded.target.vocab_size = tiny.VOCAB + 4
+        self._runner.engine = self.new_engine()
 
     @property
     def heard(self):
-        return self._loaded.tokenizer.decode(self._prompt, range(tiny.VOCAB + 4))
+        return self.tokenizer.decode(self._prompt, range(tiny.VOCAB + 4))
 
-    def _new_engine(self, budget, max_requests=16):
-        self._loaded.target.vocab_size, rows = tiny.VOCAB + 4, torch.eye(tiny.VOCAB + 4)
+    def new_engine(self, budget=None, max_requests=16):
+        rows = torch.eye(tiny.VOCAB + 4)
         target = FunctionTarget(lambda tokens: self.before_pass() or rows[self._ahead(tokens)[0]], len(rows))
         proposer = Scripted(lambda request: Draft.chain(self._ahead(request.tokens)[: self.right]))
         engine = Engine(target, proposer, {tiny.END}, budget=budget, max_requests=max_requests, prefill_rows=4096)
         submit = engine.submit
 
         def listen(prompt, *arguments, **options):
-            self._prompt, self._script = prompt, self._loaded.tokenizer.encode(self.says)
+            self._prompt = prompt
+            self._script = self.tokenizer.encode(self.says)
             return submit(prompt, *arguments, **options)
 
         engine.submit = listen

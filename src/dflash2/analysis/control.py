@@ -8,7 +8,7 @@ import torch
 from dflash2.analysis.recall import Record, acceptance, new_text_hits, transcribe
 from dflash2.config.options import SamplingParams
 from dflash2.data.prompts import user_turns
-from dflash2.llm import LLM
+from dflash2.runner import Runner
 from dflash2.speculation.drafters.base import LatticeProposer
 
 EVERYDAY = [
@@ -32,14 +32,14 @@ class Control:
     new_text_recall: float
 
 
-def controls(llm: LLM, proposer: LatticeProposer) -> list[Control]:
+def controls(runner: Runner, proposer: LatticeProposer) -> list[Control]:
     """The unshifted one comes first. There are none if the model gives no replies."""
-    target, taps = llm._loaded.target, proposer.taps
+    target, taps = runner.loaded.target, proposer.taps
     shifts = [shift for shift in (0, -1, 1) if all(0 <= tap + shift < target.layer_count for tap in taps)]
     layers = tuple(sorted({tap + shift for tap in taps for shift in shifts}))
-    prompts = [llm._encode(each.messages) for each in EVERYDAY]
+    prompts = [runner.prompt(each).tokens for each in EVERYDAY]
     records: dict[int, list[Record]] = {shift: [] for shift in shifts}
-    for prompt, reply in zip(prompts, llm.batch(prompts, _GREEDY), strict=True):
+    for prompt, reply in zip(prompts, runner.generate(prompts, _GREEDY), strict=True):
         if len(reply.token_ids) > 1:
             transcript = transcribe(target, prompt, reply.token_ids, layers)
             states = dict(zip(layers, transcript.features.chunk(len(layers), 1), strict=True))

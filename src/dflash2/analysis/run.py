@@ -19,7 +19,7 @@ from dflash2.bench.trials import run_trials, seeded
 from dflash2.config.options import SamplingParams, Speculation
 from dflash2.data.prompts import Conversation
 from dflash2.errors import DFlash2Error
-from dflash2.llm import LLM
+from dflash2.runner import Runner, load_model
 
 FORMAT_VERSION = 1
 
@@ -31,13 +31,14 @@ _OPENING = 60  # characters by which a prompt or a reply is shown
 def analyse(
     datasets: Mapping[str, Sequence[Conversation]], params: SamplingParams, tell: Callable[[str], None], **options: Any
 ) -> dict[str, Any]:
-    """`options` go to `LLM`. Only one reply's hidden states are held at a time."""
-    llm, params = LLM(strategy="chain", **options), seeded(params)
-    loaded, drafter = llm._loaded, llm._loaded.drafter_or_mtp
-    assert drafter
+    """`options` go to `load_model`. Only one reply's hidden states are held at a time."""
+    loaded = load_model(Speculation("chain"), **options)
+    params = seeded(params)
+    if not (drafter := loaded.drafter_or_mtp):
+        raise DFlash2Error("analyze needs a drafter, and none is known for this model. Pass one as the draft.")
     proposer, lookup = drafter.proposer(published=True), Speculation("lookup")
     records, rows, shares, prompts = [], [], [], []
-    for trial in run_trials(Strategy(llm, lookup), [], datasets, params):
+    for trial in run_trials(Strategy(loaded, lookup), [], datasets, params):
         tell(f"{trial.dataset}: prompt {trial.prompt + 1} of {len(datasets[trial.dataset])}")
         (answer,) = trial.answers.values()
         if answer.tokens < 2:
@@ -59,7 +60,7 @@ def analyse(
         raise DFlash2Error("No prompt got a reply of two tokens or more. Check the prompts, and --max-tokens.")
 
     tell("Trying everyday prompts")
-    everyday = controls(llm._with_speculation(lookup), proposer)
+    everyday = controls(Runner.of(loaded, lookup), proposer)
     tell("Timing cycles")
     count = sum(total <= _TIMED_TOKENS for total in accumulate(map(len, prompts[:_TIMED_PROMPTS])))
     timed = cycles(loaded, [prompt[: loaded.target.context_length - 2] for prompt in prompts[: max(1, count)]], params)

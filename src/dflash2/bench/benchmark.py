@@ -16,14 +16,14 @@ from dflash2.bench.trials import Trial, run_trials, seeded
 from dflash2.config.options import SamplingParams, Speculation
 from dflash2.data.prompts import Conversation
 from dflash2.errors import DFlash2Error
-from dflash2.llm import LLM
 from dflash2.loader.target import load_target
+from dflash2.runner import load_model
 
 FORMAT_VERSION = 1
 
 
 class Benchmark:
-    """Plain decoding always runs, as the baseline. `auto` runs once more at each `width`. `options` go to `LLM`."""
+    """Plain decoding always runs, as the baseline. `auto` runs once more at each `width`."""
 
     def __init__(
         self,
@@ -40,15 +40,15 @@ class Benchmark:
             raise DFlash2Error("Verification by rejection needs strategy chain. Add it to the strategies.")
         self._libraries = system.resident_bytes()
         needs = [name for name in ("chain", "tree", "auto") if name in strategies or (width and name == "auto")]
-        llm = LLM(strategy=needs[0] if needs else "plain", **options)
-        self._loaded, self._params, self._verification = llm._loaded, seeded(params), verification
-        self._plain = Strategy(llm, Speculation("plain"))
+        loaded = load_model(Speculation(needs[0] if needs else "plain"), **options)
+        self._loaded, self._params, self._verification = loaded, seeded(params), verification
+        self._plain = Strategy(loaded, Speculation("plain"))
         self._contenders: list[Client] = [
-            Strategy(llm, Speculation(name, verification if name == "chain" else "noise"))
+            Strategy(loaded, Speculation(name, verification if name == "chain" else "noise"))
             for name in dict.fromkeys(strategies)
             if name != "plain"
         ]
-        self._contenders += [Strategy(llm, Speculation(width=each)) for each in dict.fromkeys(width)]
+        self._contenders += [Strategy(loaded, Speculation(width=each)) for each in dict.fromkeys(width)]
         for url in urls:
             server = Server(url, url_model or self._loaded.name, partial(self._loaded.tokenizer.encode, framed=False))
             if any(server.name == other.name for other in self._contenders):

@@ -15,8 +15,10 @@ from dflash2.config.options import SamplingParams, Speculation
 from dflash2.core import common_length
 from dflash2.data.prompts import Conversation
 from dflash2.errors import DFlash2Error, first_line
-from dflash2.llm import LLM
+from dflash2.kv_cache.prefix_cache import KVBudget
+from dflash2.loader.model import LoadedModel
 from dflash2.replies import Reply
+from dflash2.runner import Runner
 
 KEY_VARIABLE = "DFLASH2_URL_KEY"
 _TIMEOUT = 600  # seconds without a byte
@@ -34,32 +36,32 @@ class Client(Protocol):
 
 
 class Strategy:
-    def __init__(self, llm: LLM, speculation: Speculation, idle_slots: int = 0) -> None:
+    def __init__(self, loaded: LoadedModel, speculation: Speculation, prefix_entries: int = 0) -> None:
         self.name = speculation.strategy + (f"/{speculation.width}" if speculation.width else "")
-        self._speculation, self._llm = speculation, llm._with_speculation(speculation, idle_slots)
+        self._speculation = speculation
+        self._runner = Runner.of(loaded, speculation, budget=KVBudget(prefix_entries=prefix_entries))
 
     def with_reuse(self) -> "Strategy":
-        return Strategy(self._llm, self._speculation, idle_slots=1)
+        return Strategy(self._runner.loaded, self._speculation, prefix_entries=1)
 
     def answer(self, asked: Conversation, params: SamplingParams) -> Answer:
-        return _answer(self._llm.generate(self.encode(asked), params))
+        return _answer(self._runner.generate([self.encode(asked)], params)[0])
 
     def answer_all(self, asked: Sequence[Conversation], params: SamplingParams, at_once: int) -> list[Answer]:
-        llm = self._llm._with_speculation(self._speculation, max_requests=at_once)
-        return [_answer(reply) for reply in llm.batch([self.encode(each) for each in asked], params)]
+        runner = Runner.of(self._runner.loaded, self._speculation, max_requests=at_once)
+        return [_answer(reply) for reply in runner.generate([self.encode(each) for each in asked], params)]
 
     def compare(self, asked: Conversation, params: SamplingParams, plain: Answer, own: Answer) -> Difference | None:
         if own.token_ids == plain.token_ids:
             return None
         if self._speculation.verification == "rejection" and params.temperature:
             return Difference("draw", common_length(plain.token_ids, own.token_ids))
-        return explain(self._llm._loaded.target, self.encode(asked), params, plain.token_ids, own.token_ids)
+        return explain(self._runner.loaded.target, self.encode(asked), params, plain.token_ids, own.token_ids)
 
     def encode(self, asked: Conversation) -> list[int]:
         """The prompt, if it leaves room for a reply."""
-        loaded = self._llm._loaded
-        prompt = loaded.tokenizer.encode_conversation(asked.messages, asked.tools, context=loaded.target.context_length)
-        self._llm._engine.check(prompt, SamplingParams())
+        prompt = self._runner.prompt(asked).tokens
+        self._runner.engine.check(prompt, SamplingParams())
         return prompt
 
 

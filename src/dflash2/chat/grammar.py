@@ -3,18 +3,21 @@
 import json
 import re
 from collections.abc import Collection, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import llguidance
 import numpy as np
 from numpy.typing import NDArray
 
 from dflash2.errors import DFlash2Error, first_line
 from dflash2.text.tokenizer import Tokenizer
 
+if TYPE_CHECKING:
+    from llguidance import LLMatcher
+
 Schema = Mapping[str, Any]
 
-MAX_SCHEMA_DEPTH, MAX_SCHEMA_LENGTH = 32, 1 << 17
+MAX_SCHEMA_DEPTH = 32
+MAX_SCHEMA_LENGTH = 1 << 17
 _MAX_GRAMMAR_LENGTH = 1 << 21
 _PLAIN_OBJECT = {"type", "properties", "required", "title", "description", "$defs", "definitions", "$schema"}
 _ANYTHING = "/(?s:.*)/"
@@ -26,6 +29,8 @@ class Vocabulary:
     """A tokenizer as llguidance needs it, which takes about a second to build."""
 
     def __init__(self, tokenizer: Tokenizer, size: int, end_tokens: Collection[int]) -> None:
+        import llguidance  # only a request with a grammar needs it
+
         self.size = size
         try:
             self.tokens = llguidance.LLTokenizer(
@@ -33,21 +38,22 @@ class Vocabulary:
             )
         except ValueError as error:
             raise DFlash2Error(
-                f"Schemas, forced tools and logprobs need a tokenizer of bytes, and this model's is none "
+                f"Schemas, forced tools and logprobs need a byte-level tokenizer, and this model's is not one "
                 f"({first_line(error)}). Leave them out."
             ) from None
         added = tokenizer.added_tokens.items()
         self.markers = {text: token for text, token in added if self.tokens.is_special_token(token)}
 
-    def spelling(self, token: int) -> bytes:
+    def token_bytes(self, token: int) -> bytes:
         return self.tokens.decode_bytes([token])
 
 
 class Matcher:
     """Where one reply stands in a grammar."""
 
-    def __init__(self, matcher: llguidance.LLMatcher, size: int) -> None:
-        self._matcher, self._size = matcher, size
+    def __init__(self, matcher: "LLMatcher", size: int) -> None:
+        self._matcher = matcher
+        self._size = size
         self._check()
 
     def copy(self) -> "Matcher":
@@ -77,11 +83,14 @@ class Grammar:
         self._length = 0
 
     def matcher(self, start: str) -> Matcher:
-        source = llguidance.LLMatcher.grammar_from_lark("\n".join([f"start: {start}", *self._rules]))
-        return Matcher(llguidance.LLMatcher(self._vocabulary.tokens, source, log_level=0), self._vocabulary.size)
+        from llguidance import LLMatcher
+
+        source = LLMatcher.grammar_from_lark("\n".join([f"start: {start}", *self._rules]))
+        return Matcher(LLMatcher(self._vocabulary.tokens, source, log_level=0), self._vocabulary.size)
 
     def rule(self, body: str, options: str = "") -> str:
-        name, self._length = f"rule_{len(self._rules)}", self._length + len(body)
+        name = f"rule_{len(self._rules)}"
+        self._length = self._length + len(body)
         if self._length > _MAX_GRAMMAR_LENGTH:
             raise DFlash2Error("The schemas are too large to enforce together. Give fewer or smaller ones.")
         self._rules.append(f"{name}{options}: {body}")
@@ -92,7 +101,8 @@ class Grammar:
 
     def literal(self, text: str) -> str:
         """Exactly this text, in which a marker that has a token of its own is that token."""
-        markers, pieces = self._vocabulary.markers, [""]
+        markers = self._vocabulary.markers
+        pieces = [""]
         for piece in re.split(r"(<[^<>]*>)", text):
             if piece in markers:
                 pieces += [piece, ""]
@@ -113,7 +123,7 @@ class Grammar:
         return self.rule(f"{text} {_quoted(marker)}", "[lazy]")
 
     def json(self, schema: Schema, *, strict: bool) -> str:
-        """Without `strict`, keywords that cannot be enforced are passed over."""
+        """Without `strict`, keywords that cannot be enforced are ignored."""
         options = _SPACING | {"lenient": not strict, "coerce_one_of": not strict}
         return self.rule(f"%json {json.dumps({**_closed(schema), 'x-guidance': options})}")
 
@@ -125,13 +135,18 @@ def check_schema(schema: Schema, name: str) -> None:
         level = [child for child in children if isinstance(child, Mapping | list)]
     if level:
         raise DFlash2Error(f"The schema of {name} nests deeper than {MAX_SCHEMA_DEPTH} levels. Flatten it with $defs.")
-    if len(json.dumps(schema)) > MAX_SCHEMA_LENGTH:
+    try:
+        length = len(json.dumps(schema))
+    except TypeError as error:
+        raise DFlash2Error(f"The schema of {name} is not JSON ({first_line(error)}). Use dicts and lists.") from None
+    if length > MAX_SCHEMA_LENGTH:
         raise DFlash2Error(f"The schema of {name} is longer than {MAX_SCHEMA_LENGTH:,} characters. Shorten it.")
 
 
 def _closed(schema: Schema) -> Schema:
     """A plain list of properties allows others too, and a small model then invents them."""
-    properties, required = schema.get("properties"), schema.get("required", [])
+    properties = schema.get("properties")
+    required = schema.get("required", [])
     if schema.keys() <= _PLAIN_OBJECT and isinstance(properties, dict) and isinstance(required, list):
         return {**schema, "additionalProperties": any(str(name) not in properties for name in required)}
     return schema

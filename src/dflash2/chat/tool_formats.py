@@ -5,27 +5,29 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from dflash2.chat.grammar import Grammar
-from dflash2.chat.tools import Call, Tool, parsed, written
+from dflash2.chat.tools import Call, Tool, dump_json, parse_json
 from dflash2.text.template import Message
 
 
 class Region(NamedTuple):
-    """A stretch of a reply, from a regular expression to a literal, or else to the reply's end."""
+    """A part of a reply, from a regular expression to a literal, or else to the reply's end."""
 
     opening: str
     closing: str | None
 
 
-class Format:
+class ToolFormat:
     """Qwen3 and its kin: JSON between tool_call tags, and reasoning between think tags."""
 
     markers: tuple[str, ...] = ("<think>", "</think>", "<tool_call>", "</tool_call>")
-    thought = Region(r"^\s*<think>", "</think>")
+    reasoning = Region(r"^\s*<think>", "</think>")
     call = Region("<tool_call>", "</tool_call>")
     answer: Region | None = None  # without one, whatever lies outside the others
 
     # The usual spellings, which grammars insist on.
-    thought_start, after_thought, answer_start = "<think>", "\n\n", ""
+    reasoning_start = "<think>"
+    after_reasoning = "\n\n"
+    answer_start = ""
     call_start = "<tool_call>"
     between_calls: str | None = "\n"
 
@@ -42,7 +44,8 @@ class Format:
 
     def call_rule(self, grammar: Grammar, tool: Tool) -> str:
         """What follows `call_start`."""
-        opening, closing = f'\n{{"name": "{tool.name}", "arguments": ', "}\n</tool_call>"
+        opening = f'\n{{"name": "{tool.name}", "arguments": '
+        closing = "}\n</tool_call>"
         return f"{grammar.literal(opening)} {tool.json_arguments(grammar)} {grammar.literal(closing)}"
 
     def prose_rules(self, grammar: Grammar) -> tuple[str, str]:
@@ -50,10 +53,11 @@ class Format:
         return grammar.without(self.call_start), grammar.through(self.call_start)
 
 
-class Taught(Format):
-    """For a template with no tools that we can read: the system message teaches Qwen3's way."""
+class PromptedFormat(ToolFormat):
+    """For a template whose tool format is absent or unknown: the system message describes Qwen3's format."""
 
-    _LESSON = (
+    _REPLACED_KEYS = ("tool_calls", "tool_call_id", "reasoning_content")
+    _INSTRUCTIONS = (
         "You can call these tools:\n{}\n\nTo call one, write:\n"
         '<tool_call>\n{{"name": <its name>, "arguments": <a JSON object>}}\n</tool_call>'
     )
@@ -61,23 +65,28 @@ class Taught(Format):
     def arrange(self, messages: Sequence[Message], tools: Sequence[Tool]) -> tuple[Sequence[Message], list[Any] | None]:
         plain: list[dict[str, Any]] = []
         for before, message in zip([None, *messages], messages, strict=False):
-            role, text = message["role"], message["content"]
+            role = message["role"]
+            text = message["content"]
             if role == "tool":
-                role, text = "user", f"<tool_response>\n{text}\n</tool_response>"
+                role = "user"
+                text = f"<tool_response>\n{text}\n</tool_response>"
                 if before and before["role"] == "tool":
                     text = f"{plain.pop()['content']}\n{text}"
             calls = [
-                f"<tool_call>\n{written(call['function'])}\n</tool_call>" for call in message.get("tool_calls", ())
+                f"<tool_call>\n{dump_json(call['function'])}\n</tool_call>" for call in message.get("tool_calls", ())
             ]
-            plain.append({"role": role, "content": "\n".join([text, *calls] if text else calls)})
+            others = {key: value for key, value in message.items() if key not in self._REPLACED_KEYS}
+            plain.append(others | {"role": role, "content": "\n".join([text, *calls] if text else calls)})
         if tools:
-            lesson = self._LESSON.format("\n".join(written(tool.described()["function"]) for tool in tools))
+            instructions = self._INSTRUCTIONS.format(
+                "\n".join(dump_json(tool.described()["function"]) for tool in tools)
+            )
             system = f"{plain.pop(0)['content']}\n\n" if plain and plain[0]["role"] == "system" else ""
-            plain.insert(0, {"role": "system", "content": system + lesson})
+            plain.insert(0, {"role": "system", "content": system + instructions})
         return plain, None
 
 
-class QwenTags(Format):
+class QwenXmlFormat(ToolFormat):
     """Qwen3.5, Qwen3.8 and Qwen3-Coder: a tag for the function, and one for each argument."""
 
     def arrange(self, messages: Sequence[Message], tools: Sequence[Tool]) -> tuple[Sequence[Message], list[Any] | None]:
@@ -85,20 +94,23 @@ class QwenTags(Format):
         return super().arrange([*messages[:1], *later], tools)  # the template refuses a later system message
 
     def read_calls(self, opening: str, body: str, tools: Sequence[Tool]) -> list[Call]:
-        function, argument = r"<function=([^>\n]+)>(.*)</function>", r"<parameter=([^>\n]+)>\n?(.*?)\n?</parameter>"
+        function = r"<function=([^>\n]+)>(.*)</function>"
+        argument = r"<parameter=([^>\n]+)>\n?(.*?)\n?</parameter>"
         return _tagged_calls(function, argument, body, tools)
 
     def call_rule(self, grammar: Grammar, tool: Tool) -> str:
-        opening, closing = f"\n<function={tool.name}>\n", "</function>\n</tool_call>"
+        opening = f"\n<function={tool.name}>\n"
+        closing = "</function>\n</tool_call>"
         arguments = tool.tagged_arguments(grammar, "<parameter={}>\n", "\n</parameter>\n")
         return f"{grammar.literal(opening)} {arguments} {grammar.literal(closing)}"
 
 
-class Llama(Format):
+class LlamaFormat(ToolFormat):
     """Llama 3.1 and later: one bare JSON object, which is a call only if it names a tool."""
 
     call = Region(r'\{\s*(?:"type": "function",\s*)?"name":\s*"', None)
-    call_start, between_calls = '{"name": "', None
+    call_start = '{"name": "'
+    between_calls = None
 
     def read_calls(self, opening: str, body: str, tools: Sequence[Tool]) -> list[Call]:
         return [call for call in _json_call(opening + body) if any(call.name == tool.name for tool in tools)]
@@ -112,17 +124,20 @@ class Llama(Format):
         return prose, f"{grammar.literal('<|python_tag|>')}? {before_call}"
 
 
-class Muse(Format):
-    """Muse Glimmer: a reply is a row of messages, each to the model itself, to the user or to a tool."""
+class MuseFormat(ToolFormat):
+    """Muse Glimmer: a reply is a series of messages, each to the model itself, to the user or to a tool."""
 
     _NEXT = r"(?:<\|start\|>assistant)?"
     markers = ("<|start|>", "<|message|>", "<|eom|>")
-    thought = Region(_NEXT + r" ?to=self<\|message\|>", "<|eom|>")
+    reasoning = Region(_NEXT + r" ?to=self<\|message\|>", "<|eom|>")
     answer = Region(_NEXT + r"(?: ?to=user)?<\|message\|>", "<|eom|>")
     call = Region(_NEXT + r" ?to=[\w.-]+(?<!=self|=user)<\|message\|>", "<|eom|>")
 
-    thought_start, after_thought, answer_start = " to=self<|message|>", "<|start|>assistant", " to=user<|message|>"
-    call_start, between_calls = "", "<|eom|><|start|>assistant"
+    reasoning_start = " to=self<|message|>"
+    after_reasoning = "<|start|>assistant"
+    answer_start = " to=user<|message|>"
+    call_start = ""
+    between_calls = "<|eom|><|start|>assistant"
 
     def read_calls(self, opening: str, body: str, tools: Sequence[Tool]) -> list[Call]:
         function = r'<atem:invoke name="([^"\n]+)">(.*?)</atem:invoke>'
@@ -139,25 +154,25 @@ class Muse(Format):
         return message, f"({message} {grammar.literal(self.between_calls)})?"
 
 
-def format_of(template: str) -> Format:
-    """Told from the source of a chat template."""
+def format_of(template: str) -> ToolFormat:
+    """Detected from the source of a chat template."""
     if "<atem:invoke" in template:
-        return Muse(reasons=True)
+        return MuseFormat(reasons=True)
     reasons = "</think>" in template
     if "<tool_call>" in template and "<function=" in template:
-        return QwenTags(reasons=reasons)
+        return QwenXmlFormat(reasons=reasons)
     if "<tool_call>" in template and '"arguments"' in template.replace("\\", ""):
-        return Format(reasons=reasons)
+        return ToolFormat(reasons=reasons)
     if "ipython" in template and '"parameters"' in template:
-        return Llama(reasons=reasons)
-    return Taught(reasons=reasons)
+        return LlamaFormat(reasons=reasons)
+    return PromptedFormat(reasons=reasons)
 
 
 def _json_call(text: str) -> list[Call]:
-    call = parsed(text)
+    call = parse_json(text)
     if isinstance(call, dict) and isinstance(call.get("name"), str):
         arguments = call.get("arguments", call.get("parameters", {}))
-        if isinstance(arguments := parsed(arguments) if isinstance(arguments, str) else arguments, dict):
+        if isinstance(arguments := parse_json(arguments) if isinstance(arguments, str) else arguments, dict):
             return [Call(call["name"], arguments)]
     return []
 

@@ -5,8 +5,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import pydantic_core
-
 from dflash2.chat.grammar import Grammar, Schema
 from dflash2.errors import DFlash2Error
 
@@ -36,7 +34,8 @@ class Tool:
 
     def tagged_arguments(self, grammar: Grammar, opening: str, closing: str) -> str:
         """The declared arguments in order, each between `opening`, which has a place for its name, and `closing`."""
-        required, parts = self.parameters.get("required"), []
+        required = self.parameters.get("required")
+        parts = []
         for name in self._properties:
             argument = grammar.rule(f"{grammar.literal(opening.format(name))} {self._value(grammar, name, closing)}")
             parts.append(argument if isinstance(required, list) and name in required else f"{argument}?")
@@ -45,7 +44,7 @@ class Tool:
     def typed(self, name: str, text: str) -> Any:
         """A tagged argument's value. Only the schema can tell the string 1 from the number."""
         kinds = {choice.get("type") for choice in self._choices(self._properties.get(name))}
-        value = _PYTHON_WORDS.get(text.strip(), parsed(text, text))
+        value = _PYTHON_WORDS.get(text.strip(), parse_json(text, text))
         if "string" in kinds:
             return None if value is None and "null" in kinds else text
         return value
@@ -99,15 +98,17 @@ class Tool:
         return grammar.either(*values)
 
 
-def parsed(text: str, otherwise: object = None) -> Any:
+def parse_json(text: str, otherwise: object = None) -> Any:
     """Strict JSON, which unlike Python's has no NaN, lone surrogate or endless depth."""
+    import pydantic_core  # only a request with tools needs it
+
     try:
         return pydantic_core.from_json(text, allow_inf_nan=False)
     except (ValueError, TypeError):
         return otherwise
 
 
-def written(value: object) -> str:
+def dump_json(value: object) -> str:
     return json.dumps(value, ensure_ascii=False)
 
 

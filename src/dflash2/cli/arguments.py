@@ -4,7 +4,7 @@ from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from dataclasses import fields
 from typing import Any, Literal
 
-from dflash2.config.options import CHOICES, DEFAULT_MODEL, SamplingParams
+from dflash2.config.options import CHOICES, DEFAULT_MODEL, EFFORTS, SamplingParams
 from dflash2.hub import expanded
 
 _MODEL_HELP = {
@@ -13,7 +13,7 @@ _MODEL_HELP = {
     "backend": "our own decoder (Llama, Qwen2 to Qwen3.8), or transformers for any model",
     "device": "where to run",
     "weights": "auto runs the weights exactly as stored; int8 is a slightly different and faster model",
-    "verification": "noise gives plain decoding's very tokens; rejection is the published rule, for chain",
+    "verification": "noise gives exactly the tokens of plain decoding; rejection is the published rule, for chain",
 }
 _SAMPLING_HELP = {
     "temperature": "0 takes the likeliest token",
@@ -55,10 +55,15 @@ def add_prompt_arguments(parser: ArgumentParser) -> None:
 def add_model_arguments(parser: ArgumentParser, *, draft: bool = True, strategies: Literal[0, 1, "+"] = 1) -> None:
     """`strategies` says how many the command takes."""
     group = parser.add_argument_group("model")
-    group.add_argument("--model", default=DEFAULT_MODEL, help="a hub name or a folder (default: %(default)s)")
+    group.add_argument(
+        "--model",
+        default=DEFAULT_MODEL,
+        help="a hub name, a folder, a .gguf file, or owner/name:Q4_K_M (default: %(default)s)",
+    )
+    group.add_argument("--revision", metavar="REF", help="a hub branch, tag or commit of the model (default: main)")
     if draft:
         known = "default: the one known for the model"
-        group.add_argument("--draft", help=f"a drafter's hub name or folder, `bundled`, or `mtp` ({known})")
+        group.add_argument("--draft", help=f"a drafter, named like a model, or `bundled`, or `mtp` ({known})")
     for name, choices in CHOICES.items():
         if not strategies and name in ("strategy", "verification"):
             continue
@@ -78,6 +83,15 @@ def add_model_arguments(parser: ArgumentParser, *, draft: bool = True, strategie
         group.add_argument("--width", type=count, metavar="N", help="tokens in a pass (default: what measures fastest)")
 
 
+def add_reasoning_argument(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--reasoning-effort",
+        choices=EFFORTS,
+        help="how much the model reasons, mapped to the nearest level that its chat template knows; "
+        "none turns thinking off (default: the template's own)",
+    )
+
+
 def add_sampling_arguments(
     parser: ArgumentParser, max_tokens: int = SamplingParams.max_tokens, title: str = "sampling"
 ) -> None:
@@ -85,6 +99,8 @@ def add_sampling_arguments(
     group.add_argument(
         "--max-tokens", type=count, default=max_tokens, metavar="N", help="the longest reply (default: %(default)s)"
     )
+    group.add_argument("--min-tokens", type=int, default=0, metavar="N", help="the shortest reply (default: 0)")
+    group.add_argument("--ignore-eos", action="store_true", help="go on after an end token, up to --max-tokens")
     for name, text in _SAMPLING_HELP.items():
         default = getattr(SamplingParams, name)
         group.add_argument(
@@ -104,7 +120,8 @@ def add_sampling_arguments(
 
 
 def model_options(options: Namespace) -> dict[str, Any]:
-    return {name: getattr(options, name) for name in ("model", "draft", "width", *CHOICES) if name in options}
+    names = ("model", "revision", "draft", "width", "reasoning_effort", *CHOICES)
+    return {name: getattr(options, name) for name in names if name in options}
 
 
 def sampling_params(options: Namespace) -> SamplingParams:

@@ -6,8 +6,15 @@ import re
 import sys
 from argparse import ArgumentParser, Namespace
 
-from dflash2.cli.arguments import add_model_arguments, add_sampling_arguments, model_options, sampling_params
+from dflash2.cli.arguments import (
+    add_model_arguments,
+    add_reasoning_argument,
+    add_sampling_arguments,
+    model_options,
+    sampling_params,
+)
 from dflash2.cli.printing import add_color_argument, print_reply
+from dflash2.cli.terminal import print_error
 from dflash2.errors import ContextLengthError, DFlash2Error
 
 _HELP = "/clear starts a new conversation, Ctrl-C stops a reply, and /exit or Ctrl-D leaves."
@@ -16,6 +23,7 @@ _HELP = "/clear starts a new conversation, Ctrl-C stops a reply, and /exit or Ct
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--system", metavar="TEXT", help="a system message")
     add_color_argument(parser)
+    add_reasoning_argument(parser)
     add_model_arguments(parser)
     add_sampling_arguments(parser)
 
@@ -27,7 +35,8 @@ def run(options: Namespace) -> int:
 
     llm = LLM(**model_options(options))
     opening = [{"role": "system", "content": options.system}] if options.system else []
-    llm._encode([*opening, {"role": "user", "content": "Hi"}])  # a model that cannot chat fails now, not after typing
+    # A model that cannot chat should fail now, before the user has typed anything.
+    llm.tokenizer.render([*opening, {"role": "user", "content": "Hi"}])
     if isinstance(sys.stdin, io.TextIOWrapper):
         sys.stdin.reconfigure(errors="surrogateescape")  # so that bad bytes cost one message, not the conversation
     print(_HELP, file=sys.stderr)
@@ -42,12 +51,12 @@ def run(options: Namespace) -> int:
             asked = [*history, {"role": "user", "content": line}]
             try:
                 with contextlib.closing(llm.stream(asked, params)) as pieces:
-                    history = [*asked, {"role": "assistant", "content": print_reply(pieces, color=options.color).text}]
+                    history = [*asked, print_reply(pieces, color=options.color).message]
             except KeyboardInterrupt:
                 print("\n[stopped; this turn is forgotten]", file=sys.stderr)
             except DFlash2Error as error:
                 hint = " Or type /clear." if isinstance(error, ContextLengthError) else ""
-                print(f"error: {error}{hint}", file=sys.stderr)
+                print_error(f"{error}{hint}")
     return 0
 
 

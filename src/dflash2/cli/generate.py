@@ -5,18 +5,29 @@ import sys
 from argparse import ArgumentParser, Namespace
 from dataclasses import asdict
 
-from dflash2.cli.arguments import add_model_arguments, add_sampling_arguments, model_options, sampling_params
+from dflash2.cli.arguments import (
+    add_model_arguments,
+    add_reasoning_argument,
+    add_sampling_arguments,
+    model_options,
+    sampling_params,
+)
 from dflash2.cli.printing import add_color_argument, print_reply
 from dflash2.errors import DFlash2Error, notices
+
+_JSON_KEYS = ("text", "token_ids", "finish_reason", "stats", "content", "reasoning")
 
 
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("prompt", help="the user's message, or - to read it from standard input")
     parser.add_argument("--raw", action="store_true", help="continue the text as it is, without the chat template")
     parser.add_argument(
-        "--json", action="store_true", help="print one object: text, token_ids, finish_reason and stats"
+        "--json",
+        action="store_true",
+        help="print one object: text, token_ids, finish_reason, stats, content and reasoning",
     )
     add_color_argument(parser)
+    add_reasoning_argument(parser)
     add_model_arguments(parser)
     add_sampling_arguments(parser)
 
@@ -26,16 +37,21 @@ def run(options: Namespace) -> int:
     text = sys.stdin.buffer.read().decode("utf-8-sig", "surrogateescape") if options.prompt == "-" else options.prompt
     if not text:
         raise DFlash2Error("The prompt is empty. Write a message between the quotes.")
+    if options.raw and options.reasoning_effort:
+        raise DFlash2Error("--reasoning-effort works through the chat template, which --raw skips. Leave one out.")
 
     from dflash2.llm import LLM, Prompt
 
     llm = LLM(**model_options(options))
-    templated = llm._loaded.tokenizer.template is not None
+    templated = llm.tokenizer.template is not None
     if not templated and not options.raw:
         notices.warning("This model has no chat template, so it continues the prompt as raw text.")
     prompt: Prompt = [{"role": "user", "content": text}] if templated and not options.raw else text
     if options.json:
-        print(json.dumps(asdict(llm.batch([prompt], params)[0])))
+        *_, last = llm.stream(prompt, params)
+        assert last.reply
+        fields = asdict(last.reply)
+        print(json.dumps({key: fields[key] for key in _JSON_KEYS}))
     else:
         print_reply(llm.stream(prompt, params), color=options.color)
     return 0

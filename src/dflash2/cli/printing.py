@@ -1,31 +1,33 @@
 """A streamed reply on the terminal."""
 
-import re
 import sys
 from argparse import ArgumentParser
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
+from dflash2.cli.terminal import without_controls
+
 if TYPE_CHECKING:
     from dflash2.replies import Piece, Reply
 
-_GREEN, _PLAIN = "\x1b[32m", "\x1b[0m"
-_CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_GREEN = "\x1b[32m"
+_PLAIN = "\x1b[0m"
 
 
 def add_color_argument(parser: ArgumentParser) -> None:
-    parser.add_argument("--color", "--colour", action="store_true", help="show accepted drafts in green")
+    parser.add_argument("--color", "--colour", action="store_true", help="show accepted draft tokens in green")
 
 
 def print_reply(pieces: Iterable["Piece"], *, color: bool) -> "Reply":
     """Stream the text to standard output, then put its speed under it on standard error."""
     terminal = sys.stdout.isatty()
     for piece in pieces:
-        text = _CONTROL.sub("", piece.text) if terminal else piece.text  # a model must not steer the terminal
+        text = without_controls(piece.text) if terminal else piece.text  # a model must not steer the terminal
         print(f"{_GREEN}{text}{_PLAIN}" if color and piece.drafted and text else text, end="", flush=True)
     print(flush=True)
     assert piece.reply
-    reply, stats = piece.reply, piece.reply.stats
+    reply = piece.reply
+    stats = reply.stats
     count = len(reply.token_ids)
     parts = [f"{count} token{'s' * (count != 1)}" + (" (cut at the limit)" if reply.finish_reason == "length" else "")]
     if stats.passes:

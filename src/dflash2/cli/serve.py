@@ -5,15 +5,23 @@ from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from dataclasses import fields
 from typing import Any
 
-from dflash2.cli.arguments import add_model_arguments, add_sampling_arguments, count, model_options, sampling_params
+from dflash2.cli.arguments import (
+    add_model_arguments,
+    add_reasoning_argument,
+    add_sampling_arguments,
+    count,
+    sampling_params,
+)
+from dflash2.config.options import Speculation
 from dflash2.config.serving import KEY_VARIABLE, ServeSettings
 from dflash2.errors import DFlash2Error
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    add, usual = parser.add_argument, ServeSettings()
-    add("--host", default=usual.host, help="the address to listen on (default: %(default)s, this machine only)")
-    add("--port", type=int, default=usual.port, metavar="N", help="0 takes any free port (default: %(default)s)")
+    add = parser.add_argument
+    defaults = ServeSettings()
+    add("--host", default=defaults.host, help="the address to listen on (default: %(default)s, this machine only)")
+    add("--port", type=int, default=defaults.port, metavar="N", help="0 takes any free port (default: %(default)s)")
     add(
         "--api-key",
         type=_key,
@@ -29,15 +37,27 @@ def add_arguments(parser: ArgumentParser) -> None:
         help="a name besides localhost by which clients may call the server; may be repeated",
     )
     add("--context", type=count, metavar="N", help="the most tokens in a request (default: all that the model takes)")
-    add("--cache-gb", type=_gigabytes, metavar="X", help="the memory for caches (default: a share of what is free)")
-    add("--max-requests", type=count, default=usual.max_requests, metavar="N", help="at once (default: %(default)s)")
-    add("--max-queue", type=_amount, default=usual.max_queue, metavar="N", help="waiting (default: %(default)s)")
+    add("--cache-gb", type=_gigabytes, metavar="X", help="the memory for KV caches (default: a share of what is free)")
+    add(
+        "--max-requests",
+        type=count,
+        default=defaults.max_requests,
+        metavar="N",
+        help="the most requests in a batch (default: %(default)s)",
+    )
+    add(
+        "--max-queue",
+        type=_amount,
+        default=defaults.max_queue,
+        metavar="N",
+        help="the most requests that wait (default: %(default)s)",
+    )
     add(
         "--max-idle",
         type=_amount,
-        default=usual.max_idle,
+        default=defaults.max_idle,
         metavar="N",
-        help="conversations cached for a next turn; 0 turns prefix reuse off (default: %(default)s)",
+        help="the conversations that the prefix cache keeps; 0 turns it off (default: %(default)s)",
     )
     add(
         "--ignore",
@@ -45,20 +65,23 @@ def add_arguments(parser: ArgumentParser) -> None:
         action="append",
         default=[],
         metavar="OPTION",
-        help="pass over this option of requests, such as text.verbosity, in place of refusing it; may be repeated",
+        help="ignore this option of requests, such as text.verbosity, instead of refusing it; may be repeated",
     )
+    add_reasoning_argument(parser)
     add_model_arguments(parser)
-    add_sampling_arguments(parser, usual.sampling.max_tokens, "sampling, where a request does not say")
+    add_sampling_arguments(parser, defaults.sampling.max_tokens, "sampling, where a request does not say")
 
 
 def run(options: Namespace) -> int:
     given: dict[str, Any] = vars(options) | {"sampling": sampling_params(options)}
     given["api_key"] = options.api_key or _key_of_environment()
     settings = ServeSettings(**{field.name: given[field.name] for field in fields(ServeSettings)})
+    speculation = Speculation(options.strategy, options.verification, options.width)
+    loading = {name: given[name] for name in ("model", "draft", "revision", "backend", "device", "weights")}
 
     from dflash2.server.run import serve
 
-    serve(settings, model_options(options))
+    serve(settings, speculation, loading)
     return 0
 
 

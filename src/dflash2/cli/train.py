@@ -104,7 +104,7 @@ def _settings(options: Namespace) -> TrainSettings:
 def _race(settings: TrainSettings, folder: Path, outcome: "Outcome", seconds: float) -> tuple[dict[str, float], int]:
     """Speedups on as many held-out prompts as fit in the time, and how many that were."""
     from dflash2.bench.benchmark import Benchmark
-    from dflash2.engine.health import acceptance_notices
+    from dflash2.engine.acceptance_monitor import acceptance_notices
 
     end, params = time.monotonic() + seconds, SamplingParams(settings.reply_tokens)
     options = {name: getattr(settings, name) for name in ("model", "backend", "device", "weights")}

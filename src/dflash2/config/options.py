@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal, get_args
 
 from dflash2.config.drafter import MAX_BLOCK_SIZE
 from dflash2.config.fields import is_kind
@@ -19,7 +19,12 @@ CHOICES = {
     "verification": ("noise", "rejection"),
 }
 
-MAX_STOPS, MAX_STOP_LENGTH = 64, 1024
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+EFFORTS: tuple[Effort, ...] = get_args(Effort)  # from the least reasoning to the most
+
+MAX_STOPS = 64
+MAX_STOP_LENGTH = 1024
+MAX_LOGPROBS = 20
 
 
 def check_choices(**chosen: object) -> None:
@@ -70,6 +75,10 @@ class SamplingParams:
         presence_penalty: Subtracted from the logit of each token in the reply.
         frequency_penalty: Subtracted once for every time the token is in the reply.
         logit_bias: By token id, a number to add to its logit.
+        json_schema: A JSON schema that the answer must match. Reasoning and tool calls are free of it.
+        logprobs: Report each token's log probability, and that of this many of the likeliest tokens.
+        min_tokens: Neither an end token nor a stop string ends the reply within its first so many tokens.
+        ignore_eos: Go on after an end token, up to `max_tokens`. A schema or a forced tool call still ends the reply.
     """
 
     max_tokens: int = 512
@@ -83,9 +92,15 @@ class SamplingParams:
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
     logit_bias: Mapping[int, float] | None = None
+    json_schema: Mapping[str, Any] | None = None
+    logprobs: int | None = None
+    min_tokens: int = 0
+    ignore_eos: bool = False
 
     def __post_init__(self) -> None:
         self._check("max_tokens", int, lambda n: n >= 1, "a whole number, 1 or more")
+        self._check("min_tokens", int, lambda n: 0 <= n <= self.max_tokens, f"from 0 to max_tokens, {self.max_tokens}")
+        self._check("ignore_eos", bool, lambda _: True, "True or False")
         self._check("temperature", float, lambda t: 0 <= t <= 1000, "a number from 0 to 1000")
         self._check("top_p", float, lambda p: 0 < p <= 1, "above 0 and at most 1")
         self._check("top_k", int, lambda k: k >= 0, "a whole number, or 0 for no limit")
@@ -95,6 +110,10 @@ class SamplingParams:
             self._check(name, float, lambda p: abs(p) <= 1000, "a number from -1000 to 1000")
         if self.seed is not None:
             self._check("seed", int, lambda _: True, "a whole number or None")
+        if self.json_schema is not None:
+            self._check("json_schema", Mapping, lambda _: True, 'a mapping, such as {"type": "object"}')
+        if self.logprobs is not None:
+            self._check("logprobs", int, lambda n: 0 <= n <= MAX_LOGPROBS, f"a whole number from 0 to {MAX_LOGPROBS}")
         if self.logit_bias is not None:
             self._check("logit_bias", Mapping, _are_biases, "a mapping from token ids to numbers from -1000 to 1000")
         if not isinstance(self.stop, str | Sequence | None) or not all(

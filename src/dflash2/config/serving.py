@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
-from dflash2.config.options import SamplingParams
+from dflash2.config.options import Effort, SamplingParams
 
 KEY_VARIABLE = "DFLASH2_API_KEY"
 
@@ -15,12 +15,13 @@ class ServeSettings:
         api_key: If set, every request but those for /health and the page must bear it.
         allowed_hosts: The names, besides localhost and addresses, by which clients may call the server.
         context: The most tokens in one request. By default, as many as the model and the memory allow.
-        cache_gb: The memory for all caches together. By default, a share of what is free.
+        cache_gb: The memory for all KV caches together. By default, a share of what is free.
         max_requests: How many replies run at once.
         max_queue: How many more may wait.
-        max_idle: How many ended requests keep their cache for a next turn.
+        max_idle: How many finished requests keep their KV cache for a next turn.
         ignored: Options of requests to pass over, which would otherwise be refused.
         sampling: What applies where a request says nothing.
+        reasoning_effort: Likewise, for reasoning.
     """
 
     host: str = "127.0.0.1"
@@ -34,3 +35,4 @@ class ServeSettings:
     max_idle: int = 16
     ignored: Collection[str] = ()
     sampling: SamplingParams = field(default_factory=lambda: SamplingParams(max_tokens=16384))
+    reasoning_effort: Effort | None = None

@@ -1,49 +1,34 @@
-"""One step loop for everything: plain decoding is an empty draft, and a lone request is a batch of one."""
+"""The one decode loop. Plain decoding is an empty draft, and a lone request is a batch of one."""
 
 import itertools
 import time
-from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
-from typing import Literal, NoReturn
+from typing import NoReturn
 
-import numpy as np
 import torch
 
 from dflash2.config.options import SamplingParams
-from dflash2.core import Constraint, Draft, Proposer, Request, Segment, Target, TargetOutput
-from dflash2.engine.health import AcceptanceWatch
-from dflash2.engine.verify import next_token
+from dflash2.core import Constraint, Draft, Proposer, Segment, Target, TargetOutput
+from dflash2.engine.acceptance_monitor import AcceptanceMonitor
+from dflash2.engine.scheduler import Batch, Job, Scheduler
+from dflash2.engine.verify import FinishReason, verify
 from dflash2.errors import ContextLengthError, DFlash2Error
 from dflash2.kv_cache.prefix_cache import KVBudget, PrefixCache
-from dflash2.sampling import Floats, Logprobs, Sampler, check_tokens
-
-FinishReason = Literal["stop", "length"]
+from dflash2.sampling import Logprobs, Sampler, check_tokens
 
 
 @dataclass(frozen=True)
 class Update:
-    """The tokens that one step gave a request. The first `accepted` of them had been guessed."""
+    """The tokens that one step gave a request. The first `accepted` of them were draft tokens."""
 
     request_id: int
     tokens: list[int]
     accepted: int
     finish_reason: FinishReason | None
-    drafted: int = 0  # the guesses that the pass checked
-    cached: int = 0  # the prompt's tokens that an earlier request had read
+    drafted: int = 0  # the draft tokens that the pass verified
+    cached: int = 0  # the prompt tokens that came from the prefix cache
     logprobs: Sequence[Logprobs] = ()  # for each token, if asked for
-
-
-@dataclass(eq=False, kw_only=True)
-class _Job(Request):
-    id: int
-    stops_at: Callable[[int], bool] | None
-    on_error: Callable[[Exception], object]
-    constraint: Constraint | None
-    logprobs: int | None
-    unread: int  # prompt tokens that the target has yet to see
-    cached: int = 0
-    suspect: bool = False  # it shared a pass that failed
 
 
 def _raise(error: Exception) -> NoReturn:
@@ -53,7 +38,7 @@ def _raise(error: Exception) -> NoReturn:
 class Engine:
     """Synchronous: nothing happens between calls to `step`.
 
-    Up to `max_requests` run together, as far as there is `room`, and the rest wait. A pass holds every
+    Up to `max_requests` run together, as far as the KV `budget` allows, and the rest wait. A pass holds every
     running request's draft, and up to `prefill_rows` tokens of prompts.
     """
 
@@ -67,32 +52,40 @@ class Engine:
         prefill_rows: int | None = None,
         budget: KVBudget | None = None,
     ) -> None:
-        self._target, self._proposer, self._end_tokens = target, proposer, end_tokens
-        self._max_requests = max_requests
-        self._prefill_rows = prefill_rows or target.capabilities.prefill_chunk
-        self._slots = PrefixCache(target, proposer, budget or KVBudget())
-        self._jobs: dict[int, _Job] = {}
+        self._target = target
+        self._proposer = proposer
+        self._end_tokens = end_tokens
+        self._cache = PrefixCache(target, proposer, budget or KVBudget())
+        self._scheduler = Scheduler(
+            self._cache, max_requests, prefill_rows or target.capabilities.prefill_chunk, self._report_failure
+        )
+        self._monitor = AcceptanceMonitor()
         self._ids = itertools.count()
-        self._watch = AcceptanceWatch()
-        self._failures: list[tuple[_Job, Exception]] = []
+        # Cancellations and error callbacks wait until no step is under way.
+        self._stepping = False
         self._cancelled: list[int] = []
-        self._busy = False
+        self._failures: list[tuple[Job, Exception]] = []
 
     def __contains__(self, request_id: int) -> bool:
         """Whether the request is waiting or running."""
-        return request_id in self._jobs
+        return request_id in self._scheduler.jobs
 
     @property
     def running(self) -> int:
-        return sum(job.slot >= 0 for job in self._jobs.values())
+        return len(self._scheduler.running)
+
+    @property
+    def context_length(self) -> int:
+        """The most tokens in one request, prompt and reply together."""
+        return self._cache.context_length
 
     def check(self, prompt: Sequence[int], params: SamplingParams) -> None:
         """Refuse what `submit` would. Any thread may call this."""
         if not prompt:
             raise DFlash2Error("The prompt is empty. Give at least one token.")
-        if len(prompt) >= (context := self._slots.context):
+        if len(prompt) >= self.context_length:
             raise ContextLengthError(
-                f"The prompt has {len(prompt):,} tokens, and the model's context holds {context:,} "
+                f"The prompt has {len(prompt):,} tokens, and the model's context holds {self.context_length:,} "
                 "with the reply. Shorten the prompt."
             )
         check_tokens(prompt, self._target.vocab_size, "The prompt")
@@ -106,96 +99,74 @@ class Engine:
         on_error: Callable[[Exception], object] = _raise,
         *,
         constraint: Constraint | None = None,
-        logprobs: int | None = None,
         speculate: bool = True,
     ) -> int:
-        """Queue a request.
+        """Queue a request, and return its id.
 
         Args:
-            stops_at: Hears each reply token but an end token, and says if the reply stops there.
-            on_error: Hears the error that ended this request alone. By default, `step` raises it.
-            logprobs: Report each token's log probability, and that of this many of the likeliest.
+            stops_at: Called with each generated token but a final end token. It says whether the reply stops there.
+            on_error: Called with an error that ended this request alone. By default, `step` raises it.
         """
         self.check(prompt, params)
-        job = _Job(
+        job = Job(
             list(prompt),
-            limit=min(len(prompt) + params.max_tokens, self._slots.context),
+            limit=min(len(prompt) + params.max_tokens, self.context_length),
             sampler=Sampler(params, prompt, self._target.vocab_size),
             speculate=speculate,
             id=next(self._ids),
+            prompt_length=len(prompt),
+            uncomputed=len(prompt),
             stops_at=stops_at,
             on_error=on_error,
             constraint=constraint,
-            logprobs=logprobs,
-            unread=len(prompt),
         )
-        self._jobs[job.id] = job
+        self._scheduler.add(job)
         return job.id
 
     def cancel(self, request_id: int) -> None:
-        """Drop a request and free its slot. A request that has ended is ignored.
+        """Remove a request and free its slot. A request that has ended is ignored.
 
         The garbage collector may call this in the middle of a step. It then takes effect after the step.
         """
         self._cancelled.append(request_id)
-        if not self._busy:
-            self._settle()
+        if not self._stepping:
+            self._run_deferred()
 
     @torch.inference_mode()
     def step(self) -> list[Update]:
-        """Run one pass of the target. If it is interrupted, the requests in it are dropped, never left half done."""
-        self._busy = True
+        """Run one pass of the target. If it is interrupted, the running requests are dropped, never left half done."""
+        self._stepping = True
         try:
-            return self._step(self._admit())
+            return self._run(self._scheduler.schedule())
         except BaseException:
-            for job in [job for job in self._jobs.values() if job.slot >= 0]:
-                self._end(job, reusable=False)
+            for job in self._scheduler.running:
+                self._scheduler.drop(job)
             raise
         finally:
-            self._settle()
+            self._run_deferred()
 
-    def _step(self, running: list[_Job]) -> list[Update]:
+    def _run(self, batch: Batch) -> list[Update]:
+        if not batch.decodes and not batch.prefills:
+            return []
         try:
-            drafts = self._propose([job for job in running if not job.unread])
-            segments = {job: _tree_segment(job, draft) for job, draft in drafts.items()} | self._prefill_segments(
-                running
-            )
-            taps = self._proposer.taps if self._proposer and any(job.speculate for job in segments) else ()
-            started = time.perf_counter()
-            outputs = self._target.forward(list(segments.values()), taps) if segments else []
-            if self._proposer and all(job.speculate and job in drafts for job in segments):
-                if self._target.device.type != "cpu":
-                    torch.accelerator.synchronize()
-                self._proposer.timed(time.perf_counter() - started)
+            drafts = self._propose(batch.decodes)
+            outputs = self._forward(drafts, batch.prefills)
         except Exception as error:
-            self._recover(running, error)
+            self._scheduler.recover(batch, error)
             return []
         updates = []
-        for (job, segment), output in zip(segments.items(), outputs, strict=True):
-            with self._isolating(job):
-                updates.append(
-                    self._verify(job, drafts[job], output)
-                    if job in drafts
-                    else self._read(job, len(segment.tokens), output)
-                )
-        return [update for update in updates if update]
+        for job, output in zip(batch.jobs, outputs, strict=True):
+            try:
+                if job in drafts:
+                    updates.append(self._finish_decode(job, drafts[job], output))
+                elif first_token := self._finish_prefill(job, batch.prefills[job], output):
+                    updates.append(first_token)
+            except Exception as error:
+                self._scheduler.drop(job)
+                self._report_failure(job, error)
+        return updates
 
-    def _admit(self) -> list[_Job]:
-        """The requests that run now, in order of arrival. Suspects go first, and alone."""
-        suspect = next((job for job in self._jobs.values() if job.suspect), None)
-        alone = [suspect] if suspect and self._slots.has_room(suspect) else []
-        running = []
-        for job in alone or list(itertools.islice(self._jobs.values(), self._max_requests)):
-            if not self._slots.has_room(job):
-                break
-            with self._isolating(job):
-                if job.slot < 0:
-                    job.unread -= (cached := self._slots.take(job))
-                    job.cached = job.cached if job.suspect else cached
-                running.append(job)
-        return running
-
-    def _propose(self, jobs: list[_Job]) -> dict[_Job, Draft]:
+    def _propose(self, jobs: list[Job]) -> dict[Job, Draft]:
         drafts = dict.fromkeys(jobs, Draft())
         if self._proposer:
             drafting = [job for job in jobs if job.speculate]
@@ -204,108 +175,69 @@ class Engine:
                 drafts[job] = draft.pruned(job.limit - len(job.tokens) - 1, branches=self._target.supports_trees)
         return drafts
 
-    def _prefill_segments(self, running: list[_Job]) -> dict[_Job, Segment]:
-        segments, room = {}, self._prefill_rows
-        for job in sorted(running, key=lambda job: job.unread):  # a short prompt need not wait for a long one
-            if job.unread and room:
-                segments[job] = Segment.of(job.slot, job.tokens[-job.unread :][:room])
-                room -= len(segments[job].tokens)
-        return segments
+    def _forward(self, drafts: dict[Job, Draft], prefills: dict[Job, int]) -> list[TargetOutput]:
+        segments = [_tree_segment(job, draft) for job, draft in drafts.items()]
+        segments += [Segment.of(job.slot, job.tokens[-job.uncomputed :][:rows]) for job, rows in prefills.items()]
+        speculating = [job.speculate for job in (*drafts, *prefills)]
+        taps = self._proposer.taps if self._proposer and any(speculating) else ()
+        started = time.perf_counter()
+        outputs = self._target.forward(segments, taps)
+        if self._proposer and all(speculating) and not prefills:
+            if self._target.device.type != "cpu":
+                torch.accelerator.synchronize()
+            self._proposer.timed(time.perf_counter() - started)
+        return outputs
 
-    def _read(self, job: _Job, rows: int, output: TargetOutput) -> Update | None:
-        """Commit a piece of prompt. The last piece yields the reply's first token."""
+    def _finish_prefill(self, job: Job, rows: int, output: TargetOutput) -> Update | None:
+        """Commit a chunk of the prompt. The last chunk yields the reply's first token."""
         self._commit(job, range(rows), output)
-        job.unread -= rows
-        return None if job.unread else self._report(job, self._walk(job, Draft(), output)[1])
+        job.uncomputed -= rows
+        if job.uncomputed:
+            return None
+        result = verify(job, Draft(), output.logits, self._end_tokens)
+        if result.finish_reason:
+            self._scheduler.finish(job)
+        return Update(job.id, result.tokens, 0, result.finish_reason, 0, job.cached, result.logprobs)
 
-    def _verify(self, job: _Job, draft: Draft, output: TargetOutput) -> Update:
-        path, update = self._walk(job, draft, output)
-        job.suspect = False
+    def _finish_decode(self, job: Job, draft: Draft, output: TargetOutput) -> Update:
+        """Verify the draft, and commit the accepted path."""
+        result = verify(job, draft, output.logits, self._end_tokens)
+        self._commit(job, result.rows, output)
+        job.isolated = False
         if draft.top_path:
-            self._watch.record(draft.top_path, update.tokens)
-        self._commit(job, path, output)
-        return self._report(job, update)
+            self._monitor.record(draft.top_path, result.tokens)
+        if result.finish_reason:
+            self._scheduler.finish(job)
+        drafted = len(draft.tokens)
+        return Update(
+            job.id, result.tokens, result.accepted, result.finish_reason, drafted, job.cached, result.logprobs
+        )
 
-    def _walk(self, job: _Job, draft: Draft, output: TargetOutput) -> tuple[list[int], Update]:
-        """Choose tokens one by one, as plain decoding does, for as long as the draft has guessed them."""
-        logits = output.logits.float().cpu().numpy()
-        path, logprobs, node, start = [], [], -1, len(job.tokens)
-        while True:
-            path.append(node + 1)
-            token = next_token(job.sampler, _allowed(job, logits[node + 1]), len(job.tokens), draft, node)
-            if job.logprobs is not None:
-                logprobs.append(Logprobs.of(logits[node + 1], token, job.logprobs))
-            finish_reason, child = self._append(job, token), draft.child(node, token)
-            if finish_reason or child is None:
-                tokens, accepted = job.tokens[start:], len(path) - (child is None)
-                return path, Update(job.id, tokens, accepted, finish_reason, len(draft.tokens), job.cached, logprobs)
-            node = child
-
-    def _append(self, job: _Job, token: int) -> FinishReason | None:
-        job.tokens.append(token)
-        job.sampler.count(token)
-        if token in self._end_tokens or (job.stops_at and job.stops_at(token)):
-            return "stop"
-        if job.constraint:
-            job.constraint.advance(token)
-        return "length" if len(job.tokens) == job.limit else None
-
-    def _commit(self, job: _Job, rows: Sequence[int], output: TargetOutput) -> None:
+    def _commit(self, job: Job, rows: Sequence[int], output: TargetOutput) -> None:
         self._target.commit(job.slot, rows)
         if self._proposer and job.speculate and output.features is not None:
             features = output.features
             if len(rows) < features.shape[0]:
-                features = features[: len(rows)] if rows[-1] == len(rows) - 1 else features[list(rows)]
+                contiguous = rows[-1] == len(rows) - 1
+                features = features[: len(rows)] if contiguous else features[list(rows)]
             self._proposer.observe(job, features)
 
-    def _report(self, job: _Job, update: Update) -> Update:
-        if update.finish_reason:
-            self._end(job, reusable=True)
-        return update
-
-    def _end(self, job: _Job, *, reusable: bool) -> None:
-        if self._jobs.pop(job.id, None):
-            self._slots.release(job, len(job.tokens) - (job.unread or 1) if reusable else 0)
-
-    def _fail(self, job: _Job, error: Exception) -> None:
-        self._end(job, reusable=False)
+    def _report_failure(self, job: Job, error: Exception) -> None:
         self._failures.append((job, error))
 
-    @contextmanager
-    def _isolating(self, job: _Job) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:
-            self._fail(job, error)
-
-    def _recover(self, running: list[_Job], error: Exception) -> None:
-        """Nobody knows whose fault a shared pass is, so each request reads its text again and tries one alone."""
-        if len(running) == 1:
-            self._fail(running[0], error)
-            return
-        for job in running:
-            self._slots.release(job, 0)
-            job.unread, job.suspect = len(job.tokens), True
-
-    def _settle(self) -> None:
-        """Do what had to wait until no pass was under way."""
-        self._busy = True
+    def _run_deferred(self) -> None:
+        self._stepping = True
         try:
             while self._cancelled:
-                if job := self._jobs.get(self._cancelled.pop()):
-                    self._end(job, reusable=True)
+                if job := self._scheduler.jobs.get(self._cancelled.pop()):
+                    self._scheduler.finish(job)
         finally:
-            self._busy = False
-        failures, self._failures = self._failures, []
-        for job, error in failures:
+            self._stepping = False
+        while self._failures:
+            job, error = self._failures.pop(0)
             job.on_error(error)
 
 
-def _allowed(job: _Job, logits: Floats) -> Floats:
-    allowed = job.constraint.allowed() if job.constraint else None
-    return logits if allowed is None else np.where(allowed, logits, np.float32(-np.inf))
-
-
-def _tree_segment(job: _Job, draft: Draft) -> Segment:
-    """The newest token, which the target has not seen yet, and the draft below it."""
+def _tree_segment(job: Job, draft: Draft) -> Segment:
+    """The newest token, which is not in the KV cache yet, as the root, and the draft below it."""
     return Segment.of(job.slot, [job.tokens[-1], *draft.tokens], [-1, *(parent + 1 for parent in draft.parents)])

@@ -1,31 +1,102 @@
-"""The two verification rules. Each gives the token that follows a node; the walk is the same for both."""
+"""Verify a draft: sample tokens one by one, as plain decoding does, for as long as the draft holds them."""
+
+import math
+from collections.abc import Collection
+from typing import Literal, NamedTuple
 
 import numpy as np
+from torch import Tensor
 
 from dflash2.core import Draft
-from dflash2.sampling import Distribution, Floats, NoiseStream, Sampler
+from dflash2.engine.scheduler import Job
+from dflash2.errors import NumericalError
+from dflash2.sampling import Distribution, Floats, Logprobs, NoiseStream, Sampler
+
+FinishReason = Literal["stop", "length"]
+
+
+class Verified(NamedTuple):
+    rows: list[int]  # the accepted path through the pass's rows, from the root
+    tokens: list[int]
+    accepted: int  # how many of `tokens` were draft tokens
+    logprobs: list[Logprobs]
+    finish_reason: FinishReason | None
+
+
+def verify(job: Job, draft: Draft, logits: Tensor, end_tokens: Collection[int]) -> Verified:
+    """Append the new tokens to `job`. `logits` is [1 + draft tokens, vocab], and its first row is the root's."""
+    host_logits = logits.float().cpu().numpy()
+    top_logprobs = job.sampler.params.logprobs
+    start = len(job.tokens)
+    rows = []
+    logprobs = []
+    node: int | None = -1
+    finish_reason = None
+    while node is not None and not finish_reason:
+        rows.append(node + 1)
+        row = host_logits[node + 1]
+        _check_finite(row, job.generated)
+        token = next_token(job.sampler, _masked(job, row, end_tokens), len(job.tokens), draft, node)
+        if top_logprobs is not None:
+            logprobs.append(Logprobs.of(row, token, top_logprobs))
+        finish_reason = _append(job, token, end_tokens)
+        node = draft.child(node, token)
+    return Verified(rows, job.tokens[start:], len(rows) - (node is None), logprobs, finish_reason)
 
 
 def next_token(sampler: Sampler, logits: Floats, position: int, draft: Draft, node: int) -> int:
     """The reply's token at `position`, given the target's logits at `node` of the draft (-1: the root).
 
-    Under shared noise it is simply the token that plain decoding would choose. The draft only
-    decides whether the logits for the position after it are already known.
+    With shared Gumbel noise it is simply the token that plain decoding would sample. The draft only
+    decides whether the logits for the next position have been computed already.
     """
     child = node + 1
     if draft.drawn_from and child < len(draft.tokens):
-        return _accept_or_correct(sampler, logits, position, draft.tokens[child], draft.drawn_from[child])
+        return _rejection_sample(sampler, logits, position, draft.tokens[child], draft.drawn_from[child])
     return sampler.choose(logits, position)
 
 
-def _accept_or_correct(sampler: Sampler, logits: Floats, position: int, guess: int, proposal: Distribution) -> int:
-    """Keep `guess` with probability min(1, p / q); otherwise draw from max(p - q, 0), renormalised."""
+def _rejection_sample(sampler: Sampler, logits: Floats, position: int, drafted: int, proposal: Distribution) -> int:
+    """Accept the `drafted` token with probability min(1, p / q); otherwise sample from max(p - q, 0), renormalised."""
     target = sampler.distribution(logits)
     p, q = np.zeros((2, len(logits)))
-    p[target.tokens], q[proposal.tokens] = target.probabilities, proposal.probabilities
+    p[target.tokens] = target.probabilities
+    q[proposal.tokens] = proposal.probabilities
     residual = p - q
     tokens = (residual > 0).nonzero()[0]
-    draw = sampler.uniform(NoiseStream.ACCEPTANCE, position, np.zeros(1, np.int64))[0]
-    if draw * q[guess] < p[guess] or not len(tokens):
-        return guess
+    uniform = sampler.uniform(NoiseStream.ACCEPTANCE, position, np.zeros(1, np.int64))[0]
+    if uniform * q[drafted] < p[drafted] or not len(tokens):
+        return drafted
     return int(tokens[(np.log(residual[tokens]) + sampler.gumbel(NoiseStream.CORRECTION, position, tokens)).argmax()])
+
+
+def _check_finite(logits: Floats, generated: int) -> None:
+    """The maximum is NaN if any logit is. Some logits of -inf are fine: that is how models ban tokens."""
+    if not math.isfinite(logits.max()):
+        raise NumericalError(
+            f"The model's logits are NaN or infinite at token {generated + 1} of the reply. Its weights are damaged "
+            "or overflow their type: fetch them again, or use a bfloat16 or float32 copy."
+        )
+
+
+def _masked(job: Job, logits: Floats, end_tokens: Collection[int]) -> Floats:
+    """Ban what the grammar forbids, and the end tokens before `min_tokens`, unless the grammar allows nothing else."""
+    allowed = job.constraint.allowed() if job.constraint else None
+    if job.generated < job.sampler.params.min_tokens:
+        continuing = np.ones(len(logits), bool) if allowed is None else allowed.copy()
+        continuing[[token for token in end_tokens if token < len(logits)]] = False
+        allowed = continuing if continuing.any() else allowed
+    return logits if allowed is None else np.where(allowed, logits, np.float32(-np.inf))
+
+
+def _append(job: Job, token: int, end_tokens: Collection[int]) -> FinishReason | None:
+    job.tokens.append(token)
+    job.sampler.count(token)
+    # An end token completes a grammar, so nothing could follow it even with `ignore_eos`.
+    if token in end_tokens and (job.constraint or not job.sampler.params.ignore_eos):
+        return "stop"
+    if job.stops_at and job.stops_at(token):
+        return "stop"
+    if job.constraint:
+        job.constraint.advance(token)
+    return "length" if len(job.tokens) == job.limit else None

@@ -44,9 +44,9 @@ def build_app(service: Service) -> FastAPI:
 
     async def counted(request: Request, kind: type[MessagesBody | ResponsesBody]) -> Json:
         def count(raw: bytes) -> int:
-            return service.prompter.count(kind.parse(raw, service.settings.ignored).chat())
+            return service.runner.prompts.count_tokens(kind.parse(raw, service.settings.ignored).chat())
 
-        with service.places.take(1):
+        with service.admission.take(1):
             return {"input_tokens": await asyncio.to_thread(count, await read_body(request))}
 
     @app.post("/v1/messages/count_tokens")
@@ -91,7 +91,8 @@ def _endpoint(service: Service, kind: type[Body]) -> Callable[[], Awaitable[Resp
 
 async def _no_route(request: Request, error: HTTPException) -> NoReturn:
     paths = ", ".join(path for path in _APIS if path.startswith("/v1/"))
-    advice, asked = f"POST to {paths}.", request.scope["path"]
+    advice = f"POST to {paths}."
+    asked = request.scope["path"]
     if not asked.startswith("/v1/") or asked.startswith(("/v1/v1/", "/v1//")):
         advice += " A base URL ends in /v1 for OpenAI's clients, and has no path for Anthropic's."
     raise ApiError(error.status_code, f"There is no {request.method} {asked!r:.80}. {advice}")
@@ -99,7 +100,8 @@ async def _no_route(request: Request, error: HTTPException) -> NoReturn:
 
 def _model(service: Service) -> Json:
     """Both APIs have this path, so it has the fields of both."""
-    name, context = service.model, service.plan.context
+    name = service.model
+    context = service.plan.context
     openai = {
         "id": name,
         "object": "model",

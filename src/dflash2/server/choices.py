@@ -1,4 +1,4 @@
-"""One reply as the APIs see it, put together from its passes."""
+"""One reply as the APIs present it: a list of blocks of reasoning, text and tool calls, which grows as it streams."""
 
 import secrets
 from collections.abc import Sequence
@@ -6,18 +6,10 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from dflash2.chat.output_parser import Fragment
-from dflash2.chat.request import Prompt
-from dflash2.replies import Reply
-from dflash2.sampling import Logprobs
-from dflash2.server.worker import Pass
-from dflash2.text.detokenizer import Detokenizer
+from dflash2.generation import Generation, StepOutput
+from dflash2.replies import Reply, TokenLogprob
 
 Finish = Literal["stop", "length", "tool_calls"]
-
-
-class Scored(NamedTuple):
-    token: int
-    logprobs: Logprobs
 
 
 @dataclass
@@ -29,34 +21,37 @@ class Block:
     name: str
     id: str = field(default_factory=lambda: secrets.token_hex(12))
     text: str = ""
-    scores: list[Scored] = field(default_factory=list)
+    logprobs: list[TokenLogprob] = field(default_factory=list)
 
 
-class Growth(NamedTuple):
-    """What some passes added to a block."""
+class BlockDelta(NamedTuple):
+    """What some steps added to a block."""
 
     block: Block
     text: str
-    scores: list[Scored]
+    logprobs: list[TokenLogprob]
     opens: bool
 
 
 class Delta(NamedTuple):
     choice: "Choice"
-    growths: list[Growth]
-    scores: list[Scored]  # of every token, a marker or an end token too
-    passes: Sequence[Pass]
+    blocks: list[BlockDelta]
+    logprobs: list[TokenLogprob]  # of every token, a marker or an end token too
+    outputs: Sequence[StepOutput]
 
 
 class Choice:
-    def __init__(self, index: int, prompt: Prompt, stream: Detokenizer) -> None:
-        self.index, self.prompt_tokens, self._stream = index, len(prompt.tokens), stream
+    """It holds what has been delivered to the HTTP thread, which may lag behind its generation."""
+
+    def __init__(self, index: int, generation: Generation) -> None:
+        self.index = index
+        self.generation = generation
+        self.prompt_tokens = len(generation.prompt.tokens)
         self.blocks: list[Block] = []
-        self.scores: list[Scored] = []
+        self.logprobs: list[TokenLogprob] = []
         self.reply: Reply | None = None
         self.tokens = self.reasoning_tokens = self.cached = self.drafted = self.accepted = 0
-        self._splitter = prompt.splitter()
-        self._placed = 0  # the scores that belong to a block
+        self._logprobs_in_blocks = 0
 
     @property
     def finish(self) -> Finish | None:
@@ -65,40 +60,37 @@ class Choice:
         return self.reply.finish_reason if self.reply else None
 
     @property
-    def stop_string(self) -> str | None:
-        return self._stream.stopped_by
-
-    @property
     def calls(self) -> list[Block]:
         return [block for block in self.blocks if block.kind == "call"]
 
     def text(self, kind: str = "text") -> str:
         return "".join(block.text for block in self.blocks if block.kind == kind)
 
-    def add(self, passes: Sequence[Pass]) -> Delta:
-        growths: list[Growth] = []
-        scored = len(self.scores)
-        for each in passes:
-            self.cached, self.drafted = each.cached, self.drafted + each.drafted
-            for index, piece in enumerate(each.pieces):
-                if each.logprobs:
-                    self.scores.append(Scored(piece.token_id, each.logprobs[index]))
-                was_reasoning, parts = self._splitter.reasoning, self._splitter.feed(piece.text)
-                self.tokens, self.accepted = self.tokens + 1, self.accepted + piece.drafted
-                self.reasoning_tokens += was_reasoning or self._splitter.reasoning
-                if piece.reply:
-                    self.reply = piece.reply
-                    parts += self._splitter.finish(cut_off=piece.reply.finish_reason == "length")
-                for part in parts:
-                    self._grow(part, growths)
-        return Delta(self, growths, self.scores[scored:], passes)
+    def add(self, outputs: Sequence[StepOutput]) -> Delta:
+        deltas: list[BlockDelta] = []
+        earlier_logprobs = len(self.logprobs)
+        for output in outputs:
+            self.tokens += len(output.pieces)
+            self.reasoning_tokens = output.reasoning_tokens
+            self.cached = output.update.cached
+            self.drafted += output.update.drafted
+            self.accepted += output.update.accepted
+            self.reply = output.pieces[-1].reply
+            for piece, fragments in zip(output.pieces, output.fragments, strict=True):
+                if piece.logprob:
+                    self.logprobs.append(piece.logprob)
+                for fragment in fragments:
+                    self._extend(fragment, deltas)
+        return Delta(self, deltas, self.logprobs[earlier_logprobs:], outputs)
 
-    def _grow(self, part: Fragment, growths: list[Growth]) -> None:
-        opens = part.kind == "call" or not self.blocks or self.blocks[-1].kind != part.kind
+    def _extend(self, fragment: Fragment, deltas: list[BlockDelta]) -> None:
+        opens = fragment.kind == "call" or not self.blocks or self.blocks[-1].kind != fragment.kind
         if opens:
-            self.blocks.append(Block(part.kind, len(self.blocks), part.name))
-        block, scores, self._placed = self.blocks[-1], self.scores[self._placed :], len(self.scores)
-        block.text += part.text
-        block.scores += scores
-        before = Growth(block, "", [], opens) if opens or not growths else growths.pop()
-        growths.append(Growth(block, before.text + part.text, before.scores + scores, before.opens))
+            self.blocks.append(Block(fragment.kind, len(self.blocks), fragment.name))
+        logprobs = self.logprobs[self._logprobs_in_blocks :]
+        self._logprobs_in_blocks = len(self.logprobs)
+        block = self.blocks[-1]
+        block.text += fragment.text
+        block.logprobs += logprobs
+        before = BlockDelta(block, "", [], opens) if opens or not deltas else deltas.pop()
+        deltas.append(BlockDelta(block, before.text + fragment.text, before.logprobs + logprobs, before.opens))

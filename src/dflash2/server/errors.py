@@ -5,7 +5,7 @@ from typing import Any
 
 from starlette.responses import Response
 
-from dflash2.errors import ContextLengthError, DFlash2Error, notices
+from dflash2.errors import ContextLengthError, DFlash2Error, NumericalError, notices
 
 Json = dict[str, Any]
 
@@ -22,13 +22,19 @@ _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 class ApiError(Exception):
     def __init__(self, status: int, message: str, *, code: str | None = None, param: str | None = None) -> None:
         super().__init__(message)
-        self.status, self.message, self.code, self.param = status, message, code, param
+        self.status = status
+        self.message = message
+        self.code = code
+        self.param = param
 
     @classmethod
     def of(cls, error: Exception) -> "ApiError":
         """Agents shorten their history on a context error, so no other failure may look like one."""
         if isinstance(error, ApiError):
             return error
+        if isinstance(error, NumericalError):
+            notices.error("%s", error)
+            return cls(500, str(error), code="server_error")
         if isinstance(error, DFlash2Error):
             too_long = isinstance(error, ContextLengthError)
             return cls(400, str(error), code="context_length_exceeded" if too_long else None)

@@ -1,4 +1,4 @@
-"""What every request passes first: who may ask, and how much."""
+"""What every request passes first: authentication, the checks on Host and Origin, and the size limits."""
 
 import asyncio
 import ipaddress
@@ -21,10 +21,12 @@ _OPEN_PATHS = ("/", "/health")
 
 
 class Guard:
-    """Checks the caller, and turns whatever is raised into an answer in the shape of the API that was called."""
+    """Checks the caller, and turns whatever is raised into a response in the shape of the API that was called."""
 
     def __init__(self, app: ASGIApp, settings: ServeSettings, metrics: Metrics) -> None:
-        self._app, self._key, self._metrics = app, settings.api_key, metrics
+        self._app = app
+        self._key = settings.api_key
+        self._metrics = metrics
         allowed = (re.sub("^https?://|/.*", "", name.lower()) for name in settings.allowed_hosts)  # a URL will do
         self._hosts = {"localhost", settings.host.lower(), *map(_name_of, allowed)}
 
@@ -43,7 +45,7 @@ class Guard:
             await failure.response(scope["path"])(scope, receive, send)
 
     def _check_site(self, headers: Headers) -> None:
-        """A page of another site can reach a local server by its own name (Host) or from afar (Origin)."""
+        """A web page can reach a local server by DNS rebinding (Host) or by a cross-site request (Origin)."""
         host = headers.get("host", "").lower()
         name = _name_of(host)
         if name not in self._hosts and not _is_address(name):
@@ -59,7 +61,8 @@ class AdmissionLimit:
     """Counts the replies that are being prepared, waiting or running."""
 
     def __init__(self, count: int) -> None:
-        self._count, self.taken = count, 0
+        self._count = count
+        self.taken = 0
 
     @contextmanager
     def take(self, count: int) -> Iterator[None]:
@@ -68,7 +71,7 @@ class AdmissionLimit:
                 400, f"The request asks for {count} replies, and this server holds {self._count}. Lower `n`."
             )
         if self.taken + count > self._count:
-            raise ApiError(429, f"The server holds {self._count} replies, and is full. Try again shortly.")
+            raise ApiError(429, f"The server is full, with {self._count} replies running or queued. Try again shortly.")
         self.taken += count
         try:
             yield

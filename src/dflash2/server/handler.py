@@ -1,20 +1,21 @@
-"""One request from its body to the end of its answer, whole or streamed."""
+"""One request from its body to the end of its response, whole or streamed."""
 
 import asyncio
 import contextlib
 import json
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
+from functools import partial
 
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from dflash2.generation import StepOutput
 from dflash2.server.apis.base import Body, ResponseWriter
 from dflash2.server.choices import Choice, Delta
 from dflash2.server.errors import ApiError
 from dflash2.server.guard import read_body
 from dflash2.server.service import Service
-from dflash2.server.worker import Pass, Ticket
 
 _QUIET_SECONDS = 10  # a long prompt or call streams nothing, and clients give up on silence
 _STREAM_HEADERS = [
@@ -23,57 +24,62 @@ _STREAM_HEADERS = [
     (b"x-accel-buffering", b"no"),
 ]
 
-_News = tuple[Choice, list[Pass]] | Exception | None
+# A choice's new outputs, a failure, or None when the stream has been silent for too long.
+_Event = tuple[Choice, list[StepOutput]] | Exception | None
 
 
 class Handler(Response):
-    def __init__(self, service: Service, kind: type[Body]) -> None:
+    def __init__(self, service: Service, body_type: type[Body]) -> None:
         super().__init__()
-        self._service, self._kind = service, kind
+        self._service = service
+        self._body_type = body_type
         self._loop = asyncio.get_running_loop()
-        self._news: asyncio.Queue[_News] = asyncio.Queue()
+        self._events: asyncio.Queue[_Event] = asyncio.Queue()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         service = self._service
-        with service.places.take(1):
-            writer, tickets = await asyncio.to_thread(self._prepare, await read_body(Request(scope, receive)))
-        with service.places.take(len(tickets)), contextlib.ExitStack() as cleanup:
-            cleanup.callback(asyncio.create_task(self._watch(receive)).cancel)
-            for ticket in tickets:
-                cleanup.callback(service.worker.cancel, ticket)
-                service.worker.submit(ticket)
+        with service.admission.take(1):
+            writer = await asyncio.to_thread(self._prepare, await read_body(Request(scope, receive)))
+        with service.admission.take(len(writer.choices)), contextlib.ExitStack() as cleanup:
+            cleanup.callback(asyncio.create_task(self._watch_client(receive)).cancel)
+            for choice in writer.choices:
+                cleanup.callback(service.worker.cancel, choice.generation)
+                service.worker.submit(choice.generation, partial(self._deliver, choice))
             if writer.body.stream:
                 await self._stream(writer, send)
                 return
             while not writer.finished:
-                await self._hear(lambda _: ())
+                await self._next_delta()
         await Response(json.dumps(writer.whole()), media_type="application/json")(scope, receive, send)
 
-    def _prepare(self, raw: bytes) -> tuple[ResponseWriter[Body], list[Ticket]]:
-        body = self._kind.parse(raw, self._service.settings.ignored)
-        choices, tickets = zip(*self._service.tickets(body.order(self._service), self._report), strict=True)
-        return body.writer(self._service, choices), list(tickets)
+    def _prepare(self, raw: bytes) -> ResponseWriter[Body]:
+        body = self._body_type.parse(raw, self._service.settings.ignored)
+        generations = self._service.prepare(body.request(self._service))
+        return body.writer(self._service, [Choice(*numbered) for numbered in enumerate(generations)])
 
-    def _report(self, choice: Choice, news: list[Pass] | Exception) -> None:
+    def _deliver(self, choice: Choice, outputs: list[StepOutput] | Exception) -> None:
+        """Called on the engine's thread."""
+        event = outputs if isinstance(outputs, Exception) else (choice, outputs)
         with contextlib.suppress(RuntimeError):  # the loop has closed
-            self._loop.call_soon_threadsafe(
-                self._news.put_nowait, news if isinstance(news, Exception) else (choice, news)
-            )
+            self._loop.call_soon_threadsafe(self._events.put_nowait, event)
 
-    async def _watch(self, receive: Receive) -> None:
+    async def _watch_client(self, receive: Receive) -> None:
         while True:
             try:
                 async with asyncio.timeout(_QUIET_SECONDS):
                     if (await receive())["type"] == "http.disconnect":
-                        return self._news.put_nowait(ClientDisconnect())
+                        return self._events.put_nowait(ClientDisconnect())
             except TimeoutError:
-                self._news.put_nowait(None)
+                self._events.put_nowait(None)
 
-    async def _hear(self, events: Callable[[Delta], Iterable[str]]) -> Iterable[str]:
-        news = await self._news.get()
-        if isinstance(news, Exception):
-            raise news
-        return events(news[0].add(news[1])) if news else [": working\n\n"]
+    async def _next_delta(self) -> Delta | None:
+        event = await self._events.get()
+        if isinstance(event, Exception):
+            raise event
+        if event is None:
+            return None
+        choice, outputs = event
+        return choice.add(outputs)
 
     async def _stream(self, writer: ResponseWriter[Body], send: Send) -> None:
         async def write(events: Iterable[str], *, last: bool = False) -> None:
@@ -84,7 +90,8 @@ class Handler(Response):
         try:
             await write(writer.opening())
             while not writer.finished:
-                await write(await self._hear(writer.events))
+                delta = await self._next_delta()
+                await write(writer.events(delta) if delta else [": working\n\n"])
             await write(writer.closing(), last=True)
         except ClientDisconnect:
             raise

@@ -7,7 +7,7 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Proc
 from dflash2.engine.engine import Update
 from dflash2.replies import Stats
 
-_WAITS = (0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 100, 300)
+_LATENCY_BUCKETS = (0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 100, 300)
 
 
 class Metrics:
@@ -23,12 +23,14 @@ class Metrics:
         self.running = Gauge("dflash2_running", "Replies that hold a slot", registry=registry)
         self.waiting = Gauge("dflash2_waiting", "Replies that wait for a slot", registry=registry)
         self._prompt = counter("prompt_tokens", "Tokens in the prompts of finished replies")
-        self._cached = counter("cached_tokens", "Those of them that were reused")
+        self._cached = counter("cached_tokens", "Prompt tokens that came from the prefix cache")
         self._generated = counter("generated_tokens", "Tokens of replies")
         self._passes = counter("passes", "Passes after prefill, counted once for each reply in them")
-        self._drafted = counter("drafted_tokens", "Guesses that were checked")
-        self._accepted = cache(counter("accepted_tokens", "Guesses accepted, by their depth", "position").labels)
-        self._wait = Histogram("dflash2_first_token_seconds", "Time to first token", buckets=_WAITS, registry=registry)
+        self._drafted = counter("drafted_tokens", "Draft tokens that were verified")
+        self._accepted = cache(counter("accepted_tokens", "Draft tokens accepted, by their depth", "position").labels)
+        self._first_token = Histogram(
+            "dflash2_first_token_seconds", "Time to first token", buckets=_LATENCY_BUCKETS, registry=registry
+        )
 
     def record_pass(self, update: Update, *, prefill: bool) -> None:
         self._generated.inc(len(update.tokens))
@@ -41,4 +43,4 @@ class Metrics:
         self.replies.labels(finish).inc()
         self._prompt.inc(stats.prompt_tokens)
         self._cached.inc(stats.cached_tokens)
-        self._wait.observe(stats.time_to_first_token)
+        self._first_token.observe(stats.time_to_first_token)

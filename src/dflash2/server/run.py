@@ -1,30 +1,50 @@
 """A server's life: take the port, load, serve, and drain."""
 
+import asyncio
 import ipaddress
+import os
 import signal
 import socket
 import sys
 import threading
+import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
 import uvicorn
 
+from dflash2.config.options import Speculation
 from dflash2.config.serving import ServeSettings
 from dflash2.errors import DFlash2Error, first_line, notices
-from dflash2.llm import LLM
+from dflash2.runner import load_model
 from dflash2.server.app import build_app
 from dflash2.server.service import Service
 
 DRAIN_SECONDS = 120
 
 
+class _DrainingServer(uvicorn.Server):
+    """It ends a drain by closing the connections. uvicorn would cancel their tasks, and log a traceback for each."""
+
+    drop_connections = False
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        deadline = time.monotonic() + DRAIN_SECONDS
+        draining = asyncio.create_task(super().shutdown(sockets))
+        while not draining.done():
+            if self.drop_connections or time.monotonic() > deadline:
+                for connection in list(self.server_state.connections):
+                    connection.transport.abort()
+            await asyncio.wait([draining], timeout=0.05)
+
+
 class Server:
-    """HTTP has a thread of its own, and the engine has the caller's."""
+    """HTTP runs on a thread of its own, and the engine on the caller's."""
 
     def __init__(self, service: Service, listener: socket.socket) -> None:
-        self._service, self._listener = service, listener
+        self._service = service
+        self._listener = listener
         host, port, *_ = listener.getsockname()
         self.url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
         config = uvicorn.Config(
@@ -35,9 +55,8 @@ class Server:
             lifespan="off",
             ws="none",
             timeout_keep_alive=75,  # longer than clients keep an idle connection, or one would close under them
-            timeout_graceful_shutdown=DRAIN_SECONDS,
         )
-        self._http = uvicorn.Server(config)
+        self._http = _DrainingServer(config)
         with _explained(host, port):
             listener.listen()
 
@@ -49,7 +68,8 @@ class Server:
 
     def stop(self) -> None:
         """Take no new requests, and finish those under way. A second call drops them."""
-        self._http.force_exit, self._http.should_exit = self._http.should_exit, True
+        self._http.drop_connections = self._http.should_exit
+        self._http.should_exit = True
 
     def _serve_http(self) -> None:
         try:
@@ -58,17 +78,18 @@ class Server:
             self._service.worker.stop()
 
 
-def serve(settings: ServeSettings, model_options: Mapping[str, Any]) -> None:
+def serve(settings: ServeSettings, speculation: Speculation, model_options: Mapping[str, Any]) -> None:
     """Serve until SIGTERM or Ctrl-C."""
     with bind(settings.host, settings.port) as listener:  # before loading, which may take minutes
         if not settings.api_key and not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
             notices.warning("Anyone who can reach %s can use this server. Set --api-key.", settings.host)
-        service = Service(LLM(**model_options), settings)
+        service = Service(load_model(speculation, **model_options), speculation, settings)
         server = Server(service, listener)
 
         def stop(*_: object) -> None:
             server.stop()
-            print("Finishing the requests under way. Signal again to drop them.", file=sys.stderr)
+            # Not `print`, which fails if a second signal interrupts it.
+            os.write(sys.stderr.fileno(), b"Finishing the requests under way. Signal again to drop them.\n")
 
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, stop)

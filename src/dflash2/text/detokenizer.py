@@ -1,4 +1,4 @@
-"""A reply's text, released token by token as soon as it is certain."""
+"""Incremental detokenization: a reply's text, released token by token as soon as it is certain."""
 
 from collections.abc import Callable, Sequence
 
@@ -9,38 +9,40 @@ class Detokenizer:
     """Holds back half a character, and anything that may turn out to begin a stop string."""
 
     def __init__(self, decode: Callable[[Sequence[int]], str], stops: Sequence[str]) -> None:
-        self._decode, self._stops = decode, stops
-        self.stopped_by: str | None = None
-        # How a token decodes can depend on those before it, so the last settled ones stay in the window.
+        self.stop_string: str | None = None  # the one that was found
+        self._decode = decode
+        self._stops = stops
+        # How a token decodes can depend on those before it, so the window starts with tokens that are decoded already.
         self._window: list[int] = []
-        self._settled = 0
-        self._held = ""  # settled, but perhaps the start of a stop string
-        self._unsettled = ""
+        self._decoded_tokens = 0
+        self._held = ""  # whole characters that may be the start of a stop string
+        self._incomplete = ""  # text that ends in half a character
 
-    @property
-    def stopped(self) -> bool:
-        return self.stopped_by is not None
-
-    def push(self, token: int) -> str:
-        """The text that this token releases."""
+    def push(self, token: int, *, may_stop: bool = True) -> str:
+        """The text that this token releases. Without `may_stop`, a stop string that it completes is ordinary text."""
         self._window.append(token)
-        new = self._decode(self._window)[len(self._decode(self._window[: self._settled])) :]
+        new = self._decode(self._window)[len(self._decode(self._window[: self._decoded_tokens])) :]
         if new and not new.endswith(_INCOMPLETE):
-            del self._window[: self._settled]
-            self._settled, self._held, self._unsettled = len(self._window), self._held + new, ""
+            del self._window[: self._decoded_tokens]
+            self._decoded_tokens = len(self._window)
+            self._held += new
+            self._incomplete = ""
         else:
-            self._unsettled = new
+            self._incomplete = new
 
-        text = self._held + self._unsettled.rstrip(_INCOMPLETE)
-        if found := [(text.index(stop), stop) for stop in self._stops if stop in text]:
-            (end, self.stopped_by), self._held, self._unsettled = min(found), "", ""
+        text = self._held + self._incomplete.rstrip(_INCOMPLETE)
+        if may_stop and (found := [(text.index(stop), stop) for stop in self._stops if stop in text]):
+            end, self.stop_string = min(found)
+            self._held = self._incomplete = ""
             return text[:end]
-        held = self._held
-        starts = (at for at in range(len(held)) if any(stop.startswith(held[at:]) for stop in self._stops))
-        cut = next(starts, len(held))
-        self._held = held[cut:]
-        return held[:cut]
+        cut = next((at for at in range(len(self._held)) if self._begins_stop(self._held[at:])), len(self._held))
+        released = self._held[:cut]
+        self._held = self._held[cut:]
+        return released
 
     def flush(self) -> str:
         """What is still held when the reply ends."""
-        return self._held + self._unsettled
+        return self._held + self._incomplete
+
+    def _begins_stop(self, text: str) -> bool:
+        return any(len(text) < len(stop) and stop.startswith(text) for stop in self._stops)

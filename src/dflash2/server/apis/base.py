@@ -1,4 +1,4 @@
-"""What the APIs have in common: a validated body that makes an order, and a writer of its answer."""
+"""What the APIs have in common: a validated body that makes a generation request, and a writer of the response."""
 
 import codecs
 import json
@@ -23,13 +23,15 @@ from pydantic import (
     model_validator,
 )
 
-from dflash2.chat.tools import Tool, parsed
-from dflash2.config.options import SamplingParams
-from dflash2.server.choices import Choice, Delta, Scored
+from dflash2.chat.messages import NO_PARAMETERS
+from dflash2.chat.tools import Tool
+from dflash2.config.options import MAX_LOGPROBS, SamplingParams
+from dflash2.replies import TokenLogprob
+from dflash2.server.choices import Choice, Delta
 from dflash2.server.errors import ApiError, Json
-from dflash2.server.service import Order, Service
+from dflash2.server.service import GenerationRequest, Service
 
-MAX_CHOICES, MAX_LOGPROBS = 16, 20
+MAX_CHOICES = 16
 _UNION_MEMBER = re.compile(r"[A-Z]|.*\[|(str|int|bool)$")  # as pydantic names one, on the way to a field
 _ESCAPES = re.compile(rb"\\(?:\\|ud[89ab]\w\w\\ud[c-f]\w\w|(ud[89a-f][\da-f]{2}))", re.IGNORECASE)
 _MEDIA = re.compile("image|audio|video|file|document")
@@ -42,21 +44,21 @@ def as_blocks(content: object) -> object:
     return [{"type": "text", "text": content}] if isinstance(content, str) else content
 
 
-class Schema(BaseModel):
-    """An object inside a request. Clients send back what they were given, so other keys are passed over."""
+class ApiObject(BaseModel):
+    """An object inside a request. Clients send back what they were given, so other keys are ignored."""
 
     model_config = ConfigDict(strict=True)
 
     @model_validator(mode="before")
     @classmethod
-    def _tidied(cls, given: object) -> object:
+    def _normalised(cls, given: object) -> object:
         """Null stands for an absent key, and some languages write 2 as 2.0."""
         if not isinstance(given, dict):
             return given
         return {k: int(v) if isinstance(v, float) and v.is_integer() else v for k, v in given.items() if v is not None}
 
 
-class TextBlock(Schema):
+class TextBlock(ApiObject):
     type: Literal["text", "input_text", "output_text", "reasoning_text"]
     text: str
 
@@ -71,30 +73,30 @@ def joined(blocks: Iterable[TextBlock]) -> str:
     return "\n".join(block.text for block in blocks)
 
 
-class Format(Schema):
+class Format(ApiObject):
     """What an answer must look like, in OpenAI's APIs."""
 
     type: Literal["text", "json_object", "json_schema"] = "text"
-    shape: Json | None = Field(
+    json_schema: Json | None = Field(
         default=None, validation_alias=AliasChoices(AliasPath("json_schema", "schema"), "schema")
     )
 
     @model_validator(mode="after")
     def _agrees(self) -> Self:
-        if self.type == "json_schema" and self.shape is None:
+        if self.type == "json_schema" and self.json_schema is None:
             raise ValueError("give the schema as `json_schema.schema` or `schema`")
-        if self.type == "text" and self.shape is not None:
+        if self.type == "text" and self.json_schema is not None:
             raise ValueError("a schema needs the `type` 'json_schema'")
         return self
 
-    def demanded(self) -> Json | None:
-        return {"type": "object"} if self.type == "json_object" and self.shape is None else self.shape
+    def required_schema(self) -> Json | None:
+        return {"type": "object"} if self.type == "json_object" and self.json_schema is None else self.json_schema
 
 
-Parameters = Annotated[Json, AfterValidator(lambda schema: schema or {"type": "object", "properties": {}})]
+Parameters = Annotated[Json, AfterValidator(lambda schema: schema or dict(NO_PARAMETERS))]
 
 
-class Function(Schema):
+class Function(ApiObject):
     name: str
     description: str = ""
     parameters: Parameters = Field(
@@ -106,30 +108,17 @@ class Function(Schema):
         return Tool(self.name, self.description, self.parameters, self.strict)
 
 
-def past_call(call_id: str, name: str, arguments: str | Json) -> Json:
-    """A call in the history, as chat templates take it. Arguments that are no object stay visible as they were."""
-    value = parsed(arguments or "{}") if isinstance(arguments, str) else arguments
-    value = value if isinstance(value, dict) else {"arguments": arguments}
-    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": value}}
-
-
-def assistant_turn(text: str, reasoning: str, calls: Sequence[Json]) -> Json:
-    """Templates test whether these keys are present, so empty ones are left out."""
-    extras = {"reasoning_content": reasoning, "tool_calls": list(calls)}
-    return {"role": "assistant", "content": text} | {key: value for key, value in extras.items() if value}
-
-
 def _token_ids(biases: dict[str, float]) -> dict[int, float]:
     if not all(token.isdecimal() and len(token) < 12 for token in biases):
         raise ValueError("its keys must be token ids")
     return {int(token): bias for token, bias in biases.items()}
 
 
-class Body(Schema, ABC):
-    """A request. An unknown option might change the reply, so it is refused unless it is listed as `harmless`."""
+class Body(ApiObject, ABC):
+    """A request. An unknown option might change the reply, so it is refused unless it is one of `ignored_options`."""
 
     model_config = ConfigDict(strict=True, extra="forbid")
-    harmless: ClassVar[Collection[str]] = ()
+    ignored_options: ClassVar[Collection[str]] = ()
 
     model: str = ""  # any name means the one model
     stream: bool = False
@@ -142,16 +131,18 @@ class Body(Schema, ABC):
     repetition_penalty: float | None = None
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
+    min_tokens: int | None = None
+    ignore_eos: bool | None = None
 
     @classmethod
     def parse(cls, raw: bytes, ignored: Collection[str]) -> Self:
         try:
-            given = pydantic_core.from_json(_mended(raw), allow_inf_nan=False)
+            given = pydantic_core.from_json(_repaired_json(raw), allow_inf_nan=False)
         except ValueError as error:
             raise ApiError(400, f"The body is not valid JSON: {error}.") from None
         if not isinstance(given, dict):
             raise ApiError(400, "The body must be a JSON object.")
-        for option in (*cls.harmless, *ignored):
+        for option in (*cls.ignored_options, *ignored):
             _drop(given, option)
         try:
             return cls.model_validate({k: v for k, v in given.items() if k in cls.model_fields or v != []})
@@ -159,19 +150,20 @@ class Body(Schema, ABC):
             raise _refusal(error) from None
 
     @abstractmethod
-    def order(self, service: Service) -> Order: ...
+    def request(self, service: Service) -> GenerationRequest: ...
 
     @abstractmethod
     def writer(self, service: Service, choices: Sequence[Choice]) -> "ResponseWriter[Any]": ...
 
-    def sampling(self, service: Service, max_tokens: int | None, stop: str | list[str] | None = None) -> SamplingParams:
-        given = {name: getattr(self, name) for name in Body.model_fields.keys() - {"model", "stream"}}
-        stops = [each for each in ([stop] if isinstance(stop, str) else stop or ()) if each]
-        given |= {"max_tokens": max_tokens, "stop": stops or None}
+    def sampling(self, service: Service, **own: Any) -> SamplingParams:
+        """The server's defaults, overridden by the fields that all APIs share and by an API's `own`, unless None."""
+        given = {name: getattr(self, name) for name in Body.model_fields.keys() - {"model", "stream"}} | own
+        stop = given.get("stop")
+        given["stop"] = [each for each in (stop if isinstance(stop, list) else [stop]) if each] or None
         return replace(service.settings.sampling, **{name: value for name, value in given.items() if value is not None})
 
 
-def _mended(raw: bytes) -> bytes:
+def _repaired_json(raw: bytes) -> bytes:
     """Windows tools write a byte order mark, and JavaScript leaves half a surrogate pair where it cuts a string."""
     return _ESCAPES.sub(lambda found: rb"\ufffd" if found[1] else found[0], raw.removeprefix(codecs.BOM_UTF8))
 
@@ -224,15 +216,18 @@ B = TypeVar("B", bound=Body, covariant=True)
 
 
 class ResponseWriter(ABC, Generic[B]):
-    """Writes an answer whole, or as server-sent events: the opening, each delta's, then the closing or a failure."""
+    """Writes a response whole, or as server-sent events: the opening, each delta's, then the closing or a failure."""
 
     def __init__(self, body: B, service: Service, choices: Sequence[Choice]) -> None:
-        self.body, self._service, self._choices = body, service, choices
-        self._id, self._created = secrets.token_hex(12), int(time.time())
+        self.body = body
+        self.choices = choices
+        self._service = service
+        self._id = secrets.token_hex(12)
+        self._created = int(time.time())
 
     @property
     def finished(self) -> bool:
-        return all(choice.reply for choice in self._choices)
+        return all(choice.reply for choice in self.choices)
 
     @abstractmethod
     def whole(self) -> Json: ...
@@ -249,14 +244,18 @@ class ResponseWriter(ABC, Generic[B]):
     def failure(self, error: ApiError) -> Iterable[str]:
         return [event(error.openai())]
 
-    def _logprobs(self, scores: Iterable[Scored]) -> list[Json]:
+    def _logprob_entries(self, logprobs: Iterable[TokenLogprob]) -> list[Json]:
         def entry(token: int, logprob: float) -> Json:
-            spelling = self._service.vocabulary().spelling(token)
-            return {"token": spelling.decode(errors="backslashreplace"), "logprob": logprob, "bytes": list(spelling)}
+            token_bytes = self._service.runner.vocabulary().token_bytes(token)
+            return {
+                "token": token_bytes.decode(errors="backslashreplace"),
+                "logprob": logprob,
+                "bytes": list(token_bytes),
+            }
 
         return [
-            entry(token, logprobs.chosen) | {"top_logprobs": [entry(*rival) for rival in logprobs.top.items()]}
-            for token, logprobs in scores
+            entry(each.token_id, each.logprob) | {"top_logprobs": [entry(*top) for top in each.top_logprobs.items()]}
+            for each in logprobs
         ]
 
 

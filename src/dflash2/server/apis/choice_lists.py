@@ -6,17 +6,17 @@ from typing import ClassVar, TypeVar
 
 from pydantic import Field
 
-from dflash2.server.apis.base import Body, Choices, Count, ResponseWriter, Schema, event
+from dflash2.server.apis.base import ApiObject, Body, Choices, Count, ResponseWriter, event
 from dflash2.server.choices import Choice, Delta
 from dflash2.server.errors import Json
 
-OPENAI_HARMLESS = (
+OPENAI_IGNORED = (
     *("user", "metadata", "store", "safety_identifier", "service_tier"),
     *("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options"),
 )
 
 
-class StreamOptions(Schema):
+class StreamOptions(ApiObject):
     include_usage: bool = False
 
 
@@ -33,43 +33,45 @@ B = TypeVar("B", bound=ListBody)
 class ListWriter(ResponseWriter[B]):
     id_prefix: ClassVar[str]
     objects: ClassVar[tuple[str, str]]  # what the answer and a chunk are called
-    no_change: ClassVar[Json]
+    empty_chunk: ClassVar[Json]
 
     @abstractmethod
-    def _entry(self, choice: Choice) -> Json: ...
+    def _whole_choice(self, choice: Choice) -> Json: ...
 
     @abstractmethod
-    def _change(self, delta: Delta) -> Json | None:
+    def _chunk_choice(self, delta: Delta) -> Json | None:
         """What a chunk says of the choice, if anything has changed."""
 
     def whole(self) -> Json:
-        entries = [self._place(choice) | self._entry(choice) for choice in self._choices]
-        return self._frame(self.objects[0], entries) | {"usage": self._usage()}
+        entries = [self._choice_fields(choice) | self._whole_choice(choice) for choice in self.choices]
+        return self._envelope(self.objects[0], entries) | {"usage": self._usage()}
 
     def events(self, delta: Delta) -> Iterable[str]:
-        if change := self._change(delta):
+        if change := self._chunk_choice(delta):
             yield self._chunk(delta.choice, change | {"finish_reason": None})
         if delta.choice.finish:  # in a chunk of its own, as clients are used to
-            yield self._chunk(delta.choice, self.no_change)
+            yield self._chunk(delta.choice, self.empty_chunk)
 
     def closing(self) -> Iterable[str]:
         if self.body.stream_options.include_usage:
-            yield event(self._frame(self.objects[1], []) | {"usage": self._usage()})
+            yield event(self._envelope(self.objects[1], []) | {"usage": self._usage()})
         yield "data: [DONE]\n\n"
 
     def _chunk(self, choice: Choice, change: Json) -> str:
-        return event(self._frame(self.objects[1], [self._place(choice) | change]))
+        return event(self._envelope(self.objects[1], [self._choice_fields(choice) | change]))
 
-    def _place(self, choice: Choice) -> Json:
+    def _choice_fields(self, choice: Choice) -> Json:
         return {"index": choice.index, "finish_reason": choice.finish}
 
-    def _frame(self, name: str, entries: list[Json]) -> Json:
+    def _envelope(self, name: str, entries: list[Json]) -> Json:
         head = {"id": self.id_prefix + self._id, "object": name, "created": self._created}
         return head | {"model": self._service.model, "choices": entries}
 
     def _usage(self) -> Json:
-        choices, firsts = self._choices, self._choices[:: self.body.n]
-        prompt, completion = sum(choice.prompt_tokens for choice in firsts), sum(choice.tokens for choice in choices)
+        choices = self.choices
+        firsts = self.choices[:: self.body.n]
+        prompt = sum(choice.prompt_tokens for choice in firsts)
+        completion = sum(choice.tokens for choice in choices)
         return {
             "prompt_tokens": prompt,
             "completion_tokens": completion,

@@ -4,15 +4,16 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import ClassVar, Literal, cast
 
+from dflash2.replies import TokenLogprob
 from dflash2.server.apis.base import MAX_CHOICES, TopLogprobs
-from dflash2.server.apis.choice_lists import OPENAI_HARMLESS, ListBody, ListWriter
-from dflash2.server.choices import Choice, Delta, Scored
+from dflash2.server.apis.choice_lists import OPENAI_IGNORED, ListBody, ListWriter
+from dflash2.server.choices import Choice, Delta
 from dflash2.server.errors import ApiError, Json
-from dflash2.server.service import Order, Service
+from dflash2.server.service import GenerationRequest, Service
 
 
 class CompletionBody(ListBody):
-    harmless = OPENAI_HARMLESS
+    ignored_options = OPENAI_IGNORED
 
     prompt: str | list[int] | list[str] | list[list[int]]
     logprobs: TopLogprobs | None = None
@@ -20,39 +21,41 @@ class CompletionBody(ListBody):
     best_of: Literal[1] = 1
     suffix: Literal[""] = ""
 
-    def order(self, service: Service) -> Order:
+    def request(self, service: Service) -> GenerationRequest:
         several = isinstance(self.prompt, list) and self.prompt and not isinstance(self.prompt[0], int)
         prompts = cast(list[str | list[int]], self.prompt if several else [self.prompt])
         if len(prompts) > MAX_CHOICES:
             raise ApiError(400, f"`prompt` holds {len(prompts):,} prompts. Give at most {MAX_CHOICES}.", param="prompt")
-        params = self.sampling(service, self.max_tokens, self.stop)
-        return Order([service.raw_prompt(prompt) for prompt in prompts], params, self.n, self.logprobs)
+        params = self.sampling(service, max_tokens=self.max_tokens, stop=self.stop, logprobs=self.logprobs)
+        return GenerationRequest(prompts, params, self.n)
 
     def writer(self, service: Service, choices: Sequence[Choice]) -> "CompletionWriter":
         return CompletionWriter(self, service, choices)
 
 
 class CompletionWriter(ListWriter[CompletionBody]):
-    id_prefix, objects = "cmpl-", ("text_completion", "text_completion")
-    no_change: ClassVar[Json] = {"text": ""}
+    id_prefix = "cmpl-"
+    objects = ("text_completion", "text_completion")
+    empty_chunk: ClassVar[Json] = {"text": ""}
 
     def __init__(self, body: CompletionBody, service: Service, choices: Sequence[Choice]) -> None:
         super().__init__(body, service, choices)
         self._offsets: Counter[Choice] = Counter()
 
-    def _entry(self, choice: Choice) -> Json:
-        return {"text": choice.text(), "logprobs": self._table(choice, choice.scores)}
+    def _whole_choice(self, choice: Choice) -> Json:
+        return {"text": choice.text(), "logprobs": self._logprobs_field(choice, choice.logprobs)}
 
-    def _change(self, delta: Delta) -> Json | None:
-        if not (delta.growths or delta.scores):
+    def _chunk_choice(self, delta: Delta) -> Json | None:
+        if not (delta.blocks or delta.logprobs):
             return None
-        text = "".join(growth.text for growth in delta.growths)
-        return {"text": text, "logprobs": self._table(delta.choice, delta.scores)}
+        text = "".join(block.text for block in delta.blocks)
+        return {"text": text, "logprobs": self._logprobs_field(delta.choice, delta.logprobs)}
 
-    def _table(self, choice: Choice, scores: Sequence[Scored]) -> Json | None:
+    def _logprobs_field(self, choice: Choice, logprobs: Sequence[TokenLogprob]) -> Json | None:
         if self.body.logprobs is None:
             return None
-        entries, offsets = self._logprobs(scores), []
+        entries = self._logprob_entries(logprobs)
+        offsets = []
         for entry in entries:
             offsets.append(self._offsets[choice])
             self._offsets[choice] += sum(byte & 0xC0 != 0x80 for byte in entry["bytes"])  # the characters it begins

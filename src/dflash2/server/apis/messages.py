@@ -5,54 +5,59 @@ from typing import Annotated, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from dflash2.chat.request import ChatRequest, Effort, Reasoning
-from dflash2.chat.tools import Tool, parsed
+from dflash2.chat.messages import assistant_message, merge_system_messages, past_tool_call
+from dflash2.chat.reasoning import Reasoning
+from dflash2.chat.request import ChatRequest
+from dflash2.chat.tools import Tool, parse_json
+from dflash2.config.options import Effort
 from dflash2.server.apis.base import (
+    ApiObject,
     Body,
     Count,
     Parameters,
     ResponseWriter,
-    Schema,
     TextBlock,
     Texts,
     as_blocks,
-    assistant_turn,
     event,
     joined,
-    past_call,
 )
 from dflash2.server.choices import Block, Choice, Delta
 from dflash2.server.errors import ApiError, Json
-from dflash2.server.service import Order, Service
+from dflash2.server.service import GenerationRequest, Service
 
-_DELTAS = {"text": ("text_delta", "text"), "reasoning": ("thinking_delta", "thinking")}
-_DELTAS["call"] = "input_json_delta", "partial_json"
+# For each kind of block, the type of its deltas and the key of their text.
+_DELTAS = {
+    "text": ("text_delta", "text"),
+    "reasoning": ("thinking_delta", "thinking"),
+    "call": ("input_json_delta", "partial_json"),
+}
 _BILLING_LINE = "x-anthropic-billing-header:"
 
 
-class Thought(Schema):
+class ReasoningBlock(ApiObject):
     type: Literal["thinking", "redacted_thinking"]
     thinking: str = ""
 
 
-class ToolUse(Schema):
+class ToolUse(ApiObject):
     type: Literal["tool_use"]
     id: str
     name: str
     input: Json
 
 
-class ToolResult(Schema):
+class ToolResult(ApiObject):
     type: Literal["tool_result"]
     tool_use_id: str
     content: Texts = Field(default_factory=list)
     is_error: bool = False
 
 
-class Turn(Schema):
+class ApiMessage(ApiObject):
     role: Literal["user", "assistant", "system"]
     content: Annotated[
-        list[Annotated[TextBlock | Thought | ToolUse | ToolResult, Field(discriminator="type")]],
+        list[Annotated[TextBlock | ReasoningBlock | ToolUse | ToolResult, Field(discriminator="type")]],
         BeforeValidator(as_blocks),
     ]
 
@@ -60,9 +65,11 @@ class Turn(Schema):
         blocks = self.content
         text = joined(block for block in blocks if isinstance(block, TextBlock))
         if self.role == "assistant":
-            reasoning = "".join(block.thinking for block in blocks if isinstance(block, Thought))
-            calls = [past_call(block.id, block.name, block.input) for block in blocks if isinstance(block, ToolUse)]
-            yield assistant_turn(text, reasoning, calls)
+            reasoning = "".join(block.thinking for block in blocks if isinstance(block, ReasoningBlock))
+            calls = [
+                past_tool_call(block.id, block.name, block.input) for block in blocks if isinstance(block, ToolUse)
+            ]
+            yield assistant_message(text, reasoning, calls)
             return
         results = [block for block in blocks if isinstance(block, ToolResult)]
         for result in results:
@@ -72,7 +79,7 @@ class Turn(Schema):
             yield {"role": self.role, "content": text}
 
 
-class CustomTool(Schema):
+class CustomTool(ApiObject):
     type: Literal["custom"] = "custom"
     name: str
     description: str = ""
@@ -80,7 +87,7 @@ class CustomTool(Schema):
     strict: bool = False
 
 
-class ToolChoice(Schema):
+class ToolChoice(ApiObject):
     type: Literal["auto", "any", "tool", "none"] = "auto"
     name: str = ""
     disable_parallel_tool_use: bool = False
@@ -92,25 +99,25 @@ class ToolChoice(Schema):
         return self
 
 
-class Thinking(Schema):
+class Thinking(ApiObject):
     type: Literal["enabled", "disabled", "adaptive"] = "adaptive"
     budget_tokens: Annotated[int, Field(ge=1, le=10**9)] | None = None
 
 
-class OutputFormat(Schema):
+class OutputFormat(ApiObject):
     type: Literal["json_schema"]
-    shape: Json = Field(alias="schema")
+    json_schema: Json = Field(alias="schema")
 
 
-class OutputConfig(Schema):
+class OutputConfig(ApiObject):
     effort: Effort | None = None
     format: OutputFormat | None = None
 
 
 class MessagesBody(Body):
-    harmless = ("metadata", "cache_control", "service_tier", "inference_geo", "speed", "diagnostics")
+    ignored_options = ("metadata", "cache_control", "service_tier", "inference_geo", "speed", "diagnostics")
 
-    messages: Annotated[list[Turn], Field(min_length=1)]
+    messages: Annotated[list[ApiMessage], Field(min_length=1)]
     system: Texts = Field(default_factory=list)
     max_tokens: Count | None = None
     stop_sequences: list[str] | None = None
@@ -124,49 +131,51 @@ class MessagesBody(Body):
         system = joined(block for block in self.system if not block.text.startswith(_BILLING_LINE))
         messages = [{"role": "system", "content": system}] if system else []
         messages += [message for turn in self.messages for message in turn.messages()]
-        unfinished = len(messages) > 1 and messages[-1]["role"] == "assistant" and "tool_calls" not in messages[-1]
-        begun, choice, form = (
-            messages.pop()["content"] if unfinished else "",
-            self.tool_choice,
-            self.output_config.format,
-        )
+        continued = len(messages) > 1 and messages[-1]["role"] == "assistant" and "tool_calls" not in messages[-1]
+        answer_prefix = messages.pop()["content"] if continued else ""
+        choice = self.tool_choice
         return ChatRequest(
-            messages,
+            merge_system_messages(messages),
             [Tool(tool.name, tool.description, tool.input_schema, tool.strict) for tool in self.tools],
             tool_choice=choice.type if choice.type in ("auto", "none") else "required",
             forced_tool=choice.name if choice.type == "tool" else None,
             parallel_calls=not choice.disable_parallel_tool_use,
-            schema=form.shape if form else None,
             reasoning=self._reasoning(),
-            begun=begun,
+            answer_prefix=answer_prefix,
         )
 
-    def order(self, service: Service) -> Order:
-        return Order(
-            [service.prompter.prompt(self.chat())], self.sampling(service, self.max_tokens, self.stop_sequences)
+    def request(self, service: Service) -> GenerationRequest:
+        output_format = self.output_config.format
+        params = self.sampling(
+            service,
+            max_tokens=self.max_tokens,
+            stop=self.stop_sequences,
+            json_schema=output_format.json_schema if output_format else None,
         )
+        return GenerationRequest([self.chat()], params)
 
     def writer(self, service: Service, choices: Sequence[Choice]) -> "MessagesWriter":
         return MessagesWriter(self, service, choices)
 
     def _reasoning(self) -> Reasoning | None:
-        kind, effort = self.thinking.type, self.output_config.effort
+        kind = self.thinking.type
+        effort = self.output_config.effort
         if kind == "adaptive":
             return Reasoning.at(effort, "output_config.effort")
         return Reasoning("thinking", kind == "enabled", effort, self.thinking.budget_tokens)
 
 
 class MessagesWriter(ResponseWriter[MessagesBody]):
-    _begun = False
+    _started = False
 
     def whole(self) -> Json:
-        return self._message([_block(block, block.text) for block in self._choices[0].blocks]) | self._ending()
+        return self._message([_block(block, block.text) for block in self.choices[0].blocks]) | self._ending()
 
     def events(self, delta: Delta) -> Iterable[str]:
-        if not self._begun:  # only now is it known how much of the prompt was cached
-            self._begun = True
+        if not self._started:  # only now is it known how much of the prompt was cached
+            self._started = True
             yield event({"type": "message_start", "message": self._message([])})
-        for block, text, _, opens in delta.growths:
+        for block, text, _, opens in delta.blocks:
             if opens:
                 if block.index:
                     yield event({"type": "content_block_stop", "index": block.index - 1})
@@ -175,7 +184,7 @@ class MessagesWriter(ResponseWriter[MessagesBody]):
             yield event({"type": "content_block_delta", "index": block.index, "delta": {"type": kind, key: text}})
 
     def closing(self) -> Iterable[str]:
-        if blocks := self._choices[0].blocks:
+        if blocks := self.choices[0].blocks:
             yield event({"type": "content_block_stop", "index": blocks[-1].index})
         yield event({"type": "message_delta", "delta": self._ending(), "usage": self._usage()})
         yield event({"type": "message_stop"})
@@ -188,13 +197,16 @@ class MessagesWriter(ResponseWriter[MessagesBody]):
         return head | {"content": content, "stop_reason": None, "stop_sequence": None, "usage": self._usage()}
 
     def _ending(self) -> Json:
-        (choice,) = self._choices
+        (choice,) = self.choices
         reasons = {"length": "max_tokens", "tool_calls": "tool_use"}
-        reason = reasons.get(choice.finish or "", "stop_sequence" if choice.stop_string else "end_turn")
-        return {"stop_reason": reason, "stop_sequence": choice.stop_string if reason == "stop_sequence" else None}
+        reason = reasons.get(choice.finish or "", "stop_sequence" if choice.generation.stop_string else "end_turn")
+        return {
+            "stop_reason": reason,
+            "stop_sequence": choice.generation.stop_string if reason == "stop_sequence" else None,
+        }
 
     def _usage(self) -> Json:
-        (choice,) = self._choices
+        (choice,) = self.choices
         return {
             "input_tokens": choice.prompt_tokens - choice.cached,
             "cache_read_input_tokens": choice.cached,
@@ -209,7 +221,7 @@ class MessagesWriter(ResponseWriter[MessagesBody]):
 
 def _block(block: Block, text: str) -> Json:
     if block.kind == "call":
-        return {"type": "tool_use", "id": f"toolu_{block.id}", "name": block.name, "input": parsed(text, {})}
+        return {"type": "tool_use", "id": f"toolu_{block.id}", "name": block.name, "input": parse_json(text, {})}
     if block.kind == "reasoning":
         return {"type": "thinking", "thinking": text, "signature": ""}
     return {"type": "text", "text": text}

@@ -5,23 +5,22 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from dflash2.chat.request import ChatRequest
 from dflash2.server.apis.base import Body, Count, ResponseWriter, event
-from dflash2.server.apis.chat import Turn
+from dflash2.server.apis.chat import ApiMessage, chat_request
 from dflash2.server.choices import Choice, Delta
 from dflash2.server.errors import Json
-from dflash2.server.service import Order, Service
+from dflash2.server.service import GenerationRequest, Service
 
 
 class PageBody(Body):
     stream: Literal[True] = True
-    messages: Annotated[list[Turn], Field(min_length=1)]
+    messages: Annotated[list[ApiMessage], Field(min_length=1)]
     max_tokens: Count | None = None
     speculate: bool = True
 
-    def order(self, service: Service) -> Order:
-        prompt = service.prompter.prompt(ChatRequest([turn.message() for turn in self.messages]))
-        return Order([prompt], self.sampling(service, self.max_tokens), speculate=self.speculate)
+    def request(self, service: Service) -> GenerationRequest:
+        params = self.sampling(service, max_tokens=self.max_tokens)
+        return GenerationRequest([chat_request(self.messages)], params, speculate=self.speculate)
 
     def writer(self, service: Service, choices: Sequence[Choice]) -> "PageWriter":
         return PageWriter(self, service, choices)
@@ -29,11 +28,11 @@ class PageBody(Body):
 
 class PageWriter(ResponseWriter[PageBody]):
     def whole(self) -> Json:
-        return {"answer": self._choices[0].text(), "finish": self._choices[0].finish}
+        return {"answer": self.choices[0].text(), "finish": self.choices[0].finish}
 
     def events(self, delta: Delta) -> Iterable[str]:
-        for each in delta.passes:
-            yield event({"time": each.time, "tokens": [[piece.text, piece.drafted] for piece in each.pieces]})
+        for output in delta.outputs:
+            yield event({"time": output.time, "tokens": [[piece.text, piece.drafted] for piece in output.pieces]})
 
     def closing(self) -> Iterable[str]:
         return [event(self.whole())]

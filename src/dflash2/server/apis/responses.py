@@ -6,25 +6,26 @@ from typing import Annotated, Literal, NoReturn
 
 from pydantic import BeforeValidator, Field
 
-from dflash2.chat.request import ChatRequest, Effort, Reasoning
+from dflash2.chat.messages import assistant_message, merge_system_messages, past_tool_call
+from dflash2.chat.reasoning import Reasoning
+from dflash2.chat.request import ChatRequest
+from dflash2.config.options import Effort
 from dflash2.server.apis.base import (
+    ApiObject,
     Body,
     Count,
     Format,
     Function,
     ResponseWriter,
-    Schema,
     Texts,
     TopLogprobs,
-    assistant_turn,
     event,
     joined,
-    past_call,
 )
-from dflash2.server.apis.choice_lists import OPENAI_HARMLESS
+from dflash2.server.apis.choice_lists import OPENAI_IGNORED
 from dflash2.server.choices import Block, Choice, Delta
 from dflash2.server.errors import ApiError, Json
-from dflash2.server.service import Order, Service
+from dflash2.server.service import GenerationRequest, Service
 
 # The name that a block's events share, and the key of its whole text in the last of them.
 _EVENTS = {
@@ -34,25 +35,25 @@ _EVENTS = {
 }
 
 
-class Said(Schema):
+class MessageItem(ApiObject):
     type: Literal["message"]
     role: Literal["system", "developer", "user", "assistant"]
     content: Texts
 
 
-class Thought(Schema):
+class ReasoningBlock(ApiObject):
     type: Literal["reasoning"]
     content: Texts = Field(default_factory=list)
 
 
-class Called(Schema):
+class CallItem(ApiObject):
     type: Literal["function_call"]
     call_id: str
     name: str
     arguments: str
 
 
-class Returned(Schema):
+class CallOutputItem(ApiObject):
     type: Literal["function_call_output"]
     call_id: str
     output: Texts
@@ -69,10 +70,10 @@ def _stateless(_: object) -> NoReturn:
     raise ValueError("this server stores nothing, so send the whole history as `input`")
 
 
-Item = Annotated[Said | Thought | Called | Returned, Field(discriminator="type")]
+Item = Annotated[MessageItem | ReasoningBlock | CallItem | CallOutputItem, Field(discriminator="type")]
 
 
-class Typed(Schema):
+class Typed(ApiObject):
     """Refuses another kind of tool by its type, before its other fields are missed."""
 
     type: Literal["function"]
@@ -81,17 +82,17 @@ class Typed(Schema):
 class FunctionTool(Function, Typed): ...
 
 
-class TextOptions(Schema):
+class TextOptions(ApiObject):
     format: Format = Field(default_factory=Format)
     verbosity: Literal["medium"] = "medium"
 
 
-class ReasoningOptions(Schema):
+class ReasoningOptions(ApiObject):
     effort: Effort | None = None
 
 
 class ResponsesBody(Body):
-    harmless = (*OPENAI_HARMLESS, "stream_options", "client_metadata")
+    ignored_options = (*OPENAI_IGNORED, "stream_options", "client_metadata")
 
     input: Annotated[list[Item], Field(min_length=1), BeforeValidator(_as_items)]
     instructions: str | None = None
@@ -111,19 +112,23 @@ class ResponsesBody(Body):
     def chat(self) -> ChatRequest:
         choice = self.tool_choice
         return ChatRequest(
-            list(self._messages()),
+            merge_system_messages(list(self._messages())),
             [tool.tool() for tool in self.tools],
             tool_choice=choice if isinstance(choice, str) else "required",
             forced_tool=None if isinstance(choice, str) else choice.name,
             parallel_calls=self.parallel_tool_calls,
-            schema=self.text.format.demanded(),
             reasoning=Reasoning.at(self.reasoning.effort, "reasoning.effort"),
         )
 
-    def order(self, service: Service) -> Order:
-        scored = self.top_logprobs or "message.output_text.logprobs" in self.include
-        params = self.sampling(service, self.max_output_tokens)
-        return Order([service.prompter.prompt(self.chat())], params, logprobs=self.top_logprobs if scored else None)
+    def request(self, service: Service) -> GenerationRequest:
+        with_logprobs = self.top_logprobs or "message.output_text.logprobs" in self.include
+        params = self.sampling(
+            service,
+            max_tokens=self.max_output_tokens,
+            json_schema=self.text.format.required_schema(),
+            logprobs=self.top_logprobs if with_logprobs else None,
+        )
+        return GenerationRequest([self.chat()], params)
 
     def writer(self, service: Service, choices: Sequence[Choice]) -> "ResponsesWriter":
         return ResponsesWriter(self, service, choices)
@@ -135,28 +140,32 @@ class ResponsesBody(Body):
         for own, run in itertools.groupby(self.input, _is_assistants):
             items = list(run)
             if own:
-                yield assistant_turn(
-                    joined(block for item in items if isinstance(item, Said) for block in item.content),
-                    joined(block for item in items if isinstance(item, Thought) for block in item.content),
-                    [past_call(item.call_id, item.name, item.arguments) for item in items if isinstance(item, Called)],
+                yield assistant_message(
+                    joined(block for item in items if isinstance(item, MessageItem) for block in item.content),
+                    joined(block for item in items if isinstance(item, ReasoningBlock) for block in item.content),
+                    [
+                        past_tool_call(item.call_id, item.name, item.arguments)
+                        for item in items
+                        if isinstance(item, CallItem)
+                    ],
                 )
                 continue
             for item in items:
-                if isinstance(item, Returned):
+                if isinstance(item, CallOutputItem):
                     yield {"role": "tool", "content": joined(item.output), "tool_call_id": item.call_id}
-                elif isinstance(item, Said):
+                elif isinstance(item, MessageItem):
                     yield {"role": "user" if item.role == "user" else "system", "content": joined(item.content)}
 
 
 def _is_assistants(item: Item) -> bool:
-    return item.role == "assistant" if isinstance(item, Said) else not isinstance(item, Returned)
+    return item.role == "assistant" if isinstance(item, MessageItem) else not isinstance(item, CallOutputItem)
 
 
 class ResponsesWriter(ResponseWriter[ResponsesBody]):
     _sent = 0
 
     def whole(self) -> Json:
-        (choice,) = self._choices
+        (choice,) = self.choices
         cut_off = choice.finish == "length"
         return self._response("incomplete" if cut_off else "completed") | {
             "incomplete_details": {"reason": "max_output_tokens"} if cut_off else None,
@@ -177,7 +186,7 @@ class ResponsesWriter(ResponseWriter[ResponsesBody]):
         return [self._event(name, response=self._response("in_progress")) for name in ("created", "in_progress")]
 
     def events(self, delta: Delta) -> Iterable[str]:
-        for block, text, scores, opens in delta.growths:
+        for block, text, logprobs, opens in delta.blocks:
             if opens:
                 if block.index:
                     yield from self._close(delta.choice.blocks[block.index - 1])
@@ -185,11 +194,11 @@ class ResponsesWriter(ResponseWriter[ResponsesBody]):
                 if block.kind != "call":
                     yield self._block_event("content_part.added", block, part=_part(block, "", []))
             yield self._block_event(
-                f"{_EVENTS[block.kind][0]}.delta", block, delta=text, logprobs=self._logprobs(scores)
+                f"{_EVENTS[block.kind][0]}.delta", block, delta=text, logprobs=self._logprob_entries(logprobs)
             )
 
     def closing(self) -> Iterable[str]:
-        for block in self._choices[0].blocks[-1:]:
+        for block in self.choices[0].blocks[-1:]:
             yield from self._close(block)
         response = self.whole()
         yield self._event(response["status"], response=response)
@@ -199,8 +208,11 @@ class ResponsesWriter(ResponseWriter[ResponsesBody]):
         return [self._event("failed", response=self._response("failed") | {"error": cause})]
 
     def _close(self, block: Block) -> Iterator[str]:
-        (name, key), item = _EVENTS[block.kind], self._whole_item(block)
-        yield self._block_event(f"{name}.done", block, logprobs=self._logprobs(block.scores), **{key: block.text})
+        name, key = _EVENTS[block.kind]
+        item = self._whole_item(block)
+        yield self._block_event(
+            f"{name}.done", block, logprobs=self._logprob_entries(block.logprobs), **{key: block.text}
+        )
         if block.kind != "call":
             yield self._block_event("content_part.done", block, part=item["content"][0])
         yield self._event("output_item.done", output_index=block.index, item=item)
@@ -208,9 +220,9 @@ class ResponsesWriter(ResponseWriter[ResponsesBody]):
     def _whole_item(self, block: Block) -> Json:
         if block.kind == "call":
             return _item(block, "completed") | {"arguments": block.text}
-        (choice,) = self._choices
+        (choice,) = self.choices
         status = "incomplete" if choice.finish == "length" and block is choice.blocks[-1] else "completed"
-        return _item(block, status) | {"content": [_part(block, block.text, self._logprobs(block.scores))]}
+        return _item(block, status) | {"content": [_part(block, block.text, self._logprob_entries(block.logprobs))]}
 
     def _response(self, status: str) -> Json:
         given = {"instructions", "max_output_tokens", "tools", "tool_choice", "parallel_tool_calls"}

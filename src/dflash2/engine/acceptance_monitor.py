@@ -1,4 +1,4 @@
-"""A useless drafter still gives correct text, so somebody has to say that it is useless."""
+"""A useless drafter still gives correct text, so the engine has to say that it is useless."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -6,34 +6,34 @@ from collections.abc import Sequence
 from dflash2.core import common_length
 from dflash2.errors import notices
 
-_PASSES_TO_JUDGE = 64
-_USELESS_BELOW = 1.1
+_MIN_PASSES = 64
+_MIN_ACCEPTANCE_LENGTH = 1.1
 
 acceptance_notices = notices.getChild("acceptance")
 
 
-class AcceptanceWatch:
-    """Warns once if a drafter's drafts have so far yielded about one token a pass."""
+class AcceptanceMonitor:
+    """Warns once if the drafter's top paths have so far yielded about one token a pass."""
 
     def __init__(self) -> None:
-        self._passes: Counter[int] = Counter()  # by the number of drafts accepted
+        self._passes: Counter[int] = Counter()  # by the number of draft tokens accepted
         self._seen: set[tuple[int, ...]] = set()
         self._warned = False
 
-    def record(self, guessed: Sequence[int], said: Sequence[int]) -> None:
-        # One short reply, asked for again and again, says no more than it did the first time.
-        if len(self._seen) < _PASSES_TO_JUDGE:
-            if (case := (*guessed, *said)) in self._seen:
+    def record(self, drafted: Sequence[int], generated: Sequence[int]) -> None:
+        # Count a repeated pass once, so that one short reply, requested many times, cannot trigger the warning.
+        if len(self._seen) < _MIN_PASSES:
+            if (case := (*drafted, *generated)) in self._seen:
                 return
             self._seen.add(case)
-        self._passes[common_length(guessed, said)] += 1
+        self._passes[common_length(drafted, generated)] += 1
         total = self._passes.total()
-        if self._warned or total < _PASSES_TO_JUDGE:
+        if self._warned or total < _MIN_PASSES:
             return
-        length = 1 + sum(drafts * count for drafts, count in self._passes.items()) / total
-        if length < _USELESS_BELOW:
+        length = 1 + sum(accepted * count for accepted, count in self._passes.items()) / total
+        if length < _MIN_ACCEPTANCE_LENGTH:
             self._warned = True
-            reached = [sum(n for drafts, n in self._passes.items() if drafts >= at) for at in (1, 2, 3)]
+            reached = [sum(n for accepted, n in self._passes.items() if accepted >= at) for at in (1, 2, 3)]
             acceptance_notices.warning(
                 "The drafter yields only %.2f tokens a pass over %d passes (accepted by position: %s). Likely "
                 "causes: it was trained for another model, its target_layer_ids are off by one, the text is unlike "

@@ -1,0 +1,159 @@
+"""One reply in the making: it turns the engine's updates into text, reasoning, tool calls and finally a `Reply`."""
+
+import json
+import secrets
+import time
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
+
+from dflash2.chat.output_parser import Fragment
+from dflash2.chat.prompt import Prompt
+from dflash2.config.options import SamplingParams
+from dflash2.engine.engine import Update
+from dflash2.engine.verify import FinishReason
+from dflash2.replies import Piece, Reply, Stats, TokenLogprob, ToolCall
+from dflash2.text.detokenizer import Detokenizer
+from dflash2.text.tokenizer import Tokenizer
+
+
+class StepOutput(NamedTuple):
+    """What one step of the engine added to a reply."""
+
+    update: Update
+    pieces: list[Piece]
+    fragments: list[list[Fragment]]  # for each piece, its reasoning, content and calls in the order of writing
+    reasoning_tokens: int  # in the reply so far
+    time: float
+
+
+class Generation:
+    """`Runner.prepare` makes one. The runner's steps then append to its `outputs`, or set its `error`."""
+
+    def __init__(
+        self,
+        prompt: Prompt,
+        params: SamplingParams,
+        tokenizer: Tokenizer,
+        kernels: str,
+        started: float,
+        *,
+        speculate: bool = True,
+    ) -> None:
+        self.prompt = prompt
+        self.params = params
+        self.speculate = speculate
+        self.request_id = -1  # the engine's, once it is submitted
+        self.outputs: deque[StepOutput] = deque()
+        self.reply: Reply | None = None
+        self.error: Exception | None = None
+        self._reasoning_tokens = 0
+        self._kernels = kernels
+        self._parser = prompt.new_parser()
+        self._started = started
+        self._step_times: list[float] = []
+        self._pieces: list[Piece] = []
+
+        # `Reply.text` has no special tokens, while the parser may need some (Muse Glimmer's). Only then do two
+        # detokenizers run: the first is for the text, and the last for the parser.
+        shown = [(), prompt.markers] if prompt.markers & tokenizer.special_tokens else [()]
+        self._detokenizers = [Detokenizer(partial(tokenizer.decode, keep=keep), params.stop_strings) for keep in shown]
+        self._released: list[list[str]] = []  # for each token, the text that each detokenizer released
+
+    @property
+    def finished(self) -> bool:
+        return bool(self.reply or self.error)
+
+    @property
+    def stop_string(self) -> str | None:
+        """The one that ended the reply."""
+        return next((each.stop_string for each in self._detokenizers if each.stop_string), None)
+
+    def stops_at(self, token: int) -> bool:
+        """The engine calls this for each token as it is sampled, so that nothing is generated past a stop string."""
+        may_stop = len(self._released) >= self.params.min_tokens
+        self._released.append([each.push(token, may_stop=may_stop) for each in self._detokenizers])
+        return self.stop_string is not None
+
+    def fail(self, error: Exception) -> None:
+        self.error = error
+
+    def add(self, update: Update) -> None:
+        self._step_times.append(now := time.perf_counter())
+        start = len(self._pieces)
+        fragments = []
+        for index, token in enumerate(update.tokens):
+            finish_reason = update.finish_reason if index == len(update.tokens) - 1 else None
+            text, parsed = self._parse(start + index, finish_reason)
+            logprob = TokenLogprob(token, *update.logprobs[index]) if update.logprobs else None
+            self._pieces.append(_piece(text, token, index < update.accepted, parsed, logprob))
+            fragments.append(parsed)
+        pieces = self._pieces[start:]
+        reply = self._reply(update.finish_reason, update.cached) if update.finish_reason else None
+        if reply:
+            pieces[-1] = replace(pieces[-1], reply=reply)
+            self._pieces.clear()
+            self._released.clear()
+        self.outputs.append(StepOutput(update, pieces, fragments, self._reasoning_tokens, now))
+        self.reply = reply  # last, so that a thread which sees `finished` finds every output
+
+    def take_outputs(self) -> list[StepOutput]:
+        return [self.outputs.popleft() for _ in range(len(self.outputs))]
+
+    def result(self) -> Reply:
+        """The reply of a finished generation. If it failed, its error is raised."""
+        if self.error:
+            raise self.error
+        assert self.reply
+        return self.reply
+
+    def _parse(self, position: int, finish_reason: FinishReason | None) -> tuple[str, list[Fragment]]:
+        """The text and the fragments that the reply's token at `position` releases."""
+        texts = self._released[position] if position < len(self._released) else [""] * len(self._detokenizers)
+        if finish_reason:
+            texts = [text + each.flush() for text, each in zip(texts, self._detokenizers, strict=True)]
+        was_reasoning = self._parser.in_reasoning
+        fragments = self._parser.feed(texts[-1])
+        self._reasoning_tokens += was_reasoning or self._parser.in_reasoning
+        if finish_reason:
+            fragments += self._parser.finish(cut_off=finish_reason == "length")
+        return texts[0], fragments
+
+    def _reply(self, finish_reason: FinishReason, cached_tokens: int) -> Reply:
+        pieces = self._pieces
+        passes = len(self._step_times) - 1
+        decoded = len(pieces) - 1
+        seconds = self._step_times[-1] - self._step_times[0]
+        stats = Stats(
+            passes=passes,
+            acceptance_length=decoded / passes if passes else 1.0,
+            kernels=self._kernels,
+            prompt_tokens=len(self.prompt.tokens),
+            time_to_first_token=self._step_times[0] - self._started,
+            decode_seconds=seconds,
+            tokens_per_second=decoded / seconds if seconds else 0.0,
+            cached_tokens=cached_tokens,
+        )
+        return Reply(
+            text="".join(piece.text for piece in pieces),
+            token_ids=[piece.token_id for piece in pieces],
+            finish_reason=finish_reason,
+            stats=stats,
+            content="".join(piece.content for piece in pieces),
+            reasoning="".join(piece.reasoning for piece in pieces),
+            tool_calls=[call for piece in pieces for call in piece.tool_calls],
+            logprobs=[piece.logprob for piece in pieces if piece.logprob] or None,
+        )
+
+
+def _piece(text: str, token: int, drafted: bool, fragments: Sequence[Fragment], logprob: TokenLogprob | None) -> Piece:
+    texts = {"text": "", "reasoning": ""}
+    calls = []
+    for fragment in fragments:
+        if fragment.kind == "call":
+            calls.append(ToolCall(f"call_{secrets.token_hex(12)}", fragment.name, json.loads(fragment.text)))
+        else:
+            texts[fragment.kind] += fragment.text
+    return Piece(text, token, drafted, None, texts["text"], texts["reasoning"], tuple(calls), logprob)
