@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from dflash2.config.drafter import MAX_BLOCK_SIZE
+from dflash2.quantisation.packed import PackedMatrix
 from dflash2.sampling import Distribution, Sampler
 
 MAX_DRAFT_NODES = MAX_BLOCK_SIZE - 1
@@ -107,7 +108,7 @@ class LinearMap(Protocol):
     """A linear layer or an embedding table. Its `weight` is in the layout of the backend that loaded it."""
 
     @property
-    def weight(self) -> Tensor: ...
+    def weight(self) -> Tensor | PackedMatrix: ...
     @property
     def in_features(self) -> int: ...
     @property

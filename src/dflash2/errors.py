@@ -13,6 +13,10 @@ class ContextLengthError(DFlash2Error):
     """The prompt is so long that no reply fits in the context."""
 
 
+class CannotReasonError(DFlash2Error):
+    """A request asks a model for reasoning, and its chat template has none."""
+
+
 class NumericalError(DFlash2Error):
     """The model computed NaN or infinity. The fault is in its weights, not in the request."""
 

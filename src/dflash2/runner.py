@@ -7,6 +7,7 @@ from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing, contextmanager
 from functools import cached_property
 from typing import Self
+from weakref import WeakSet
 
 from dflash2.chat.grammar import Vocabulary
 from dflash2.chat.prompt import Prompt, PromptBuilder
@@ -27,6 +28,7 @@ from dflash2.system import trim_heap
 Input = ChatRequest | Conversation | Prompt | str | Sequence[int]
 
 _CLOSED = "The LLM was closed before this request finished."
+_noted: WeakSet[LoadedModel] = WeakSet()  # the models for which `_note_thinking_mismatch` has spoken
 
 
 def load_model(
@@ -78,7 +80,7 @@ class Runner:
         self._vocabulary_lock = threading.Lock()
         self._process = os.getpid()
         self._closed = False
-        self._warn_of_thinking = proposer is not None and loaded.drafter_trained_without_thinking
+        self._runs_drafter = False
 
     @classmethod
     def of(
@@ -93,7 +95,9 @@ class Runner:
         """With the proposer that a strategy calls for."""
         proposer = build_proposer(speculation, loaded.target, loaded.drafter_or_mtp)
         trim_heap()
-        return cls(loaded, proposer, budget=budget, max_requests=max_requests, reasoning_effort=reasoning_effort)
+        runner = cls(loaded, proposer, budget=budget, max_requests=max_requests, reasoning_effort=reasoning_effort)
+        runner._runs_drafter = speculation.drafting
+        return runner
 
     def vocabulary(self) -> Vocabulary:
         with self._vocabulary_lock:
@@ -116,13 +120,8 @@ class Runner:
         started = time.perf_counter()
         prompt = self.prompt(given, params)
         self.engine.check(prompt.tokens, params)
-        if prompt.may_reason and self._warn_of_thinking:
-            self._warn_of_thinking = False
-            notices.warning(
-                "The drafter %s was trained with thinking off, so fewer of its draft tokens are accepted while the "
-                "model reasons. The output is unaffected. Use reasoning effort none, or train a drafter with thinking.",
-                self.loaded.draft_name,
-            )
+        if prompt.may_reason and self._runs_drafter:
+            _note_thinking_mismatch(self.loaded)
         return Generation(
             prompt, params, self.loaded.tokenizer, self.loaded.target.kernels, started, speculate=speculate
         )
@@ -240,3 +239,13 @@ class Runner:
             yield
         finally:
             self._lock.release()
+
+
+def _note_thinking_mismatch(loaded: LoadedModel) -> None:
+    if loaded.drafter_trained_without_thinking and loaded not in _noted:
+        _noted.add(loaded)
+        notices.warning(
+            "The drafter %s was trained with thinking off, so fewer of its draft tokens are accepted while the "
+            "model reasons. The output is unaffected. Use reasoning effort none, or train a drafter with thinking.",
+            loaded.draft_name,
+        )

@@ -11,7 +11,7 @@ from dflash2.chat.reasoning import EFFORT_VARIABLES, Reasoning, known_efforts, n
 from dflash2.chat.request import ChatRequest
 from dflash2.chat.tool_formats import format_of
 from dflash2.config.options import Effort
-from dflash2.errors import DFlash2Error
+from dflash2.errors import CannotReasonError, DFlash2Error
 from dflash2.text.tokenizer import Tokenizer
 
 
@@ -82,9 +82,8 @@ class PromptBuilder:
 
     def _check_can_reason(self, reasoning: Reasoning | None) -> None:
         if reasoning and reasoning.enabled and not (self._format.reasons or self._efforts):
-            raise DFlash2Error(
-                f"`{reasoning.option}` asks for reasoning, which this model cannot do. Leave it out. "
-                "If a client insists on sending it, start the server with --ignore for it."
+            raise CannotReasonError(
+                f"`{reasoning.option}` asks for reasoning, which this model cannot do. Leave it out."
             )
 
     def _with_default_reasoning(self, request: ChatRequest) -> ChatRequest:

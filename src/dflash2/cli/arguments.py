@@ -58,7 +58,7 @@ def add_model_arguments(parser: ArgumentParser, *, draft: bool = True, strategie
     group.add_argument(
         "--model",
         default=DEFAULT_MODEL,
-        help="a hub name, a folder, a .gguf file, or owner/name:Q4_K_M (default: %(default)s)",
+        help="a hub name, a folder, a .gguf file or owner/name:Q4_K_M (default: %(default)s)",
     )
     group.add_argument("--revision", metavar="REF", help="a hub branch, tag or commit of the model (default: main)")
     if draft:

@@ -1,7 +1,14 @@
-"""Text from files, models and servers must reach the terminal as text, never as escape codes."""
+"""How notes and errors reach the terminal: as text, never as a traceback or as escape codes from a file."""
 
+import errno
+import io
+import logging
+import os
 import re
 import sys
+from collections.abc import Callable
+
+from dflash2.errors import DFlash2Error, notices
 
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # all control characters but tab and newline
 
@@ -17,3 +24,46 @@ def without_controls(text: str) -> str:
 
 def print_error(error: object) -> None:
     print(f"error: {printable(error)}", file=sys.stderr)
+
+
+def run_command(command: Callable[[], int]) -> int:
+    """Run it with notes on standard error, and return its exit status. A user's mistake gives one line."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # a terminal need not know every character a model does
+    handler = logging.StreamHandler()
+    handler.setFormatter(_NoteFormatter("note: %(message)s"))
+    notices.addHandler(handler)
+    try:
+        status = command()
+        sys.stdout.flush()
+        return status
+    except DFlash2Error as error:
+        print_error(error)
+        return 1
+    except KeyboardInterrupt:
+        print(file=sys.stderr)
+        return 130
+    except BrokenPipeError:  # the reader has left
+        _discard_unwritten_output()
+        return 141
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise
+        print_error(f"{error.filename or 'The output'} cannot be written ({error.strerror}). Free some disk space.")
+        _discard_unwritten_output()
+        return 1
+    finally:
+        notices.removeHandler(handler)
+
+
+class _NoteFormatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return printable(super().format(record))
+
+
+def _discard_unwritten_output() -> None:
+    """Otherwise Python would fail on it again, when it flushes standard output at exit."""
+    try:
+        sys.stdout.flush()
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
