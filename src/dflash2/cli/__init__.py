@@ -1,17 +1,11 @@
 """The `dflash2` command. A command's module imports torch only once it runs."""
 
 import argparse
-import errno
-import io
-import logging
-import os
-import sys
 from collections.abc import Sequence
 
 from dflash2 import __version__
 from dflash2.cli import analyze, bench, chat, export, generate, serve, train
 from dflash2.cli.terminal import printable, run_command
-from dflash2.errors import DFlash2Error, notices
 
 _COMMANDS = {
     "generate": generate,
