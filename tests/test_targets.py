@@ -9,6 +9,8 @@ from helpers import tiny
 from helpers.targets import ROUNDING, TAPS, assert_matches, chain, check_every_rejection, prefill, random_tokens
 from torch.testing import assert_close
 
+from dflash2.backends.eager.attention import attention_mask, tree_mask
+from dflash2.config.model import Visibility
 from dflash2.core import Segment
 from dflash2.errors import DFlash2Error
 from dflash2.loader.target import load_target
@@ -130,3 +132,34 @@ def test_our_decoder_never_guesses(saved, family, field):
     assert isinstance(load_target(saved(family)[1], "auto", CPU), TransformersTarget)
     with pytest.raises(DFlash2Error, match=f"{field}.*backend transformers"):
         load_target(saved(family)[1], "builtin", CPU)
+
+
+@pytest.mark.parametrize("causal", [True, False])
+@pytest.mark.parametrize("window", [None, 3])
+def test_the_attention_mask_is_its_definition_for_trees_and_for_blocks_over_a_longer_context(causal, window):
+    def in_reach(query, key):
+        return (key <= query or not causal) and (window is None or abs(query - key) < window)
+
+    context = range(2, 9)
+    blocks = [[3, 4, 5, 6], [8, 9, 10, 11]]
+    expected = [
+        [
+            [key < block[0] and in_reach(query, key) for key in context] + [in_reach(query, key) for key in block]
+            for query in block
+        ]
+        for block in blocks
+    ]
+    assert attention_mask(Visibility(causal, window), torch.tensor(blocks), torch.tensor(context)).tolist() == expected
+
+    parents = [-1, 0, 0, 2, 3]
+    positions = [9, 10, 10, 11, 12]
+    paths = [{0}, {0, 1}, {0, 2}, {0, 2, 3}, {0, 2, 3, 4}]
+    expected = [
+        [in_reach(query, key) for key in context]
+        + [row in path and in_reach(query, key) for row, key in enumerate(positions)]
+        for query, path in zip(positions, paths, strict=True)
+    ]
+    mask = attention_mask(
+        Visibility(causal, window), torch.tensor(positions), torch.tensor(context), tree_mask(parents)
+    )
+    assert mask.tolist() == expected

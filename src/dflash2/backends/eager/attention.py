@@ -111,12 +111,28 @@ class KVCache:
         """[rows, committed + rows]: which keys each row sees. Layers that see alike share one."""
         if (segment.slot, visibility) not in self._masks:
             length = self.slots[segment.slot].length
-            own = length + torch.tensor(_depths(segment))
-            mask = visible(visibility, own, torch.cat([torch.arange(length), own]))
-            if segment.parents:
-                mask[:, length:] &= lineage(segment.parents)
+            positions = length + torch.tensor(_depths(segment))
+            tree = tree_mask(segment.parents) if segment.parents else None
+            mask = attention_mask(visibility, positions, torch.arange(length), tree)
             self._masks[segment.slot, visibility] = mask.to(self.device)
         return self._masks[segment.slot, visibility]
+
+
+def attention_mask(
+    visibility: Visibility, positions: Tensor, context_positions: Tensor, tree: Tensor | None = None
+) -> Tensor:
+    """[..., rows, context + rows]: true where a new row attends to a key, of the context and then of the new rows.
+
+    Args:
+        visibility: The layer's causality and sliding window.
+        positions: [..., rows], of the new rows. Leading axes are separate blocks that share one context.
+        context_positions: [context], of the cached keys. A block sees only those before its first row, so
+            the context may be padded, or run on past the block.
+        tree: [rows, rows], from `tree_mask`, if the new rows are a draft tree.
+    """
+    context = visible(visibility, positions, context_positions) & (context_positions < positions[..., :1, None])
+    new = visible(visibility, positions, positions[..., None, :])
+    return torch.cat([context, new if tree is None else new & tree], -1)
 
 
 def visible(visibility: Visibility, query_positions: Tensor, key_positions: Tensor) -> Tensor:
@@ -126,7 +142,7 @@ def visible(visibility: Visibility, query_positions: Tensor, key_positions: Tens
     return mask & (distance.abs() < visibility.window) if visibility.window else mask
 
 
-def lineage(parents: Sequence[int]) -> Tensor:
+def tree_mask(parents: Sequence[int]) -> Tensor:
     """[rows, rows]: each row's ancestors and itself."""
     related = np.eye(len(parents), dtype=bool)
     for row, parent in enumerate(parents):

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from dflash2.backends.eager.attention import lineage
+from dflash2.backends.eager.attention import tree_mask
 from dflash2.config.model import RecurrentConfig
 from dflash2.core import Segment
 
@@ -32,7 +32,7 @@ class Ancestry(NamedTuple):
         windows = {-1: [-1, *range(kernel_size - 1)]}
         for row, parent in enumerate(parents):
             windows[row] = [*windows[parent][1:], kernel_size - 1 + row]
-        return cls(lineage(parents).to(device), torch.tensor(list(windows.values())[1:], device=device))
+        return cls(tree_mask(parents).to(device), torch.tensor(list(windows.values())[1:], device=device))
 
 
 class RecurrentStates:
