@@ -1,20 +1,27 @@
 """Which ops to use, on which device and in which type."""
 
 import os
+from importlib import import_module
 
 import torch
 
 from dflash2.backends.base import Ops
 from dflash2.backends.eager.ops import EagerOps
 from dflash2.errors import DFlash2Error, first_line, notices
-from dflash2.system import memory_limit
+from dflash2.system import memory_limit, use_one_thread_after_fork
 
 KERNELS_VARIABLE = "DFLASH2_KERNELS"
 
 
-def choose_device(name: str) -> torch.device:
+def choose_device(name: str, *, native: bool = True) -> torch.device:
+    """The device called `name`. `native` says whether the model can run on the native CPU kernels.
+
+    "auto" takes CUDA if there is one. On a Mac it prefers those kernels to Metal, since they are exact and tested.
+    """
     present = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
     if name == "auto":
+        if present["mps"] and native and _has_native_kernels():
+            del present["mps"]
         name = next(kind for kind, available in present.items() if available)
     if not present[name]:
         raise DFlash2Error(f"torch {torch.__version__} finds no {name} device here. Use device cpu or auto.")
@@ -33,6 +40,7 @@ def choose_dtype(device: torch.device, stored: torch.dtype | None, size: int) ->
 
 def choose_ops(device: torch.device, dtype: torch.dtype, *, int8: bool = False) -> Ops:
     """The best native kernels on a CPU that has them, and otherwise torch ops in `dtype`, which ignore `int8`."""
+    use_one_thread_after_fork()
     wanted = os.environ.get(KERNELS_VARIABLE)
     if device.type != "cpu" or wanted == "torch":
         return EagerOps(device, dtype)
@@ -49,3 +57,12 @@ def choose_ops(device: torch.device, dtype: torch.dtype, *, int8: bool = False) 
     if wanted and wanted not in names:
         raise DFlash2Error(f"{KERNELS_VARIABLE} is {wanted!r}. This machine can run: {', '.join(names)}, torch.")
     return NativeOps(wanted or names[0], int8=int8)
+
+
+def _has_native_kernels() -> bool:
+    """Whether `choose_ops` would take them on the CPU."""
+    try:
+        import_module("dflash2._kernels")
+    except ImportError:
+        return False
+    return os.environ.get(KERNELS_VARIABLE) != "torch"

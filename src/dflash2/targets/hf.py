@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from dflash2.checkpoint.safetensors import OTHER_PARTS
 from dflash2.core import Capabilities, LinearMap, Segment, TargetOutput
 from dflash2.errors import DFlash2Error, UnsupportedError, first_line, notices
+from dflash2.system import use_one_thread_after_fork
 
 _UNSTATED_CONTEXT = 1 << 20
 _SAVED_STATES = 2  # a prompt's last chunk may be too short to hold what the next turn changes
@@ -70,6 +71,7 @@ class TransformersTarget:
     supports_trees = False
 
     def __init__(self, model: Any) -> None:
+        use_one_thread_after_fork()
         self._model = model.eval().requires_grad_(False)
         config = model.config.get_text_config(decoder=True)
         self.device: torch.device = model.device
