@@ -40,7 +40,7 @@ FAULTS = {
     "reshape": ("aten.reshape.* copy", lambda ops, x: x.unflatten(1, (2, 4)).mT.reshape(-1, WIDTH)),
     "cat": ("aten.cat", lambda ops, x: torch.cat([x, x], 1)),
     "item": ("aten.item", lambda ops, x: x.item()),
-    "branch": ("aten.is_nonzero", lambda ops, x: x if x else x),
+    "branch": ("aten.is_nonzero", lambda ops, x: norm(ops, x) if x else x),
     "tolist": ("tolist", lambda ops, x: x.tolist()),
     "numpy": ("numpy", lambda ops, x: x.numpy()),
     "constant": ("aten.ones", lambda ops, x: norm(ops, x, torch.ones(WIDTH))),

@@ -34,20 +34,22 @@ from dflash2.targets.builtin import BuiltinTarget
 
 @pytest.mark.parametrize("family", ["qwen3-windowed", "hybrid"])
 def test_a_pass_and_its_commit_read_nothing_back_from_the_device(saved, family):
-    """A meta tensor has no values to read, and does not mix with the host's."""
+    """On the meta device, reading a value raises, and so does mixing in a CPU tensor."""
     folder = saved(family)[1]
     target = BuiltinTarget(
         Fields.read(folder / "config.json"), WeightFiles.of_model(folder), EagerOps("meta", torch.bfloat16)
     )
-    slot, other = prefill(target, text(9))[0], target.open(9)
+    slot, _ = prefill(target, text(9))
+    other = target.open(9)
     output, _ = target.forward([Segment.of(slot, [1, 2, 3], [-1, 0, 0]), Segment.of(other, text(5))], TAPS)
     target.commit(slot, [0, 2])
-    assert (output.logits.is_meta, output.logits.dtype, output.features.dtype) == (True, torch.bfloat16, torch.bfloat16)
+    assert output.logits.is_meta
+    assert output.logits.dtype == output.features.dtype == torch.bfloat16
 
 
 @pytest.fixture
 def load_compiled(load, monkeypatch):
-    """Load with the static step, and with small buckets. `backend` takes its graphs."""
+    """Load with the compiled decode step and small buckets. `backend` is torch.compile's, or None to run eagerly."""
 
     def load_compiled(folder, backend):
         with monkeypatch.context() as patch:
@@ -64,14 +66,16 @@ def load_compiled(load, monkeypatch):
 
 
 @pytest.mark.parametrize("family", ["qwen3-windowed", "hybrid"])
-def test_the_static_step_is_one_graph_whatever_the_tree_the_length_and_the_slot(saved, load, load_compiled, family):
-    counter, rng = CompileCounter(), random.Random(0)
+def test_the_compiled_step_is_one_graph_for_every_tree_length_and_slot(saved, load, load_compiled, family):
+    counter = CompileCounter()
+    rng = random.Random(0)
     targets = load_compiled(saved(family)[1], counter), load(saved(family)[1], "torch")
     for length in (3, 20):
         (slot,) = {prefill(target, text(length))[0] for target in targets}
         for rows in (2, 8, 5, 3, 7):
             parents = [-1, *(rng.randrange(max(0, row - 2), row) for row in range(1, rows))]
-            segment, path = Segment.of(slot, text(rows, length + rows), parents), [rows - 1]
+            segment = Segment.of(slot, text(rows, length + rows), parents)
+            path = [rows - 1]
             while path[0]:
                 path.insert(0, parents[path[0]])
             assert_close(*(target.forward([segment], TAPS) for target in targets), rtol=1e-4, atol=1e-3)
@@ -81,16 +85,19 @@ def test_the_static_step_is_one_graph_whatever_the_tree_the_length_and_the_slot(
 
 
 @pytest.mark.parametrize("family", ["llama", "hybrid"])
-def test_the_stage_follows_its_slot_through_buckets_shared_passes_and_rewinds(saved, load, load_compiled, family):
-    static, plain = load_compiled(saved(family)[1], None), load(saved(family)[1])
+def test_the_static_kv_cache_follows_its_slot_through_buckets_batches_and_rewinds(saved, load, load_compiled, family):
+    static = load_compiled(saved(family)[1], None)
+    plain = load(saved(family)[1])
     proposer = Scripted(lambda request: Draft.chain(request.tokens[-1:] * (len(request.tokens) % 3)))
     engine = Engine(static, proposer, budget=KVBudget(prefix_entries=1), prefill_rows=16)
     requests = [(text(40), SamplingParams(40)), (text(5, 1), SamplingParams(9))]
     assert list(map(tokens_of, run_all(engine, requests))) == [tokens_of(run(plain, None, *each)) for each in requests]
-    later, params = text(40)[:36] + text(30, 2), SamplingParams(9)
+    later = text(40)[:36] + text(30, 2)
+    params = SamplingParams(9)
     updates = answer(engine, later, params)
     assert tokens_of(updates) == tokens_of(run(plain, None, later, params))
-    assert (updates[0].cached > 16, sorted(static._stages)) == (True, [64, 128])
+    assert updates[0].cached > 16
+    assert sorted(static._stages) == [64, 128]
 
 
 @pytest.fixture
@@ -106,7 +113,8 @@ def test_the_full_size_benchmark_has_the_published_sizes(full_size, name, billio
     shapes = LanguageModel(EagerOps(), backbone, tied=True).shapes().values()
     assert sum(torch.Size(shape).numel() for shape in shapes) / 1e9 == pytest.approx(billions, abs=0.01)
     drafter = full_size["PAIRS"][name][1] | full_size["VERSIONS"]["DFlash"] | {"num_target_layers": backbone.depth}
-    ours, published = parse(drafter), parse(NATIVE[published_drafter(name).removeprefix("z-lab/")][0])
+    ours = parse(drafter)
+    published = parse(NATIVE[published_drafter(name).removeprefix("z-lab/")][0])
     assert replace(ours, backbone=replace(ours.backbone, max_positions=published.backbone.max_positions)) == published
 
 

@@ -53,9 +53,11 @@ def test_a_cache_that_cannot_rewind_is_named_and_takes_the_exact_slow_path(saved
 
 @pytest.mark.parametrize("kernels", tiny.KERNELS)
 @pytest.mark.parametrize("family", ["llama", "qwen3-windowed", "hybrid"])
-def test_every_path_of_a_tree_reads_as_that_text_alone(saved, load, family, kernels):
+def test_every_path_of_a_tree_gives_the_logits_of_that_text_alone(saved, load, family, kernels):
     model, folder = saved(family)
-    target, rng, text = load(folder, kernels), random.Random(0), random_tokens(27)
+    target = load(folder, kernels)
+    rng = random.Random(0)
+    text = random_tokens(27)
     slot, _ = prefill(target, text)
     for _ in range(6):
         tokens = random_tokens(14)
@@ -72,31 +74,55 @@ def test_every_path_of_a_tree_reads_as_that_text_alone(saved, load, family, kern
 
 @pytest.mark.parametrize("kernels", tiny.NATIVE)
 @pytest.mark.parametrize("family", ["llama", "qwen3", "qwen3-windowed", "hybrid", "hybrid-unusual"])
-def test_native_logits_are_the_same_to_the_bit_whatever_the_pass(saved, load, family, kernels):
-    target, rng, text = load(saved(family)[1], kernels), random.Random(0), random_tokens(120)
-    slot, alone = target.open(256), []
+def test_native_logits_are_batch_invariant(saved, load, family, kernels):
+    target = load(saved(family)[1], kernels)
+    rng = random.Random(0)
+    text = random_tokens(120)
+    slot = target.open(256)
+    alone = []
     for token in text:
         alone.append(target.forward([chain(slot, [token])], ())[0].logits[0].clone())
         target.commit(slot, [0])
     assert torch.equal(prefill(target, text)[1].logits[0], alone[-1])
 
-    slot, other, done = target.open(256), target.open(256), 0
+    slot = target.open(256)
+    other = target.open(256)
+    done = 0
     while done < len(text):
-        # The text's next tokens, each after a few decoys that hang anywhere.
-        tokens, parents, path = [text[done]], [-1], [0]
+        # A tree with the text's next tokens on one path, and wrong draft tokens attached at random.
+        tokens = [text[done]]
+        parents = [-1]
+        path = [0]
         for token in text[done + 1 : done + rng.randint(1, 9)]:
-            for decoy in random_tokens(rng.randrange(3)):
+            for wrong_token in random_tokens(rng.randrange(3)):
                 parents.append(rng.randrange(len(tokens)))
-                tokens.append(decoy)
+                tokens.append(wrong_token)
             parents.append(path[-1])
             path.append(len(tokens))
             tokens.append(token)
-        company = Segment.of(other, random_tokens(rng.randint(1, 20)))
-        output = target.forward([company, Segment.of(slot, tokens, parents)], TAPS)[1]
+        other_request = Segment.of(other, random_tokens(rng.randint(1, 20)))
+        output = target.forward([other_request, Segment.of(slot, tokens, parents)], TAPS)[1]
         assert torch.equal(output.logits[path], torch.stack(alone[done : done + len(path)]))
         target.commit(slot, path)
         target.commit(other, [0])
         done += len(path)
+
+
+@pytest.mark.parametrize("family", ["llama", "hybrid"])
+def test_rows_outside_a_slot_are_refused_before_a_kernel_sees_them(saved, load, family):
+    target = load(saved(family)[1])
+    slot = target.open(8)
+    with pytest.raises(ValueError, match="overflow a slot"):
+        target.forward([Segment.of(slot, random_tokens(200))], ())
+    for parents in ([-1, 0], [0, 0, 1], [-1, 0, 2], [-1, -1, 0]):
+        with pytest.raises(ValueError, match="parent"):
+            target.forward([Segment.of(slot, [1, 2, 3], parents)], ())
+    target.forward([chain(slot, [1, 2, 3])], ())
+    for path in ([0, 200], [0, 200, 2], [-1, 2]):
+        with pytest.raises(ValueError, match="no path"):
+            target.commit(slot, path)
+    with pytest.raises(ValueError, match="cannot be rewound"):
+        target.rewind(slot, 5, 8)
 
 
 @pytest.mark.parametrize("kernels", [tiny.NATIVE[0], "torch"])
@@ -108,7 +134,7 @@ def test_sharded_half_precision_files(tmp_path, load, dtype, kernels):
     check_every_rejection(load(folder, kernels), model)
 
 
-def test_older_rotary_spellings_and_a_stored_copy_of_a_tied_head(tmp_path, load):
+def test_older_rope_config_keys_and_a_stored_copy_of_a_tied_head(tmp_path, load):
     model = tiny.random_model("qwen3-yarn", tie_word_embeddings=True)
     folder = tiny.save_model(tmp_path, model)
     scaling = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
@@ -127,7 +153,7 @@ def test_weights_are_held_once_in_their_stored_type(tmp_path, load):
 
 
 @pytest.mark.parametrize(("family", "field"), [("gpt2", "model_type"), ("llama-linear-rope", "rope_type")])
-def test_our_decoder_never_guesses(saved, family, field):
+def test_the_builtin_backend_refuses_what_it_does_not_implement(saved, family, field):
     assert isinstance(load_target(saved("llama")[1], "auto", CPU), BuiltinTarget)
     assert isinstance(load_target(saved(family)[1], "auto", CPU), TransformersTarget)
     with pytest.raises(DFlash2Error, match=f"{field}.*backend transformers"):

@@ -1,4 +1,4 @@
-"""The machine: what it is, how much memory it has, and how much this process takes."""
+"""The machine and this process: hardware, memory limits, memory use and threads."""
 
 import contextlib
 import ctypes
@@ -17,19 +17,19 @@ _CONTAINER_LIMITS = Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memo
 
 
 def memory_limit(device: torch.device) -> float:
-    """In bytes: what a GPU has free, or else all that this process could get."""
+    """In bytes: a GPU's free memory, or for the CPU the physical memory, capped by the container's limit."""
     if device.type == "cuda":
         unused = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + unused
     if device.type == "mps":
         return torch.mps.recommended_max_memory() - torch.mps.current_allocated_memory()
     physical = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if hasattr(os, "sysconf") else float("inf")
-    stated = [path.read_text().strip() for path in _CONTAINER_LIMITS if os.access(path, os.R_OK)]
-    return min([physical, *(int(limit) for limit in stated if limit.isdecimal())])
+    container_limits = [path.read_text().strip() for path in _CONTAINER_LIMITS if os.access(path, os.R_OK)]
+    return min([physical, *(int(limit) for limit in container_limits if limit.isdecimal())])
 
 
 def check_fit(device: torch.device, model: float, drafter: float = 0) -> None:
-    """Refuse weights, of these sizes in bytes, that cannot be loaded."""
+    """Refuse a model and drafter whose weights, in bytes, exceed the device's memory."""
     limit = memory_limit(device)
     if model + drafter <= limit:
         return
@@ -59,12 +59,13 @@ def use_one_thread_after_fork() -> None:
 
 
 def trim_heap() -> None:
-    """Hand back the tens of megabytes that glibc keeps after loading. Other C libraries have no such call."""
+    """Release the tens of megabytes of freed heap that glibc keeps after loading. Other C libraries lack the call."""
     with contextlib.suppress(AttributeError, OSError, TypeError):
         ctypes.CDLL(None).malloc_trim(0)
 
 
 def describe(device: torch.device) -> dict[str, object]:
+    """The hardware, as benchmark results and reports record it."""
     model = re.search(r"model name\s*: (.*)", _proc("cpuinfo"))
     return {
         "system": f"{platform.system()} {platform.machine()}",
@@ -77,12 +78,12 @@ def describe(device: torch.device) -> dict[str, object]:
 
 
 def resident_bytes() -> int | None:
-    """The process's memory now, where the system tells."""
+    """The process's resident set size, or None where the system does not report it."""
     return _status_bytes("VmRSS")
 
 
 def peak_bytes() -> int | None:
-    """The process's memory at its highest so far, loading included."""
+    """The process's peak resident set size, loading included."""
     if sys.platform == "darwin":
         import resource
 

@@ -1,4 +1,4 @@
-"""A target checked against transformers."""
+"""Checks of a target against transformers."""
 
 import torch
 from torch.testing import assert_close
@@ -26,7 +26,7 @@ def prefill(target, tokens, taps=()):
 
 
 def assert_matches(model, text, output, rows):
-    """`rows` of a pass's output are what a fresh pass gives for the end of `text`."""
+    """`rows` of a pass's output equal what `model` gives, without a KV cache, for the last tokens of `text`."""
     fresh = model(torch.tensor([text]), output_hidden_states=True, use_cache=False)
     assert_close(output.logits[rows], fresh.logits[0, -len(rows) :], **ROUNDING)
     features = torch.cat([fresh.hidden_states[tap + 1][0, -len(rows) :] for tap in TAPS], 1)
@@ -34,7 +34,7 @@ def assert_matches(model, text, output, rows):
 
 
 def check_every_rejection(target, model):
-    """Keep 1 to 6 rows of six-token passes, through the point where a window of 6 fills."""
+    """Accept 1 to 6 tokens of six-token passes, before and after a sliding window of 6 fills."""
     text = random_tokens(3)
     slot, _ = prefill(target, text)
     for kept in (2, 1, 6, 1, 5, 3, 4, 1):

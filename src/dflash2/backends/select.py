@@ -1,4 +1,4 @@
-"""Which ops to use, on which device and in which type."""
+"""Choose the device, the dtype and the backend."""
 
 import os
 from importlib import import_module
@@ -29,9 +29,10 @@ def choose_device(name: str, *, native: bool = True) -> torch.device:
 
 
 def choose_dtype(device: torch.device, stored: torch.dtype | None, size: int) -> torch.dtype:
-    """The type in which torch ops run weights that take `size` bytes as `stored`.
+    """The dtype in which the eager backend runs a model whose weights take `size` bytes in the `stored` dtype.
 
-    On a CPU that is float32 while it fits: half precision is often slower there, and flips near ties.
+    On a CPU that is float32 if it fits. Half precision is often slower there, and its rounding can change the top
+    token when two logits are close.
     """
     if stored is None or (device.type == "cpu" and size * 4 / stored.itemsize < 0.6 * memory_limit(device)):
         return torch.float32
@@ -39,7 +40,7 @@ def choose_dtype(device: torch.device, stored: torch.dtype | None, size: int) ->
 
 
 def choose_ops(device: torch.device, dtype: torch.dtype, *, int8: bool = False) -> Ops:
-    """The best native kernels on a CPU that has them, and otherwise torch ops in `dtype`, which ignore `int8`."""
+    """The fastest native kernels that this CPU runs, or else the eager backend in `dtype`, which ignores `int8`."""
     use_one_thread_after_fork()
     wanted = os.environ.get(KERNELS_VARIABLE)
     if device.type != "cpu" or wanted == "torch":
@@ -60,7 +61,7 @@ def choose_ops(device: torch.device, dtype: torch.dtype, *, int8: bool = False) 
 
 
 def _has_native_kernels() -> bool:
-    """Whether `choose_ops` would take them on the CPU."""
+    """Whether they are built, and not turned off."""
     try:
         import_module("dflash2._kernels")
     except ImportError:

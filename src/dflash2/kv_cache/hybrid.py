@@ -1,4 +1,4 @@
-"""A hybrid model's cache: keys and values for its attention layers, and states for its recurrent ones."""
+"""A hybrid model's cache: a KV cache for its attention layers, and recurrent states for its Gated DeltaNet layers."""
 
 from collections.abc import Sequence
 
@@ -8,26 +8,29 @@ from dflash2.backends.eager.attention import KVCache
 from dflash2.backends.eager.gated_delta import DeltaWeights, RecurrentStates
 from dflash2.core import Segment
 
-SAVED_STATES = 4
+SAVED_STATES = 4  # snapshots for each slot
 
 
 class HybridCache:
-    """A state cannot go back, so each slot keeps copies from before some chunks of its prompts, for `rewind`."""
+    """A recurrent state cannot be truncated, so prefix caching needs snapshots, taken between prefill chunks."""
 
     def __init__(self, attention: KVCache, states: RecurrentStates) -> None:
-        self.attention, self.states = attention, states
-        self._saved: dict[int, dict[int, Tensor]] = {}  # by slot, then by length
+        self.attention = attention
+        self.states = states
+        self._saved: dict[int, dict[int, Tensor]] = {}  # the snapshots, by slot and then by length
 
     def open(self, slot: int, capacity: int) -> None:
         self.attention.open(slot, capacity)
-        self.states.slots[slot], self._saved[slot] = self.states.blank(), {}
+        self.states.slots[slot] = self.states.initial_state()
+        self._saved[slot] = {}
 
     def rewind(self, slot: int, length: int, capacity: int) -> int:
-        """Go back to the latest state at or before `length`, and say where that is."""
-        saved = self._saved[slot] = {at: state for at, state in self._saved[slot].items() if at <= length}
+        """Go back to the latest snapshot at or before `length`, and return the number of tokens kept."""
+        snapshots = {at: state for at, state in self._saved[slot].items() if at <= length}
+        self._saved[slot] = snapshots
         if length < self.attention.slots[slot].length:
-            length = max(saved, default=0)
-            self.states.slots[slot] = saved.pop(length) if length else self.states.blank()
+            length = max(snapshots, default=0)
+            self.states.slots[slot] = snapshots.pop(length) if length else self.states.initial_state()
         return self.attention.rewind(slot, length, capacity)
 
     def close(self, slot: int) -> None:
@@ -37,8 +40,8 @@ class HybridCache:
 
     def plan(self, segments: Sequence[Segment]) -> Tensor:
         for segment in segments:
-            if segment.parents is None:
-                self._save(segment.slot)
+            if segment.parents is None:  # a prefill chunk
+                self._snapshot(segment.slot)
         self.states.plan(segments)
         return self.attention.plan(segments)
 
@@ -52,18 +55,25 @@ class HybridCache:
     def recur(self, layer: int, x: Tensor, dt: Tensor, beta: Tensor, weights: DeltaWeights) -> Tensor:
         return self.states(layer, x, dt, beta, weights)
 
-    def _save(self, slot: int) -> None:
-        saved, length = self._saved[slot], self.attention.slots[slot].length
-        if length and length not in saved:
-            if len(saved) == SAVED_STATES:
-                del saved[_least_useful([*saved, length])]
-            saved[length] = self.states.slots[slot].clone()
+    def _snapshot(self, slot: int) -> None:
+        snapshots = self._saved[slot]
+        length = self.attention.slots[slot].length
+        if length and length not in snapshots:
+            if len(snapshots) == SAVED_STATES:
+                del snapshots[_snapshot_to_evict([*snapshots, length])]
+            snapshots[length] = self.states.slots[slot].clone()
 
 
-def _least_useful(lengths: list[int]) -> int:
-    """Changes come mostly near the end, so the gaps between states may grow with the distance from it.
+def _snapshot_to_evict(lengths: list[int]) -> int:
+    """Of these ascending lengths, the one whose loss leaves the smallest gap for its distance from the end.
 
-    The last two always stay: a prompt's last chunk may be too short to hold what the next turn changes.
+    The next prompt mostly departs from this one near its end, so snapshots should be densest there. The last two
+    always stay, because the last prefill chunk may be shorter than the text that the next turn rewrites.
     """
-    gaps = zip([0, *lengths], lengths[:-2], lengths[1:], strict=False)
-    return min(gaps, key=lambda gap: (gap[2] - gap[0]) / (lengths[-1] - gap[2]))[1]
+
+    def relative_gap(index: int) -> float:
+        before = lengths[index - 1] if index else 0
+        after = lengths[index + 1]
+        return (after - before) / (lengths[-1] - after)
+
+    return lengths[min(range(len(lengths) - 2), key=relative_gap)]

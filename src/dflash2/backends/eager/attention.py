@@ -1,6 +1,7 @@
-"""Keys and values by slot, and attention over them in plain torch.
+"""The KV cache, with one contiguous slot for each sequence, and attention over it in plain torch.
 
-A pass is tentative: its rows land after a slot's committed ones, and `commit` names those that stay.
+A forward pass is tentative: its keys and values are written after a slot's committed ones, and `commit` keeps
+those of the accepted tokens.
 """
 
 from collections.abc import Sequence
@@ -18,34 +19,40 @@ from dflash2.errors import DFlash2Error
 
 @dataclass
 class Slot:
-    storage: Tensor
+    """One sequence's KV cache."""
+
+    storage: Tensor  # [layers, 2, kv_heads, capacity, head_dim] here; a backend may have its own layout
     capacity: int
-    length: int = 0
+    length: int = 0  # committed tokens
 
 
 class KVCache:
     def __init__(self, config: ModelConfig, device: torch.device, dtype: torch.dtype) -> None:
-        self.config, self.device, self.dtype = config, device, dtype
+        self.config = config
+        self.device = device
+        self.dtype = dtype
         self.slots: dict[int, Slot] = {}
         self._segments: Sequence[Segment] = ()
         self._masks: dict[tuple[int, Visibility], Tensor] = {}
 
     def open(self, slot: int, capacity: int) -> None:
-        """Start an empty slot with room for `capacity` positions, tentative ones included."""
+        """Allocate an empty slot for `capacity` tokens, draft tokens included."""
         try:
             self.slots[slot] = self._allocate(capacity)
         except (RuntimeError, OSError, MemoryError):
             raise DFlash2Error(
-                f"There is not enough memory to cache {capacity:,} tokens. Shorten the prompt or lower max_tokens."
+                f"There is not enough memory for a KV cache of {capacity:,} tokens. "
+                "Shorten the prompt or lower max_tokens."
             ) from None
 
     def rewind(self, slot: int, length: int, capacity: int) -> int:
-        """Keep the first `length` positions. They move only if the slot lacks room for `capacity`."""
-        held = self.slots[slot]
-        assert length <= held.length
-        if capacity > held.capacity:
+        """Truncate a slot to `length` tokens, and reallocate it if it is smaller than `capacity`."""
+        old = self.slots[slot]
+        if not 0 <= length <= old.length:
+            raise ValueError(f"A slot of {old.length} tokens cannot be rewound to {length}.")
+        if capacity > old.capacity:
             self.open(slot, capacity)
-            self._copy(held, self.slots[slot], length)
+            self._copy(old, self.slots[slot], length)
         self.slots[slot].length = length
         return length
 
@@ -53,39 +60,41 @@ class KVCache:
         self.slots.pop(slot, None)
 
     def plan(self, segments: Sequence[Segment]) -> Tensor:
-        """Say whose rows the next pass holds, and get each row's position."""
+        """Set the batch of the next forward pass, and return each row's position."""
         positions: list[int] = []
         for segment in segments:
             slot = self.slots[segment.slot]
-            assert slot.length + segment.rows <= slot.capacity
+            if slot.length + segment.rows > slot.capacity:
+                raise ValueError(f"{segment.rows} rows after {slot.length} overflow a slot of {slot.capacity} tokens.")
             positions += [slot.length + depth for depth in _depths(segment)]
-        self._use(segments)
+        self._set_batch(segments)
         return torch.tensor(positions, device=self.device)
 
     def commit(self, slot: int, rows: Sequence[int]) -> None:
-        """Keep a path from the root of the last pass, and close the gaps between its rows."""
-        held = self.slots[slot]
+        """Keep `rows`, the accepted path of the last pass, and drop its other rows."""
+        cached = self.slots[slot]
+        check_path(rows, cached.capacity - cached.length)
         if rows[-1] != len(rows) - 1:
-            self._close_gaps(held, torch.tensor(rows))
-        held.length += len(rows)
+            self._compact(cached, torch.tensor(rows))
+        cached.length += len(rows)
 
     def store(self, layer: int, keys: Tensor, values: Tensor) -> None:
-        """Write the planned rows' [..., key_heads, head_dim] keys and values."""
+        """Write the batch's keys and values, each [..., kv_heads, head_dim], to the cache."""
         both = torch.stack([keys.flatten(0, -3), values.flatten(0, -3)]).transpose(1, 2)
         for segment, new in zip(self._segments, self._split(both, 2), strict=True):
             slot = self.slots[segment.slot]
             slot.storage[layer, :, :, slot.length : slot.length + segment.rows] = new
 
     def __call__(self, layer: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-        """Store the planned rows and attend from their [..., heads, head_dim] queries."""
+        """Store the batch's keys and values, and return attention for its [..., heads, head_dim] queries."""
         self.store(layer, keys, values)
         results = []
-        for segment, own in zip(self._segments, self._split(queries.flatten(0, -3), 0), strict=True):
+        for segment, segment_queries in zip(self._segments, self._split(queries.flatten(0, -3), 0), strict=True):
             slot = self.slots[segment.slot]
             cached_keys, cached_values = slot.storage[layer, :, None, :, : slot.length + segment.rows]
             mask = self._mask(segment, self.config.layers[layer])
             result = F.scaled_dot_product_attention(
-                own.transpose(0, 1)[None], cached_keys, cached_values, mask, enable_gqa=True
+                segment_queries.transpose(0, 1)[None], cached_keys, cached_values, mask, enable_gqa=True
             )
             results.append(result[0].transpose(0, 1))
         return torch.cat(results).reshape(queries.shape)
@@ -94,11 +103,12 @@ class KVCache:
         shape = len(self.config.layers), 2, self.config.num_kv_heads, capacity, self.config.head_dim
         return Slot(torch.empty(shape, device=self.device, dtype=self.dtype), capacity)
 
-    def _use(self, segments: Sequence[Segment]) -> None:
+    def _set_batch(self, segments: Sequence[Segment]) -> None:
         self._segments = segments
         self._masks.clear()
 
-    def _close_gaps(self, slot: Slot, path: Tensor) -> None:
+    def _compact(self, slot: Slot, path: Tensor) -> None:
+        """Move the accepted rows together, to just after the committed ones."""
         slot.storage[:, :, :, slot.length : slot.length + len(path)] = slot.storage[:, :, :, slot.length + path]
 
     def _copy(self, source: Slot, destination: Slot, length: int) -> None:
@@ -108,7 +118,7 @@ class KVCache:
         return rows.split([segment.rows for segment in self._segments], axis)
 
     def _mask(self, segment: Segment, visibility: Visibility) -> Tensor:
-        """[rows, committed + rows]: which keys each row sees. Layers that see alike share one."""
+        """[rows, committed + rows]: built once in a pass for all layers with the same visibility."""
         if (segment.slot, visibility) not in self._masks:
             length = self.slots[segment.slot].length
             positions = length + torch.tensor(_depths(segment))
@@ -136,28 +146,36 @@ def attention_mask(
 
 
 def visible(visibility: Visibility, query_positions: Tensor, key_positions: Tensor) -> Tensor:
-    """[..., keys] for each query: what the positions alone allow."""
+    """[..., queries, keys]: what causality and the sliding window allow."""
     distance = query_positions[..., None] - key_positions
     mask = distance >= 0 if visibility.causal else torch.ones_like(distance, dtype=torch.bool)
     return mask & (distance.abs() < visibility.window) if visibility.window else mask
 
 
 def tree_mask(parents: Sequence[int]) -> Tensor:
-    """[rows, rows]: each row's ancestors and itself."""
-    related = np.eye(len(parents), dtype=bool)
+    """[rows, rows]: true for each row's ancestors in a draft tree, and for the row itself."""
+    mask = np.eye(len(parents), dtype=bool)
     for row, parent in enumerate(parents):
         if parent >= 0:
-            related[row] |= related[parent]
-    return torch.from_numpy(related)
+            mask[row] |= mask[parent]
+    return torch.from_numpy(mask)
+
+
+def check_path(rows: Sequence[int], limit: int) -> None:
+    """Kernels index memory with a committed path, so its rows must all lie below `limit`."""
+    if min(rows) < 0 or max(rows) >= limit or len(rows) > limit:
+        raise ValueError(f"{list(rows)} is no path through at most {limit} rows.")
 
 
 def _depths(segment: Segment) -> Sequence[int]:
+    """Each row's distance from the segment's first. Kernels follow `parents` unchecked, so they are checked here."""
     if segment.parents is None:
         return range(segment.rows)
-    assert len(segment.parents) == segment.rows
-    assert segment.parents[0] == -1
+    if len(segment.parents) != segment.rows or segment.parents[0] != -1:
+        raise ValueError(f"{list(segment.parents)} are not the parents of a tree of {segment.rows} rows.")
     depths = [0]
     for row, parent in enumerate(segment.parents[1:], 1):
-        assert 0 <= parent < row
+        if not 0 <= parent < row:
+            raise ValueError(f"Row {row} of a tree has parent {parent}, which is not a row before it.")
         depths.append(depths[parent] + 1)
     return depths

@@ -1,6 +1,7 @@
-"""The states of Gated DeltaNet layers by slot, and the delta rule over them in plain torch.
+"""The recurrent states of Gated DeltaNet layers by slot, and the gated delta rule over them in plain torch.
 
-A pass changes no state. It writes each row's update to a journal, and `commit` applies those on its path.
+A state cannot be rolled back, so a forward pass leaves it alone. The pass writes each row's update to a journal,
+and `commit` applies the updates of the accepted rows.
 """
 
 from collections.abc import Sequence
@@ -10,77 +11,90 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from dflash2.backends.eager.attention import tree_mask
+from dflash2.backends.eager.attention import check_path, tree_mask
 from dflash2.config.model import RecurrentConfig
 from dflash2.core import Segment
 
 
 class DeltaWeights(NamedTuple):
-    """One layer's own, in float32."""
+    """One layer's small parameters, in float32."""
 
-    kernel: Tensor  # [taps, channels] of the convolution, the oldest tap first
-    rates: Tensor  # [value heads]: the log of a head's decay at a pace of one
-    dt_bias: Tensor  # [value heads]
+    conv: Tensor  # [kernel_size, channels], for the oldest input first
+    A: Tensor  # [value_heads]: -exp(A_log). A step multiplies a head's state by exp(A * softplus(dt + dt_bias))
+    dt_bias: Tensor  # [value_heads]
 
 
 class Ancestry(NamedTuple):
-    lineage: Tensor  # [rows, rows]: each row's ancestors and itself
-    windows: Tensor  # [rows, taps]: what each row convolves, among the committed inputs and then the pass's
+    """A draft tree, in the form that the delta rule and its causal convolution need."""
+
+    lineage: Tensor  # [rows, rows]: the tree's mask
+    conv_inputs: Tensor  # [rows, kernel_size]: indices into the conv state followed by the pass's rows
 
     @classmethod
     def of(cls, parents: Sequence[int], kernel_size: int, device: torch.device) -> Self:
-        windows = {-1: [-1, *range(kernel_size - 1)]}
+        inputs = {-1: [-1, *range(kernel_size - 1)]}
         for row, parent in enumerate(parents):
-            windows[row] = [*windows[parent][1:], kernel_size - 1 + row]
-        return cls(tree_mask(parents).to(device), torch.tensor(list(windows.values())[1:], device=device))
+            inputs[row] = [*inputs[parent][1:], kernel_size - 1 + row]
+        return cls(tree_mask(parents).to(device), torch.tensor(list(inputs.values())[1:], device=device))
 
 
 class RecurrentStates:
-    """Everything here is float32.
+    """Everything here is float32, and flattened along its last axis.
 
-    For each layer, a state holds the latest inputs of the convolution, [taps - 1, channels], and then a
-    [key_dim, value_dim] matrix for each value head. For each row and layer, the journal holds the input of the
-    convolution, the keys, each value head's delta, and the log of each one's decay.
+    A slot is [layers, state]. A state is the conv state, [kernel_size - 1, channels], and then the recurrent
+    state, [value_heads, key_dim, value_dim].
+
+    The journal is [rows, layers, entry]. An entry is the row's input to the convolution, its keys, each value
+    head's delta, and each value head's log decay.
     """
 
     def __init__(self, config: RecurrentConfig, device: torch.device) -> None:
-        self.config, self.device = config, device
+        self.config = config
+        self.device = device
         self.slots: dict[int, Tensor] = {}
-        values, history = config.value_heads * config.value_dim, (config.kernel_size - 1) * config.channels
-        self._state_sizes = [history, values * config.key_dim]
-        self._entry_sizes = [config.channels, config.key_heads * config.key_dim, values, config.value_heads]
+        self.journals: dict[int, Tensor] = {}  # by slot, its rows of the current pass
+        value_size = config.value_heads * config.value_dim
+        self._state_sizes = [(config.kernel_size - 1) * config.channels, value_size * config.key_dim]
+        self._entry_sizes = [config.channels, config.key_heads * config.key_dim, value_size, config.value_heads]
         self._journal = self.new_journal(0)
-        self.journals: dict[int, Tensor] = {}
         self._ancestries: list[Ancestry] = []
 
-    def blank(self) -> Tensor:
+    def initial_state(self) -> Tensor:
         return torch.zeros(len(self.config.layers), sum(self._state_sizes), device=self.device)
 
     def new_journal(self, rows: int) -> Tensor:
         return torch.empty(rows, len(self.config.layers), sum(self._entry_sizes), device=self.device)
 
     def plan(self, segments: Sequence[Segment]) -> None:
+        """Set the batch of the next forward pass."""
         sizes = [segment.rows for segment in segments]
         if sum(sizes) > len(self._journal):
             self._journal = self.new_journal(sum(sizes))
         parts = self._journal[: sum(sizes)].split(sizes)
         self.journals = {segment.slot: part for segment, part in zip(segments, parts, strict=True)}
-        self._use(segments)
+        self._set_batch(segments)
 
     def __call__(self, layer: int, x: Tensor, dt: Tensor, beta: Tensor, weights: DeltaWeights) -> Tensor:
-        """From the planned rows' [rows, channels] inputs and [rows, value heads] gates, [rows, value heads, dim]."""
-        results, start = [], 0
+        """[rows, value_heads, value_dim], from `x` [rows, channels] and the raw `dt` and `beta` [rows, value_heads]."""
+        results = []
+        start = 0
         for (slot, journal), ancestry in zip(self.journals.items(), self._ancestries, strict=True):
-            own, state = slice(start, start := start + len(journal)), self.slots[slot][layer]
-            results.append(self.delta_rule(state, journal[:, layer], ancestry, x[own], dt[own], beta[own], weights))
+            rows = slice(start, start + len(journal))
+            state = self.slots[slot][layer]
+            results.append(self.delta_rule(state, journal[:, layer], ancestry, x[rows], dt[rows], beta[rows], weights))
+            start = rows.stop
         return torch.cat(results)
 
     def commit(self, slot: int, rows: Sequence[int]) -> None:
-        config, journal, path = self.config, self.journals[slot], torch.tensor(rows, device=self.device)
+        """Apply the updates of `rows`, the accepted path of the last pass."""
+        config = self.config
+        journal = self.journals[slot]
+        check_path(rows, len(journal))
+        path = torch.tensor(rows, device=self.device)
         self._advance(self.slots[slot], journal, path)
-        history = self._unpack_state(self.slots[slot])[0]
+        conv_state, _ = self._unpack_state(self.slots[slot])
         newest = journal[path[max(0, len(rows) - config.kernel_size + 1) :], :, : config.channels]
-        history.copy_(torch.cat([history[:, len(rows) :], newest.transpose(0, 1)], 1))
+        conv_state.copy_(torch.cat([conv_state[:, len(rows) :], newest.transpose(0, 1)], 1))
 
     def delta_rule(
         self,
@@ -92,42 +106,54 @@ class RecurrentStates:
         beta: Tensor,
         weights: DeltaWeights,
     ) -> Tensor:
-        """One layer of one segment. A row's delta depends on its ancestors', so all come from a triangular system."""
-        config, (history, matrices) = self.config, self._unpack_state(state)
-        mixed = F.silu((torch.cat([history, x.float()])[ancestry.windows] * weights.kernel).sum(1))
-        asked, values = mixed.tensor_split([2 * config.key_heads * config.key_dim], 1)
-        asked = asked.unflatten(1, (2, config.key_heads, -1))
-        asked = asked * (asked.square().sum(-1, keepdim=True) + 1e-6).rsqrt()
-        decays = weights.rates * F.softplus(dt.float() + weights.dt_bias)
+        """One layer of one segment, in the delta rule's chunked form with the tree's mask for the causal one.
 
-        # From here on, heads come first.
-        queries, keys = asked.repeat_interleave(config.value_heads // config.key_heads, 2).permute(1, 2, 0, 3)
-        values, shares = values.unflatten(1, (config.value_heads, -1)).transpose(0, 1), beta.float().sigmoid().T
-        total = (decays.T[:, None] * ancestry.lineage).sum(-1, keepdim=True)
-        between = (total - total.mT).masked_fill(~ancestry.lineage, -torch.inf).exp()
-        surprises = values - total.exp() * (keys @ matrices)
-        overlaps = shares[..., None] * between * (keys @ keys.mT)
-        deltas = torch.linalg.solve_triangular(overlaps, shares[..., None] * surprises, upper=False, unitriangular=True)
-        out = total.exp() * (queries @ matrices) + (between * (queries @ keys.mT)) @ deltas
+        A row's delta depends on those of its ancestors, so all come from one triangular system.
+        """
+        config = self.config
+        mask = ancestry.lineage
+        conv_state, recurrent_state = self._unpack_state(state)
+        qkv = F.silu((torch.cat([conv_state, x.float()])[ancestry.conv_inputs] * weights.conv).sum(1))
+        qk, values = qkv.tensor_split([2 * config.key_heads * config.key_dim], 1)
+        qk = qk.unflatten(1, (2, config.key_heads, -1))
+        qk = qk * (qk.square().sum(-1, keepdim=True) + 1e-6).rsqrt()
+        log_decay = weights.A * F.softplus(dt.float() + weights.dt_bias)
 
-        journal.copy_(torch.cat([x.float(), asked[:, 1].flatten(1), deltas.transpose(0, 1).flatten(1), decays], 1))
+        # From here on, shapes are [value_heads, rows, ...].
+        queries, keys = qk.repeat_interleave(config.value_heads // config.key_heads, 2).permute(1, 2, 0, 3)
+        values = values.unflatten(1, (config.value_heads, -1)).transpose(0, 1)
+        beta = beta.float().sigmoid().T[..., None]
+        path_log_decay = (log_decay.T[:, None] * mask).sum(-1, keepdim=True)
+        decay_from_state = path_log_decay.exp()
+        decay_from_ancestor = (path_log_decay - path_log_decay.mT).masked_fill(~mask, -torch.inf).exp()
+        errors = values - decay_from_state * (keys @ recurrent_state)
+        system = beta * decay_from_ancestor * (keys @ keys.mT)
+        deltas = torch.linalg.solve_triangular(system, beta * errors, upper=False, unitriangular=True)
+        out = decay_from_state * (queries @ recurrent_state) + (decay_from_ancestor * (queries @ keys.mT)) @ deltas
+
+        journal.copy_(torch.cat([x.float(), qk[:, 1].flatten(1), deltas.transpose(0, 1).flatten(1), log_decay], 1))
         return (out * config.key_dim**-0.5).transpose(0, 1).to(x.dtype)
 
-    def _use(self, segments: Sequence[Segment]) -> None:
+    def _set_batch(self, segments: Sequence[Segment]) -> None:
         trees = [segment.parents or range(-1, segment.rows - 1) for segment in segments]
         self._ancestries = [Ancestry.of(parents, self.config.kernel_size, self.device) for parents in trees]
 
     def _advance(self, state: Tensor, journal: Tensor, path: Tensor) -> None:
-        config, matrices = self.config, self._unpack_state(state)[1]
-        _, keys, deltas, decays = journal[path].split(self._entry_sizes, -1)
+        """Apply the journal's rows on `path` to every layer's recurrent state."""
+        config = self.config
+        _, recurrent_state = self._unpack_state(state)
+        _, keys, deltas, log_decay = journal[path].split(self._entry_sizes, -1)
         keys = keys.unflatten(-1, (config.key_heads, -1)).repeat_interleave(config.value_heads // config.key_heads, 2)
-        from_row_on = decays.flip(0).cumsum(0).flip(0)
-        deltas = deltas.unflatten(-1, (config.value_heads, -1)) * (from_row_on - decays).exp()[..., None]
-        matrices.mul_(from_row_on[0, ..., None, None].exp()).add_(torch.einsum("rlhk,rlhv->lhkv", keys, deltas))
+        log_decay_to_end = log_decay.flip(0).cumsum(0).flip(0)  # from each row on, its own included
+        deltas = deltas.unflatten(-1, (config.value_heads, -1)) * (log_decay_to_end - log_decay).exp()[..., None]
+        recurrent_state.mul_(log_decay_to_end[0, ..., None, None].exp())
+        recurrent_state.add_(torch.einsum("rlhk,rlhv->lhkv", keys, deltas))
 
     def _unpack_state(self, state: Tensor) -> tuple[Tensor, Tensor]:
-        config, (history, matrices) = self.config, state.split(self._state_sizes, -1)
+        """Views of the conv state and of the recurrent state."""
+        config = self.config
+        conv_state, recurrent_state = state.split(self._state_sizes, -1)
         return (
-            history.unflatten(-1, (config.kernel_size - 1, config.channels)),
-            matrices.unflatten(-1, (config.value_heads, config.key_dim, config.value_dim)),
+            conv_state.unflatten(-1, (config.kernel_size - 1, config.channels)),
+            recurrent_state.unflatten(-1, (config.value_heads, config.key_dim, config.value_dim)),
         )
