@@ -123,9 +123,10 @@ class RecurrentStates:
         queries, keys = qk.repeat_interleave(config.value_heads // config.key_heads, 2).permute(1, 2, 0, 3)
         values = values.unflatten(1, (config.value_heads, -1)).transpose(0, 1)
         beta = beta.float().sigmoid().T[..., None]
-        path_log_decay = (log_decay.T[:, None] * mask).sum(-1, keepdim=True)
-        decay_from_state = path_log_decay.exp()
-        decay_from_ancestor = (path_log_decay - path_log_decay.mT).masked_fill(~mask, -torch.inf).exp()
+        # Entry (i, j) sums row i's path from row j on. A difference of two sums from the root would lose precision.
+        path_log_decay = (log_decay.T[:, None] * mask).flip(-1).cumsum(-1).flip(-1)
+        decay_from_state = path_log_decay[..., :1].exp()
+        decay_from_ancestor = F.pad(path_log_decay[..., 1:], (0, 1)).exp() * mask
         errors = values - decay_from_state * (keys @ recurrent_state)
         system = beta * decay_from_ancestor * (keys @ keys.mT)
         deltas = torch.linalg.solve_triangular(system, beta * errors, upper=False, unitriangular=True)
