@@ -1,4 +1,4 @@
-"""Any causal language model through transformers, with a cache for each slot and spans run in turn."""
+"""Any causal language model through transformers, with a KV cache for each slot and one request at a time."""
 
 import copy
 import inspect
@@ -14,36 +14,39 @@ import torch.nn.functional as F
 import transformers
 from torch import Tensor, nn
 
-from dflash2.checkpoint.safetensors import OTHER_PARTS
+from dflash2.checkpoint.base import OTHER_PARTS
 from dflash2.core import Capabilities, LinearMap, Segment, TargetOutput
 from dflash2.errors import DFlash2Error, UnsupportedError, first_line, notices
 from dflash2.system import use_one_thread_after_fork
 
-_UNSTATED_CONTEXT = 1 << 20
-_SAVED_STATES = 2  # a prompt's last chunk may be too short to hold what the next turn changes
+_DEFAULT_CONTEXT_LENGTH = 1 << 20  # for a config that states none
+_SNAPSHOTS = 2  # not one, because the last prefill chunk may be shorter than the text that the next turn rewrites
+_SCALES = re.compile(r".*[._](weight_(global_)?scale\w*|scale_inv|weight_zero_point|qzeros|scales)")
+_CACHE_ARGUMENTS = ("cache", "past_key_values", "cache_params")  # of a model's forward, the newest name first
 
 
 @dataclass
 class _Slot:
-    cache: Any  # None where the model's cache cannot roll back
-    tokens: list[int] = field(default_factory=list)
-    tentative: Sequence[int] = ()
-    recording: bool = False
-    # By length, the layers that cannot be cropped as they were before the latest chunks of prompt.
-    saved: dict[int, dict[int, Any]] = field(default_factory=dict)
+    cache: Any  # None if the model's cache cannot be rolled back
+    tokens: list[int] = field(default_factory=list)  # committed
+    tentative: Sequence[int] = ()  # the tokens of the last pass
+    recording: bool = False  # whether the cache keeps what `crop` needs to drop rejected draft tokens
+    # For prefix caching: copies of the bounded layers from before the latest prefill chunks, by length.
+    snapshots: dict[int, dict[int, Any]] = field(default_factory=dict)
 
-    def forgetful_layers(self) -> dict[int, Any]:
+    def bounded_layers(self) -> dict[int, Any]:
+        """The sliding-window and recurrent layers, by index. They drop the past, so a prefix cannot be cut out."""
         layers = self.cache.layers if self.cache is not None else ()
         return {i: layer for i, layer in enumerate(layers) if type(layer) is not transformers.DynamicLayer}
 
-    def save(self) -> None:
-        if self.tokens and (layers := self.forgetful_layers()):
-            self.saved[len(self.tokens)] = copy.deepcopy(layers)
-            self.saved = dict(sorted(self.saved.items())[-_SAVED_STATES:])
+    def snapshot(self) -> None:
+        if self.tokens and (layers := self.bounded_layers()):
+            self.snapshots[len(self.tokens)] = copy.deepcopy(layers)
+            self.snapshots = dict(sorted(self.snapshots.items())[-_SNAPSHOTS:])
 
 
-class BorrowedLinear:
-    """A module's plain weight, without any scale or norm that the module adds."""
+class SharedWeight:
+    """The embedding or LM head as a drafter uses it: the bare weight, without any scale or norm of its module."""
 
     def __init__(self, module: nn.Module | None, role: str) -> None:
         if not (
@@ -52,10 +55,11 @@ class BorrowedLinear:
             and module.weight.dtype in (torch.float32, torch.bfloat16, torch.float16)
         ):
             raise UnsupportedError(
-                f"A drafter borrows the target's {role}, and cannot read it from a {type(module).__name__}. "
+                f"A drafter shares the target's {role}, and cannot read it from a {type(module).__name__}. "
                 "Leave that layer unquantised, or use strategy lookup."
             )
-        self.weight, self.bias = module.weight.detach(), getattr(module, "bias", None)
+        self.weight = module.weight.detach()
+        self.bias = getattr(module, "bias", None)
         self.out_features, self.in_features = self.weight.shape
 
     def __call__(self, hidden: Tensor) -> Tensor:
@@ -78,9 +82,15 @@ class TransformersTarget:
         self.dtype: torch.dtype = model.dtype
         self.vocab_size: int = config.vocab_size
         self.layer_count: int = config.num_hidden_layers
-        stated = getattr(config, "max_position_embeddings", None) or 0
-        self.context_length: int = stated if stated > 0 else _UNSTATED_CONTEXT
-        self._trims_logits = "logits_to_keep" in inspect.signature(model.forward).parameters
+        positions = getattr(config, "max_position_embeddings", None) or 0
+        self.context_length: int = positions if positions > 0 else _DEFAULT_CONTEXT_LENGTH
+        arguments = inspect.signature(model.forward).parameters
+        self._takes_logits_to_keep = "logits_to_keep" in arguments
+        # A model ignores a cache that is passed under another name.
+        self._cache_argument = next((name for name in _CACHE_ARGUMENTS if name in arguments), _CACHE_ARGUMENTS[0])
+        # Older versions of transformers roll back attention layers only.
+        recording = inspect.signature(transformers.Cache.activate_past_recording).parameters
+        self._records_recurrent_states = len(recording) > 1
         self._slots: dict[int, _Slot] = {}
         self._slot_ids = itertools.count()
 
@@ -88,7 +98,8 @@ class TransformersTarget:
         if fault := self._rollback_fault():
             self._caching = False
             notices.warning(
-                "The cache of %s cannot be rolled back (%s). Every pass will reread the whole text: exact, but slow.",
+                "The KV cache of %s cannot be rolled back (%s). "
+                "Every pass will recompute the whole sequence, which is exact but slow.",
                 type(model).__name__,
                 fault,
             )
@@ -96,7 +107,8 @@ class TransformersTarget:
     @classmethod
     def load(cls, folder: Path, device: torch.device, dtype: torch.dtype) -> "TransformersTarget":
         log = transformers.logging
-        verbosity, progress = log.get_verbosity(), log.is_progress_bar_enabled()
+        verbosity = log.get_verbosity()
+        progress = log.is_progress_bar_enabled()
         log.set_verbosity_error()  # its loading report would repeat our message as a table
         log.disable_progress_bar()
         try:
@@ -117,22 +129,16 @@ class TransformersTarget:
             log.set_verbosity(verbosity)
             if progress:
                 log.enable_progress_bar()
-        # Tensors of another part, such as a vision tower, may go unused. One more of a kind in use may not.
-        kinds = {_kind(name) for name, _ in model.named_parameters()}
-        surplus = [name for name in report["unexpected_keys"] if _kind(name) in kinds]
-        if wrong := sorted([*report["missing_keys"], *surplus, *(name for name, *_ in report["mismatched_keys"])]):
-            raise DFlash2Error(
-                f"The weights in {folder} do not match its config.json: {len(wrong)} tensors are missing, extra or "
-                f"of the wrong shape, such as {', '.join(wrong[:3])}. Use the files that were saved together."
-            )
+        _check_loading_report(folder, model, report)
         for name, _ in list(model.base_model.named_children()):
             if OTHER_PARTS.match(f"{name}."):
                 setattr(model.base_model, name, None)
         return cls(model.to(device))
 
     def embedding_and_head(self) -> tuple[LinearMap, LinearMap]:
-        embedding, head = self._model.get_input_embeddings(), self._model.get_output_embeddings()
-        return BorrowedLinear(embedding, "embedding table"), BorrowedLinear(head, "output head")
+        embedding = SharedWeight(self._model.get_input_embeddings(), "embedding")
+        head = SharedWeight(self._model.get_output_embeddings(), "output head")
+        return embedding, head
 
     def open(self, capacity: int) -> int:
         cache = transformers.DynamicCache(config=self._model.config) if self._caching else None
@@ -145,24 +151,24 @@ class TransformersTarget:
 
     def commit(self, slot: int, rows: Sequence[int]) -> None:
         held = self._slots[slot]
-        assert rows[-1] == len(rows) - 1
+        assert rows[-1] == len(rows) - 1  # a chain, since this backend verifies no trees
         held.tokens += held.tentative[: len(rows)]
-        if held.recording:  # even with nothing to remove, since it frees what was recorded
+        if held.recording:  # also if every token was accepted, since `crop` frees the recorded states
             held.cache.crop(len(rows) - len(held.tentative))
 
     def rewind(self, slot: int, length: int, capacity: int) -> int:
         held = self._slots[slot]
-        held.saved = {at: layers for at, layers in held.saved.items() if at <= length}
+        held.snapshots = {at: layers for at, layers in held.snapshots.items() if at <= length}
         if length < len(held.tokens) and held.cache is not None:
-            if held.forgetful_layers():
-                length = max(held.saved, default=0)
+            if held.bounded_layers():
+                length = max(held.snapshots, default=0)
             if not length:
                 self._slots[slot] = self._slots.pop(self.open(capacity))
                 return 0
-            saved = held.saved.pop(length, {})
+            snapshot = held.snapshots.pop(length, {})
             for i, layer in enumerate(held.cache.layers):
-                if i in saved:
-                    held.cache.layers[i] = saved[i]
+                if i in snapshot:
+                    held.cache.layers[i] = snapshot[i]
                 else:
                     layer.crop(length - len(held.tokens))
         del held.tokens[length:]
@@ -172,48 +178,58 @@ class TransformersTarget:
         self._slots.pop(slot, None)
 
     def _forward(self, segment: Segment, taps: tuple[int, ...]) -> TargetOutput:
-        slot, rows = self._slots[segment.slot], len(segment.tokens)
+        slot = self._slots[segment.slot]
+        rows = len(segment.tokens)
         slot.tentative = segment.tokens
         if not segment.parents:
-            slot.save()
-        scored = rows if segment.parents else 1
-        options: dict[str, Any] = {"logits_to_keep": scored} if self._trims_logits else {}
+            slot.snapshot()
+        logit_rows = rows if segment.parents else 1
+        options: dict[str, Any] = {"logits_to_keep": logit_rows} if self._takes_logits_to_keep else {}
         if taps:
-            options["output_hidden_states"] = [tap + 1 for tap in taps]
+            # A list of layers would save memory, but versions of transformers number its entries differently.
+            options["output_hidden_states"] = True
         if slot.cache is None:
             tokens = [*slot.tokens, *segment.tokens]
         else:
-            tokens, options["cache"] = list(segment.tokens), slot.cache
-            # A recurrent layer restores the wrong state, silently, unless it keeps one for each draft.
-            if scored > 1 or slot.recording:
-                slot.cache.activate_past_recording(recurrent_states_to_keep=scored - 1)
+            tokens = list(segment.tokens)
+            options[self._cache_argument] = slot.cache
+            if logit_rows > 1 or slot.recording:
+                # A recurrent layer silently restores the wrong state unless it keeps one for each draft token.
+                states = {"recurrent_states_to_keep": logit_rows - 1} if self._records_recurrent_states else {}
+                slot.cache.activate_past_recording(**states)
                 slot.recording = True
         output = self._model(torch.tensor([tokens], device=self.device), use_cache=self._caching, **options)
         features = torch.cat([output.hidden_states[tap + 1][0, -rows:] for tap in taps], 1) if taps else None
-        return TargetOutput(output.logits[0, -scored:], features)
+        return TargetOutput(output.logits[0, -logit_rows:], features)
 
     @torch.inference_mode()
     def _rollback_fault(self) -> str | None:
-        """Reject drafts and compare with a fresh pass: a cache that forgets badly often raises nothing."""
+        """Why the cache cannot drop rejected draft tokens, or None if it can.
+
+        A wrong rollback often raises nothing, so this rejects two tokens and compares with a pass that has no cache.
+        """
         tokens = [token % self.vocab_size for token in (11, 23, 5, 17, 29, 7, 13, 19)]
         try:
             slot = self.open(len(tokens))
+            layers = self._slots[slot].cache.layers
+            if not self._records_recurrent_states and any(hasattr(layer, "recurrent_states") for layer in layers):
+                return f"its recurrent layers need transformers 5.27 or later, and this is {transformers.__version__}"
             self._forward(Segment.of(slot, tokens[:3]), ())
             self.commit(slot, range(3))
             self._forward(Segment.of(slot, tokens[3:7], range(-1, 3)), ())
             self.commit(slot, range(2))
             cached = self._forward(Segment.of(slot, tokens[7:], [-1]), ()).logits[0].float()
-            kinds = {type(layer).__name__ for layer in self._slots[slot].cache.layers}
             kept = torch.tensor([tokens[:5] + tokens[7:]], device=self.device)
             fresh = self._model(kept, use_cache=False).logits[0, -1].float()
-        except Exception as error:  # whatever it is, the path without a cache does not depend on it
+        except Exception as error:  # of any kind: the path without a cache does not run the code that failed
             return first_line(error)
         finally:
             self._slots.clear()
         tolerance = 1e-3 if self.dtype == torch.float32 else 0.2
         if (cached - fresh).norm() <= tolerance * (fresh - fresh.mean()).norm():
             return None
-        return f"its layers, {' and '.join(sorted(kinds))}, give other logits after a rejected draft"
+        kinds = sorted({type(layer).__name__ for layer in layers})
+        return f"its layers, {' and '.join(kinds)}, give other logits after a rejected draft token"
 
 
 def _model_class(folder: Path) -> Any:
@@ -227,6 +243,23 @@ def _model_class(folder: Path) -> Any:
     return transformers.AutoModelForCausalLM
 
 
-def _kind(name: str) -> str:
-    """A tensor's name without its layer number."""
+def _check_loading_report(folder: Path, model: Any, report: dict[str, Any]) -> None:
+    """transformers only logs tensors that it leaves out, or initialises at random."""
+    # The tensors of a vision tower or an MTP head may go unused. Those of an extra layer, or scales, may not.
+    unused = [name for name in report["unexpected_keys"] if not OTHER_PARTS.match(name)]
+    if scales := sorted(filter(_SCALES.fullmatch, unused)):
+        raise UnsupportedError(
+            f"transformers would load the quantised weights in {folder} without their scales, such as {scales[0]}. "
+            "Use a GGUF file of the model, or an unquantised copy."
+        )
+    used = {_without_numbers(name) for name, _ in model.named_parameters()}
+    extra = [name for name in report["unexpected_keys"] if _without_numbers(name) in used]
+    if wrong := sorted([*report["missing_keys"], *extra, *(name for name, *_ in report["mismatched_keys"])]):
+        raise DFlash2Error(
+            f"The weights in {folder} do not match its config.json: {len(wrong)} tensors are missing, extra or "
+            f"of the wrong shape, such as {', '.join(wrong[:3])}. Use the files that were saved together."
+        )
+
+
+def _without_numbers(name: str) -> str:
     return re.sub(r"\d+", "", name)
