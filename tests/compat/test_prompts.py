@@ -14,11 +14,22 @@ from .server import with_server
 
 pytestmark = [pytest.mark.usefixtures("in_a_copy"), pytest.mark.parametrize("family", TEMPLATES)]
 
+# The release's library handed these to the template unconverted, where real templates drop them, refuse them or quote
+# their JSON twice. It now renders them as the release's server did.
+_CORRECTED = ["a developer message", "a call with JSON text"]
+_CORRECTED_BY_FAMILY = {
+    "no tools": ["a call with an object", "earlier reasoning"],
+    "qwen3.5": ["two leading system messages", "a later system message"],
+}
+
 
 def test_the_library_renders_the_released_prompts(family):
     llm = LLM(model_with_template(family), strategy="plain", device="cpu")
     params = SamplingParams(max_tokens=1)
-    for name, prompt in recorded("prompts")[family]["library"].items():
+    released = recorded("prompts")[family]
+    corrected = [*_CORRECTED, *_CORRECTED_BY_FAMILY.get(family, ())]
+    prompts = released["library"] | {name: released["server"][f"/v1/chat/completions: {name}"] for name in corrected}
+    for name, prompt in prompts.items():
         llm.generate("~", params)  # forget the previous prompt
         length = llm.chat(HISTORIES[name], params).stats.prompt_tokens
         raw = llm.generate(prompt, params).stats

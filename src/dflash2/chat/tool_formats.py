@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from dflash2.chat.grammar import Grammar
+from dflash2.chat.messages import merge_system_messages
 from dflash2.chat.tools import Call, Tool, dump_json, parse_json
 from dflash2.text.template import Message
 
@@ -90,6 +91,7 @@ class QwenXmlFormat(ToolFormat):
     """Qwen3.5, Qwen3.8 and Qwen3-Coder: a tag for the function, and one for each argument."""
 
     def arrange(self, messages: Sequence[Message], tools: Sequence[Tool]) -> tuple[Sequence[Message], list[Any] | None]:
+        messages = merge_system_messages(messages)
         later = [{**message, "role": "user"} if message["role"] == "system" else message for message in messages[1:]]
         return super().arrange([*messages[:1], *later], tools)  # the template refuses a later system message
 

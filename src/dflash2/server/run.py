@@ -2,14 +2,13 @@
 
 import asyncio
 import ipaddress
-import os
 import signal
 import socket
 import sys
 import threading
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import uvicorn
@@ -88,8 +87,8 @@ def serve(settings: ServeSettings, speculation: Speculation, model_options: Mapp
 
         def stop(*_: object) -> None:
             server.stop()
-            # Not `print`, which fails if a second signal interrupts it.
-            os.write(sys.stderr.fileno(), b"Finishing the requests under way. Signal again to drop them.\n")
+            with suppress(RuntimeError):  # raised if this signal interrupted the handler of another
+                print("Finishing the requests under way. Signal again to drop them.", file=sys.stderr)
 
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, stop)
