@@ -87,7 +87,8 @@ def test_a_reply_of_one_token_has_no_speed(folder, capsys):
 
 
 def test_chat_keeps_history_colours_drafts_and_survives_a_long_message(folder, capsys, monkeypatch):
-    asked, stream = [], LLM.stream
+    asked = []
+    stream = LLM.stream
     monkeypatch.setattr(
         LLM, "stream", lambda self, prompt, params: asked.append(prompt) or stream(self, prompt, params)
     )

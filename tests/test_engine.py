@@ -56,7 +56,9 @@ def test_random_trees_batches_and_chunks_change_nothing(saved, load, kernels, se
 
     def tree(request):
         ahead = texts[request.tokens[0]][len(request.tokens) :] + [0] * 20
-        tokens, parents, depths = [], [], {-1: 0}
+        tokens = []
+        parents = []
+        depths = {-1: 0}
         for node in range(rng.randrange(20)):
             parents.append(rng.randrange(max(-1, node - 3), node))
             depths[node] = depths[parents[-1]] + 1
@@ -76,8 +78,10 @@ def test_a_proposer_is_given_the_features_of_exactly_the_kept_tokens(saved, targ
         first, second = [*text[len(request.tokens) :], 0][:2]
         return Draft([first ^ 1, first, second ^ 1, second], [-1, -1, 1, 1])
 
-    proposer, seen = Scripted(decoy_first), []
-    proposer.taps, proposer.observe = (1,), lambda _, features: seen.append(features)
+    proposer = Scripted(decoy_first)
+    seen = []
+    proposer.taps = (1,)
+    proposer.observe = lambda _, features: seen.append(features)
     assert len(run(target, proposer, PROMPT, GREEDY, prefill_rows=4)) == 11
     expected = saved("llama")[0](torch.tensor([text[:-1]]), output_hidden_states=True).hidden_states[2][0]
     torch.testing.assert_close(torch.cat(seen), expected, rtol=1e-4, atol=1e-3)
@@ -103,7 +107,8 @@ def test_either_end_token_ends_the_reply_at_any_offset(end, offset):
 @pytest.mark.parametrize(("stop_at", "kept", "reason"), [(3, 3, "stop"), (5, 5, "stop"), (6, 5, "length")])
 def test_a_stop_counts_only_within_the_limit(stop_at, kept, reason):
     text = list(range(20))  # the prompt, the token from prefill, then a block of six
-    target, params = FunctionTarget.reciting(text, 32), SamplingParams(max_tokens=1 + 5)
+    target = FunctionTarget.reciting(text, 32)
+    params = SamplingParams(max_tokens=1 + 5)
     _, block = run(target, right_for(5, text), [0], params, end_tokens={1 + stop_at})
     assert (block.tokens, block.finish_reason) == (text[2 : 2 + kept], reason)
 
@@ -111,7 +116,8 @@ def test_a_stop_counts_only_within_the_limit(stop_at, kept, reason):
 @pytest.mark.parametrize(("family", "kernels"), [("llama", tiny.NATIVE[0]), ("gpt2", "transformers")])
 @pytest.mark.parametrize(("room", "max_tokens"), [(100, 1), (1, 9), (2, 9), (4, 9), (8, 10**12)])
 def test_the_edges_of_the_limit_and_the_context(saved, load, family, kernels, room, max_tokens):
-    target, params = load(saved(family)[1], kernels), SamplingParams(max_tokens=max_tokens)
+    target = load(saved(family)[1], kernels)
+    params = SamplingParams(max_tokens=max_tokens)
     prompt = torch.randint(tiny.VOCAB, (target.context_length - room,)).tolist()
     plain = tokens_of(run(target, None, prompt, params))
     updates = run(target, right_for(5, prompt + plain), prompt, params)

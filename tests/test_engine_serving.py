@@ -21,7 +21,8 @@ PROMPT = [5, 80, 31, 7, 200, 9]
 @pytest.mark.parametrize("kernels", [*tiny.KERNELS, "transformers"])
 def test_later_turns_reuse_the_target_and_the_drafter_and_match_a_cold_run(saved, load, drafter_folder, kernels):
     target = load(saved("llama")[1], kernels)
-    drafter, drafts = LoadedDrafter(DrafterFiles(drafter_folder), target), []
+    drafter = LoadedDrafter(DrafterFiles(drafter_folder), target)
+    drafts = []
 
     def engine(budget):
         proposer = build_proposer(Speculation("chain"), target, drafter)
@@ -29,11 +30,14 @@ def test_later_turns_reuse_the_target_and_the_drafter_and_match_a_cold_run(saved
         proposer.propose = lambda requests: [drafts.append(d.tokens) or d for d in propose(requests)]
         return Engine(target, proposer, budget=budget, prefill_rows=16)
 
-    warm, prompt, cached = engine(KVBudget(prefix_entries=2)), text(30), 0
+    warm = engine(KVBudget(prefix_entries=2))
+    prompt = text(30)
+    cached = 0
     for turn in range(3):  # the slot has to grow on the way
         drafts.clear()
         updates = answer(warm, prompt)
-        warm_drafts, drafts[:] = list(drafts), []
+        warm_drafts = list(drafts)
+        drafts[:] = []
         assert tokens_of(updates) == tokens_of(answer(engine(KVBudget()), prompt))
         assert (updates[0].cached, warm_drafts) == (cached, drafts)
         cached = len(prompt) + 9  # the client changes the reply's end
@@ -45,7 +49,8 @@ def test_later_turns_reuse_the_target_and_the_drafter_and_match_a_cold_run(saved
 def test_a_block_cut_by_a_stop_is_filed_under_exactly_its_kept_tokens(saved, load, family, kernels, stop):
     target = load(saved(family)[1], kernels)
     whole = PROMPT + tokens_of(run(target, None, PROMPT, GREEDY))
-    engine, heard = Engine(target, right_for(5, whole), budget=KVBudget(prefix_entries=1)), iter(range(99))
+    engine = Engine(target, right_for(5, whole), budget=KVBudget(prefix_entries=1))
+    heard = iter(range(99))
     later = PROMPT + tokens_of(answer(engine, PROMPT, stops_at=lambda _: next(heard) == stop)) + [3, 4]
     updates = answer(engine, later)
     assert updates[0].cached == len(PROMPT) + stop
@@ -54,7 +59,8 @@ def test_a_block_cut_by_a_stop_is_filed_under_exactly_its_kept_tokens(saved, loa
 
 @pytest.mark.parametrize("family", ["hybrid", "mistral"])
 def test_a_cache_that_cannot_be_cropped_resumes_from_a_state_saved_before_the_change(saved, load, family):
-    target, first = load(saved(family)[1], "transformers"), text(50)
+    target = load(saved(family)[1], "transformers")
+    first = text(50)
     engine = Engine(target, Scripted(lambda _: Draft.chain([1, 2])), budget=KVBudget(prefix_entries=1), prefill_rows=16)
     answer(engine, first)
     for kept, cached in [(49, 48), (45, 32), (40, 32), (20, 0)]:
@@ -65,7 +71,8 @@ def test_a_cache_that_cannot_be_cropped_resumes_from_a_state_saved_before_the_ch
 
 def test_a_common_opening_does_not_cost_another_conversation_its_slot():
     engine = Engine(FunctionTarget.reciting([1], 300), None, budget=KVBudget(prefix_entries=3))
-    one, other = PROMPT + text(40, 1), PROMPT + text(40, 2)
+    one = PROMPT + text(40, 1)
+    other = PROMPT + text(40, 2)
     assert [answer(engine, prompt)[0].cached for prompt in (one, other, one, other)] == [0, 0, 45, 45]
 
 
@@ -143,7 +150,8 @@ def test_an_illegal_draft_is_an_ordinary_rejection(target, params, right):
 
 @pytest.mark.parametrize("where", ["open", "prompt", "pass", "proposer", "hook"])
 def test_one_requests_failure_harms_no_other(target, monkeypatch, where):
-    params, errors = SamplingParams(13, 0.8, seed=2, presence_penalty=1), []
+    params = SamplingParams(13, 0.8, seed=2, presence_penalty=1)
+    errors = []
     requests = [(text(20 + i, i), params) for i in range(3)]
     alone = [tokens_of(run(target, None, *request)) for request in requests]
 
@@ -151,7 +159,9 @@ def test_one_requests_failure_harms_no_other(target, monkeypatch, where):
         if where == place and condition:
             raise RuntimeError(place)
 
-    forward, open_slot, poisoned = target.forward, target.open, set()
+    forward = target.forward
+    open_slot = target.open
+    poisoned = set()
 
     def failing_forward(segments, taps):
         poisoned.update(segment.slot for segment in segments if segment.tokens[:2] == [259, 259])
@@ -170,22 +180,23 @@ def test_one_requests_failure_harms_no_other(target, monkeypatch, where):
 
 def test_requests_that_no_longer_fit_together_after_a_failed_pass_still_finish():
     target = FunctionTarget.reciting([1], 300)
-    engine, prompts = (
-        Engine(target, None, budget=KVBudget(context=100, tokens=125, prefix_entries=2)),
-        [text(20, 1), text(20, 2)],
-    )
+    engine = Engine(target, None, budget=KVBudget(context=100, tokens=125, prefix_entries=2))
+    prompts = [text(20, 1), text(20, 2)]
     for prompt in prompts:
         answer(engine, prompt)  # leaves a slot that is just large enough for the longer reply below
     ids = [engine.submit(prompt, SamplingParams(29)) for prompt in prompts]
     assert len(engine.step()) == 2
-    function, target.function = target.function, None
+    function = target.function
+    target.function = None
     assert engine.step() == []
     target.function = function
     assert [u.request_id for _ in range(60) for u in engine.step() if u.finish_reason] == ids
 
 
 def test_a_drafter_that_fails_halfway_through_loading_leaves_the_target_as_it_was(target, drafter_folder):
-    before, files, reads = run(target, None, PROMPT, GREEDY), DrafterFiles(drafter_folder), iter(range(12))
+    before = run(target, None, PROMPT, GREEDY)
+    files = DrafterFiles(drafter_folder)
+    reads = iter(range(12))
     read = files.read
     files.read = lambda name: [next(reads), read(name)][1]
     with pytest.raises((StopIteration, RuntimeError)):

@@ -73,7 +73,8 @@ def test_pieces_say_which_tokens_were_drafted(llm):
 def test_streams_and_threads_share_one_model(llm):
     prompts = [f"Prompt {i}" for i in range(6)]
     alone = [llm.generate(prompt, SHORT).text for prompt in prompts]
-    unfinished, abandoned = llm.stream(prompts[0], SHORT), llm.stream("Never mind", SamplingParams(200))
+    unfinished = llm.stream(prompts[0], SHORT)
+    abandoned = llm.stream("Never mind", SamplingParams(200))
     start = next(unfinished).text
     next(abandoned)
     with ThreadPoolExecutor(3) as pool:
@@ -84,7 +85,8 @@ def test_streams_and_threads_share_one_model(llm):
 
 
 def test_a_stream_that_is_collected_in_the_middle_of_a_pass_harms_no_other(llm, monkeypatch):
-    alone, streams = llm.chat(HI, SHORT), [llm.stream("Never mind", SamplingParams(200))]
+    alone = llm.chat(HI, SHORT)
+    streams = [llm.stream("Never mind", SamplingParams(200))]
     next(streams[0])
     forward = llm._loaded.target.forward
     monkeypatch.setattr(llm._loaded.target, "forward", lambda *arguments: streams.clear() or forward(*arguments))

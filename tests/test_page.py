@@ -13,9 +13,12 @@ MARKUP = "<img src=x onerror=\"document.title='ran'\"><b>bold</b>"
 @pytest.mark.skipif(not BROWSER, reason="needs Chromium on the PATH")
 def test_the_page_chats_colours_races_and_keeps_text_as_text(saved):
     actor = Actor(saved("llama")[1])
-    actor.says, actor.right = f"ab{MARKUP}"[:52], 3
+    actor.says = f"ab{MARKUP}"[:52]
+    actor.right = 3
     with serving(actor, api_key="key") as client, sync_playwright() as playwright:
-        page, fetched, errors = playwright.chromium.launch(executable_path=BROWSER).new_page(), [], []
+        page = playwright.chromium.launch(executable_path=BROWSER).new_page()
+        fetched = []
+        errors = []
         expect.set_options(timeout=30_000)
         page.on("request", lambda request: fetched.append(request.url))
         page.on("pageerror", lambda error: errors.append(error))

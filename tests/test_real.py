@@ -45,7 +45,8 @@ def model():
 
 @torch.inference_mode()
 def test_prompts_and_logits_agree_with_transformers(llm, model):
-    tokens, target = llm.tokenizer.encode(llm.tokenizer.render(PROMPTS[1]), framed=False), llm._loaded.target
+    tokens = llm.tokenizer.encode(llm.tokenizer.render(PROMPTS[1]), framed=False)
+    target = llm._loaded.target
     tokenizer = transformers.AutoTokenizer.from_pretrained(locate(DEFAULT_MODEL))
     assert tokens == tokenizer.apply_chat_template(PROMPTS[1], add_generation_prompt=True)["input_ids"]
     (output,) = target.forward([Segment.of(target.open(len(tokens)), tokens, range(-1, len(tokens) - 1))], ())

@@ -16,7 +16,8 @@ from dflash2.engine.engine import Engine
 from dflash2.sampling import NoiseStream, Sampler
 from dflash2.speculation.drafters.select_path import HostLattice, walk
 
-VOCAB, SAMPLES = 8, 3000
+VOCAB = 8
+SAMPLES = 3000
 LOGITS = torch.randn(VOCAB, VOCAB, generator=torch.Generator().manual_seed(1))  # by the last token
 LOGITS[:, 7] = LOGITS.max(1).values + 0.3  # the target's favourite, which the drafter never offers
 FILTERS = {
@@ -86,7 +87,8 @@ def test_the_same_test_fails_with_other_probabilities_than_were_drawn_from():
 @pytest.mark.parametrize("rejection", [False, True], ids=["noise", "rejection"])
 def test_a_drafter_that_knows_the_distribution_is_always_accepted(rejection):
     target = FunctionTarget(lambda _: LOGITS[0], VOCAB)
-    candidates, scores = np.tile(np.arange(VOCAB), (3, 1)), np.tile(LOGITS[0].numpy(), (3, VOCAB, 1))
+    candidates = np.tile(np.arange(VOCAB), (3, 1))
+    scores = np.tile(LOGITS[0].numpy(), (3, VOCAB, 1))
     proposer = Scripted(lambda request: walk(request, HostLattice(candidates, scores), rejection=rejection))
     updates = run(target, proposer, [0], SamplingParams(max_tokens=81, temperature=1.5, seed=0))
     assert [update.accepted for update in updates[1:]] == [3] * 20
@@ -94,7 +96,8 @@ def test_a_drafter_that_knows_the_distribution_is_always_accepted(rejection):
 
 @pytest.mark.parametrize("rejection", [False, True], ids=["noise", "rejection"])
 def test_a_seed_repeats_beside_other_traffic_and_no_seed_does_not(target, rejection):
-    seeded, unseeded = SamplingParams(30, 3.0, seed=-7), SamplingParams(30, 3.0)
+    seeded = SamplingParams(30, 3.0, seed=-7)
+    unseeded = SamplingParams(30, 3.0)
     alone = tokens_of(run(target, drafter(rejection), [4, 5], seeded))
     traffic = [([4, 5], unseeded), ([9] * 40, unseeded), ([4, 5], seeded), ([4, 5], unseeded)]
     replies = [tokens_of(updates) for updates in run_all(Engine(target, drafter(rejection)), traffic)]
@@ -147,7 +150,8 @@ def test_a_bad_setting_is_refused_by_name(bad):
 
 @pytest.mark.parametrize("options", [{}, {"top_p": 0.9}, {"min_p": 1e-4}, {"top_k": 3}])
 def test_passing_over_the_long_shots_changes_no_draw(options):
-    logits, tokens = np.random.default_rng(0).normal(-8.5, 0.7, 5000).astype(np.float32), []
+    logits = np.random.default_rng(0).normal(-8.5, 0.7, 5000).astype(np.float32)
+    tokens = []
     logits[7] = 0
     sampler = Sampler(SamplingParams(temperature=1, seed=1, **options), [0], len(logits))
     kept = sampler.distribution(logits).tokens

@@ -57,7 +57,8 @@ def text_of(client, messages=HI, *, stream=False, **options):
 
 def test_eight_at_once_a_disconnect_and_a_ninth_each_give_their_solo_reply(client, plain):
     options = [{"max_tokens": 150, "temperature": i % 2, "seed": i, "frequency_penalty": -(i % 3)} for i in range(9)]
-    asks, accepted = [asking(f"Marker {i * 1111}") for i in range(9)], client.metric("dflash2_accepted_tokens_total")
+    asks = [asking(f"Marker {i * 1111}") for i in range(9)]
+    accepted = client.metric("dflash2_accepted_tokens_total")
     with ThreadPoolExecutor(8) as pool:
         with client.chat(stream=True) as abandoned:
             texts = pool.map(lambda i: text_of(client, asks[i], stream=i < 4, **options[i]), range(9))
@@ -250,8 +251,11 @@ def test_only_known_hosts_origins_and_keys_pass(plain):
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_full_queue_refuses_at_once_and_a_disconnect_frees_its_place(folders, stream):
-    actor, gate = Actor(folders[0]), threading.Event()
-    actor.says, actor.right, actor.before_pass = "x" * 3000, 0, lambda: gate.wait() and None
+    actor = Actor(folders[0])
+    gate = threading.Event()
+    actor.says = "x" * 3000
+    actor.right = 0
+    actor.before_pass = lambda: gate.wait() and None
     with serving(actor, max_requests=1, max_queue=1) as client, contextlib.ExitStack() as cleanup:
         cleanup.callback(gate.set)
         connections = [client.connect(CHAT, {"messages": HI, "stream": stream}) for _ in range(2)]
@@ -270,7 +274,8 @@ def test_a_full_queue_refuses_at_once_and_a_disconnect_frees_its_place(folders, 
 
 def test_a_silent_stream_is_kept_alive_and_a_stop_drains_it(folders, monkeypatch):
     monkeypatch.setattr(handler, "_QUIET_SECONDS", 0.01)
-    actor, gate = Actor(folders[0]), threading.Event()
+    actor = Actor(folders[0])
+    gate = threading.Event()
     actor.before_pass = lambda: gate.wait() and None
     with serving(actor) as client, contextlib.ExitStack() as cleanup:
         cleanup.callback(gate.set)
@@ -297,7 +302,9 @@ def test_a_soak_of_mixed_requests_crosses_nothing_and_levels_off(client, plain):
 
     def visit(seed):
         rng = random.Random(seed)
-        which, (path, body, read), draw = rng.randrange(20), rng.choice(forms), rng.random()
+        which = rng.randrange(20)
+        (path, body, read) = rng.choice(forms)
+        draw = rng.random()
         if draw < 0.2:
             assert client.send(*rng.choice(REFUSED)[:2])[0] == 400
         elif draw < 0.3:
@@ -332,7 +339,8 @@ def test_a_soak_of_mixed_requests_crosses_nothing_and_levels_off(client, plain):
 
 
 def test_the_memory_plan_counts_the_drafter_and_names_the_context_that_fits(client, plain, caplog):
-    loaded, tight = client.llm._loaded, 1024 * 400 / 1e9
+    loaded = client.llm._loaded
+    tight = 1024 * 400 / 1e9
     assert client.service.plan.token_bytes == 2 * 4 * (4 * 2 * 8 + 2 * 2 * 16)
     assert MemoryPlan.make(plain._loaded, ServeSettings(cache_gb=tight / 2)).context == 256
     plan = MemoryPlan.make(loaded, ServeSettings(cache_gb=tight / 2))

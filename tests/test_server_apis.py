@@ -40,7 +40,8 @@ def server(servers, monkeypatch):
 
     def server(name="qwen3", says=None, right=5):
         client = servers(name)
-        client.llm.says, client.llm.right = client.family.reply if says is None else says, right
+        client.llm.says = client.family.reply if says is None else says
+        client.llm.right = right
         client.llm.before_pass = lambda: None
         return client
 
@@ -83,7 +84,8 @@ each_family = pytest.mark.parametrize("name", FAMILIES)
 
 
 def assert_heard_the_results(client):
-    family, heard = client.family, client.llm.heard
+    family = client.family
+    heard = client.llm.heard
     assert heard.index("The forecast.") < heard.index(TEXT) < heard.index("Köln") < heard.index("Rain 0")
     assert (THOUGHT in heard) == bool(family.thought)
     assert heard.count("Rain") == len(family.calls)
@@ -94,7 +96,8 @@ def assert_heard_the_results(client):
 def test_a_tool_round_trip_through_chat_completions(server, name, stream):
     client = server(name)
     (choice,) = chat(client, stream, tools=CHAT_TOOLS).choices
-    said, calls = choice.message, choice.message.tool_calls
+    said = choice.message
+    calls = choice.message.tool_calls
     assert (choice.finish_reason, said.content) == ("tool_calls", TEXT)
     assert getattr(said, "reasoning_content", None) == (THOUGHT if client.family.thought else None)
     assert [(c.function.name, json.loads(c.function.arguments)) for c in calls] == CALLS[: len(client.family.calls)]
@@ -164,7 +167,8 @@ def test_a_limit_inside_a_call_finishes_as_length_without_the_call(server, strea
 def test_a_stop_inside_reasoning_leaves_tokens_logprobs_and_usage_in_step(server, stream, right):
     client = server(says="<think>abcdefgh stop here</think>answer", right=right)
     answer = chat(client, stream, stop=" stop", logprobs=True, top_logprobs=2)
-    (choice,), details = answer.choices, answer.usage.completion_tokens_details
+    (choice,) = answer.choices
+    details = answer.usage.completion_tokens_details
     assert (choice.message.reasoning_content, choice.message.content, choice.finish_reason) == ("abcdefgh", "", "stop")
     assert "".join(each.token for each in choice.logprobs.content) == "<think>abcdefgh stop"
     assert len(choice.logprobs.content) == answer.usage.completion_tokens == 14 >= details.reasoning_tokens >= 13
@@ -185,7 +189,8 @@ def test_the_first_token_after_reasoning_is_constrained_at_every_offset(server, 
 
 
 def test_each_api_enforces_a_schema_and_a_forced_tool(server):
-    client, schema = server("taught", "Never mind."), {"const": {"a": 1}}
+    client = server("taught", "Never mind.")
+    schema = {"const": {"a": 1}}
     answers = [
         respond(client, False, input="Hi", text={"format": {"type": "json_schema", "name": "n", "schema": schema}}),
         message(client, False, output_config={"format": {"type": "json_schema", "schema": schema}}),
@@ -207,7 +212,8 @@ def test_each_api_enforces_a_schema_and_a_forced_tool(server):
 @pytest.mark.parametrize("kind", ["json_schema", "json_object"])
 @pytest.mark.parametrize("place", [{"schema": {"const": 7}}, {"json_schema": {"schema": {"const": 7}}}])
 def test_a_schema_is_enforced_in_either_place(server, kind, place):
-    client, form = server("taught", "{}"), {"type": kind} | place
+    client = server("taught", "{}")
+    form = {"type": kind} | place
     assert client.chat(response_format=form).choices[0].message.content == "7"
     assert respond(client, False, input="Hi", text={"format": form}).output_text == "7"
     assert client.chat(response_format={"type": "json_object"}).choices[0].message.content == "{}"
@@ -217,7 +223,8 @@ def test_empty_parameters_mean_none_and_anthropics_key_for_them_is_read(server):
     client = server("taught", '<tool_call>\n{"name": "now", "arguments": {"a": 1}}\n</tool_call>')
     tool = {"type": "function", "name": "now", "parameters": {}}
     assert respond(client, False, input="Hi", tools=[tool], tool_choice=tool).output[0].arguments == "{}"
-    tools, forced = [{"name": "now", "input_schema": {}}], {"type": "tool", "name": "now"}
+    tools = [{"name": "now", "input_schema": {}}]
+    forced = {"type": "tool", "name": "now"}
     assert message(client, False, tools=tools, tool_choice=forced).content[0].input == {}
     client.chat(tools=[{"type": "function", "function": MESSAGE_TOOLS[0]}])
     assert json.dumps(next(iter(SCHEMA["properties"]))) in client.llm.heard
@@ -255,7 +262,8 @@ def test_text_completions_and_logprobs_of_split_characters(server, stream):
 
 
 def test_an_internal_failure_and_a_long_prompt_are_told_apart(server, caplog):
-    client, long = server(), [{"role": "user", "content": "x" * 5000}]
+    client = server()
+    long = [{"role": "user", "content": "x" * 5000}]
     with pytest.raises(openai.BadRequestError) as refusal:
         client.chat(long, stream=True)
     assert refusal.value.code == "context_length_exceeded"
@@ -278,5 +286,6 @@ def test_an_internal_failure_and_a_long_prompt_are_told_apart(server, caplog):
 
 def test_both_clients_list_the_model(server):
     client = server()
-    (ours,), (theirs,) = client.openai.models.list(), client.anthropic.models.list()
+    (ours,) = client.openai.models.list()
+    (theirs,) = client.anthropic.models.list()
     assert ours.id == theirs.id == client.openai.models.retrieve("a/b").id == client.chat().model

@@ -28,7 +28,8 @@ CLOCK = Tool("clock", "", {"type": "object", "properties": {}})
 
 class Model:
     def __init__(self, folder, name):
-        self.family, self.tokenizer = FAMILIES[name], Tokenizer(FAMILIES[name].save(folder))
+        self.family = FAMILIES[name]
+        self.tokenizer = Tokenizer(FAMILIES[name].save(folder))
         vocabulary = Vocabulary(self.tokenizer, 264, {tiny.END})
         self.prompts = PromptBuilder(self.tokenizer, 4096, lambda: vocabulary)
 
@@ -37,7 +38,8 @@ class Model:
 
     def allows(self, prompt, text):
         """How many tokens of the text and its end the grammar refuses: 0 if it allows all."""
-        matcher, tokens = prompt.matcher.copy(), [*self.tokenizer.encode(text), tiny.END]
+        matcher = prompt.matcher.copy()
+        tokens = [*self.tokenizer.encode(text), tiny.END]
         for at, token in enumerate(tokens):
             if not matcher.allowed()[token]:
                 return len(tokens) - at
@@ -46,7 +48,9 @@ class Model:
 
     def babble(self, prompt, seed):
         """A random reply within the grammar, which leans to markers and to its end."""
-        rng, matcher, tokens = random.Random(seed), prompt.matcher.copy(), []
+        rng = random.Random(seed)
+        matcher = prompt.matcher.copy()
+        tokens = []
         while tiny.END not in tokens:
             allowed = np.flatnonzero(matcher.allowed()).tolist()
             tokens += rng.choices(allowed, [30 if token > 255 else 1 for token in allowed])
@@ -81,7 +85,8 @@ def meaning(family):
 
 
 def test_a_reply_splits_alike_whole_by_character_and_cut_anywhere(model):
-    prompt, reply = model.prompt([WEATHER]), model.family.reply
+    prompt = model.prompt([WEATHER])
+    reply = model.family.reply
     assert prompt.matcher is None
     assert model.tokenizer.decode(model.tokenizer.encode(reply), prompt.markers) == reply
     for pieces in [list(reply), *([reply[:at], reply[at:]] for at in range(len(reply)))]:
@@ -107,7 +112,8 @@ def test_what_is_no_call_stays_text(models, name, text):
 
 
 def test_strict_tools_allow_what_the_model_would_write_and_no_wrong_argument(model):
-    prompt, reply = model.prompt([STRICT, CLOCK]), model.family.reply
+    prompt = model.prompt([STRICT, CLOCK])
+    reply = model.family.reply
     assert model.allows(prompt, reply) == model.allows(prompt, model.family.thought + model.family.text) == 0
     assert model.allows(prompt, reply.replace("2", "x", 1))
     single = model.prompt([WEATHER], parallel_calls=False)
@@ -116,7 +122,8 @@ def test_strict_tools_allow_what_the_model_would_write_and_no_wrong_argument(mod
 
 @pytest.mark.parametrize("choice", [{"forced_tool": "weather"}, {"tool_choice": "required"}])
 def test_whatever_a_forced_model_writes_is_a_valid_call(model, choice):
-    prompt, names = model.prompt([WEATHER, CLOCK], **choice), set()
+    prompt = model.prompt([WEATHER, CLOCK], **choice)
+    names = set()
     for seed in range(12):
         calls = [part for part in split(prompt, [model.babble(prompt, seed)]) if part[0] != "reasoning"]
         assert calls
@@ -127,7 +134,8 @@ def test_whatever_a_forced_model_writes_is_a_valid_call(model, choice):
 
 
 def test_a_schema_binds_the_answer_from_its_first_token_and_not_the_reasoning(model):
-    prompt, lead = model.prompt(schema=SCHEMA), model.family.thought + model.family.answer_start
+    prompt = model.prompt(schema=SCHEMA)
+    lead = model.family.thought + model.family.answer_start
     assert model.allows(prompt, lead + '{"city": "Oslo", "days": 1}') == 0
     assert model.allows(prompt, lead + "```") == 4
     assert model.allows(prompt, lead + '{"city": "Oslo", "days": 1}!') == 2

@@ -24,7 +24,8 @@ SCHEMA = {
     "$defs": {"hours": {"type": "array", "items": {"type": "boolean"}, "maxItems": 2}},
 }
 CALLS = [("weather", {"city": "Köln\n<b>", "days": 2, "hours": [True]}), ("weather", {"city": "12", "days": 0})]
-THOUGHT, TEXT = "It is <b>far.", "I will look: 東."
+THOUGHT = "It is <b>far."
+TEXT = "I will look: 東."
 
 
 class Family(NamedTuple):

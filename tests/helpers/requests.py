@@ -12,7 +12,8 @@ def text(length, seed=0):
 
 
 def answer(engine, prompt, params=GREEDY, **options):
-    request_id, updates = engine.submit(prompt, params, **options), []
+    request_id = engine.submit(prompt, params, **options)
+    updates = []
     while request_id in engine:
         updates += engine.step()
     return updates

@@ -39,13 +39,20 @@ def right_for(count, text, drafts=5):
 class FunctionTarget:
     """A target whose logits are `function(tokens so far)`."""
 
-    kernels, device, dtype = "torch", torch.device("cpu"), torch.float32
+    kernels = "torch"
+    device = torch.device("cpu")
+    dtype = torch.float32
     capabilities = Capabilities()
-    layer_count, context_length, supports_trees = 1, 4096, False
+    layer_count = 1
+    context_length = 4096
+    supports_trees = False
 
     def __init__(self, function, vocab_size):
-        self.function, self.vocab_size = function, vocab_size
-        self.slots, self._tentative, self._ids = {}, {}, itertools.count()
+        self.function = function
+        self.vocab_size = vocab_size
+        self.slots = {}
+        self._tentative = {}
+        self._ids = itertools.count()
 
     @classmethod
     def reciting(cls, text, vocab_size):
