@@ -48,7 +48,7 @@ class ConvolutionConfig:
 @dataclass(frozen=True)
 class MarkovConfig:
     rank: int
-    outputs: int  # the tokens that it scores
+    outputs: int  # how many tokens it scores
 
 
 @dataclass(frozen=True)
@@ -67,10 +67,11 @@ class DrafterConfig:
     selector_rank: int | None = None
     candidates: int = 16
     markov: MarkovConfig | None = None
-    first_row: int = 1  # of a block, the row that gives the first draft
+    first_row: int = 1  # the row of a block that predicts the first draft token; row 0 is the anchor's
 
     @property
     def drafts(self) -> int:
+        """The number of draft tokens that one block gives."""
         return self.block_size - self.first_row
 
     @classmethod
@@ -87,12 +88,14 @@ class DrafterConfig:
         # The layers are Qwen3's whatever the target's family.
         backbone = ModelConfig.parse(Fields(fields.values | {"model_type": "qwen3"}, fields.source))
         layers = [replace(layer, causal=fields.get("is_causal", bool, bool(layer.window))) for layer in backbone.layers]
-        block_size, mask_token = fields.get("block_size", int, 16), fields.get("mask_token_id", int)
+        block_size = fields.get("block_size", int, 16)
+        mask_token = fields.get("mask_token_id", int)
         if not 2 <= block_size <= MAX_BLOCK_SIZE:
             fields.fail("block_size", f"must be from 2 to {MAX_BLOCK_SIZE}, not {block_size}")
         if not 0 <= mask_token < backbone.vocab_size:
             fields.fail("mask_token_id", f"must be from 0 to {backbone.vocab_size - 1}, not {mask_token}")
-        target_layers, cap = fields.positive("num_target_layers", int), fields.get("final_logit_softcapping", float, 0)
+        target_layers = fields.positive("num_target_layers", int)
+        cap = fields.get("final_logit_softcapping", float, 0)
         config = cls(
             backbone=replace(backbone, layers=tuple(layers)),
             block_size=block_size,
@@ -111,7 +114,8 @@ class DrafterConfig:
             markov = MarkovConfig(fields.positive("markov_rank", int), outputs)
             return replace(config, markov=markov, first_row=int(not fields.get("sample_from_anchor", bool, True)))
 
-        group_size, candidates = fields.positive("conv_group_size", int), fields.positive("selector_top_k", int)
+        group_size = fields.positive("conv_group_size", int)
+        candidates = fields.positive("selector_top_k", int)
         if backbone.hidden_size % group_size:
             fields.fail("conv_group_size", f"is {group_size}, and must divide the hidden size {backbone.hidden_size}")
         if candidates > backbone.vocab_size:

@@ -1,4 +1,4 @@
-"""The Llama, Qwen2, Qwen3 and Qwen3.5 decoder, up to its output head."""
+"""The Llama, Qwen2, Qwen3 and Qwen3.5 decoder, with its LM head."""
 
 from torch import Tensor, nn
 
@@ -18,14 +18,15 @@ class Decoder(Module):
         self.norm = norm_for(ops, config, config.hidden_size)
 
     def forward(self, tokens: Tensor, positions: Tensor, attend: Attend, taps: tuple[int, ...]) -> list[Tensor]:
-        """The final state, then each tapped layer's output, all [tokens, hidden]."""
-        x, rotation = self.embed_tokens.rows(tokens), self.rotary(positions)
+        """The final hidden states, then the output of each layer in `taps`, all [tokens, hidden]."""
+        x = self.embed_tokens.rows(tokens)
+        rotation = self.rotary(positions)
         states = {}
         for index, layer in enumerate(self.layers):
             x = layer(x, rotation, attend)
             if index in taps:
                 states[index] = x
-        # As in transformers, which drafters are trained against, the last layer is read after the norm.
+        # As in transformers, which drafters are trained against, the last layer's output includes the final norm.
         final = states[len(self.layers) - 1] = self.norm(x)
         return [final, *(states[tap] for tap in taps)]
 

@@ -1,4 +1,4 @@
-"""The DFlash, DFlash 2 and DSpark drafter. It holds no cache and has no modes: the `Attend` it is given decides."""
+"""The DFlash, DFlash 2 and DSpark drafter. Its `Attend` argument supplies the KV cache, or the mask in training."""
 
 from typing import NamedTuple
 
@@ -15,19 +15,20 @@ from dflash2.models.selector import Embed, ProjectedSelector, Selector, StoredSe
 
 
 class Lattice(NamedTuple):
-    """Each draft position's candidates, and the score of each after each of the position before."""
+    """The top-k candidates at each draft position, and each one's score after each candidate before it."""
 
     candidates: Tensor  # [blocks, drafts, k]
     scores: Tensor  # [blocks, drafts, k before, k]; at the first position every row follows the anchor
 
 
 class Drafter(Module):
-    """Given `embed`, which looks tokens up in the target's table, its selector takes the compact form."""
+    """`embed` looks up the target's embeddings. With it, the selector is that of the compact layout."""
 
     def __init__(self, ops: Ops, config: DrafterConfig, embed: Embed | None = None) -> None:
         super().__init__(ops)
-        self.config, backbone = config, config.backbone
-        # Tapped channels differ in size by hundreds of times, which is more than a byte can hold.
+        self.config = config
+        backbone = config.backbone
+        # The target's hidden states have outlier channels, hundreds of times the others, which int8 cannot hold.
         self.fc = Linear(ops, len(config.taps) * backbone.hidden_size, backbone.hidden_size, exact=True)
         self.hidden_norm = RmsNorm(ops, backbone.hidden_size, backbone.norm_eps)
         self.rotary = Rotary(ops, backbone)
@@ -40,8 +41,9 @@ class Drafter(Module):
         self.markov_head = MarkovHead(ops, backbone.vocab_size, config.markov) if config.markov else None
 
     def context(self, features: Tensor, positions: Tensor) -> list[tuple[Tensor, Tensor]]:
-        """Each layer's keys and values for the target's tapped states, [tokens, taps * hidden]."""
-        x, rotation = self.hidden_norm(self.fc(features)), self.rotary(positions)
+        """Each layer's KV cache entries for the target's hidden states, [tokens, taps * hidden]."""
+        x = self.hidden_norm(self.fc(features))
+        rotation = self.rotary(positions)
         return [layer.self_attn.keys_and_values(x, rotation) for layer in self.layers]  # type: ignore[union-attr, operator]
 
     def forward(self, x: Tensor, positions: Tensor, attend: Attend) -> Tensor:
@@ -55,8 +57,9 @@ class Drafter(Module):
         return self.norm(x)
 
     def shaped(self, logits: Tensor) -> Tensor:
-        """The raw output of the target's head, scaled and capped as the target would."""
-        config, logits = self.config, logits.float()
+        """The raw logits of the target's LM head, scaled and capped as the target would."""
+        config = self.config
+        logits = logits.float()
         if config.logit_scale != 1:
             logits = logits * config.logit_scale
         return torch.tanh(logits / config.logit_cap) * config.logit_cap if config.logit_cap else logits

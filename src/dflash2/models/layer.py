@@ -13,7 +13,7 @@ from dflash2.models.modules import Linear, Module, RmsNorm, norm_for, unloaded
 
 
 class Attend(Protocol):
-    """Owns keys, values and visibility. It takes [..., heads, head_dim] and returns the queries' shape."""
+    """Attention, with its own KV cache and mask. Inputs and output are [..., heads, head_dim]."""
 
     def __call__(self, layer: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor: ...
 
@@ -21,35 +21,35 @@ class Attend(Protocol):
 class Attention(Module):
     def __init__(self, ops: Ops, config: ModelConfig, index: int) -> None:
         super().__init__(ops)
-        self.index, self.head_dim = index, config.head_dim
-        hidden, wide, narrow = (
-            config.hidden_size,
-            config.num_heads * config.head_dim,
-            config.num_kv_heads * config.head_dim,
-        )
-        self.q_proj = Linear(ops, hidden, wide, bias=config.qkv_bias)
-        self.k_proj = Linear(ops, hidden, narrow, bias=config.qkv_bias)
-        self.v_proj = Linear(ops, hidden, narrow, bias=config.qkv_bias)
-        self.gate_proj = Linear(ops, hidden, wide, bias=config.qkv_bias) if config.gated_attention else None
-        self.o_proj = Linear(ops, wide, hidden, bias=config.output_bias)
+        self.index = index
+        self.head_dim = config.head_dim
+        hidden = config.hidden_size
+        q_size = config.num_heads * config.head_dim
+        kv_size = config.num_kv_heads * config.head_dim
+        self.q_proj = Linear(ops, hidden, q_size, bias=config.qkv_bias)
+        self.k_proj = Linear(ops, hidden, kv_size, bias=config.qkv_bias)
+        self.v_proj = Linear(ops, hidden, kv_size, bias=config.qkv_bias)
+        self.gate_proj = Linear(ops, hidden, q_size, bias=config.qkv_bias) if config.gated_attention else None
+        self.o_proj = Linear(ops, q_size, hidden, bias=config.output_bias)
         self.q_norm = norm_for(ops, config, config.head_dim) if config.qk_norm else None
         self.k_norm = norm_for(ops, config, config.head_dim) if config.qk_norm else None
 
     def forward(self, x: Tensor, residual: Tensor | None, rotation: Tensor, attend: Attend) -> Tensor:
         queries, keys, values = self._heads(x, self.q_proj, self.k_proj, self.v_proj)
-        queries, keys = self._turn(queries, self.q_norm, rotation), self._turn(keys, self.k_norm, rotation)
-        read = attend(self.index, queries, keys, values).flatten(-2)
-        return self.o_proj(self.ops.gate(read, self.gate_proj(x)) if self.gate_proj else read, residual)
+        queries = self._norm_and_rope(queries, self.q_norm, rotation)
+        keys = self._norm_and_rope(keys, self.k_norm, rotation)
+        out = attend(self.index, queries, keys, values).flatten(-2)
+        return self.o_proj(self.ops.gate(out, self.gate_proj(x)) if self.gate_proj else out, residual)
 
     def keys_and_values(self, x: Tensor, rotation: Tensor) -> tuple[Tensor, Tensor]:
-        """For rows that are attended to but ask nothing themselves: a drafter's context."""
+        """For tokens that need KV cache entries and no queries: a drafter's context."""
         keys, values = self._heads(x, self.k_proj, self.v_proj)
-        return self._turn(keys, self.k_norm, rotation), values
+        return self._norm_and_rope(keys, self.k_norm, rotation), values
 
     def _heads(self, x: Tensor, *projections: Linear) -> list[Tensor]:
         return [out.unflatten(-1, (-1, self.head_dim)) for out in self.ops.linear(x, *projections)]
 
-    def _turn(self, heads: Tensor, norm: RmsNorm | None, rotation: Tensor) -> Tensor:
+    def _norm_and_rope(self, heads: Tensor, norm: RmsNorm | None, rotation: Tensor) -> Tensor:
         return self.ops.rotate(norm(heads) if norm else heads, rotation)
 
 
@@ -65,7 +65,7 @@ class Mlp(Module):
 
 
 class Convolution(Module):
-    """Mixes each row with those just before it, on the way into a sublayer and again on the way out."""
+    """DFlash 2's dynamic causal convolution along a block, on a sublayer's input and again on its output."""
 
     def __init__(self, ops: Ops, hidden_size: int, config: ConvolutionConfig) -> None:
         super().__init__(ops)

@@ -24,6 +24,6 @@ class Mtp(Module):
         self.norm = norm_for(ops, backbone, backbone.hidden_size)
 
     def forward(self, states: Tensor, embeddings: Tensor, positions: Tensor, attend: Attend) -> Tensor:
-        """From final `states` and the `embeddings` of the tokens that followed them, the states one token later."""
+        """Predict the next hidden states from the final `states` and the `embeddings` of the tokens after them."""
         x = self.fc(torch.cat([self.pre_fc_norm_embedding(embeddings), self.pre_fc_norm_hidden(states)], -1))
         return self.norm(self.layers[0](x, self.rotary(positions), attend))

@@ -43,7 +43,7 @@ class StoredSelector(Selector):
         self.successor_codebook = unloaded(vocab_size, rank)
 
     def convert(self, name: str, stored: Tensor) -> Tensor:
-        return stored.to(self.ops.device)  # large, and only a few rows are read at a time
+        return stored.to(self.ops.device)  # in its stored type: it is large, and a draft reads only a few rows
 
     def codes(self, tokens: Tensor) -> Sequence[Tensor]:
         return F.embedding(tokens, self.predecessor_codebook), F.embedding(tokens, self.successor_codebook)
@@ -54,13 +54,14 @@ class StoredSelector(Selector):
 
 
 class ProjectedSelector(Selector):
-    """The compact form: a code is a projection of the token's embedding, less the mean embedding."""
+    """The compact form: a code is a projection of the token's embedding, minus the mean embedding."""
 
     def __init__(self, ops: Ops, hidden_size: int, rank: int, vocab_size: int, embed: Embed) -> None:
         super().__init__(ops, hidden_size, rank)
         self.predecessor_projection = Linear(ops, hidden_size, rank)
         self.successor_projection = Linear(ops, hidden_size, rank)
-        self._embed, self._vocab_size = embed, vocab_size
+        self._embed = embed
+        self._vocab_size = vocab_size
 
     @cached_property
     def _mean(self) -> Tensor:
