@@ -12,6 +12,7 @@ from torch import Tensor
 
 from dflash2.config.fields import Fields
 from dflash2.errors import DFlash2Error
+from dflash2.quantisation.matrix import Weight
 from dflash2.text.tokenizer import Tokenizer
 
 # Tensors beside the language model: an MTP head, or a vision tower.
@@ -42,7 +43,7 @@ class StoredWeights(ABC):
         """The bytes of these tensors."""
 
     @abstractmethod
-    def read(self, name: str) -> Tensor: ...
+    def read(self, name: str) -> Weight: ...
 
     @abstractmethod
     def _mismatch(self, faults: str) -> str:
@@ -50,7 +51,7 @@ class StoredWeights(ABC):
 
     def read_floats(self, name: str) -> Tensor:
         """A tensor, dequantised if need be."""
-        return self.read(name)
+        return as_floats(self.read(name))
 
     def main_dtype(self) -> torch.dtype | None:
         """The type of the largest tensor."""
@@ -110,6 +111,10 @@ class Checkpoint(Protocol):
 
     def origins(self) -> list[str]:
         """The names that the files give for the model that they were converted from, most telling first."""
+
+
+def as_floats(weight: Weight) -> Tensor:
+    return weight if isinstance(weight, Tensor) else weight.dequantise()
 
 
 def first_few(names: list[str], most: int = 6) -> str:

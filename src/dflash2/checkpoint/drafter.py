@@ -1,4 +1,4 @@
-"""A drafter's folder, in any of the layouts that we read (docs/drafters.md)."""
+"""A drafter's folder or GGUF file, in any of the layouts that we read (docs/drafters.md)."""
 
 import json
 from collections.abc import Mapping
@@ -11,12 +11,14 @@ import torch
 from torch import Tensor
 
 from dflash2.checkpoint.atomic import write_atomically
+from dflash2.checkpoint.base import Checkpoint
 from dflash2.checkpoint.formats import open_checkpoint
 from dflash2.checkpoint.safetensors import WeightFiles
 from dflash2.config.drafter import DrafterConfig
 from dflash2.config.fields import Fields
-from dflash2.config.layouts import MUSE_ASSISTANT, SPECULATORS_KEY, in_authors_layout
+from dflash2.config.layouts import MUSE_ASSISTANT, SPECULATORS_KEY, from_gguf, in_authors_layout
 from dflash2.errors import DFlash2Error, UnsupportedError
+from dflash2.quantisation.matrix import Weight
 
 BUNDLED = Path(__file__).parent.parent / "bundled" / "smollm2-135m-instruct"
 BUNDLED_TARGET_NORMS = "3eb9c869067fc677"  # the `norm_fingerprint` of its target, which quantised copies share
@@ -53,15 +55,22 @@ class TrainedFor:
     tokenizer: str
     weights: str
     reasoning_effort: str | None = None  # of the replies that it was trained on, if one was set
+    revision: str | None = None  # of the target on the hub, if one was asked for
 
 
 class DrafterFiles:
-    """`fields` is the config in the authors' layout. Other layouts need the `target`'s config to be complete."""
+    """`folder` is the drafter's path, which may be a GGUF file.
 
-    def __init__(self, folder: Path, target: Fields | None = None) -> None:
-        checkpoint = open_checkpoint(folder)
+    `fields` is the config in the authors' layout. The other layouts leave out some sizes, which the `target`'s
+    config supplies.
+    """
+
+    def __init__(self, drafter: Path | Checkpoint, target: Fields | None = None) -> None:
+        checkpoint = open_checkpoint(drafter)
+        folder = checkpoint.path
         stored = checkpoint.config
-        fields = in_authors_layout(stored, target.text_model() if target else Fields({}, ""))
+        target = target.text_model() if target else Fields({}, "")
+        fields = from_gguf(stored, target) if folder.is_file() else in_authors_layout(stored, target)
         ours = fields.section("dflash2")
         if (version := ours.positive("format_version", int, 1)) > COMPACT_VERSION:
             ours.fail("format_version", f"is {version}, and this release reads {COMPACT_VERSION}; upgrade dflash2")
@@ -77,7 +86,8 @@ class DrafterFiles:
         self.trained_for: TrainedFor | None = None
         if known.values:
             name, tokenizer, weights = (known.get(key, str) for key in ("name", "tokenizer", "weights"))
-            self.trained_for = TrainedFor(name, tokenizer, weights, known.optional("reasoning_effort", str))
+            effort, revision = (known.optional(key, str) for key in ("reasoning_effort", "revision"))
+            self.trained_for = TrainedFor(name, tokenizer, weights, effort, revision)
 
         compact = folder / "compact.safetensors"
         self.compact = compact.exists()
@@ -119,7 +129,7 @@ class DrafterFiles:
                 "Name the model that it was made for, or use this model's own drafter."
             )
 
-    def read(self, name: str) -> Tensor:
+    def read(self, name: str) -> Weight:
         return self._files.read(self._stored_name(name))
 
     def read_floats(self, name: str) -> Tensor:
@@ -133,7 +143,7 @@ class DrafterFiles:
         """The tokens for a pruned LM head, most frequent first, if the drafter lists them."""
         if _FREQUENT not in self._files.names:
             return None
-        return self._checked_tokens(_FREQUENT, self.read(_FREQUENT))
+        return self._checked_tokens(_FREQUENT, self.read_floats(_FREQUENT))
 
     def own_head(self) -> tuple[Tensor, Tensor] | None:
         """For a reduced vocabulary: its [tokens, hidden] head, and each row's token."""
@@ -144,7 +154,8 @@ class DrafterFiles:
                 f"{self.folder}: `draft_vocab_size` is {size}, so the weights need a `{_HEAD_OFFSETS}` of that length. "
                 "Fetch or copy the drafter again."
             )
-        return self.read(_HEAD), self._checked_tokens(_HEAD_OFFSETS, self.read(_HEAD_OFFSETS) + torch.arange(size))
+        tokens = self.read_floats(_HEAD_OFFSETS) + torch.arange(size)
+        return self.read_floats(_HEAD), self._checked_tokens(_HEAD_OFFSETS, tokens)
 
     def _stored_name(self, name: str) -> str:
         return self._names.get(name, name)

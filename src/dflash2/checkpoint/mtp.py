@@ -3,13 +3,13 @@
 from collections.abc import Mapping
 from pathlib import Path
 
-from torch import Tensor
-
 from dflash2.checkpoint.base import Checkpoint
 from dflash2.checkpoint.decoder import DecoderWeights
 from dflash2.checkpoint.formats import open_checkpoint
+from dflash2.config.fields import Fields
 from dflash2.config.model import ModelConfig
 from dflash2.errors import DFlash2Error, UnsupportedError
+from dflash2.quantisation.matrix import Weight
 
 _PREFIX = "mtp."
 
@@ -17,6 +17,7 @@ _PREFIX = "mtp."
 class MtpFiles:
     def __init__(self, model: Path | Checkpoint) -> None:
         checkpoint = open_checkpoint(model)
+        self._path = checkpoint.path
         self._files = checkpoint.weights
         if not has_mtp(checkpoint):
             raise DFlash2Error(
@@ -27,11 +28,18 @@ class MtpFiles:
         self._weights = DecoderWeights(checkpoint.config, self.target, self._files)
         self.size = self._files.size_of(name for name in self._files.names if name.startswith(_PREFIX))
 
+    def check_target(self, config: Fields) -> None:
+        """Refuse a model that this head, which may come from a file of its own, does not belong to."""
+        text_config = config.text_model()
+        sizes = (text_config.values.get(key) for key in ("hidden_size", "vocab_size", "num_hidden_layers"))
+        if tuple(sizes) != (self.target.hidden_size, self.target.vocab_size, self.target.depth):
+            raise DFlash2Error(f"The MTP head in {self._path} was made for another model. Use this model's own.")
+
     def check(self, expected: Mapping[str, tuple[int, ...]]) -> None:
         shapes = self._weights.stored_shapes({_PREFIX + name: shape for name, shape in expected.items()})
         self._files.check(shapes, ignore={name for name in self._files.names if not name.startswith(_PREFIX)})
 
-    def read(self, name: str) -> Tensor:
+    def read(self, name: str) -> Weight:
         return self._weights.read(_PREFIX + name)
 
 

@@ -7,12 +7,12 @@ from typing import Any, Self
 
 import torch
 from safetensors import SafetensorError, safe_open
-from torch import Tensor
 
 from dflash2.checkpoint.base import OTHER_PARTS as OTHER_PARTS
 from dflash2.checkpoint.base import StoredWeights
 from dflash2.config.fields import Fields
 from dflash2.errors import DFlash2Error, first_line
+from dflash2.quantisation.matrix import Weight
 
 _FLOATS = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
 _LFS_POINTER = b"version https://git-lfs"
@@ -62,7 +62,7 @@ class WeightFiles(StoredWeights):
     def size_of(self, names: Iterable[str]) -> int:
         return sum(torch.Size(self.shape(name)).numel() * (self.dtype(name) or torch.int8).itemsize for name in names)
 
-    def read(self, name: str) -> Tensor:
+    def read(self, name: str) -> Weight:
         return self._files[name].get_tensor(name)
 
     def _mismatch(self, faults: str) -> str:

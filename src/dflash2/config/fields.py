@@ -1,7 +1,8 @@
-"""Typed access to a JSON file, with errors that name the file and the field."""
+"""Typed access to a JSON file or to GGUF metadata, with errors that name the file and the field."""
 
 import json
 import math
+import reprlib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NoReturn, Self, TypeVar
@@ -18,6 +19,8 @@ _KIND_NAMES = {
     list: "a list",
     dict: "an object",
 }
+_SHORT = reprlib.Repr()
+_SHORT.maxstring = 80
 
 
 def is_kind(value: object, kind: type) -> bool:
@@ -27,6 +30,11 @@ def is_kind(value: object, kind: type) -> bool:
     if kind is float:
         return isinstance(value, int) or (isinstance(value, float) and math.isfinite(value))
     return isinstance(value, kind)
+
+
+def quoted(value: object) -> str:
+    """A value from a file, for a message: on one line, without control characters, and short however large it is."""
+    return _SHORT.repr(value)
 
 
 class Fields:
@@ -64,7 +72,7 @@ class Fields:
     def optional(self, key: str, kind: type[T]) -> T | None:
         value = self.values.get(key)
         if value is not None and not is_kind(value, kind):
-            self.fail(key, f"must be {_KIND_NAMES[kind]}, not {value!r}")
+            self.fail(key, f"must be {_KIND_NAMES[kind]}, not {quoted(value)}")
         return value
 
     def get(self, key: str, kind: type[T], default: T | None = None) -> T:

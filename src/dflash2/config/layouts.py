@@ -6,13 +6,15 @@ from dflash2.config.drafter import ARCHITECTURES
 from dflash2.config.fields import Fields, is_kind
 from dflash2.errors import UnsupportedError
 
-MUSE_ASSISTANT, SPECULATORS_KEY = "muse_glimmer_assistant", "speculators_model_type"
-# A drafter's logits come through its target's head, and so get the same treatment after it.
+MUSE_ASSISTANT = "muse_glimmer_assistant"
+SPECULATORS_KEY = "speculators_model_type"
+# A drafter uses its target's LM head, so its logits are scaled and capped as the target's are.
 LOGIT_KEYS = ("output_multiplier", "final_logit_softcapping")
 
 _SELECTOR_DEFAULTS = {"conv_kernel_size": 2, "conv_group_size": 16, "selector_rank": 256, "selector_top_k": 16}
-# Those of its class in transformers, where Qwen3's differ.
-_MUSE_DEFAULTS, _MUSE_THETA = {"num_key_value_heads": 8, "rms_norm_eps": 1e-5, "sliding_window": 2048}, 500_000.0
+# The defaults of MuseGlimmerAssistantConfig in transformers, where they differ from Qwen3's.
+_MUSE_DEFAULTS = {"num_key_value_heads": 8, "rms_norm_eps": 1e-5, "sliding_window": 2048}
+_MUSE_THETA = 500_000.0
 
 
 def is_drafter(fields: Fields) -> bool:
@@ -34,6 +36,13 @@ def in_authors_layout(fields: Fields, target: Fields) -> Fields:
     return Fields(borrowed | values | {"model_type": "qwen3", "use_sliding_window": sliding}, fields.source)
 
 
+def from_gguf(fields: Fields, target: Fields) -> Fields:
+    """A GGUF drafter does not record its target's depth. If `target` lacks it too, it follows from the taps."""
+    taps = fields.section("dflash_config").get("target_layer_ids", list, [0])
+    depth = target.get("num_hidden_layers", int, max(taps) + 2)
+    return Fields(fields.values | {"num_target_layers": depth}, fields.source)
+
+
 def _from_muse_assistant(fields: Fields) -> dict[str, Any]:
     layers = {"layer_types": ["sliding_attention"] * fields.positive("num_hidden_layers", int), "is_causal": False}
     theta = fields.with_section("rope_scaling").with_section("rope_parameters").get("rope_theta", float, _MUSE_THETA)
@@ -53,7 +62,7 @@ def _from_speculators(fields: Fields) -> dict[str, Any]:
     if kind == "dspark":
         values.setdefault("sample_from_anchor", False)
     else:
-        values.pop("draft_vocab_size", None)  # the head is no part of the layers: see `DrafterFiles.own_head`
+        values.pop("draft_vocab_size", None)  # it sizes the drafter's own LM head: see `DrafterFiles.own_head`
     if values.get("target_hidden_size") == stack.get("hidden_size"):
         values.pop("target_hidden_size", None)
     # Otherwise sliding layers are causal and full ones are not, which is also the authors' default.

@@ -1,10 +1,10 @@
-"""The shape of a stack of transformer layers, which a target and a drafter describe alike."""
+"""The architecture of a decoder, from its config.json. A drafter's layers are described in the same way."""
 
 import math
 from dataclasses import asdict, dataclass
 from typing import Any, Self
 
-from dflash2.config.fields import Fields
+from dflash2.config.fields import Fields, is_kind, quoted
 from dflash2.errors import UnsupportedError
 
 
@@ -34,7 +34,8 @@ class YarnScaling:
 class RotaryConfig:
     theta: float
     scaling: Llama3Scaling | YarnScaling | None = None
-    share: float = 1  # of each head's channels, the leading ones that turn
+    share: float = 1  # `partial_rotary_factor`: RoPE applies to this leading fraction of each head
+    divisors: tuple[float, ...] | None = None  # one for each frequency: GGUF's form of Llama 3 and linear scaling
 
     @classmethod
     def parse(cls, fields: Fields, *, partial: bool = False) -> Self:
@@ -45,18 +46,29 @@ class RotaryConfig:
             fields.fail("partial_rotary_factor", "is not implemented", UnsupportedError)
         theta = fields.positive("rope_theta", float, 10_000)
         kind = fields.get("rope_type", str, fields.get("type", str, "default"))
+        divisors = fields.optional("frequency_divisors", list)
+        if divisors and (kind != "default" or not all(is_kind(each, float) and each > 0 for each in divisors)):
+            fields.fail("frequency_divisors", "must be numbers above zero, with no other RoPE scaling")
         if kind == "default":
-            return cls(theta, None, share)
+            return cls(theta, None, share, tuple(divisors) if divisors else None)
         if kind not in ("llama3", "yarn"):
-            fields.fail("rope_type", f"is {kind!r}; only default, llama3 and yarn are implemented", UnsupportedError)
+            fields.fail(
+                "rope_type", f"is {quoted(kind)}; only default, llama3 and yarn are implemented", UnsupportedError
+            )
         original = fields.positive("original_max_position_embeddings", int, positions)
         factor = fields.positive("factor", float, positions / original)
         if kind == "llama3":
-            low, high = fields.positive("low_freq_factor", float), fields.positive("high_freq_factor", float)
+            low = fields.positive("low_freq_factor", float)
+            high = fields.positive("high_freq_factor", float)
             return cls(theta, Llama3Scaling(factor, original, low, high), share)
 
-        above, below = fields.get("mscale", float, 0), fields.get("mscale_all_dim", float, 0)
-        usual = _magnitude(factor, above) / _magnitude(factor, below) if above and below else _magnitude(factor)
+        if theta <= 1:  # YaRN takes logarithms to this base
+            fields.fail("rope_theta", f"must be above 1, not {theta}")
+        mscale = fields.get("mscale", float, 0)
+        mscale_all_dim = fields.get("mscale_all_dim", float, 0)
+        usual = _magnitude(factor)
+        if mscale and mscale_all_dim:
+            usual = _magnitude(factor, mscale) / _magnitude(factor, mscale_all_dim)
         scaling = YarnScaling(
             factor,
             original,
@@ -70,18 +82,19 @@ class RotaryConfig:
     def parameters(self) -> dict[str, Any]:
         """As the `rope_parameters` of a config.json."""
         if self.scaling is None:
-            return {"rope_type": "default", "rope_theta": self.theta}
+            divisors = {"frequency_divisors": list(self.divisors)} if self.divisors else {}
+            return {"rope_type": "default", "rope_theta": self.theta} | divisors
         values = asdict(self.scaling)
         values["original_max_position_embeddings"] = values.pop("original_positions")
         if isinstance(self.scaling, YarnScaling) and self.scaling.has_usual_attention:
-            del values["attention_factor"]  # engines agree on the default, and not on what the key means
+            del values["attention_factor"]  # engines read this key differently, but agree on its default
         kind = "yarn" if isinstance(self.scaling, YarnScaling) else "llama3"
         return {"rope_type": kind, "rope_theta": self.theta} | values
 
 
 @dataclass(frozen=True)
 class Visibility:
-    """Which keys a layer's queries see: none ahead if `causal`, and none `window` or more positions away."""
+    """A layer's attention mask: whether it is causal, and its sliding window, in positions."""
 
     causal: bool = True
     window: int | None = None
@@ -91,7 +104,7 @@ class Visibility:
 class RecurrentConfig:
     """A hybrid's Gated DeltaNet layers."""
 
-    layers: tuple[int, ...]  # their places in the stack
+    layers: tuple[int, ...]  # their indices among all layers
     key_heads: int
     value_heads: int
     key_dim: int
@@ -100,7 +113,8 @@ class RecurrentConfig:
 
     @classmethod
     def parse(cls, fields: Fields) -> Self | None:
-        count, interval = fields.positive("num_hidden_layers", int), fields.positive("full_attention_interval", int, 4)
+        count = fields.positive("num_hidden_layers", int)
+        interval = fields.positive("full_attention_interval", int, 4)
         usual = ["linear_attention" if layer % interval else "full_attention" for layer in range(1, count + 1)]
         kinds = _layer_types(fields, "linear_attention") or usual
         if "full_attention" not in kinds:
@@ -119,7 +133,7 @@ class RecurrentConfig:
 
     @property
     def channels(self) -> int:
-        """Of the convolution: queries, keys and values."""
+        """The width of the short convolution, which covers queries, keys and values."""
         return 2 * self.key_heads * self.key_dim + self.value_heads * self.value_dim
 
 
@@ -140,7 +154,7 @@ class ModelConfig:
     output_bias: bool
     mlp_bias: bool
     gated_attention: bool = False
-    centred_norms: bool = False  # a norm's weight is stored less one
+    centred_norms: bool = False  # a norm multiplies by 1 + weight
     recurrent: RecurrentConfig | None = None
 
     @property
@@ -158,29 +172,33 @@ class ModelConfig:
         if (activation := fields.get("hidden_act", str, "silu")) != "silu":
             fields.fail("hidden_act", f"is {activation!r}; only silu is implemented", UnsupportedError)
 
-        hidden_size, heads = fields.positive("hidden_size", int), fields.positive("num_attention_heads", int)
-        key_heads = fields.positive("num_key_value_heads", int, heads)
-        if heads % key_heads:
-            fields.fail("num_key_value_heads", f"is {key_heads}, and must divide the {heads} attention heads")
+        hidden_size = fields.positive("hidden_size", int)
+        heads = fields.positive("num_attention_heads", int)
+        kv_heads = fields.positive("num_key_value_heads", int, heads)
+        if heads % kv_heads:
+            fields.fail("num_key_value_heads", f"is {kv_heads}, and must divide the {heads} attention heads")
         head_dim = fields.positive("head_dim", int, 128 if family == "qwen3" else hidden_size // heads)
         if head_dim % 2:
             fields.fail("head_dim", f"must be even, not {head_dim}")
 
-        rotary, positions = RotaryConfig.parse(fields, partial=hybrid), fields.positive("max_position_embeddings", int)
+        rotary = RotaryConfig.parse(fields, partial=hybrid)
+        positions = fields.positive("max_position_embeddings", int)
         if isinstance(rotary.scaling, YarnScaling):
             positions = max(positions, int(rotary.scaling.factor * rotary.scaling.original_positions))
         if int(head_dim * rotary.share) % 2 or head_dim * rotary.share < 2:
-            fields.fail("partial_rotary_factor", "must leave an even number of channels to turn", UnsupportedError)
+            fields.fail("partial_rotary_factor", "must leave an even number of channels for RoPE", UnsupportedError)
+        if rotary.divisors and 2 * len(rotary.divisors) != int(head_dim * rotary.share):
+            fields.fail("frequency_divisors", "must have one number for each RoPE frequency")
         recurrent = RecurrentConfig.parse(fields) if hybrid else None
-        attending = fields.positive("num_hidden_layers", int) - (len(recurrent.layers) if recurrent else 0)
-        windows = [None] * attending if hybrid or family == "llama" else _windows(fields)
+        attention_layers = fields.positive("num_hidden_layers", int) - (len(recurrent.layers) if recurrent else 0)
+        windows = [None] * attention_layers if hybrid or family == "llama" else _windows(fields)
         attention_bias = family != "qwen2" and fields.get("attention_bias", bool, False)
         return cls(
             vocab_size=fields.positive("vocab_size", int),
             hidden_size=hidden_size,
             intermediate_size=fields.positive("intermediate_size", int),
             num_heads=heads,
-            num_kv_heads=key_heads,
+            num_kv_heads=kv_heads,
             head_dim=head_dim,
             norm_eps=fields.positive("rms_norm_eps", float, 1e-6),
             max_positions=positions,
@@ -211,7 +229,8 @@ def _hybrid_fields(fields: Fields) -> Fields:
 
 def _layer_types(fields: Fields, other: str) -> list[str] | None:
     """Each layer's kind, if they are listed: full attention, or the `other`."""
-    count, kinds = fields.positive("num_hidden_layers", int), fields.optional("layer_types", list)
+    count = fields.positive("num_hidden_layers", int)
+    kinds = fields.optional("layer_types", list)
     if kinds is not None and len(kinds) != count:
         fields.fail("layer_types", f"has {len(kinds)} entries, and needs one for each of the {count} layers")
     for kind in kinds or ():

@@ -50,6 +50,7 @@ class ModelFiles:
         self.tokenizer = self.checkpoint.tokenizer()
         self.draft_name: str | None = None
         self.drafter_files: DrafterFiles | None = None
+        self._mtp_source: Checkpoint | None = None  # if the draft is a GGUF file with the model's MTP head
         # Whether the drafter was trained for this model, or for the original of this copy. None if it does not say.
         self.matched: bool | None = None
         if drafting and draft is None:
@@ -95,7 +96,13 @@ class ModelFiles:
                 notices.warning("The published drafter %s is not used. %s", published, error)
 
     def _open_drafter(self, draft: Location) -> None:
-        files = DrafterFiles(locate_drafter(draft), self.config)
+        checkpoint = open_checkpoint(locate_drafter(draft))
+        if checkpoint.path.is_file() and not is_drafter(checkpoint.config):
+            if not has_mtp(checkpoint):
+                raise DFlash2Error(f"{draft} is a model, not a drafter. Name a DFlash drafter, or an MTP head's file.")
+            self._mtp_source = checkpoint
+            return
+        files = DrafterFiles(checkpoint, self.config)
         if files.trained_for and not self._same_tokenizer(files):
             raise DFlash2Error(
                 f"The drafter was trained for {files.trained_for.name}, whose tokenizer differs from that of "
@@ -123,12 +130,12 @@ class ModelFiles:
         return drafter.trained_for is not None and drafter.trained_for.tokenizer == self.tokenizer.fingerprint()
 
     def _is_target_of(self, drafter: DrafterFiles) -> bool:
-        """Whether this model has the weights that the drafter was trained for, or is a quantised copy of them."""
+        """Whether this model has the weights that the drafter was trained for, or is a quantised or GGUF copy."""
         assert drafter.trained_for
         self.fetch_weights()
         if drafter.trained_for.weights == self.checkpoint.fingerprint():
             return True
-        if not self.checkpoint.quantised:
+        if not self.checkpoint.quantised and self.checkpoint.path.is_dir():
             return False
         if any(is_copy_of(name, drafter.trained_for.name) for name in self._names()):
             return True
@@ -158,7 +165,7 @@ class LoadedModel(ModelFiles):
         if self.tokenizer.end_token is not None:
             self.end_tokens.add(self.tokenizer.end_token)
         files = self.drafter_files
-        mtp = self._find_mtp(asked=draft == MTP) if drafting and not files else None
+        mtp = self._find_mtp(asked=draft is not None) if drafting and not files else None
         drafter_size = files.size if files else mtp.size if mtp else 0
         self.target = load_target(self.checkpoint, backend, torch_device, weights, drafter_size=drafter_size)
         trim_heap()
@@ -169,7 +176,8 @@ class LoadedModel(ModelFiles):
         if not asked and not has_mtp(self.checkpoint):
             return None
         try:
-            files = MtpFiles(self.checkpoint)
+            files = MtpFiles(self._mtp_source or self.checkpoint)
+            files.check_target(self.config)
             files.check(Mtp(EagerOps(), files.target).shapes())
         except DFlash2Error as error:
             if asked:

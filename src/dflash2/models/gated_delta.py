@@ -2,6 +2,7 @@
 
 from typing import Protocol
 
+import torch
 from torch import Tensor
 
 from dflash2.backends.base import Ops
@@ -16,7 +17,9 @@ class Recur(Protocol):
     def recur(self, layer: int, x: Tensor, dt: Tensor, beta: Tensor, weights: DeltaWeights) -> Tensor: ...
 
 
-class _Kernel(Module):
+class _Conv1d(Module):
+    """Holds the short convolution's weight, which once loaded is [kernel_size, channels]."""
+
     def __init__(self, ops: Ops, channels: int, kernel_size: int) -> None:
         super().__init__(ops)
         self.weight = unloaded(channels, 1, kernel_size)
@@ -29,23 +32,28 @@ class GatedDeltaNet(Module):
     def __init__(self, ops: Ops, model: ModelConfig, index: int) -> None:
         super().__init__(ops)
         assert model.recurrent
-        config, hidden, self.index = model.recurrent, model.hidden_size, index
+        config = model.recurrent
+        hidden = model.hidden_size
+        self.index = index
         self.in_proj_qkv = Linear(ops, hidden, config.channels)
         self.in_proj_z = Linear(ops, hidden, config.value_heads * config.value_dim)
-        # These two are tiny, and their errors would build up in the state.
+        # These two are tiny, and int8 rounding errors in them would accumulate in the recurrent state.
         self.in_proj_a = Linear(ops, hidden, config.value_heads, exact=True)
         self.in_proj_b = Linear(ops, hidden, config.value_heads, exact=True)
-        self.conv1d = _Kernel(ops, config.channels, config.kernel_size)
-        self.A_log, self.dt_bias = unloaded(config.value_heads), unloaded(config.value_heads)
+        self.conv1d = _Conv1d(ops, config.channels, config.kernel_size)
+        self.A_log = unloaded(config.value_heads)
+        self.dt_bias = unloaded(config.value_heads)
         self.norm = RmsNorm(ops, config.value_dim, model.norm_eps)
         self.out_proj = Linear(ops, config.value_heads * config.value_dim, hidden)
 
     def convert(self, name: str, stored: Tensor) -> Tensor:
-        values = stored.float().to(self.ops.device)
-        return -values.exp() if name == "A_log" else values
+        """Once loaded, `A_log` holds A = -exp(A_log)."""
+        if name == "A_log":
+            stored = -stored.to(torch.promote_types(stored.dtype, torch.float32)).exp()
+        return stored.float().to(self.ops.device)
 
     def forward(self, x: Tensor, residual: Tensor | None, rotation: Tensor, cache: Recur) -> Tensor:
-        mixed, gates = self.ops.linear(x, self.in_proj_qkv, self.in_proj_z)
+        qkv, gates = self.ops.linear(x, self.in_proj_qkv, self.in_proj_z)
         dt, beta = self.ops.linear(x, self.in_proj_a, self.in_proj_b)
-        read = cache.recur(self.index, mixed, dt, beta, DeltaWeights(self.conv1d.weight, self.A_log, self.dt_bias))
-        return self.out_proj(self.ops.gate(self.norm(read).flatten(-2), gates, silu=True), residual)
+        out = cache.recur(self.index, qkv, dt, beta, DeltaWeights(self.conv1d.weight, self.A_log, self.dt_bias))
+        return self.out_proj(self.ops.gate(self.norm(out).flatten(-2), gates, silu=True), residual)

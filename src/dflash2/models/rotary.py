@@ -1,4 +1,4 @@
-"""Rotary position embedding, with Llama 3 and YaRN scaling."""
+"""Rotary position embedding (RoPE), with Llama 3 and YaRN scaling."""
 
 import math
 
@@ -11,10 +11,13 @@ from dflash2.config.model import Llama3Scaling, ModelConfig, YarnScaling
 
 class Rotary:
     def __init__(self, ops: Ops, config: ModelConfig) -> None:
-        theta, scaling = config.rotary.theta, config.rotary.scaling
-        turned = int(config.head_dim * config.rotary.share)
-        frequencies = 1 / theta ** (torch.arange(0, turned, 2) / turned)
-        # Both scalings slow the long waves by their factor, leave the short ones, and blend between.
+        theta = config.rotary.theta
+        scaling = config.rotary.scaling
+        rotary_dim = int(config.head_dim * config.rotary.share)
+        frequencies = 1 / theta ** (torch.arange(0, rotary_dim, 2) / rotary_dim)
+        if config.rotary.divisors:
+            frequencies = frequencies / torch.tensor(config.rotary.divisors)
+        # Both scalings divide the low frequencies by their factor, keep the high ones, and interpolate in between.
         if scaling is not None:
             if isinstance(scaling, Llama3Scaling):
                 slowed = _llama3_share(scaling, frequencies)
@@ -30,18 +33,20 @@ class Rotary:
 
 
 def _llama3_share(scaling: Llama3Scaling, frequencies: Tensor) -> Tensor:
-    """The blend is linear in the turns that a wave makes over the original context."""
+    """How far each frequency is scaled: linear in its number of rotations over the original context."""
     turns = frequencies * scaling.original_positions / math.tau
     return (scaling.high_freq_factor - turns) / (scaling.high_freq_factor - scaling.low_freq_factor)
 
 
 def _yarn_share(scaling: YarnScaling, theta: float, pairs: int) -> Tensor:
-    """The blend is linear in the pair's index, from `beta_fast` turns down to `beta_slow`."""
+    """How far each frequency is scaled: linear in its index, from `beta_fast` rotations down to `beta_slow`."""
     first, last = (
         pairs * math.log(scaling.original_positions / (turns * math.tau), theta)
         for turns in (scaling.beta_fast, scaling.beta_slow)
     )
     if scaling.truncate:
-        first, last = math.floor(first), math.ceil(last)
-    first, last = max(first, 0), min(last, 2 * pairs - 1)
+        first = math.floor(first)
+        last = math.ceil(last)
+    first = max(first, 0)
+    last = min(last, 2 * pairs - 1)
     return (torch.arange(pairs) - first) / (last - first or 0.001)

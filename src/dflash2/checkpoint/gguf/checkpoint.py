@@ -1,0 +1,46 @@
+"""A model or a drafter in a GGUF file, which holds its config, its tokenizer and its weights."""
+
+from functools import cached_property
+from pathlib import Path
+
+from dflash2.checkpoint.gguf.config import read_architecture, read_config
+from dflash2.checkpoint.gguf.files import GgufFiles
+from dflash2.checkpoint.gguf.tokenizer import GgufVocabulary
+from dflash2.checkpoint.gguf.weights import GgufWeights
+from dflash2.config.model import ModelConfig
+from dflash2.text.tokenizer import Tokenizer
+
+_ORIGIN_KEYS = (
+    "general.source.repo_url",
+    "general.name",
+    "general.base_model.0.repo_url",
+    "general.base_model.0.name",
+)
+
+
+class GgufCheckpoint:
+    def __init__(self, path: Path) -> None:
+        files = GgufFiles(path)
+        architecture = read_architecture(files)  # before the types: another size of a foreign model would not help
+        files.check_tensors()
+        self._metadata = files.metadata
+        self.path = files.path
+        self.config = read_config(files, architecture)
+        self.weights = GgufWeights(files, architecture, ModelConfig.parse(self.config))
+        self.quantised = self.weights.quantisation is not None
+
+    def tokenizer(self) -> Tokenizer:
+        return Tokenizer(self._vocabulary.tokenizer_parts())
+
+    def end_tokens(self) -> set[int]:
+        return self._vocabulary.end_tokens()
+
+    def fingerprint(self) -> str:
+        return self.weights.fingerprint()
+
+    def origins(self) -> list[str]:
+        return [name for key in _ORIGIN_KEYS if isinstance(name := self._metadata.values.get(key), str)]
+
+    @cached_property
+    def _vocabulary(self) -> GgufVocabulary:
+        return GgufVocabulary(self._metadata, self.config.get("vocab_size", int))

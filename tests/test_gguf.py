@@ -1,0 +1,156 @@
+"""GGUF models and drafters compute what their originals do."""
+
+import shutil
+import subprocess
+import sys
+
+import gguf
+import pytest
+import torch
+from helpers import gguf_files, tiny
+from helpers.drafting import WINDOW
+from helpers.loading import refused
+from helpers.requests import text
+from helpers.targets import check_every_rejection
+from safetensors.torch import load_file
+from torch.testing import assert_close
+
+from dflash2 import LLM, SamplingParams
+from dflash2.checkpoint.drafter import DrafterFiles
+from dflash2.checkpoint.formats import open_checkpoint
+from dflash2.checkpoint.gguf.files import GgufFiles, read_tensor
+from dflash2.core import Segment
+from dflash2.loader.model import LoadedModel
+
+BEST = tiny.NATIVE[0]
+
+
+def logits(target, tokens):
+    slot = target.open(len(tokens))
+    return target.forward([Segment.of(slot, tokens, range(-1, len(tokens) - 1))], ())[0].logits.clone()
+
+
+@pytest.mark.parametrize("kind", gguf_files.TYPES)
+def test_every_type_has_the_values_that_the_gguf_package_gives(tmp_path, kind):
+    contents = gguf_files.Contents("llama", {}, {"x": torch.randn(70, 768).numpy()}).quantise([kind], random=True)
+    expected = torch.tensor(gguf.dequantize(contents.tensors["x"][1], gguf_files.Type[kind]))
+    weight = read_tensor(GgufFiles(contents.write(tmp_path / "x.gguf")).tensors["x"])
+    for rows in (slice(None), slice(69, 70), torch.randperm(70)[:9]):
+        values = weight[rows].dequantise() if kind in gguf_files.SCALE_OFFSETS else weight[rows].float()
+        assert torch.equal(values, expected[rows])
+
+
+@pytest.mark.parametrize(
+    ("family", "joined"),
+    [
+        *((family, True) for family in [*tiny.BUILTIN_FAMILIES, "llama-linear-rope"] if "windowed" not in family),
+        ("hybrid", False),
+    ],
+)
+def test_a_float_file_gives_the_logits_of_transformers(saved, load, tmp_path, family, joined):
+    model, folder = saved(family)
+    path = gguf_files.of_model(folder, joined=joined).write(tmp_path / "model.gguf")
+    check_every_rejection(load(path), model)
+
+
+@pytest.fixture(scope="module")
+def wide(tmp_path_factory):
+    """Folders of models that K types can hold. The hybrid has an MTP head."""
+    sizes = {"llama": gguf_files.WIDE | {"num_hidden_layers": 3}, "hybrid": gguf_files.WIDE_HYBRID}
+    folders = {}
+    for family, overrides in sizes.items():
+        model = tiny.random_model(family, **overrides)
+        for parameter in model.parameters():
+            parameter.mul_(0.3 if parameter.ndim == 2 else 1)  # or rounding errors would grow from layer to layer
+        folders[family] = tiny.save_model(tmp_path_factory.mktemp(family), model)
+    gguf_files.add_mtp(folders["hybrid"])
+    return folders
+
+
+@pytest.mark.parametrize(("family", "joined"), [("llama", True), ("hybrid", True), ("hybrid", False)])
+def test_all_types_mixed_give_the_logits_of_the_dequantised_model(wide, load, tmp_path, family, joined):
+    contents = gguf_files.of_model(wide[family], joined=joined).quantise(gguf_files.TYPES[::-1], random=True)
+    mixed = contents.write(tmp_path / "mixed.gguf")
+    expected = logits(load(contents.dequantised().write(tmp_path / "floats.gguf")), text(12))
+    assert_close(logits(load(mixed, "torch"), text(12)), expected, rtol=1e-3, atol=1e-3)
+    # The native kernels round activations to 8 bits.
+    assert (logits(load(mixed), text(12)) - expected).norm() < 0.06 * expected.norm()
+
+
+@pytest.mark.parametrize(("family", "draft"), [("llama", "drafter"), ("hybrid", "drafter"), ("hybrid", "mtp")])
+def test_speculation_gives_the_tokens_of_plain_decoding(wide, tmp_path, family, draft):
+    model = gguf_files.of_model(wide[family]).quantise(gguf_files.TYPES, random=True).write(tmp_path / "model.gguf")
+    if draft == "drafter":
+        config = tiny.drafter_config(own={"selector_rank": 256}, **gguf_files.WIDE)
+        contents = gguf_files.of_drafter(tiny.save_drafter(tmp_path / "drafter", config), wide[family])
+        draft = contents.quantise(gguf_files.TYPES[::-1], random=True).write(tmp_path / "drafter.gguf")
+    plain = LLM(model, strategy="plain")
+    auto = LLM(model, draft, width=6)  # or else acceptance would follow the clock
+    chain = LLM(model, draft, strategy="chain")
+    for temperature in (0, 0.7):
+        params = SamplingParams(32, temperature, seed=1, frequency_penalty=-2)  # a reply that repeats itself
+        expected, fast, published = (llm.generate(text(9), params) for llm in (plain, auto, chain))
+        assert fast.token_ids == published.token_ids == expected.token_ids
+        assert fast.stats.acceptance_length > 1.3
+
+
+@pytest.mark.parametrize("joined", [True, False])
+def test_an_mtp_head_comes_back_from_the_models_file_or_from_its_own(saved, tmp_path, joined):
+    folder = gguf_files.add_mtp(shutil.copytree(saved("hybrid")[1], tmp_path / "model"))
+    contents = gguf_files.of_model(folder, joined=joined)
+    whole = contents.write(tmp_path / "whole.gguf")
+    weights = open_checkpoint(whole).weights
+    original = load_file(folder / "model.safetensors")
+    assert_close({name: weights.read_floats(name).float() for name in weights.names}, original, rtol=0, atol=1e-6)
+
+    contents.tensors = {name: values for name, values in contents.tensors.items() if name.startswith("blk.4.")}
+    head = contents.write(tmp_path / "mtp-model.gguf")
+    for model, draft in ((whole, None), (saved("hybrid")[1], head)):
+        assert LoadedModel(model, draft, backend="auto", device="cpu", drafting=True).draft_name == "mtp"
+    refused(
+        "MTP head .* was made for another model",
+        tiny.save_model(tmp_path / "other", tiny.random_model("llama", vocab_size=300)),
+        head,
+    )
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        tiny.drafter_config(second=False),
+        tiny.drafter_config(
+            own={"output_multiplier": 0.7, "final_logit_softcapping": 4.0, "input_embedding_scale": 1.1},
+            layer_types=["sliding_attention", "full_attention"],
+            **WINDOW,
+        ),
+        tiny.drafter_config(layer_types=["sliding_attention"] * 2, is_causal=False, **WINDOW),
+    ],
+)
+def test_a_drafter_has_the_config_and_the_tensors_of_its_original(saved, tmp_path, config):
+    target = saved("llama")[1]
+    folder = tiny.save_drafter(tmp_path / "drafter", config)
+    path = gguf_files.of_drafter(folder, target).write(tmp_path / "drafter.gguf")
+    files = DrafterFiles(path, open_checkpoint(target).config)
+    original = load_file(folder / "model.safetensors")
+    assert files.config == DrafterFiles(folder).config
+    files.check({name: tuple(tensor.shape) for name, tensor in original.items()})
+    assert all(torch.equal(files.read_floats(name), tensor.float()) for name, tensor in original.items())
+    refused("is a drafter", path)
+    refused("is a model, not a drafter", target, gguf_files.of_model(target).write(tmp_path / "model.gguf"))
+
+
+def test_an_unquantised_file_has_the_fingerprints_of_its_original(saved, tmp_path):
+    folder = saved("llama")[1]
+    original = open_checkpoint(folder)
+    copy = open_checkpoint(gguf_files.of_model(folder).write(tmp_path / "model.gguf"))
+    assert copy.fingerprint() == original.fingerprint()
+    assert copy.tokenizer().fingerprint() == original.tokenizer().fingerprint()
+    assert copy.weights.norm_fingerprint() == original.weights.norm_fingerprint()
+
+
+def test_the_command_streams_a_gguf_model_without_importing_transformers(wide, tmp_path):
+    path = gguf_files.of_model(wide["llama"]).quantise(["Q4_K", "Q6_K"], random=True).write(tmp_path / "model.gguf")
+    program = "import sys; from dflash2.cli import main; main(); assert not {'transformers', 'gguf'} & set(sys.modules)"
+    arguments = ["generate", "--model", str(path), "--max-tokens", "12", "--temperature", "0", "Hi"]
+    result = subprocess.run([sys.executable, "-c", program, *arguments], capture_output=True, text=True, check=True)
+    assert result.stdout.strip()
