@@ -31,7 +31,7 @@ def test_plain_decoding_equals_transformers(saved, load, family, kernels):
 @pytest.mark.parametrize(
     ("family", "kernels"), [("llama", tiny.NATIVE[0]), ("qwen3-windowed", "torch"), ("hybrid", "transformers")]
 )
-def test_any_drafter_gives_plain_tokens_and_exactly_its_right_guesses_count(saved, load, family, kernels, params):
+def test_any_drafter_gives_plain_tokens_and_exactly_its_right_tokens_count(saved, load, family, kernels, params):
     target = load(saved(family)[1], kernels)
     plain = tokens_of(run(target, None, PROMPT, params))
     for right in range(6):  # from always wrong to perfect
@@ -39,8 +39,8 @@ def test_any_drafter_gives_plain_tokens_and_exactly_its_right_guesses_count(save
         assert tokens_of(updates) == plain
         assert {(len(update.tokens), update.accepted) for update in updates[1:-1]} == {(right + 1, right)}
     rng = random.Random(0)
-    guessing = Scripted(lambda _: Draft.chain(rng.choices(range(tiny.VOCAB), k=5)))
-    assert tokens_of(run(target, guessing, PROMPT, params)) == plain
+    at_random = Scripted(lambda _: Draft.chain(rng.choices(range(tiny.VOCAB), k=5)))
+    assert tokens_of(run(target, at_random, PROMPT, params)) == plain
 
 
 @pytest.mark.parametrize("kernels", tiny.NATIVE)
@@ -114,15 +114,15 @@ def test_a_stop_counts_only_within_the_limit(stop_at, kept, reason):
 
 
 @pytest.mark.parametrize(("family", "kernels"), [("llama", tiny.NATIVE[0]), ("gpt2", "transformers")])
-@pytest.mark.parametrize(("room", "max_tokens"), [(100, 1), (1, 9), (2, 9), (4, 9), (8, 10**12)])
-def test_the_edges_of_the_limit_and_the_context(saved, load, family, kernels, room, max_tokens):
+@pytest.mark.parametrize(("free", "max_tokens"), [(100, 1), (1, 9), (2, 9), (4, 9), (8, 10**12)])
+def test_the_edges_of_the_limit_and_the_context(saved, load, family, kernels, free, max_tokens):
     target = load(saved(family)[1], kernels)
     params = SamplingParams(max_tokens=max_tokens)
-    prompt = torch.randint(tiny.VOCAB, (target.context_length - room,)).tolist()
+    prompt = torch.randint(tiny.VOCAB, (target.context_length - free,)).tolist()
     plain = tokens_of(run(target, None, prompt, params))
     updates = run(target, right_for(5, prompt + plain), prompt, params)
     assert (tokens_of(updates), updates[-1].finish_reason) == (plain, "length")
-    assert len(plain) == min(room, max_tokens)
+    assert len(plain) == min(free, max_tokens)
 
 
 @pytest.mark.parametrize(

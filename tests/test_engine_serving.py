@@ -76,7 +76,7 @@ def test_a_common_opening_does_not_cost_another_conversation_its_slot():
     assert [answer(engine, prompt)[0].cached for prompt in (one, other, one, other)] == [0, 0, 45, 45]
 
 
-def test_running_and_idle_slots_stay_within_the_room(target):
+def test_running_and_idle_slots_stay_within_the_kv_budget(target):
     engine = Engine(target, None, budget=KVBudget(context=100, tokens=200, prefix_entries=9))
     requests = [(text(10 + 7 * i, i), GREEDY) for i in range(10)]
     updates = {engine.submit(*request): [] for request in requests}
@@ -88,7 +88,7 @@ def test_running_and_idle_slots_stay_within_the_room(target):
     assert list(map(tokens_of, updates.values())) == [tokens_of(run(target, None, *each)) for each in requests]
 
 
-def test_replies_go_on_while_a_long_prompt_is_read(target):
+def test_replies_go_on_while_a_long_prompt_is_prefilled(target):
     engine = Engine(target, None, prefill_rows=10)
     engine.submit(text(100), GREEDY)
     short = engine.submit(PROMPT, GREEDY)

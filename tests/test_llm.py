@@ -94,7 +94,7 @@ def test_a_stream_that_is_collected_in_the_middle_of_a_pass_harms_no_other(llm, 
     assert llm._runner.engine.running == 0
 
 
-def test_a_next_turn_reads_only_what_is_new(llm):
+def test_a_next_turn_prefills_only_what_is_new(llm):
     first = llm.chat(HI, SHORT)
     second = llm.chat([*HI, {"role": "assistant", "content": first.text}, *HI], SHORT)
     assert first.stats.cached_tokens == 0 < first.stats.prompt_tokens <= second.stats.cached_tokens
