@@ -1,4 +1,4 @@
-"""The share of a drafter's attention that stays inside its block, and so is not spent on the context."""
+"""The share of a drafter's attention that goes to its own block, and not to the context."""
 
 import torch
 from torch import Tensor
@@ -8,41 +8,47 @@ from dflash2.loader.drafter import LoadedDrafter
 from dflash2.speculation.drafters.dflash import embed_blocks
 from dflash2.speculation.replay import Transcript
 
-_ANCHORS = 8  # of each reply
+_ANCHORS_PER_REPLY = 8
 
 
 @torch.inference_mode()
 def block_shares(drafter: LoadedDrafter, transcript: Transcript) -> Tensor:
-    """[layers, heads], a mean over the rows that draft.
+    """[layers, heads]: a mean over the block's rows that yield draft tokens.
 
-    No kernel gives attention weights. But where the context's values are zero and the block's are one,
-    attention's result is the share itself.
+    No attention kernel returns its weights. So attention also runs on a second KV cache, with the same keys, whose
+    values are zero for the context and one for the block. Its output is then the block's share of the weights.
     """
-    model, ops, config, rows = drafter.model, drafter.model.ops, drafter.model.config, len(transcript.features)
-    real, marked = caches = [ops.cache(config.backbone) for _ in range(2)]
+    model = drafter.model
+    ops = model.ops
+    config = model.config
+    context_rows = len(transcript.features)
+    real_cache = ops.cache(config.backbone)
+    indicator_cache = ops.cache(config.backbone)
+    caches = (real_cache, indicator_cache)
+    shares = torch.zeros(len(config.backbone.layers), config.backbone.num_heads, device=ops.device)
 
-    def plan(count: int) -> Tensor:
-        marked.plan([Segment(0, count)])
-        return real.plan([Segment(0, count)])
+    def next_positions(rows: int) -> Tensor:
+        indicator_cache.plan([Segment(0, rows)])
+        return real_cache.plan([Segment(0, rows)])
 
     def attend(layer: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-        shares[layer] += marked(layer, queries, keys, torch.ones_like(values))[0, config.first_row :, :, 0].mean(0)
-        return real(layer, queries, keys, values)
+        in_block = indicator_cache(layer, queries, keys, torch.ones_like(values))
+        shares[layer] += in_block[0, config.first_row :, :, 0].mean(0)
+        return real_cache(layer, queries, keys, values)
 
     for cache in caches:
-        cache.open(0, rows + config.block_size)
-    for layer, (keys, values) in enumerate(model.context(ops.cast(transcript.features), plan(rows))):
-        real.store(layer, keys, values)
-        marked.store(layer, keys, torch.zeros_like(values))
+        cache.open(0, context_rows + config.block_size)
+    for layer, (keys, values) in enumerate(model.context(ops.cast(transcript.features), next_positions(context_rows))):
+        real_cache.store(layer, keys, values)
+        indicator_cache.store(layer, keys, torch.zeros_like(values))
     for cache in caches:
-        cache.commit(0, range(rows))
+        cache.commit(0, range(context_rows))
 
-    shares = torch.zeros(len(config.backbone.layers), config.backbone.num_heads, device=ops.device)
-    # The latest first, since a block overwrites the context from its anchor on.
-    anchors = range(rows - 1, transcript.reply_start - 1, -max(1, transcript.anchors // _ANCHORS))
+    # The last anchor comes first, since a block overwrites the KV cache from its anchor on.
+    anchors = range(context_rows - 1, transcript.reply_start - 1, -max(1, transcript.anchors // _ANCHORS_PER_REPLY))
     for anchor in anchors:
         for cache in caches:
             cache.rewind(0, anchor, 0)
         block = embed_blocks(model, drafter.embedding, [int(transcript.tokens[anchor])])
-        model(block, plan(config.block_size)[None], attend)
+        model(block, next_positions(config.block_size)[None], attend)
     return shares.cpu() / len(anchors)

@@ -1,4 +1,4 @@
-"""How far a drafter's guesses hold, from every anchor of a reply."""
+"""How many draft tokens would be accepted from every anchor of a reply, and the recall and acceptance that follow."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -14,7 +14,7 @@ from dflash2.core import Target, common_length
 from dflash2.speculation.drafters.base import LatticeProposer
 from dflash2.speculation.replay import Transcript, replay
 
-# Ways to choose among a position's candidates: the first, the drafter's own walk, and the right one if it is there.
+# Ways to choose among a position's candidates: the likeliest, the selector's, and the target's token if it is there.
 RULES = ("top", "selector", "perfect")
 
 
@@ -29,25 +29,27 @@ class Record:
     """One reply. Each list has an entry for every anchor."""
 
     start: int  # the first anchor's position
-    accepted: dict[str, list[int]]  # by rule, the drafts that were right in a row
-    new: list[bool]  # the anchor and its successor had not stood together before, so copying cannot tell
+    accepted: dict[str, list[int]]  # by rule, the number of accepted draft tokens
+    new: list[bool]  # whether the bigram that starts at the anchor is new in the text, so that it cannot be copied
 
     @classmethod
     def of(cls, proposer: LatticeProposer, transcript: Transcript, params: SamplingParams) -> Self:
         accepted: dict[str, list[int]] = {rule: [] for rule in RULES}
-        for _, paths, truth, walked in replay(proposer, [transcript], params, every_anchor=True):
+        for _, paths, truth, selected in replay(proposer, [transcript], params, every_anchor=True):
             rows = paths.candidates.tolist() if paths else []
-            offered = (token in row for token, row in zip(truth, rows, strict=False))
+            is_candidate = (token in row for token, row in zip(truth, rows, strict=False))
             accepted["top"].append(common_length([row[0] for row in rows], truth))
-            accepted["selector"].append(walked)
-            accepted["perfect"].append(sum(takewhile(bool, offered)))
-        first_at: dict[tuple[int, int], int] = {}
-        new = [first_at.setdefault(loaded, at) == at for at, loaded in enumerate(pairwise(transcript.tokens.tolist()))]
+            accepted["selector"].append(selected)
+            accepted["perfect"].append(sum(takewhile(bool, is_candidate)))
+        first_seen: dict[tuple[int, int], int] = {}
+        bigrams = pairwise(transcript.tokens.tolist())
+        new = [first_seen.setdefault(bigram, position) == position for position, bigram in enumerate(bigrams)]
         return cls(transcript.reply_start, accepted, new[transcript.reply_start :])
 
     def passes(self, rule: str = "selector") -> Iterator[tuple[int, int]]:
-        """The context and the yield of each pass that `chain` would take."""
-        anchor, anchors = 0, len(self.new)
+        """For each pass that `chain` would run, its context length and the number of tokens that it generates."""
+        anchors = len(self.new)
+        anchor = 0
         while anchor < anchors:
             tokens = min(1 + self.accepted[rule][anchor], anchors - anchor)
             yield self.start + anchor, tokens
@@ -62,17 +64,18 @@ def acceptance(records: Sequence[Record], rule: str = "selector") -> float:
 
 
 def recall(records: Sequence[Record], rule: str, position: int) -> float | None:
-    """How often the draft at `position`, counted from 1, is right when those before it were."""
-    runs = [run for each in records for run in each.accepted[rule][: max(0, len(each.new) - position + 1)]]
-    tried = [run >= position for run in runs if run >= position - 1]
-    return fmean(tried) if tried else None
+    """The acceptance rate of the draft token at `position`, counted from 1, when those before it were accepted."""
+    # Near a reply's end, there is no token at that position to compare with.
+    counts = [count for each in records for count in each.accepted[rule][: max(0, len(each.new) - position + 1)]]
+    hits = [count >= position for count in counts if count >= position - 1]
+    return fmean(hits) if hits else None
 
 
 def new_text_hits(records: Sequence[Record], contexts: range = range(1 << 62)) -> list[bool]:
-    """Whether the first draft was right, wherever the text was new. A reply that loops cannot flatter this."""
+    """Whether the first draft token was accepted, wherever the text was new. A reply that loops cannot inflate this."""
     return [
-        run > 0
+        count > 0
         for record in records
-        for context, (run, new) in enumerate(zip(record.accepted["selector"], record.new, strict=True), record.start)
+        for context, (count, new) in enumerate(zip(record.accepted["selector"], record.new, strict=True), record.start)
         if new and context in contexts
     ]

@@ -18,17 +18,19 @@ from dflash2.analysis.sections import sections
 
 def render(results: Results) -> str:
     template = jinja2.Template(Path(__file__).with_name("report.html").read_text("utf-8"), autoescape=True)
-    parts = [(each, _picture(results, _PLOTS[each.key]) if each.key in _PLOTS else None) for each in sections(results)]
+    parts = [(each, _svg(results, _PLOTS[each.key]) if each.key in _PLOTS else None) for each in sections(results)]
     return template.render(results=results, parts=parts)
 
 
-def _picture(results: Results, plot: Callable[[Axes, Results], None]) -> str:
-    figure, picture = Figure((5.2, 3), layout="constrained"), io.BytesIO()
+def _svg(results: Results, plot: Callable[[Axes, Results], None]) -> str:
+    """In base64, for a data URL."""
+    figure = Figure((5.2, 3), layout="constrained")
     axes = figure.subplots()
     axes.spines[["top", "right"]].set_visible(False)
     plot(axes, results)
-    figure.savefig(picture, format="svg")
-    return base64.b64encode(picture.getvalue()).decode()
+    svg = io.BytesIO()
+    figure.savefig(svg, format="svg")
+    return base64.b64encode(svg.getvalue()).decode()
 
 
 def _recall(axes: Axes, results: Results) -> None:
@@ -54,22 +56,23 @@ def _attention(axes: Axes, results: Results) -> None:
 def _context(axes: Axes, results: Results) -> None:
     rows = results["by_context"]
     axes.bar([f"{row['to'] + 1:,}" for row in rows], [row["acceptance"] for row in rows], width=0.6)
-    axes.set(xlabel="Tokens of context, up to", ylabel="Tokens a pass", xlim=(-1, len(rows)))
+    axes.set(xlabel="Tokens of context, up to", ylabel="Acceptance length", xlim=(-1, len(rows)))
 
 
 def _prompts(axes: Axes, results: Results) -> None:
     axes.hist([row["selector"] for row in results["by_prompt"]], bins=12, rwidth=0.9)
-    axes.set(xlabel="Tokens a pass", ylabel="Requests")
+    axes.set(xlabel="Acceptance length", ylabel="Requests")
     axes.yaxis.set_major_locator(MaxNLocator(integer=True))
 
 
 def _cycles(axes: Axes, results: Results) -> None:
-    rows, left = results["cycles"], np.zeros(len(results["cycles"]))
+    rows = results["cycles"]
+    left = np.zeros(len(rows))
     for part, label in {"target": "Target", "drafting": "Drafting", "rest": "The rest"}.items():
         milliseconds = np.array([row[part] * 1000 for row in rows])
         axes.barh([row["strategy"] for row in rows], milliseconds, left=left, label=label)
         left = left + milliseconds
-    axes.set(xlabel="Milliseconds a cycle")
+    axes.set(xlabel="Milliseconds a decode step")
     axes.invert_yaxis()
     axes.legend(frameon=False, ncols=3, loc="lower center", bbox_to_anchor=(0.5, 1))
 

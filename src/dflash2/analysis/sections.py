@@ -9,7 +9,7 @@ from dflash2.analysis.recall import RULES
 
 
 class Section(NamedTuple):
-    key: str  # of the results
+    key: str  # where the results hold these figures
     title: str
     note: str
     headings: list[str]
@@ -18,13 +18,14 @@ class Section(NamedTuple):
 
 
 def sections(results: Results) -> Iterator[Section]:
-    k, sets = results["candidates"], results["by_set"]
+    k = results["candidates"]
+    sets = results["by_set"]
     yield Section(
         "by_set",
         "Acceptance",
-        f"Tokens a pass of strategy chain, as a mean over requests: with each position's top token, with the drafter's "
-        f"own choice, and with a perfect choice among its {k} candidates. Recall on new text is how often the first "
-        "draft is right where it could not be copied from earlier text.",
+        "The acceptance length (tokens a pass) of strategy chain, as a mean over requests: with each position's top "
+        f"token, with the selector's choice, and with a perfect choice among the {k} candidates. Recall on new text is "
+        "how often the first draft token is accepted where it could not be copied from earlier text.",
         ["Set", "Requests", "Top tokens", "Selector", "Perfect", "Recall on new text"],
         [
             [row["dataset"], str(row["requests"]), *(f"{row[rule]:.2f}" for rule in RULES), _new_text(row)]
@@ -34,7 +35,7 @@ def sections(results: Results) -> Iterator[Section]:
     yield Section(
         "by_position",
         "Recall by draft position",
-        "How often a position is right, given that the same column had the positions before it right. Each column thus "
+        "The acceptance rate at each position, given that the draft tokens before it were accepted. Each column thus "
         "has its own cases, and with few prompts the late positions are noisy.",
         ["Position", "Top token (Recall@1)", "Selector", f"Perfect (Recall@{k})"],
         [[str(row["position"]), *(_percent(row[rule]) for rule in RULES)] for row in results["by_position"]],
@@ -64,8 +65,8 @@ def sections(results: Results) -> Iterator[Section]:
     yield Section(
         "by_prompt",
         "Acceptance by prompt",
-        "The lowest first. A reply that loops is easy to guess.",
-        ["Prompt", "Reply", "Their tokens", "Tokens a pass", "Recall on new text", "Loops"],
+        "The lowest first. A reply that loops is easy to draft.",
+        ["Prompt", "Reply", "Tokens", "Tokens a pass", "Recall on new text", "Loops"],
         [
             [
                 _one_line(f"{row['dataset']}: {row['opening']}" if len(sets) > 1 else row["opening"]),
@@ -82,12 +83,12 @@ def sections(results: Results) -> Iterator[Section]:
     yield Section(
         "controls",
         "Everyday prompts",
-        "Short greedy replies to six built-in prompts, whatever the options. A sound drafter does best with its taps "
-        "as they are.",
-        ["Taps", "Tokens a pass", "Recall on new text"],
+        "Short greedy replies to six built-in prompts, whatever the options. A correct drafter does best with the "
+        "target layers that its config names.",
+        ["Target layers", "Tokens a pass", "Recall on new text"],
         [
             [
-                {0: "As they are", -1: "One earlier", 1: "One later"}[row["shift"]],
+                {0: "As configured", -1: "One earlier", 1: "One later"}[row["shift"]],
                 f"{row['acceptance']:.2f}",
                 _new_text(row),
             ]
@@ -96,9 +97,9 @@ def sections(results: Results) -> Iterator[Section]:
     )
     yield Section(
         "cycles",
-        "Where a cycle's time goes",
-        "Means over a few short replies; `dflash2 bench` measures speed more closely.",
-        ["Strategy", "Drafting", "Target", "The rest", "Rows", "Tokens", "Speedup"],
+        "Where a decode step's time goes",
+        "Means over a few short replies; `dflash2 bench` measures speed more precisely.",
+        ["Strategy", "Drafting", "Target", "The rest", "Tokens verified", "Tokens generated", "Speedup"],
         [
             [
                 row["strategy"],

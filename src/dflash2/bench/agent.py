@@ -23,19 +23,19 @@ _TASKS = (
 
 @dataclass(frozen=True)
 class Turn:
-    """One contender on one turn. See docs/benchmarks.md."""
+    """One client on one turn. The fields are stored keys."""
 
     turn: int
-    contender: str
+    contender: str  # the client's name
     cached_tokens: int
     time_to_first_token: float
-    against_cold: float
+    against_cold: float  # the time to first token, over the same client's on the first turn
     tokens_per_second: float | None
     equal: bool
 
 
 def session(tokenizer: Tokenizer, tokens: int, seed: int | None) -> Conversation:
-    """The file in its context is Python's own source. The seed comes first, so no server has the session cached."""
+    """Its context is `tokens` of Python's own source. It starts with the seed, so that no prefix cache has it yet."""
     source = tokenizer.encode(inspect.getsource(textwrap) + inspect.getsource(argparse), framed=False)
     file = tokenizer.decode((source * (1 + tokens // len(source)))[:tokens])
     system = f"Session {seed}. You are a coding agent. The open file is:\n```python\n{file}\n```"
@@ -43,17 +43,16 @@ def session(tokenizer: Tokenizer, tokens: int, seed: int | None) -> Conversation
 
 
 def turns(trials: Sequence[Trial]) -> list[Turn]:
-    """Each time to first token is set against the same contender's on the first turn, which is cold."""
     return [
         Turn(
             turn=trial.turn,
-            contender=name,
+            contender=client,
             cached_tokens=answer.cached_tokens,
             time_to_first_token=answer.time_to_first_token,
-            against_cold=answer.time_to_first_token / trials[0].answers[name].time_to_first_token,
+            against_cold=answer.time_to_first_token / trials[0].answers[client].time_to_first_token,
             tokens_per_second=(answer.tokens - 1) / answer.decode_seconds if answer.decode_seconds else None,
             equal=answer.difference is None,
         )
         for trial in trials
-        for name, answer in trial.answers.items()
+        for client, answer in trial.answers.items()
     ]

@@ -1,4 +1,4 @@
-"""What a pass costs by its width, and a prompt by its length, end to end through the engine."""
+"""The latency of a decode step by its number of tokens, and of prefill by the prompt's length. Python is included."""
 
 import time
 from collections.abc import Sequence
@@ -13,8 +13,8 @@ from dflash2.system import resident_bytes
 
 WIDTHS = (1, 2, 4, 6, 8, 12, 16)
 PROMPT_LENGTHS = (512, 800, 2000, 8000)
-CONTEXT = 256
-_ROUNDS = 8  # short replies, so that the context stays about the same
+CONTEXT = 256  # tokens in the KV cache when a pass is timed
+_ROUNDS = 8  # through all widths in one request; few, so that the context stays about the same
 
 
 @dataclass(frozen=True)
@@ -28,11 +28,11 @@ class PassCost:
 class PrefillCost:
     tokens: int
     seconds: float
-    added_bytes: int | None  # resident memory once it is read, above that before
+    added_bytes: int | None  # the growth in resident memory, which is mostly KV cache
 
 
-class _Padding(NullProposer):
-    """Proposes `width - 1` tokens that cost what any draft costs."""
+class _FixedWidthProposer(NullProposer):
+    """Proposes `width - 1` arbitrary tokens, which cost as much to verify as any others."""
 
     width = 1
 
@@ -42,33 +42,37 @@ class _Padding(NullProposer):
 
 def pass_costs(target: Target, requests: int = 8) -> list[PassCost]:
     """Median step times. Widths take turns within each request."""
-    padding = _Padding()
-    engine = Engine(target, padding)
+    proposer = _FixedWidthProposer()
+    engine = Engine(target, proposer)
     times: dict[int, list[float]] = {width: [] for width in WIDTHS}
     for _ in range(requests):
-        request = engine.submit(_text(target, min(CONTEXT, target.context_length // 2)), SamplingParams())
+        request = engine.submit(_dummy_prompt(target, min(CONTEXT, target.context_length // 2)), SamplingParams())
         while not engine.step():
             pass
-        for padding.width in WIDTHS * _ROUNDS:
+        for proposer.width in WIDTHS * _ROUNDS:
             started = time.perf_counter()
             if engine.step():
-                times[padding.width].append(time.perf_counter() - started)
+                times[proposer.width].append(time.perf_counter() - started)
         engine.cancel(request)
-    return [PassCost(width, median(own), median(own) / median(times[1])) for width, own in times.items()]
+    medians = {width: median(seconds) for width, seconds in times.items()}
+    return [PassCost(width, seconds, seconds / medians[1]) for width, seconds in medians.items()]
 
 
 def prefill_costs(target: Target) -> list[PrefillCost]:
-    engine, costs = Engine(target, None), []
+    engine = Engine(target, None)
+    costs = []
     for length in (length for length in PROMPT_LENGTHS if length < target.context_length - 1):
-        before, started = resident_bytes(), time.perf_counter()
-        request = engine.submit(_text(target, length), SamplingParams())
+        before = resident_bytes()
+        started = time.perf_counter()
+        request = engine.submit(_dummy_prompt(target, length), SamplingParams())
         while not engine.step():
             pass
-        seconds, after = time.perf_counter() - started, resident_bytes()
+        seconds = time.perf_counter() - started
+        after = resident_bytes()
         costs.append(PrefillCost(length, seconds, after - before if after and before else None))
         engine.cancel(request)
     return costs
 
 
-def _text(target: Target, length: int) -> list[int]:
+def _dummy_prompt(target: Target, length: int) -> list[int]:
     return [(1000 + 37 * i) % target.vocab_size for i in range(length)]

@@ -1,4 +1,4 @@
-"""A race's figures, by the DFlash authors' protocol: each request has equal weight unless a figure is pooled."""
+"""A benchmark's figures, by the DFlash authors' protocol: each request has equal weight unless a figure is pooled."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -11,10 +11,10 @@ ALL = "all"
 
 @dataclass(frozen=True)
 class Row:
-    """One contender on one set. A figure is None where no request could give it. See docs/benchmarks.md."""
+    """One client on one dataset. A figure is None where no request could give it. The fields are stored keys."""
 
     dataset: str
-    contender: str
+    contender: str  # the client's name
     requests: int
     tokens: int
     tokens_per_second: float | None
@@ -30,46 +30,47 @@ class Row:
 
 
 def summarise(trials: Sequence[Trial]) -> list[Row]:
-    """A row for each set and contender; with several sets, also one for all of them."""
-    groups = {
-        name: [trial for trial in trials if trial.dataset == name] for name in dict.fromkeys(h.dataset for h in trials)
-    }
+    """A row for each dataset and client. With several datasets, each client also gets a row for all of them."""
+    groups: dict[str, list[Trial]] = {}
+    for trial in trials:
+        groups.setdefault(trial.dataset, []).append(trial)
     if len(groups) > 1:
         groups[ALL] = list(trials)
-    return [_row(dataset, name, group) for dataset, group in groups.items() for name in group[0].answers]
+    return [_row(dataset, client, group) for dataset, group in groups.items() for client in group[0].answers]
 
 
-def _row(dataset: str, name: str, trials: list[Trial]) -> Row:
+def _row(dataset: str, client: str, trials: list[Trial]) -> Row:
     baseline = next(iter(trials[0].answers))
-    answers = [trial.answers[name] for trial in trials]
-    sound = [trial for trial in trials if not trial.answers[name].loops and not trial.answers[baseline].loops]
+    answers = [trial.answers[client] for trial in trials]
+    loop_free = [trial for trial in trials if not trial.answers[client].loops and not trial.answers[baseline].loops]
     # The first token comes from prefill, and belongs to no pass.
     counts = [(answer.tokens - 1, answer.passes) for answer in answers if answer.passes]
     return Row(
         dataset=dataset,
-        contender=name,
+        contender=client,
         requests=len(answers),
         tokens=sum(answer.tokens for answer in answers),
-        tokens_per_second=_ratio(1, _token_time(trials, name)),
-        speedup=_ratio(_token_time(trials, baseline), _token_time(trials, name)),
-        speedup_without_loops=_ratio(_token_time(sound, baseline), _token_time(sound, name)),
+        tokens_per_second=_ratio(1, _time_per_token(trials, client)),
+        speedup=_ratio(_time_per_token(trials, baseline), _time_per_token(trials, client)),
+        speedup_without_loops=_ratio(_time_per_token(loop_free, baseline), _time_per_token(loop_free, client)),
         acceptance_length=_mean(tokens / passes for tokens, passes in counts),
         acceptance_length_pooled=_ratio(sum(tokens for tokens, _ in counts), sum(passes for _, passes in counts)),
         time_to_first_token=fmean(answer.time_to_first_token for answer in answers),
-        total_seconds=_whole_wait(trials, name),
-        total_speedup=_ratio(_whole_wait(trials, baseline), _whole_wait(trials, name)),
+        total_seconds=_total_latency(trials, client),
+        total_speedup=_ratio(_total_latency(trials, baseline), _total_latency(trials, client)),
         equal=sum(answer.difference is None for answer in answers),
         looping=sum(answer.loops for answer in answers),
     )
 
 
-def _token_time(trials: list[Trial], name: str) -> float | None:
-    answers = (trial.answers[name] for trial in trials)
+def _time_per_token(trials: list[Trial], client: str) -> float | None:
+    """The mean time per output token (TPOT), in seconds."""
+    answers = (trial.answers[client] for trial in trials)
     return _mean(answer.decode_seconds / (answer.tokens - 1) for answer in answers if answer.tokens > 1)
 
 
-def _whole_wait(trials: list[Trial], name: str) -> float:
-    return sum(trial.answers[name].time_to_first_token + trial.answers[name].decode_seconds for trial in trials)
+def _total_latency(trials: list[Trial], client: str) -> float:
+    return sum(trial.answers[client].time_to_first_token + trial.answers[client].decode_seconds for trial in trials)
 
 
 def _mean(values: Iterable[float]) -> float | None:
@@ -77,5 +78,5 @@ def _mean(values: Iterable[float]) -> float | None:
     return fmean(listed) if listed else None
 
 
-def _ratio(above: float | None, below: float | None) -> float | None:
-    return above / below if above and below else None
+def _ratio(numerator: float | None, denominator: float | None) -> float | None:
+    return numerator / denominator if numerator and denominator else None

@@ -11,23 +11,23 @@ from dflash2.errors import DFlash2Error
 from dflash2.hub import download, expanded
 
 
-class Known(NamedTuple):
+class KnownDataset(NamedTuple):
     repository: str
-    files: str
+    files: str  # a glob
     field: str | None = None
-    before: str = ""
-    after: str = ""
+    prefix: str = ""
+    suffix: str = ""
 
 
 # The wording around each prompt is the authors' protocol; figures are comparable only with it.
 _STEPWISE = "\nPlease reason step by step, and put your final answer within \\boxed{}."
 _SOLVE = "Write a solution to the following problem and make sure that it passes the tests:\n```python\n"
 KNOWN = {
-    "gsm8k": Known("openai/gsm8k", "main/test-*.parquet", "question", after=_STEPWISE),
-    "math500": Known("HuggingFaceH4/MATH-500", "test.jsonl", "problem", after=_STEPWISE),
-    "humaneval": Known("openai/openai_humaneval", "openai_humaneval/test-*.parquet", "prompt", _SOLVE, "\n```"),
-    "mbpp": Known("google-research-datasets/mbpp", "sanitized/test-*.parquet", "prompt"),
-    "mt-bench": Known("HuggingFaceH4/mt_bench_prompts", "data/train-*.parquet"),
+    "gsm8k": KnownDataset("openai/gsm8k", "main/test-*.parquet", "question", suffix=_STEPWISE),
+    "math500": KnownDataset("HuggingFaceH4/MATH-500", "test.jsonl", "problem", suffix=_STEPWISE),
+    "humaneval": KnownDataset("openai/openai_humaneval", "openai_humaneval/test-*.parquet", "prompt", _SOLVE, "\n```"),
+    "mbpp": KnownDataset("google-research-datasets/mbpp", "sanitized/test-*.parquet", "prompt"),
+    "mt-bench": KnownDataset("HuggingFaceH4/mt_bench_prompts", "data/train-*.parquet"),
 }
 
 
@@ -42,7 +42,8 @@ def load_datasets(
             conversations = read_prompts(path, field)
             name = path.name if path.name not in datasets else name
         elif known := _known_name(name):
-            name, conversations = known, _read_known(known, folder)
+            name = known
+            conversations = _read_known(known, folder)
         else:
             problem = "is a folder; pass it as --data-dir" if path.is_dir() else "is no file and no known set"
             raise DFlash2Error(f"{name} {problem}. Give the path of a file of prompts, or any of: {', '.join(KNOWN)}.")
@@ -52,10 +53,10 @@ def load_datasets(
 
 
 def _known_name(name: str) -> str | None:
-    def plain(text: str) -> str:
+    def normalised(text: str) -> str:
         return text.lower().replace("-", "").replace("_", "")
 
-    return next((known for known in KNOWN if plain(known) == plain(name)), None)
+    return next((known for known in KNOWN if normalised(known) == normalised(name)), None)
 
 
 def _read_known(name: str, folder: Path | None) -> list[Conversation]:
@@ -71,7 +72,7 @@ def _read_known(name: str, folder: Path | None) -> list[Conversation]:
     if not paths:
         raise DFlash2Error(f"{folder} has no file for {name}. Pass --data-dir with a folder that holds {name}.jsonl.")
     return [
-        user_turns(known.before + conversation.messages[-1]["content"] + known.after, *conversation.follow_ups)
+        user_turns(known.prefix + conversation.messages[-1]["content"] + known.suffix, *conversation.follow_ups)
         for path in paths
         for conversation in read_prompts(path, known.field)
     ]
