@@ -1,6 +1,7 @@
 """`analyze`: its figures against decoding itself, and its diagnosis of planted faults."""
 
 import json
+import math
 import runpy
 import shutil
 from dataclasses import replace
@@ -10,18 +11,23 @@ from pathlib import Path
 import pytest
 import torch
 from helpers import authors, tiny
+from helpers.chat_formats import FAMILIES
+from helpers.disk import full_disk
 from helpers.training import train
 
-from dflash2 import LLM, SamplingParams
+from dflash2 import SamplingParams
 from dflash2.analysis.attention import block_shares
 from dflash2.analysis.diagnosis import diagnose
 from dflash2.analysis.recall import Record, new_text_hits, recall, transcribe
+from dflash2.analysis.report import render
 from dflash2.analysis.run import analyse
 from dflash2.checkpoint.drafter import BUNDLED, DrafterFiles
 from dflash2.cli import main
+from dflash2.cli.tables import print_analysis
 from dflash2.config.training import TrainSettings
 from dflash2.data.prompts import user_turns
 from dflash2.loader.drafter import LoadedDrafter
+from dflash2.loader.model import LoadedModel
 
 
 def save_predictable(folder, seed):
@@ -34,7 +40,8 @@ def save_predictable(folder, seed):
 def trained(tmp_path_factory):
     """A model, its drafter, and the prompts that it was trained on."""
     folder = tmp_path_factory.mktemp("trained")
-    model, prompts = save_predictable(folder / "model", 0), folder / "prompts.txt"
+    model = save_predictable(folder / "model", 0)
+    prompts = folder / "prompts.txt"
     prompts.write_text("\n".join(f"Prompt {i * 7919}" for i in range(80)))
     train(TrainSettings(model, (str(prompts),), tokens=600, reply_tokens=20, reuse=3, learning_rate=0.03), folder / "d")
     return model, str(folder / "d"), str(prompts)
@@ -70,8 +77,11 @@ def test_recall_counts_a_position_only_after_right_ones_and_within_the_reply():
 
 
 def test_the_share_inside_the_block_is_that_of_the_authors_attention_weights(saved, load, drafter_folder, monkeypatch):
-    (model, folder), tokens = saved("qwen2"), torch.randint(tiny.VOCAB, (23,)).tolist()
-    target, theirs, shares = load(folder), authors.load(drafter_folder), []
+    (model, folder) = saved("qwen2")
+    tokens = torch.randint(tiny.VOCAB, (23,)).tolist()
+    target = load(folder)
+    theirs = authors.load(drafter_folder)
+    shares = []
     transcript = transcribe(target, tokens[:20], tokens[20:], (0, 2))
 
     def attention(query, key, value, *arguments, **options):
@@ -84,14 +94,16 @@ def test_the_share_inside_the_block_is_that_of_the_authors_attention_weights(sav
     with torch.inference_mode():
         for anchor in (20, 21):
             block = model.get_input_embeddings().weight[torch.tensor([[tokens[anchor], *[259] * 4]])]
-            features, positions = transcript.features[None, :anchor], torch.arange(anchor + 5)[None]
+            features = transcript.features[None, :anchor]
+            positions = torch.arange(anchor + 5)[None]
             theirs(target_hidden=features, noise_embedding=block, position_ids=positions)
     ours = block_shares(LoadedDrafter(DrafterFiles(drafter_folder), target), transcript)
     torch.testing.assert_close(ours, torch.stack(shares).view(2, 2, 6).mean(0), rtol=1e-3, atol=1e-4)
 
 
 def test_a_drafter_for_another_model_is_named_with_or_without_its_fingerprints(trained, tmp_path):
-    other, draft = save_predictable(tmp_path / "other", 1), shutil.copytree(trained[1], tmp_path / "draft")
+    other = save_predictable(tmp_path / "other", 1)
+    draft = shutil.copytree(trained[1], tmp_path / "draft")
     for matched in (False, None):
         results = analyse({"own": [user_turns("Hi")]}, SamplingParams(20), len, model=other, draft=draft)
         assert (results["matched"], causes(results)) == (matched, ["wrong pair"])
@@ -99,10 +111,19 @@ def test_a_drafter_for_another_model_is_named_with_or_without_its_fingerprints(t
 
 
 def made_up(contexts, chain=None, temperature=0, auto=1):
-    def figures(share, **more):
-        return {"new_tokens": 200, "new_text_recall": share, "selector": 1 + 2 * share, "perfect": 3} | more
+    """Results whose recall on new text is `contexts[start]` from each context length on."""
 
-    mean, plain = sum(contexts.values()) / len(contexts), {"target": 1, "speedup": 1}
+    def figures(share, **more):
+        return {
+            "new_tokens": 200,
+            "new_text_recall": share,
+            "selector": 1 + 2 * share,
+            "perfect": 3,
+            "requests": 1,
+        } | more
+
+    mean = sum(contexts.values()) / len(contexts)
+    plain = {"target": 1, "speedup": 1}
     return {
         "matched": True,
         "sampling": {"temperature": temperature},
@@ -131,6 +152,12 @@ def made_up(contexts, chain=None, temperature=0, auto=1):
         (made_up({0: 0.4}, {"speedup": 0.8, "drafting": 1.4}), ["costly drafter"]),
         (made_up({0: 0.4}, {"speedup": 0.8, "drafting": 1.4}, auto=1.6), ["nothing wrong"]),
         (made_up({0: 0.4}) | {"matched": False}, ["wrong pair"]),
+        (
+            made_up({0: 0.1}) | {"trained_without_thinking": True, "replies_with_reasoning": 1},
+            ["trained without thinking"],
+        ),
+        (made_up({0: 0.4}) | {"trained_without_thinking": True, "replies_with_reasoning": 0}, ["nothing wrong"]),
+        (made_up({0: 0.4}) | {"trained_without_thinking": False, "replies_with_reasoning": 1}, ["nothing wrong"]),
     ],
 )
 def test_figures_lead_to_their_cause(results, expected):
@@ -138,14 +165,15 @@ def test_figures_lead_to_their_cause(results, expected):
 
 
 def test_the_report_stands_alone_keeps_text_as_text_and_overwrites_nothing(trained, tmp_path, capsys):
-    (prompts := tmp_path / "<b>.txt").write_text("<script>alert(1)</script> [red]\x1b[2J")
+    (prompts := tmp_path / "<b>\x1b[2J.txt").write_text("<script>alert(1)</script> [red]\x1b[2J")
     command = ["analyze", "--model", trained[0], "--draft", trained[1], "--dataset", str(prompts), "--max-tokens", "9"]
     assert main([*command, "--out", str(tmp_path / "a.html")]) == 0
-    printed = capsys.readouterr().out
+    printed = "".join(capsys.readouterr())
     assert all(words in printed for words in ("Recall@16", "<script>alert(1)</script> [red]", "Diagnosis:", "Next:"))
     assert "\x1b" not in printed
 
-    tags, parser = [], HTMLParser()
+    tags = []
+    parser = HTMLParser()
     parser.handle_starttag = lambda tag, attributes: tags.append((tag, dict(attributes)))
     parser.feed((tmp_path / "a.html").read_text())
     assert not {tag for tag, _ in tags} & {"script", "b", "link"}
@@ -155,6 +183,46 @@ def test_the_report_stands_alone_keeps_text_as_text_and_overwrites_nothing(train
     assert "exists already" in capsys.readouterr().err
     assert main(["analyze", "--model", trained[0], "--out", str(tmp_path / "c")]) == 1
     assert "needs a drafter" in capsys.readouterr().err
+
+
+def test_a_full_disk_gives_one_message_and_keeps_the_tables_and_the_results(trained, tmp_path, capsys):
+    command = ["analyze", "--model", trained[0], "--draft", trained[1], "--prompts=1", "--max-tokens=4"]
+    with full_disk(tmp_path / "a.html"):
+        assert main([*command, f"--out={tmp_path / 'a'}"]) == 1
+    printed = capsys.readouterr()
+    assert "Diagnosis:" in printed.out
+    assert printed.err.count("error:") == 1
+    assert "Could not save the report" in printed.err
+    assert [path.name for path in tmp_path.iterdir()] == ["a.json"]
+
+
+def test_nan_logits_give_the_engines_error_and_no_figures(model_folder, drafter_folder, tmp_path, capsys):
+    tiny.edit_tensors(model_folder / "model.safetensors", lambda tensors: tensors["model.norm.weight"].fill_(math.nan))
+    assert main(["analyze", f"--model={model_folder}", f"--draft={drafter_folder}", f"--out={tmp_path / 'a'}"]) == 1
+    printed = capsys.readouterr()
+    assert (printed.out, "NaN or infinite" in printed.err) == ("", True)
+
+
+@pytest.mark.parametrize("effort", ["low", "none"])
+def test_a_drafter_trained_without_thinking_is_named_if_replies_reason(
+    model_folder, drafter_folder, tmp_path, monkeypatch, effort
+):
+    FAMILIES["qwen3.5"].save(model_folder)
+    monkeypatch.setattr(LoadedModel, "drafter_trained_without_thinking", True)
+    command = ["analyze", f"--model={model_folder}", f"--draft={drafter_folder}", f"--out={tmp_path / 'a'}"]
+    assert main([*command, "--prompts=1", "--max-tokens=100", "--min-tokens=100", "--reasoning-effort", effort]) == 0
+    results = json.loads((tmp_path / "a.json").read_text())
+    assert (results["reasoning_effort"], results["revision"], results["by_prompt"][0]["tokens"]) == (effort, None, 100)
+    assert ("trained without thinking" in causes(results)) == (effort == "low")
+
+
+def test_released_results_still_print_and_render(capsys):
+    results = json.loads((Path(__file__).parent / "compat/v0.1.0/analysis.json").read_text())
+    assert [finding.cause for finding in diagnose(results)] == [finding["cause"] for finding in results["diagnosis"]]
+    assert results["draft"] in render(results)
+    results["by_set"][0]["dataset"] = results["diagnosis"][0]["evidence"] = results["model"] = "name\x1b[2J"
+    print_analysis(results)
+    assert capsys.readouterr().out.count(r"name\x1b[2J") == 3
 
 
 def test_the_study_trains_its_drafters_on_equal_anchors_and_compares_them(trained, tmp_path, capsys):
@@ -170,18 +238,19 @@ def test_the_study_trains_its_drafters_on_equal_anchors_and_compares_them(traine
     assert "| DSpark |" in capsys.readouterr().out
     with pytest.raises(SystemExit, match="other settings"):
         study([*options, "--tokens", "200", "--out", str(tmp_path)])
-    selector = LLM(model, tmp_path / "with-the-convolution")._loaded.drafter.files
+    selector = DrafterFiles(tmp_path / "with-the-convolution")
     assert not selector.read("candidate_selector.successor_projection.weight").any()
 
 
 @pytest.mark.real
 def test_shifted_taps_and_another_language_are_named_for_the_real_model(tmp_path):
     asked = ("请介绍一下中国的四大发明。", "Расскажи, почему небо голубое.", "日本の四季について説明してください。")
-    options = {"datasets": {"own": list(map(user_turns, asked))}, "tell": len, "device": "cpu"}
+    options = {"datasets": {"own": list(map(user_turns, asked))}, "progress": len, "device": "cpu"}
     params = SamplingParams(80, repetition_penalty=1.1)
     assert causes(analyse(params=params, **options)) == ["unfamiliar domain"]
 
-    draft, taps = shutil.copytree(BUNDLED, tmp_path / "draft"), list(DrafterFiles(BUNDLED).config.taps)
+    draft = shutil.copytree(BUNDLED, tmp_path / "draft")
+    taps = list(DrafterFiles(BUNDLED).config.taps)
     own = json.loads((draft / "config.json").read_text())["dflash_config"]
     tiny.edit_json(draft / "config.json", dflash_config=own | {"target_layer_ids": [tap + 1 for tap in taps]})
     results = analyse(params=replace(params, max_tokens=8), draft=draft, **options)

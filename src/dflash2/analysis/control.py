@@ -1,4 +1,7 @@
-"""The drafter on everyday prompts, as it is and with its taps moved. That tells a bad drafter from hard text."""
+"""The drafter on everyday prompts, with its target layers as configured and shifted by one.
+
+This control tells a broken drafter from text that is hard to draft.
+"""
 
 from dataclasses import dataclass, replace
 from statistics import fmean
@@ -27,23 +30,30 @@ _GREEDY = SamplingParams(max_tokens=80)
 
 @dataclass(frozen=True)
 class Control:
-    shift: int  # added to each of the drafter's taps
+    """The fields are stored keys."""
+
+    shift: int  # added to the index of each target layer that the drafter reads
     acceptance: float
     new_text_recall: float
 
 
 def controls(runner: Runner, proposer: LatticeProposer) -> list[Control]:
     """The unshifted one comes first. There are none if the model gives no replies."""
-    target, taps = runner.loaded.target, proposer.taps
+    target = runner.loaded.target
+    taps = proposer.taps
     shifts = [shift for shift in (0, -1, 1) if all(0 <= tap + shift < target.layer_count for tap in taps)]
     layers = tuple(sorted({tap + shift for tap in taps for shift in shifts}))
-    prompts = [runner.prompt(each).tokens for each in EVERYDAY]
+    prompts = [runner.prompt(conversation) for conversation in EVERYDAY]
     records: dict[int, list[Record]] = {shift: [] for shift in shifts}
     for prompt, reply in zip(prompts, runner.generate(prompts, _GREEDY), strict=True):
         if len(reply.token_ids) > 1:
-            transcript = transcribe(target, prompt, reply.token_ids, layers)
+            transcript = transcribe(target, prompt.tokens, reply.token_ids, layers)
             states = dict(zip(layers, transcript.features.chunk(len(layers), 1), strict=True))
             for shift in shifts:
                 shifted = replace(transcript, features=torch.cat([states[tap + shift] for tap in taps], 1))
                 records[shift].append(Record.of(proposer, shifted, _GREEDY))
-    return [Control(shift, acceptance(own), fmean(new_text_hits(own) or [0])) for shift, own in records.items() if own]
+    return [
+        Control(shift, acceptance(records[shift]), fmean(new_text_hits(records[shift]) or [0]))
+        for shift in shifts
+        if records[shift]
+    ]

@@ -1,4 +1,4 @@
-"""Where the time of one step of decoding goes."""
+"""Where the time of one decode step goes. DFlash's authors call a step of drafting and verifying a cycle."""
 
 import time
 from collections import Counter
@@ -7,34 +7,39 @@ from dataclasses import dataclass, replace
 
 from torch import Tensor
 
-from dflash2.config.options import SamplingParams, Speculation
+from dflash2.bench.trials import WARM_UP
+from dflash2.config.options import Effort, SamplingParams, Speculation
 from dflash2.core import Draft, Proposer, Request
-from dflash2.engine.engine import Engine
+from dflash2.data.prompts import Conversation
 from dflash2.loader.drafter import build_proposer
 from dflash2.loader.model import LoadedModel
+from dflash2.runner import Runner
 from dflash2.speculation.null import NullProposer
 
 _STRATEGIES = ("plain", "chain", "auto")
-_REPLY_TOKENS, _WARM_UP_CONTEXT = 96, 32
+_REPLY_TOKENS = 96
 
 
 @dataclass(frozen=True)
 class Cycle:
-    """Means over a strategy's steps, in seconds."""
+    """Means over a strategy's decode steps, with times in seconds. The fields are stored keys."""
 
     strategy: str
     drafting: float
     target: float
-    rest: float  # choosing tokens, committing, and the loop itself
-    rows: float
-    tokens: float
+    rest: float  # sampling, committing to the KV cache, detokenizing, and the loop itself
+    rows: float  # tokens verified
+    tokens: float  # tokens generated
     speedup: float
 
 
-class _Stopwatch(NullProposer):
+class _TimedProposer(NullProposer):
+    """Wraps a proposer, and keeps the latest step's times."""
+
     def __init__(self, proposer: Proposer) -> None:
-        self.taps, self._proposer = proposer.taps, proposer
-        self.spent: dict[str, float] = {}
+        self.taps = proposer.taps
+        self.seconds: dict[str, float] = {}
+        self._proposer = proposer
 
     def open(self, request: Request) -> None:
         self._proposer.open(request)
@@ -45,54 +50,67 @@ class _Stopwatch(NullProposer):
     def propose(self, requests: Sequence[Request]) -> list[Draft]:
         started = time.perf_counter()
         drafts = self._proposer.propose(requests)
-        self.spent["drafting"] = time.perf_counter() - started
-        return [replace(draft, top_path=()) for draft in drafts]  # the engine need not judge the drafter too
+        self.seconds["drafting"] = time.perf_counter() - started
+        # Without a top path the engine gives no note on low acceptance, which the diagnosis explains better.
+        return [replace(draft, top_path=()) for draft in drafts]
 
     def timed(self, seconds: float) -> None:
-        self.spent["target"] = seconds
+        self.seconds["target"] = seconds
         self._proposer.timed(seconds)
 
     def close(self, request: Request) -> None:
         self._proposer.close(request)
 
 
-def cycles(loaded: LoadedModel, prompts: Sequence[Sequence[int]], params: SamplingParams) -> list[Cycle]:
-    """The strategies take turns on each prompt. End tokens are ignored, so that every reply has steps to time."""
-    watches = {
-        name: _Stopwatch(build_proposer(Speculation(name), loaded.target, loaded.drafter_or_mtp) or NullProposer())
-        for name in _STRATEGIES
-    }
-    params, totals = replace(params, max_tokens=_REPLY_TOKENS), {name: Counter[str]() for name in watches}
-    for watch in watches.values():
-        _time(loaded, watch, prompts[0][-_WARM_UP_CONTEXT:], params)
-    for prompt in prompts:
-        for name, watch in watches.items():
-            totals[name].update(_time(loaded, watch, prompt, params))
-    plain = totals["plain"]["all"] / totals["plain"]["tokens"]
+class _TimedStrategy:
+    def __init__(self, loaded: LoadedModel, name: str, reasoning_effort: Effort | None) -> None:
+        proposer = build_proposer(Speculation(name), loaded.target, loaded.drafter_or_mtp)
+        self._proposer = _TimedProposer(proposer or NullProposer())
+        self._runner = Runner(loaded, self._proposer, reasoning_effort=reasoning_effort)
+
+    def time_reply(self, conversation: Conversation, params: SamplingParams) -> Counter[str]:
+        """Sums over the reply's decode steps."""
+        generation = self._runner.prepare(conversation, params)
+        self._runner.submit(generation)
+        while not self._runner.step():  # prefill
+            pass
+        totals = Counter[str]()
+        while not generation.finished:
+            started = time.perf_counter()
+            self._runner.step()
+            seconds = time.perf_counter() - started
+            update = generation.outputs[-1].update
+            totals.update(self._proposer.seconds)
+            totals.update({"step": seconds, "steps": 1, "rows": 1 + update.drafted, "tokens": len(update.tokens)})
+        generation.result()  # raises, if it failed
+        return totals
+
+
+def cycles(
+    loaded: LoadedModel,
+    conversations: Sequence[Conversation],
+    params: SamplingParams,
+    reasoning_effort: Effort | None = None,
+) -> list[Cycle]:
+    """The strategies take turns on each conversation. Nothing ends a reply early, so that each has steps to time."""
+    params = replace(params, max_tokens=_REPLY_TOKENS, min_tokens=0, ignore_eos=True, stop=())
+    strategies = {name: _TimedStrategy(loaded, name, reasoning_effort) for name in _STRATEGIES}
+    for strategy in strategies.values():
+        strategy.time_reply(WARM_UP, params)
+    totals = {name: Counter[str]() for name in strategies}
+    for conversation in conversations:
+        for name, strategy in strategies.items():
+            totals[name].update(strategy.time_reply(conversation, params))
+    plain_token_time = totals["plain"]["step"] / totals["plain"]["tokens"]
     return [
         Cycle(
             name,
             drafting=total["drafting"] / total["steps"],
             target=total["target"] / total["steps"],
-            rest=(total["all"] - total["drafting"] - total["target"]) / total["steps"],
+            rest=(total["step"] - total["drafting"] - total["target"]) / total["steps"],
             rows=total["rows"] / total["steps"],
             tokens=total["tokens"] / total["steps"],
-            speedup=plain * total["tokens"] / total["all"],
+            speedup=plain_token_time * total["tokens"] / total["step"],
         )
         for name, total in totals.items()
     ]
-
-
-def _time(loaded: LoadedModel, watch: _Stopwatch, prompt: Sequence[int], params: SamplingParams) -> Counter[str]:
-    engine, total = Engine(loaded.target, watch), Counter[str]()
-    request = engine.submit(prompt, params)
-    while not engine.step():
-        pass
-    while request in engine:
-        started = time.perf_counter()
-        (update,) = engine.step()
-        seconds = time.perf_counter() - started
-        total.update(
-            watch.spent | {"all": seconds, "steps": 1, "rows": 1 + update.drafted, "tokens": len(update.tokens)}
-        )
-    return total

@@ -8,7 +8,7 @@ from typing import Self
 
 import torch
 
-from dflash2.bench.teacher_forcing import read
+from dflash2.bench.teacher_forcing import hidden_states
 from dflash2.config.options import SamplingParams
 from dflash2.core import Target, common_length
 from dflash2.speculation.drafters.base import LatticeProposer
@@ -20,8 +20,7 @@ RULES = ("top", "selector", "perfect")
 
 def transcribe(target: Target, prompt: Sequence[int], reply: Sequence[int], taps: tuple[int, ...]) -> Transcript:
     tokens = [*prompt, *reply]
-    features = [output.features for output, _ in read(target, tokens[:-1], taps=taps) if output.features is not None]
-    return Transcript(torch.tensor(tokens), len(prompt), torch.cat(features))
+    return Transcript(torch.tensor(tokens), len(prompt), hidden_states(target, tokens[:-1], taps))
 
 
 @dataclass(frozen=True)

@@ -1,24 +1,25 @@
 """One timed reply, and what can be wrong with it: it loops, or it differs from plain decoding."""
 
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
 import torch
 
-from dflash2.bench.teacher_forcing import read
+from dflash2.bench.teacher_forcing import reply_logits
 from dflash2.config.options import SamplingParams
 from dflash2.core import Target, common_length
 from dflash2.sampling import Sampler
 
-_PHRASE, _MOST_REPEATS = 8, 0.3
+_LOOP_NGRAM = 8
+_LOOP_SHARE = 0.3
 
 
 @dataclass(frozen=True)
 class Difference:
-    """Where a reply first leaves the plain one.
+    """Where a reply first differs from plain decoding's, and why. The fields are stored keys.
 
-    "rounding" is a near tie that the order of a sum can flip, and "fault" is anything wider. "text" is
-    another engine's reply, compared by character. "draw" is rejection sampling, whose draws are its own.
+    "rounding" is a near tie that the order of a sum can flip, and "fault" is any wider gap. "text" is a server's
+    reply, which is compared by character. "draw" is rejection sampling, which uses other random numbers.
     """
 
     kind: Literal["rounding", "fault", "text", "draw"]
@@ -28,37 +29,40 @@ class Difference:
 
 @dataclass
 class Answer:
+    """The fields are stored keys, except for `message`."""
+
     text: str
     token_ids: list[int]
     tokens: int  # as counted by whoever generated them
-    passes: int | None  # None where a server does not say
+    passes: int | None  # None if a server does not report it
     time_to_first_token: float
     decode_seconds: float
     cached_tokens: int = 0
     difference: Difference | None = None
+    message: dict[str, Any] = field(default_factory=dict)  # for the history, with reasoning and tool calls parsed
 
     @property
     def loops(self) -> bool:
-        """Whether over 30% of its eight-token phrases are repeats. Such text flatters any drafter."""
-        phrases = [tuple(self.token_ids[i : i + _PHRASE]) for i in range(len(self.token_ids) - _PHRASE + 1)]
-        return len(phrases) - len(set(phrases)) > _MOST_REPEATS * len(phrases)
+        """Whether over 30% of its 8-grams are repeats. Such text inflates any drafter's acceptance."""
+        ngrams = [tuple(self.token_ids[i : i + _LOOP_NGRAM]) for i in range(len(self.token_ids) - _LOOP_NGRAM + 1)]
+        return len(ngrams) - len(set(ngrams)) > _LOOP_SHARE * len(ngrams)
 
 
-def explain(
+def explain_difference(
     target: Target, prompt: list[int], params: SamplingParams, plain: list[int], other: list[int]
 ) -> Difference:
-    """Replay the target up to the first token at which two replies differ, and see how close the race was."""
+    """Run the target up to the first token at which two replies differ, and measure how near a tie it was."""
     position = common_length(plain, other)
     if position == min(len(plain), len(other)):
         return Difference("fault", position)
-    tokens = prompt + plain[:position]
-    *_, (output, _) = read(target, tokens)
-    sampler, logits = Sampler(params, prompt, target.vocab_size), output.logits[0].float().cpu().numpy()
+    context = prompt + plain[:position]
+    (last_row,) = [chunk[0].clone() for chunk in reply_logits(target, context, [plain[position]])]
+    logits = last_row.cpu().numpy()
+    sampler = Sampler(params, prompt, target.vocab_size)
     for token in plain[:position]:
         sampler.count(token)
-    gap = sampler.margin(logits, len(tokens), plain[position], other[position])
-    # The native kernels promise equal bits, so no gap is small enough there.
-    tolerance = max(4 * torch.finfo(target.dtype).eps, 1e-4) * float(abs(logits).max())
-    return Difference(
-        "rounding" if not target.capabilities.batch_invariant and gap <= tolerance else "fault", position, gap
-    )
+    gap = sampler.margin(logits, len(context), plain[position], other[position])
+    tolerance = max(4 * torch.finfo(target.dtype).eps, 1e-4) * float(last_row[last_row.isfinite()].abs().max())
+    # Batch-invariant kernels promise equal bits, so with them even the smallest gap is a fault.
+    is_rounding = gap <= tolerance and not target.capabilities.batch_invariant
+    return Difference("rounding" if is_rounding else "fault", position, gap)

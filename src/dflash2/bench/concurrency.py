@@ -1,4 +1,4 @@
-"""Throughput when several clients ask at once, each sending its next request as soon as it has a reply."""
+"""Throughput at a fixed concurrency: as soon as one request finishes, the next is sent."""
 
 import time
 from collections import deque
@@ -15,68 +15,72 @@ from dflash2.errors import ContextLengthError, notices
 
 
 @dataclass(frozen=True)
-class Load:
-    """One contender at one concurrency. See docs/benchmarks.md."""
+class Throughput:
+    """One client at one concurrency. The fields are stored keys."""
 
     concurrency: int
-    contender: str
+    contender: str  # the client's name
     requests: int
     tokens: int
     cached_tokens: int
     seconds: float
     tokens_per_second: float
     speedup: float
-    tokens_per_second_each: float | None
+    tokens_per_second_each: float | None  # within one request
     equal: int
     faults: int
 
 
-def loads(
+def measure_throughput(
     baseline: Strategy,
     others: Sequence[Client],
     conversations: Sequence[Conversation],
     params: SamplingParams,
     levels: Sequence[int],
     repeats: int = 1,
-) -> Iterator[list[Load]]:
+) -> Iterator[list[Throughput]]:
     """Every level answers the same first turns, and is compared with the baseline's replies at the first level."""
-    contenders, asked = [baseline, *others], [each for each in conversations if _fits(baseline, each)]
-    if not asked:
+    clients = [baseline, *others]
+    requests = [conversation for conversation in conversations if _fits(baseline, conversation)]
+    if not requests:
         return
-    if len(asked) < max(levels):
-        notices.warning("Only %d prompts can run at once, since there are no more. Raise --prompts.", len(asked))
-    warm_up(contenders, params)
-    reference, order = None, deque(contenders)
+    if len(requests) < max(levels):
+        notices.warning("Only %d prompts can run at once, since there are no more. Raise --prompts.", len(requests))
+    warm_up(clients, params)
+    expected = None
+    order = deque(clients)
     for level in levels:
-        answers: dict[Client, list[Answer]] = {contender: [] for contender in contenders}
-        seconds = dict.fromkeys(contenders, 0.0)
+        answers: dict[Client, list[Answer]] = {client: [] for client in clients}
+        seconds = dict.fromkeys(clients, 0.0)
         for _ in range(repeats):
-            for contender in order:
+            for client in order:
                 started = time.perf_counter()
-                answers[contender] += contender.answer_all(asked, params, level)
-                seconds[contender] += time.perf_counter() - started
+                answers[client] += client.answer_all(requests, params, level)
+                seconds[client] += time.perf_counter() - started
             order.rotate(-1)
-        reference = reference or answers[baseline]
-        tokens = {contender: sum(answer.tokens for answer in own) for contender, own in answers.items()}
+        expected = expected or answers[baseline]
+        tokens = {client: sum(answer.tokens for answer in answers[client]) for client in clients}
+        rates = {client: tokens[client] / seconds[client] for client in clients}
         rows = []
-        for contender in contenders:
-            own, rate = answers[contender], tokens[contender] / seconds[contender]
-            pairs = zip(asked * repeats, reference, own, strict=True)
-            found = [contender.compare(each, params, *loaded) for each, *loaded in pairs]
-            gaps = [answer.decode_seconds / (answer.tokens - 1) for answer in own if answer.tokens > 1]
+        for client in clients:
+            differences = [
+                client.compare(conversation, params, plain, answer)
+                for conversation, plain, answer in zip(requests * repeats, expected, answers[client], strict=True)
+            ]
+            token_times = [each.decode_seconds / (each.tokens - 1) for each in answers[client] if each.tokens > 1]
             rows.append(
-                Load(
+                Throughput(
                     concurrency=level,
-                    contender=contender.name,
-                    requests=len(own),
-                    tokens=tokens[contender],
-                    cached_tokens=sum(answer.cached_tokens for answer in own),
-                    seconds=seconds[contender],
-                    tokens_per_second=rate,
-                    speedup=rate * seconds[baseline] / tokens[baseline],
-                    tokens_per_second_each=1 / fmean(gaps) if any(gaps) else None,
-                    equal=found.count(None),
-                    faults=sum(difference.kind == "fault" for difference in found if difference),
+                    contender=client.name,
+                    requests=len(answers[client]),
+                    tokens=tokens[client],
+                    cached_tokens=sum(answer.cached_tokens for answer in answers[client]),
+                    seconds=seconds[client],
+                    tokens_per_second=rates[client],
+                    speedup=rates[client] / rates[baseline],
+                    tokens_per_second_each=1 / fmean(token_times) if any(token_times) else None,
+                    equal=differences.count(None),
+                    faults=sum(difference.kind == "fault" for difference in differences if difference),
                 )
             )
         yield rows

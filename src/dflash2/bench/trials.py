@@ -1,4 +1,4 @@
-"""Run contenders on the same prompts, taking turns, so that a machine's changes of pace hit all alike."""
+"""Send the same requests to several clients in turns, so that drift in the machine's speed affects all alike."""
 
 import secrets
 from collections.abc import Iterator, Mapping, Sequence
@@ -8,21 +8,22 @@ from dflash2.bench.answers import Answer
 from dflash2.bench.clients import Client, Strategy
 from dflash2.config.options import SamplingParams
 from dflash2.data.prompts import Conversation, user_turns
-from dflash2.errors import ContextLengthError, notices
+from dflash2.errors import ContextLengthError, DFlash2Error, notices
 
-_WARM_UP = user_turns("Write a long story about a lighthouse.")
+WARM_UP = user_turns("Write a long story about a lighthouse.")
 _WARM_UP_TOKENS = 64
 
 
 @dataclass(frozen=True)
 class Trial:
-    """One request, as answered by every contender."""
+    """One request, and every client's answer to it by the client's name. The baseline's comes first."""
 
     dataset: str
-    prompt: int
+    prompt: int  # the conversation's index in its dataset
     turn: int
     answers: dict[str, Answer]
-    prompt_ids: Sequence[int] = ()
+    prompt_ids: Sequence[int]
+    conversation: Conversation  # as it was sent, with the turns before this one
 
 
 def seeded(params: SamplingParams) -> SamplingParams:
@@ -30,9 +31,10 @@ def seeded(params: SamplingParams) -> SamplingParams:
     return replace(params, seed=secrets.randbits(31)) if params.seed is None else params
 
 
-def warm_up(contenders: Sequence[Client], params: SamplingParams) -> None:
-    for contender in contenders:
-        contender.answer(_WARM_UP, replace(params, max_tokens=_WARM_UP_TOKENS))
+def warm_up(clients: Sequence[Client], params: SamplingParams) -> None:
+    params = replace(params, max_tokens=_WARM_UP_TOKENS, min_tokens=min(params.min_tokens, _WARM_UP_TOKENS))
+    for client in clients:
+        client.answer(WARM_UP, params)
 
 
 def run_trials(
@@ -41,31 +43,34 @@ def run_trials(
     datasets: Mapping[str, Sequence[Conversation]],
     params: SamplingParams,
 ) -> Iterator[Trial]:
-    """Later turns of a conversation follow the baseline's replies. A prompt too long for it goes to nobody."""
-    contenders = [baseline, *others]
-    warm_up(contenders, params)
+    """Later turns continue from the baseline's replies. A prompt that is too long for the baseline is skipped."""
+    clients = [baseline, *others]
+    warm_up(clients, params)
     trials = 0
     for dataset, conversations in datasets.items():
-        for prompt, conversation in enumerate(conversations):
-            asked = conversation
-            for turn, follow_up in enumerate([*conversation.follow_ups, None]):
+        for index, opening in enumerate(conversations):
+            conversation = opening
+            for turn, follow_up in enumerate([*opening.follow_ups, None]):
                 try:
-                    prompt_ids = baseline.encode(asked)
+                    prompt_ids = baseline.encode(conversation)
                 except ContextLengthError as error:
                     notices.warning("Skipped a prompt of %s. %s", dataset, error)
                     break
-                answers = _answer_all(contenders, trials, asked, params)
+                except DFlash2Error as error:
+                    raise DFlash2Error(f"A prompt of {dataset} cannot be used. {error}") from None
+                answers = _ask_each(clients, conversation, params, first=trials % len(clients))
                 trials += 1
-                yield Trial(dataset, prompt, turn, answers, prompt_ids)
-                reply = {"role": "assistant", "content": answers[baseline.name].text}
-                asked = asked._replace(messages=[*asked.messages, reply, {"role": "user", "content": follow_up}])
+                yield Trial(dataset, index, turn, answers, prompt_ids, conversation)
+                added = [answers[baseline.name].message, {"role": "user", "content": follow_up}]
+                conversation = conversation._replace(messages=[*conversation.messages, *added])
 
 
-def _answer_all(
-    contenders: Sequence[Client], trial: int, asked: Conversation, params: SamplingParams
+def _ask_each(
+    clients: Sequence[Client], conversation: Conversation, params: SamplingParams, *, first: int
 ) -> dict[str, Answer]:
-    first = trial % len(contenders)
-    answers = {each.name: each.answer(asked, params) for each in [*contenders[first:], *contenders[:first]]}
-    for each in contenders[1:]:
-        answers[each.name].difference = each.compare(asked, params, answers[contenders[0].name], answers[each.name])
-    return {each.name: answers[each.name] for each in contenders}
+    answers = {client.name: client.answer(conversation, params) for client in [*clients[first:], *clients[:first]]}
+    baseline, *others = clients
+    for client in others:
+        answer = answers[client.name]
+        answer.difference = client.compare(conversation, params, answers[baseline.name], answer)
+    return {client.name: answers[client.name] for client in clients}

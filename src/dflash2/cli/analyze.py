@@ -7,14 +7,13 @@ from argparse import ArgumentParser, Namespace
 from dflash2.cli.arguments import (
     add_model_arguments,
     add_prompt_arguments,
+    add_reasoning_argument,
     add_sampling_arguments,
     model_options,
     sampling_params,
 )
-from dflash2.cli.results import new_file, progress, save
+from dflash2.cli.results import exit_on_sigterm, new_file, print_and_save, progress, save
 from dflash2.hub import expanded
-
-_SUFFIXES = (".json", ".html")
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -24,13 +23,16 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--out", metavar="NAME", help="write NAME.json and NAME.html, both new (default: analysis-DATE-TIME)")
     add("--json", action="store_true", help="print the results as JSON instead of tables")
     add_model_arguments(parser, strategies=0)
+    add_reasoning_argument(parser)
     add_sampling_arguments(parser, max_tokens=256)
 
 
 def run(options: Namespace) -> int:
-    params, name = sampling_params(options), options.out or time.strftime("analysis-%Y%m%d-%H%M%S")
+    params = sampling_params(options)
+    name = options.out or time.strftime("analysis-%Y%m%d-%H%M%S")
     stem = name.removesuffix(".json").removesuffix(".html")
-    data, page = (new_file(expanded(stem + suffix)) for suffix in _SUFFIXES)
+    results_path = new_file(expanded(f"{stem}.json"))
+    report_path = new_file(expanded(f"{stem}.html"))
 
     from dflash2.data.benchmarks import load_datasets
 
@@ -41,13 +43,16 @@ def run(options: Namespace) -> int:
     from dflash2.analysis.run import analyse
     from dflash2.cli.tables import print_analysis
 
-    try:
-        results = analyse(
-            datasets or {"everyday": EVERYDAY[: options.prompts]}, params, progress, **model_options(options)
-        )
-    finally:
-        progress("")
-    print(json.dumps(results)) if options.json else print_analysis(results)
-    save(data, json.dumps(results), "the results")
-    save(page, render(results), "the report")
+    def save_both() -> None:
+        save(results_path, json.dumps(results), "the results")
+        save(report_path, render(results), "the report")
+
+    with exit_on_sigterm():
+        try:
+            results = analyse(
+                datasets or {"everyday": EVERYDAY[: options.prompts]}, params, progress, **model_options(options)
+            )
+        finally:
+            progress("")
+        print_and_save(lambda: print(json.dumps(results)) if options.json else print_analysis(results), save_both)
     return 0

@@ -3,19 +3,26 @@
 import json
 import time
 from argparse import ArgumentParser, Namespace
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from dflash2.cli.arguments import (
     add_model_arguments,
     add_prompt_arguments,
+    add_reasoning_argument,
     add_sampling_arguments,
     count,
     model_options,
     sampling_params,
 )
-from dflash2.cli.results import new_file, progress, save
+from dflash2.cli.results import exit_on_sigterm, new_file, print_and_save, progress, save
 from dflash2.errors import DFlash2Error
 from dflash2.hub import expanded
+
+if TYPE_CHECKING:
+    from dflash2.bench.benchmark import Benchmark
+    from dflash2.data.prompts import Conversation
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -30,70 +37,86 @@ def add_arguments(parser: ArgumentParser) -> None:
         metavar="N",
         help="measure throughput with this many requests at once, in place of one request after another",
     )
-    add("--repeats", type=count, default=1, metavar="N", help="with --concurrency, take this many turns at each level")
+    add("--repeats", type=count, default=1, metavar="N", help="with --concurrency, measure each level this many times")
     add(
         "--replay",
         nargs="?",
         type=count,
         const=4000,
         metavar="TOKENS",
-        help="also replay an agent's turns over a context of this length (default: 4000), with prefix reuse",
+        help="also replay an agent's turns over a context of this length (default: 4000), with a prefix cache",
     )
     add("--costs", action="store_true", help="also time a pass by its width, and prefill by the prompt's length")
     add(
-        "--distance", action="store_true", help="with --weights int8, also compare with the stored weights' predictions"
+        "--distance",
+        action="store_true",
+        help="with --weights int8, also measure the KL divergence from the stored weights' predictions",
     )
     add("--out", type=expanded, metavar="FILE", help="a new file for the results (default: bench-DATE-TIME.json)")
     add("--json", action="store_true", help="print the results as JSON instead of tables")
     add_model_arguments(parser, strategies="+")
+    add_reasoning_argument(parser)
     add_sampling_arguments(parser, max_tokens=256)
 
 
 def run(options: Namespace) -> int:
-    params, out = sampling_params(options), new_file(options.out or Path(time.strftime("bench-%Y%m%d-%H%M%S.json")))
-    if not options.dataset and (options.concurrency or not (options.costs or options.replay)):
-        raise DFlash2Error("There is nothing to measure. Pass --dataset gsm8k, or a file of your own prompts.")
-    if options.repeats > 1 and not options.concurrency:
-        raise DFlash2Error("--repeats is for --concurrency. For a longer ordinary run, raise --prompts.")
-    if options.distance and options.weights == "auto":
-        raise DFlash2Error("--distance compares rounded weights with the stored ones. Add --weights int8.")
-    if options.distance and (options.concurrency or not options.dataset):
-        raise DFlash2Error("--distance reads the replies of an ordinary run. Give a --dataset, and no --concurrency.")
+    params = sampling_params(options)
+    out = new_file(options.out or Path(time.strftime("bench-%Y%m%d-%H%M%S.json")))
+    _check_combination(options)
 
     from dflash2.data.benchmarks import load_datasets
 
     datasets = load_datasets(options.dataset, options.prompts, folder=options.data_dir, field=options.field)
 
     from dflash2.bench.benchmark import Benchmark
-    from dflash2.cli.tables import faults, print_results
+    from dflash2.cli.tables import count_faults, print_results
 
     settings = model_options(options)
     benchmark = Benchmark(settings.pop("strategy"), params, urls=options.url, url_model=options.url_model, **settings)
     complete = False
-    try:
-        if options.concurrency:
-            for level in benchmark.run_concurrently(datasets, options.concurrency, options.repeats):
-                progress(f"Measured {level} at once")
-        elif datasets:
-            for trial in benchmark.run(datasets):
-                progress(f"{trial.dataset}: prompt {trial.prompt + 1} of {len(datasets[trial.dataset])}")
-        for trial in benchmark.replay(options.replay) if options.replay else ():
-            progress(f"Replayed turn {trial.turn + 1}")
-        if options.distance:
-            progress("Comparing with the stored weights")
-            benchmark.measure_distance()
-        if options.costs:
-            progress("Timing passes and prefill")
-            benchmark.measure_costs()
-        complete = True
-    finally:  # whatever ended the run, what it measured is kept
-        progress("")
-        results = benchmark.results() | {"complete": complete}
-        if measured := results["requests"] or results["concurrency"] or results["pass_costs"]:
-            print(json.dumps(results)) if options.json else print_results(results)
-            save(out, json.dumps(results), "the results" if complete else "partial results")
+    with exit_on_sigterm():
+        try:
+            _measure(benchmark, datasets, options)
+            complete = True
+        finally:  # whatever ended the run, what it measured is kept
+            progress("")
+            results = benchmark.results() | {"complete": complete}
+            if measured := results["requests"] or results["concurrency"] or results["pass_costs"]:
+                print_and_save(
+                    lambda: print(json.dumps(results)) if options.json else print_results(results),
+                    lambda: save(out, json.dumps(results), "the results" if complete else "partial results"),
+                )
     if not measured:
         raise DFlash2Error("Every prompt was too long for the model's context. Use shorter ones.")
-    if found := faults(results):
-        raise DFlash2Error(f"Replies that differ from plain decoding by more than rounding: {found}. That is a bug.")
+    if faults := count_faults(results):
+        raise DFlash2Error(f"Replies that differ from plain decoding by more than rounding: {faults}. That is a bug.")
     return 0
+
+
+def _check_combination(options: Namespace) -> None:
+    if not options.dataset and (options.concurrency or not (options.costs or options.replay)):
+        raise DFlash2Error("There is nothing to measure. Pass --dataset gsm8k, or a file of your own prompts.")
+    if options.repeats > 1 and not options.concurrency:
+        raise DFlash2Error("--repeats is for --concurrency. For a longer ordinary run, raise --prompts.")
+    if options.distance and options.weights == "auto":
+        raise DFlash2Error("--distance compares quantised weights with the stored ones. Add --weights int8.")
+    if options.distance and (options.concurrency or not options.dataset):
+        raise DFlash2Error("--distance uses the replies of an ordinary run. Give a --dataset, and no --concurrency.")
+
+
+def _measure(benchmark: "Benchmark", datasets: Mapping[str, Sequence["Conversation"]], options: Namespace) -> None:
+    if options.concurrency:
+        for level in benchmark.run_concurrently(datasets, options.concurrency, options.repeats):
+            progress(f"Measured concurrency {level}")
+    elif datasets:
+        for trial in benchmark.run(datasets):
+            progress(f"{trial.dataset}: prompt {trial.prompt + 1} of {len(datasets[trial.dataset])}")
+    if options.replay:
+        for trial in benchmark.replay(options.replay):
+            progress(f"Replayed turn {trial.turn + 1}")
+    if options.distance:
+        progress("Measuring the KL divergence")
+        benchmark.measure_kl_divergence()
+    if options.costs:
+        progress("Timing passes and prefill")
+        benchmark.measure_costs()

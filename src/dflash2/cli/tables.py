@@ -1,4 +1,4 @@
-"""The results of a benchmark or an analysis, for reading."""
+"""Print the results of a benchmark or an analysis."""
 
 from collections.abc import Iterable, Sequence
 
@@ -8,100 +8,114 @@ from rich.table import Table
 
 from dflash2.analysis.diagnosis import Results
 from dflash2.analysis.sections import sections
+from dflash2.cli.terminal import printable
 
 _LEGEND = """\
 Tokens/s and speedup leave out prefill; the total includes it. Below 1.00x is a slowdown.
-Tokens/pass counts the target's own token: the mean over requests, then all tokens over all passes.
-Loops: replies in which over 30% of the 8-token phrases repeat. They flatter speculation."""
+Tokens/pass is the acceptance length, with the target's own token: the mean over requests, then pooled over all passes.
+Loops: replies in which over 30% of the 8-grams are repeats. They inflate the speedup."""
 _SHOWN_PROMPTS = 8
 
 
+class _Printer:
+    """Names, prompts and replies come from files and servers, so neither markup nor escape codes take effect."""
+
+    def __init__(self) -> None:
+        self._console = Console(markup=False, emoji=False, highlight=False, width=140)
+
+    def line(self, text: str, *, bold: bool = False, wrap: bool = False) -> None:
+        self._console.print(printable(text), style="bold" if bold else None, soft_wrap=not wrap)
+
+    def table(self, headings: Sequence[str], rows: Iterable[Sequence[str]], labels: int = 0) -> None:
+        """The first `labels` columns are aligned left, and the others right."""
+        table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+        for index, heading in enumerate(headings):
+            table.add_column(heading, justify="left" if index < labels else "right", overflow="fold")
+        for row in rows:
+            table.add_row(*map(printable, row))
+        self._console.print(table)
+
+
 def print_analysis(results: Results) -> None:
-    console = _open(results)
+    printer = _Printer()
+    _print_heading(printer, results)
     for key, title, note, headings, rows, labels in sections(results):
         shown = rows[:_SHOWN_PROMPTS] if key == "by_prompt" else rows
-        console.print(f"\n{title}", style="bold")
-        console.print(note + (f" The report has all {len(rows)}." if shown != rows else ""))
-        console.print(_table(headings, shown, labels), end="")
+        printer.line(f"\n{title}", bold=True)
+        printer.line(note + (f" The report has all {len(rows)}." if shown != rows else ""), wrap=True)
+        printer.table(headings, shown, labels)
     for finding in results["diagnosis"]:
-        console.print(f"\nDiagnosis: {finding['cause']}", style="bold")
-        console.print(finding["evidence"], f"Next: {finding['next_step']}", sep="\n", soft_wrap=True)
+        printer.line(f"\nDiagnosis: {finding['cause']}", bold=True)
+        printer.line(f"{finding['evidence']}\nNext: {finding['next_step']}")
 
 
 def print_results(results: Results) -> None:
-    console, memory = _open(results), results["memory"]
-    if results["summary"]:
+    printer = _Printer()
+    _print_heading(printer, results)
+    if rows := results["summary"]:
         headings = ["Set", "Run", "Tokens/s", "Speedup", "Without\nloops", "Tokens\n/pass", "Pooled"]
         headings += ["First\ntoken", "Total", "Total\nspeedup", "Equal", "Loops"]
-        console.print(_table(headings, map(_summary_cells, results["summary"]), labels=2))
-        console.print(_LEGEND)
-    if results["concurrency"]:
-        headings = [
-            "At once",
-            "Run",
-            "Tokens/s\nin all",
-            "Speedup",
-            "Tokens/s\neach",
-            "Total",
-            "Cached\ntokens",
-            "Equal",
-        ]
-        console.print(_table(headings, map(_load_cells, results["concurrency"]), labels=2))
-        if any(row["cached_tokens"] for row in results["concurrency"]):
-            console.print("Cached tokens flatter the server. Turn its prompt cache off (ours: --max-idle 0).")
-    if results["replay"]:
+        printer.table(headings, map(_summary_cells, rows), labels=2)
+        printer.line(_LEGEND)
+    if rows := results["concurrency"]:
+        headings = ["Concurrency", "Run", "Throughput,\ntokens/s", "Speedup", "Tokens/s\na request", "Total"]
+        headings += ["Cached\ntokens", "Equal"]
+        printer.table(headings, map(_throughput_cells, rows), labels=2)
+        if any(row["cached_tokens"] for row in rows):
+            printer.line("Cached tokens inflate a server's throughput. Turn its prefix cache off (ours: --max-idle 0).")
+    if rows := results["replay"]:
         headings = ["Turn", "Run", "Cached\ntokens", "First\ntoken", "Against\nturn 1", "Tokens/s", "Equal"]
-        console.print(_table(headings, map(_turn_cells, results["replay"]), labels=2))
-    if far := results["distance"]:
-        console.print(
-            f"Against the stored weights, over {far['tokens']:,} tokens: KL divergence {far['kl_divergence']:.4f}, "
-            f"the same top token {far['top_token_agreement']:.1%} of the time."
+        printer.table(headings, map(_turn_cells, rows), labels=2)
+    if divergence := results["distance"]:
+        printer.line(
+            f"Against the stored weights, over {divergence['tokens']:,} tokens: "
+            f"KL divergence {divergence['kl_divergence']:.4f}, "
+            f"the same top token {divergence['top_token_agreement']:.1%} of the time."
         )
-    if costs := results["pass_costs"]:
-        rows = [[str(c["tokens"]), f"{c['seconds'] * 1000:.1f} ms", f"{c['relative']:.2f}x"] for c in costs]
-        console.print(_table(["Tokens in a pass", "Time", "Against one"], rows))
-    if costs := results["prefill_costs"]:
-        rows = [
-            [
-                f"{c['tokens']:,}",
-                f"{c['seconds']:.2f} s",
-                f"{c['tokens'] / c['seconds']:.0f}",
-                _megabytes(c["added_bytes"]),
-            ]
-            for c in costs
-        ]
-        console.print(_table(["Prompt tokens", "Prefill", "Tokens/s", "Added memory"], rows))
-    device = f"; {_megabytes(memory['device_peak_bytes'])} on the device" if memory["device_peak_bytes"] else ""
-    console.print(
-        f"Peak memory: {_megabytes(memory['peak_bytes'])} for the whole run, "
-        f"of which {_megabytes(memory['libraries_bytes'])} are Python and its libraries{device}"
-    )
-    for request in _differing(results, "rounding", "fault"):
-        found = request["difference"]
-        console.print(
-            f"{request['dataset']}, prompt {request['prompt'] + 1}: {request['contender']} leaves plain at token "
-            f"{found['position']}, with a logit gap of {_figure(found['gap'], '.2g')}: {found['kind']}"
-        )
-    if _differing(results, "text", "draw"):
-        console.print(
-            "Another engine rounds differently, and rejection sampling draws differently: neither need equal plain."
-        )
+    if rows := results["pass_costs"]:
+        printer.table(["Tokens in a pass", "Time", "Against one"], map(_pass_cells, rows))
+    if rows := results["prefill_costs"]:
+        printer.table(["Prompt tokens", "Prefill", "Tokens/s", "Added memory"], map(_prefill_cells, rows))
+    _print_memory(printer, results["memory"])
+    _print_differences(printer, results)
 
 
-def faults(results: Results) -> int:
+def count_faults(results: Results) -> int:
+    """The replies that differ from plain decoding's by more than rounding."""
     return len(_differing(results, "fault")) + sum(row["faults"] for row in results["concurrency"])
 
 
-def _open(results: Results) -> Console:
-    """A console, with a heading that says what ran where."""
-    console = Console(markup=False, emoji=False, highlight=False, width=140)  # names are users' text
+def _print_heading(printer: _Printer, results: Results) -> None:
     machine = results["machine"]
-    console.print(f"{results['model']}, drafter: {results['draft'] or 'none'}", soft_wrap=True)
-    console.print(
+    # Results from before these two keys were added lack them.
+    revision = f" at {results['revision']}" if results.get("revision") else ""
+    effort = f", reasoning effort: {results['reasoning_effort']}" if results.get("reasoning_effort") else ""
+    printer.line(f"{results['model']}{revision}, drafter: {results['draft'] or 'none'}{effort}")
+    printer.line(
         f"{machine['processor']}, threads: {machine['threads']}, {machine['device']}, {results['kernels']} kernels"
         + (", int8 weights" if results["weights"] == "int8" else "")
     )
-    return console
+
+
+def _print_memory(printer: _Printer, memory: Results) -> None:
+    device = f"; {_megabytes(memory['device_peak_bytes'])} on the device" if memory["device_peak_bytes"] else ""
+    printer.line(
+        f"Peak memory: {_megabytes(memory['peak_bytes'])} for the whole run, "
+        f"of which {_megabytes(memory['libraries_bytes'])} are Python and its libraries{device}"
+    )
+
+
+def _print_differences(printer: _Printer, results: Results) -> None:
+    for request in _differing(results, "rounding", "fault"):
+        difference = request["difference"]
+        printer.line(
+            f"{request['dataset']}, prompt {request['prompt'] + 1}: {request['contender']} differs from plain at token "
+            f"{difference['position']}, with a logit gap of {_figure(difference['gap'], '.2g')}: {difference['kind']}"
+        )
+    if _differing(results, "text", "draw"):
+        printer.line(
+            "Another engine rounds differently, and rejection sampling draws differently: neither need equal plain."
+        )
 
 
 def _differing(results: Results, *kinds: str) -> list[Results]:
@@ -125,7 +139,7 @@ def _summary_cells(row: Results) -> list[str]:
     ]
 
 
-def _load_cells(row: Results) -> list[str]:
+def _throughput_cells(row: Results) -> list[str]:
     return [
         str(row["concurrency"]),
         row["contender"],
@@ -150,13 +164,17 @@ def _turn_cells(row: Results) -> list[str]:
     ]
 
 
-def _table(headings: Sequence[str], rows: Iterable[Sequence[str]], labels: int = 0) -> Table:
-    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
-    for index, heading in enumerate(headings):
-        table.add_column(heading, justify="left" if index < labels else "right", overflow="fold")
-    for row in rows:
-        table.add_row(*row)
-    return table
+def _pass_cells(row: Results) -> list[str]:
+    return [str(row["tokens"]), f"{row['seconds'] * 1000:.1f} ms", f"{row['relative']:.2f}x"]
+
+
+def _prefill_cells(row: Results) -> list[str]:
+    return [
+        f"{row['tokens']:,}",
+        f"{row['seconds']:.2f} s",
+        f"{row['tokens'] / row['seconds']:.0f}",
+        _megabytes(row["added_bytes"]),
+    ]
 
 
 def _figure(value: float | None, style: str, unit: str = "") -> str:
