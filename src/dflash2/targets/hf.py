@@ -213,7 +213,7 @@ class TransformersTarget:
             slot = self.open(len(tokens))
             layers = self._slots[slot].cache.layers
             if not self._records_recurrent_states and any(hasattr(layer, "recurrent_states") for layer in layers):
-                return f"its recurrent layers need transformers 5.27 or later, and this is {transformers.__version__}"
+                return f"its recurrent layers need transformers 5.25 or later, and this is {transformers.__version__}"
             self._forward(Segment.of(slot, tokens[:3]), ())
             self.commit(slot, range(3))
             self._forward(Segment.of(slot, tokens[3:7], range(-1, 3)), ())
