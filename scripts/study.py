@@ -1,4 +1,4 @@
-"""The DFlash 2 study at a small scale: five drafters, trained on the same anchors and tried on the same replies.
+"""The DFlash 2 study at a small scale: five drafters, trained on the same anchors and evaluated on the same replies.
 
 Finished drafters in --out are kept, and an unfinished one resumes.
 """
@@ -60,22 +60,22 @@ VARIANTS = {
 Records = dict[str, list[Record]]  # by set
 
 
-def writing_once() -> type[Rollouts]:
-    """Writers that share their replies, in memory. Each round has a seed of its own."""
+def shared_rollouts() -> type[Rollouts]:
+    """A class whose instances generate each round once and share it in memory. A round is known by its seed."""
     rounds: dict[int | None, tuple[list[Sample], Counter[str]]] = {}
 
-    class Sharing(Rollouts):
-        def write(
-            self, conversations: Sequence[Conversation], seed: int | None, enough: Callable[[], bool]
+    class SharedRollouts(Rollouts):
+        def generate(
+            self, conversations: Sequence[Conversation], seed: int | None, deadline: Callable[[], bool]
         ) -> tuple[list[Sample], Counter[str]]:
             if seed not in rounds:
-                rounds[seed] = super().write(conversations, seed, enough)
+                rounds[seed] = super().generate(conversations, seed, deadline)
             return rounds[seed]
 
-    return Sharing
+    return SharedRollouts
 
 
-def train(variant: Variant, options: Namespace, writer: type[Rollouts]) -> None:
+def train(variant: Variant, options: Namespace, rollouts_class: type[Rollouts]) -> None:
     """One seed and one budget of tokens give every drafter the same replies and the same anchors."""
     settings = TrainSettings(
         options.model,
@@ -88,13 +88,15 @@ def train(variant: Variant, options: Namespace, writer: type[Rollouts]) -> None:
     path = options.out / variant.folder
     record = Fields.read(path / "run" / "run.json", required=False)
     if record.get("finished", bool, False):
-        before, now = record.get("settings", dict), json.loads(json.dumps(asdict(settings)))
+        before = record.get("settings", dict)
+        now = json.loads(json.dumps(asdict(settings)))
         if any(value is not None and before.get(key) != value for key, value in now.items()):
             raise DFlash2Error(f"{path} was trained with other settings. Repeat them, or use another --out.")
         return
-    folder, budget = RunFolder(path), Budget(settings, time.monotonic())
+    folder = RunFolder(path)
+    budget = Budget(settings, time.monotonic())
 
-    def tell(line: str) -> None:
+    def show_progress(line: str) -> None:
         print(f"{variant.folder}: {line}", file=sys.stderr)
 
     try:
@@ -103,8 +105,8 @@ def train(variant: Variant, options: Namespace, writer: type[Rollouts]) -> None:
             folder,
             ProcessGroup(settings.device),
             budget,
-            tell,
-            writer,
+            show_progress,
+            rollouts_class,
             selector_weight=variant.selector_weight,
         ).run()
         folder.finish()
@@ -113,18 +115,18 @@ def train(variant: Variant, options: Namespace, writer: type[Rollouts]) -> None:
 
 
 def draft_seconds(drafters: dict[str, LoadedDrafter], transcript: Transcript) -> dict[str, float]:
-    """The median time of a draft. The drafters take turns, so that the machine's pace hits all alike."""
-    trials = {
+    """The median time of a draft. The drafters are interleaved, so that timing noise affects all alike."""
+    replays = {
         name: replay(drafter.proposer(published=True), [transcript], SamplingParams(), every_anchor=True)
         for name, drafter in drafters.items()
     }
     times = defaultdict(list)
     for _ in range(transcript.anchors):
-        for name, own in trials.items():
+        for name, steps in replays.items():
             started = time.perf_counter()
-            next(own)
+            next(steps)
             times[name].append(time.perf_counter() - started)
-    return {name: median(own) for name, own in times.items()}
+    return {name: median(seconds) for name, seconds in times.items()}
 
 
 def interval(by_set: Sequence[Sequence[float]]) -> list[float]:
@@ -134,12 +136,14 @@ def interval(by_set: Sequence[Sequence[float]]) -> list[float]:
     return [float(np.mean([np.mean(values) for values in by_set])), *np.quantile(means, [0.025, 0.975]).tolist()]
 
 
-def figures(own: Records, dflash: Records, drafts: int) -> dict[str, Any]:
-    everything = [record for records in own.values() for record in records]
-    gains = [[a.acceptance() - b.acceptance() for a, b in zip(own[name], dflash[name], strict=True)] for name in own]
+def figures(results: Records, dflash: Records, drafts: int) -> dict[str, Any]:
+    everything = [record for records in results.values() for record in records]
+    gains = [
+        [a.acceptance() - b.acceptance() for a, b in zip(results[name], dflash[name], strict=True)] for name in results
+    ]
     return {
-        "by_set": {name: acceptance(records) for name, records in own.items()},
-        "mean": interval([[record.acceptance() for record in records] for records in own.values()]),
+        "by_set": {name: acceptance(records) for name, records in results.items()},
+        "mean": interval([[record.acceptance() for record in records] for records in results.values()]),
         "over_dflash": interval(gains),
         "recall": [recall(everything, "selector", position) for position in range(1, drafts + 1)],
     }
@@ -186,20 +190,20 @@ def measure(options: Namespace) -> list[dict[str, Any]]:
 def print_tables(rows: list[dict[str, Any]]) -> None:
     def table(title: str, headings: Sequence[str], cells: Sequence[Sequence[str]]) -> None:
         lines = [["Drafter", *headings], ["---", *["---:"] * len(headings)]]
-        lines += [[row["name"], *own] for row, own in zip(rows, cells, strict=True)]
+        lines += [[row["name"], *values] for row, values in zip(rows, cells, strict=True)]
         print(f"\n{title}\n", *(f"| {' | '.join(line)} |" for line in lines), sep="\n")
 
     for temperature in TEMPERATURES:
-        own = [row["at"][temperature] for row in rows]
+        results = [row["at"][temperature] for row in rows]
         cells = [
             [
                 *(f"{length:.2f}" for length in each["by_set"].values()),
                 "{:.2f} ({:.2f} to {:.2f})".format(*each["mean"]),
                 "{:+.2f} ({:+.2f} to {:+.2f})".format(*each["over_dflash"]),
             ]
-            for each in own
+            for each in results
         ]
-        table(f"Acceptance at temperature {temperature}", [*own[0]["by_set"], "Mean", "Over DFlash"], cells)
+        table(f"Acceptance at temperature {temperature}", [*results[0]["by_set"], "Mean", "Over DFlash"], cells)
     recalls = [["-" if share is None else f"{share:.0%}" for share in row["at"][0]["recall"]] for row in rows]
     table("Recall by position, greedy", [str(position + 1) for position in range(len(recalls[0]))], recalls)
     costs = [
@@ -221,14 +225,19 @@ def main(arguments: Sequence[str] | None = None) -> None:
     add("--data", nargs="+", required=True, metavar="FILE", help="the prompts to train on")
     add("--out", type=expanded, required=True, metavar="DIR")
     add("--tokens", type=count, default=150_000, metavar="N", help="of replies, and so anchors (default: %(default)s)")
-    add("--weights", choices=("auto", "int8"), default="auto", help="of the target, while it writes what is trained on")
+    add(
+        "--weights",
+        choices=("auto", "int8"),
+        default="auto",
+        help="of the target, while it generates the replies to train on",
+    )
     add("--max-tokens", type=count, default=256, metavar="N", help="the longest reply (default: %(default)s)")
     add_prompt_arguments(parser)
     options = parser.parse_args(arguments)
     try:
-        writer = writing_once()
+        rollouts_class = shared_rollouts()
         for variant in VARIANTS.values():
-            train(variant, options, writer)
+            train(variant, options, rollouts_class)
         rows = measure(options)
     except DFlash2Error as error:
         raise SystemExit(f"error: {error}") from None

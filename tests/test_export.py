@@ -39,7 +39,8 @@ def export(saved, tmp_path, capsys):
 def as_read_by(engine, folder):
     """Each engine's reading of a config, with its own places for keys and its own defaults."""
     stored = json.loads((folder / "config.json").read_text())
-    config, own = transformers.Qwen3Config(**stored), stored["dflash_config"]
+    config = transformers.Qwen3Config(**stored)
+    own = stored["dflash_config"]
     sliding = [kind == "sliding_attention" for kind in config.layer_types]
     causal = stored.get("is_causal", False if engine == "llama.cpp" else None)
     return {
@@ -84,7 +85,8 @@ def test_the_authors_package_proposes_from_the_export_what_we_do_from_the_source
     if config["architectures"] == ["DFlash2DraftModel"]:
         tiny.make_compact(source)
     assert export(source)[0] == 0
-    theirs, proposer = authors.load(tmp_path / "out"), block_proposer(source, target)
+    theirs = authors.load(tmp_path / "out")
+    proposer = block_proposer(source, target)
     assert set(load_file(tmp_path / "out" / "model.safetensors")) == {
         name.removesuffix(".weight") if "codebook" in name else name for name in theirs.state_dict()
     }
@@ -206,7 +208,8 @@ def test_the_read_back_catches_a_wrong_tensor(export, drafter_folder, tmp_path, 
 
 
 def test_a_llama_cpp_tree_has_its_converter_run(export, saved, tmp_path):
-    config, tree = tiny.drafter_config(own=FEW), tmp_path / "llama.cpp"
+    config = tiny.drafter_config(own=FEW)
+    tree = tmp_path / "llama.cpp"
     assert "has no convert_hf_to_gguf.py" in export(config, "--llama-cpp", tree)[2]
     tree.mkdir()
     (tree / "convert_hf_to_gguf.py").write_text("raise SystemExit('Model DFlash2DraftModel is not supported')")

@@ -10,7 +10,8 @@ from dflash2 import DFlash2Error
 from dflash2.data import records
 from dflash2.data.prompts import read_prompts
 
-A, B = "Café, or tea?", "Sort a list"
+A = "Café, or tea?"
+B = "Sort a list"
 FILES = {
     "plain.jsonl": f'{{"prompt": "{A}"}}\n\n{{"id": 2, "prompt": "{B}"}}',
     "strings.jsonl": f'"{A}"\n"{B}"\n',

@@ -51,7 +51,8 @@ def test_a_drafter_learns_and_reports_what_decoding_then_measures(predictable, s
     assert outcome.acceptance["before"] < 1.2
     assert outcome.acceptance["after"] > 2.5
 
-    prompts, params = [each.messages for each in outcome.held_out], SamplingParams(20)
+    prompts = [each.messages for each in outcome.held_out]
+    params = SamplingParams(20)
     replies = LLM(settings.model, tmp_path / "out", strategy="chain").batch(prompts, params)
     assert fmean(r.stats.acceptance_length for r in replies) == pytest.approx(outcome.acceptance["after"], rel=0.05)
 
@@ -77,7 +78,8 @@ def test_the_command_leaves_a_drafter_that_the_authors_package_runs_alike(settin
     theirs = authors.load(tiny.expand(out, model.get_input_embeddings().weight, tmp_path / "expanded"))
     llm = LLM(settings.model, out, strategy="chain")
     prompt = llm._encode([{"role": "user", "content": "New"}])
-    reply, (tokens, passes) = llm.generate(prompt, SamplingParams(20)), authors.decode(theirs, model, prompt, 20)
+    reply = llm.generate(prompt, SamplingParams(20))
+    (tokens, passes) = authors.decode(theirs, model, prompt, 20)
     assert (reply.token_ids, reply.stats.passes) == (tokens, len(passes))
     assert len(passes) < 15
 
@@ -102,7 +104,7 @@ def test_a_restart_changes_nothing(settings, tmp_path, step, number):
 def test_a_run_that_is_stopped_at_once_or_learns_nothing_says_so(settings, tmp_path, capsys, monkeypatch):
     arguments = command(settings, tmp_path / "out", "--tokens", 1, "--reply-tokens", 20)
     with monkeypatch.context() as patch:
-        patch.setattr(Trainer, "_write_round", lambda _: signal.raise_signal(signal.SIGINT))
+        patch.setattr(Trainer, "_generate_round", lambda _: signal.raise_signal(signal.SIGINT))
         assert main(arguments) == 130
     assert "nothing new to save" in capsys.readouterr().err
     assert main(arguments) == 0
@@ -150,7 +152,9 @@ def test_a_full_disk_loses_no_checkpoint(settings, tmp_path, monkeypatch, capsys
 
 
 def test_a_bad_batch_is_skipped_and_a_run_of_them_stops_training(settings, tmp_path, monkeypatch):
-    forward, out, seen = Objective.forward, tmp_path / "out", []
+    forward = Objective.forward
+    out = tmp_path / "out"
+    seen = []
 
     def spoil():
         monkeypatch.setattr(Objective, "forward", lambda *arguments: forward(*arguments) * torch.nan)

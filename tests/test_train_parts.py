@@ -18,10 +18,10 @@ from dflash2.loader.drafter import LoadedDrafter
 from dflash2.loader.model import LoadedModel
 from dflash2.sampling import Sampler
 from dflash2.train.blocks import Blocks, run_blocks
-from dflash2.train.copying import sources
+from dflash2.train.copying import copy_sources
 from dflash2.train.data import Prompts, read_data, turns
 from dflash2.train.default_config import default_config
-from dflash2.train.matmul import product
+from dflash2.train.matmul import linear
 from dflash2.train.rollouts import Rollouts
 from dflash2.train.student import Student
 
@@ -29,12 +29,12 @@ SETTINGS = TrainSettings("model", (), tokens=0, reply_tokens=24, max_length=250)
 CPU = torch.device("cpu")
 
 
-def pair_of(folder, draft=None):
+def load_on_cpu(folder, draft=None):
     return LoadedModel(folder, draft, backend="auto", device="cpu", drafting=bool(draft))
 
 
-def write(loaded, conversations, taps=(0, 2)):
-    return Rollouts(loaded, taps, SETTINGS, 4).write(conversations, None, lambda: False)
+def generate(loaded, conversations, taps=(0, 2)):
+    return Rollouts(loaded, taps, SETTINGS, 4).generate(conversations, None, lambda: False)
 
 
 def student_of(loaded):
@@ -55,11 +55,9 @@ def lattice(drafter, sample, anchor):
 @pytest.mark.parametrize("family", ["llama", "hybrid"])
 def test_one_pass_gives_the_reply_its_features_and_its_soft_labels(saved, family):
     model, folder = saved(family)
-    loaded = pair_of(folder)
-    ((sample,), _), prompt = (
-        write(loaded, [user_turns("Hello")]),
-        loaded.tokenizer.encode_conversation(user_turns("Hello")[0], context=256),
-    )
+    loaded = load_on_cpu(folder)
+    ((sample,), _) = generate(loaded, [user_turns("Hello")])
+    prompt = loaded.tokenizer.encode_conversation(user_turns("Hello")[0], context=256)
     assert sample.tokens.tolist() == prompt + tokens_of(
         run(loaded.target, None, prompt, SamplingParams(24), {tiny.END})
     )
@@ -83,22 +81,24 @@ def test_each_turn_of_an_agent_log_sees_what_a_server_would_give_it(model_folder
         "{% for c in m.tool_calls %}{{ c.function.arguments.x }}{% endfor %}{% endfor %}:"
     )
     tiny.save_tokenizer(model_folder, template=template)
-    loaded, (conversation,) = pair_of(model_folder), read_data([str(tmp_path / "log.jsonl")], None)
-    samples = sorted(write(loaded, list(turns(conversation)))[0], key=lambda sample: sample.reply_start)
+    loaded = load_on_cpu(model_folder)
+    (conversation,) = read_data([str(tmp_path / "log.jsonl")], None)
+    samples = sorted(generate(loaded, list(turns(conversation)))[0], key=lambda sample: sample.reply_start)
     expected = ["f<start>Go:", "f<start>Go<start>hm1<start>42:"]
     assert [s.tokens[: s.reply_start].tolist() for s in samples] == list(map(loaded.tokenizer.encode, expected))
 
     # The last anchor predicts the reply's last token, an end token if it has one, and nothing after it.
-    sample, config = samples[1], student_of(loaded).model.config
+    sample = samples[1]
+    config = student_of(loaded).model.config
     blocks = Blocks.of([(sample, [sample.reply_start, len(sample.tokens) - 2])], config, CPU)
     assert blocks.tokens[1, :2].tolist() == sample.tokens[-2:].tolist()
-    assert blocks.real[1].tolist() == [True] + [False] * 6
+    assert blocks.valid[1].tolist() == [True] + [False] * 6
     assert torch.equal(blocks.finals[:, 0], sample.finals[[0, -1]])
 
 
 def test_later_turns_follow_the_targets_own_reply_and_long_prompts_are_counted(saved):
-    loaded = pair_of(saved("llama")[1])
-    (first, second), skipped = write(loaded, [user_turns("Hello", "More"), user_turns("x" * 240)])
+    loaded = load_on_cpu(saved("llama")[1])
+    (first, second), skipped = generate(loaded, [user_turns("Hello", "More"), user_turns("x" * 240)])
     assert loaded.tokenizer.decode(first.tokens.tolist()) in loaded.tokenizer.decode(second.tokens.tolist())
     assert list(skipped.values()) == [1]
 
@@ -117,10 +117,10 @@ def test_held_out_prompts_are_never_trained_on_and_do_not_depend_on_order():
     prompts = Prompts(conversations, 5)
     assert prompts.held_out == Prompts(conversations[::-1], 5).held_out
     count = len(prompts.training)
-    dealt = prompts.take(0, 7, "seed") + prompts.take(7, 2 * count - 7, "seed")
-    assert not [each for each in dealt if each in prompts.held_out]
-    assert sorted(map(str, dealt[:count])) == sorted(map(str, dealt[count:])) == sorted(map(str, prompts.training))
-    assert dealt[:count] != dealt[count:]
+    taken = prompts.take(0, 7, "seed") + prompts.take(7, 2 * count - 7, "seed")
+    assert not [each for each in taken if each in prompts.held_out]
+    assert sorted(map(str, taken[:count])) == sorted(map(str, taken[count:])) == sorted(map(str, prompts.training))
+    assert taken[:count] != taken[count:]
 
 
 WINDOWED = tiny.drafter_config(
@@ -130,9 +130,10 @@ WINDOWED = tiny.drafter_config(
 
 @pytest.mark.parametrize("config", [tiny.drafter_config(), WINDOWED, WINDOWED | {"is_causal": False}])
 def test_the_training_path_equals_the_decoding_path_and_never_peeks(saved, tmp_path, config):
-    loaded = pair_of(saved("llama")[1], tiny.save_drafter(tmp_path, config))
-    student, (embedding, head) = student_of(loaded), loaded.target.embedding_and_head()
-    (first, second), _ = write(loaded, [user_turns("Hello"), user_turns("Another one")])
+    loaded = load_on_cpu(saved("llama")[1], tiny.save_drafter(tmp_path, config))
+    student = student_of(loaded)
+    (embedding, head) = loaded.target.embedding_and_head()
+    (first, second), _ = generate(loaded, [user_turns("Hello"), user_turns("Another one")])
     anchors = [first.reply_start + offset for offset in (0, 7, 9)]
 
     @torch.no_grad()
@@ -145,7 +146,8 @@ def test_the_training_path_equals_the_decoding_path_and_never_peeks(saved, tmp_p
         assert torch.equal(own.topk(16).indices, lattice(loaded.drafter, first, anchor).candidates[0])
 
     # Change the other sequence, and all that lies from the middle anchor on but that anchor's own token.
-    features, tokens = first.features.clone(), first.tokens.clone()
+    features = first.features.clone()
+    tokens = first.tokens.clone()
     features[anchors[1] :] += 5
     tokens[anchors[1] + 1 :] ^= 1
     moved = logits(replace(first, features=features, tokens=tokens), replace(second, features=second.features * 2))
@@ -155,18 +157,16 @@ def test_the_training_path_equals_the_decoding_path_and_never_peeks(saved, tmp_p
 
 @pytest.mark.parametrize("second", [True, False], ids=["dflash2", "dflash"])
 def test_continuing_for_no_steps_changes_no_proposal(saved, tmp_path, second):
-    loaded = pair_of(saved("llama")[1], tiny.save_drafter(tmp_path / "old", tiny.drafter_config(second=second)))
+    loaded = load_on_cpu(saved("llama")[1], tiny.save_drafter(tmp_path / "old", tiny.drafter_config(second=second)))
     student_of(loaded).save(tmp_path, torch.zeros(tiny.VOCAB))
-    continued, ((sample,), _) = (
-        LoadedDrafter(DrafterFiles(tmp_path), loaded.target),
-        write(loaded, [user_turns("Hello")]),
-    )
+    continued = LoadedDrafter(DrafterFiles(tmp_path), loaded.target)
+    ((sample,), _) = generate(loaded, [user_turns("Hello")])
     assert continued.model.config.convolution
     assert_close(lattice(continued, sample, 20), lattice(loaded.drafter, sample, 20), rtol=0, atol=0)
 
 
 def test_a_new_drafter_follows_the_rules_of_other_engines(saved):
-    config = default_config(pair_of(saved("gemma2")[1]), DrafterSizes())
+    config = default_config(load_on_cpu(saved("gemma2")[1]), DrafterSizes())
     own = config["dflash_config"]
     assert own["target_layer_ids"] == [1, 2]
     assert (own["mask_token_id"], own["block_size"], own["final_logit_softcapping"]) == (258, 8, 30)
@@ -176,7 +176,8 @@ def test_a_new_drafter_follows_the_rules_of_other_engines(saved):
 
 
 def test_a_source_repeats_the_block_from_its_anchor_on():
-    tokens, context = torch.randint(2, (9, 4)), torch.randint(2, (30,))
+    tokens = torch.randint(2, (9, 4))
+    context = torch.randint(2, (30,))
     expected = [
         [
             [end >= row and torch.equal(context[end - row : end + 1], block[: row + 1]) for end in range(30)]
@@ -184,11 +185,12 @@ def test_a_source_repeats_the_block_from_its_anchor_on():
         ]
         for block in tokens
     ]
-    assert sources(tokens, context).tolist() == expected
+    assert copy_sources(tokens, context).tolist() == expected
 
 
-def test_the_training_product_has_the_values_and_gradients_of_torchs():
+def test_the_training_matmul_has_the_values_and_gradients_of_torchs():
     inputs = [torch.randn(shape, requires_grad=True) for shape in ((3, 5, 7), (4, 7), (4,))]
-    ours, theirs = product(*inputs), torch.nn.functional.linear(*inputs)
+    ours = linear(*inputs)
+    theirs = torch.nn.functional.linear(*inputs)
     assert_close(ours, theirs)
     assert_close(*(torch.autograd.grad(each.square().sum(), inputs) for each in (ours, theirs)))

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from dflash2.train.loop import Outcome
 
 _DEFAULT_MINUTES = 60
-_MOST_RACE_SECONDS = 40
+_MAX_BENCHMARK_SECONDS = 40
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -42,21 +42,28 @@ def add_arguments(parser: ArgumentParser) -> None:
     )
     add("--temperature", type=float, metavar="X", help="of the replies trained on (default: 0)")
     add("--learning-rate", type=float, metavar="X", help="Muon's (default: by the model's width)")
-    add("--reuse", type=float, metavar="X", help="anchors trained for each token written (default: 1)")
-    add("--seed", type=int, metavar="N", help="of the first weights and the order of the data (default: 0)")
+    add("--reuse", type=float, metavar="X", help="anchors trained for each token generated (default: 1)")
+    add("--seed", type=int, metavar="N", help="of the initial weights and the order of the data (default: 0)")
 
     add = parser.add_argument_group("sizes of a new drafter (default: by the model and the device)").add_argument
     add("--architecture", choices=ARCHITECTURES, help="dflash2 (default), or a baseline to compare it with")
     add("--layers", type=count, metavar="N", help="its depth")
     add("--mlp-size", type=count, metavar="N", help="the width of each layer's MLP")
-    add("--block-size", type=count, metavar="N", help="the anchor and the drafts")
-    add("--taps", type=int, nargs="+", metavar="LAYER", help="the target layers to read, counted from 0")
-    add("--window", type=count, metavar="N", help="how far back the drafter attends")
+    add("--block-size", type=count, metavar="N", help="the anchor and the draft tokens")
+    add(
+        "--taps",
+        type=int,
+        nargs="+",
+        metavar="LAYER",
+        help="the target layers whose hidden states it reads, counted from 0",
+    )
+    add("--window", type=count, metavar="N", help="the sliding window of the drafter's attention")
     add("--mask-token", type=int, metavar="ID", help="the token that stands in for those to be drafted")
 
 
 def run(options: Namespace) -> int:
-    started, settings = time.monotonic(), _settings(options)
+    started = time.monotonic()
+    settings = _settings(options)
 
     from dflash2.backends.select import choose_device
     from dflash2.system import describe
@@ -66,27 +73,29 @@ def run(options: Namespace) -> int:
     from dflash2.train.process_group import ProcessGroup
     from dflash2.train.store import RunFolder
 
-    folder, team, budget = RunFolder(options.out), ProcessGroup(settings.device), Budget(settings, started)
+    folder = RunFolder(options.out)
+    group = ProcessGroup(settings.device)
+    budget = Budget(settings, started)
 
-    def tell(line: str) -> None:
-        if team.leads:
+    def show_progress(line: str) -> None:
+        if group.is_main:
             print(line, file=sys.stderr)
 
     try:
-        outcome = Trainer(settings, folder, team, budget, tell).run()
+        outcome = Trainer(settings, folder, group, budget, show_progress).run()
         if outcome:
             gc.collect()  # the benchmark loads the target afresh
-            seconds = min(_MOST_RACE_SECONDS, budget.seconds - budget.elapsed())
-            results = card.findings(outcome, *_race(settings, folder.path, outcome, seconds))
+            seconds = min(_MAX_BENCHMARK_SECONDS, budget.seconds - budget.elapsed())
+            results = card.findings(outcome, *_measure_speedups(settings, folder.path, outcome, seconds))
             machine = describe(choose_device(settings.device))
-            where = f"{team.size} x {machine['device']} ({machine['processor']}, threads: {machine['threads']})"
+            where = f"{group.size} x {machine['device']} ({machine['processor']}, threads: {machine['threads']})"
             report.write_curve(folder.path, outcome.state.metrics)
             card.write_card(folder.path, settings, outcome, results, where)
             folder.finish()
             print(*results, f"Use it with: {card.usage(settings, folder.path)}", sep="\n")
     finally:
         folder.release()
-        team.disband()
+        group.close()
     return 0
 
 
@@ -101,15 +110,18 @@ def _settings(options: Namespace) -> TrainSettings:
     return TrainSettings(**chosen, shape=DrafterSizes(**given(DrafterSizes)))
 
 
-def _race(settings: TrainSettings, folder: Path, outcome: "Outcome", seconds: float) -> tuple[dict[str, float], int]:
-    """Speedups on as many held-out prompts as fit in the time, and how many that were."""
+def _measure_speedups(
+    settings: TrainSettings, folder: Path, outcome: "Outcome", seconds: float
+) -> tuple[dict[str, float], int]:
+    """Speedups on as many held-out prompts as fit in the time, and the number of those prompts."""
     from dflash2.bench.benchmark import Benchmark
     from dflash2.engine.acceptance_monitor import acceptance_notices
 
-    end, params = time.monotonic() + seconds, SamplingParams(settings.reply_tokens)
+    end = time.monotonic() + seconds
+    params = SamplingParams(settings.reply_tokens)
     options = {name: getattr(settings, name) for name in ("model", "backend", "device", "weights")}
     benchmark = Benchmark(["auto", "lookup"], params, draft=folder, **options)
-    acceptance_notices.disabled = True  # it would guess at causes, and the findings know better
+    acceptance_notices.disabled = True  # its list of likely causes would contradict the findings
     try:
         for _ in benchmark.run({"held-out": outcome.held_out}):
             if time.monotonic() > end:

@@ -1,4 +1,4 @@
-"""What a training run is asked to do, and the recipe by which it does it."""
+"""The options of a training run, and its hyperparameters. run.json stores each field under its name."""
 
 import math
 from dataclasses import dataclass
@@ -25,7 +25,7 @@ class TrainSettings:
     model: str
     data: tuple[str, ...]
     minutes: float | None = None
-    tokens: int | None = None  # of replies
+    tokens: int | None = None  # the reply tokens to train on
     init: str | None = None
     field: str | None = None
     backend: str = "auto"
@@ -58,10 +58,10 @@ class TrainSettings:
 
 @dataclass(frozen=True)
 class Recipe:
-    """Training goes in rounds: the target writes replies, then the drafter takes steps on the latest rounds'."""
+    """Training goes in rounds: the target generates replies, then the drafter takes steps on the replay buffer."""
 
     learning_rate: float  # Muon's, for matrices. AdamW takes a quarter of it for the rest
-    reuse: float = 1.0  # anchors trained for each token written
+    reuse: float = 1.0  # anchors trained for each token generated
     round_prompts: int = 48
     batch_requests: int = 24
     buffer_rounds: int = 6
@@ -70,10 +70,10 @@ class Recipe:
     sequence_anchors: int = 24
     loss_tokens: int | None = 2000  # the loss is over this many frequent tokens and the batch's own; None for all
     label_temperature: float = 0.5
-    selector_weight: float = 1.0  # at zero, a new drafter's selector never comes to change anything
+    selector_weight: float = 1.0  # at zero, a new drafter's selector stays a no-op
     copy_weight: float = 0.3  # of the loss that points attention at text to copy
     held_out: int = 24
-    save_seconds: float = 120
+    save_seconds: float = 120  # between checkpoints
 
     @classmethod
     def default(cls, settings: TrainSettings, hidden_size: int, *, on_cpu: bool) -> Self:

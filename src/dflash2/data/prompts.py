@@ -1,4 +1,4 @@
-"""From a user's records, in any of the usual shapes, to conversations that await a reply."""
+"""Turn a prompt file's records, in any of the usual schemas, into conversations that await a reply."""
 
 import json
 from pathlib import Path
@@ -13,7 +13,7 @@ FIELDS = (
     *("messages", "conversations", "conversation", "turns"),
     *("prompt", "question", "problem", "instruction", "query", "input", "text", "content", "user", "message"),
 )
-_MOST_NAMED = 20
+_MAX_LISTED_ERRORS = 20
 _ROLES = {"human": "user", "gpt": "assistant", "bot": "assistant", "model": "assistant", "developer": "system"}
 
 
@@ -30,7 +30,9 @@ def user_turns(first: str, *follow_ups: str) -> Conversation:
 def read_prompts(path: Path, field: str | None = None, *, skip_bad: bool = False) -> list[Conversation]:
     """`field` names the column or key of the prompts, where it is not one of the usual ones."""
     fields = (key_of(field),) if field else FIELDS
-    conversations, empty, bad = [], [], []
+    conversations = []
+    empty = []
+    bad = []
     for record in read_records(path, fields):
         try:
             if conversation := _conversation(record, fields):
@@ -42,7 +44,7 @@ def read_prompts(path: Path, field: str | None = None, *, skip_bad: bool = False
     if bad and not (skip_bad and conversations):
         raise bad[0]
     if bad:
-        notices.warning("Bad rows skipped: %d.\n  %s", len(bad), "\n  ".join(map(str, bad[:_MOST_NAMED])))
+        notices.warning("Bad rows skipped: %d.\n  %s", len(bad), "\n  ".join(map(str, bad[:_MAX_LISTED_ERRORS])))
     if empty:
         notices.warning("Empty prompts skipped: %d. The first is at %s.", len(empty), empty[0])
     if not conversations:
@@ -51,7 +53,8 @@ def read_prompts(path: Path, field: str | None = None, *, skip_bad: bool = False
 
 
 def _conversation(record: Record, fields: tuple[str, ...]) -> Conversation | None:
-    value, row = record.value, {}
+    value = record.value
+    row = {}
     if isinstance(value, DFlash2Error):
         raise value
     if isinstance(value, dict):
@@ -76,7 +79,7 @@ def _conversation(record: Record, fields: tuple[str, ...]) -> Conversation | Non
     elif isinstance(value, list) and all(isinstance(item, dict) for item in value):
         conversation = Conversation([_message(item, record) for item in value])
         while conversation.messages and conversation.messages[-1]["role"] in ("assistant", "system"):
-            conversation.messages.pop()  # the model writes the last reply anew
+            conversation.messages.pop()  # the model generates the last reply itself
         if not any(_has_text(each["content"]) for each in conversation.messages if each["role"] != "system"):
             return None
     else:
@@ -92,7 +95,8 @@ def _conversation(record: Record, fields: tuple[str, ...]) -> Conversation | Non
 def _message(item: dict[str, Any], record: Record) -> Message:
     """An OpenAI or ShareGPT message."""
     item = {key_of(key): value for key, value in item.items() if value is not None}
-    role, content = item.pop("from", item.get("role")), text_of(item.pop("value", item.get("content")))
+    role = item.pop("from", item.get("role"))
+    content = text_of(item.pop("value", item.get("content")))
     if not isinstance(role, str) or content is None:
         raise DFlash2Error(f"{record.where}: every message needs a `role`, and text as its `content`.")
     for call in item["tool_calls"] if isinstance(item.get("tool_calls"), list) else ():

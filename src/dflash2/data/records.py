@@ -18,7 +18,7 @@ _HEADER_WITHIN = 20  # rows; titles and notes may come first
 _DELIMITERS = ",;\t|"
 _BETWEEN_VALUES = re.compile(r"[\s,\ufeff]*")
 _STRAY_BYTE = re.compile("[\udc80-\udcff]")  # as surrogateescape keeps it
-_MARKS = {
+_BYTE_ORDER_MARKS = {
     codecs.BOM_UTF32_LE: "utf-32",
     codecs.BOM_UTF32_BE: "utf-32",
     codecs.BOM_UTF16_LE: "utf-16",
@@ -67,8 +67,8 @@ def _refused_if_damaged(record: Record) -> Record:
 
 
 def _decode(data: bytes, path: Path) -> str:
-    encoding = next((name for mark, name in _MARKS.items() if data.startswith(mark)), "utf-8-sig")
-    if encoding == "utf-8-sig" and data[:2].count(0) == 1:  # UTF-16 without a mark
+    encoding = next((name for mark, name in _BYTE_ORDER_MARKS.items() if data.startswith(mark)), "utf-8-sig")
+    if encoding == "utf-8-sig" and data[:2].count(0) == 1:  # UTF-16 without a byte order mark
         encoding = "utf-16-le" if data[0] else "utf-16-be"
     try:
         text = data.decode(encoding)
@@ -77,7 +77,7 @@ def _decode(data: bytes, path: Path) -> str:
             line = data.count(b"\n", 0, error.start) + 1
             raise DFlash2Error(f"{path}, line {line}: this is not text. Save it as UTF-8 JSONL, CSV or text.") from None
         text = data.decode("cp1252", "replace")
-        # Text that is partly UTF-8 is damaged, not old.
+        # A file with some valid non-ASCII UTF-8 is damaged UTF-8, not Windows-1252.
         if data.decode("utf-8", "ignore").isascii() and "\N{REPLACEMENT CHARACTER}" not in text:
             notices.warning("%s is not UTF-8, so it is read as Windows-1252.", path)
         else:
@@ -94,7 +94,9 @@ def _lines(text: str, path: Path) -> list[Record]:
 
 def _json_values(text: str, path: Path) -> Iterator[Record]:
     """Values one after another, each on a line or spread over several."""
-    decoder, position, line = json.JSONDecoder(strict=False), 0, 1
+    decoder = json.JSONDecoder(strict=False)
+    position = 0
+    line = 1
     while (gap := _BETWEEN_VALUES.match(text, position)) and gap.end() < len(text):
         line += gap[0].count("\n")
         try:
@@ -102,7 +104,7 @@ def _json_values(text: str, path: Path) -> Iterator[Record]:
         except (ValueError, RecursionError) as error:
             found = f"{error.msg} at line {error.lineno}" if isinstance(error, json.JSONDecodeError) else "too large"
             value = DFlash2Error(f"{path}: the JSON that begins on line {line} is broken ({found}). Repair it there.")
-            following = text.find("\n{", gap.end())  # only an object at the margin surely starts a new record
+            following = text.find("\n{", gap.end())  # only a brace in the first column surely starts a new record
             position = following if following >= 0 else len(text)
         yield Record(f"{path}, line {line}", value)
         line += text.count("\n", gap.end(), position)
@@ -168,7 +170,7 @@ def _table_records(text: str, path: Path, columns: Collection[str]) -> list[Reco
 
 
 def _table_rows(lines: list[str], start: int, delimiter: str) -> Iterator[tuple[int, list[str] | csv.Error]]:
-    """Each row with the number of its first line. A row that is broken costs only that line."""
+    """Each row with the number of its first line. After a broken row, parsing resumes on the next line."""
     while start < len(lines):
         reader = csv.reader((lines[at] for at in range(start, len(lines))), delimiter=delimiter, strict=True)
         try:

@@ -21,7 +21,7 @@ def commands(
     converted: bool,
     converter: Path | None = None,
 ) -> dict[str, list[str]]:
-    """By engine, the shell commands that start it. A path that is not given gets a stand-in, and a comment."""
+    """By engine, the shell commands that start it. A path that is not given gets a placeholder and a comment."""
     steps = {name: [ENGINES[name].command(launch)] for name in engines}
     if "llama.cpp" in steps:
         target = target_folder or Path("TARGET_FOLDER")
@@ -41,8 +41,8 @@ def commands(
 
 
 def source_files(folder: Path) -> dict[str, Path]:
-    """By their names in an export, a drafter's own card and the pictures beside it that the card shows."""
-    # An export's card is made anew, and the one that it kept is passed on.
+    """A drafter's own card and the pictures that it shows, by the names that they get in an export."""
+    # If the drafter is itself an export, the original card is its SOURCE.md.
     cards = [path for name in (SOURCE_CARD, "README.md") if (path := folder / name).is_file()]
     if not cards:
         return {}
@@ -55,10 +55,10 @@ def card(launch: Launch, steps: Mapping[str, list[str]], obstacles: Mapping[str,
     config = launch.config
     sections = [
         f"# A {'DFlash 2' if config.selector_rank else 'DFlash'} drafter",
-        "It speeds up this model, whose embedding table and output head it borrows:",
+        "It speeds up this model, whose embedding table and LM head it shares:",
         _block(launch.target),
         f"It has {len(config.backbone.layers)} layers, reads the model's layers {sorted(config.taps)}, and drafts "
-        f"{config.block_size - 1} tokens a pass. SGLang counts the token before them too, and the others do not.",
+        f"{config.block_size - 1} tokens a pass. Only SGLang also counts the token before them.",
         "It was exported with dflash2. DFlash and DFlash 2 are the work of Z Lab and Inco AI.",
     ]
     if has_source_card:
@@ -74,5 +74,5 @@ def card(launch: Launch, steps: Mapping[str, list[str]], obstacles: Mapping[str,
 
 
 def _block(text: str) -> str:
-    """Names are users' text: an indented block keeps them from being read as Markdown."""
+    """An indented code block, so that names from users are not read as Markdown."""
     return textwrap.indent(text, "    ")

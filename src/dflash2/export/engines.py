@@ -35,37 +35,38 @@ class ServingEngine:
         return shlex.join(map(str, self.arguments(launch)))
 
 
-def _last_layer(launch: Launch) -> Iterator[str]:
+def _common_obstacles(launch: Launch) -> Iterator[str]:
     last = launch.config.target_layers - 1
     if last in launch.config.taps:
         yield f"`target_layer_ids` holds the last layer, {last}, whose normed output it does not give to a drafter"
 
 
-def _only_in_vllm(launch: Launch) -> Iterator[str]:
+def _sglang_and_llama_cpp_obstacles(launch: Launch) -> Iterator[str]:
     if launch.family == "qwen2":
         yield "it gives a drafter no hidden states of a target whose `model_type` is qwen2"
     scaling = launch.config.backbone.rotary.scaling
     if isinstance(scaling, YarnScaling) and not (scaling.has_usual_attention and scaling.truncate):
-        yield "it is known to read YaRN alike only with the usual `attention_factor` and `truncate`"
+        yield "its YaRN is known to match ours only with the default `attention_factor` and `truncate`"
 
 
 def _vllm_obstacles(launch: Launch) -> Iterator[str]:
-    yield from _last_layer(launch)
+    yield from _common_obstacles(launch)
     if launch.config.embedding_scale != 1 and not launch.config.selector_rank:
         yield "it ignores `input_embedding_scale` in a DFlash drafter"
 
 
 def _sglang_obstacles(launch: Launch) -> Iterator[str]:
-    yield from _last_layer(launch)
-    yield from _only_in_vllm(launch)
+    yield from _common_obstacles(launch)
+    yield from _sglang_and_llama_cpp_obstacles(launch)
     if launch.config.embedding_scale != 1:
         yield "it ignores `input_embedding_scale`"
 
 
 def _llama_cpp_obstacles(launch: Launch) -> Iterator[str]:
-    config, backbone = launch.config, launch.config.backbone
-    yield from _last_layer(launch)
-    yield from _only_in_vllm(launch)
+    config = launch.config
+    backbone = launch.config.backbone
+    yield from _common_obstacles(launch)
+    yield from _sglang_and_llama_cpp_obstacles(launch)
     if len({layer.causal for layer in backbone.layers}) > 1:
         yield "it has one `is_causal` for all layers, and here only the sliding ones are causal"
     if config.selector_rank and backbone.hidden_size < (least := config.candidates * (config.candidates + 1)):
@@ -82,7 +83,7 @@ def _vllm(launch: Launch) -> list[object]:
 
 
 def _sglang(launch: Launch) -> list[object]:
-    """Unlike the others, it counts the anchor as a draft."""
+    """Unlike the other engines, SGLang counts the anchor as a draft token."""
     return [
         *("python", "-m", "sglang.launch_server", "--model-path", launch.target),
         *("--speculative-algorithm", "DFLASH", "--speculative-draft-model-path", launch.folder),

@@ -1,4 +1,4 @@
-"""An export from start to end. Its folder appears whole and checked, or not at all."""
+"""An export from start to end. Its folder appears complete and verified, or not at all."""
 
 import shutil
 import tempfile
@@ -52,8 +52,8 @@ def export(
     obstacles = _obstacles(launch)
     asked = [name for name in ENGINES if not required or name in required or (converter and name == "llama.cpp")]
     engines = [name for name in asked if name not in obstacles]
-    insisted = [*required, *(["llama.cpp"] if converter else [])] if engines else asked
-    if refusals := [obstacles[name] for name in obstacles if name in insisted]:
+    must_work = [*required, *(["llama.cpp"] if converter else [])] if engines else asked
+    if refusals := [obstacles[name] for name in obstacles if name in must_work]:
         fix = "Leave that engine out" if engines else "Run it with dflash2, or train one without that setting"
         raise UnsupportedError(f"{' '.join(refusals)} {fix}.")
 
@@ -124,4 +124,6 @@ def _writing(out: Path) -> Iterator[None]:
     try:
         yield
     except (OSError, SafetensorError) as error:
-        raise DFlash2Error(f"{out} cannot be written ({first_line(error)}). Make room, or use another --out.") from None
+        raise DFlash2Error(
+            f"{out} cannot be written ({first_line(error)}). Free some disk space, or use another --out."
+        ) from None

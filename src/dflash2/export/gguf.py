@@ -31,8 +31,8 @@ def convert(converter: Path, folder: Path, target: Path) -> None:
     command = [sys.executable, str(converter), *drafter_arguments(folder.absolute(), target.absolute())]
     result = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace")
     if result.returncode or not (folder / GGUF_NAME).is_file():
-        said = result.stderr.strip().splitlines() or [f"status {result.returncode}"]
+        lines = result.stderr.strip().splitlines() or [f"status {result.returncode}"]
         raise DFlash2Error(
-            f"llama.cpp's converter failed ({said[-1][:300]}), so nothing was exported. "
+            f"llama.cpp's converter failed ({lines[-1][:300]}), so nothing was exported. "
             "Use a llama.cpp that has DFlash 2, or export without --llama-cpp."
         )

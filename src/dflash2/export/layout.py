@@ -21,7 +21,8 @@ from dflash2.core import Segment
 from dflash2.errors import DFlash2Error
 from dflash2.models.drafter import Drafter
 
-_PROBE_CONTEXT, _TOLERANCE = 24, 0.02  # codebooks are rounded to half precision
+_PROBE_CONTEXT = 24
+_TOLERANCE = 0.02  # codebooks are rounded to half precision
 
 
 class Exporter:
@@ -36,11 +37,12 @@ class Exporter:
         config = _explicit_config(self._source, tensors["fc.weight"].dtype)
         (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
         save_file(tensors, folder / "model.safetensors", {"format": "pt"})
-        (folder / "model.safetensors").chmod((folder / "config.json").stat().st_mode)  # a server may be another user
+        (folder / "model.safetensors").chmod((folder / "config.json").stat().st_mode)  # safetensors sets mode 600
 
     @torch.inference_mode()
     def check(self, folder: Path) -> None:
-        copy, config = DrafterFiles(folder), self._source.config
+        copy = DrafterFiles(folder)
+        config = self._source.config
         same = copy.config == replace(config, taps=tuple(sorted(config.taps)))
         for ours, theirs in zip(self._probe(self._source), self._probe(copy), strict=True):
             same &= bool((ours - theirs).norm() <= _TOLERANCE * ours.norm())
@@ -57,7 +59,8 @@ class Exporter:
         return model
 
     def _tensors(self) -> dict[str, Tensor]:
-        source, taps = self._source, self._source.config.taps
+        source = self._source
+        taps = self._source.config.taps
         tensors = {name: source.read(name) for name in self._unloaded(source, EagerOps()).shapes()}
         # Engines gather the tapped states in layer order, whatever the config lists.
         by_tap = dict(zip(taps, tensors["fc.weight"].chunk(len(taps), 1), strict=True))
@@ -72,11 +75,14 @@ class Exporter:
         return tensors
 
     def _probe(self, files: DrafterFiles) -> tuple[Tensor, Tensor]:
-        """The hidden states and the selector's scores of one block, on made-up inputs."""
-        config, ops = files.config, choose_ops(torch.device("cpu"), torch.float32)
-        model, cache = self._unloaded(files, ops), ops.cache(config.backbone)
+        """The hidden states and the selector's scores of one block, on random inputs."""
+        config = files.config
+        ops = choose_ops(torch.device("cpu"), torch.float32)
+        model = self._unloaded(files, ops)
+        cache = ops.cache(config.backbone)
         model.load(files.read)
-        generator, hidden_size = torch.Generator().manual_seed(0), config.backbone.hidden_size
+        generator = torch.Generator().manual_seed(0)
+        hidden_size = config.backbone.hidden_size
         states = {tap: torch.randn(_PROBE_CONTEXT, hidden_size, generator=generator) for tap in sorted(config.taps)}
         block = torch.randn(1, config.block_size, hidden_size, generator=generator)
         tokens = torch.randint(
@@ -93,7 +99,8 @@ class Exporter:
 
 
 def _embedding_table(folder: Path, drafter: DrafterFiles) -> Tensor:
-    files, backbone = WeightFiles.of_model(folder), drafter.config.backbone
+    files = WeightFiles.of_model(folder)
+    backbone = drafter.config.backbone
     names = [name for name in files.names if files.shape(name) == (backbone.vocab_size, backbone.hidden_size)]
     names = [name for name in names if files.dtype(name) and not OTHER_PARTS.match(name)]
     names = [name for name in names if name.endswith(("embed_tokens.weight", "wte.weight"))] or names
@@ -107,16 +114,18 @@ def _embedding_table(folder: Path, drafter: DrafterFiles) -> Tensor:
 
 def _explicit_config(source: DrafterFiles, dtype: torch.dtype) -> dict[str, Any]:
     """Each setting where every engine looks for it, and none left to a default, since defaults differ."""
-    config, backbone, stated = source.config, source.config.backbone, source.fields.with_section("dflash_config")
-    own: dict[str, Any] = {
+    config = source.config
+    backbone = source.config.backbone
+    stated = source.fields.with_section("dflash_config")
+    dflash: dict[str, Any] = {
         "block_size": config.block_size,
         "mask_token_id": config.mask_token,
         "target_layer_ids": sorted(config.taps),
         "input_embedding_scale": config.embedding_scale,
     } | {key: stated.values[key] for key in LOGIT_KEYS if key in stated.values}
     if config.convolution:
-        own |= {"conv_kernel_size": config.convolution.kernel_size, "conv_group_size": config.convolution.group_size}
-        own |= {"selector_rank": config.selector_rank, "selector_top_k": config.candidates}
+        dflash |= {"conv_kernel_size": config.convolution.kernel_size, "conv_group_size": config.convolution.group_size}
+        dflash |= {"selector_rank": config.selector_rank, "selector_top_k": config.candidates}
     window = max(layer.window or 0 for layer in backbone.layers) or None
     causal = {layer.causal for layer in backbone.layers}
     return {
@@ -138,10 +147,10 @@ def _explicit_config(source: DrafterFiles, dtype: torch.dtype) -> dict[str, Any]
         "layer_types": ["sliding_attention" if layer.window else "full_attention" for layer in backbone.layers],
         "use_sliding_window": window is not None,
         "sliding_window": window,
-        # Only its absence can say that the sliding layers alone are causal.
+        # Leaving `is_causal` out is the only way to say that the sliding layers alone are causal.
         **({"is_causal": causal.pop()} if len(causal) == 1 else {}),
         "tie_word_embeddings": False,
         "num_target_layers": config.target_layers,
-        "dflash_config": own,
+        "dflash_config": dflash,
         **{key: stated.values[key] for key in ["dflash2"] if key in stated.values},
     }

@@ -1,1 +1,1 @@
-"""Training a drafter on replies that the target writes as it goes."""
+"""Online distillation: the target generates replies, and a drafter is trained on their hidden states."""

@@ -1,4 +1,4 @@
-"""How far through its budget a run is, and whether it has been asked to stop."""
+"""A run's progress through its budget of time or tokens, and whether a signal has asked it to stop."""
 
 import signal
 import threading
@@ -14,16 +14,17 @@ _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 class Budget:
     def __init__(self, settings: TrainSettings, started: float) -> None:
-        self._tokens, self._started = settings.tokens, started
+        self._tokens = settings.tokens
+        self._started = started
         self.seconds = settings.minutes * 60 if settings.minutes else float("inf")
-        self.reserve = 0.0  # for the measurements after the last step
+        self.reserve = 0.0  # the seconds kept back for the measurements after the last step
         self.interrupted = False
 
     def elapsed(self) -> float:
         return time.monotonic() - self._started
 
     def resume(self, elapsed: float) -> None:
-        """Go on from the time on a checkpoint. Getting back to it is not charged."""
+        """Set the clock to a checkpoint's time, so that reloading and refilling the buffer cost no budget."""
         self._started = time.monotonic() - elapsed
 
     def progress(self, state: State) -> float:
@@ -37,8 +38,8 @@ class Budget:
             return max(0, self.seconds - state.seconds)
         return state.seconds * max(0, 1 / max(self.progress(state), 1e-6) - 1)
 
-    def slice(self, share: float) -> Callable[[], bool]:
-        """Says when this share of the whole time has passed from now, or the run is to stop."""
+    def deadline(self, share: float) -> Callable[[], bool]:
+        """A function that is true once this share of the time budget has passed from now, or the run is to stop."""
         end = self.elapsed() + share * self.seconds
         return lambda: self.interrupted or self.elapsed() > end
 

@@ -11,7 +11,9 @@ from dflash2.config.training import TrainSettings
 from dflash2.train.loop import Outcome
 
 _TITLES = {"DFlash2DraftModel": "DFlash 2", "DFlashDraftModel": "DFlash"}
-_CHANCE, _USEFUL = 1.05, 1.15  # tokens a pass
+# Acceptance lengths: an untrained drafter stays below the first, and one below the second does not pay for its time.
+_UNTRAINED = 1.05
+_USEFUL = 1.15
 _TOO_SHORT = "That is too little to help yet. Train on with --init, a larger budget and thousands of prompts."
 _WORSE = (
     "That is less than the drafter it began from, so keep that one. Try more prompts, a larger budget or a lower "
@@ -34,24 +36,24 @@ def findings(outcome: Outcome, speedups: Mapping[str, float], requests: int) -> 
 
 
 def _advice(before: float, after: float) -> list[str]:
-    if round(after, 2) < round(before, 2) and before > _CHANCE:
+    if round(after, 2) < round(before, 2) and before > _UNTRAINED:
         return [_WORSE]
     return [_TOO_SHORT] if after < _USEFUL else []
 
 
 def write_card(folder: Path, settings: TrainSettings, outcome: Outcome, results: list[str], machine: str) -> None:
-    state, config = outcome.state, outcome.config
-    # Names are users' text: an indented block keeps them from being read as Markdown.
+    state = outcome.state
+    config = outcome.config
     sources = {
         "target": settings.model,
         "continued from": settings.init,
-        "prompts": [Path(n).name for n in settings.data],
+        "prompts": [Path(name).name for name in settings.data],
     }
     recipe = {key: getattr(settings, key) for key in ("weights", "seed", "reply_tokens", "max_length", "temperature")}
     card = f"""\
 # A {_TITLES.get(config["architectures"][0], "DSpark")} drafter
 
-Trained with dflash2 on replies that its target wrote. DFlash and DFlash 2 are the work of Z Lab and Inco AI.
+Trained with dflash2 on replies that its target generated. DFlash and DFlash 2 are the work of Z Lab and Inco AI.
 
 {_block(usage(settings, folder))}
 
@@ -65,7 +67,7 @@ Trained with dflash2 on replies that its target wrote. DFlash and DFlash 2 are t
 
 {outcome.parameters / 1e6:.1f}M parameters in {config["num_hidden_layers"]} layers. {state.step:,} steps over \
 {state.anchors:,} anchors and {state.written_tokens:,} reply tokens, in {state.seconds / 60:.1f} minutes on {machine}: \
-{state.written_tokens / state.writing_seconds:.0f} tokens written a second, and \
+{state.written_tokens / state.writing_seconds:.0f} tokens generated a second, and \
 {state.anchors / (state.stepping_seconds or 1):.0f} anchors trained a second.
 
 {_block(json.dumps(sources | recipe | asdict(outcome.recipe), indent=2, ensure_ascii=False))}
@@ -74,4 +76,5 @@ Trained with dflash2 on replies that its target wrote. DFlash and DFlash 2 are t
 
 
 def _block(text: str) -> str:
+    """An indented code block, so that names from users are not read as Markdown."""
     return "\n".join(f"    {line}" for line in text.splitlines())

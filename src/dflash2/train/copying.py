@@ -1,6 +1,7 @@
-"""A second lesson for the drafter: where in the context its tokens could be copied from.
+"""An auxiliary loss that teaches attention to find the place in the context that draft tokens can be copied from.
 
-Left alone it is slow to learn this. Finding the place is of no use until its value is passed on, and the reverse.
+Cross-entropy alone is slow to form such induction heads: attending to the right place lowers no loss until the values
+carry the token on, and the values get no gradient until attention finds the place.
 """
 
 import torch
@@ -10,8 +11,8 @@ from torch import Tensor
 from dflash2.train.blocks import Blocks
 
 
-def sources(tokens: Tensor, context: Tensor) -> Tensor:
-    """[blocks, drafts, context rows]: where the context ran from a block's anchor to a draft, as the block does."""
+def copy_sources(tokens: Tensor, context: Tensor) -> Tensor:
+    """[blocks, drafts, context]: true where the block's tokens, from its anchor to that draft, end in the context."""
     same = tokens[:, :, None] == context
     for row in range(1, same.shape[1]):
         same[:, row] &= F.pad(same[:, row - 1, :-1], (1, 0))
@@ -19,15 +20,18 @@ def sources(tokens: Tensor, context: Tensor) -> Tensor:
 
 
 def copying_score(blocks: Blocks, attention: list[list[Tensor]], weights: Tensor) -> Tensor:
-    """The log of the attention that each layer's first key head gives to the sources, by [blocks, drafts] `weights`."""
+    """The log of the attention that each layer's first KV head puts on the sources. `weights` is [blocks, drafts]."""
     sequences = blocks.tokens.split(list(map(len, blocks.positions)))
-    found = [sources(*pair) for pair in zip(sequences, blocks.context_tokens, strict=True)]
+    sources = [copy_sources(*pair) for pair in zip(sequences, blocks.context_tokens, strict=True)]
     total = weights.new_zeros(())
-    for layer, heads in enumerate(attention):
-        # In the first layer only the anchor knows what to look for, so it looks for the first draft.
-        rows, drafts = (slice(-weights.shape[1], None), slice(None)) if layer else (slice(1), slice(1))
-        given = [each[0, :, :, rows].mean(0) for each in heads]
-        shares = torch.cat([(seen * source[:, drafts]).sum(-1) for seen, source in zip(given, found, strict=True)])
-        # A draft with no source in sight has no share, and nothing to learn.
-        total = total + ((shares + 1e-4).log() * (shares > 0) * weights[:, drafts]).sum()
+    for layer, by_sequence in enumerate(attention):
+        if layer:
+            rows = slice(-weights.shape[1], None)
+            drafts = slice(None)
+        else:  # all rows but the anchor's are still bare mask tokens, so the anchor looks for the first draft token
+            rows = drafts = slice(1)
+        first_head = [each[0, :, :, rows].mean(0) for each in by_sequence]
+        mass = torch.cat([(head * source[:, drafts]).sum(-1) for head, source in zip(first_head, sources, strict=True)])
+        # A draft token with no visible source has no attention mass on one, and adds nothing to the loss.
+        total = total + ((mass + 1e-4).log() * (mass > 0) * weights[:, drafts]).sum()
     return total / len(attention)

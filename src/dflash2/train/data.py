@@ -1,4 +1,4 @@
-"""The prompts of a run: read, split, and dealt out in a repeatable order."""
+"""The prompts of a run: read, split into training and held-out, and shuffled repeatably."""
 
 import hashlib
 import json
@@ -41,23 +41,23 @@ def turns(conversation: Conversation) -> Iterator[Conversation]:
 
 
 class Prompts:
-    """What is held out depends on the text alone, so that every stage of a long training holds out the same."""
+    """The split is by a hash of the first user message, so every run on the same data holds out the same prompts."""
 
     def __init__(self, conversations: Sequence[Conversation], held_out: int) -> None:
         self.fingerprint = _digest(conversations)
-        by_opening: dict[str, list[Conversation]] = {}
+        by_first_message: dict[str, list[Conversation]] = {}
         for conversation in conversations:
-            opening = next((message for message in conversation.messages if message["role"] == "user"), None)
-            by_opening.setdefault(_digest(opening), []).append(conversation)
-        if len(by_opening) < 2:
+            first = next((message for message in conversation.messages if message["role"] == "user"), None)
+            by_first_message.setdefault(_digest(first), []).append(conversation)
+        if len(by_first_message) < 2:
             raise DFlash2Error("Training needs at least two different prompts, and gains from thousands. Add more.")
-        groups = [by_opening[key] for key in sorted(by_opening)]
+        groups = [by_first_message[key] for key in sorted(by_first_message)]
         held = max(1, min(held_out, len(groups) // 5))
         self.held_out = [group[0] for group in groups[:held]]
         self.training = [turn for group in groups[held:] for conversation in group for turn in turns(conversation)]
 
     def take(self, start: int, count: int, seed: str) -> list[Conversation]:
-        """A stretch of the endless order in which each epoch is a new shuffle."""
+        """`count` prompts from index `start` of an endless sequence of epochs, each shuffled anew."""
         taken: list[Conversation] = []
         while len(taken) < count:
             epoch, offset = divmod(start + len(taken), len(self.training))

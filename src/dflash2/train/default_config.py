@@ -10,49 +10,52 @@ from dflash2.errors import UnsupportedError
 from dflash2.loader.model import LoadedModel
 
 
-def default_config(loaded: LoadedModel, shape: DrafterSizes) -> dict[str, Any]:
-    """A new drafter's config.json; with one to continue from, that one's, a DFlash upgraded to DFlash 2."""
+def default_config(loaded: LoadedModel, sizes: DrafterSizes) -> dict[str, Any]:
+    """The config.json to train. A loaded drafter keeps its config, except that DFlash is upgraded to DFlash 2."""
     head = loaded.target.embedding_and_head()[1]
     hidden = head.in_features
     if loaded.drafter and loaded.drafter.files.config.markov and loaded.drafter.files.reduced_vocabulary:
         raise UnsupportedError("A DSpark with a `draft_vocab_size` cannot be trained further. Leave out --init.")
     if loaded.drafter and (loaded.drafter.model.candidate_selector or loaded.drafter.model.markov_head):
         return dict(loaded.drafter.files.fields.values)
-    config = dict(loaded.drafter.files.fields.values) if loaded.drafter else _backbone(loaded, shape)
+    config = dict(loaded.drafter.files.fields.values) if loaded.drafter else _backbone(loaded, sizes)
     config.pop("auto_map", None)  # it would name the code of a DFlash drafter
-    kind, own = shape.architecture or "dflash2", dict(config.get("dflash_config", {}))
+    architecture = sizes.architecture or "dflash2"
+    dflash = dict(config.get("dflash_config", {}))
     rank = min(hidden, 128 if hidden < 2048 else 256)
-    if kind == "dflash2":
-        own |= {"conv_kernel_size": 2, "conv_group_size": math.gcd(hidden, 16)}
-        own |= {"selector_rank": rank, "selector_top_k": min(head.out_features, 16)}
-    elif kind == "dspark":
-        # Its anchor's row drafts too, so a block is one shorter. Engines look for its keys in different places.
+    if architecture == "dflash2":
+        dflash |= {"conv_kernel_size": 2, "conv_group_size": math.gcd(hidden, 16)}
+        dflash |= {"selector_rank": rank, "selector_top_k": min(head.out_features, 16)}
+    elif architecture == "dspark":
+        # DSpark drafts from the anchor's row too, so its block is one shorter. Its keys are stated twice, because
+        # some engines read them at the top level and others in `dflash_config`.
         markov = {"markov_rank": rank, "markov_head_type": "vanilla", "enable_confidence_head": False}
-        own |= markov | {"projector_type": "dspark", "block_size": own["block_size"] - 1}
+        dflash |= markov | {"projector_type": "dspark", "block_size": dflash["block_size"] - 1}
         config |= markov
-    return config | {"architectures": [ARCHITECTURES[kind]], "dflash_config": own}
+    return config | {"architectures": [ARCHITECTURES[architecture]], "dflash_config": dflash}
 
 
-def _backbone(loaded: LoadedModel, shape: DrafterSizes) -> dict[str, Any]:
-    target, head = loaded.target, loaded.target.embedding_and_head()[1]
-    hidden, small = head.in_features, target.device.type == "cpu"
-    layers = shape.layers or (2 if small else 3 if hidden < 2048 else 5)
+def _backbone(loaded: LoadedModel, sizes: DrafterSizes) -> dict[str, Any]:
+    target = loaded.target
+    head = loaded.target.embedding_and_head()[1]
+    hidden = head.in_features
+    on_cpu = target.device.type == "cpu"
+    layers = sizes.layers or (2 if on_cpu else 3 if hidden < 2048 else 5)
     head_dim = 64 if hidden < 2048 else 128
     heads = max(1, min(32, hidden // head_dim))
-    own = {
-        "block_size": shape.block_size or 8,
-        "mask_token_id": loaded.tokenizer.idle_token(head.out_features)
-        if shape.mask_token is None
-        else shape.mask_token,
-        "target_layer_ids": sorted(shape.taps or _taps(target.layer_count, 4 if small else 5)),
+    mask_token = loaded.tokenizer.idle_token(head.out_features) if sizes.mask_token is None else sizes.mask_token
+    dflash = {
+        "block_size": sizes.block_size or 8,
+        "mask_token_id": mask_token,
+        "target_layer_ids": sorted(sizes.taps or _default_taps(target.layer_count, 4 if on_cpu else 5)),
     }
     stated = loaded.config.text_model().values
-    own |= {key: stated[key] for key in LOGIT_KEYS if key in stated}
+    dflash |= {key: stated[key] for key in LOGIT_KEYS if key in stated}
     return {
         "model_type": "qwen3",
         "vocab_size": head.out_features,
         "hidden_size": hidden,
-        "intermediate_size": shape.mlp_size or 64 * math.ceil(hidden * (1.75 if small else 3.25) / 64),
+        "intermediate_size": sizes.mlp_size or 64 * math.ceil(hidden * (1.75 if on_cpu else 3.25) / 64),
         "num_hidden_layers": layers,
         "num_attention_heads": heads,
         "num_key_value_heads": max(n for n in range(1, max(1, heads // 3) + 1) if heads % n == 0),
@@ -61,20 +64,21 @@ def _backbone(loaded: LoadedModel, shape: DrafterSizes) -> dict[str, Any]:
         "rms_norm_eps": 1e-6,
         "rope_parameters": {"rope_type": "default", "rope_theta": 100_000},
         "max_position_embeddings": target.context_length,
-        # A window no longer than the samples: then a long context shows the drafter nothing new.
+        # With a window no longer than the training samples, a long context has no distance that was not trained.
         "layer_types": ["sliding_attention"] * layers,
         "use_sliding_window": True,
-        "sliding_window": shape.window or (256 if small else 1024),
+        "sliding_window": sizes.window or (256 if on_cpu else 1024),
         "is_causal": False,
         "hidden_act": "silu",
         "attention_bias": False,
         "tie_word_embeddings": False,
         "dtype": "bfloat16",
-        "dflash_config": own,
+        "dflash_config": dflash,
     }
 
 
-def _taps(layers: int, count: int) -> set[int]:
-    """From the second layer to the last but one, which is the last that all engines expose; denser when deep."""
-    first, last = min(1, layers - 1), max(0, layers - 2)
+def _default_taps(layers: int, count: int) -> set[int]:
+    """Target layers from the second to the last but one, the last that all engines expose, denser toward the end."""
+    first = min(1, layers - 1)
+    last = max(0, layers - 2)
     return {round(first + (last - first) * (i / (count - 1)) ** 0.7) for i in range(count)}

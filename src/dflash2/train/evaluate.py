@@ -1,4 +1,4 @@
-"""Held-out acceptance: the saved drafter, through the decoding path, against replies already written."""
+"""Held-out acceptance length: the saved drafter runs as in decoding, against replies that were generated before."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -17,5 +17,5 @@ def acceptance_length(folder: Path, target: Target, replies: Sequence[Transcript
     drafter = LoadedDrafter(DrafterFiles(folder), target)
     if not selector:
         drafter.model.candidate_selector = None
-    passes = Counter(trial.transcript for trial in replay(drafter.proposer(published=True), replies, SamplingParams()))
+    passes = Counter(step.transcript for step in replay(drafter.proposer(published=True), replies, SamplingParams()))
     return fmean(reply.anchors / passes[index] for index, reply in enumerate(replies))

@@ -1,4 +1,4 @@
-"""The training loop: rounds of writing replies and taking steps, until the budget is spent."""
+"""The training loop: rounds of rollouts and optimiser steps, until the budget is spent."""
 
 import math
 import random
@@ -32,8 +32,10 @@ from dflash2.train.store import RunFolder, State
 from dflash2.train.student import Student
 
 _MOST_BAD_STEPS_IN_A_ROW = 5
-# Shares of a time budget.
-_HELD_OUT_WRITING, _ROUND_WRITING, _EVALUATING = 0.05, 0.12, 0.04
+# The largest shares of a time budget for generating the held-out replies, for one round's rollouts, and for evaluation.
+_HELD_OUT_SHARE = 0.05
+_ROUND_SHARE = 0.12
+_EVALUATION_SHARE = 0.04
 
 
 @dataclass(frozen=True)
@@ -47,19 +49,23 @@ class Outcome:
 
 
 class Trainer:
-    """`changes` override fields of the default recipe. `tell` hears each line of progress."""
+    """`report` is called with each line of progress. `overrides` replace fields of the default recipe."""
 
     def __init__(
         self,
         settings: TrainSettings,
         folder: RunFolder,
-        team: ProcessGroup,
+        group: ProcessGroup,
         budget: Budget,
-        tell: Callable[[str], None],
-        writer: type[Rollouts] = Rollouts,
-        **changes: Any,
+        report: Callable[[str], None],
+        rollouts_class: type[Rollouts] = Rollouts,
+        **overrides: Any,
     ) -> None:
-        self._settings, self._folder, self._team, self._budget, self._tell = settings, folder, team, budget, tell
+        self._settings = settings
+        self._folder = folder
+        self._group = group
+        self._budget = budget
+        self._report = report
         conversations = read_data(settings.data, settings.field)
         self._loaded = loaded = LoadedModel(
             settings.model,
@@ -72,39 +78,42 @@ class Trainer:
         self._config = default_config(loaded, settings.shape)
         parsed = DrafterConfig.parse(Fields(self._config, "The drafter's sizes"))
         on_cpu = loaded.target.device.type == "cpu"
-        self._recipe = recipe = replace(Recipe.default(settings, parsed.backbone.hidden_size, on_cpu=on_cpu), **changes)
+        default_recipe = Recipe.default(settings, parsed.backbone.hidden_size, on_cpu=on_cpu)
+        self._recipe = recipe = replace(default_recipe, **overrides)
         self._prompts = Prompts(conversations, recipe.held_out)
         identity = {
             "data fingerprint": self._prompts.fingerprint,
             "model fingerprint": WeightFiles.of_model(loaded.folder).fingerprint(),
-            "processes": team.size,
+            "processes": group.size,
         }
-        if team.leads:
+        if group.is_main:
             folder.claim(asdict(settings) | asdict(recipe) | identity)
-        team.largest(0)  # nobody reads the folder before the leader has claimed it
+        group.max(0)  # nobody reads the folder before rank 0 has claimed it
 
-        # A later stage must not be dealt the prompts that the stage before it began with.
+        # The initial drafter is part of the seed, so that a run with --init does not repeat its predecessor's prompts.
         self._seed = f"{settings.seed} {loaded.drafter.files.fingerprint() if loaded.drafter else ''}"
-        self._writer = writer(loaded, parsed.taps, settings, recipe.batch_requests)
-        self._supply = ReplayBuffer(self._writer, self._prompts, recipe, team, self._seed)
+        self._rollouts = rollouts_class(loaded, parsed.taps, settings, recipe.batch_requests)
+        self._buffer = ReplayBuffer(self._rollouts, self._prompts, recipe, group, self._seed)
         self._dtype = _fastest_dtype(loaded.target.device)
-        self._state, self._counts = State(), torch.zeros(parsed.backbone.vocab_size, dtype=torch.int64)
+        self._state = State()
+        self._token_counts = torch.zeros(parsed.backbone.vocab_size, dtype=torch.int64)
         self._held_out: list[Sample] = []
         self._losses: list[list[float]] = []
         self._bad_in_a_row = 0
         self._saved_at = self._evaluate_at = 0.0
 
     def run(self) -> Outcome | None:
-        """Train to the end of the budget. Only the team's leader gets the outcome."""
+        """Train to the end of the budget. Only rank 0 gets the outcome."""
         try:
             self._start()
         except KeyboardInterrupt:
-            self._tell("Stopped while the first replies were written, so there was nothing new to save.")
+            self._report("Stopped while the first replies were generated, so there was nothing new to save.")
             raise
-        state, budget = self._state, self._budget
+        state = self._state
+        budget = self._budget
         with budget.catching_signals():
             while True:
-                state.seconds, interrupted = self._team.largest(budget.elapsed(), budget.interrupted)
+                state.seconds, interrupted = self._group.max(budget.elapsed(), budget.interrupted)
                 progress = budget.progress(state)
                 if interrupted or progress >= 1:
                     break
@@ -114,80 +123,89 @@ class Trainer:
                     self._step(progress)
                 else:
                     self._log()
-                    self._write_round()
+                    self._generate_round()
             self._save()
         if interrupted:
-            self._tell(f"Stopped and saved at step {state.step}. Repeat the command to resume.")
+            self._report(f"Stopped and saved at step {state.step}. Repeat the command to resume.")
             raise KeyboardInterrupt
-        return self._conclude() if self._team.leads else None
+        return self._conclude() if self._group.is_main else None
 
     def _start(self) -> None:
-        """Write the held-out replies and fill the buffer, then make or restore the drafter."""
-        budget, saved = self._budget, self._folder.latest()
-        self._tell(f"{len(self._prompts.training):,} prompts to train on, and {len(self._prompts.held_out)} held out.")
+        """Generate the held-out replies and fill the buffer, then initialise or restore the drafter."""
+        budget = self._budget
+        saved = self._folder.latest()
+        prompts = self._prompts
+        self._report(f"{len(prompts.training):,} prompts to train on, and {len(prompts.held_out)} held out.")
         started = budget.elapsed()
-        if self._team.leads:
-            self._held_out, skipped = self._writer.write(self._prompts.held_out, None, budget.slice(_HELD_OUT_WRITING))
+        if self._group.is_main:
+            self._held_out, skipped = self._rollouts.generate(prompts.held_out, None, budget.deadline(_HELD_OUT_SHARE))
             if not self._held_out:
                 raise _nothing_to_learn(skipped)
-        # An evaluation takes about as long as writing those replies did, and the last step is followed by two.
-        budget.reserve = self._team.largest(2 * (budget.elapsed() - started) + min(40, 0.05 * budget.seconds))[0]
+        # An evaluation takes about as long as generating those replies did, and the last step is followed by two.
+        budget.reserve = self._group.max(2 * (budget.elapsed() - started) + min(40, 0.05 * budget.seconds))[0]
 
         if saved:
             self._state, tensors = saved
-            self._tell(f"Resuming at step {self._state.step}. The latest replies are being written again.")
+            self._report(f"Resuming at step {self._state.step}. The latest replies are being generated again.")
             for number in range(self._state.rounds - self._state.buffered_rounds, self._state.rounds):
-                self._supply.add(self._supply.write(number, budget.slice(_ROUND_WRITING))[0])
-            self._counts, self._sizes = tensors.pop("counts"), tensors.pop("sizes")
+                self._buffer.add(self._buffer.generate(number, budget.deadline(_ROUND_SHARE))[0])
+            self._token_counts = tensors.pop("counts")
+            self._channel_rms = tensors.pop("sizes")
             budget.resume(self._state.seconds)
             self._saved_at = self._state.seconds
         else:
-            self._write_round()
-            if not self._supply.samples:
+            self._generate_round()
+            if not self._buffer.samples:
                 raise _nothing_to_learn(self._state.skipped_prompts)
-            self._sizes = self._supply.channel_sizes()
-        self._student = Student(self._loaded, self._config, self._sizes, self._settings.seed)
+            self._channel_rms = self._buffer.channel_rms()
+        self._student = Student(self._loaded, self._config, self._channel_rms, self._settings.seed)
         self._optimiser = Optimiser(self._student.model, self._recipe.learning_rate, self._dtype)
         if saved:
             self._optimiser.restore(tensors)
         objective = Objective(
             self._student.model, self._loaded.target.embedding_and_head(), self._student.feature_scale, self._recipe
         )
-        self._objective = self._team.shared(objective)
+        self._objective = self._group.data_parallel(objective)
         if not saved:
             self._log()
 
     def _time_for_a_round(self) -> bool:
-        """Near the end, new replies would leave no time to learn from them."""
+        """Whether the time budget has enough left to generate another round and train on it."""
         state = self._state
-        usual = self._team.largest(state.writing_seconds / state.rounds)[0]
-        return state.seconds + 1.5 * usual < self._budget.seconds - self._budget.reserve
+        round_seconds = self._group.max(state.writing_seconds / state.rounds)[0]
+        return state.seconds + 1.5 * round_seconds < self._budget.seconds - self._budget.reserve
 
-    def _write_round(self) -> None:
-        state, recipe, started = self._state, self._recipe, time.monotonic()
-        samples, skipped = self._supply.write(state.rounds, self._budget.slice(_ROUND_WRITING))
-        if self._team.largest(self._budget.interrupted)[0]:
+    def _generate_round(self) -> None:
+        state = self._state
+        recipe = self._recipe
+        started = time.monotonic()
+        samples, skipped = self._buffer.generate(state.rounds, self._budget.deadline(_ROUND_SHARE))
+        if self._group.max(self._budget.interrupted)[0]:
             return
-        self._supply.add(samples)
-        counts = torch.zeros_like(self._counts)
+        self._buffer.add(samples)
+        counts = torch.zeros_like(self._token_counts)
         for sample in samples:
             counts += sample.tokens[sample.reply_start :].bincount(minlength=len(counts))
-        written = int(self._team.sum(counts).sum())
-        self._counts += counts
-        state.rounds, state.buffered_rounds = state.rounds + 1, len(self._supply.rounds)
-        state.written_tokens += written
+        generated = int(self._group.sum(counts).sum())
+        self._token_counts += counts
+        state.rounds += 1
+        state.buffered_rounds = len(self._buffer.rounds)
+        state.written_tokens += generated
         state.writing_seconds += time.monotonic() - started
         state.skipped_prompts = dict(Counter(state.skipped_prompts) + skipped)
-        anchors_a_step = recipe.step_sequences * recipe.sequence_anchors * self._team.size
-        state.steps_due = math.ceil(written * recipe.reuse / anchors_a_step)
+        anchors_a_step = recipe.step_sequences * recipe.sequence_anchors * self._group.size
+        state.steps_due = math.ceil(generated * recipe.reuse / anchors_a_step)
 
     def _step(self, progress: float) -> None:
-        state, recipe, device, started = self._state, self._recipe, self._loaded.target.device, time.monotonic()
-        rng = random.Random(f"{self._seed} step {state.step} rank {self._team.rank}")
-        anchored = draw_anchors(self._supply.samples, recipe.step_sequences, recipe.sequence_anchors, rng)
+        state = self._state
+        recipe = self._recipe
+        device = self._loaded.target.device
+        started = time.monotonic()
+        rng = random.Random(f"{self._seed} step {state.step} rank {self._group.rank}")
+        anchored = draw_anchors(self._buffer.samples, recipe.step_sequences, recipe.sequence_anchors, rng)
         blocks = Blocks.of(anchored, self._student.model.config, device)
         generator = torch.Generator().manual_seed(rng.getrandbits(62))
-        vocabulary = loss_vocabulary(blocks, self._counts, recipe.loss_tokens, generator)
+        vocabulary = loss_vocabulary(blocks, self._token_counts, recipe.loss_tokens, generator)
         with torch.autocast(device.type, torch.bfloat16, enabled=self._dtype == torch.bfloat16):
             losses = self._objective(blocks, vocabulary)
         losses.sum().backward()
@@ -196,7 +214,8 @@ class Trainer:
             self._losses.append(losses.tolist())
             self._bad_in_a_row = 0
         else:
-            state.bad_steps, self._bad_in_a_row = state.bad_steps + 1, self._bad_in_a_row + 1
+            state.bad_steps += 1
+            self._bad_in_a_row += 1
             if self._bad_in_a_row == _MOST_BAD_STEPS_IN_A_ROW:
                 raise DFlash2Error(
                     f"{self._bad_in_a_row} steps in a row had a loss that is not finite, so training stops. The last "
@@ -206,19 +225,22 @@ class Trainer:
             state.trained_tokens += (state.written_tokens - state.trained_tokens) / state.steps_due
             state.steps_due -= 1
         state.step += 1
-        state.anchors += len(blocks.tokens) * self._team.size
+        state.anchors += len(blocks.tokens) * self._group.size
         state.stepping_seconds += time.monotonic() - started
 
     def _save(self) -> None:
         self._saved_at = self._state.seconds
-        if self._team.leads:
-            self._folder.save(self._state, self._optimiser.tensors() | {"counts": self._counts, "sizes": self._sizes})
-            self._student.save(self._folder.path, self._counts)
+        if self._group.is_main:
+            statistics = {"counts": self._token_counts, "sizes": self._channel_rms}
+            self._folder.save(self._state, self._optimiser.tensors() | statistics)
+            self._student.save(self._folder.path, self._token_counts)
 
     def _log(self, *, last: bool = False) -> None:
         """Record the steps since the last entry, and held-out acceptance when there is time for it."""
-        state, losses, self._losses = self._state, self._losses, []
-        if not self._team.leads:
+        state = self._state
+        losses = self._losses
+        self._losses = []
+        if not self._group.is_main:
             return
         entry = {"step": state.step, "seconds": state.seconds, "tokens": state.written_tokens, "anchors": state.anchors}
         line = f"step {state.step}, {state.written_tokens:,} tokens"
@@ -227,15 +249,15 @@ class Trainer:
             line += f", loss {entry['loss']:.3f}"
         if last or state.seconds >= self._evaluate_at:
             started = self._budget.elapsed()
-            self._student.save(self._folder.path, self._counts)
+            self._student.save(self._folder.path, self._token_counts)
             entry["acceptance"] = acceptance_length(self._folder.path, self._loaded.target, self._held_out)
-            self._evaluate_at = started + (self._budget.elapsed() - started) / _EVALUATING
+            self._evaluate_at = started + (self._budget.elapsed() - started) / _EVALUATION_SHARE
             line += f", held-out acceptance {entry['acceptance']:.2f}"
         state.metrics.append(entry)
         write_metrics(self._folder.path, state.metrics)
-        self._tell(
-            line if last or not state.step else f"{line}, {self._budget.seconds_left(state) / 60:.1f} minutes left"
-        )
+        if state.step and not last:
+            line += f", {self._budget.seconds_left(state) / 60:.1f} minutes left"
+        self._report(line)
 
     def _conclude(self) -> Outcome:
         state = self._state
@@ -265,7 +287,7 @@ def _nothing_to_learn(skipped: Mapping[str, int]) -> DFlash2Error:
 
 
 def _fastest_dtype(device: torch.device) -> torch.dtype:
-    """bfloat16 for products where the hardware has it. Weights and their updates stay in float32."""
+    """bfloat16 for matmuls where the hardware has it. Weights and their updates stay in float32."""
     if device.type == "cpu":
         capabilities = torch.cpu.get_capabilities()
         native = capabilities.get("avx512_bf16") or capabilities.get("amx_bf16")

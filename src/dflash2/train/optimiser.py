@@ -8,17 +8,17 @@ from torch import Tensor, nn
 
 _WARM_UP_STEPS = 3
 _DECAY_SHARE = 0.6
-# On a CPU, Muon treats bands of at most this many rows apart. Whole matrices would take up to half of a step.
+# On a CPU, Muon orthogonalises bands of at most this many rows separately. Whole matrices would take half of a step.
 _CPU_BAND = 128
 
 
 def rate_factor(step: int, progress: float) -> float:
-    """A short warm-up, a plateau, then a straight line to zero at the end of the budget."""
+    """The warmup-stable-decay schedule. The decay is linear, and reaches zero at the end of the budget."""
     return min(1, (step + 1) / _WARM_UP_STEPS, max(0, 1 - progress) / _DECAY_SHARE)
 
 
 class Muon(torch.optim.Optimizer):
-    """torch's own always iterates in bfloat16, which a CPU without such instructions takes seconds over."""
+    """`torch.optim.Muon` always iterates in bfloat16, which takes seconds on a CPU without bfloat16 instructions."""
 
     def __init__(self, parameters: list[nn.Parameter], dtype: torch.dtype) -> None:
         super().__init__(parameters, {"lr": 0.0})
@@ -49,13 +49,14 @@ class Muon(torch.optim.Optimizer):
 
 class Optimiser:
     def __init__(self, model: nn.Module, learning_rate: float, dtype: torch.dtype) -> None:
-        self._parameters, self._learning_rate = dict(model.named_parameters()), learning_rate
-        tables = {name for name in self._parameters if "codebook" in name or "markov" in name}  # a row for each token
-        matrices = {name for name, value in self._parameters.items() if value.ndim == 2} - tables
+        self._parameters = dict(model.named_parameters())
+        self._learning_rate = learning_rate
+        embeddings = {name for name in self._parameters if "codebook" in name or "markov" in name}
+        matrices = {name for name, value in self._parameters.items() if value.ndim == 2} - embeddings
         self._muon = Muon([value for name, value in self._parameters.items() if name in matrices], dtype)
         rest = [value for name, value in self._parameters.items() if name not in matrices]
         self._adam = torch.optim.AdamW(rest, betas=(0.9, 0.95), weight_decay=0)
-        self._owners = {name: self._muon if name in matrices else self._adam for name in self._parameters}
+        self._optimiser_of = {name: self._muon if name in matrices else self._adam for name in self._parameters}
 
     def step(self, factor: float) -> bool:
         """Apply and clear the gradients. If they are not finite, touch nothing and return False."""
@@ -72,7 +73,7 @@ class Optimiser:
         state = {
             f"{name}:{key}": value
             for name, parameter in self._parameters.items()
-            for key, value in self._owners[name].state[parameter].items()
+            for key, value in self._optimiser_of[name].state[parameter].items()
         }
         return {name: value.detach().cpu() for name, value in (self._parameters | state).items()}
 
@@ -82,6 +83,6 @@ class Optimiser:
             name, _, key = full_name.partition(":")
             parameter = self._parameters[name]
             if key:
-                self._owners[name].state[parameter][key] = value.to(parameter.device) if value.ndim else value
+                self._optimiser_of[name].state[parameter][key] = value.to(parameter.device) if value.ndim else value
             else:
                 parameter.copy_(value)

@@ -1,4 +1,4 @@
-"""The processes of one run: a lone one, or those that torchrun or accelerate started."""
+"""The processes of one run: a single one, or those that torchrun or accelerate started."""
 
 import os
 
@@ -10,11 +10,12 @@ from dflash2.backends.select import choose_device
 
 
 class ProcessGroup:
-    """Each process holds the whole target and drafter, and writes its own share of the replies."""
+    """Data parallelism: each rank holds the whole target and drafter, and generates its own share of the replies."""
 
     def __init__(self, device: str) -> None:
-        self.size, self.rank = int(os.environ.get("WORLD_SIZE", 1)), int(os.environ.get("RANK", 0))
-        self.leads = self.rank == 0
+        self.size = int(os.environ.get("WORLD_SIZE", 1))
+        self.rank = int(os.environ.get("RANK", 0))
+        self.is_main = self.rank == 0
         on_cuda = choose_device(device).type == "cuda"
         if on_cuda:
             torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)))
@@ -26,17 +27,17 @@ class ProcessGroup:
             dist.all_reduce(values)
         return values
 
-    def largest(self, *values: float) -> list[float]:
-        """Clocks and signals differ between processes, and decisions must not."""
+    def max(self, *values: float) -> list[float]:
+        """Each value's maximum over the ranks. Their clocks and signals differ, and their decisions must not."""
         agreed = torch.tensor(values, dtype=torch.float64)
         if self.size > 1:
             dist.all_reduce(agreed, dist.ReduceOp.MAX)
         return agreed.tolist()
 
-    def shared(self, module: nn.Module) -> nn.Module:
-        """`module`, with its gradients averaged over the team."""
+    def data_parallel(self, module: nn.Module) -> nn.Module:
+        """`module`, with its gradients averaged over the ranks."""
         return nn.parallel.DistributedDataParallel(module) if self.size > 1 else module
 
-    def disband(self) -> None:
+    def close(self) -> None:
         if self.size > 1:
             dist.destroy_process_group()

@@ -1,4 +1,4 @@
-"""The target writes replies through the engine, and the same passes give what the drafter learns from."""
+"""Rollouts: the target generates replies, and the hidden states of the same passes become training samples."""
 
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -20,15 +20,15 @@ from dflash2.speculation.replay import Transcript
 
 @dataclass(frozen=True)
 class Sample(Transcript):
-    """Only the reply is trained, its end token included."""
+    """A prompt and its reply. The loss covers only the reply, with its end token."""
 
     # The target's final states, [reply tokens - 1, hidden], from the reply's first token on. Through the
-    # head they give the soft label of each token after it, in far less room than logits would take.
+    # LM head they give the soft label of each next token, and they take far less memory than logits would.
     finals: Tensor
 
 
 class _Recorder(NullProposer):
-    """Keeps what it is shown."""
+    """A proposer that drafts nothing, and records each request's hidden states. The last tap is the final state."""
 
     def __init__(self, taps: tuple[int, ...]) -> None:
         self.taps = taps
@@ -49,7 +49,8 @@ class _Recorder(NullProposer):
         if len(request.tokens) > start + 1:
             states = torch.cat(parts).cpu()
             hidden = states.shape[1] // len(self.taps)
-            features, finals = states[:, :-hidden].contiguous(), states[start:, -hidden:].contiguous()
+            features = states[:, :-hidden].contiguous()
+            finals = states[start:, -hidden:].contiguous()
             self.closed.append(Sample(torch.tensor(request.tokens), start, features, finals))
 
 
@@ -57,16 +58,17 @@ class Rollouts:
     def __init__(
         self, loaded: LoadedModel, taps: tuple[int, ...], settings: TrainSettings, batch_requests: int
     ) -> None:
-        self._loaded, self._settings = loaded, settings
+        self._loaded = loaded
+        self._settings = settings
         self._recorder = _Recorder((*taps, loaded.target.layer_count - 1))
         self._engine = Engine(loaded.target, self._recorder, loaded.end_tokens, max_requests=batch_requests)
 
-    def write(
-        self, conversations: Sequence[Conversation], seed: int | None, enough: Callable[[], bool]
+    def generate(
+        self, conversations: Sequence[Conversation], seed: int | None, deadline: Callable[[], bool]
     ) -> tuple[list[Sample], Counter[str]]:
         """The samples, and the prompts that gave none, by reason. Without a `seed`, replies are greedy.
 
-        Once there is something to learn from and `enough` says so, replies are cut where they stand.
+        Once there is something to learn from and the `deadline` has passed, the unfinished replies are cut short.
         """
         skipped: Counter[str] = Counter()
         running: dict[int, tuple[Conversation, list[int]]] = {}
@@ -82,7 +84,7 @@ class Rollouts:
         for number, conversation in enumerate(conversations):
             submit(conversation, number)
         usable = False
-        while running and not (usable and enough()):
+        while running and not (usable and deadline()):
             for update in self._engine.step():
                 conversation, reply = running[update.request_id]
                 reply += update.tokens
@@ -94,7 +96,8 @@ class Rollouts:
                         submit(self._next_turn(conversation, reply), len(reply))
         for request_id in running:
             self._engine.cancel(request_id)
-        samples, self._recorder.closed = self._recorder.closed, []
+        samples = self._recorder.closed
+        self._recorder.closed = []
         return samples, +skipped
 
     def _submit(self, conversation: Conversation, seed: int | None) -> int:
@@ -102,10 +105,12 @@ class Rollouts:
         prompt = self._loaded.tokenizer.encode_conversation(
             conversation.messages, conversation.tools, context=settings.max_length
         )
-        room = min(settings.reply_tokens, settings.max_length - len(prompt))
-        if room < 2:
+        max_tokens = min(settings.reply_tokens, settings.max_length - len(prompt))
+        if max_tokens < 2:
             raise ContextLengthError
-        return self._engine.submit(prompt, SamplingParams(room, 0 if seed is None else settings.temperature, seed=seed))
+        return self._engine.submit(
+            prompt, SamplingParams(max_tokens, 0 if seed is None else settings.temperature, seed=seed)
+        )
 
     def _next_turn(self, conversation: Conversation, reply: list[int]) -> Conversation:
         said = {"role": "assistant", "content": self._loaded.tokenizer.decode(reply)}

@@ -1,4 +1,4 @@
-"""A run's folder: what it was asked to do, and the checkpoints from which it can go on (docs/training.md)."""
+"""A run's folder: its settings, and the checkpoints from which it can resume (docs/training.md)."""
 
 import json
 from collections.abc import Mapping
@@ -20,38 +20,39 @@ _KEPT_CHECKPOINTS = 2
 
 @dataclass
 class State:
-    """Where a run stands. With the weights, this is all that is stored: replies are written again on resuming."""
+    """A run's progress, stored in each checkpoint under these names. Replies are not stored but generated again."""
 
     step: int = 0
     seconds: float = 0
-    writing_seconds: float = 0
-    stepping_seconds: float = 0
+    writing_seconds: float = 0  # spent on rollouts
+    stepping_seconds: float = 0  # spent on optimiser steps
     rounds: int = 0
     buffered_rounds: int = 0
     steps_due: int = 0  # before the next round
-    written_tokens: int = 0
-    trained_tokens: float = 0  # the written ones, less the share of the steps still due
+    written_tokens: int = 0  # the reply tokens generated
+    trained_tokens: float = 0  # `written_tokens`, less the share that the steps still due will train on
     anchors: int = 0
-    bad_steps: int = 0
+    bad_steps: int = 0  # skipped because the gradient was not finite
     skipped_prompts: dict[str, int] = field(default_factory=dict)
     metrics: list[dict[str, float]] = field(default_factory=list)
 
 
 class RunFolder:
     def __init__(self, path: Path) -> None:
-        self.path, self._run = path, path / "run"
+        self.path = path
+        self._run = path / "run"
         self._record_path = self._run / "run.json"
         self._lock = filelock.FileLock(self._run / "lock")
         self._record = Fields.read(self._record_path, required=False)
         if (version := self._record.get("format_version", int, 1)) > RUN_VERSION:
             self._record.fail("format_version", f"is {version}, and this release reads {RUN_VERSION}; upgrade dflash2")
         if self._record.get("finished", bool, False):
-            raise DFlash2Error(f"{path} holds a finished run. To go on from it, pass it as --init with a new --out.")
+            raise DFlash2Error(f"{path} holds a finished run. To continue from it, pass it as --init with a new --out.")
         if not self._record.values and path.exists() and (path.is_file() or set(path.iterdir()) - {self._run}):
             raise DFlash2Error(f"{path} exists already and is not a training run. Give --out a new or empty folder.")
 
     def claim(self, settings: Mapping[str, Any]) -> None:
-        """Start the run, or make sure that the one here is the same run."""
+        """Lock the folder and record the settings. If it holds checkpoints, their settings must be the same."""
         try:
             self._run.mkdir(parents=True, exist_ok=True)
             self._lock.acquire(blocking=False)
@@ -59,8 +60,9 @@ class RunFolder:
             raise DFlash2Error(f"Another process is training in {self.path}. Stop it, or use another --out.") from None
         except OSError as error:
             raise DFlash2Error(f"{self.path} cannot be written ({error.strerror}). Use another --out.") from None
-        now, before = json.loads(json.dumps(settings)), self._record.get("settings", dict, {})
-        # A setting that only one release knows does not make it another run.
+        now = json.loads(json.dumps(settings))
+        before = self._record.get("settings", dict, {})
+        # A setting that was added or removed between releases does not count as changed.
         changed = [f"{key} was {was}, and is now {now[key]}" for key, was in before.items() if now.get(key, was) != was]
         if changed and self._checkpoints():
             raise DFlash2Error(
@@ -76,16 +78,18 @@ class RunFolder:
             old.unlink()
 
     def latest(self) -> tuple[State, dict[str, Tensor]] | None:
-        """The newest checkpoint that is whole."""
+        """The newest checkpoint that is not damaged."""
         for path in self._checkpoints():
             try:
                 with safetensors.safe_open(path, "pt", backend="pread") as file:
                     state = State(**json.loads(file.metadata()["state"]))
                     return state, {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (not a dict)
             except (safetensors.SafetensorError, OSError, ValueError):
-                notices.warning("%s is damaged, so the run goes on from the checkpoint before it.", path)
+                notices.warning("%s is damaged, so the run resumes from the checkpoint before it.", path)
         if self._checkpoints():
-            raise DFlash2Error(f"No checkpoint in {self._run} is whole. Pass {self.path} as --init with a new --out.")
+            raise DFlash2Error(
+                f"Every checkpoint in {self._run} is damaged. Pass {self.path} as --init with a new --out."
+            )
         return None
 
     def finish(self) -> None:

@@ -1,4 +1,4 @@
-"""The drafter being trained: where its weights start, and how they are saved."""
+"""The drafter being trained: how its weights are initialised, and how they are saved."""
 
 import math
 from pathlib import Path
@@ -16,66 +16,68 @@ from dflash2.models.drafter import Drafter
 from dflash2.train.matmul import TrainingOps
 
 _FREQUENT_TOKENS = 12_000
-# A sublayer, a convolution's dynamic part, the selector and a Markov head all begin by changing nothing.
-_ZERO_AT_FIRST = tuple(
+# With these at zero, each sublayer, the dynamic convolution, the selector and a Markov head start as no-ops.
+_ZERO_INITIALISED = tuple(
     f"{name}.weight" for name in ("o_proj", "down_proj", "kernel_projection", "successor_projection", "markov_w2")
 )
 # These start larger, so that the sublayers soon outweigh the mask token's embedding.
-_FEED_THE_RESIDUAL = ("v_proj.weight", "gate_proj.weight", "up_proj.weight")
+_FULL_GAIN = ("v_proj.weight", "gate_proj.weight", "up_proj.weight")
 
 
 class Student:
-    """`sizes` is the root mean square of each channel of the tapped states, then of the target's final state."""
+    """`channel_rms` is [(taps + 1) * hidden], for the tapped hidden states and then the target's final state."""
 
-    def __init__(self, loaded: LoadedModel, config: dict[str, Any], sizes: Tensor, seed: int) -> None:
-        self._config, self._start = config, loaded.drafter.files if loaded.drafter else None
+    def __init__(self, loaded: LoadedModel, config: dict[str, Any], channel_rms: Tensor, seed: int) -> None:
+        self._config = config
+        self._initial = loaded.drafter.files if loaded.drafter else None
         weights = WeightFiles.of_model(loaded.folder).fingerprint()
         self._trained_for = TrainedFor(loaded.name, loaded.tokenizer.fingerprint(), weights)
         embedding, _ = loaded.target.embedding_and_head()
         inherited = loaded.drafter.model.shapes() if loaded.drafter else {}
-        whole_codebooks = "candidate_selector.successor_codebook" in inherited
+        stored_codebooks = "candidate_selector.successor_codebook" in inherited
         parsed = DrafterConfig.parse(Fields(config, "The drafter's config"))
-        self.model = Drafter(TrainingOps(loaded.target.device), parsed, None if whole_codebooks else embedding.rows)
+        self.model = Drafter(TrainingOps(loaded.target.device), parsed, None if stored_codebooks else embedding.rows)
 
-        # Channels differ in size by hundreds of times. Each is divided by a power of two, which folds
+        # Channels differ in magnitude by hundreds of times. Each is divided by a power of two, which folds
         # into `fc` without rounding.
         hidden = parsed.backbone.hidden_size
-        self.feature_scale = sizes[:-hidden].clamp_min(1e-6).log2().round().exp2().to(loaded.target.device)
+        self.feature_scale = channel_rms[:-hidden].clamp_min(1e-6).log2().round().exp2().to(loaded.target.device)
         some_tokens = torch.linspace(0, parsed.backbone.vocab_size - 1, 256, device=loaded.target.device).long()
-        embedding_size = float(embedding.rows(some_tokens).float().std(0).mean())
-        shapes, generator = self.model.shapes(), torch.Generator().manual_seed(seed)
+        embedding_std = float(embedding.rows(some_tokens).float().std(0).mean())
+        shapes = self.model.shapes()
+        generator = torch.Generator().manual_seed(seed)
 
-        def first_value(name: str) -> Tensor:
+        def initial_value(name: str) -> Tensor:
             shape = shapes[name]
-            if self._start and name in inherited:
-                value = self._start.read(name).float()
+            if self._initial and name in inherited:
+                value = self._initial.read(name).float()
                 return value * self.feature_scale.cpu() if name == "fc.weight" else value
             if name == "norm.weight":
-                # Like the target's states, but for their few huge channels, which would make the loss leap about.
-                return sizes[-hidden:].clamp(max=sizes[-hidden:].median()) / 2
+                # Scaled like the target's final states, without their outlier channels, which would make the loss spike.
+                return channel_rms[-hidden:].clamp(max=channel_rms[-hidden:].median()) / 2
             if len(shape) == 1:
                 return torch.ones(shape)
             if name.endswith("base_kernel"):
                 return torch.zeros(shape).index_fill(1, torch.tensor(0), 1)
-            if name.endswith(_ZERO_AT_FIRST):
+            if name.endswith(_ZERO_INITIALISED):
                 return torch.zeros(shape)
             if name.endswith("markov_w1.weight"):
                 return torch.randn(shape, generator=generator)
-            gain = 1 / embedding_size if name.endswith("predecessor_projection.weight") else 0.5
-            if name.endswith(_FEED_THE_RESIDUAL):
+            gain = 1 / embedding_std if name.endswith("predecessor_projection.weight") else 0.5
+            if name.endswith(_FULL_GAIN):
                 gain = 1
             return torch.randn(shape, generator=generator) * gain / math.sqrt(shape[1])
 
-        self.model.load(first_value)
+        self.model.load(initial_value)
         self.model.requires_grad_(True)
 
     def save(self, folder: Path, counts: Tensor) -> None:
         """`counts` says how often each token was in a reply."""
         parameters: dict[str, Tensor] = dict(self.model.named_parameters())
         parameters["fc.weight"] = parameters["fc.weight"] / self.feature_scale
-        # Unseen tokens rank as in the drafter that this began as, and then by id, which is roughly by frequency.
+        # Ties are broken by the initial drafter's list, and then by id, which is roughly by frequency.
         rank = counts.double()
-        if self._start and (earlier := self._start.frequent_tokens()) is not None:
+        if self._initial and (earlier := self._initial.frequent_tokens()) is not None:
             rank[earlier] += torch.linspace(0.9, 0.1, len(earlier), dtype=torch.float64)
         frequent = rank.sort(descending=True, stable=True).indices[:_FREQUENT_TOKENS]
         write_drafter(folder, self._config, parameters, frequent, self._trained_for)
