@@ -69,6 +69,13 @@ def test_history_system_text_and_context_are_kept(tmp_path):
     assert second.messages == [{"role": "system", "content": "S"}, {"role": "user", "content": f"{A}\n\n{B}"}]
 
 
+def test_bare_functions_count_as_tools(tmp_path):
+    tools = [{"name": "f"}, {"type": "function", "function": {"name": "g"}}]
+    (conversation,) = read(tmp_path, "rows.jsonl", json.dumps({"prompt": A, "tools": json.dumps(tools)}))
+    assert conversation.tools == tools  # a stopped training run has their fingerprint
+    assert conversation.openai_tools == [{"type": "function", "function": {"name": name}} for name in "fg"]
+
+
 def test_quoted_cells_and_a_named_column(tmp_path):
     table = 'prompt,My Task\nx,"Say ""hi"",\r\nthen stop"\n'
     assert texts(read(tmp_path, "table.csv", table, "my task")) == ['Say "hi",\nthen stop']

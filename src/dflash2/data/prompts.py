@@ -20,7 +20,15 @@ _ROLES = {"human": "user", "gpt": "assistant", "bot": "assistant", "model": "ass
 class Conversation(NamedTuple):
     messages: list[Message]
     follow_ups: tuple[str, ...] = ()  # the user's later turns, each sent after a reply
-    tools: list[Any] | None = None
+    tools: list[Any] | None = None  # as the file has them
+
+    @property
+    def openai_tools(self) -> list[Any] | None:
+        """Many data sets list bare functions, without the wrapper that chat completions put around each."""
+        return self.tools and [
+            {"type": "function", "function": tool} if isinstance(tool, dict) and "name" in tool else tool
+            for tool in self.tools
+        ]
 
 
 def user_turns(first: str, *follow_ups: str) -> Conversation:
