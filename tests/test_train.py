@@ -1,33 +1,55 @@
 """Whole training runs on tiny models."""
 
-import errno
 import json
 import os
 import re
 import shlex
+import shutil
 import signal
 import socket
 import subprocess
 import sys
 import time
 from dataclasses import replace
+from pathlib import Path
 from statistics import fmean
+from unittest.mock import Mock
 
 import pytest
 import torch
 import transformers
 from helpers import authors, tiny
-from helpers.training import train
+from helpers.training import THINKING_TEMPLATE, disk_full, serve_from_hub, signal_handler, train
 from safetensors.torch import load_file
 
 from dflash2 import LLM, DFlash2Error, SamplingParams
+from dflash2.bench.benchmark import Benchmark
+from dflash2.checkpoint.drafter import DrafterFiles
 from dflash2.cli import main
+from dflash2.data.prompts import user_turns
+from dflash2.text.template import ChatTemplate
 from dflash2.train.card import findings
+from dflash2.train.data import Prompts
 from dflash2.train.loop import Outcome, Trainer
 from dflash2.train.loss import Objective
+from dflash2.train.process_group import ProcessGroup
 from dflash2.train.store import RunFolder, State
 
-BRISK = ["--learning-rate", 0.04]
+FAST_LEARNING = ["--learning-rate", 0.04]
+ONE_STEP = ["--tokens", 1, "--reply-tokens", 4, "--layers", 1]
+
+
+@pytest.fixture(autouse=True)
+def _ctrl_c_raises():
+    """A shell starts a background job with SIGINT ignored, and Python then leaves it so."""
+    with signal_handler(signal.SIGINT, signal.default_int_handler):
+        yield
+
+
+@pytest.fixture
+def few_prompts(settings):
+    Path(settings.data[0]).write_text("\n".join(f"Prompt {i}" for i in range(5)))
+    return settings
 
 
 def stop_at(step, settings, out, number=signal.SIGINT, **changes):
@@ -60,7 +82,11 @@ def test_a_drafter_learns_and_reports_what_decoding_then_measures(predictable, s
 def test_the_command_leaves_a_drafter_that_the_authors_package_runs_alike(settings, tmp_path, capsys):
     out = tmp_path / "my drafter"
     assert (
-        main(command(settings, out, "--tokens", 2500, "--reply-tokens", 20, "--reuse", 8, "--block-size", 4, *BRISK))
+        main(
+            command(
+                settings, out, "--tokens", 2500, "--reply-tokens", 20, "--reuse", 8, "--block-size", 4, *FAST_LEARNING
+            )
+        )
         == 0
     )
     printed = capsys.readouterr()
@@ -77,7 +103,7 @@ def test_the_command_leaves_a_drafter_that_the_authors_package_runs_alike(settin
     model = transformers.AutoModelForCausalLM.from_pretrained(settings.model).requires_grad_(False)
     theirs = authors.load(tiny.expand(out, model.get_input_embeddings().weight, tmp_path / "expanded"))
     llm = LLM(settings.model, out, strategy="chain")
-    prompt = llm._encode([{"role": "user", "content": "New"}])
+    prompt = llm.tokenizer.encode(llm.tokenizer.render([{"role": "user", "content": "New"}]))
     reply = llm.generate(prompt, SamplingParams(20))
     (tokens, passes) = authors.decode(theirs, model, prompt, 20)
     assert (reply.token_ids, reply.stats.passes) == (tokens, len(passes))
@@ -130,7 +156,7 @@ def test_changed_settings_or_data_are_flagged(settings, tmp_path):
         train(settings, tmp_path / "out")
 
 
-def test_a_truncated_checkpoint_gives_way_to_the_one_before(settings, tmp_path, caplog, capsys):
+def test_a_truncated_checkpoint_falls_back_to_the_one_before(settings, tmp_path, caplog, capsys):
     train(settings, tmp_path / "whole")
     stop_at(7, settings, tmp_path / "out", save_seconds=0)
     os.truncate(tmp_path / "out/run/step-000000007.safetensors", 5000)
@@ -141,11 +167,8 @@ def test_a_truncated_checkpoint_gives_way_to_the_one_before(settings, tmp_path, 
 
 
 def test_a_full_disk_loses_no_checkpoint(settings, tmp_path, monkeypatch, capsys):
-    def full(_):
-        raise OSError(errno.ENOSPC, "No space left on device")
-
     with monkeypatch.context() as patch, pytest.raises(DFlash2Error, match="No space left"):
-        train(settings, tmp_path / "out", at_step={3: lambda: patch.setattr(os, "fsync", full)}, save_seconds=0)
+        train(settings, tmp_path / "out", at_step={3: lambda: patch.setattr(os, "fsync", disk_full)}, save_seconds=0)
     assert not list((tmp_path / "out").rglob("*.partial"))
     assert train(settings, tmp_path / "out", save_seconds=0).state.step == 20
     assert "Resuming at step 2" in capsys.readouterr().out
@@ -156,18 +179,18 @@ def test_a_bad_batch_is_skipped_and_a_run_of_them_stops_training(settings, tmp_p
     out = tmp_path / "out"
     seen = []
 
-    def spoil():
+    def make_loss_nan():
         monkeypatch.setattr(Objective, "forward", lambda *arguments: forward(*arguments) * torch.nan)
 
-    def mend():
+    def restore_loss():
         seen.append(weights(out))
         monkeypatch.setattr(Objective, "forward", forward)
 
-    at_step = {2: spoil, 3: mend, 4: lambda: seen.append(weights(out))}
+    at_step = {2: make_loss_nan, 3: restore_loss, 4: lambda: seen.append(weights(out))}
     assert train(settings, out, at_step=at_step, save_seconds=0).state.bad_steps == 1
     torch.testing.assert_close(*seen, rtol=0, atol=0)
     with pytest.raises(DFlash2Error, match="5 steps in a row"):
-        train(settings, tmp_path / "other", at_step={2: spoil})
+        train(settings, tmp_path / "other", at_step={2: make_loss_nan})
 
 
 def test_the_buffer_stays_bounded(settings, tmp_path):
@@ -185,15 +208,17 @@ def test_a_time_budget_ends_the_run(settings, tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("more", "message"),
     [
-        (["--max-length", 10], "nothing to learn.* 16 leave no room"),
+        (["--max-length", 10], "nothing to learn.* 16 are too long"),
         (["--taps", 9], "target_layer_ids.* 0 to 3"),
         (["--minutes", 0], "--minutes must be"),
         (["--learning-rate", -1], "--learning-rate must be"),
         (["--reply-tokens", 1], "--reply-tokens must be 2"),
         (["--init", "bundled", "--layers", 3], "keeps its sizes"),
+        (["--reasoning-effort", "high"], "asks for reasoning, which this model cannot do"),
+        (["--revision", "v2"], "applies to hub models only"),
     ],
 )
-def test_a_hopeless_run_stops_before_its_first_step(settings, tmp_path, capsys, more, message):
+def test_a_run_with_bad_options_stops_before_its_first_step(settings, tmp_path, capsys, more, message):
     assert main(command(settings, tmp_path / "out", *more)) == 1
     assert re.search(f"error: .*{message}", capsys.readouterr().err)
     assert not (tmp_path / "out/config.json").exists()
@@ -228,12 +253,106 @@ def test_a_run_resumes_though_a_setting_came_or_went_between_releases(tmp_path):
         folder.claim({"seed": 1})
 
 
+def test_a_run_from_before_an_option_existed_does_not_resume_with_it(tmp_path):
+    folder = RunFolder(tmp_path)
+    folder.claim({"seed": 0})
+    folder.save(State(step=3), {"counts": torch.ones(2)})
+    with pytest.raises(DFlash2Error, match="revision was not set, and is now v2; reasoning_effort was not set, and"):
+        folder.claim({"seed": 0, "revision": "v2", "reasoning_effort": "none"})
+    folder.claim({"seed": 0, "revision": None, "reasoning_effort": None})
+    folder.release()
+
+
+def test_the_revision_and_the_effort_are_used_and_recorded(few_prompts, tmp_path, monkeypatch, capsys):
+    model = shutil.copytree(few_prompts.model, tmp_path / "model")
+    tiny.save_tokenizer(model, template=THINKING_TEMPLATE)
+    serve_from_hub(monkeypatch, model, "v2")
+    rendered = []
+    render = ChatTemplate.render
+    monkeypatch.setattr(ChatTemplate, "render", lambda *given: rendered.append(render(*given)) or rendered[-1])
+    out = tmp_path / "out"
+    options = ["--revision", "v2", "--reasoning-effort", "none"]
+    assert main(command(replace(few_prompts, model="me/model"), out, *options, *ONE_STEP)) == 0
+
+    printed = capsys.readouterr().out
+    assert "x with strategy auto" in printed
+    assert all(prompt.endswith("<think></think>") for prompt in rendered)  # in the closing benchmark too
+    assert shlex.split(printed.splitlines()[-1])[-8:-2] == ["--model", "me/model", *options]
+    stored = json.loads((out / "run/run.json").read_text())["settings"]
+    trained_for = DrafterFiles(out).trained_for
+    assert stored["revision"] == trained_for.revision == "v2"
+    assert stored["reasoning_effort"] == trained_for.reasoning_effort == "none"
+    assert "Thinking was off" in (out / "README.md").read_text()
+
+
+def test_a_full_disk_at_any_write_gives_one_message_and_the_run_can_finish(few_prompts, tmp_path, monkeypatch, capsys):
+    """Each attempt gets one write further, to a file that has not failed yet."""
+    out = tmp_path / "out"
+    arguments = command(few_prompts, out, *ONE_STEP)
+    failed = []
+    replace_file = Path.replace
+
+    def fail_once(path, destination):
+        name = destination.name, bool(list(out.glob("run/step-*")))
+        if name not in failed:
+            failed.append(name)
+            disk_full()
+        return replace_file(path, destination)
+
+    monkeypatch.setattr(Path, "replace", fail_once)
+    monkeypatch.setattr(Benchmark, "run", lambda *_: ())
+    checkpoints = set()
+    while status := main(arguments):
+        errors = [line for line in capsys.readouterr().err.splitlines() if "error" in line]
+        assert (status, len(errors)) == (1, 1)
+        assert f"{failed[-1][0]} cannot be written (No space left on device)" in errors[0]
+        assert checkpoints <= (checkpoints := set(out.glob("run/step-*")))
+        assert not list(out.rglob("*.partial"))
+    assert {name for name, _ in failed} == {
+        *("run.json", "step-000000001.safetensors", "config.json", "compact.safetensors"),
+        *("metrics.jsonl", "curve.png", "README.md"),
+    }
+    assert "Thinking was off" not in (out / "README.md").read_text()
+
+
+def test_repeated_sigterms_during_the_last_save_let_it_finish_and_then_stop_the_run(few_prompts, tmp_path, monkeypatch):
+    save = RunFolder.save
+
+    def save_under_signals(*arguments):
+        signal.raise_signal(signal.SIGTERM)
+        signal.raise_signal(signal.SIGTERM)
+        save(*arguments)
+
+    monkeypatch.setattr(RunFolder, "save", save_under_signals)
+    assert main(command(few_prompts, tmp_path / "out", *ONE_STEP)) == 130
+    assert RunFolder(tmp_path / "out").latest()[0].step == 1
+
+
+def test_escape_codes_and_a_refused_held_out_prompt_do_no_harm(few_prompts, tmp_path, capsys):
+    rows = [{"prompt": f"Prompt {i}"} for i in range(15)]
+    refused = Prompts([user_turns(row["prompt"]) for row in rows], 24).held_out[0].messages[0]["content"]
+    rows = [row | {"tools": [{"name": "\x1b[2J"}]} if row["prompt"] == refused else row for row in rows]
+    Path(few_prompts.data[0]).write_text("\n".join(map(json.dumps, [*rows, {"\x1b[2J": "a column"}])))
+    assert main(command(few_prompts, tmp_path / "\x1b[2J", *ONE_STEP)) == 0
+    printed = capsys.readouterr()
+    assert "on 2 held-out prompts" in printed.out
+    assert all("\x1b" not in text and "\\x1b[2J" in text for text in printed)
+
+
+def test_a_rank_that_loses_another_says_so(monkeypatch):
+    group = ProcessGroup("cpu")
+    group.size = 2
+    monkeypatch.setattr(torch.distributed, "all_reduce", Mock(side_effect=RuntimeError("Connection closed by peer")))
+    with pytest.raises(DFlash2Error, match=r"lost another process of this run \(Connection closed by peer\)"):
+        group.barrier()
+
+
 def test_two_processes_train_one_drafter(settings, tmp_path):
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
         address = ["--master-addr", "127.0.0.1", "--master-port", str(free.getsockname()[1])]
     launch = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2", *address, "-m", "dflash2"]
-    options = ["--tokens", 3800, "--reply-tokens", 20, "--reuse", 12, "--device", "cpu", *BRISK]
+    options = ["--tokens", 3800, "--reply-tokens", 20, "--reuse", 12, "--device", "cpu", *FAST_LEARNING]
     loopback = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
     subprocess.run(
         [*launch, *command(settings, tmp_path / "out", *options)], check=True, timeout=200, env=os.environ | loopback

@@ -7,6 +7,7 @@ import pytest
 import torch
 from helpers import tiny
 from helpers.scripted import run, tokens_of
+from helpers.training import THINKING_TEMPLATE
 from torch.testing import assert_close
 
 from dflash2 import DFlash2Error, SamplingParams
@@ -40,7 +41,7 @@ def generate(loaded, conversations, taps=(0, 2)):
 def student_of(loaded):
     config = default_config(loaded, DrafterSizes())
     sizes = torch.rand((len(config["dflash_config"]["target_layer_ids"]) + 1) * tiny.HIDDEN) * 40 + 0.1
-    return Student(loaded, config, sizes, 0)
+    return Student(loaded, config, sizes, SETTINGS)
 
 
 def lattice(drafter, sample, anchor):
@@ -57,7 +58,7 @@ def test_one_pass_gives_the_reply_its_features_and_its_soft_labels(saved, family
     model, folder = saved(family)
     loaded = load_on_cpu(folder)
     ((sample,), _) = generate(loaded, [user_turns("Hello")])
-    prompt = loaded.tokenizer.encode_conversation(user_turns("Hello")[0], context=256)
+    prompt = loaded.tokenizer.encode("<start>user\nHello<end><start>assistant\n")
     assert sample.tokens.tolist() == prompt + tokens_of(
         run(loaded.target, None, prompt, SamplingParams(24), {tiny.END})
     )
@@ -75,10 +76,13 @@ def test_each_turn_of_an_agent_log_sees_what_a_server_would_give_it(model_folder
         {"role": "tool", "content": "42"},
         {"role": "assistant", "content": "Done"},
     ]
-    (tmp_path / "log.jsonl").write_text(json.dumps({"messages": messages, "tools": [{"name": "f"}]}))
+    (tmp_path / "log.jsonl").write_text(
+        json.dumps({"messages": messages, "tools": [{"type": "function", "function": {"name": "f"}}]})
+    )
     template = (
-        "{{ tools[0].name }}{% for m in messages %}<start>{{ m.reasoning_content }}{{ m.content }}"
+        "{{ tools[0].function.name }}{% for m in messages %}<start>{{ m.reasoning_content }}{{ m.content }}"
         "{% for c in m.tool_calls %}{{ c.function.arguments.x }}{% endfor %}{% endfor %}:"
+        '{# The format of calls is detected by these words: <tool_call> "arguments" #}'
     )
     tiny.save_tokenizer(model_folder, template=template)
     loaded = load_on_cpu(model_folder)
@@ -101,6 +105,15 @@ def test_later_turns_follow_the_targets_own_reply_and_long_prompts_are_counted(s
     (first, second), skipped = generate(loaded, [user_turns("Hello", "More"), user_turns("x" * 240)])
     assert loaded.tokenizer.decode(first.tokens.tolist()) in loaded.tokenizer.decode(second.tokens.tolist())
     assert list(skipped.values()) == [1]
+
+
+def test_raw_reasoning_never_goes_back_into_the_history(model_folder):
+    tiny.save_tokenizer(model_folder, template=THINKING_TEMPLATE)
+    loaded = load_on_cpu(model_folder)
+    (first, second), _ = generate(loaded, [user_turns("Hello", "More")])
+    assert loaded.tokenizer.decode(first.tokens[first.reply_start :].tolist())  # all of it reasoning
+    expected = "<start>user\nHello<end><start>assistant\n<end><start>user\nMore<end><start>assistant\n<think>"
+    assert second.tokens[: second.reply_start].tolist() == loaded.tokenizer.encode(expected)
 
 
 def test_bad_rows_are_counted_and_named_by_line(tmp_path, caplog):

@@ -1,6 +1,11 @@
 """Short training runs on tiny models."""
 
+import errno
+import signal
 import time
+from contextlib import contextmanager
+
+import huggingface_hub
 
 from dflash2.train.budget import Budget
 from dflash2.train.loop import Trainer
@@ -8,17 +13,44 @@ from dflash2.train.process_group import ProcessGroup
 from dflash2.train.store import RunFolder
 
 SMALL = {"round_prompts": 6, "buffer_rounds": 2, "step_sequences": 3, "sequence_anchors": 8, "held_out": 4}
+# Like Qwen3.5's, it opens the reasoning unless thinking is off, and leaves earlier reasoning out of the history.
+THINKING_TEMPLATE = (
+    "{% for m in messages %}<start>{{ m.role }}\n{{ m.content }}<end>{% endfor %}<start>assistant\n"
+    "{% if enable_thinking is false %}<think></think>{% else %}<think>{% endif %}"
+)
 
 
-def train(settings, out, *, at_step=None, **changes):
-    """`at_step` maps a step to something to do just after it."""
+def train(settings, out, *, at_step=None, **overrides):
+    """`at_step` maps a step to a function to call just after it."""
     folder = RunFolder(out)
     try:
-        trainer = Trainer(
-            settings, folder, ProcessGroup("cpu"), Budget(settings, time.monotonic()), print, **SMALL | changes
-        )
+        budget = Budget(settings, time.monotonic())
+        trainer = Trainer(settings, folder, ProcessGroup("cpu"), budget, print, **SMALL | overrides)
         step = trainer._step
         trainer._step = lambda progress: (step(progress), (at_step or {}).get(trainer._state.step, int)())
         return trainer.run()
     finally:
         folder.release()
+
+
+def disk_full(*_, **__):
+    raise OSError(errno.ENOSPC, "No space left on device")
+
+
+def serve_from_hub(monkeypatch, folder, revision):
+    """Every hub model is `folder`, and has only this revision."""
+
+    def download(name, **options):
+        assert options["revision"] == revision
+        return folder
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
+
+
+@contextmanager
+def signal_handler(number, handler):
+    before = signal.signal(number, handler)
+    try:
+        yield
+    finally:
+        signal.signal(number, before)

@@ -8,7 +8,8 @@ from dataclasses import fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from dflash2.cli.arguments import add_model_arguments, count
+from dflash2.cli.arguments import add_model_arguments, add_reasoning_argument, count
+from dflash2.cli.terminal import printable
 from dflash2.config.drafter import ARCHITECTURES
 from dflash2.config.options import SamplingParams
 from dflash2.config.training import DrafterSizes, TrainSettings
@@ -31,6 +32,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--init", metavar="DRAFT", help="continue from this drafter: a folder, a hub name, or `bundled`")
     add("--field", metavar="NAME", help="the column or key of the prompts in your files, if it is an unusual one")
     add_model_arguments(parser, draft=False, strategies=0)
+    add_reasoning_argument(parser)
 
     add = parser.add_argument_group("recipe").add_argument
     add("--reply-tokens", type=count, metavar="N", help=f"the longest reply (default: {TrainSettings.reply_tokens})")
@@ -50,13 +52,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--layers", type=count, metavar="N", help="its depth")
     add("--mlp-size", type=count, metavar="N", help="the width of each layer's MLP")
     add("--block-size", type=count, metavar="N", help="the anchor and the draft tokens")
-    add(
-        "--taps",
-        type=int,
-        nargs="+",
-        metavar="LAYER",
-        help="the target layers whose hidden states it reads, counted from 0",
-    )
+    add("--taps", type=int, nargs="+", metavar="LAYER", help="the target layers that it reads, counted from 0")
     add("--window", type=count, metavar="N", help="the sliding window of the drafter's attention")
     add("--mask-token", type=int, metavar="ID", help="the token that stands in for those to be drafted")
 
@@ -92,7 +88,7 @@ def run(options: Namespace) -> int:
             report.write_curve(folder.path, outcome.state.metrics)
             card.write_card(folder.path, settings, outcome, results, where)
             folder.finish()
-            print(*results, f"Use it with: {card.usage(settings, folder.path)}", sep="\n")
+            print(*results, f"Use it with: {printable(card.usage(settings, folder.path))}", sep="\n")
     finally:
         folder.release()
         group.close()
@@ -119,7 +115,8 @@ def _measure_speedups(
 
     end = time.monotonic() + seconds
     params = SamplingParams(settings.reply_tokens)
-    options = {name: getattr(settings, name) for name in ("model", "backend", "device", "weights")}
+    names = ("model", "revision", "backend", "device", "weights", "reasoning_effort")
+    options = {name: getattr(settings, name) for name in names}
     benchmark = Benchmark(["auto", "lookup"], params, draft=folder, **options)
     acceptance_notices.disabled = True  # its list of likely causes would contradict the findings
     try:

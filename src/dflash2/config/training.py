@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Self
 
+from dflash2.config.options import Effort
 from dflash2.errors import DFlash2Error
 
 
@@ -38,6 +39,8 @@ class TrainSettings:
     temperature: float = 0.0
     learning_rate: float | None = None
     reuse: float | None = None
+    revision: str | None = None
+    reasoning_effort: Effort | None = None
 
     def __post_init__(self) -> None:
         if (self.minutes is None) == (self.tokens is None):

@@ -9,7 +9,7 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor
 
-from dflash2.backends.eager.attention import visible
+from dflash2.backends.eager.attention import attention_mask
 from dflash2.config.drafter import DrafterConfig
 from dflash2.config.model import Visibility
 from dflash2.core import LinearMap
@@ -113,6 +113,4 @@ def _attend(
 
 def _mask(visibility: Visibility, context_positions: Tensor, positions: Tensor) -> Tensor:
     """The additive attention mask of one sequence, [blocks, block_size, context + block_size]."""
-    context = visible(visibility, positions, context_positions) & (context_positions < positions[:, :1, None])
-    block = visible(visibility, positions, positions[:, None])
-    return torch.where(torch.cat([context, block], -1), 0, -torch.inf).bfloat16()
+    return torch.where(attention_mask(visibility, positions, context_positions), 0, -torch.inf).bfloat16()

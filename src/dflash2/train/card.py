@@ -19,10 +19,20 @@ _WORSE = (
     "That is less than the drafter it began from, so keep that one. Try more prompts, a larger budget or a lower "
     "--learning-rate."
 )
+_WITHOUT_THINKING = " Thinking was off, so fewer of its draft tokens are accepted while the model reasons."
+_RECIPE_SETTINGS = ("weights", "seed", "reply_tokens", "max_length", "temperature", "reasoning_effort")
 
 
 def usage(settings: TrainSettings, folder: Path) -> str:
-    return shlex.join(["dflash2", "chat", "--model", settings.model, "--draft", str(folder)])
+    options = {
+        "--model": settings.model,
+        "--revision": settings.revision,
+        "--reasoning-effort": settings.reasoning_effort,
+        "--draft": str(folder),
+    }
+    return shlex.join(
+        ["dflash2", "chat", *(word for name, value in options.items() if value for word in (name, value))]
+    )
 
 
 def findings(outcome: Outcome, speedups: Mapping[str, float], requests: int) -> list[str]:
@@ -46,14 +56,17 @@ def write_card(folder: Path, settings: TrainSettings, outcome: Outcome, results:
     config = outcome.config
     sources = {
         "target": settings.model,
+        "revision": settings.revision,
         "continued from": settings.init,
         "prompts": [Path(name).name for name in settings.data],
     }
-    recipe = {key: getattr(settings, key) for key in ("weights", "seed", "reply_tokens", "max_length", "temperature")}
+    recipe = {key: getattr(settings, key) for key in _RECIPE_SETTINGS}
+    thinking = _WITHOUT_THINKING if settings.reasoning_effort == "none" else ""
     card = f"""\
 # A {_TITLES.get(config["architectures"][0], "DSpark")} drafter
 
-Trained with dflash2 on replies that its target generated. DFlash and DFlash 2 are the work of Z Lab and Inco AI.
+Trained with dflash2 on replies that its target generated.{thinking}
+DFlash and DFlash 2 are the work of Z Lab and Inco AI.
 
 {_block(usage(settings, folder))}
 

@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 
-from dflash2.checkpoint.safetensors import WeightFiles
 from dflash2.config.drafter import DrafterConfig
 from dflash2.config.fields import Fields
 from dflash2.config.training import Recipe, TrainSettings
@@ -44,7 +43,7 @@ class Outcome:
     recipe: Recipe
     config: dict[str, Any]
     parameters: int
-    held_out: list[Conversation]
+    held_out: list[Conversation]  # without those that were skipped
     acceptance: dict[str, float]  # "before", "after" and, if it has one, "without selector"
 
 
@@ -73,6 +72,7 @@ class Trainer:
             backend=settings.backend,
             device=settings.device,
             weights=settings.weights,
+            revision=settings.revision,
             drafting=bool(settings.init),
         )
         self._config = default_config(loaded, settings.shape)
@@ -81,18 +81,18 @@ class Trainer:
         default_recipe = Recipe.default(settings, parsed.backbone.hidden_size, on_cpu=on_cpu)
         self._recipe = recipe = replace(default_recipe, **overrides)
         self._prompts = Prompts(conversations, recipe.held_out)
+        self._rollouts = rollouts_class(loaded, parsed.taps, settings, recipe.batch_requests)
         identity = {
             "data fingerprint": self._prompts.fingerprint,
-            "model fingerprint": WeightFiles.of_model(loaded.folder).fingerprint(),
+            "model fingerprint": loaded.checkpoint.fingerprint(),
             "processes": group.size,
         }
         if group.is_main:
             folder.claim(asdict(settings) | asdict(recipe) | identity)
-        group.max(0)  # nobody reads the folder before rank 0 has claimed it
+        group.barrier()  # nobody reads the folder before rank 0 has claimed it
 
         # The initial drafter is part of the seed, so that a run with --init does not repeat its predecessor's prompts.
         self._seed = f"{settings.seed} {loaded.drafter.files.fingerprint() if loaded.drafter else ''}"
-        self._rollouts = rollouts_class(loaded, parsed.taps, settings, recipe.batch_requests)
         self._buffer = ReplayBuffer(self._rollouts, self._prompts, recipe, group, self._seed)
         self._dtype = _fastest_dtype(loaded.target.device)
         self._state = State()
@@ -125,9 +125,10 @@ class Trainer:
                     self._log()
                     self._generate_round()
             self._save()
-        if interrupted:
+        if self._group.max(budget.interrupted)[0]:  # the signal may have come during the last save
             self._report(f"Stopped and saved at step {state.step}. Repeat the command to resume.")
             raise KeyboardInterrupt
+        self._report(f"Saved at step {state.step}. The drafter is being measured.")
         return self._conclude() if self._group.is_main else None
 
     def _start(self) -> None:
@@ -158,7 +159,7 @@ class Trainer:
             if not self._buffer.samples:
                 raise _nothing_to_learn(self._state.skipped_prompts)
             self._channel_rms = self._buffer.channel_rms()
-        self._student = Student(self._loaded, self._config, self._channel_rms, self._settings.seed)
+        self._student = Student(self._loaded, self._config, self._channel_rms, self._settings)
         self._optimiser = Optimiser(self._student.model, self._recipe.learning_rate, self._dtype)
         if saved:
             self._optimiser.restore(tensors)
@@ -234,6 +235,7 @@ class Trainer:
             statistics = {"counts": self._token_counts, "sizes": self._channel_rms}
             self._folder.save(self._state, self._optimiser.tensors() | statistics)
             self._student.save(self._folder.path, self._token_counts)
+        self._group.barrier()  # if rank 0 failed to save, the others stop here and not inside a backward pass
 
     def _log(self, *, last: bool = False) -> None:
         """Record the steps since the last entry, and held-out acceptance when there is time for it."""
@@ -272,7 +274,8 @@ class Trainer:
         if state.bad_steps:
             notices.warning("%d steps were skipped because their loss was not finite.", state.bad_steps)
         parameters = sum(parameter.numel() for parameter in self._student.model.parameters())
-        return Outcome(state, self._recipe, self._config, parameters, self._prompts.held_out, acceptance)
+        held_out = list(filter(self._rollouts.accepts, self._prompts.held_out))
+        return Outcome(state, self._recipe, self._config, parameters, held_out, acceptance)
 
 
 def _listed(skipped: Mapping[str, int]) -> str:

@@ -39,7 +39,7 @@ class Objective(nn.Module):
     def forward(self, blocks: Blocks, vocabulary: Tensor) -> Tensor:
         """[3]: the backbone's cross-entropy, the selector's, and the copying loss."""
         drafter = self.drafter
-        (embedding, head) = self._embedding_and_head
+        embedding, head = self._embedding_and_head
         hidden, attention = run_blocks(drafter, embedding, blocks, self._feature_scale)
         head_rows = head.rows(vocabulary).to(hidden)
         bias = None if head.bias is None else head.bias[vocabulary].to(hidden)

@@ -19,7 +19,10 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 class TrainingOps(EagerOps):
     def linear(self, x: Tensor, *maps: LinearMap, residual: Tensor | None = None) -> list[Tensor]:
-        outputs = [linear(x, each.weight, each.bias) for each in maps]
+        outputs = []
+        for each in maps:
+            assert isinstance(each.weight, Tensor), "a drafter is trained in floats"
+            outputs.append(linear(x, each.weight, each.bias))
         return outputs if residual is None else [each + residual for each in outputs]
 
 

@@ -7,6 +7,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from dflash2.backends.select import choose_device
+from dflash2.errors import DFlash2Error, first_line
 
 
 class ProcessGroup:
@@ -23,16 +24,14 @@ class ProcessGroup:
             dist.init_process_group("cpu:gloo,cuda:nccl" if on_cuda else "gloo")
 
     def sum(self, values: Tensor) -> Tensor:
-        if self.size > 1:
-            dist.all_reduce(values)
-        return values
+        return self._all_reduce(values, dist.ReduceOp.SUM)
 
     def max(self, *values: float) -> list[float]:
         """Each value's maximum over the ranks. Their clocks and signals differ, and their decisions must not."""
-        agreed = torch.tensor(values, dtype=torch.float64)
-        if self.size > 1:
-            dist.all_reduce(agreed, dist.ReduceOp.MAX)
-        return agreed.tolist()
+        return self._all_reduce(torch.tensor(values, dtype=torch.float64), dist.ReduceOp.MAX).tolist()
+
+    def barrier(self) -> None:
+        self.max(0)
 
     def data_parallel(self, module: nn.Module) -> nn.Module:
         """`module`, with its gradients averaged over the ranks."""
@@ -41,3 +40,14 @@ class ProcessGroup:
     def close(self) -> None:
         if self.size > 1:
             dist.destroy_process_group()
+
+    def _all_reduce(self, values: Tensor, op: "dist.ReduceOp.RedOpType") -> Tensor:
+        try:
+            if self.size > 1:
+                dist.all_reduce(values, op)
+        except RuntimeError as error:
+            raise DFlash2Error(
+                f"Rank {self.rank} has lost another process of this run ({first_line(error)}). "
+                "See that process's message, then repeat the command to resume."
+            ) from None
+        return values

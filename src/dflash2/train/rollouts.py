@@ -11,9 +11,11 @@ from dflash2.config.options import SamplingParams
 from dflash2.config.training import TrainSettings
 from dflash2.core import Request
 from dflash2.data.prompts import Conversation
-from dflash2.engine.engine import Engine
 from dflash2.errors import ContextLengthError, DFlash2Error
+from dflash2.generation import Generation
 from dflash2.loader.model import LoadedModel
+from dflash2.replies import Reply
+from dflash2.runner import Runner
 from dflash2.speculation.null import NullProposer
 from dflash2.speculation.replay import Transcript
 
@@ -32,7 +34,7 @@ class _Recorder(NullProposer):
 
     def __init__(self, taps: tuple[int, ...]) -> None:
         self.taps = taps
-        self.closed: list[Sample] = []
+        self.samples: list[Sample] = []
         self._open: dict[Request, tuple[int, list[Tensor]]] = {}
 
     def open(self, request: Request) -> None:
@@ -51,68 +53,76 @@ class _Recorder(NullProposer):
             hidden = states.shape[1] // len(self.taps)
             features = states[:, :-hidden].contiguous()
             finals = states[start:, -hidden:].contiguous()
-            self.closed.append(Sample(torch.tensor(request.tokens), start, features, finals))
+            self.samples.append(Sample(torch.tensor(request.tokens), start, features, finals))
 
 
 class Rollouts:
     def __init__(
         self, loaded: LoadedModel, taps: tuple[int, ...], settings: TrainSettings, batch_requests: int
     ) -> None:
-        self._loaded = loaded
         self._settings = settings
         self._recorder = _Recorder((*taps, loaded.target.layer_count - 1))
-        self._engine = Engine(loaded.target, self._recorder, loaded.end_tokens, max_requests=batch_requests)
+        self._runner = Runner(
+            loaded, self._recorder, max_requests=batch_requests, reasoning_effort=settings.reasoning_effort
+        )
 
     def generate(
         self, conversations: Sequence[Conversation], seed: int | None, deadline: Callable[[], bool]
     ) -> tuple[list[Sample], Counter[str]]:
-        """The samples, and the prompts that gave none, by reason. Without a `seed`, replies are greedy.
+        """The samples, and a count by reason of the prompts that gave none. Without a `seed`, replies are greedy.
 
-        Once there is something to learn from and the `deadline` has passed, the unfinished replies are cut short.
+        Once there is one usable reply and the `deadline` has passed, the unfinished replies are cut short.
         """
         skipped: Counter[str] = Counter()
-        running: dict[int, tuple[Conversation, list[int]]] = {}
+        running: dict[Generation, Conversation] = {}
 
-        def submit(conversation: Conversation, number: int) -> None:
+        def submit(conversation: Conversation, seed_offset: int) -> None:
             try:
-                running[self._submit(conversation, None if seed is None else seed + number)] = conversation, []
+                generation = self._prepare(conversation, None if seed is None else seed + seed_offset)
             except ContextLengthError:
-                skipped["leave no room for a reply within the longest length"] += 1
+                skipped["are too long to get a reply within --max-length"] += 1
             except DFlash2Error as error:
                 skipped[f"were refused ({error})"] += 1
+            else:
+                self._runner.submit(generation)
+                running[generation] = conversation
 
-        for number, conversation in enumerate(conversations):
-            submit(conversation, number)
+        for index, conversation in enumerate(conversations):
+            submit(conversation, index)
         usable = False
         while running and not (usable and deadline()):
-            for update in self._engine.step():
-                conversation, reply = running[update.request_id]
-                reply += update.tokens
-                usable |= len(reply) > 1
-                if update.finish_reason:
-                    del running[update.request_id]
-                    skipped["got an empty reply"] += len(reply) < 2
+            for generation in self._runner.step():
+                usable |= len(generation.outputs) > 1  # nothing is drafted, so each output is one token
+                if generation.finished:
+                    conversation = running.pop(generation)
+                    reply = generation.result()
+                    skipped["got an empty reply"] += len(reply.token_ids) < 2
                     if conversation.follow_ups:
-                        submit(self._next_turn(conversation, reply), len(reply))
-        for request_id in running:
-            self._engine.cancel(request_id)
-        samples = self._recorder.closed
-        self._recorder.closed = []
+                        submit(_next_turn(conversation, reply), len(reply.token_ids))
+        for generation in running:
+            self._runner.cancel(generation)
+        samples = self._recorder.samples
+        self._recorder.samples = []
         return samples, +skipped
 
-    def _submit(self, conversation: Conversation, seed: int | None) -> int:
+    def accepts(self, conversation: Conversation) -> bool:
+        """Whether `generate` would answer it rather than skip it."""
+        try:
+            self._prepare(conversation, None)
+        except DFlash2Error:
+            return False
+        return True
+
+    def _prepare(self, conversation: Conversation, seed: int | None) -> Generation:
         settings = self._settings
-        prompt = self._loaded.tokenizer.encode_conversation(
-            conversation.messages, conversation.tools, context=settings.max_length
-        )
-        max_tokens = min(settings.reply_tokens, settings.max_length - len(prompt))
+        prompt = self._runner.prompt(conversation)
+        max_tokens = min(settings.reply_tokens, settings.max_length - len(prompt.tokens))
         if max_tokens < 2:
             raise ContextLengthError
-        return self._engine.submit(
-            prompt, SamplingParams(max_tokens, 0 if seed is None else settings.temperature, seed=seed)
-        )
+        temperature = 0 if seed is None else settings.temperature
+        return self._runner.prepare(prompt, SamplingParams(max_tokens, temperature, seed=seed))
 
-    def _next_turn(self, conversation: Conversation, reply: list[int]) -> Conversation:
-        said = {"role": "assistant", "content": self._loaded.tokenizer.decode(reply)}
-        asked = {"role": "user", "content": conversation.follow_ups[0]}
-        return Conversation([*conversation.messages, said, asked], conversation.follow_ups[1:], conversation.tools)
+
+def _next_turn(conversation: Conversation, reply: Reply) -> Conversation:
+    messages = [*conversation.messages, reply.message, {"role": "user", "content": conversation.follow_ups[0]}]
+    return Conversation(messages, conversation.follow_ups[1:], conversation.tools)

@@ -16,6 +16,8 @@ from dflash2.errors import DFlash2Error, notices
 
 RUN_VERSION = 1
 _KEPT_CHECKPOINTS = 2
+# A run from before these options existed ran without them.
+_LATER_SETTINGS = {"revision": None, "reasoning_effort": None}
 
 
 @dataclass
@@ -61,9 +63,13 @@ class RunFolder:
         except OSError as error:
             raise DFlash2Error(f"{self.path} cannot be written ({error.strerror}). Use another --out.") from None
         now = json.loads(json.dumps(settings))
-        before = self._record.get("settings", dict, {})
-        # A setting that was added or removed between releases does not count as changed.
-        changed = [f"{key} was {was}, and is now {now[key]}" for key, was in before.items() if now.get(key, was) != was]
+        before = _LATER_SETTINGS | self._record.get("settings", dict, {})
+        # Any other setting that was added or removed between releases does not count as changed.
+        changed = [
+            f"{key} was {_shown(was)}, and is now {_shown(now[key])}"
+            for key, was in before.items()
+            if now.get(key, was) != was
+        ]
         if changed and self._checkpoints():
             raise DFlash2Error(
                 f"{self.path} holds an unfinished run with other settings: {'; '.join(changed)}. "
@@ -108,3 +114,7 @@ class RunFolder:
 
     def _checkpoints(self) -> list[Path]:
         return sorted(self._run.glob("step-*.safetensors"), reverse=True)
+
+
+def _shown(setting: object) -> object:
+    return "not set" if setting is None else setting

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from dflash2.checkpoint.drafter import TrainedFor, write_drafter
-from dflash2.checkpoint.safetensors import WeightFiles
 from dflash2.config.drafter import DrafterConfig
 from dflash2.config.fields import Fields
+from dflash2.config.training import TrainSettings
 from dflash2.loader.model import LoadedModel
 from dflash2.models.drafter import Drafter
 from dflash2.train.matmul import TrainingOps
@@ -27,11 +27,13 @@ _FULL_GAIN = ("v_proj.weight", "gate_proj.weight", "up_proj.weight")
 class Student:
     """`channel_rms` is [(taps + 1) * hidden], for the tapped hidden states and then the target's final state."""
 
-    def __init__(self, loaded: LoadedModel, config: dict[str, Any], channel_rms: Tensor, seed: int) -> None:
+    def __init__(
+        self, loaded: LoadedModel, config: dict[str, Any], channel_rms: Tensor, settings: TrainSettings
+    ) -> None:
         self._config = config
         self._initial = loaded.drafter.files if loaded.drafter else None
-        weights = WeightFiles.of_model(loaded.folder).fingerprint()
-        self._trained_for = TrainedFor(loaded.name, loaded.tokenizer.fingerprint(), weights)
+        fingerprints = loaded.tokenizer.fingerprint(), loaded.checkpoint.fingerprint()
+        self._trained_for = TrainedFor(loaded.name, *fingerprints, settings.reasoning_effort, settings.revision)
         embedding, _ = loaded.target.embedding_and_head()
         inherited = loaded.drafter.model.shapes() if loaded.drafter else {}
         stored_codebooks = "candidate_selector.successor_codebook" in inherited
@@ -45,15 +47,15 @@ class Student:
         some_tokens = torch.linspace(0, parsed.backbone.vocab_size - 1, 256, device=loaded.target.device).long()
         embedding_std = float(embedding.rows(some_tokens).float().std(0).mean())
         shapes = self.model.shapes()
-        generator = torch.Generator().manual_seed(seed)
+        generator = torch.Generator().manual_seed(settings.seed)
 
         def initial_value(name: str) -> Tensor:
             shape = shapes[name]
             if self._initial and name in inherited:
-                value = self._initial.read(name).float()
+                value = self._initial.read_floats(name).float()
                 return value * self.feature_scale.cpu() if name == "fc.weight" else value
             if name == "norm.weight":
-                # Scaled like the target's final states, without their outlier channels, which would make the loss spike.
+                # Scaled like the target's final states, less their outlier channels, which would make the loss spike.
                 return channel_rms[-hidden:].clamp(max=channel_rms[-hidden:].median()) / 2
             if len(shape) == 1:
                 return torch.ones(shape)
