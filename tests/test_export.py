@@ -2,20 +2,28 @@
 
 import json
 import shlex
+import shutil
+import signal
 import sys
+from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import torch
 import transformers
 from helpers import authors, tiny
 from helpers.drafting import VARIANTS, WINDOW, YARN, authors_block, block_proposer, primed
+from helpers.training import disk_full, serve_from_hub, signal_handler
+from safetensors import SafetensorError
 from safetensors.torch import load_file
 
 from dflash2 import LLM, SamplingParams
-from dflash2.checkpoint.safetensors import WeightFiles
+from dflash2.checkpoint.formats import open_checkpoint
 from dflash2.cli import main
+from dflash2.config.options import DEFAULT_MODEL
+from dflash2.export import layout
 from dflash2.export.layout import Exporter
-from dflash2.text.tokenizer import Tokenizer
+from dflash2.hub import locate
 
 FEW = {"selector_top_k": 4}  # llama.cpp needs a hidden size of k * (k + 1)
 SLIDING = {"layer_types": ["sliding_attention"] * 2, **WINDOW}
@@ -34,6 +42,17 @@ def export(saved, tmp_path, capsys):
         return status, *capsys.readouterr()
 
     return export
+
+
+def trained_for(drafter, model, **more):
+    checkpoint = open_checkpoint(model)
+    target = {
+        "name": str(model),
+        "tokenizer": checkpoint.tokenizer().fingerprint(),
+        "weights": checkpoint.fingerprint(),
+    }
+    tiny.edit_json(drafter / "config.json", dflash2={"target": target | more})
+    return drafter
 
 
 def as_read_by(engine, folder):
@@ -142,10 +161,7 @@ def test_a_drafter_that_no_engine_can_run_is_refused(export):
 @pytest.mark.parametrize("family", ["qwen3.5", "muse"])
 def test_a_drafter_of_ours_names_its_target_and_still_runs_here(export, saved, drafter_folder, tmp_path, family):
     folder = saved(family)[1]
-    fingerprints = {"tokenizer": Tokenizer(folder).fingerprint(), "weights": WeightFiles.of_model(folder).fingerprint()}
-    tiny.edit_json(
-        tiny.make_compact(drafter_folder) / "config.json", dflash2={"target": {"name": str(folder)} | fingerprints}
-    )
+    trained_for(tiny.make_compact(drafter_folder), folder)
     (drafter_folder / "README.md").write_text("Trained on my prompts.")
     (tmp_path / "out").mkdir()
     assert export(drafter_folder, family=None)[0] == 0
@@ -225,13 +241,65 @@ def test_a_llama_cpp_tree_has_its_converter_run(export, saved, tmp_path):
     assert (tmp_path / "out" / "drafter.gguf").read_text() == given
 
 
+@pytest.mark.parametrize(("stored", "given"), [("v2", []), ("v1", ["--revision", "v2"])])
+def test_the_revision_is_fetched_and_is_in_every_command(export, model_folder, tmp_path, monkeypatch, stored, given):
+    serve_from_hub(monkeypatch, model_folder, "v2")
+    drafter = tiny.make_compact(tiny.save_drafter(tmp_path / "source", tiny.drafter_config(own=FEW)))
+    assert export(trained_for(drafter, model_folder, name="me/model", revision=stored), *given, family=None)[0] == 0
+    card = (tmp_path / "out" / "README.md").read_text()
+    assert all(f"{start} me/model --revision v2" in card for start in ("vllm serve", "--model-path", "hf download"))
+
+
+@pytest.mark.parametrize("effort", ["none", "high"])
+def test_the_card_says_when_thinking_was_off(export, saved, drafter_folder, tmp_path, effort):
+    assert export(trained_for(drafter_folder, saved("llama")[1], reasoning_effort=effort))[0] == 0
+    assert ("thinking off" in (tmp_path / "out" / "README.md").read_text()) == (effort == "none")
+    assert json.loads((tmp_path / "out" / "config.json").read_text())["dflash2"]["target"]["reasoning_effort"] == effort
+
+
+def test_escape_codes_in_a_drafters_config_are_printed_as_text(export, model_folder, drafter_folder, tmp_path):
+    model = model_folder.rename(tmp_path / "\x1b[2J")
+    status, *printed = export(trained_for(drafter_folder, model), "--out", tmp_path / "\x1b[2Jout", family=None)
+    assert status == 0
+    assert all("\x1b" not in text and "\\x1b[2J" in text for text in printed)
+
+
+@pytest.mark.parametrize("stage", ["config", "weights", "source card", "converter"])
+def test_a_full_disk_gives_one_message_and_leaves_nothing(export, tmp_path, monkeypatch, stage):
+    drafter = tiny.save_drafter(tmp_path / "source", tiny.drafter_config(own=FEW))
+    (drafter / "README.md").touch()
+    script = "raise OSError(28, 'No space left')" if stage == "converter" else "import sys; open(sys.argv[-1], 'w')"
+    (drafter / "convert_hf_to_gguf.py").write_text(script)
+    if stage == "config":
+        monkeypatch.setattr(Path, "write_text", disk_full)
+    elif stage == "weights":
+        monkeypatch.setattr(layout, "save_file", Mock(side_effect=SafetensorError("I/O error: No space left")))
+    elif stage == "source card":
+        monkeypatch.setattr(shutil, "copyfile", disk_full)
+    status, _, errors = export(drafter, "--llama-cpp", drafter)
+    (message,) = errors.splitlines()
+    assert (status, "No space left" in message, "Free some disk space" in message) == (1, True, True)
+    assert list(tmp_path.iterdir()) == [drafter]
+
+
+def test_sigterm_removes_the_partial_export_and_a_second_does_not_stop_that(export, tmp_path, monkeypatch):
+    remove = shutil.rmtree
+    (tmp_path / "out").mkdir()
+    with monkeypatch.context() as patch, signal_handler(signal.SIGTERM, lambda *_: None):
+        patch.setattr(Exporter, "check", lambda *_: signal.raise_signal(signal.SIGTERM))
+        patch.setattr(shutil, "rmtree", lambda *a, **k: (signal.raise_signal(signal.SIGTERM), remove(*a, **k)))
+        assert export(tiny.drafter_config())[0] == 130
+    assert not list((tmp_path / "out").iterdir())
+
+
 @pytest.mark.real
 def test_the_bundled_drafter_is_accepted_as_often_in_the_authors_package(tmp_path):
     assert main(["export", "--out", str(tmp_path), "--engine", "vllm", "sglang", "llama.cpp"]) == 0
     llm = LLM(strategy="chain")
-    prompt = llm._encode([{"role": "user", "content": "Write a Python function that checks if a number is prime."}])
+    messages = [{"role": "user", "content": "Write a Python function that checks if a number is prime."}]
+    prompt = llm.tokenizer.encode(llm.tokenizer.render(messages), framed=False)
     ours = llm.generate(prompt, SamplingParams(40))
-    model = transformers.AutoModelForCausalLM.from_pretrained(llm._loaded.folder, dtype=torch.float32)
+    model = transformers.AutoModelForCausalLM.from_pretrained(locate(DEFAULT_MODEL), dtype=torch.float32)
     tokens, lengths = authors.decode(authors.load(tmp_path), model, prompt, 40)
     assert tokens == ours.token_ids
     assert ours.stats.acceptance_length > 1.3

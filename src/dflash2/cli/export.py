@@ -3,6 +3,7 @@
 import sys
 from argparse import ArgumentParser, Namespace
 
+from dflash2.cli.terminal import printable
 from dflash2.export.engines import ENGINES
 from dflash2.hub import expanded
 
@@ -10,7 +11,8 @@ from dflash2.hub import expanded
 def add_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("--draft", help="a drafter's hub name or folder, or `bundled` (default: the one known for the model)")
-    add("--model", help="its target's hub name or folder (default: the one that the drafter names)")
+    add("--model", help="its target's hub name, folder or GGUF file (default: the one that the drafter names)")
+    add("--revision", metavar="REF", help="a hub branch, tag or commit of the target (default: the one trained on)")
     add("--out", type=expanded, required=True, metavar="DIR", help="a new or empty folder")
     add(
         "--engine",
@@ -31,7 +33,8 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(options: Namespace) -> int:
     from dflash2.export.folder import export
 
-    steps = export(options.model, options.draft, options.out, options.engine, options.llama_cpp)
-    print(f"Exported to {options.out}, and checked by reading it back.", file=sys.stderr)
-    print("\n\n".join("\n".join([f"# {ENGINES[name].title}", *lines]) for name, lines in steps.items()))
+    steps = export(options.model, options.draft, options.out, options.engine, options.llama_cpp, options.revision)
+    print(f"Exported to {printable(options.out)}, and checked by reading it back.", file=sys.stderr)
+    sections = ["\n".join([f"# {ENGINES[name].title}", *lines]) for name, lines in steps.items()]
+    print(printable("\n\n".join(sections)))
     return 0

@@ -4,9 +4,10 @@ import shlex
 import sys
 import textwrap
 from collections.abc import Collection, Mapping
+from dataclasses import replace
 from pathlib import Path
 
-from dflash2.export.engines import ENGINES, Launch
+from dflash2.export.engines import ENGINES, TARGET_GGUF, Launch
 from dflash2.export.gguf import CONVERTER, drafter_arguments
 
 SOURCE_CARD = "SOURCE.md"
@@ -16,28 +17,48 @@ _CONFIRMED_FAMILIES = ("llama", "qwen3", "qwen3_moe", "qwen3_5", "qwen3_5_text",
 def commands(
     launch: Launch,
     engines: Collection[str],
-    target_folder: Path | None,
+    target_path: Path | None,
     *,
     converted: bool,
     converter: Path | None = None,
 ) -> dict[str, list[str]]:
-    """By engine, the shell commands that start it. A path that is not given gets a placeholder and a comment."""
+    """By engine, the shell commands that start it. A path that is not given gets a placeholder and a comment.
+
+    `converted` says that the drafter's GGUF exists already.
+    """
+    if launch.quantisation == "gguf" and target_path:
+        launch = replace(launch, target_gguf=target_path)
     steps = {name: [ENGINES[name].command(launch)] for name in engines}
     if "llama.cpp" in steps:
-        target = target_folder or Path("TARGET_FOLDER")
-        program = [sys.executable, str(converter)] if converter else ["python", f"LLAMA_CPP/{CONVERTER}"]
-        conversions = [] if converted else [drafter_arguments(launch.folder, target)]
-        conversions.append([str(target), "--outfile", "target.gguf"])
-        steps["llama.cpp"][:0] = [
-            *([] if converter else ["# LLAMA_CPP stands for the folder of llama.cpp's source code."]),
-            *(
-                []
-                if target_folder
-                else [f"# TARGET_FOLDER stands for the folder that `hf download {launch.target}` prints."]
-            ),
-            *(shlex.join([*program, *arguments]) for arguments in conversions),
-        ]
+        steps["llama.cpp"][:0] = _gguf_conversions(launch, target_path, converter, converted=converted)
     return steps
+
+
+def _gguf_conversions(
+    launch: Launch, target_path: Path | None, converter: Path | None, *, converted: bool
+) -> list[str]:
+    """The commands that make the GGUF files that llama.cpp still lacks, after a comment for each placeholder."""
+    placeholders = {}
+    program = [sys.executable, str(converter)] if converter else ["python", f"LLAMA_CPP/{CONVERTER}"]
+    if not converter:
+        placeholders["LLAMA_CPP"] = "the folder of llama.cpp's source code"
+
+    folder = Path("TARGET_FOLDER")
+    if launch.quantisation == "gguf":
+        placeholders[folder.name] = "a folder with the config and tokenizer of the model that the GGUF was made from"
+    elif target_path:
+        folder = target_path
+    else:
+        download = shlex.join(["hf", "download", launch.target, *launch.revision_arguments])
+        placeholders[folder.name] = f"the folder that `{download}` prints"
+
+    conversions = [] if converted else [drafter_arguments(launch.folder, folder)]
+    if not launch.quantisation:
+        conversions.append([str(folder), "--outfile", TARGET_GGUF])
+    elif launch.target_gguf == Path(TARGET_GGUF):  # the converter reads only some quantised folders
+        placeholders[TARGET_GGUF] = "a GGUF file of the model"
+    comments = [f"# {name} stands for {meaning}." for name, meaning in placeholders.items()]
+    return comments + [shlex.join([*program, *arguments]) for arguments in conversions]
 
 
 def source_files(folder: Path) -> dict[str, Path]:
@@ -51,7 +72,14 @@ def source_files(folder: Path) -> dict[str, Path]:
     return {SOURCE_CARD: cards[0]} | pictures
 
 
-def card(launch: Launch, steps: Mapping[str, list[str]], obstacles: Mapping[str, str], *, has_source_card: bool) -> str:
+def card(
+    launch: Launch,
+    steps: Mapping[str, list[str]],
+    obstacles: Mapping[str, str],
+    *,
+    has_source_card: bool,
+    without_thinking: bool,
+) -> str:
     config = launch.config
     sections = [
         f"# A {'DFlash 2' if config.selector_rank else 'DFlash'} drafter",
@@ -61,6 +89,8 @@ def card(launch: Launch, steps: Mapping[str, list[str]], obstacles: Mapping[str,
         f"{config.block_size - 1} tokens a pass. Only SGLang also counts the token before them.",
         "It was exported with dflash2. DFlash and DFlash 2 are the work of Z Lab and Inco AI.",
     ]
+    if without_thinking:
+        sections.append("It was trained with thinking off, so fewer draft tokens are accepted while the model reasons.")
     if has_source_card:
         sections.append(f"The [card of the drafter that was exported]({SOURCE_CARD}) says where it comes from.")
     if launch.family not in _CONFIRMED_FAMILIES:

@@ -13,16 +13,24 @@ from dflash2.config.drafter import DrafterConfig
 from dflash2.config.model import Llama3Scaling, YarnScaling
 
 GGUF_NAME = "drafter.gguf"
+TARGET_GGUF = "target.gguf"
 
 
 @dataclass(frozen=True)
 class Launch:
-    """A drafter in `folder`, and its target: by name, and as the `model_type` of its config."""
+    """A drafter in `folder`, and the target to serve it with."""
 
     config: DrafterConfig
     folder: Path
-    target: str
-    family: str
+    target: str  # a path or a hub name
+    revision: str | None
+    family: str  # the target's `model_type`
+    quantisation: str | None  # of the target: "gguf", or the `quant_method` of a quantised folder
+    target_gguf: Path = Path(TARGET_GGUF)
+
+    @property
+    def revision_arguments(self) -> list[str]:
+        return ["--revision", self.revision] if self.revision else []
 
 
 @dataclass(frozen=True)
@@ -49,14 +57,24 @@ def _sglang_and_llama_cpp_obstacles(launch: Launch) -> Iterator[str]:
         yield "its YaRN is known to match ours only with the default `attention_factor` and `truncate`"
 
 
+def _vllm_and_sglang_obstacles(launch: Launch) -> Iterator[str]:
+    if launch.quantisation in ("gguf", "mlx"):
+        yield (
+            f"it is not known to run DFlash with a target in {launch.quantisation.upper()} format "
+            "(give --model the model that this one was made from)"
+        )
+
+
 def _vllm_obstacles(launch: Launch) -> Iterator[str]:
     yield from _common_obstacles(launch)
+    yield from _vllm_and_sglang_obstacles(launch)
     if launch.config.embedding_scale != 1 and not launch.config.selector_rank:
         yield "it ignores `input_embedding_scale` in a DFlash drafter"
 
 
 def _sglang_obstacles(launch: Launch) -> Iterator[str]:
     yield from _common_obstacles(launch)
+    yield from _vllm_and_sglang_obstacles(launch)
     yield from _sglang_and_llama_cpp_obstacles(launch)
     if launch.config.embedding_scale != 1:
         yield "it ignores `input_embedding_scale`"
@@ -79,13 +97,13 @@ def _llama_cpp_obstacles(launch: Launch) -> Iterator[str]:
 
 def _vllm(launch: Launch) -> list[object]:
     settings = {"method": "dflash", "model": str(launch.folder), "num_speculative_tokens": launch.config.block_size - 1}
-    return ["vllm", "serve", launch.target, "--speculative-config", json.dumps(settings)]
+    return ["vllm", "serve", launch.target, *launch.revision_arguments, "--speculative-config", json.dumps(settings)]
 
 
 def _sglang(launch: Launch) -> list[object]:
     """Unlike the other engines, SGLang counts the anchor as a draft token."""
     return [
-        *("python", "-m", "sglang.launch_server", "--model-path", launch.target),
+        *("python", "-m", "sglang.launch_server", "--model-path", launch.target, *launch.revision_arguments),
         *("--speculative-algorithm", "DFLASH", "--speculative-draft-model-path", launch.folder),
         *("--speculative-num-draft-tokens", launch.config.block_size),
     ]
@@ -93,7 +111,7 @@ def _sglang(launch: Launch) -> list[object]:
 
 def _llama_cpp(launch: Launch) -> list[object]:
     return [
-        *("llama-server", "-m", "target.gguf", "-md", launch.folder / GGUF_NAME),
+        *("llama-server", "-m", launch.target_gguf, "-md", launch.folder / GGUF_NAME),
         *("--spec-type", "draft-dflash2" if launch.config.selector_rank else "draft-dflash"),
         *("--spec-draft-n-max", launch.config.block_size - 1, "-fa", "on", "--jinja"),
     ]

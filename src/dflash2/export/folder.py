@@ -1,14 +1,18 @@
 """An export from start to end. Its folder appears complete and verified, or not at all."""
 
 import shutil
+import signal
 import tempfile
-from collections.abc import Collection, Iterator
+import threading
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
 from safetensors import SafetensorError
 
-from dflash2.config.fields import Fields
+from dflash2.checkpoint.drafter import DrafterFiles
+from dflash2.checkpoint.folder import FolderCheckpoint
+from dflash2.checkpoint.formats import open_checkpoint
 from dflash2.config.layouts import is_drafter
 from dflash2.config.options import DEFAULT_MODEL
 from dflash2.config.published import published_target
@@ -16,13 +20,18 @@ from dflash2.errors import DFlash2Error, UnsupportedError, first_line, notices
 from dflash2.export import gguf
 from dflash2.export.card import card, commands, source_files
 from dflash2.export.engines import ENGINES, Launch
-from dflash2.export.layout import Exporter
+from dflash2.export.layout import Exporter, read_embedding
 from dflash2.hub import SMALL_FILES, locate
 from dflash2.loader.model import MTP, ModelFiles, locate_drafter
 
 
 def export(
-    model: str | None, draft: str | None, out: Path, required: Collection[str] = (), llama_cpp: Path | None = None
+    model: str | None,
+    draft: str | None,
+    out: Path,
+    required: Collection[str] = (),
+    llama_cpp: Path | None = None,
+    revision: str | None = None,
 ) -> dict[str, list[str]]:
     """Returns the commands for each engine: the `required` ones, or else all that can run the drafter."""
     with _writing(out):
@@ -31,70 +40,106 @@ def export(
     converter = gguf.find_converter(llama_cpp) if llama_cpp else None
     if draft == MTP:
         raise DFlash2Error("An MTP head is part of its model, and other engines read it there. Name a drafter.")
-    loaded = ModelFiles(_own_target(draft) if model is None else model, draft, drafting=True, whole=False)
-    if not (source := loaded.drafter_files):
-        raise DFlash2Error(f"No drafter is known for {loaded.name}. Pass one as --draft; `dflash2 train` makes one.")
-    if source.config.markov:
+    if model is None:
+        model, revision = _named_target(draft, revision)
+    files = ModelFiles(model, draft, drafting=True, whole=False, revision=revision)
+    source = _exportable_drafter(files)
+    launch = _launch(files, source, out)
+    if converter and launch.quantisation == "gguf":
         raise UnsupportedError(
-            "The drafter is a DSpark, and only DFlash drafters are exported. Use its folder as it is."
+            f"llama.cpp's converter needs the target's config and tokenizer files, and {files.name} is a GGUF. "
+            "Give --model the model that it was made from. The drafter's GGUF then runs with either."
         )
-    if source.reduced_vocabulary:
-        raise UnsupportedError(
-            f"The drafter has a `draft_vocab_size` of {source.reduced_vocabulary}, which the authors' layout cannot "
-            "hold. Give it to vLLM as it is, or continue it on the whole vocabulary with `dflash2 train --init`."
-        )
-    launch = Launch(
-        source.config,
-        out,
-        str(loaded.folder) if loaded.local else loaded.name,
-        loaded.config.get("model_type", str, ""),
-    )
     obstacles = _obstacles(launch)
-    asked = [name for name in ENGINES if not required or name in required or (converter and name == "llama.cpp")]
-    engines = [name for name in asked if name not in obstacles]
-    must_work = [*required, *(["llama.cpp"] if converter else [])] if engines else asked
-    if refusals := [obstacles[name] for name in obstacles if name in must_work]:
-        fix = "Leave that engine out" if engines else "Run it with dflash2, or train one without that setting"
-        raise UnsupportedError(f"{' '.join(refusals)} {fix}.")
+    engines = _choose_engines(obstacles, required, converting=bool(converter))
 
-    exporter = Exporter(source, loaded.fetch_weights)
+    embed = None
+    if source.compact:
+        files.fetch_weights()
+        embed = read_embedding(files.checkpoint, source)
+    exporter = Exporter(source, embed)
     with _staged(out) as folder:
         exporter.write(folder)
         exporter.check(folder)
         if converter:
-            gguf.convert(converter, folder, loaded.fetch_weights())
+            gguf.convert(converter, folder, files.fetch_weights())
         kept = source_files(source.folder)
         for name, path in kept.items():
             shutil.copyfile(path, folder / name)
         # A card may be published, so it does not give the path of this machine's hub cache.
-        steps = commands(launch, engines, loaded.folder if loaded.local else None, converted=bool(converter))
-        (folder / "README.md").write_text(
-            card(launch, steps, obstacles, has_source_card=bool(kept)), "utf-8", "replace"
+        steps = commands(launch, engines, files.checkpoint.path if files.local else None, converted=bool(converter))
+        without_thinking = files.drafter_trained_without_thinking
+        text = card(launch, steps, obstacles, has_source_card=bool(kept), without_thinking=without_thinking)
+        (folder / "README.md").write_text(text, "utf-8", "replace")
+    if not required:
+        for obstacle in obstacles.values():
+            notices.warning("%s", obstacle)
+    target_path = files.checkpoint.path if files.whole else None
+    return commands(launch, engines, target_path, converted=bool(converter), converter=converter)
+
+
+def _named_target(draft: str | None, revision: str | None) -> tuple[str, str | None]:
+    """The model that a drafter says it is for, and the revision that it was trained on unless one is given."""
+    if draft is None:
+        return DEFAULT_MODEL, revision
+    config = open_checkpoint(locate_drafter(draft)).config
+    if not is_drafter(config):
+        raise DFlash2Error(f"{draft} is not a drafter. If it is a model, pass it as --model.")
+    ours = config.section("dflash2").section("target")
+    speculators = config.section("speculators_config").section("verifier")
+    model = ours.optional("name", str) or speculators.optional("name_or_path", str) or published_target(draft)
+    if not model:
+        raise DFlash2Error(f"The drafter {draft} does not name its target. Pass that as --model.")
+    if revision is None:
+        revision = ours.optional("revision", str)
+    try:
+        locate(model, files=SMALL_FILES, revision=revision)
+    except DFlash2Error as error:  # it may be a path on the machine that trained it
+        raise DFlash2Error(f"The drafter names {model} as its target; --model gives another. {error}") from None
+    return model, revision
+
+
+def _exportable_drafter(files: ModelFiles) -> DrafterFiles:
+    if not (drafter := files.drafter_files):
+        raise DFlash2Error(f"No drafter is known for {files.name}. Pass one as --draft; `dflash2 train` makes one.")
+    if drafter.folder.is_file() or open_checkpoint(drafter.folder).quantised:
+        raise UnsupportedError(
+            f"The drafter {files.draft_name} is a GGUF or is quantised, and an export holds float weights. "
+            "Use it as it is, or give --draft the drafter that it was made from."
         )
-    for name in asked:
-        if name in obstacles:
-            notices.warning("%s", obstacles[name])
-    return commands(
-        launch, engines, loaded.folder if loaded.whole else None, converted=bool(converter), converter=converter
+    if drafter.config.markov:
+        raise UnsupportedError(
+            "The drafter is a DSpark, and only DFlash drafters are exported. Use its folder as it is."
+        )
+    if drafter.reduced_vocabulary:
+        raise UnsupportedError(
+            f"The drafter has a `draft_vocab_size` of {drafter.reduced_vocabulary}, which the authors' layout cannot "
+            "hold. Give it to vLLM as it is, or continue it on the whole vocabulary with `dflash2 train --init`."
+        )
+    return drafter
+
+
+def _launch(files: ModelFiles, drafter: DrafterFiles, out: Path) -> Launch:
+    checkpoint = files.checkpoint
+    return Launch(
+        drafter.config,
+        out,
+        target=str(checkpoint.path) if files.local else files.name,
+        revision=files.revision,
+        family=files.config.get("model_type", str, ""),
+        quantisation=checkpoint.quant_method if isinstance(checkpoint, FolderCheckpoint) else "gguf",
     )
 
 
-def _own_target(draft: str | None) -> str:
-    """The model that a drafter says it is for."""
-    if draft is None:
-        return DEFAULT_MODEL
-    config = Fields.read(locate_drafter(draft) / "config.json")
-    if not is_drafter(config):
-        raise DFlash2Error(f"{draft} is not a drafter. If it is a model, pass it as --model.")
-    ours = config.section("dflash2").section("target").optional("name", str)
-    theirs = config.section("speculators_config").section("verifier").optional("name_or_path", str)
-    if not (model := ours or theirs or published_target(draft)):
-        raise DFlash2Error(f"The drafter {draft} does not name its target. Pass that as --model.")
-    try:
-        locate(model, files=SMALL_FILES)
-    except DFlash2Error as error:  # it may be a path on the machine that trained it
-        raise DFlash2Error(f"The drafter names {model} as its target; --model gives another. {error}") from None
-    return model
+def _choose_engines(obstacles: Mapping[str, str], required: Collection[str], *, converting: bool) -> list[str]:
+    """Refuses the export if a required engine cannot run the drafter, or if none can. Converting requires llama.cpp."""
+    must_work = {*required, *(["llama.cpp"] if converting else [])}
+    asked = [name for name in ENGINES if not required or name in must_work]
+    engines = [name for name in asked if name not in obstacles]
+    if refusals := [obstacles[name] for name in asked if name in obstacles and (name in must_work or not engines)]:
+        fix = "Leave that engine out" if engines else "Run it with dflash2, or train one without that setting"
+        raise UnsupportedError(f"{' '.join(refusals)} {fix}.")
+    return engines
 
 
 def _obstacles(launch: Launch) -> dict[str, str]:
@@ -106,7 +151,7 @@ def _obstacles(launch: Launch) -> dict[str, str]:
 def _staged(out: Path) -> Iterator[Path]:
     """A folder to fill, which becomes `out` if all goes well."""
     existed = out.is_dir()  # then it may be the working directory or a mount point, and so is kept
-    with _writing(out):
+    with _sigterm_as_interrupt(), _writing(out):
         out.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".dflash2-export-", dir=out if existed else out.parent) as scratch:
             folder = Path(scratch, "drafter")
@@ -117,6 +162,26 @@ def _staged(out: Path) -> Iterator[Path]:
                     shutil.move(path, out)
             else:
                 folder.rename(out)
+
+
+@contextmanager
+def _sigterm_as_interrupt() -> Iterator[None]:
+    """The first SIGTERM acts as Ctrl-C, so that partial files are removed. A second must not interrupt that."""
+    interrupted = False
+
+    def interrupt(number: int, frame: object) -> None:
+        nonlocal interrupted
+        if not interrupted:
+            interrupted = True
+            raise KeyboardInterrupt
+
+    on_main_thread = threading.current_thread() is threading.main_thread()
+    before = signal.signal(signal.SIGTERM, interrupt) if on_main_thread else None
+    try:
+        yield
+    finally:
+        if on_main_thread:
+            signal.signal(signal.SIGTERM, before)
 
 
 @contextmanager

@@ -32,6 +32,8 @@ def convert(converter: Path, folder: Path, target: Path) -> None:
     result = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace")
     if result.returncode or not (folder / GGUF_NAME).is_file():
         lines = result.stderr.strip().splitlines() or [f"status {result.returncode}"]
+        if lines[-1].startswith("OSError: "):  # a full disk, which the caller reports as for its own writes
+            raise OSError(f"in llama.cpp's converter: {lines[-1].removeprefix('OSError: ')}")
         raise DFlash2Error(
             f"llama.cpp's converter failed ({lines[-1][:300]}), so nothing was exported. "
             "Use a llama.cpp that has DFlash 2, or export without --llama-cpp."

@@ -1,8 +1,8 @@
 """Write a drafter in the authors' layout, and check that what was written computes the same."""
 
 import json
-from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,23 +14,26 @@ from torch import Tensor
 from dflash2.backends.base import Ops
 from dflash2.backends.eager.ops import EagerOps
 from dflash2.backends.select import choose_ops
+from dflash2.checkpoint.base import OTHER_PARTS, Checkpoint
 from dflash2.checkpoint.drafter import DrafterFiles
-from dflash2.checkpoint.safetensors import OTHER_PARTS, WeightFiles
+from dflash2.checkpoint.folder import FolderCheckpoint
 from dflash2.config.layouts import LOGIT_KEYS
 from dflash2.core import Segment
-from dflash2.errors import DFlash2Error
+from dflash2.errors import DFlash2Error, UnsupportedError
 from dflash2.models.drafter import Drafter
+from dflash2.models.selector import Embed, ProjectedSelector
+from dflash2.quantisation.matrix import Weight
 
+_CODEBOOK_CHUNK = 4096  # tokens at a time, so that the embedding table is never in float32 as a whole
 _PROBE_CONTEXT = 24
 _TOLERANCE = 0.02  # codebooks are rounded to half precision
 
 
 class Exporter:
-    """Of the weights in the folder that `target` gives, it reads the embedding table at most."""
-
-    def __init__(self, source: DrafterFiles, target: Callable[[], Path]) -> None:
+    def __init__(self, source: DrafterFiles, embed: Embed | None) -> None:
+        """A compact drafter needs `embed`, which looks tokens up in the target's embedding table."""
         self._source = source
-        self._table = _embedding_table(target(), source) if source.compact else None
+        self._embed = embed
 
     def write(self, folder: Path) -> None:
         tensors = self._tensors()
@@ -53,25 +56,25 @@ class Exporter:
             )
 
     def _unloaded(self, files: DrafterFiles, ops: Ops) -> Drafter:
-        table = self._table if files.compact else None
-        model = Drafter(ops, files.config, None if table is None else lambda tokens: F.embedding(tokens, table))
+        model = Drafter(ops, files.config, self._embed if files.compact else None)
         files.check(model.shapes())
         return model
 
     def _tensors(self) -> dict[str, Tensor]:
         source = self._source
         taps = self._source.config.taps
-        tensors = {name: source.read(name) for name in self._unloaded(source, EagerOps()).shapes()}
+        model = self._unloaded(source, EagerOps())
+        tensors = {name: source.read_floats(name) for name in model.shapes()}
         # Engines gather the tapped states in layer order, whatever the config lists.
         by_tap = dict(zip(taps, tensors["fc.weight"].chunk(len(taps), 1), strict=True))
         tensors["fc.weight"] = torch.cat([by_tap[tap] for tap in sorted(taps)], 1)
-        if self._table is not None and source.config.selector_rank:
-            parts = self._table.split(4096)
-            mean = torch.stack([part.float().sum(0) for part in parts]).sum(0) / len(self._table)
-            for side in ("candidate_selector.predecessor", "candidate_selector.successor"):
-                projection = tensors.pop(f"{side}_projection.weight")
-                codes = [F.linear(part.float() - mean, projection.float()).to(projection.dtype) for part in parts]
-                tensors[f"{side}_codebook"] = torch.cat(codes)
+        if isinstance(selector := model.candidate_selector, ProjectedSelector):
+            selector.load(lambda name: tensors[f"candidate_selector.{name}"])
+            chunks = torch.arange(source.config.backbone.vocab_size).split(_CODEBOOK_CHUNK)
+            codebooks = zip(*map(selector.codes, chunks), strict=True)
+            for side, codes in zip(("predecessor", "successor"), codebooks, strict=True):
+                dtype = tensors.pop(f"candidate_selector.{side}_projection.weight").dtype
+                tensors[f"candidate_selector.{side}_codebook"] = torch.cat(codes).to(dtype)
         return tensors
 
     def _probe(self, files: DrafterFiles) -> tuple[Tensor, Tensor]:
@@ -98,18 +101,28 @@ class Exporter:
         return hidden, model.lattice(hidden, tokens[:, 0, 0], tokens, torch.zeros(tokens.shape)).scores
 
 
-def _embedding_table(folder: Path, drafter: DrafterFiles) -> Tensor:
-    files = WeightFiles.of_model(folder)
+def read_embedding(target: Checkpoint, drafter: DrafterFiles) -> Embed:
+    """Reads the target's embedding table and no other weight. A quantised one is dequantised as rows are needed."""
+    try:
+        weights = target.weights
+    except UnsupportedError:  # quantisers that we cannot read still tend to leave this table in floats
+        if not isinstance(target, FolderCheckpoint):
+            raise
+        weights = target.files
     backbone = drafter.config.backbone
-    names = [name for name in files.names if files.shape(name) == (backbone.vocab_size, backbone.hidden_size)]
-    names = [name for name in names if files.dtype(name) and not OTHER_PARTS.match(name)]
-    names = [name for name in names if name.endswith(("embed_tokens.weight", "wte.weight"))] or names
+    shape = backbone.vocab_size, backbone.hidden_size
+    names = [name for name in weights.names if not OTHER_PARTS.match(name)]
+    names = [name for name in names if "embed_tokens." in name or "wte." in name] or names
+    names = [name for name in names if weights.shape(name) == shape and weights.dtype(name)]
     if len(names) != 1:
         raise DFlash2Error(
-            f"The selector's codebooks come from the target's embedding table, and {folder} has {len(names)} tensors "
-            "that could be it. Give --model the unquantised model that the drafter was trained for."
+            f"The selector's codebooks come from the target's embedding table, and {target.path} has {len(names)} "
+            "readable tensors that could be it. Give --model the unquantised model that the drafter was trained for."
         )
-    return files.read(names[0])
+    table: Weight = weights.read(names[0])
+    if isinstance(table, Tensor):
+        return partial(F.embedding, weight=table)
+    return lambda tokens: table[tokens.flatten()].dequantise().unflatten(0, tokens.shape)
 
 
 def _explicit_config(source: DrafterFiles, dtype: torch.dtype) -> dict[str, Any]:
