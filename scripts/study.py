@@ -4,24 +4,28 @@ Finished drafters in --out are kept, and an unfinished one resumes.
 """
 
 import json
+import math
 import sys
 import time
 from argparse import ArgumentParser, Namespace
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import asdict
+from functools import partial
 from statistics import median
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from dflash2 import LLM, DFlash2Error, SamplingParams
+from dflash2 import DFlash2Error, SamplingParams
 from dflash2.analysis.recall import Record, acceptance, recall, transcribe
 from dflash2.bench.clients import Strategy
 from dflash2.bench.trials import run_trials
+from dflash2.checkpoint.atomic import write_atomically
 from dflash2.checkpoint.drafter import DrafterFiles
 from dflash2.cli.arguments import add_prompt_arguments, count
+from dflash2.cli.terminal import printable, run_command
 from dflash2.config.fields import Fields
 from dflash2.config.options import DEFAULT_MODEL, Speculation
 from dflash2.config.training import DrafterSizes, TrainSettings
@@ -29,6 +33,7 @@ from dflash2.data.benchmarks import KNOWN, load_datasets
 from dflash2.data.prompts import Conversation
 from dflash2.hub import expanded
 from dflash2.loader.drafter import LoadedDrafter
+from dflash2.runner import load_model
 from dflash2.speculation.replay import Transcript, replay
 from dflash2.train.budget import Budget
 from dflash2.train.loop import Trainer
@@ -154,8 +159,9 @@ def measure(options: Namespace) -> list[dict[str, Any]]:
     datasets = load_datasets(
         options.dataset or list(KNOWN), options.prompts, folder=options.data_dir, field=options.field
     )
-    llm = LLM(options.model, strategy="lookup")
-    target = llm._loaded.target
+    speculation = Speculation("lookup")
+    loaded = load_model(speculation, options.model)
+    target = loaded.target
     drafters = {name: LoadedDrafter(DrafterFiles(options.out / each.folder), target) for name, each in VARIANTS.items()}
     for name, variant in VARIANTS.items():
         if not variant.selector:
@@ -166,8 +172,8 @@ def measure(options: Namespace) -> list[dict[str, Any]]:
     longest = None
     for temperature in TEMPERATURES:
         params = SamplingParams(options.max_tokens, temperature, seed=0)
-        for trial in run_trials(Strategy(llm._loaded, Speculation("lookup")), [], datasets, params):
-            print(f"Temperature {temperature}, {trial.dataset}: prompt {trial.prompt + 1}", file=sys.stderr)
+        for trial in run_trials(Strategy(loaded, speculation), [], datasets, params):
+            print(f"Temperature {temperature}, {printable(trial.dataset)}: prompt {trial.prompt + 1}", file=sys.stderr)
             if len(reply := trial.answers["lookup"].token_ids) > 1:
                 transcript = transcribe(target, trial.prompt_ids, reply, proposers["DFlash"].taps)
                 longest = transcript if not longest or transcript.anchors > longest.anchors else longest
@@ -179,7 +185,7 @@ def measure(options: Namespace) -> list[dict[str, Any]]:
     rows = []
     for name, drafter in drafters.items():
         last_entry = json.loads((drafter.files.folder / "metrics.jsonl").read_text().splitlines()[-1])
-        size = sum(drafter.files.read(tensor).numel() for tensor in drafter.model.shapes())
+        size = sum(map(math.prod, drafter.model.shapes().values()))
         at = {t: figures(records[name, t], records["DFlash", t], drafter.drafts) for t in TEMPERATURES}
         rows.append(
             {"name": name, "anchors": last_entry["anchors"], "parameters": size, "seconds": seconds[name], "at": at}
@@ -191,7 +197,7 @@ def print_tables(rows: list[dict[str, Any]]) -> None:
     def table(title: str, headings: Sequence[str], cells: Sequence[Sequence[str]]) -> None:
         lines = [["Drafter", *headings], ["---", *["---:"] * len(headings)]]
         lines += [[row["name"], *values] for row, values in zip(rows, cells, strict=True)]
-        print(f"\n{title}\n", *(f"| {' | '.join(line)} |" for line in lines), sep="\n")
+        print(f"\n{title}\n", *(printable(f"| {' | '.join(line)} |") for line in lines), sep="\n")
 
     for temperature in TEMPERATURES:
         results = [row["at"][temperature] for row in rows]
@@ -218,6 +224,16 @@ def print_tables(rows: list[dict[str, Any]]) -> None:
     table(base, ["Added parameters", "Added time", "The authors' acceptance"], costs)
 
 
+def run(options: Namespace) -> int:
+    rollouts_class = shared_rollouts()
+    for variant in VARIANTS.values():
+        train(variant, options, rollouts_class)
+    rows = measure(options)
+    print_tables(rows)
+    write_atomically(options.out / "study.json", json.dumps({"format_version": 1, "drafters": rows}))
+    return 0
+
+
 def main(arguments: Sequence[str] | None = None) -> None:
     parser = ArgumentParser(description=__doc__)
     add = parser.add_argument
@@ -225,24 +241,11 @@ def main(arguments: Sequence[str] | None = None) -> None:
     add("--data", nargs="+", required=True, metavar="FILE", help="the prompts to train on")
     add("--out", type=expanded, required=True, metavar="DIR")
     add("--tokens", type=count, default=150_000, metavar="N", help="of replies, and so anchors (default: %(default)s)")
-    add(
-        "--weights",
-        choices=("auto", "int8"),
-        default="auto",
-        help="of the target, while it generates the replies to train on",
-    )
+    add("--weights", choices=("auto", "int8"), default="auto", help="of the target during training")
     add("--max-tokens", type=count, default=256, metavar="N", help="the longest reply (default: %(default)s)")
     add_prompt_arguments(parser)
-    options = parser.parse_args(arguments)
-    try:
-        rollouts_class = shared_rollouts()
-        for variant in VARIANTS.values():
-            train(variant, options, rollouts_class)
-        rows = measure(options)
-    except DFlash2Error as error:
-        raise SystemExit(f"error: {error}") from None
-    (options.out / "study.json").write_text(json.dumps({"format_version": 1, "drafters": rows}))
-    print_tables(rows)
+    if status := run_command(partial(run, parser.parse_args(arguments))):
+        sys.exit(status)
 
 
 if __name__ == "__main__":
