@@ -109,7 +109,7 @@ class Runner:
         if isinstance(given, Prompt):
             return given
         if isinstance(given, Conversation):
-            request = ChatRequest.from_openai(given.messages, given.tools)
+            request = ChatRequest.from_openai(given.messages, given.openai_tools)
             if self.loaded.tokenizer.template is None:  # a base model gets the messages as bare text
                 return self.prompts.raw("\n\n".join(message["content"] for message in request.messages), schema)
             given = request
