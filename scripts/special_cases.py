@@ -78,7 +78,8 @@ def tasks_after(texts: list[str]) -> list[list[Message]]:
 
 def random_drafter(folder: Path) -> None:
     """The bundled drafter, with the values of each matrix shuffled."""
-    path, generator = shutil.copytree(BUNDLED, folder) / "compact.safetensors", torch.Generator().manual_seed(0)
+    path = shutil.copytree(BUNDLED, folder) / "compact.safetensors"
+    generator = torch.Generator().manual_seed(0)
     tensors = load_file(path)
     for name, value in tensors.items():
         if value.ndim == 2:

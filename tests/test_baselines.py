@@ -58,11 +58,13 @@ def requests_for(target, proposer, lengths):
 @torch.inference_mode()
 def dspark_drafts(folder, model, request, first_row, kept=slice(None)):
     """The backbone is the authors' DFlash. The logits of draft t are z + W2 W1[the token before]."""
-    tensors, backbone = load_file(folder / "model.safetensors"), folder.with_name("backbone")
+    tensors = load_file(folder / "model.safetensors")
+    backbone = folder.with_name("backbone")
     w1, w2 = (tensors[f"markov_head.markov_w{i}.weight"].float() for i in (1, 2))
     tiny.save_drafter(backbone, tiny.drafter_config(second=False))
     tiny.edit_tensors(backbone / "model.safetensors", lambda own: own.update({name: tensors[name] for name in own}))
-    theirs, tokens = authors.load(backbone), request.tokens
+    theirs = authors.load(backbone)
+    tokens = request.tokens
     states = model(torch.tensor([tokens[:-1]]), output_hidden_states=True).hidden_states
     hidden = theirs(
         target_hidden=authors.reference.extract_context_feature(states, theirs.target_layer_ids),
@@ -86,7 +88,8 @@ def save_dspark(folder, **own):
 @pytest.mark.parametrize("kernels", [BEST, "torch"])
 @pytest.mark.parametrize(("own", "first_row"), [({}, 0), ({"sample_from_anchor": False}, 1)])
 def test_dspark_drafts_what_its_formula_gives(saved, load, tmp_path, kernels, own, first_row):
-    (model, folder), drafter = saved("qwen2"), save_dspark(tmp_path / "dspark", **own)
+    (model, folder) = saved("qwen2")
+    drafter = save_dspark(tmp_path / "dspark", **own)
     proposer = block_proposer(drafter, target := load(folder, kernels))
     requests = requests_for(target, proposer, (2, 30, 25))
     for request, draft in zip(requests, proposer.propose(requests), strict=True):
@@ -95,8 +98,10 @@ def test_dspark_drafts_what_its_formula_gives(saved, load, tmp_path, kernels, ow
 
 
 def test_a_speculators_dspark_keeps_the_dflash_anchor_and_may_score_fewer_tokens(saved, load, tmp_path):
-    (model, folder), kept = saved("qwen2"), torch.randperm(tiny.VOCAB)[:70].sort().values
-    drafter, layers = save_dspark(tmp_path / "dspark", draft_vocab_size=70), tiny.drafter_config()
+    (model, folder) = saved("qwen2")
+    kept = torch.randperm(tiny.VOCAB)[:70].sort().values
+    drafter = save_dspark(tmp_path / "dspark", draft_vocab_size=70)
+    layers = tiny.drafter_config()
     extras = {"lm_head.weight": model.lm_head.weight[kept], "d2t": kept - torch.arange(70)}
     tiny.edit_tensors(drafter / "model.safetensors", lambda t: t.update(extras, **{"confidence_head.proj.bias": kept}))
     config = {"speculators_model_type": "dspark", "aux_hidden_state_layer_ids": [1, 3], "draft_vocab_size": 70}
@@ -120,7 +125,8 @@ def test_the_published_dspark_has_the_published_size():
 
 
 def test_what_is_not_implemented_for_dspark_is_refused_by_name(saved, tmp_path, capsys):
-    model, drafter = saved("llama")[1], save_dspark(tmp_path / "dspark")
+    model = saved("llama")[1]
+    drafter = save_dspark(tmp_path / "dspark")
     assert main(["export", "--model", str(model), "--draft", str(drafter), "--out", str(tmp_path / "out")]) == 1
     assert "DSpark" in capsys.readouterr().err
     tiny.edit_json(drafter / "config.json", markov_head_type="rnn")
@@ -130,7 +136,8 @@ def test_what_is_not_implemented_for_dspark_is_refused_by_name(saved, tmp_path, 
 @pytest.mark.parametrize("kind", ["dspark", "dflash"])
 def test_a_baseline_is_trained_and_decodes_as_reported(settings, tmp_path, kind):
     settings = replace(settings, tokens=900, reuse=3, learning_rate=0.03, shape=DrafterSizes(kind))
-    outcome, llm = train(settings, tmp_path / "out"), LLM(settings.model, tmp_path / "out", strategy="chain")
+    outcome = train(settings, tmp_path / "out")
+    llm = LLM(settings.model, tmp_path / "out", strategy="chain")
     config = DrafterFiles(tmp_path / "out").config
     assert (config.drafts, bool(config.markov), config.convolution) == (7, kind == "dspark", None)
     replies = llm.batch([each.messages for each in outcome.held_out], SamplingParams(20))
@@ -144,7 +151,8 @@ class ReferenceMtp(torch.nn.Module):
 
     def __init__(self, config):
         super().__init__()
-        config, size = copy.deepcopy(config), config.hidden_size
+        config = copy.deepcopy(config)
+        size = config.hidden_size
         config.layer_types = ["full_attention"] * config.num_hidden_layers
         self.fc = torch.nn.Linear(2 * size, size, bias=False)
         self.pre_fc_norm_embedding, self.pre_fc_norm_hidden, self.norm = (qwen.Qwen3_5RMSNorm(size) for _ in range(3))
@@ -155,14 +163,16 @@ class ReferenceMtp(torch.nn.Module):
 
     def drafts(self, model, request, count):
         """Every step recomputes the whole sequence, without a cache."""
-        body, tokens = model.model.language_model, list(request.tokens)
+        body = model.model.language_model
+        tokens = list(request.tokens)
         states = body(torch.tensor([tokens[:-1]])).last_hidden_state
         for depth in range(count):
-            embedded, length = body.embed_tokens(torch.tensor([tokens[1:]])), states.shape[1]
+            embedded = body.embed_tokens(torch.tensor([tokens[1:]]))
+            length = states.shape[1]
             x = self.fc(torch.cat([self.pre_fc_norm_embedding(embedded), self.pre_fc_norm_hidden(states)], -1))
-            turns = body.rotary_emb(x, torch.arange(length).expand(3, 1, -1))
+            rope = body.rotary_emb(x, torch.arange(length).expand(3, 1, -1))
             mask = torch.full((1, 1, length, length), -torch.inf).triu(1)
-            last = self.norm(self.layers[0](x, position_embeddings=turns, attention_mask=mask))[:, -1:]
+            last = self.norm(self.layers[0](x, position_embeddings=rope, attention_mask=mask))[:, -1:]
             tokens.append(draw(request, depth, model.lm_head(last)[0, 0]))
             states = torch.cat([states, last], 1)
         return tokens[len(request.tokens) :]
@@ -187,7 +197,7 @@ def test_mtp_drafts_what_its_formula_gives(saved, load, tmp_path, kernels):
 
 
 @pytest.fixture
-def foreseeable(tmp_path):
+def predictable(tmp_path):
     """A model whose next token depends on the last alone, and an MTP head that passes that token straight on."""
 
     def pass_on(tensors):
@@ -205,12 +215,12 @@ def foreseeable(tmp_path):
 
 
 @pytest.mark.parametrize("params", [SamplingParams(30), replace(SAMPLED, temperature=0.2)])
-def test_the_baselines_give_plain_tokens_and_mtp_is_the_default(foreseeable, tmp_path, params):
+def test_the_baselines_give_plain_tokens_and_mtp_is_the_default(predictable, tmp_path, params):
     prompts = [text(3), text(120, 1)]
-    plain = [reply.token_ids for reply in LLM(foreseeable, strategy="plain").batch(prompts, params)]
+    plain = [reply.token_ids for reply in LLM(predictable, strategy="plain").batch(prompts, params)]
     for draft in (None, save_dspark(tmp_path / "dspark")):
         for options in ({"strategy": "chain"}, {"strategy": "tree", "width": 6}, {}):
-            llm = LLM(foreseeable, draft, **options)
+            llm = LLM(predictable, draft, **options)
             replies = llm.batch(prompts, params)
             assert [reply.token_ids for reply in replies] == plain
             if options and not draft:
@@ -218,9 +228,10 @@ def test_the_baselines_give_plain_tokens_and_mtp_is_the_default(foreseeable, tmp
                 assert min(reply.stats.acceptance_length for reply in replies) > (4 if "width" not in options else 1.5)
 
 
-def test_mtp_goes_on_from_a_reused_prefix(foreseeable, load):
-    target, prompt = load(foreseeable), text(150)
-    mtp = LoadedMtp(MtpFiles(foreseeable), target)
+def test_mtp_goes_on_from_a_reused_prefix(predictable, load):
+    target = load(predictable)
+    prompt = text(150)
+    mtp = LoadedMtp(MtpFiles(predictable), target)
     engine = Engine(target, mtp.proposer(published=True), budget=KVBudget(prefix_entries=1), prefill_rows=16)
     reply = tokens_of(answer(engine, prompt))
     for later in (prompt + reply + text(5, 1), prompt[:149] + text(5, 2)):
@@ -228,27 +239,28 @@ def test_mtp_goes_on_from_a_reused_prefix(foreseeable, load):
         (cold,) = run_all(Engine(target, mtp.proposer(published=True)), [(later, SamplingParams(len(tokens_of(warm))))])
         assert warm[0].cached > 100
         assert [update.tokens for update in warm] == [update.tokens for update in cold]
-    with serving(LLM(foreseeable, strategy="chain")) as client:
+    with serving(LLM(predictable, strategy="chain")) as client:
         assert client.chat(HI, max_tokens=20, temperature=0).usage.completion_tokens_details.accepted_prediction_tokens
 
 
 @pytest.mark.parametrize("kind", ["mtp", "block"])
-def test_a_drafter_goes_on_past_the_gap_that_a_crowd_leaves(foreseeable, load, drafter_folder, kind):
-    target = load(foreseeable)
+def test_a_drafter_goes_on_past_the_gap_that_a_compute_bound_batch_leaves(predictable, load, drafter_folder, kind):
+    target = load(predictable)
     files, loaded = (
-        (MtpFiles(foreseeable), LoadedMtp) if kind == "mtp" else (DrafterFiles(drafter_folder), LoadedDrafter)
+        (MtpFiles(predictable), LoadedMtp) if kind == "mtp" else (DrafterFiles(drafter_folder), LoadedDrafter)
     )
-    proposer, tapped = AdaptiveProposer(loaded(files, target).proposer(published=False), lookup=False, clock=int), []
+    proposer = AdaptiveProposer(loaded(files, target).proposer(published=False), lookup=False, clock=int)
+    captured = []
 
     def timed(_):
-        tapped.append(bool(proposer.taps))
+        captured.append(bool(proposer.taps))
         AdaptiveProposer.timed(proposer, max(5, proposer._rows))
 
     proposer.timed = timed
     engine = Engine(target, proposer, budget=KVBudget(prefix_entries=12))
     requests = [(text(9, seed), SamplingParams(130 if seed else 180)) for seed in range(12)]
     first = run_all(engine, requests)
-    assert tapped.count(False) > 100
+    assert captured.count(False) > 100
     requests.append((requests[5][0] + tokens_of(first[5]) + text(3), SamplingParams(40)))
     (later,) = run_all(engine, requests[-1:])
     assert later[0].cached > 130
@@ -261,9 +273,9 @@ def test_a_drafter_goes_on_past_the_gap_that_a_crowd_leaves(foreseeable, load, d
             assert sum(update.accepted for update in updates) > len(tokens_of(updates)) / 3
 
 
-def test_a_missing_or_broken_mtp_head_is_an_error_only_if_it_was_asked_for(saved, foreseeable, caplog):
+def test_a_missing_or_broken_mtp_head_is_an_error_only_if_it_was_asked_for(saved, predictable, caplog):
     refused("has no MTP head", saved("qwen3.5")[1], "mtp")
-    tiny.edit_tensors(foreseeable / "model.safetensors", lambda tensors: tensors.pop("mtp.norm.weight"))
-    refused("missing: mtp.norm.weight", foreseeable, "mtp")
-    assert LLM(foreseeable)._loaded.draft_name is None
+    tiny.edit_tensors(predictable / "model.safetensors", lambda tensors: tensors.pop("mtp.norm.weight"))
+    refused("missing: mtp.norm.weight", predictable, "mtp")
+    assert LLM(predictable)._loaded.draft_name is None
     assert "MTP head is not used" in caplog.text

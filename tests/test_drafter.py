@@ -1,9 +1,11 @@
 """Our drafter against the authors' package on random weights, and the proposers around it."""
 
+import random
+
 import pytest
 import torch
 from helpers import authors, tiny
-from helpers.drafting import VARIANTS, authors_block, block_proposer, primed
+from helpers.drafting import VARIANTS, authors_block, block_proposer, primed, request_for
 from helpers.scripted import FunctionTarget, Scripted, run, run_all, tokens_of
 from torch.testing import assert_close
 
@@ -14,6 +16,7 @@ from dflash2.config.options import Speculation
 from dflash2.core import Draft
 from dflash2.engine.engine import Engine
 from dflash2.loader.drafter import LoadedDrafter, build_proposer
+from dflash2.speculation.drafters.pending import PendingStates
 
 
 @torch.inference_mode()
@@ -32,11 +35,14 @@ def authors_scores(drafter, text, logits, hidden, candidates):
 def test_candidates_scores_and_paths_match_the_authors(saved, load, tmp_path, variant, kernels):
     # Gemma scales its embeddings, and a drafter must get them unscaled.
     model, folder = saved("gemma2" if kernels == "transformers" else "qwen2")
-    target, drafter = load(folder, kernels), tiny.save_drafter(tmp_path, VARIANTS[variant])
-    proposer, theirs = block_proposer(drafter, target), authors.load(drafter)
+    target = load(folder, kernels)
+    drafter = tiny.save_drafter(tmp_path, VARIANTS[variant])
+    proposer = block_proposer(drafter, target)
+    theirs = authors.load(drafter)
     texts = [torch.randint(tiny.VOCAB, (length,)).tolist() for length in (2, 30, 110)]
     requests = [primed(target, proposer, text) for text in texts]
-    lattice, drafts = proposer.lattice(requests), proposer.propose(requests)
+    lattice = proposer.lattice(requests)
+    drafts = proposer.propose(requests)
 
     for text, candidates, scores, draft in zip(texts, *lattice, drafts, strict=True):
         logits, path, hidden = authors_block(theirs, model, text)
@@ -54,25 +60,27 @@ def compact_folder(drafter_folder):
 @pytest.mark.parametrize("kernels", [tiny.NATIVE[0], "torch", "transformers"])
 def test_one_drafter_gives_one_lattice_in_both_layouts(saved, load, compact_folder, tmp_path, kernels):
     model, folder = saved("llama")
-    target, text = load(folder, kernels), torch.randint(tiny.VOCAB, (20,)).tolist()
+    target = load(folder, kernels)
+    text = torch.randint(tiny.VOCAB, (20,)).tolist()
     expanded = tiny.expand(compact_folder, model.get_input_embeddings().weight, tmp_path / "expanded")
     proposers = [block_proposer(drafter, target) for drafter in (compact_folder, expanded)]
     assert_close(*[each.lattice([primed(target, each, text)]) for each in proposers], rtol=1e-3, atol=1e-3)
 
 
 @pytest.mark.parametrize("kernels", [tiny.NATIVE[0], "torch"])
-def test_the_short_head_scores_frequent_tokens_and_the_requests_own(
+def test_the_pruned_head_scores_frequent_tokens_and_the_requests_own(
     saved, load, compact_folder, tmp_path, monkeypatch, kernels
 ):
     model, folder = saved("llama")
     target = load(folder, kernels)
-    monkeypatch.setattr("dflash2.speculation.drafters.lm_head._GUESTS", 90)
+    monkeypatch.setattr("dflash2.speculation.drafters.lm_head._DYNAMIC_ENTRIES", 90)
     # Random weights magnify the rounding to int8 until it would hide a fault.
     monkeypatch.setattr("dflash2.loader.drafter.choose_ops", lambda device, dtype, int8: choose_ops(device, dtype))
-    proposer, files = block_proposer(compact_folder, target, published=False), DrafterFiles(compact_folder)
+    proposer = block_proposer(compact_folder, target, published=False)
+    files = DrafterFiles(compact_folder)
     theirs = authors.load(tiny.expand(compact_folder, model.get_input_embeddings().weight, tmp_path / "expanded"))
     frequent = files.frequent_tokens().tolist()
-    for _ in range(4):  # guests make way for new ones
+    for _ in range(4):  # new dynamic entries replace the old ones
         text = torch.randint(tiny.VOCAB, (50,)).tolist()
         (candidates,), (scores,) = proposer.lattice([primed(target, proposer, text, chunk=49)])
         logits, _, hidden = authors_block(theirs, model, text)
@@ -81,6 +89,38 @@ def test_the_short_head_scores_frequent_tokens_and_the_requests_own(
         assert set(candidates.flatten().tolist()) & (set(text) - set(frequent))
         expected = authors_scores(theirs, text, logits, hidden, candidates)
         assert (scores - expected).norm() < 0.01 * expected.norm()
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_pending_states_behave_as_a_list_of_rows(seed):
+    rng = random.Random(seed)
+    pending = PendingStates()
+    expected = []
+    for _ in range(100):
+        rows = torch.rand(rng.randint(1, 9), 2)
+        pending.append(rows)
+        expected += rows.tolist()
+        count = rng.randint(1, len(expected))
+        if (action := rng.random()) < 0.3:
+            assert pending.pop(count).tolist() == expected[:count]
+            del expected[:count]
+        elif action < 0.5:
+            pending.truncate(count - 1)
+            del expected[count - 1 :]
+        assert pending.rows == len(expected)
+
+
+def test_hidden_states_that_were_never_captured_count_as_zeros(target, drafter_folder):
+    features = torch.randn(29, 2 * tiny.HIDDEN)
+    features[10:] = 0
+    lattices = []
+    for captured in (10, 29):
+        proposer = block_proposer(drafter_folder, target)
+        request = request_for(range(30))
+        proposer.open(request)
+        proposer.observe(request, features[:captured])
+        lattices += proposer.paths([request])
+    assert_close(*lattices)
 
 
 @pytest.mark.parametrize("strategy", ["auto", "chain", "tree", "lookup"])

@@ -31,7 +31,7 @@ def request_for(tokens, slot=0):
 
 
 def primed(target, proposer, text, chunk=7):
-    """A request whose text, but for its last token, the target and the proposer have read in chunks."""
+    """A request whose text, but for its last token, the target and the proposer have prefilled in chunks."""
     request = request_for(text, target.open(200))
     proposer.open(request)
     for start in range(0, len(text) - 1, chunk):

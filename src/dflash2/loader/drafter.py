@@ -21,12 +21,14 @@ from dflash2.speculation.policy.adaptive import AdaptiveProposer
 
 
 class LoadedDrafter:
-    """A drafter's weights, bound to the target whose tables it borrows. Loading leaves the target untouched."""
+    """A drafter's weights, bound to the target whose embedding and LM head it shares. The target is left untouched."""
 
     def __init__(self, files: DrafterFiles, target: Target) -> None:
         self.embedding, self.head = target.embedding_and_head()
-        self.files, self._target = files, target
-        self.backbone, self.drafts = files.config.backbone, files.config.drafts
+        self.files = files
+        self._target = target
+        self.backbone = files.config.backbone
+        self.drafts = files.config.drafts
         files.check_target(
             hidden_size=self.head.in_features, vocab_size=self.head.out_features, layers=target.layer_count
         )
@@ -39,21 +41,23 @@ class LoadedDrafter:
         return self._load(int8=False)
 
     def proposer(self, *, published: bool, rejection: bool = False) -> DFlashProposer:
-        """It drafts as `published`, or else cuts every corner that costs few drafts."""
-        model, head = (self.model, self._whole_head(self.model, rejection)) if published else self._quick
+        """With `published` it runs the stored weights and the whole head. Without, int8 and a pruned head."""
+        model, head = (self.model, self._full_head(self.model, rejection)) if published else self._fast
         return DFlashProposer(model, self.embedding, head, rejection=rejection)
 
     @cached_property
-    def _quick(self) -> tuple[Drafter, DraftHead]:
+    def _fast(self) -> tuple[Drafter, DraftHead]:
         model = self._load(int8=True)
         if self._frequent_tokens is None or self.head.bias is not None:
-            return model, self._whole_head(model)
+            return model, self._full_head(model)
         return model, PrunedHead(model, self.head, self._frequent_tokens)
 
-    def _whole_head(self, model: Drafter, rejection: bool = False) -> DraftHead:
-        table, tokens = self.head, None
+    def _full_head(self, model: Drafter, rejection: bool = False) -> DraftHead:
+        table = self.head
+        tokens = None
         if own := self.files.own_head():
-            weight, tokens = own[0], own[1].to(model.ops.device)
+            weight = own[0]
+            tokens = own[1].to(model.ops.device)
             table = Linear(model.ops, weight.shape[1], len(tokens))
             table.load(lambda _: weight)
         if model.markov_head:
@@ -73,16 +77,18 @@ class LoadedDrafter:
 class LoadedMtp:
     """The target's own MTP head, in a drafter's place."""
 
-    drafts = 7  # as many as the published comparisons check
-    _QUICK_DRAFTS = 3  # each one reads the whole output head
+    drafts = 7  # as many as the published comparisons verify
+    _FAST_DRAFTS = 3  # each draft token reads the whole LM head
 
     def __init__(self, files: MtpFiles, target: Target) -> None:
-        self._model, self._target = Mtp(_drafting_ops(target), files.target), target
+        self._model = Mtp(_drafting_ops(target), files.target)
+        self._target = target
         self.backbone = self._model.backbone
         self._model.load(files.read)
 
     def proposer(self, *, published: bool, rejection: bool = False) -> MtpProposer:
-        target, drafts = self._target, self.drafts if published else self._QUICK_DRAFTS
+        target = self._target
+        drafts = self.drafts if published else self._FAST_DRAFTS
         return MtpProposer(
             self._model, target.embedding_and_head(), target.layer_count - 1, drafts, rejection=rejection
         )
@@ -101,8 +107,8 @@ def build_proposer(
         )
     if drafter and strategy == "chain":
         return drafter.proposer(published=True, rejection=speculation.verification == "rejection")
-    quick = drafter.proposer(published=False) if drafter and speculation.drafting else None
-    return AdaptiveProposer(quick, lookup=strategy != "tree", branches=target.supports_trees, width=speculation.width)
+    fast = drafter.proposer(published=False) if drafter and speculation.drafting else None
+    return AdaptiveProposer(fast, lookup=strategy != "tree", branches=target.supports_trees, width=speculation.width)
 
 
 def _drafting_ops(target: Target, *, int8: bool = False) -> Ops:

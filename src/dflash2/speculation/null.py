@@ -1,4 +1,4 @@
-"""A proposer that does nothing, for those that only watch a target or time it."""
+"""A proposer that drafts nothing: the base for code that only observes a target or times it."""
 
 from collections.abc import Sequence
 

@@ -1,4 +1,4 @@
-"""Let a drafter guess at replies that are already written, through the decoding path. The target is not run."""
+"""Measure a drafter's acceptance on recorded replies, through the decoding path. The target is not run."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -29,17 +29,17 @@ class Transcript:
 
 
 class ReplayStep(NamedTuple):
-    transcript: int
+    transcript: int  # its index
     paths: HostLattice | None
     truth: list[int]  # the rest of the reply
-    accepted: int  # of the drafts that `chain` would make
+    accepted: int  # of the draft tokens that strategy `chain` would propose
 
 
 @torch.inference_mode()
 def replay(
     proposer: LatticeProposer, transcripts: Sequence[Transcript], params: SamplingParams, *, every_anchor: bool = False
 ) -> Iterator[ReplayStep]:
-    """A trial for each pass of `chain`, or for every anchor. `params` are those that the replies were drawn with."""
+    """One step for each pass of `chain`, or for every anchor. `params` are those that generated the replies."""
     texts = [transcript.tokens.tolist() for transcript in transcripts]
     sampler = Sampler(SamplingParams(temperature=params.temperature, seed=params.seed), (), 0)
     requests = [
@@ -50,11 +50,11 @@ def replay(
         proposer.open(request)
         proposer.observe(request, transcript.features[: transcript.reply_start])
     while running := [request for request in requests if len(request.tokens) < request.limit]:
-        for request, paths in zip(running, proposer.paths(running), strict=True):
+        for request, lattice in zip(running, proposer.paths(running), strict=True):
             start = len(request.tokens)
             truth = texts[request.slot][start:]
-            accepted = common_length(walk(request, paths, rejection=False).tokens, truth) if paths else 0
-            yield ReplayStep(request.slot, paths, truth, accepted)
+            accepted = common_length(walk(request, lattice, rejection=False).tokens, truth) if lattice else 0
+            yield ReplayStep(request.slot, lattice, truth, accepted)
             request.tokens += truth[: 1 if every_anchor else 1 + accepted]
             proposer.observe(request, transcripts[request.slot].features[start - 1 : len(request.tokens) - 1])
     for request in requests:

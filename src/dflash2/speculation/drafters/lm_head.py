@@ -1,4 +1,4 @@
-"""From the drafter's hidden states to the lattice of each position's best candidates, through the target's head."""
+"""LM heads for drafting: from the drafter's hidden states to a lattice of each position's best candidates."""
 
 from collections.abc import Sequence
 from typing import Protocol
@@ -10,10 +10,10 @@ from torch import Tensor
 from dflash2.core import LinearMap, Request
 from dflash2.models.drafter import Drafter, Lattice
 from dflash2.models.modules import Linear
-from dflash2.speculation.drafters.select_path import foresee
+from dflash2.speculation.drafters.select_path import select_next
 
-_GUESTS = 768
-_ROWS_AT_ONCE = 512
+_DYNAMIC_ENTRIES = 768
+_LOAD_CHUNK = 512
 
 
 class DraftHead(Protocol):
@@ -22,13 +22,16 @@ class DraftHead(Protocol):
 
 
 class FullHead:
-    """Scores every token, as published. A drafter's own head has rows for some `tokens` only."""
+    """Scores every token, as published. A drafter with a reduced vocabulary has head rows for some `tokens` only."""
 
     def __init__(self, drafter: Drafter, table: LinearMap, tokens: Tensor | None = None) -> None:
-        self._drafter, self._table, self._tokens = drafter, table, tokens
+        self._drafter = drafter
+        self._table = table
+        self._tokens = tokens
 
     def __call__(self, requests: Sequence[Request], hidden: Tensor) -> Lattice:
-        drafter, hidden = self._drafter, hidden.contiguous()
+        drafter = self._drafter
+        hidden = hidden.contiguous()
         logits, candidates = drafter.ops.top_k(drafter.ops.cast(self._table(hidden)), drafter.config.candidates)
         if self._tokens is not None:
             candidates = self._tokens[candidates]
@@ -37,55 +40,66 @@ class FullHead:
 
 
 class SteppedHead:
-    """DSpark's: every token's logit is corrected by the token drafted before, so the positions go one at a time."""
+    """DSpark's head. The token drafted before corrects every logit, so it scores one position at a time."""
 
     def __init__(self, drafter: Drafter, table: LinearMap, tokens: Tensor | None = None, *, rejection: bool) -> None:
-        self._drafter, self._table, self._tokens, self._rejection = drafter, table, tokens, rejection
+        self._drafter = drafter
+        self._table = table
+        self._tokens = tokens
+        self._rejection = rejection
 
     def __call__(self, requests: Sequence[Request], hidden: Tensor) -> Lattice:
-        drafter, markov, k = self._drafter, self._drafter.markov_head, self._drafter.config.candidates
+        drafter = self._drafter
+        markov = self._drafter.markov_head
+        k = self._drafter.config.candidates
         assert markov
-        before = torch.tensor([[request.tokens[-1]] * k for request in requests], device=hidden.device)
-        drafted, candidates, scores = before[:, 0].contiguous(), [], []
+        previous = torch.tensor([[request.tokens[-1]] * k for request in requests], device=hidden.device)
+        drafted = previous[:, 0].contiguous()
+        candidates = []
+        scores = []
         for depth, logits in enumerate(drafter.shaped(self._table(hidden.contiguous())).unbind(1)):
             best, entries = drafter.ops.top_k(logits + markov(drafted), k)
-            scores.append(logits.gather(1, entries)[:, None] + markov.pair_scores(before, entries))
-            candidates.append(before := entries if self._tokens is None else self._tokens[entries])
-            drafted = before.gather(1, foresee(requests, depth, before, best, rejection=self._rejection))[:, 0]
+            scores.append(logits.gather(1, entries)[:, None] + markov.pair_scores(previous, entries))
+            candidates.append(previous := entries if self._tokens is None else self._tokens[entries])
+            drafted = previous.gather(1, select_next(requests, depth, previous, best, rejection=self._rejection))[:, 0]
         return Lattice(torch.stack(candidates, 1), torch.stack(scores, 1))
 
 
 class PrunedHead:
-    """Scores the frequent tokens, and as guests the latest rare ones of the requests' own text.
+    """Scores only the `frequent` tokens, and in a ring of dynamic entries the latest other tokens of the requests.
 
-    That gives nearly the same drafts for much less. The selector's codes are kept ready for each entry.
+    That gives nearly the same drafts for a fraction of the matmul. Each entry's selector codes are precomputed.
     """
 
     def __init__(self, drafter: Drafter, table: LinearMap, frequent: Tensor) -> None:
-        self._drafter, self._table, ops = drafter, table, drafter.ops
+        self._drafter = drafter
+        self._table = table
+        ops = drafter.ops
         rare = torch.ones(table.out_features, dtype=torch.bool).index_fill(0, frequent, False).nonzero()[:, 0]
-        self._tokens = torch.cat([frequent, rare[:_GUESTS]]).to(ops.device)
+        self._tokens = torch.cat([frequent, rare[:_DYNAMIC_ENTRIES]]).to(ops.device)
         self._entries = {token: entry for entry, token in enumerate(self._tokens.tolist())}
-        self._first_guest = self._next_guest = len(frequent)
-        self._read: WeakKeyDictionary[Request, int] = WeakKeyDictionary()
+        self._first_dynamic = self._next_dynamic = len(frequent)
+        self._scanned: WeakKeyDictionary[Request, int] = WeakKeyDictionary()
 
-        size, rank = len(self._tokens), drafter.config.selector_rank or 0
+        size = len(self._tokens)
+        rank = drafter.config.selector_rank or 0
         self._codes = torch.empty(2, size, rank, dtype=torch.bfloat16, device=ops.device)
         self._linear = Linear(ops, table.in_features, size)
         self._linear.load(lambda _: torch.zeros((), dtype=torch.bfloat16).expand(size, table.in_features))
-        for first in range(0, size, _ROWS_AT_ONCE):
-            self._fill(first, min(first + _ROWS_AT_ONCE, size))
-        self._best = ops.capture(self._score)
+        for first in range(0, size, _LOAD_CHUNK):
+            self._fill(first, min(first + _LOAD_CHUNK, size))
+        self._top_candidates = ops.capture(self._score)
 
     def __call__(self, requests: Sequence[Request], hidden: Tensor) -> Lattice:
         for request in requests:
-            self._admit(request)
+            self._add_new_tokens(request)
         anchors = self._tokens.new_tensor([self._entries.get(request.tokens[-1], 0) for request in requests])
-        logits, entries, *pairs = self._best(hidden, anchors)
+        logits, entries, *pairs = self._top_candidates(hidden, anchors)
         return self._drafter.scored(self._tokens[entries], logits, pairs[0] if pairs else None)
 
     def _score(self, hidden: Tensor, anchors: Tensor) -> list[Tensor]:
-        ops, selector = self._drafter.ops, self._drafter.candidate_selector
+        ops = self._drafter.ops
+        selector = self._drafter.candidate_selector
         logits, entries = ops.top_k(self._linear(hidden), self._drafter.config.candidates)
         if not selector:
             return [logits, entries]
@@ -95,11 +109,12 @@ class PrunedHead:
             ops.pair_scores(selector.hidden_projection(hidden), anchors, entries, self._codes.unbind()),
         ]
 
-    def _admit(self, request: Request) -> None:
-        unread, self._read[request] = request.tokens[self._read.get(request, 0) :], len(request.tokens)
-        if new := [token for token in dict.fromkeys(unread) if token not in self._entries][-_GUESTS:]:
-            first = self._next_guest if self._next_guest + len(new) <= len(self._tokens) else self._first_guest
-            self._next_guest = end = first + len(new)
+    def _add_new_tokens(self, request: Request) -> None:
+        unscanned = request.tokens[self._scanned.get(request, 0) :]
+        self._scanned[request] = len(request.tokens)
+        if new := [token for token in dict.fromkeys(unscanned) if token not in self._entries][-_DYNAMIC_ENTRIES:]:
+            first = self._next_dynamic if self._next_dynamic + len(new) <= len(self._tokens) else self._first_dynamic
+            self._next_dynamic = end = first + len(new)
             for token in self._tokens[first:end].tolist():
                 del self._entries[token]
             self._entries.update(zip(new, range(first, end), strict=True))
