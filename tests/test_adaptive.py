@@ -1,4 +1,4 @@
-"""Strategy auto on a clock that the test sets: it must find what pays, and never lose much."""
+"""Strategy auto on a simulated clock: it must find what pays, and never lose much."""
 
 import random
 import statistics
@@ -19,9 +19,11 @@ from dflash2.loader.drafter import LoadedDrafter, build_proposer
 from dflash2.loader.target import load_target
 from dflash2.sampling import Sampler
 from dflash2.speculation.drafters.select_path import HostLattice
+from dflash2.speculation.policy import adaptive
 from dflash2.speculation.policy.adaptive import AdaptiveProposer
+from dflash2.speculation.tree.tree import Tree
 
-VOCAB, DRAFT_SECONDS = 10**6, 0.15
+VOCAB = 10**6
 
 
 def knee(rows):
@@ -29,17 +31,24 @@ def knee(rows):
 
 
 class World:
-    """Texts to be recited, a drafter that knows each next token with chance `skill(slot, position)`, and a clock."""
+    """Scripted replies, a drafter that is right with probability `skill(slot, position)`, and a simulated clock."""
 
     taps = ()
 
     def __init__(self, texts, skill, cost=knee, **options):
-        self.texts, self.skill, self.cost, self.rng = texts, skill, cost, random.Random(0)
-        self.now, self.log, self.asked, self.batches_drafted = 0, [], [], set()
+        self.texts = texts
+        self.skill = skill
+        self.cost = cost
+        self.draft_seconds = 0.15
+        self.rng = random.Random(0)
+        self.now = 0
+        self.log = []  # for each pass, the first request's length and the rows
+        self.asked = []  # for each run of the drafter, the slot and the request's length
+        self.batches_drafted = set()
         self.proposer = AdaptiveProposer(self, clock=lambda: self.now, **options)
 
     def paths(self, requests):
-        self.now += DRAFT_SECONDS * len(requests)
+        self.now += self.draft_seconds * len(requests)
         self.asked += [(request.slot, len(request.tokens)) for request in requests]
         return [self._lattice(request.slot, len(request.tokens)) for request in requests]
 
@@ -60,7 +69,8 @@ class World:
         for request in requests:
             self.proposer.open(request)
         while running := [request for request in requests if len(request.tokens) < request.limit]:
-            asked, drafts = len(self.asked), self.proposer.propose(running)
+            asked = len(self.asked)
+            drafts = self.proposer.propose(running)
             if len(self.asked) > asked:
                 self.batches_drafted.add(len(running))
             rows = sum(1 + len(draft.tokens) for draft in drafts)
@@ -91,18 +101,43 @@ def test_a_drafter_that_becomes_perfect_is_taken_up_again():
     assert 400 / sum(position > 800 for position, _ in world.log) > 5
 
 
-@pytest.mark.parametrize(("skill", "least", "most"), [(0.95, 0.24, 0.3), (0, 0.75, 1)])
-def test_a_good_drafter_is_audited_in_every_fourth_pass_and_a_doubtful_one_in_most(monkeypatch, skill, least, most):
-    world = World(novel(3000), lambda *_: skill)
-    monkeypatch.setattr(world.proposer, "_audit", audit := Mock(wraps=world.proposer._audit))
+def test_a_good_drafter_runs_in_every_pass_and_each_pass_builds_one_tree(monkeypatch):
+    world = World(novel(3000), lambda *_: 0.95)
+    monkeypatch.setattr(adaptive, "Tree", tree := Mock(wraps=adaptive.Tree))
     world.speedup()
-    assert least < audit.call_count / len(world.asked) <= most
+    assert len(world.asked) == len(world.log)
+    assert tree.call_count <= len(world.log)
 
 
-def test_a_short_reply_is_drafted_from_its_start_after_one_that_the_drafter_could_not_guess():
+def test_lookup_that_never_pays_is_hardly_ever_planned(monkeypatch):
+    rng = random.Random(0)
+    world = World([rng.choices(range(150), k=2000)], lambda *_: 0, lambda rows: 1 + (rows - 1) / 3)
+    world.proposer = AdaptiveProposer(None, clock=lambda: world.now)
+
+    def slow_tree(*arguments, **options):
+        world.now += 0.05
+        return Tree(*arguments, **options)
+
+    monkeypatch.setattr(adaptive, "Tree", slow_tree)
+    assert world.speedup() > 0.98
+
+
+@pytest.mark.parametrize(("draft_seconds", "runs"), [(0.1, True), (1.5, False)])
+def test_whether_the_drafter_runs_follows_its_measured_cost(draft_seconds, runs):
+    world = World(novel(1500), lambda *_: 0.5, lambda rows: 1 + (rows - 1) / 8)
+    world.draft_seconds = draft_seconds
+    speedup = world.speedup()
+    share = len(world.asked) / len(world.log)
+    assert share > 0.9 if runs else share < 0.05
+    assert speedup > (1.2 if runs else 0.97)
+
+
+def test_a_short_reply_is_drafted_from_its_start_after_one_that_the_drafter_could_not_predict():
     world = World(novel(300), lambda *_: 0)
     world.speedup()
-    world.texts, world.skill, world.now = novel(32), lambda *_: 1, 0
+    world.texts = novel(32)
+    world.skill = lambda *_: 1
+    world.now = 0
     assert world.speedup() > 1.8
 
 
@@ -119,12 +154,12 @@ def test_it_comes_near_the_best_fixed_width_on_any_machine(cost, skill):
     assert speedup() > 0.93 * max(1, *(speedup(width=width) for width in (2, 4, 6, 8)))
 
 
-def test_under_load_the_drafts_shrink_and_the_drafter_rests():
-    alone, crowd = (World(novel(400, count), lambda *_: 0.5) for count in (1, 16))
+def test_under_load_the_drafts_shrink_and_the_drafter_is_skipped():
+    alone, batch = (World(novel(400, count), lambda *_: 0.5) for count in (1, 16))
     assert alone.speedup() > 1.4
-    assert crowd.speedup() > 0.97
-    assert statistics.median(rows for _, rows in crowd.log) == 16
-    assert not crowd.asked
+    assert batch.speedup() > 0.97
+    assert statistics.median(rows for _, rows in batch.log) == 16
+    assert not batch.asked
 
 
 def test_a_large_batch_is_drafted_where_rows_turn_out_to_be_cheap():
@@ -133,13 +168,13 @@ def test_a_large_batch_is_drafted_where_rows_turn_out_to_be_cheap():
     assert World(novel(400, 16), lambda *_: 0.9, lambda rows: 30 + rows / 10).speedup() > 2.5
 
 
-def test_a_crowd_that_copies_is_drafted_from_lookup():
+def test_a_compute_bound_batch_that_copies_is_drafted_from_lookup():
     world = World([text * 10 for text in novel(50, 16)], lambda *_: 0.5, lambda rows: 4 + rows * 0.7)
     assert world.speedup() > 1.1
-    assert world.batches_drafted <= {1, 2, 3}  # the last few to finish are no crowd
+    assert world.batches_drafted <= {1, 2, 3}  # the last few to finish are not compute-bound
 
 
-def test_requests_that_ended_with_their_prompts_make_no_crowd():
+def test_requests_that_ended_with_their_prompts_do_not_count_towards_the_batch():
     world = World(novel(300), lambda *_: 0.9)
     for slot in range(1, 17):
         world.proposer.open(Request([0], 2, Sampler(SamplingParams(), [], VOCAB), slot))
@@ -155,7 +190,7 @@ def test_a_request_that_drafts_badly_does_not_hold_back_one_that_drafts_well():
     assert len(bad) < 0.2 * len(world.log)
 
 
-def test_at_a_fixed_width_every_pass_is_planned():
+def test_at_a_fixed_width_every_pass_builds_a_tree():
     (text,) = novel(14)
     world = World([text * 2], lambda *_: 0, width=5)
     world.proposer = AdaptiveProposer(None, width=5)
@@ -174,12 +209,13 @@ def test_a_long_copy_goes_past_the_block_and_spares_the_drafter():
 @pytest.mark.parametrize("seed", range(12))
 def test_no_width_strategy_batch_or_weights_changes_the_output(saved, drafter_folder, seed):
     rng = random.Random(seed)
-    folder, weights = saved(rng.choice(["llama", "qwen3-windowed"]))[1], ("auto", "int8")[seed % 2]
+    folder = saved(rng.choice(["llama", "qwen3-windowed"]))[1]
+    weights = ("auto", "int8")[seed % 2]
     target = load_target(folder, "builtin", torch.device("cpu"), weights)
     requests = [
         (
             rng.choices(range(tiny.VOCAB), k=rng.randint(1, 40)),
-            # The penalty makes the text repeat, so that guesses are accepted.
+            # The penalty makes the text repeat, so that draft tokens are accepted.
             SamplingParams(60, rng.choice([0, 0.7]), top_p=rng.choice([1, 0.9]), seed=i, frequency_penalty=-2),
         )
         for i in range(rng.randint(1, 6))

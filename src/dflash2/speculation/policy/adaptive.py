@@ -1,59 +1,69 @@
-"""Each pass, the trees that promise the most tokens a second, and the drafter only where it pays."""
+"""Choose, for each pass, where draft tokens come from and how many to verify. docs/auto.md has the formulas."""
 
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections import defaultdict, deque
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from torch import Tensor
 
 from dflash2.core import MAX_DRAFT_NODES, Draft, Request
 from dflash2.speculation.drafters.base import LatticeProposer
-from dflash2.speculation.drafters.select_path import HostLattice
-from dflash2.speculation.ngram import LENGTHS, NgramIndex
-from dflash2.speculation.policy.cost_model import MOST_ROWS, CostModel
-from dflash2.speculation.policy.feed import Feed
-from dflash2.speculation.policy.plan import Plan
-from dflash2.speculation.policy.saturation import COPYING_MATCH, LEAST_GAIN, Crowd
+from dflash2.speculation.ngram import NgramIndex
+from dflash2.speculation.policy.budget import Budget
+from dflash2.speculation.policy.cost_model import MAX_ROWS, CostTable
+from dflash2.speculation.policy.width import Ranking
 from dflash2.speculation.tree.acceptance_model import AcceptanceModel
 from dflash2.speculation.tree.candidates import find_candidates
 from dflash2.speculation.tree.tree import Tree
 
-_LEAST_ROOM = 8  # a tree may have this many nodes, or twice as many as the last pass took
-_DRY_PASSES = 6  # after this many in a row without a node, only each such pass is planned
-_PROBING = 0.007  # the share of the time that may go into asking a drafter which does not pay
-_FORGETTING = 0.1
-# A drafter's worth is the time that it saves over the time that it takes. Only a doubtful one is audited in every pass.
-_DOUBTFUL, _MOST_WORTH, _AUDIT_EVERY = 2.0, 5.0, 4
+_MIN_TREE_SIZE = 8  # a tree is built with this many nodes, or twice as many as the last pass verified
+_LONG_MATCH = 8  # tokens; a request with a lookup match this long is copying
+_PROBE_COST = 0.02  # of a pass; it spaces out the probes that the cost table finds free
+
+_MIN_COMPUTE_BOUND_BATCH = 4
+# Bounds on the acceptance probability at which a draft token pays for its row. Between them a batch stays as it is,
+# because the drafter is worse for a while after it has missed hidden states.
+_COMPUTE_BOUND_ABOVE = 0.6
+_MEMORY_BOUND_BELOW = 0.3
+# In a compute-bound batch a smaller gain is lost again: the few requests that run ahead leave a smaller batch behind.
+_MIN_COMPUTE_BOUND_SPEEDUP = 1.06
 
 
 @dataclass(eq=False)
-class _Regime:
-    """What is known about passes with about this many requests and this much context."""
-
-    costs: CostModel = field(default_factory=CostModel)
-    # The drafter's, by the length of lookup's match.
-    worths: dict[int, float] = field(default_factory=lambda: dict.fromkeys((0, *LENGTHS), _DOUBTFUL))
-
-
-@dataclass
-class _Guide:
-    """What is known about one request."""
-
-    greedy: bool
-    calibration: AcceptanceModel
-    room: int  # for nodes in its next tree
+class _RequestState:
+    request: Request
+    acceptance: AcceptanceModel
+    max_nodes: int
     index: NgramIndex = field(default_factory=NgramIndex)
-    worths: dict[tuple[_Regime, int], float] = field(default_factory=dict)  # as the regime's, where it has its own
-    credit: float = 0  # seconds saved up for asking the drafter
-    warm: bool = False  # the drafter ran in the last pass, so it has no context to catch up on
-    tree: Tree | None = None  # of the last pass
+    tree: Tree | None = None  # of the latest pass
+    decoding: bool = False  # its prefill is done
+    compute_bound: bool = False
+    drafter_budgets: defaultdict[bool, Budget] = field(default_factory=lambda: defaultdict(Budget))
+
+    @property
+    def drafter_budget(self) -> Budget:
+        """There are two, since the drafter adds much less while the request is copying earlier text."""
+        return self.drafter_budgets[self.index.match_length >= _LONG_MATCH]
+
+    @property
+    def probabilities(self) -> list[float]:
+        return self.tree.probabilities if self.tree else []
+
+    def draft(self, nodes: int) -> Draft:
+        return self.tree.draft(nodes) if self.tree else Draft()
+
+
+_Budgets = dict[_RequestState, Budget]  # for each request, the budget that pays for its tree
 
 
 class AdaptiveProposer:
-    """Without `branches` its trees are chains.
+    """Drafts trees from a drafter, from n-gram lookup, or from both.
 
-    With a `width`, each request takes that many rows of a pass, the root included, as far as it has guesses.
-    The drafter then never rests, and nothing depends on the clock.
+    Args:
+        branches: Whether the target can verify a tree. If not, every draft is a chain.
+        width: Give each request this many rows, the root included, as far as it has draft tokens.
+            The drafter then runs in every pass, and nothing depends on the clock.
     """
 
     def __init__(
@@ -65,171 +75,176 @@ class AdaptiveProposer:
         width: int | None = None,
         clock: Callable[[], float] = time.perf_counter,
     ) -> None:
-        self._feed = Feed(drafter) if drafter else None
-        self._drafter, self._lookup, self._branches, self._width, self._clock = drafter, lookup, branches, width, clock
-        self._calibrations = {greedy: AcceptanceModel.prior(greedy=greedy) for greedy in (False, True)}
-        self._guides: dict[int, _Guide] = {}
-        self._regimes: dict[tuple[int, int], _Regime] = {}
-        self._regime, self._rows, self._dry, self._drafted = _Regime(), 0, 0, 0
-        self._crowd, self._crowded = Crowd(), False
+        self._drafter = drafter
+        self._lookup = lookup
+        self._branches = branches
+        self._width = width
+        self._clock = clock
+        self._shared_acceptance = {greedy: AcceptanceModel.prior(greedy=greedy) for greedy in (False, True)}
+        self._states: dict[int, _RequestState] = {}
+        self._prefilling: set[int] = set()  # slots
+        self._costs = CostTable()
+        self._tree_seconds: dict[bool, deque[float]] = {drafted: deque(maxlen=8) for drafted in (False, True)}
+        self._lookup_budgets: defaultdict[int, Budget] = defaultdict(Budget)  # by the length of the match
+        self._probe_budget = Budget()
+        # About the latest pass:
+        self._rows = 0
+        self._throughput = 1.0  # expected, in tokens per second
+        self._compute_bound = False
+        self._probe: tuple[int, float] | None = None  # the rows that the cost table advised, and the tokens gained
 
     @property
     def taps(self) -> tuple[int, ...]:
-        """A crowd is not tapped, unless a prompt is read in the same pass."""
-        untapped = self._crowded and self._crowd.proven and not self._crowd.expecting
-        return self._drafter.taps if self._drafter and not untapped else ()
+        """Skip hidden-state capture for compute-bound batches, except during prefill."""
+        return self._drafter.taps if self._drafter and (self._prefilling or not self._compute_bound) else ()
 
     def open(self, request: Request) -> None:
         self._start(request)
-        if self._feed:
-            self._feed.open(request)
+        if self._drafter:
+            self._drafter.open(request)
 
     def rewind(self, request: Request, length: int) -> None:
         self._start(request)
-        if self._feed:
-            self._feed.rewind(request, length)
+        if self._drafter:
+            self._drafter.rewind(request, length)
 
     def observe(self, request: Request, features: Tensor) -> None:
-        self._crowd.notice(request)
-        if self._feed:
-            self._feed.observe(request, features)
+        if not self._drafter:
+            return
+        if not self._states[request.slot].decoding:
+            self._drafter.observe(request, features)
+        elif not self._compute_bound:
+            self._drafter.skip_to(request, len(request.tokens) - 1 - features.shape[0])
+            self._drafter.observe(request, features)
 
     def propose(self, requests: Sequence[Request]) -> list[Draft]:
-        self._rows, self._crowded = len(requests), False
-        if not requests:
+        batch = [self._update(request) for request in requests]
+        self._rows = 0
+        if not batch:
             return []
-        context = sum(len(request.tokens) for request in requests) // len(requests)
-        if (sizes := (len(requests).bit_length(), (context // 768).bit_length())) not in self._regimes:
-            self._regimes[sizes] = _Regime(CostModel(like=self._regime.costs))
-        self._regime = self._regimes[sizes]
-        self._crowded = not self._width and self._crowd.judge(requests, self._regime.costs)
-        if self._feed:
-            for request in requests:
-                (self._feed.pause if self._crowded and self._crowd.proven else self._feed.resume)(request)
-        if self._crowded and self._crowd.wants_wide_pass:
-            self._rows *= 2
-            return [Draft.chain(request.tokens[-1:]) for request in requests]
-        plan = self._plan_crowd(requests) if self._crowded else self._plan_all(requests)
-        if not plan:
-            return [Draft()] * len(requests)
-        drafts = dict.fromkeys(requests, Draft())
-        for request, tree in plan.trees.items():
-            guide, count = self._guides[request.slot], plan.nodes[request]
-            guide.tree, drafts[request] = tree, tree.draft(count)
-            if not self._width:
-                guide.room = min(max(_LEAST_ROOM, 2 * count), MAX_DRAFT_NODES)
-            self._rows += count
-        return list(drafts.values())
+        if self._width:
+            self._build_trees(batch, drafted=self._drafter is not None)
+            return [state.draft(len(state.probabilities)) for state in batch]
+        self._compute_bound = self._is_compute_bound(batch)
+        drafts = self._fastest_drafts(batch)
+        self._rows = sum(1 + len(draft.tokens) for draft in drafts)
+        return drafts
 
     def timed(self, seconds: float) -> None:
-        if self._rows and (not self._crowded or self._crowd.worth_timing(self._rows)):
-            self._regime.costs.record_pass(self._rows, seconds)
+        self._prefilling.clear()  # a pass with a prefill chunk is never timed
+        if not self._rows:
+            return
+        self._costs.record(self._rows, seconds)
+        if self._probe:
+            rows, tokens = self._probe
+            advised = self._costs.seconds(rows)
+            saved = tokens / self._throughput + advised - self._costs.seconds(self._rows)
+            self._probe_budget.settle(saved, _PROBE_COST * advised)
 
     def close(self, request: Request) -> None:
-        self._retire(request.slot)
-        if self._feed:
-            self._feed.close(request)
+        self._finish(request.slot)
+        if self._drafter:
+            self._drafter.close(request)
 
     def _start(self, request: Request) -> None:
-        self._retire(request.slot)
-        self._crowd.expect(request)
-        own = AcceptanceModel(self._calibrations[request.sampler.greedy].weights)
-        credit = float("inf") if self._drafter else 0  # whatever came before, a new text gets a trial
-        room = self._width - 1 if self._width else _LEAST_ROOM
-        self._guides[request.slot], self._dry = _Guide(request.sampler.greedy, own, room, credit=credit), 0
+        self._finish(request.slot)
+        acceptance = AcceptanceModel(self._shared_acceptance[request.sampler.greedy].weights)
+        max_nodes = self._width - 1 if self._width else _MIN_TREE_SIZE
+        self._states[request.slot] = _RequestState(request, acceptance, max_nodes)
+        self._prefilling.add(request.slot)
+        self._costs.interrupt()
 
-    def _retire(self, slot: int) -> None:
-        self._crowd.forget(slot)
-        if guide := self._guides.pop(slot, None):
-            self._calibrations[guide.greedy].inherit(guide.calibration)
+    def _finish(self, slot: int) -> None:
+        self._prefilling.discard(slot)
+        if state := self._states.pop(slot, None):
+            self._shared_acceptance[state.request.sampler.greedy].merge(state.acceptance)
 
-    def _review(self, request: Request) -> None:
-        """Learn from what the target said since the last pass."""
-        guide = self._guides[request.slot]
-        tree, guide.tree = guide.tree, None
-        guide.credit += _PROBING * self._regime.costs.seconds[min(self._rows, MOST_ROWS) - 1] / self._rows
-        guide.warm = bool(tree and tree.routes.top_path)
-        if tree and (said := request.tokens[tree.routes.start :]):
-            tree.learn(said)
-            # The drafter knew a token that lookup did not, so it is asked again at once.
-            if tree.routes.top_path[:1] == said[:1] and not guide.index.foretells(said[0]):
-                guide.credit = float("inf")
+    def _update(self, request: Request) -> _RequestState:
+        """Take in the tokens that the request has gained since the last pass."""
+        state = self._states[request.slot]
+        state.decoding = True
+        self._prefilling.discard(request.slot)
+        if state.tree:
+            unexpected_tokens = state.tree.learn(request.tokens[state.tree.paths.start :])
+            state.drafter_budget.correct(unexpected_tokens / self._throughput)
+            state.tree = None
+        if self._lookup:
+            state.index.extend(request.tokens[state.index.size :])
+        return state
 
-    def _index(self, request: Request) -> NgramIndex:
-        """Brought up to date."""
-        index = self._guides[request.slot].index
-        if self._lookup and index.size < len(request.tokens):
-            index.extend(request.tokens[index.size :])
-        return index
+    def _is_compute_bound(self, batch: list[_RequestState]) -> bool:
+        """Requests in prefill count too, since they are about to join the batch."""
+        size = min(len(batch) + len(self._prefilling), MAX_ROWS // 2)
+        if size < _MIN_COMPUTE_BOUND_BATCH:
+            return False
+        break_even = self._costs.seconds(2 * size) / self._costs.seconds(size) - 1
+        if not _MEMORY_BOUND_BELOW < break_even <= _COMPUTE_BOUND_ABOVE:
+            for state in batch:
+                state.compute_bound = break_even > _COMPUTE_BOUND_ABOVE
+        return any(state.compute_bound for state in batch)
 
-    def _trees(self, lattices: Mapping[Request, HostLattice | None]) -> dict[Request, Tree]:
-        trees = {}
-        for request, paths in lattices.items():
-            guide = self._guides[request.slot]
-            if routes := find_candidates(request, self._index(request), paths, guide.room):
-                trees[request] = Tree(routes, guide.calibration, guide.room, branches=self._branches)
-        return trees
+    def _fastest_drafts(self, batch: list[_RequestState]) -> list[Draft]:
+        plain_seconds = self._costs.seconds(len(batch))
+        drafted, looked_up = self._choose_sources(batch, plain_seconds / len(batch))
+        drafter_cost = self._build_trees(list(drafted), drafted=True)
+        lookup_cost = self._build_trees(list(looked_up), drafted=False)
 
-    def _plan_crowd(self, requests: Sequence[Request]) -> Plan | None:
-        copying = []
-        for request in requests:
-            if self._crowd.glancing or self._guides[request.slot].tree:
-                self._review(request)
-                if self._index(request).match >= COPYING_MATCH:
-                    copying.append(request)
-        if not copying:
-            return None
-        plan = self._cut(self._trees(dict.fromkeys(copying)), len(requests))
-        return plan if plan.rate > LEAST_GAIN * self._cut({}, len(requests)).rate else None
+        ranking = Ranking([state.probabilities for state in batch])
+        overhead = drafter_cost * len(drafted) + lookup_cost * len(looked_up)
+        count, self._throughput = ranking.fastest(self._costs, overhead)
+        if self._compute_bound and self._throughput < _MIN_COMPUTE_BOUND_SPEEDUP * len(batch) / plain_seconds:
+            count = 0
+        nodes = dict(zip(batch, ranking.split(count), strict=True))
+        self._settle(drafted, nodes, drafter_cost)
+        self._settle(looked_up, nodes, lookup_cost)
+        for state in (*drafted, *looked_up):
+            state.max_nodes = min(max(_MIN_TREE_SIZE, 2 * nodes[state]), MAX_DRAFT_NODES)
 
-    def _plan_all(self, requests: Sequence[Request]) -> Plan | None:
-        for request in requests:
-            self._review(request)
-        self._dry += 1
-        urgent = any(self._guides[request.slot].credit == float("inf") for request in requests)
-        if self._dry > _DRY_PASSES and self._dry % _DRY_PASSES and not urgent and not self._width:
-            return None
-        asked = [request for request in requests if self._worth_asking(request)]
-        trees = self._trees(dict.fromkeys(request for request in requests if request not in asked))
-        plan = self._with_drafter(asked, trees, len(requests)) if asked else self._cut(trees, len(requests))
-        if any(plan.nodes.values()):
-            self._dry = 0
-        return plan
+        self._probe = None
+        if not (self._costs.has_baseline and self._probe_budget.allows(plain_seconds)):
+            return [state.draft(nodes[state]) for state in batch]
+        probed = ranking.probe(self._costs, count)
+        self._probe = len(batch) + count, ranking.tokens(probed) - ranking.tokens(count)
+        drafts = list(map(_RequestState.draft, batch, ranking.split(probed)))
+        empty = [index for index, draft in enumerate(drafts) if not draft.tokens]
+        for index in empty[: max(0, probed - ranking.size)]:  # any token will do for a timing
+            drafts[index] = Draft.chain(batch[index].request.tokens[-1:])
+        return drafts
 
-    def _cut(self, trees: dict[Request, Tree], roots: int, spent: float = 0) -> Plan:
-        costs = self._regime.costs
-        return Plan.whole(trees, roots, costs) if self._width else Plan.fastest(trees, roots, costs, spent)
+    def _choose_sources(self, batch: list[_RequestState], seconds: float) -> tuple[_Budgets, _Budgets]:
+        """The requests that run the drafter, and those that use lookup alone. Each has `seconds` of the pass."""
+        drafted = {}
+        looked_up = {}
+        shortest_match = _LONG_MATCH if self._compute_bound else 1
+        for state in batch:
+            match_length = state.index.match_length
+            if self._drafter and not self._compute_bound and state.drafter_budget.allows(seconds):
+                drafted[state] = state.drafter_budget
+            elif match_length >= shortest_match and self._lookup_budgets[match_length].allows(seconds):
+                looked_up[state] = self._lookup_budgets[match_length]
+        return drafted, looked_up
 
-    def _worth(self, request: Request) -> float:
-        regime, match = self._regime, self._index(request).match
-        return self._guides[request.slot].worths.get((regime, match), regime.worths[match])
+    def _build_trees(self, states: list[_RequestState], *, drafted: bool) -> float:
+        """Give each state its tree, and return the seconds that one such tree usually takes."""
+        if not states:
+            return 0
+        started = self._clock()
+        requests = [state.request for state in states]
+        lattices = self._drafter.paths(requests) if self._drafter and drafted else [None] * len(states)
+        for state, lattice in zip(states, lattices, strict=True):
+            if paths := find_candidates(state.request, state.index, lattice, state.max_nodes):
+                state.tree = Tree(paths, state.acceptance, state.max_nodes, branches=self._branches)
+        recent = self._tree_seconds[drafted]
+        recent.append((self._clock() - started) / len(states))
+        return min(recent)  # the others may include a stall, or the drafter catching up on its context
 
-    def _worth_asking(self, request: Request) -> bool:
-        on_trial = self._guides[request.slot].credit >= self._regime.costs.draft_seconds
-        return self._drafter is not None and bool(self._width or on_trial or self._worth(request) > 1)
-
-    def _with_drafter(self, asked: list[Request], others: dict[Request, Tree], roots: int) -> Plan:
-        assert self._drafter
-        costs, guides, started = self._regime.costs, [self._guides[request.slot] for request in asked], self._clock()
-        trees = self._trees(dict(zip(asked, self._drafter.paths(asked), strict=True)))
-        price, seconds = costs.draft_seconds, (self._clock() - started) / len(asked)
-        if all(guide.warm for guide in guides) or not price:
-            costs.record_draft(seconds)
-        for guide in guides:
-            guide.credit = min(0, price - seconds)
-
-        plan, self._drafted = self._cut(others | trees, roots, price * len(asked)), self._drafted + 1
-        if price and not self._width and (not self._drafted % _AUDIT_EVERY or min(map(self._worth, asked)) < _DOUBTFUL):
-            self._audit(asked, plan, self._cut(others | self._trees(dict.fromkeys(asked)), roots), price)
-        return plan
-
-    def _audit(self, asked: list[Request], plan: Plan, blind: Plan, price: float) -> None:
-        """Learn what the drafter is worth from how its `plan` compares with a `blind` one, from lookup alone."""
-        # Each request is credited with its own new tokens, and all share the cost of the rows.
-        added = {request: plan.accepted(request) - blind.accepted(request) for request in asked}
-        shared = (plan.tokens - sum(added.values()) - blind.rate * plan.seconds) / len(asked)
-        for request, tokens in added.items():
-            guide, regime = self._guides[request.slot], self._regime
-            worth, own, match = (tokens + shared) / (blind.rate * price), self._worth(request), guide.index.match
-            guide.worths[regime, match] = min(_MOST_WORTH, own + _FORGETTING * (worth - own))
-            regime.worths[match] += _FORGETTING / 2 * (min(_MOST_WORTH, worth) - regime.worths[match])
+    def _settle(self, budgets: _Budgets, nodes: dict[_RequestState, int], cost: float) -> None:
+        """Credit one source of draft tokens with the time that the nodes which it added are expected to save."""
+        if not budgets:
+            return
+        added = {state: state.tree.added_by_source(nodes[state]) if state.tree else [] for state in budgets}
+        rows = len(nodes) + sum(nodes.values())
+        added_rows = sum(map(len, added.values()))
+        row_seconds = (self._costs.seconds(rows) - self._costs.seconds(rows - added_rows)) / max(added_rows, 1)
+        for state, probabilities in added.items():
+            budgets[state].settle(sum(probabilities) / self._throughput - len(probabilities) * row_seconds, cost)

@@ -1,91 +1,89 @@
-"""What a pass costs by its rows, learned from the passes that run anyway."""
+"""The cost table: how long a target pass takes for each number of rows, learned from the passes that run anyway."""
 
 import math
-from collections import Counter, deque
-from statistics import median
+from collections.abc import Iterable, Iterator
+from itertools import accumulate, pairwise
 
-import numpy as np
+MAX_ROWS = 256
 
-from dflash2.sampling import Floats
-
-MOST_ROWS = 256
-
-_KNOTS = np.array([*range(1, 14), 16, 18, 24, 32, 48, 64, 96, 128, MOST_ROWS])
-# [rows - 1, knots]: the curve is straight between knots, on logarithmic axes.
-_BLEND = np.stack(
-    [np.interp(np.log(np.arange(1, MOST_ROWS + 1)), np.log(_KNOTS), one) for one in np.eye(len(_KNOTS))], 1
-)
-# The covariance of a random walk along the curve: nearby widths cost alike.
-_WALK = np.minimum.outer(np.log(_KNOTS), np.log(_KNOTS))
-_USUAL = np.log(np.hypot(1, _KNOTS / 7) / 100)  # a few rows are nearly free, and many cost in proportion
-
-# All in variance of log seconds.
-_NOISE = 0.08**2  # of one timing
-_DRIFT = 0.012**2 + 0.002**2 * _WALK  # from pass to pass: of the machine's pace, and of the curve's shape
-_DOUBT = 0.04**2  # of a width whose timing was a surprise
+# Until they are measured, about 7 rows are nearly free and more cost in proportion. Entry n is from n rows to n + 1.
+_PRIOR_SHAPE = [math.log(math.hypot(7, rows)) for rows in range(1, MAX_ROWS + 1)]
+_PRIOR_STEPS = [0.0, *(after - before for before, after in pairwise(_PRIOR_SHAPE))]
+# These are in log seconds, so 0.1 is about 10%.
+_TIMING_VARIANCE = 0.1**2  # of the difference between two timings
+_STEP_VARIANCE = 0.04  # of the prior's step from 1 row to 2; that from n rows to n + 1 has 1 / n of it
+_MAX_PACE_ERROR = 0.5
 _OUTLIER = 2.0  # standard deviations
-_OPTIMISM = 1.0  # standard deviations
+_DOUBT = 0.01  # the share of a squared error that is added to the variance, so that a lasting error is corrected
+_PACE_RATE = 0.1
 
 
-class CostModel:
-    """A Kalman filter on the logarithm of the seconds, for one size of batch and one length of context.
+class CostTable:
+    """seconds(rows) = pace * shape[rows].
 
-    A width that has not run lately is uncertain, is priced a little low, and so gets tried again.
+    A machine's pace drifts by tens of percent, which is more than a few rows cost. So the shape is learned only from
+    the ratio between consecutive passes, in which the pace cancels. The table holds the step in log seconds from
+    each number of rows to the next. A measured ratio corrects the steps between the two sizes, each in proportion
+    to its variance (a Kalman filter with a diagonal covariance).
     """
 
-    def __init__(self, like: "CostModel | None" = None) -> None:
-        """It starts from the shape of the curve that it is `like`."""
-        self._mean: Floats = (like._mean if like else _USUAL).copy()
-        self._covariance = 25 + 0.3**2 * _WALK + 0.06**2 * np.eye(len(_KNOTS))
-        self._drafts: deque[float] = deque(maxlen=5)
+    def __init__(self) -> None:
+        self._steps = list(_PRIOR_STEPS)
+        self._variances = [_STEP_VARIANCE / max(rows, 1) for rows in range(MAX_ROWS)]
+        self._log_shape = list(accumulate(self._steps))  # entry n is for n + 1 rows
+        self._log_pace = math.log(0.01)
         self._passes = 0
-        self._seen: Counter[int] = Counter()
-        self._price()
+        self._widest = 0  # the most rows in any comparison
+        self._last_timed = [0] * (1 + MAX_ROWS)  # by rows, the number of the pass
+        self._previous: tuple[int, float] | None = None  # the last pass's rows and log seconds
 
     @property
-    def draft_seconds(self) -> float:
-        """The drafter's time for each request. Zero until it has been seen often enough to judge."""
-        return median(self._drafts) if len(self._drafts) > 2 else 0
+    def has_baseline(self) -> bool:
+        """Whether the next pass can be compared with the last one."""
+        return self._previous is not None
 
-    @property
-    def curious(self) -> bool:
-        """Whether to try a narrow pass. Optimism alone would not find a tall step behind the usual width."""
-        return self._passes % (16 if self._passes < 64 else 128) == 7
+    def seconds(self, rows: int) -> float:
+        return math.exp(self._log_pace + self._log_shape[min(rows, MAX_ROWS) - 1])
 
-    def break_even(self, requests: int) -> float:
-        """The chance at which one guess for each of these requests would just pay for its row."""
-        rows = min(requests, MOST_ROWS // 2)
-        return self._likely[2 * rows - 1] / self._likely[rows - 1] - 1
+    def seconds_between(self, first: int, last: int) -> Iterator[float]:
+        """For each number of rows from `first` to `last`."""
+        return map(math.exp, map(self._log_pace.__add__, self._log_shape[min(first, MAX_ROWS) - 1 : last]))
 
-    def record_draft(self, seconds: float) -> None:
-        self._drafts.append(seconds)
+    def stalest(self, sizes: Iterable[int]) -> int:
+        """Of these numbers of rows, the one that was timed longest ago; among equals, the first."""
+        return min(sizes, key=lambda rows: self._last_timed[min(rows, MAX_ROWS)])
 
-    def record_pass(self, rows: int, seconds: float) -> None:
+    def interrupt(self) -> None:
+        """Do not compare the next pass with the last one, whose context may be of quite another length."""
+        self._previous = None
+
+    def record(self, rows: int, seconds: float) -> None:
+        rows = min(rows, MAX_ROWS)
+        log_seconds = math.log(max(seconds, 1e-9))
+        if self._previous and self._previous[0] != rows:
+            self._compare(*min(self._previous, (rows, log_seconds)), *max(self._previous, (rows, log_seconds)))
         self._passes += 1
-        self._seen[rows] += 1
-        if self._seen[rows] > 12 and self._seen[rows] % 4:  # an update is worth 1% of a small model's pass
-            return
-        if self._passes <= 2:  # the first is often slow for reasons of its own, so the second starts afresh
-            self._covariance += 25
-        blend = _BLEND[min(rows, MOST_ROWS) - 1]
-        error = math.log(max(seconds, 1e-9)) - float((self._mean * blend).sum())
-        self._covariance += _DRIFT
-        if abs(error) > _OUTLIER * math.sqrt(_NOISE):  # a stall, or a step in the curve: then it will happen again
-            self._covariance += np.diag(blend * _DOUBT)
-        shared = (self._covariance * blend).sum(1)  # not a matrix product, which would wake BLAS's threads
-        variance = float((shared * blend).sum()) + _NOISE
-        most = _OUTLIER * math.sqrt(variance)
-        self._mean += shared * (max(-most, min(error, most)) / variance)
-        self._covariance -= shared[:, None] * (shared / variance)
-        if self._seen[rows] <= 12 or not self._seen[rows] % 12:
-            self._price()
+        self._last_timed[rows] = self._passes
+        error = log_seconds - self._log_pace - self._log_shape[rows - 1]
+        # The first pass is slow for reasons of its own, such as graph capture, so the second starts afresh.
+        self._log_pace += _PACE_RATE * _clip(error, _MAX_PACE_ERROR) if self._passes > 2 else error
+        self._previous = (rows, log_seconds) if self._passes > 1 else None
 
-    def _price(self) -> None:
-        variances = self._covariance.diagonal()
-        surest = variances.argmin()
-        hopeful = self._mean - _OPTIMISM * np.sqrt(variances - variances[surest])
-        # A row never makes a pass cheaper.
-        hopeful[surest:] = np.maximum.accumulate(hopeful[surest:])
-        hopeful[surest::-1] = np.minimum.accumulate(hopeful[surest::-1])
-        self.seconds: list[float] = np.exp((_BLEND * hopeful).sum(1)).tolist()  # by rows, less one
-        self._likely: list[float] = np.exp((_BLEND * self._mean).sum(1)).tolist()
+    def _compare(self, narrow: int, narrow_log_seconds: float, wide: int, wide_log_seconds: float) -> None:
+        steps = self._steps
+        variance = sum(self._variances[narrow:wide]) + _TIMING_VARIANCE
+        error = _clip(wide_log_seconds - narrow_log_seconds - sum(steps[narrow:wide]), _OUTLIER * math.sqrt(variance))
+        for rows in range(narrow, wide):
+            gain = self._variances[rows] / variance
+            steps[rows] += gain * error
+            self._variances[rows] += _DOUBT * error**2 / (wide - narrow) - gain * self._variances[rows]
+        if wide >= self._widest:
+            # If the widest passes so far are cheaper than the prior says, as on a GPU, so are wider ones.
+            self._widest = wide
+            scale = min(max(sum(steps[wide // 2 : wide]) / sum(_PRIOR_STEPS[wide // 2 : wide]), 0.0), 1.0)
+            steps[wide:] = map(scale.__mul__, _PRIOR_STEPS[wide:])
+        self._log_shape = list(accumulate(steps))
+
+
+def _clip(value: float, limit: float) -> float:
+    return max(-limit, min(value, limit))

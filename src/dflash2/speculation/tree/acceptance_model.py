@@ -1,4 +1,4 @@
-"""From the evidence for each guess to its chance of being right, learned as a reply goes."""
+"""Predict each draft token's acceptance probability, with a logistic model that learns during decoding."""
 
 from typing import Self
 
@@ -7,16 +7,16 @@ from numpy.typing import NDArray
 
 from dflash2.core import MAX_DRAFT_NODES
 from dflash2.sampling import Floats
-from dflash2.speculation.ngram import LENGTHS
+from dflash2.speculation.ngram import NGRAM_SIZES
 
-Guesses = tuple[NDArray[np.intp], ...]  # their routes, and their depths
+NodeIndices = tuple[NDArray[np.intp], ...]  # the paths and the depths of some draft tokens
 
-# The columns of evidence, and of its weights.
-_CONSTANT, _DEPTH, _LUCK, _LOG_PROBABILITY, _PROBABILITY = range(5)
-_WITH = slice(5, 5 + len(LENGTHS))  # how often the text holds each stretch that ends with the guess
-_BEFORE = slice(_WITH.stop, _WITH.stop + len(LENGTHS))  # and each that ends just before it
+# The columns of the model's input, and of its weights.
+_BIAS, _DEPTH, _NOISE, _LOG_PROBABILITY, _PROBABILITY = range(5)
+_COUNTS_WITH = slice(5, 5 + len(NGRAM_SIZES))  # of the n-grams that end with the draft token
+_COUNTS_BEFORE = slice(_COUNTS_WITH.stop, _COUNTS_WITH.stop + len(NGRAM_SIZES))  # of those that end just before it
 
-# Where the weights start, by whether a reply is greedy and whether the drafter has scored the guess.
+# The initial weights, by whether decoding is greedy and whether the drafter has scored the token.
 # scripts/fit_calibration.py fits such weights on training prompts.
 _PRIORS = {
     (True, True): (
@@ -40,26 +40,35 @@ _PRIORS = {
         (-0.59, -0.72, -0.33, -0.37, 0.13, -1.24, -0.97),
     ),
 }
-_RATES = np.array([0.06, 0.005, 0.01, 0.005, 0.06, *[0.006] * (2 * len(LENGTHS))], np.float32)
-_INHERITED = 0.25  # how far the shared weights move towards those of a request that ends
-_REMOTENESS = np.log1p(np.arange(MAX_DRAFT_NODES, dtype=np.float32))
+_LEARNING_RATES = np.array([0.06, 0.005, 0.01, 0.005, 0.06, *[0.006] * (2 * len(NGRAM_SIZES))], np.float32)
+_MERGE_RATE = 0.25  # how far the shared weights move towards those of a finished request
+_LOG_DEPTHS = np.log1p(np.arange(MAX_DRAFT_NODES, dtype=np.float32))
 
 
 class Evidence:
-    """What speaks for each of [routes, depth] guesses, if the guess before it is right. `counts` are the index's."""
+    """The acceptance model's input for [paths, depth] draft tokens. `counts` comes from `NgramIndex.counts`.
+
+    Attributes:
+        columns: [paths, depth, inputs].
+        scored: [paths, depth], 1 where the drafter has scored the token and 0 elsewhere.
+    """
 
     def __init__(self, counts: Floats) -> None:
         counts = np.log1p(counts)
-        routes, depth = len(counts), counts.shape[1] - 1
-        self.scored = np.zeros((routes, depth), np.intp)
-        self.columns = columns = np.zeros((routes, depth, _BEFORE.stop), np.float32)
-        columns[..., _CONSTANT], columns[..., _DEPTH] = 1, _REMOTENESS[:depth]
-        columns[..., _WITH], columns[..., _BEFORE] = counts[:, 1:], counts[:, :-1]
+        shape = len(counts), counts.shape[1] - 1
+        self.scored = np.zeros(shape, np.intp)
+        self.columns = np.zeros((*shape, _COUNTS_BEFORE.stop), np.float32)
+        self.columns[..., _BIAS] = 1
+        self.columns[..., _DEPTH] = _LOG_DEPTHS[: shape[1]]
+        self.columns[..., _COUNTS_WITH] = counts[:, 1:]
+        self.columns[..., _COUNTS_BEFORE] = counts[:, :-1]
 
-    def add_luck(self, centred_gumbel: Floats) -> None:
-        self.columns[..., _LUCK] = centred_gumbel
+    def add_noise(self, centred_gumbel: Floats) -> None:
+        """The Gumbel noise that the target's sampler will add to each token's logit."""
+        self.columns[..., _NOISE] = centred_gumbel
 
     def add_drafter(self, log_probabilities: Floats, scored: NDArray[np.bool_]) -> None:
+        """Both are [paths, drafts]."""
         drafts = scored.shape[1]
         self.scored[:, :drafts] = scored
         self.columns[:, :drafts, _LOG_PROBABILITY] = (2 + log_probabilities) * scored  # about zero on average
@@ -67,7 +76,7 @@ class Evidence:
 
 
 class AcceptanceModel:
-    """Two logistic models: for the guesses that the drafter has not scored, and for those that it has."""
+    """`weights` is [2, inputs]: one row for tokens that the drafter has not scored, and one for those that it has."""
 
     def __init__(self, weights: Floats) -> None:
         self.weights = weights.copy()
@@ -76,13 +85,15 @@ class AcceptanceModel:
     def prior(cls, *, greedy: bool) -> Self:
         return cls(np.array([np.concatenate(_PRIORS[greedy, scored]) for scored in (False, True)], np.float32))
 
-    def chances(self, evidence: Evidence) -> Floats:
-        scores = np.vecdot(self.weights.take(evidence.scored, 0), evidence.columns)
-        return 0.5 + 0.5 * np.tanh(scores / 2)  # the logistic function, in a form that cannot overflow
+    def predict(self, evidence: Evidence) -> Floats:
+        """[paths, depth]: the probability that each token is accepted, given that its parent is."""
+        logits = np.vecdot(self.weights.take(evidence.scored, 0), evidence.columns)
+        return 0.5 + 0.5 * np.tanh(logits / 2)  # the logistic function, in a form that cannot overflow
 
-    def learn(self, evidence: Evidence, guesses: Guesses, surprises: Floats) -> None:
-        """A surprise is 1 if the guess was right and 0 if not, less the chance that it was given."""
-        np.add.at(self.weights, evidence.scored[guesses], surprises[:, None] * _RATES * evidence.columns[guesses])
+    def learn(self, evidence: Evidence, nodes: NodeIndices, errors: Floats) -> None:
+        """One gradient step. An error is the outcome (1 if accepted, else 0) minus the predicted probability."""
+        np.add.at(self.weights, evidence.scored[nodes], errors[:, None] * _LEARNING_RATES * evidence.columns[nodes])
 
-    def inherit(self, other: Self) -> None:
-        self.weights += _INHERITED * (other.weights - self.weights)
+    def merge(self, other: Self) -> None:
+        """Take over part of what a finished request's copy has learned."""
+        self.weights += _MERGE_RATE * (other.weights - self.weights)

@@ -1,59 +1,80 @@
-"""One request's routes merged into a tree, with its nodes in order of their chance. All of it is whole arrays."""
+"""Merge one request's candidate paths into a draft tree. There is no Python loop over nodes."""
 
 from collections.abc import Sequence
+from itertools import compress
 
 import numpy as np
 from numpy.typing import NDArray
 
 from dflash2.core import Draft
 from dflash2.speculation.ngram import NO_TOKEN
-from dflash2.speculation.tree.acceptance_model import AcceptanceModel, Guesses
+from dflash2.speculation.tree.acceptance_model import AcceptanceModel, NodeIndices
 from dflash2.speculation.tree.candidates import CandidatePaths
 
 
 class Tree:
-    """A node is a beginning of a route, and belongs to the first route that has it.
+    """A node is a prefix of a candidate path. Where paths share a prefix, the first of them owns the node.
 
-    `chances` are those of the likeliest `room` nodes, best first, so any number of them is a tree.
-    Without `branches` they are the nodes of the best route.
+    Attributes:
+        probabilities: The acceptance probabilities of the `max_nodes` likeliest nodes, in descending order. A parent
+            is at least as likely as its children, so the first n nodes form a tree for any n. Without `branches`,
+            the nodes are those of the best path.
     """
 
-    def __init__(self, routes: CandidatePaths, calibration: AcceptanceModel, room: int, *, branches: bool) -> None:
-        self.routes, self._calibration = routes, calibration
-        tokens = routes.tokens
+    def __init__(self, paths: CandidatePaths, model: AcceptanceModel, max_nodes: int, *, branches: bool) -> None:
+        self.paths = paths
+        self._model = model
+        tokens = paths.tokens
         count, depth = tokens.shape
-        real = tokens != NO_TOKEN
+        present = tokens != NO_TOKEN
+        # These three are [paths, depth].
         self._owners = np.logical_and.accumulate(tokens[:, None] == tokens, 2).argmax(1)
-        self._nodes = (self._owners == np.arange(count)[:, None]) & real
-        self._steps = calibration.chances(routes.evidence) * real
-        chances = self._steps.cumprod(1)
+        self._is_node = (self._owners == np.arange(count)[:, None]) & present
+        self._conditional = model.predict(paths.evidence) * present
+        probabilities = self._conditional.cumprod(1)
         if branches:
-            order = np.where(self._nodes, -chances, 1).argsort(None, "stable")
-            self._order = order[: min(room, np.count_nonzero(self._nodes))]
+            order = np.where(self._is_node, -probabilities, 1).argsort(None, "stable")
+            self._order = order[: min(max_nodes, np.count_nonzero(self._is_node))]
         else:
-            best = chances.sum(1).argmax()
-            self._order = (self._owners[best] * depth + np.arange(depth))[real[best]]
-        self.chances: list[float] = chances.take(self._order).tolist()
+            best = probabilities.sum(1).argmax()
+            self._order = (self._owners[best] * depth + np.arange(depth))[present[best]]
+        self.probabilities: list[float] = probabilities.take(self._order).tolist()
 
     def draft(self, count: int) -> Draft:
         """The likeliest `count` nodes."""
         if not count:
-            return Draft(top_path=self.routes.top_path)
-        tokens = self.routes.tokens
-        routes, depths = np.divmod(self._order[:count], tokens.shape[1])
-        places = np.full((len(tokens), 1 + tokens.shape[1]), -1)  # in the draft; a route's first is the root
-        places[routes, depths + 1] = np.arange(count)
-        parents = places[self._owners[routes, depths - 1], depths]
-        return Draft(tokens[routes, depths].tolist(), parents.tolist(), self.routes.top_path)
+            return Draft(top_path=self.paths.top_path)
+        tokens = self.paths.tokens
+        paths, depths = np.divmod(self._order[:count], tokens.shape[1])
+        in_draft = np.full((len(tokens), 1 + tokens.shape[1]), -1)  # each node's index; column 0 is the root
+        in_draft[paths, depths + 1] = np.arange(count)
+        parents = in_draft[self._owners[paths, depths - 1], depths]
+        return Draft(tokens[paths, depths].tolist(), parents.tolist(), self.paths.top_path)
 
-    def judged(self, said: Sequence[int]) -> tuple[Guesses, NDArray[np.bool_]]:
-        """Every guess along the way that the target went, verified or not, and whether it was right."""
-        depth = min(len(said), self._nodes.shape[1])
-        right, reached = self.routes.tokens[:, :depth] == said[:depth], self._nodes[:, :depth].copy()
-        reached[:, 1:] &= np.logical_and.accumulate(right[:, :-1], 1)
-        guesses = reached.nonzero()
-        return guesses, right[guesses]
+    def added_by_source(self, count: int) -> list[float]:
+        """The first `count` probabilities. If the drafter ran, those of nodes on lookup's paths are left out."""
+        first = self.paths.lookup_paths * self.paths.tokens.shape[1] if self.paths.top_path else 0
+        return list(compress(self.probabilities, (self._order[:count] >= first).tolist()))
 
-    def learn(self, said: Sequence[int]) -> None:
-        guesses, right = self.judged(said)
-        self._calibration.learn(self.routes.evidence, guesses, right - self._steps[guesses])
+    def outcomes(self, generated: Sequence[int]) -> tuple[NodeIndices, NDArray[np.bool_]]:
+        """The nodes whose parents match the `generated` tokens, verified or not, and whether each matches too."""
+        depth = min(len(generated), self._is_node.shape[1])
+        matches = self.paths.tokens[:, :depth] == generated[:depth]
+        reached = self._is_node[:, :depth].copy()
+        reached[:, 1:] &= np.logical_and.accumulate(matches[:, :-1], 1)
+        nodes = reached.nonzero()
+        return nodes, matches[nodes]
+
+    def learn(self, generated: Sequence[int]) -> float:
+        """Train the acceptance model on the tokens that the target generated after this tree's root.
+
+        Returns:
+            The prediction error for the drafter's first token: outcome minus probability. It is 0 if the drafter
+            did not run, or if lookup had that token too.
+        """
+        nodes, matches = self.outcomes(generated)
+        self._model.learn(self.paths.evidence, nodes, matches - self._conditional[nodes])
+        top = self.paths.lookup_paths
+        if not (generated and self.paths.top_path and self._is_node[top, 0]):
+            return 0
+        return (generated[0] == self.paths.top_path[0]) - float(self._conditional[top, 0])

@@ -1,0 +1,37 @@
+"""The exploration rule: each optional piece of work has a time budget, and runs while that is not overdrawn."""
+
+_ALLOWANCE = 0.003  # the share of decoding time for retrying one kind of work that does not pay
+_OUTCOME_WEIGHT = 0.5  # one run's outcome is noisy, so it counts for less than the expectation
+# In multiples of the work's cost:
+_INITIAL_BALANCE = 3
+_MAX_BALANCE = 8
+
+
+class Budget:
+    """Work that saves more time than it takes stays in credit, and runs in every pass.
+
+    Other work is soon overdrawn. It is tried again once a small allowance has repaid its loss, so the less it lost,
+    the sooner that is.
+    """
+
+    def __init__(self) -> None:
+        self._seconds: float | None = None  # unknown until the work has run once
+        self._cost = 0.0
+
+    def allows(self, pass_seconds: float) -> bool:
+        """Whether to do the work in this pass. Ask once in each pass."""
+        if self._seconds is None or self._seconds >= 0:
+            return True
+        self._seconds += _ALLOWANCE * pass_seconds
+        return False
+
+    def settle(self, saved: float, cost: float) -> None:
+        """Book one run. The balance is capped, so that work which stops paying is dropped within a few runs."""
+        self._cost = cost
+        balance = _INITIAL_BALANCE * cost if self._seconds is None else self._seconds
+        self._seconds = min(balance + saved - cost, _MAX_BALANCE * cost)
+
+    def correct(self, saved: float) -> None:
+        """Book the difference between a run's outcome and what was expected. Misses overdraw by one run at most."""
+        if self._seconds is not None:
+            self._seconds = max(self._seconds + _OUTCOME_WEIGHT * saved, min(self._seconds, -self._cost))
