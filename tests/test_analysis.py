@@ -2,7 +2,6 @@
 
 import json
 import math
-import runpy
 import shutil
 from dataclasses import replace
 from html.parser import HTMLParser
@@ -10,7 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import authors, tiny
+from helpers import authors, gguf_files, tiny
 from helpers.chat_formats import FAMILIES
 from helpers.disk import full_disk
 from helpers.training import train
@@ -31,7 +30,7 @@ from dflash2.loader.model import LoadedModel
 
 
 def save_predictable(folder, seed):
-    model = tiny.random_model("llama", seed, tie_word_embeddings=False)
+    model = tiny.random_model("llama", seed, tie_word_embeddings=False, intermediate_size=64)  # whole blocks of Q8_0
     model.get_input_embeddings().weight.mul_(40)
     return str(tiny.save_model(folder, model))
 
@@ -225,21 +224,17 @@ def test_released_results_still_print_and_render(capsys):
     assert capsys.readouterr().out.count(r"name\x1b[2J") == 3
 
 
-def test_the_study_trains_its_drafters_on_equal_anchors_and_compares_them(trained, tmp_path, capsys):
-    study = runpy.run_path(str(Path(__file__).parent.parent / "scripts/study.py"))["main"]
-    model, _, prompts = trained
-    options = ["--model", model, "--data", prompts, "--dataset", prompts, "--prompts", "3", "--max-tokens", "8"]
-    study([*options, "--tokens", "300", "--out", str(tmp_path)])
-    rows = {row["name"]: row for row in json.loads((tmp_path / "study.json").read_text())["drafters"]}
-    assert len({row["anchors"] for row in rows.values()}) == 1
-    assert rows["DFlash"]["parameters"] < rows["With the convolution"]["parameters"] < rows["DFlash 2"]["parameters"]
-    assert rows["DFlash 2, selector off"]["parameters"] == rows["With the convolution"]["parameters"]
-    assert rows["DFlash"]["at"]["0"]["over_dflash"] == [0, 0, 0]
-    assert "| DSpark |" in capsys.readouterr().out
-    with pytest.raises(SystemExit, match="other settings"):
-        study([*options, "--tokens", "200", "--out", str(tmp_path)])
-    selector = DrafterFiles(tmp_path / "with-the-convolution")
-    assert not selector.read("candidate_selector.successor_projection.weight").any()
+def test_a_gguf_model_and_drafter_are_analysed_as_their_originals_are(trained, tmp_path):
+    model = Path(trained[0])
+    draft = tmp_path / "exported"
+    assert main(["export", f"--draft={trained[1]}", f"--out={draft}"]) == 0
+    model_file = gguf_files.of_model(model).quantise(["Q8_0"]).write(tmp_path / "model.gguf")
+    draft_file = gguf_files.of_drafter(draft, model).quantise(["Q8_0"]).write(tmp_path / "draft.gguf")
+    datasets = {"own": [user_turns("One")]}
+    original = analyse(datasets, SamplingParams(30), len, model=model, draft=draft)
+    results = analyse(datasets, SamplingParams(30), len, model=model_file, draft=draft_file)
+    assert (original["quantised"], results["quantised"]) == (False, True)
+    assert 1.3 < results["overall"]["selector"] == pytest.approx(original["overall"]["selector"], rel=0.2)
 
 
 @pytest.mark.real

@@ -16,7 +16,7 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 import torch
-from helpers import tiny
+from helpers import gguf_files, tiny
 from helpers.chat_formats import FAMILIES
 from helpers.disk import full_disk
 from helpers.scripted import FunctionTarget, Scripted
@@ -26,10 +26,11 @@ from dflash2 import LLM, DFlash2Error, SamplingParams
 from dflash2.bench.answers import Answer, Difference, explain_difference
 from dflash2.bench.benchmark import Benchmark
 from dflash2.bench.clients import Strategy
-from dflash2.bench.kl_divergence import kl_divergence
+from dflash2.bench.kl_divergence import kl_divergence, load_reference
 from dflash2.bench.remote import KEY_VARIABLE, Server
 from dflash2.bench.summary import summarise
 from dflash2.bench.trials import Trial, run_trials
+from dflash2.checkpoint.formats import open_checkpoint
 from dflash2.cli import main
 from dflash2.cli.results import save
 from dflash2.cli.tables import print_results
@@ -266,7 +267,7 @@ def test_a_server_gets_the_tools_and_no_prompt_that_is_too_long(saved, server, c
     tools = [{"type": "function", "function": {"name": "f"}}]
     benchmark = Benchmark([], SamplingParams(4), urls=[server.url], model=saved("llama")[1])
     trials = list(
-        benchmark.run({"set": [HI, user_turns("x" * 300), user_turns("x" * 10**6), HI._replace(tools=tools)]})
+        benchmark.run({"set": [HI, user_turns("x" * 300), user_turns("x" * 10**6), HI._replace(tools=[{"name": "f"}])]})
     )
     assert [each.prompt for each in trials] == [0, 3]
     assert [body.get("tools") for *_, body in server.requests] == [None, None, tools]
@@ -300,7 +301,6 @@ def test_repeats_take_turns_and_are_added_up(bench, monkeypatch):
     ("options", "message"),
     [
         ("--repeats 2", "is for --concurrency"),
-        ("--distance", "Add --weights int8"),
         ("--distance --weights int8 --concurrency 2", "no --concurrency"),
     ],
 )
@@ -341,6 +341,37 @@ def test_kl_divergence_and_agreement_are_those_of_transformers_own_logits(saved,
     expected = torch.nn.functional.kl_div(q, p, log_target=True, reduction="batchmean")
     assert (found.tokens, found.kl_divergence) == (70, pytest.approx(float(expected), rel=1e-3))
     assert found.top_token_agreement == pytest.approx(float((p.argmax(1) == q.argmax(1)).float().mean()))
+
+
+@pytest.fixture(scope="module")
+def quantised(tmp_path_factory):
+    """A GGUF file with 4-bit weights, and one with the same values in float32."""
+    folder = tmp_path_factory.mktemp("quantised")
+    model = tiny.save_model(folder / "model", tiny.random_model("llama", **gguf_files.WIDE))
+    contents = gguf_files.of_model(model).quantise(["Q4_K", "Q6_K", "Q4_0"], random=True)
+    return contents.write(folder / "model.gguf"), contents.dequantised().write(folder / "float32.gguf")
+
+
+def test_a_quantised_models_reference_is_its_dequantised_weights_in_float32(quantised, load):
+    reference = load_reference(open_checkpoint(quantised[0]), torch.device("cpu"))
+    texts = [(list(range(20)), list(range(20, 50)))]
+    assert kl_divergence(load(quantised[1], "torch"), reference, texts).kl_divergence < 1e-9
+
+
+def test_a_gguf_model_is_benchmarked_with_its_kl_divergence(bench, quantised, capsys):
+    status, results = bench("--model", quantised[0], "--strategy", "lookup", "--distance", "--ignore-eos")
+    assert (status, results["quantised"], results["summary"][1]["equal"]) == (0, True, 2)
+    assert results["distance"]["tokens"] == 24
+    assert 0 <= results["distance"]["kl_divergence"] < 0.05
+    assert "Against the dequantised weights" in capsys.readouterr().out
+
+
+def test_a_kl_divergence_that_cannot_be_measured_is_refused_before_the_run(bench, quantised, monkeypatch, capsys):
+    monkeypatch.setattr("dflash2.bench.kl_divergence.memory_limit", lambda _: quantised[1].stat().st_size)
+    for options, message in [([], "Add --weights int8"), (["--model", quantised[0]], "needs a float32 copy")]:
+        with pytest.raises(FileNotFoundError):  # nothing was saved
+            bench("--distance", "--strategy", "lookup", *options)
+        assert message in capsys.readouterr().err
 
 
 def test_a_reply_that_differs_fails_the_command(bench, monkeypatch, capsys):

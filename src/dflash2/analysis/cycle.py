@@ -5,11 +5,9 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from torch import Tensor
-
+from dflash2.bench.costs import TimedProposer
 from dflash2.bench.trials import WARM_UP
 from dflash2.config.options import Effort, SamplingParams, Speculation
-from dflash2.core import Draft, Proposer, Request
 from dflash2.data.prompts import Conversation
 from dflash2.loader.drafter import build_proposer
 from dflash2.loader.model import LoadedModel
@@ -33,39 +31,10 @@ class Cycle:
     speedup: float
 
 
-class _TimedProposer(NullProposer):
-    """Wraps a proposer, and keeps the latest step's times."""
-
-    def __init__(self, proposer: Proposer) -> None:
-        self.taps = proposer.taps
-        self.seconds: dict[str, float] = {}
-        self._proposer = proposer
-
-    def open(self, request: Request) -> None:
-        self._proposer.open(request)
-
-    def observe(self, request: Request, features: Tensor) -> None:
-        self._proposer.observe(request, features)
-
-    def propose(self, requests: Sequence[Request]) -> list[Draft]:
-        started = time.perf_counter()
-        drafts = self._proposer.propose(requests)
-        self.seconds["drafting"] = time.perf_counter() - started
-        # Without a top path the engine gives no note on low acceptance, which the diagnosis explains better.
-        return [replace(draft, top_path=()) for draft in drafts]
-
-    def timed(self, seconds: float) -> None:
-        self.seconds["target"] = seconds
-        self._proposer.timed(seconds)
-
-    def close(self, request: Request) -> None:
-        self._proposer.close(request)
-
-
 class _TimedStrategy:
     def __init__(self, loaded: LoadedModel, name: str, reasoning_effort: Effort | None) -> None:
         proposer = build_proposer(Speculation(name), loaded.target, loaded.drafter_or_mtp)
-        self._proposer = _TimedProposer(proposer or NullProposer())
+        self._proposer = TimedProposer(proposer or NullProposer())
         self._runner = Runner(loaded, self._proposer, reasoning_effort=reasoning_effort)
 
     def time_reply(self, conversation: Conversation, params: SamplingParams) -> Counter[str]:

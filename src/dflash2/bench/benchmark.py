@@ -11,7 +11,7 @@ from dflash2.bench.answers import Answer
 from dflash2.bench.clients import Client, Strategy
 from dflash2.bench.concurrency import Throughput, measure_throughput
 from dflash2.bench.costs import PassCost, PrefillCost, pass_costs, prefill_costs
-from dflash2.bench.kl_divergence import KLDivergence, kl_divergence
+from dflash2.bench.kl_divergence import KLDivergence, check_reference, kl_divergence, load_reference
 from dflash2.bench.remote import Server
 from dflash2.bench.summary import summarise
 from dflash2.bench.trials import Trial, run_trials, seeded
@@ -20,7 +20,6 @@ from dflash2.config.options import Effort, SamplingParams, Speculation
 from dflash2.data.prompts import Conversation
 from dflash2.errors import DFlash2Error
 from dflash2.loader.model import LoadedModel
-from dflash2.loader.target import load_target
 from dflash2.runner import load_model
 
 FORMAT_VERSION = 1
@@ -99,12 +98,16 @@ class Benchmark:
         self._pass_costs = pass_costs(self._loaded.target)
         self._prefill_costs = prefill_costs(self._loaded.target)
 
+    def check_kl_divergence(self) -> None:
+        """Refuse now what `measure_kl_divergence` could not do after the run."""
+        check_reference(self._loaded)
+
     def measure_kl_divergence(self) -> None:
-        """From the stored weights, which are loaded beside these, over the plain replies to first turns."""
+        """From a reference that is loaded beside the model, over the plain replies to first turns."""
         first_turns = [trial for trial in self._trials if trial.turn == 0]
         texts = [(list(trial.prompt_ids), trial.answers[self._plain.name].token_ids) for trial in first_turns]
         if texts:
-            reference = load_target(self._loaded.checkpoint, "builtin", self._loaded.target.device)
+            reference = load_reference(self._loaded.checkpoint, self._loaded.target.device)
             self._kl_divergence = kl_divergence(reference, self._loaded.target, texts)
 
     def results(self) -> dict[str, Any]:
@@ -151,6 +154,7 @@ def describe_run(loaded: LoadedModel, params: SamplingParams, reasoning_effort: 
         "revision": loaded.revision,
         "draft": loaded.draft_name,
         "weights": loaded.weights,
+        "quantised": loaded.checkpoint.quantised,
         "kernels": loaded.target.kernels,
         "machine": system.describe(loaded.target.device),
         "sampling": asdict(params),

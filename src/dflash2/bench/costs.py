@@ -2,11 +2,13 @@
 
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import median
 
+from torch import Tensor
+
 from dflash2.config.options import SamplingParams
-from dflash2.core import Draft, Request, Target
+from dflash2.core import Draft, Proposer, Request, Target
 from dflash2.engine.engine import Engine
 from dflash2.speculation.null import NullProposer
 from dflash2.system import resident_bytes
@@ -40,16 +42,47 @@ class _FixedWidthProposer(NullProposer):
         return [Draft.chain(request.tokens[: self.width - 1]) for request in requests]
 
 
-def pass_costs(target: Target, requests: int = 8) -> list[PassCost]:
-    """Median step times. Widths take turns within each request."""
+class TimedProposer(NullProposer):
+    """Wraps a proposer, and keeps the latest step's `seconds` for "drafting" and for the "target"."""
+
+    def __init__(self, proposer: Proposer) -> None:
+        self.taps = proposer.taps
+        self.seconds: dict[str, float] = {}
+        self._proposer = proposer
+
+    def open(self, request: Request) -> None:
+        self._proposer.open(request)
+
+    def observe(self, request: Request, features: Tensor) -> None:
+        self._proposer.observe(request, features)
+
+    def propose(self, requests: Sequence[Request]) -> list[Draft]:
+        started = time.perf_counter()
+        drafts = self._proposer.propose(requests)
+        self.seconds["drafting"] = time.perf_counter() - started
+        # Without a top path the engine gives no note on low acceptance, which is not what is measured.
+        return [replace(draft, top_path=()) for draft in drafts]
+
+    def timed(self, seconds: float) -> None:
+        self.seconds["target"] = seconds
+        self._proposer.timed(seconds)
+
+    def close(self, request: Request) -> None:
+        self._proposer.close(request)
+
+
+def pass_costs(
+    target: Target, requests: int = 8, *, widths: Sequence[int] = WIDTHS, context: int = CONTEXT, rounds: int = _ROUNDS
+) -> list[PassCost]:
+    """Median step times. The `widths`, which must include 1, take `rounds` turns within each request."""
     proposer = _FixedWidthProposer()
     engine = Engine(target, proposer)
-    times: dict[int, list[float]] = {width: [] for width in WIDTHS}
+    times: dict[int, list[float]] = {width: [] for width in widths}
     for _ in range(requests):
-        request = engine.submit(_dummy_prompt(target, min(CONTEXT, target.context_length // 2)), SamplingParams())
+        request = engine.submit(dummy_prompt(target, min(context, target.context_length // 2)), SamplingParams())
         while not engine.step():
             pass
-        for proposer.width in WIDTHS * _ROUNDS:
+        for proposer.width in list(widths) * rounds:
             started = time.perf_counter()
             if engine.step():
                 times[proposer.width].append(time.perf_counter() - started)
@@ -58,13 +91,13 @@ def pass_costs(target: Target, requests: int = 8) -> list[PassCost]:
     return [PassCost(width, seconds, seconds / medians[1]) for width, seconds in medians.items()]
 
 
-def prefill_costs(target: Target) -> list[PrefillCost]:
+def prefill_costs(target: Target, lengths: Sequence[int] = PROMPT_LENGTHS) -> list[PrefillCost]:
     engine = Engine(target, None)
     costs = []
-    for length in (length for length in PROMPT_LENGTHS if length < target.context_length - 1):
+    for length in (length for length in lengths if length < target.context_length - 1):
         before = resident_bytes()
         started = time.perf_counter()
-        request = engine.submit(_dummy_prompt(target, length), SamplingParams())
+        request = engine.submit(dummy_prompt(target, length), SamplingParams())
         while not engine.step():
             pass
         seconds = time.perf_counter() - started
@@ -74,5 +107,5 @@ def prefill_costs(target: Target) -> list[PrefillCost]:
     return costs
 
 
-def _dummy_prompt(target: Target, length: int) -> list[int]:
+def dummy_prompt(target: Target, length: int) -> list[int]:
     return [(1000 + 37 * i) % target.vocab_size for i in range(length)]

@@ -78,7 +78,7 @@ class Server:
         body |= {"stream": True, "stream_options": {"include_usage": True}}
         # Not every server knows these, so they are sent only when set.
         optional = {
-            "tools": conversation.tools,
+            "tools": conversation.openai_tools,
             "stop": params.stop_strings,
             "reasoning_effort": self._reasoning_effort,
             "min_tokens": params.min_tokens,

@@ -50,7 +50,8 @@ def add_arguments(parser: ArgumentParser) -> None:
     add(
         "--distance",
         action="store_true",
-        help="with --weights int8, also measure the KL divergence from the stored weights' predictions",
+        help="also measure the KL divergence of a quantised model from its weights in float32, "
+        "or of --weights int8 from the stored weights",
     )
     add("--out", type=expanded, metavar="FILE", help="a new file for the results (default: bench-DATE-TIME.json)")
     add("--json", action="store_true", help="print the results as JSON instead of tables")
@@ -73,6 +74,8 @@ def run(options: Namespace) -> int:
 
     settings = model_options(options)
     benchmark = Benchmark(settings.pop("strategy"), params, urls=options.url, url_model=options.url_model, **settings)
+    if options.distance:
+        benchmark.check_kl_divergence()
     complete = False
     with exit_on_sigterm():
         try:
@@ -98,8 +101,6 @@ def _check_combination(options: Namespace) -> None:
         raise DFlash2Error("There is nothing to measure. Pass --dataset gsm8k, or a file of your own prompts.")
     if options.repeats > 1 and not options.concurrency:
         raise DFlash2Error("--repeats is for --concurrency. For a longer ordinary run, raise --prompts.")
-    if options.distance and options.weights == "auto":
-        raise DFlash2Error("--distance compares quantised weights with the stored ones. Add --weights int8.")
     if options.distance and (options.concurrency or not options.dataset):
         raise DFlash2Error("--distance uses the replies of an ordinary run. Give a --dataset, and no --concurrency.")
 

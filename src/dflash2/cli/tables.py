@@ -67,9 +67,10 @@ def print_results(results: Results) -> None:
         headings = ["Turn", "Run", "Cached\ntokens", "First\ntoken", "Against\nturn 1", "Tokens/s", "Equal"]
         printer.table(headings, map(_turn_cells, rows), labels=2)
     if divergence := results["distance"]:
+        reference = "the dequantised weights in float32" if results.get("quantised") else "the stored weights"
         printer.line(
-            f"Against the stored weights, over {divergence['tokens']:,} tokens: "
-            f"KL divergence {divergence['kl_divergence']:.4f}, "
+            f"Against {reference}, over {divergence['tokens']:,} tokens: "
+            f"KL divergence {divergence['kl_divergence']:.2g}, "
             f"the same top token {divergence['top_token_agreement']:.1%} of the time."
         )
     if rows := results["pass_costs"]:
