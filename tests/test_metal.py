@@ -10,6 +10,7 @@ import torch
 import torchgen
 import yaml
 from helpers import tiny
+from helpers.quantised import FORMATS, random_matrix
 from helpers.requests import text
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -18,6 +19,7 @@ from dflash2.backends.eager.ops import EagerOps
 from dflash2.backends.select import choose_device
 from dflash2.config.fields import Fields
 from dflash2.config.model import ModelConfig
+from dflash2.models.modules import Linear
 from dflash2.models.mtp import Mtp
 
 COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
@@ -55,6 +57,7 @@ class OpLog(TorchDispatchMode):
         super().__init__()
         self.ops = set()
         self.in_float64 = set()
+        self.in_float8 = set()
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         kwargs = kwargs or {}
@@ -66,6 +69,8 @@ class OpLog(TorchDispatchMode):
         for output in result if isinstance(result, tuple | list) else [result]:
             if isinstance(output, torch.Tensor) and output.dtype == torch.float64:
                 self.in_float64.add(func)
+            if isinstance(output, torch.Tensor) and output.dtype == torch.float8_e4m3fn:
+                self.in_float8.add(func)
         return result
 
     def missing(self):
@@ -139,6 +144,16 @@ def test_every_op_of_a_run_has_a_metal_kernel_and_none_is_float64(saved, tmp_pat
     assert ATTENTION in log.ops
     assert log.missing() == []
     assert log.in_float64 == set()
+
+
+@pytest.mark.parametrize("format", ["Q4_K", "IQ4_XS", "affine3", "zero-point4", "fp8"])
+def test_quantised_weights_need_no_op_and_no_type_that_metal_lacks(format):
+    layer = Linear(EagerOps(), 256, 8)
+    layer.load(lambda _: random_matrix(FORMATS[format], 8, 256, torch.randperm(256)))
+    with torch.inference_mode(), OpLog() as log:
+        layer(layer.rows(torch.tensor([1, 5])))
+    assert log.missing() == []
+    assert log.in_float64 == log.in_float8 == set()
 
 
 def test_on_a_mac_auto_prefers_the_native_kernels_where_they_can_run_the_model(monkeypatch):
