@@ -3,6 +3,7 @@
 import copy
 import inspect
 import itertools
+import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -15,12 +16,14 @@ import transformers
 from torch import Tensor, nn
 
 from dflash2.checkpoint.base import OTHER_PARTS
+from dflash2.checkpoint.safetensors import WeightFiles
 from dflash2.core import Capabilities, LinearMap, Segment, TargetOutput
 from dflash2.errors import DFlash2Error, UnsupportedError, first_line, notices
 from dflash2.system import use_one_thread_after_fork
 
 _DEFAULT_CONTEXT_LENGTH = 1 << 20  # for a config that states none
 _SNAPSHOTS = 2  # not one, because the last prefill chunk may be shorter than the text that the next turn rewrites
+_FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 _SCALES = re.compile(r".*[._](weight_(global_)?scale\w*|scale_inv|weight_zero_point|qzeros|scales)")
 _CACHE_ARGUMENTS = ("cache", "past_key_values", "cache_params")  # of a model's forward, the newest name first
 
@@ -52,7 +55,7 @@ class SharedWeight:
         if not (
             isinstance(module, nn.Linear | nn.Embedding)
             and type(module.weight.data) is Tensor
-            and module.weight.dtype in (torch.float32, torch.bfloat16, torch.float16)
+            and module.weight.dtype in _FLOATS
         ):
             raise UnsupportedError(
                 f"A drafter shares the target's {role}, and cannot read it from a {type(module).__name__}. "
@@ -133,7 +136,9 @@ class TransformersTarget:
         for name, _ in list(model.base_model.named_children()):
             if OTHER_PARTS.match(f"{name}."):
                 setattr(model.base_model, name, None)
-        return cls(model.to(device))
+        target = cls(model.to(device))
+        _warn_if_dequantised(folder, model)  # only now, since some quantisers unpack in the first forward pass
+        return target
 
     def embedding_and_head(self) -> tuple[LinearMap, LinearMap]:
         embedding = SharedWeight(self._model.get_input_embeddings(), "embedding")
@@ -258,6 +263,29 @@ def _check_loading_report(folder: Path, model: Any, report: dict[str, Any]) -> N
         raise DFlash2Error(
             f"The weights in {folder} do not match its config.json: {len(wrong)} tensors are missing, extra or "
             f"of the wrong shape, such as {', '.join(wrong[:3])}. Use the files that were saved together."
+        )
+
+
+def _warn_if_dequantised(folder: Path, model: Any) -> None:
+    """Where transformers has no kernel for a quantisation, it turns the weights into floats and only logs that."""
+    files = WeightFiles.of_model(folder)
+    stored_floats = 0
+    stored_codes = 0  # several may share an element
+    for name in files.names:
+        if OTHER_PARTS.match(name):
+            continue
+        if files.dtype(name):
+            stored_floats += math.prod(files.shape(name))
+        else:
+            stored_codes += math.prod(files.shape(name))
+    floats = [each for each in model.parameters() if each.dtype in _FLOATS and type(each.data) is Tensor]
+    if stored_codes and sum(each.numel() for each in floats) - stored_floats > stored_codes / 2:
+        notices.warning(
+            "transformers dequantised the weights in %s, so they take %.3g GB, against %.3g GB on disk. "
+            "Only the builtin backend keeps them quantised.",
+            folder,
+            sum(each.nbytes for each in floats) / 1e9,
+            files.size / 1e9,
         )
 
 
