@@ -10,6 +10,7 @@ import socket
 import subprocess
 import sys
 import time
+import weakref
 from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
@@ -33,17 +34,11 @@ from dflash2.train.data import Prompts
 from dflash2.train.loop import Outcome, Trainer
 from dflash2.train.loss import Objective
 from dflash2.train.process_group import ProcessGroup
+from dflash2.train.rollouts import Rollouts
 from dflash2.train.store import RunFolder, State
 
 FAST_LEARNING = ["--learning-rate", 0.04]
 ONE_STEP = ["--tokens", 1, "--reply-tokens", 4, "--layers", 1]
-
-
-@pytest.fixture(autouse=True)
-def _ctrl_c_raises():
-    """A shell starts a background job with SIGINT ignored, and Python then leaves it so."""
-    with signal_handler(signal.SIGINT, signal.default_int_handler):
-        yield
 
 
 @pytest.fixture
@@ -129,7 +124,8 @@ def test_a_restart_changes_nothing(settings, tmp_path, step, number):
 
 def test_a_run_that_is_stopped_at_once_or_learns_nothing_says_so(settings, tmp_path, capsys, monkeypatch):
     arguments = command(settings, tmp_path / "out", "--tokens", 1, "--reply-tokens", 20)
-    with monkeypatch.context() as patch:
+    # A shell starts a background job with SIGINT ignored.
+    with monkeypatch.context() as patch, signal_handler(signal.SIGINT, signal.SIG_IGN):
         patch.setattr(Trainer, "_generate_round", lambda _: signal.raise_signal(signal.SIGINT))
         assert main(arguments) == 130
     assert "nothing new to save" in capsys.readouterr().err
@@ -326,6 +322,27 @@ def test_repeated_sigterms_during_the_last_save_let_it_finish_and_then_stop_the_
     monkeypatch.setattr(RunFolder, "save", save_under_signals)
     assert main(command(few_prompts, tmp_path / "out", *ONE_STEP)) == 130
     assert RunFolder(tmp_path / "out").latest()[0].step == 1
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize(
+    ("owner", "stage", "message"),
+    [(Rollouts, "generate", "nothing new to save"), (Benchmark, "run", "Stopped during the measurements")],
+)
+def test_a_signal_inside_a_finalizer_still_stops_the_run(
+    few_prompts, tmp_path, monkeypatch, capsys, number, owner, stage, message
+):
+    original = getattr(owner, stage)
+
+    def signalled(*arguments):
+        weakref.finalize(set(), signal.raise_signal, number)
+        return original(*arguments)
+
+    monkeypatch.setattr(owner, stage, signalled)
+    with signal_handler(signal.SIGTERM, lambda *_: None):
+        assert main(command(few_prompts, tmp_path / "out", *ONE_STEP)) == 130
+    assert message in capsys.readouterr().err
+    assert bool(RunFolder(tmp_path / "out").latest()) == (owner is Benchmark)
 
 
 def test_escape_codes_and_a_refused_held_out_prompt_do_no_harm(few_prompts, tmp_path, capsys):

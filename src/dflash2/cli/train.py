@@ -16,7 +16,9 @@ from dflash2.config.training import DrafterSizes, TrainSettings
 from dflash2.hub import expanded
 
 if TYPE_CHECKING:
+    from dflash2.train.budget import Budget
     from dflash2.train.loop import Outcome
+    from dflash2.train.store import RunFolder
 
 _DEFAULT_MINUTES = 60
 _MAX_BENCHMARK_SECONDS = 40
@@ -61,9 +63,6 @@ def run(options: Namespace) -> int:
     started = time.monotonic()
     settings = _settings(options)
 
-    from dflash2.backends.select import choose_device
-    from dflash2.system import describe
-    from dflash2.train import card, report
     from dflash2.train.budget import Budget
     from dflash2.train.loop import Trainer
     from dflash2.train.process_group import ProcessGroup
@@ -78,17 +77,12 @@ def run(options: Namespace) -> int:
             print(line, file=sys.stderr)
 
     try:
-        outcome = Trainer(settings, folder, group, budget, show_progress).run()
-        if outcome:
-            gc.collect()  # the benchmark loads the target afresh
-            seconds = min(_MAX_BENCHMARK_SECONDS, budget.seconds - budget.elapsed())
-            results = card.findings(outcome, *_measure_speedups(settings, folder.path, outcome, seconds))
-            machine = describe(choose_device(settings.device))
-            where = f"{group.size} x {machine['device']} ({machine['processor']}, threads: {machine['threads']})"
-            report.write_curve(folder.path, outcome.state.metrics)
-            card.write_card(folder.path, settings, outcome, results, where)
-            folder.finish()
-            print(*results, f"Use it with: {printable(card.usage(settings, folder.path))}", sep="\n")
+        trainer = Trainer(settings, folder, group, budget, show_progress)
+        with budget.catching_signals():
+            if outcome := trainer.run():
+                del trainer
+                gc.collect()  # the benchmark loads the target again
+                _finish(settings, folder, outcome, budget, group.size)
     finally:
         folder.release()
         group.close()
@@ -106,14 +100,35 @@ def _settings(options: Namespace) -> TrainSettings:
     return TrainSettings(**chosen, shape=DrafterSizes(**given(DrafterSizes)))
 
 
+def _finish(settings: TrainSettings, folder: "RunFolder", outcome: "Outcome", budget: "Budget", processes: int) -> None:
+    """Benchmark the drafter, write its card, and only then delete the checkpoints."""
+    from dflash2.backends.select import choose_device
+    from dflash2.system import describe
+    from dflash2.train import card, report
+
+    speedups, requests = _measure_speedups(settings, folder.path, outcome, budget)
+    if budget.interrupted:
+        print("Stopped during the measurements. Repeat the command to finish them.", file=sys.stderr)
+        raise KeyboardInterrupt
+    results = card.findings(outcome, speedups, requests)
+    machine = describe(choose_device(settings.device))
+    hardware = f"{processes} x {machine['device']} ({machine['processor']}, threads: {machine['threads']})"
+    report.write_curve(folder.path, outcome.state.metrics)
+    card.write_card(folder.path, settings, outcome, results, hardware)
+    folder.finish()
+    print(*results, f"Use it with: {printable(card.usage(settings, folder.path))}", sep="\n")
+
+
 def _measure_speedups(
-    settings: TrainSettings, folder: Path, outcome: "Outcome", seconds: float
+    settings: TrainSettings, folder: Path, outcome: "Outcome", budget: "Budget"
 ) -> tuple[dict[str, float], int]:
     """Speedups on as many held-out prompts as fit in the time, and the number of those prompts."""
     from dflash2.bench.benchmark import Benchmark
     from dflash2.engine.acceptance_monitor import acceptance_notices
 
-    end = time.monotonic() + seconds
+    if budget.interrupted:
+        return {}, 0
+    end = min(budget.elapsed() + _MAX_BENCHMARK_SECONDS, budget.seconds)
     params = SamplingParams(settings.reply_tokens)
     names = ("model", "revision", "backend", "device", "weights", "reasoning_effort")
     options = {name: getattr(settings, name) for name in names}
@@ -121,7 +136,7 @@ def _measure_speedups(
     acceptance_notices.disabled = True  # its list of likely causes would contradict the findings
     try:
         for _ in benchmark.run({"held-out": outcome.held_out}):
-            if time.monotonic() > end:
+            if budget.interrupted or budget.elapsed() > end:
                 break
     finally:
         acceptance_notices.disabled = False

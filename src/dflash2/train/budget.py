@@ -45,7 +45,10 @@ class Budget:
 
     @contextmanager
     def catching_signals(self) -> Iterator[None]:
-        """The first Ctrl-C or SIGTERM only sets `interrupted`, so that the run can save. A second Ctrl-C raises."""
+        """Ctrl-C and SIGTERM only set `interrupted`, so that the run stops where it can save. A second Ctrl-C raises.
+
+        A `KeyboardInterrupt` may also land in a finalizer, where Python prints its traceback and carries on.
+        """
 
         def interrupt(number: int, frame: object) -> None:
             if self.interrupted and number == signal.SIGINT:

@@ -35,6 +35,7 @@ _MOST_BAD_STEPS_IN_A_ROW = 5
 _HELD_OUT_SHARE = 0.05
 _ROUND_SHARE = 0.12
 _EVALUATION_SHARE = 0.04
+_STOPPED_EARLY = "Stopped while the first replies were generated, so there was nothing new to save."
 
 
 @dataclass(frozen=True)
@@ -103,33 +104,38 @@ class Trainer:
         self._saved_at = self._evaluate_at = 0.0
 
     def run(self) -> Outcome | None:
-        """Train to the end of the budget. Only rank 0 gets the outcome."""
-        try:
+        """Train to the end of the budget. Only rank 0 gets the outcome.
+
+        Ctrl-C or SIGTERM raises `KeyboardInterrupt`, once whatever was learned is saved.
+        """
+        with self._budget.catching_signals():
             self._start()
-        except KeyboardInterrupt:
-            self._report("Stopped while the first replies were generated, so there was nothing new to save.")
-            raise
+            self._train()
+            self._save()
+            self._stop_if_interrupted(f"Stopped and saved at step {self._state.step}. Repeat the command to resume.")
+            self._report(f"Saved at step {self._state.step}. The drafter is being measured.")
+            return self._conclude() if self._group.is_main else None
+
+    def _train(self) -> None:
         state = self._state
         budget = self._budget
-        with budget.catching_signals():
-            while True:
-                state.seconds, interrupted = self._group.max(budget.elapsed(), budget.interrupted)
-                progress = budget.progress(state)
-                if interrupted or progress >= 1:
-                    break
-                if state.seconds - self._saved_at >= self._recipe.save_seconds:
-                    self._save()
-                if state.steps_due or not self._time_for_a_round():
-                    self._step(progress)
-                else:
-                    self._log()
-                    self._generate_round()
-            self._save()
-        if self._group.max(budget.interrupted)[0]:  # the signal may have come during the last save
-            self._report(f"Stopped and saved at step {state.step}. Repeat the command to resume.")
+        while True:
+            state.seconds, interrupted = self._group.max(budget.elapsed(), budget.interrupted)
+            progress = budget.progress(state)
+            if interrupted or progress >= 1:
+                return
+            if state.seconds - self._saved_at >= self._recipe.save_seconds:
+                self._save()
+            if state.steps_due or not self._time_for_a_round():
+                self._step(progress)
+            else:
+                self._log()
+                self._generate_round()
+
+    def _stop_if_interrupted(self, message: str) -> None:
+        if self._group.max(self._budget.interrupted)[0]:
+            self._report(message)
             raise KeyboardInterrupt
-        self._report(f"Saved at step {state.step}. The drafter is being measured.")
-        return self._conclude() if self._group.is_main else None
 
     def _start(self) -> None:
         """Generate the held-out replies and fill the buffer, then initialise or restore the drafter."""
@@ -142,6 +148,7 @@ class Trainer:
             self._held_out, skipped = self._rollouts.generate(prompts.held_out, None, budget.deadline(_HELD_OUT_SHARE))
             if not self._held_out:
                 raise _nothing_to_learn(skipped)
+        self._stop_if_interrupted(_STOPPED_EARLY)
         # An evaluation takes about as long as generating those replies did, and the last step is followed by two.
         budget.reserve = self._group.max(2 * (budget.elapsed() - started) + min(40, 0.05 * budget.seconds))[0]
 
@@ -150,12 +157,14 @@ class Trainer:
             self._report(f"Resuming at step {self._state.step}. The latest replies are being generated again.")
             for number in range(self._state.rounds - self._state.buffered_rounds, self._state.rounds):
                 self._buffer.add(self._buffer.generate(number, budget.deadline(_ROUND_SHARE))[0])
+                self._stop_if_interrupted(_STOPPED_EARLY)
             self._token_counts = tensors.pop("counts")
             self._channel_rms = tensors.pop("sizes")
             budget.resume(self._state.seconds)
             self._saved_at = self._state.seconds
         else:
             self._generate_round()
+            self._stop_if_interrupted(_STOPPED_EARLY)
             if not self._buffer.samples:
                 raise _nothing_to_learn(self._state.skipped_prompts)
             self._channel_rms = self._buffer.channel_rms()
