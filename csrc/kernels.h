@@ -1,4 +1,4 @@
-// What the kernels take, and the table through which one instruction set offers them.
+// The arguments of each kernel, and the table of kernels that each instruction set fills.
 //
 // Activations are contiguous float32. A kernel splits its work into items that may run on any
 // thread in any order. Every output is summed in one fixed order, whatever the number of rows,
@@ -110,7 +110,8 @@ struct Format {
   void (*float_tile)(const Tile&);
   // Null for floats, which torch repacks.
   void (*repack_row)(const Repack&, Index row) = nullptr;
-  // Null for formats that are multiplied as floats. Formats with the same `quantise_row` can share activations.
+  // The rest is for the integer formats. Those with the same `quantise_row` can share activations.
+  void (*dequantise_slice)(const Matrix&, const uint8_t* panel, Index input, float* out) = nullptr;
   void (*quantise_row)(const float* x, Index width, void* out) = nullptr;
   Index (*quantised_row_bytes)(Index width) = nullptr;
   void (*integer_tile)(const Tile&) = nullptr;
@@ -125,13 +126,14 @@ static inline Index activation_bytes(const Matrix& matrix) {
 }
 
 struct RmsNorm {
-  const float *x, *weight;
+  const float* x;
+  const float* weight;
   float* out;
   Index width;
   float eps;
 };
 
-// Cosines, then sines, of each row's position times each frequency.
+// RoPE's cosines, then sines, of each row's position times each frequency.
 struct Rotation {
   const int64_t* positions;
   const float* frequencies;
@@ -140,44 +142,57 @@ struct Rotation {
   float scale;
 };
 
+// Applies RoPE to [rows, heads, head_dim].
 struct Rotate {
-  const float *x, *rotation;
+  const float* x;
+  const float* rotation;
   float* out;
-  Index heads, pairs;
-  Index head_dim = 2 * pairs;  // channels beyond the pairs do not turn
+  Index heads;
+  Index pairs;
+  Index head_dim = 2 * pairs;  // channels beyond the pairs are copied
 };
 
+// The drafter's causal convolution within each block of rows.
 struct Convolve {
   const float* x;
   const float* base;      // [taps, width]
   const float* dynamic;   // [rows, 2 sides, taps, groups], offset to the side in use
   const float* residual;  // or null
   float* out;
-  Index block, taps, width, groups;
+  Index block_size;
+  Index taps;
+  Index width;
+  Index groups;
 };
 
 struct TopK {
   const float* x;
   float* values;
   int64_t* indices;
-  Index width, k;
+  Index width;
+  Index k;
 };
 
-// The selector's score of each of a draft position's candidates after each of the position before.
+// The selector's score for each candidate of a draft position, after each candidate of the position before.
 struct PairScores {
-  const float* gates;                         // [rows, rank]
-  const int64_t *anchors, *candidates;        // [rows / drafts] and [rows, k]
-  const uint16_t *predecessors, *successors;  // [entries, rank], bfloat16
-  float* out;                                 // [rows, k before, k]
-  Index drafts, k, rank;
+  const float* gates;            // [rows, rank]
+  const int64_t* anchors;        // [rows / drafts]
+  const int64_t* candidates;     // [rows, k]
+  const uint16_t* predecessors;  // [entries, rank], bfloat16
+  const uint16_t* successors;    // the same
+  float* out;                    // [rows, k before, k]
+  Index drafts;
+  Index k;
+  Index rank;
 };
 
-// One slot's share of a pass. Its cache is [layers, key heads, strip], and a strip holds the keys
-// as panels of positions, then the values as panels of channels.
+// One request's rows in a pass. Its KV cache is [layers, KV heads, head cache]: see kernels/attention.h.
 struct Segment {
   float* cache;
-  Index capacity, length;  // positions: room for, and committed so far
-  Index first_row, rows;
+  Index capacity;  // in positions
+  Index length;    // committed positions
+  Index first_row;
+  Index rows;
   const Index* parents;  // each row's parent within the segment; null for a chain
 };
 
@@ -186,56 +201,76 @@ struct Batch {
   Index count;
 };
 
-// Writes a pass's keys and values after each slot's committed ones.
+// Writes a pass's keys and values to the KV cache, after the committed ones.
 struct Store {
   const Batch* batch;
-  const float *keys, *values;
-  Index layer, key_heads, head_dim;
+  const float* keys;
+  const float* values;
+  Index layer;
+  Index num_kv_heads;
+  Index head_dim;
 };
 
-// Closes the gaps in a path of tentative rows. A row of this kernel is one strip of the slot.
+// Moves the accepted rows of a draft tree next to each other in the KV cache. A row of this kernel is one head cache.
 struct Keep {
   float* cache;
   const int64_t* path;
-  Index count, capacity, length, head_dim;
+  Index count;
+  Index capacity;
+  Index length;
+  Index head_dim;
 };
 
 struct Attend {
   const Batch* batch;
   const float* queries;
   float* out;
-  Index layer, key_heads, head_dim, heads;
+  Index layer;
+  Index num_kv_heads;
+  Index head_dim;
+  Index num_heads;
   Index window;  // 0 for none
   bool causal;
 };
 
 // x times the sigmoid of its gates, or their SiLU.
 struct Gate {
-  const float *x, *gates;
+  const float* x;
+  const float* gates;
   float* out;
   Index width;
   bool silu;
 };
 
-// Of all the recurrent layers of a model.
+// The shape of a model's Gated DeltaNet layers.
 struct DeltaSizes {
-  Index layers, key_heads, value_heads, key_dim, value_dim, taps;
+  Index layers;
+  Index key_heads;
+  Index value_heads;
+  Index key_dim;
+  Index value_dim;
+  Index kernel_size;
 };
 
-// One Gated DeltaNet layer. Here a segment's cache is its slot's recurrent state.
+// One Gated DeltaNet layer. Here a segment's cache is its recurrent state.
 struct Recur {
   const Batch* batch;
   float* const* journal;
-  const float *x, *paces, *writes;
-  const float *kernel, *rates, *pace_biases;
+  const float* x;        // [rows, channels]: queries, keys and values before the convolution
+  const float* dt;       // [rows, value heads], before the bias and the softplus
+  const float* beta;     // [rows, value heads], before the sigmoid
+  const float* conv;     // [kernel_size, channels]
+  const float* A;        // [value heads]: -exp(A_log)
+  const float* dt_bias;  // [value heads]
   float* out;
   Index layer;
   DeltaSizes sizes;
 };
 
-// Applies a path of one segment's journal to its slot's state.
+// Applies the journal's updates for the accepted rows to a recurrent state.
 struct Advance {
-  float *state, *journal;
+  float* state;
+  float* journal;
   const int64_t* path;
   DeltaSizes sizes;
 };
@@ -244,7 +279,7 @@ template <class Args>
 struct Kernel {
   Index (*items)(const Args&, Index rows);
   void (*run)(const Args&, Index rows, Index item);
-  // Where an item starts streaming weights, for a waiting thread to fetch ahead. May be left out.
+  // Where an item starts streaming weights, for a waiting thread to prefetch. May be left out.
   const void* (*stream)(const Args&, Index item) = nullptr;
 };
 

@@ -26,7 +26,7 @@ template <class Field>
 using Passed = std::conditional_t<std::is_pointer_v<Field>, Address, Field>;
 
 template <class... Fields, class Args>
-void bind(nb::class_<Program>& program, const char* name, Kernel<Args> Kernels::*kernel) {
+void bind(nb::class_<Program>& program, const char* name, Kernel<Args> Kernels::* kernel) {
   program.def(name, [kernel](Program& self, Index rows_each, Passed<Fields>... fields) {
     self.add(self.kernels.*kernel, rows_each, Args{(Fields)fields...});
   });
@@ -97,7 +97,8 @@ NB_MODULE(_kernels, module) {
       .def("__init__", init_matrix, "format"_a, "outputs"_a, "inputs"_a, "block_size"_a = 0, "scale_type"_a = 0,
            "zero_points"_a = false, "exact"_a = false)
       .def_prop_ro("panel_bytes", [](const Matrix& self) { return self.format->panel_bytes(self); })
-      .def_prop_ro("activation_type", [](const Matrix& self) { return self.exact ? 0 : Address(self.format->quantise_row); })
+      .def_prop_ro("activation_type",
+                   [](const Matrix& self) { return self.exact ? 0 : Address(self.format->quantise_row); })
       .def_prop_ro("activation_bytes", [](const Matrix& self) { return activation_bytes(self); })
       .def("set_panels", [](Matrix& self, Address panels) { self.panels = reinterpret_cast<uint8_t*>(panels); });
 

@@ -26,18 +26,21 @@ Index claim(Counter& share, Index base, Index size) {
   }
 }
 
-// Weights do not depend on the step before, so the time spent waiting for it goes into fetching them.
+// Weights do not depend on the step before, so the time spent waiting for it goes into prefetching them.
 void wait_until(const Counter& counter, Index value, const void* weights) {
-  constexpr Index kBurst = 1024, kMostFetched = 128 << 10, kPatience = 2000;
-  Index fetched = 0, spins = 0;
+  constexpr Index kBurstBytes = 1024;
+  constexpr Index kMaxBytes = 128 << 10;
+  constexpr Index kSpinsBeforeYield = 2000;
+  Index fetched = 0;
+  Index spins = 0;
   const auto fetch = [&](Index bytes) {
     for (const Index end = fetched + bytes; fetched < end; fetched += kCacheLine)
       __builtin_prefetch(static_cast<const char*>(weights) + fetched, kRead, kSecondLevel);
   };
-  if (weights) fetch(kPrefetchDistance);  // what a kernel's own prefetching starts beyond
+  if (weights) fetch(kPrefetchDistance);  // a kernel's own prefetches start only after these bytes
   while (counter.value.load(std::memory_order_acquire) < value) {
-    if (weights && fetched < kMostFetched) fetch(kBurst);
-    else if (++spins > kPatience) std::this_thread::yield();
+    if (weights && fetched < kMaxBytes) fetch(kBurstBytes);
+    else if (++spins > kSpinsBeforeYield) std::this_thread::yield();
 #if defined(__x86_64__)
     else __builtin_ia32_pause();
 #endif
@@ -47,12 +50,13 @@ void wait_until(const Counter& counter, Index value, const void* weights) {
 }  // namespace
 
 // Each thread streams through its own share of a step's items, then helps with the others'. A step
-// ends when its items are done, not when every thread arrives, so a thread that the system has put
-// aside holds nobody up unless it is in the middle of an item.
+// ends when its items are done, not when every thread arrives, so a thread that the system has
+// preempted holds nobody up unless it is in the middle of an item.
 void Program::run(Index count, int threads) const {
   if (steps_.size() == 1 && steps_[0].items(count) == 1) return steps_[0].run(count, 0);
   std::vector<Counter> shares(threads);
-  Counter arrived, finished;
+  Counter arrived;
+  Counter finished;
 #pragma omp parallel num_threads(threads)
   {
     const int self = arrived.value++;
@@ -61,9 +65,10 @@ void Program::run(Index count, int threads) const {
       const Index items = step.items(count);
       wait_until(finished, base, items ? step.stream(items * self / threads) : nullptr);
       Index done = 0;
-      for (int turn = 0; turn < threads; ++turn) {
-        const int owner = (self + turn) % threads;
-        const Index first = items * owner / threads, size = items * (owner + 1) / threads - first;
+      for (int offset = 0; offset < threads; ++offset) {
+        const int owner = (self + offset) % threads;
+        const Index first = items * owner / threads;
+        const Index size = items * (owner + 1) / threads - first;
         for (Index item; (item = claim(shares[owner], base, size)) >= 0; ++done) step.run(count, first + item);
       }
       if (done) finished.value.fetch_add(done, std::memory_order_release);

@@ -1,4 +1,4 @@
-// A list of kernel calls that a team of threads runs from start to end, with no Python between them.
+// A list of kernel calls that a pool of threads runs from start to end, with no Python between them.
 #pragma once
 
 #include <functional>

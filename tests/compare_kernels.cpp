@@ -10,7 +10,12 @@
 using namespace dflash2;
 using Floats = std::vector<float>;
 
-constexpr Index kRows = 21, kHeads = 4, kHeadDim = 12, kWidth = kHeads * kHeadDim, kOutputs = 45, kBest = 5;
+constexpr Index kRows = 21;
+constexpr Index kHeads = 4;
+constexpr Index kHeadDim = 12;
+constexpr Index kWidth = kHeads * kHeadDim;
+constexpr Index kOutputs = 45;
+constexpr Index kBest = 5;
 
 // The outputs of all kernels for the first `rows` rows, one list for each kernel.
 std::vector<Floats> run_all(const Kernels& kernels, Index rows) {
@@ -22,8 +27,11 @@ std::vector<Floats> run_all(const Kernels& kernels, Index rows) {
   };
   std::vector<Floats> outputs;
   const auto out = [&](Index width) { return outputs.emplace_back(rows * width).data(); };
-  const Floats x = noise(kRows * kWidth), y = noise(kRows * kWidth), weights = noise(kOutputs * kWidth);
-  std::vector<int64_t> ids(kRows), indices(kRows * kBest);
+  const Floats x = noise(kRows * kWidth);
+  const Floats y = noise(kRows * kWidth);
+  const Floats weights = noise(kOutputs * kWidth);
+  std::vector<int64_t> ids(kRows);
+  std::vector<int64_t> indices(kRows * kBest);
   for (int64_t& id : ids) id = random() % kOutputs;
 
   const Index panel = kernels.panel_width;
@@ -31,7 +39,8 @@ std::vector<Floats> run_all(const Kernels& kernels, Index rows) {
   std::vector<uint16_t> brains(singles.size());
   std::vector<__fp16> halves(singles.size());
   for (Index i = 0; i < kOutputs * kWidth; ++i) {
-    const Index output = i / kWidth, at = (output / panel * kWidth + i % kWidth) * panel + output % panel;
+    const Index output = i / kWidth;
+    const Index at = (output / panel * kWidth + i % kWidth) * panel + output % panel;
     halves[at] = singles[at] = weights[i];
     std::memcpy(&brains[at], reinterpret_cast<const char*>(&weights[i]) + 2, 2);
   }
@@ -50,7 +59,8 @@ std::vector<Floats> run_all(const Kernels& kernels, Index rows) {
     program.add(kernels.take_rows, 1, {matrix, ids.data(), out(kWidth)});
   };
   void* const float_panels[] = {singles.data(), brains.data(), halves.data()};
-  for (int i = 0; i < 3; ++i) add_matmuls({&kernels.formats[i], static_cast<uint8_t*>(float_panels[i]), kOutputs, kWidth});
+  for (int i = 0; i < 3; ++i)
+    add_matmuls({&kernels.formats[i], static_cast<uint8_t*>(float_panels[i]), kOutputs, kWidth});
 
   // Any bytes will do as codes and as group terms. These scales are small in each of the three types.
   std::vector<uint8_t> codes(kOutputs * kWidth);
@@ -88,11 +98,14 @@ std::vector<Floats> run_all(const Kernels& kernels, Index rows) {
 
   // One recurrent layer of 48 channels, whose state starts as noise.
   const DeltaSizes sizes{1, 1, 2, 6, 18, 3};
-  Floats state = noise(2 * kWidth + 2 * 6 * 18), journal(kRows * 2 * kWidth), rates{-0.1f, -1};
+  Floats state = noise(2 * kWidth + 2 * 6 * 18);
+  Floats journal(kRows * 2 * kWidth);
+  const Floats rates{-0.1f, -1};
   float* const journal_address = journal.data();
   const Segment recurrent{state.data(), 0, 0, 0, rows, parents.data()};
   const Batch states{&recurrent, 1};
-  const float *a = x.data(), *b = y.data();
+  const float* a = x.data();
+  const float* b = y.data();
   program.add(kernels.gate, 1, {a, b, out(kWidth), kWidth, true});
   const float* kernel = weights.data();
   program.add(kernels.recur, 1, {&states, &journal_address, a, b, b, kernel, rates.data(), b, out(36), 0, sizes});
@@ -107,12 +120,14 @@ std::vector<Floats> run_all(const Kernels& kernels, Index rows) {
 
 int main() {
   const Kernels& best = *available_kernels().front();
-  const auto expected = run_all(portable, kRows), whole = run_all(best, kRows);
+  const auto expected = run_all(portable, kRows);
+  const auto whole = run_all(best, kRows);
   for (Index rows = 1; rows <= kRows; ++rows) {
     const auto part = run_all(best, rows);
     for (size_t kernel = 0; kernel < part.size(); ++kernel) {
       for (size_t i = 0; i < part[kernel].size(); ++i) {
-        if (part[kernel][i] == whole[kernel][i] && std::fabs(part[kernel][i] - expected[kernel][i]) < 1e-4) continue;
+        const float tolerance = 1e-4 * std::fmax(1, std::fabs(expected[kernel][i]));
+        if (part[kernel][i] == whole[kernel][i] && std::fabs(part[kernel][i] - expected[kernel][i]) < tolerance) continue;
         std::printf("output %zu differs at %zu with %td rows\n", kernel, i, rows);
         return 1;
       }

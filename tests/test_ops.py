@@ -34,9 +34,11 @@ def linear(ops, weight, bias=None):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 @pytest.mark.parametrize(("rows", "inputs", "outputs"), [(1, 1, 1), (6, 64, 96), (13, 37, 45), (50, 130, 70)])
-def test_products_and_rows(ops, dtype, rows, inputs, outputs):
+def test_matmuls_and_rows(ops, dtype, rows, inputs, outputs):
     first, second = (torch.randn(2, outputs, inputs) / inputs**0.5).to(dtype)
-    x, bias, residual = torch.randn(rows, inputs), torch.randn(outputs), torch.randn(rows, outputs)
+    x = torch.randn(rows, inputs)
+    bias = torch.randn(outputs)
+    residual = torch.randn(rows, outputs)
 
     def results(ops):
         maps = linear(ops, first, bias), linear(ops, second)
@@ -49,11 +51,17 @@ def test_products_and_rows(ops, dtype, rows, inputs, outputs):
 
 @pytest.mark.parametrize("name", tiny.NATIVE)
 @pytest.mark.parametrize(("rows", "inputs", "outputs"), [(1, 1, 1), (6, 64, 96), (13, 37, 45), (50, 130, 1100)])
-def test_int8_products_are_those_of_the_rounded_weights_and_activations(name, rows, inputs, outputs):
-    ops, weight = NativeOps(name, int8=True), torch.randn(outputs, inputs) / inputs**0.5
-    x, bias, residual = torch.randn(rows, inputs), torch.randn(outputs), torch.randn(rows, outputs)
+def test_int8_matmuls_are_those_of_the_rounded_weights_and_activations(name, rows, inputs, outputs):
+    ops = NativeOps(name, int8=True)
+    weight = torch.randn(outputs, inputs) / inputs**0.5
+    x = torch.randn(rows, inputs)
+    bias = torch.randn(outputs)
+    residual = torch.randn(rows, outputs)
     # Equal extremes side by side are where byte products would overflow.
-    weight[0], x[0], weight[-1, :32], x[-1, :32] = 1, -3, 0, 0
+    weight[0] = 1
+    x[0] = -3
+    weight[-1, :32] = 0
+    x[-1, :32] = 0
     table = linear(ops, weight, bias)
     stored = table.rows(torch.arange(outputs))
     assert ((stored - weight).abs() <= weight.abs().amax(1, keepdim=True) / 240).all()
@@ -78,8 +86,11 @@ def test_pair_scores(ops, k, rank):
 @pytest.mark.parametrize("int8", [False, True])
 @pytest.mark.parametrize(("first", "count"), [(0, 70), (15, 1), (30, 5), (66, 4)])
 def test_rows_are_replaced_in_place(ops, int8, first, count):
-    ops, weight, rows = NativeOps(ops.name, int8=int8), torch.randn(70, 40), torch.randn(count, 40)
-    table, ids = linear(ops, weight), torch.arange(70)
+    ops = NativeOps(ops.name, int8=int8)
+    weight = torch.randn(70, 40)
+    rows = torch.randn(count, 40)
+    table = linear(ops, weight)
+    ids = torch.arange(70)
     ops.put_rows(table, first, rows)
     weight[first : first + count] = rows
     assert torch.equal(table.rows(ids), linear(ops, weight).rows(ids))
@@ -107,9 +118,11 @@ def test_the_activation_holds_at_extremes(ops):
 
 @pytest.mark.parametrize("width", [2, 16, 40, 128])
 def test_norm_and_rotary(ops, width):
-    x, weight = torch.randn(7, 3, width) * 30, torch.randn(width)
+    x = torch.randn(7, 3, width) * 30
+    weight = torch.randn(width)
     assert_close(ops.rms_norm(x, weight, 1e-5), TORCH.rms_norm(x, weight, 1e-5))
-    positions, frequencies = torch.randint(200_000, (7,)), torch.rand(width // 2)
+    positions = torch.randint(200_000, (7,))
+    frequencies = torch.rand(width // 2)
     rotation = TORCH.rotation(positions, frequencies, 1.2)
     assert_close(ops.rotation(positions, frequencies, 1.2), rotation)
     assert_close(ops.rotate(x, rotation), TORCH.rotate(x, rotation))
@@ -118,7 +131,8 @@ def test_norm_and_rotary(ops, width):
 @pytest.mark.parametrize(("taps", "group_size"), [(1, 4), (2, 16), (3, 6), (7, 48)])
 @pytest.mark.parametrize("side", [0, 1])
 def test_convolution(ops, taps, group_size, side):
-    x, base = torch.randn(3, 5, 48), torch.randn(2, taps, 48)
+    x = torch.randn(3, 5, 48)
+    base = torch.randn(2, taps, 48)
     arguments = x, base, torch.randn(3, 5, 2, taps, 48 // group_size), side, torch.randn_like(x) if side else None
     assert_close(ops.convolve(*arguments), TORCH.convolve(*arguments))
 
@@ -164,9 +178,11 @@ def random_segment(rng, slot, may_branch):
     return Segment(slot, rows, parents), path
 
 
-def test_a_row_is_the_same_to_the_bit_in_any_company_and_on_any_threads(ops):
-    module, x = linear(ops, torch.randn(200, 300).bfloat16()), torch.randn(40, 300)
-    together, threads = module(x), torch.get_num_threads()
+def test_a_row_is_the_same_to_the_bit_in_any_batch_and_on_any_threads(ops):
+    module = linear(ops, torch.randn(200, 300).bfloat16())
+    x = torch.randn(40, 300)
+    together = module(x)
+    threads = torch.get_num_threads()
     try:
         for rows in range(1, 30):
             torch.set_num_threads(1 + rows % 5)
@@ -175,8 +191,10 @@ def test_a_row_is_the_same_to_the_bit_in_any_company_and_on_any_threads(ops):
         torch.set_num_threads(threads)
 
 
-def test_a_replay_follows_its_inputs_and_outgrows_its_tape(ops):
-    module, weight, recordings = linear(ops, torch.randn(24, 24)), torch.randn(24), []
+def test_a_replay_follows_its_inputs_and_outgrows_its_graph(ops):
+    module = linear(ops, torch.randn(24, 24))
+    weight = torch.randn(24)
+    recordings = []
 
     def function(x):
         kept = module(x).view(-1, 2, 12)  # only a view of this buffer stays alive
@@ -202,24 +220,17 @@ def test_only_one_openmp_runtime_is_loaded():
     reason="needs g++-aarch64-linux-gnu and qemu-user",
 )
 def test_neon_agrees_with_the_portable_kernels_under_emulation(tmp_path):
-    compiler = ["aarch64-linux-gnu-g++", "-std=c++17", "-O3", "-ffp-contract=off", f"-I{ROOT / 'csrc'}"]
+    compiler = ["aarch64-linux-gnu-g++", "-std=c++17", "-ffp-contract=off", f"-I{ROOT / 'csrc'}"]
+    table = ["-march=armv8.2-a+dotprod", "-c", ROOT / "csrc/kernels/table.cpp"]
+    # The oracle runs only once, so it is not worth optimising.
     builds = [
         subprocess.Popen(
-            [
-                *compiler,
-                f"-DDFLASH2_ISA={isa}",
-                f"-DDFLASH2_{isa}",
-                "-march=armv8.2-a+dotprod",
-                "-c",
-                ROOT / "csrc/kernels/table.cpp",
-                f"-o{isa}.o",
-            ],
-            cwd=tmp_path,
+            [*compiler, level, f"-DDFLASH2_ISA={isa}", f"-DDFLASH2_{isa}", *table, f"-o{isa}.o"], cwd=tmp_path
         )
-        for isa in ("neon", "portable")
+        for isa, level in {"neon": "-O3", "portable": "-O0"}.items()
     ]
     assert [build.wait() for build in builds] == [0, 0]
     sources = [ROOT / "tests/compare_kernels.cpp", ROOT / "csrc/program.cpp", "neon.o", "portable.o"]
-    subprocess.run([*compiler, "-DDFLASH2_HAS_neon", "-static", "-fopenmp", *sources], cwd=tmp_path, check=True)
+    subprocess.run([*compiler, "-O1", "-DDFLASH2_HAS_neon", "-static", "-fopenmp", *sources], cwd=tmp_path, check=True)
     result = subprocess.run(["qemu-aarch64", "a.out"], cwd=tmp_path, capture_output=True, text=True)
     assert result.stdout == "neon agrees with portable, and is batch-invariant\n"

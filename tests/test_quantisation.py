@@ -120,6 +120,19 @@ def test_the_largest_products_do_not_overflow(native, format):
     assert linear(native, weight)(x * torch.nan).isnan().all()
 
 
+@pytest.mark.parametrize("name", ["Q4_K", "Q5_K", "Q6_K", "Q4_1"])
+def test_neighbouring_blocks_may_have_any_scales(native, name):
+    rows = random_rows(FORMATS[name], 40, 1024)
+    extremes = torch.tensor([0, -0.0, 6e-8, -6e-8, 1, 65504]).half()
+    rows.scales[:] = extremes[torch.randint(len(extremes), rows.scales.shape)]
+    rows.scales[0] = 0
+    weight = QuantisedMatrix.from_rows(FORMATS[name], rows)
+    values = weight.dequantise().double()
+    x = whole_numbers(3, 1024)
+    error = (linear(native, weight)(x) - x.double() @ values.T).abs()
+    assert (error <= x.double().abs() @ values.abs().T * 1e-6 + 1e-9).all()
+
+
 @every_format
 @pytest.mark.parametrize("exact", [False, True])
 def test_a_row_is_the_same_to_the_bit_in_any_batch(native, format, exact):

@@ -1,7 +1,7 @@
-// The gated delta rule of Qwen3.5's recurrent layers, for chains and trees of new rows.
+// The gated delta rule of Qwen3.5's Gated DeltaNet layers, for chains and trees of new rows.
 //
-// A pass leaves a slot's state alone and writes each row's update to a journal. A commit applies
-// the updates on its path with the same arithmetic, so a state depends only on the tokens it has read.
+// A pass leaves a request's state alone, and writes each row's update to a journal. A commit applies the updates of
+// the accepted rows with the same arithmetic, so a state depends only on the tokens that it has processed.
 #pragma once
 
 #include "vec.h"
@@ -13,17 +13,24 @@ DFLASH2_INLINE Vec sigmoid(Vec x) { return 1.f / (1.f + exp(-x)); }
 
 void gate(const Gate& args, Index row) {
   for (Index i = row * args.width, end = i + args.width; i < end; i += kLanes) {
-    const Vec gates = load(args.gates + i, end - i), open = sigmoid(gates);
+    const Vec gates = load(args.gates + i, end - i);
+    const Vec open = sigmoid(gates);
     store(args.out + i, load(args.x + i, end - i) * (args.silu ? gates * open : open), end - i);
   }
 }
 
-// Where things are, in floats. dflash2/ops/recurrent.py describes the state and the journal.
+// Sizes and offsets, in floats. dflash2/backends/eager/gated_delta.py describes the state and the journal.
 struct DeltaLayout : DeltaSizes {
-  Index group = value_heads / key_heads, head_state = key_dim * value_dim;
+  Index group = value_heads / key_heads;
   Index channels = 2 * key_heads * key_dim + value_heads * value_dim;
-  Index history = (taps - 1) * channels, layer_state = history + value_heads * head_state;
-  Index keys = channels, deltas = keys + key_heads * key_dim, decays = deltas + value_heads * value_dim;
+  // A layer's state.
+  Index conv_state = (kernel_size - 1) * channels;
+  Index head_state = key_dim * value_dim;
+  Index layer_state = conv_state + value_heads * head_state;
+  // An entry of the journal, which starts with the row's inputs to the convolution.
+  Index keys = channels;
+  Index deltas = keys + key_heads * key_dim;
+  Index decays = deltas + value_heads * value_dim;
   Index entry = decays + value_heads;
 };
 
@@ -40,13 +47,15 @@ struct Update {
   Vec applied(Vec state, Index i, Vec change) const { return fma(splat(key[i]), change, state * decay); }
 };
 
-// `Vectors` vectors of a head's columns. The row's value, where its delta belongs, becomes the share
-// `write` of what the state does not yet recall for its key. Then the query reads the new state.
+// The delta rule for `Vectors` vectors of a head's columns. `update.delta` holds the row's value, and becomes
+// beta * (value - decay * key . state). The state goes from `from` to `to`, and the output is query . new state.
 template <int Vectors>
-void write_and_read(const DeltaLayout& at, const Update& update, float write, const float* query, const float* from,
-                    float* to, float* out, Index column) {
+void delta_rule(const DeltaLayout& at, const Update& update, float beta, const float* query, const float* from,
+                float* to, float* out, Index column) {
   const Index left = Vectors > 1 ? kLanes : at.value_dim - column;
-  Vec recalled[Vectors]{}, delta[Vectors], read[Vectors]{};
+  Vec recalled[Vectors]{};
+  Vec delta[Vectors];
+  Vec output[Vectors]{};
   for (Index i = 0; i < at.key_dim; ++i) {
     DFLASH2_UNROLL
     for (int v = 0; v < Vectors; ++v)
@@ -54,9 +63,9 @@ void write_and_read(const DeltaLayout& at, const Update& update, float write, co
   }
   DFLASH2_UNROLL
   for (int v = 0; v < Vectors; ++v) {
-    float* place = update.delta + column + v * kLanes;
-    delta[v] = (load(place, left) - recalled[v] * update.decay) * write;
-    store(place, delta[v], left);
+    float* slot = update.delta + column + v * kLanes;
+    delta[v] = (load(slot, left) - recalled[v] * update.decay) * beta;
+    store(slot, delta[v], left);
   }
   for (Index i = 0; i < at.key_dim; ++i) {
     DFLASH2_UNROLL
@@ -64,14 +73,15 @@ void write_and_read(const DeltaLayout& at, const Update& update, float write, co
       const Index cell = i * at.value_dim + column + v * kLanes;
       const Vec state = update.applied(load(from + cell, left), i, delta[v]);
       store(to + cell, state, left);
-      read[v] = fma(splat(query[i]), state, read[v]);
+      output[v] = fma(splat(query[i]), state, output[v]);
     }
   }
   DFLASH2_UNROLL
-  for (int v = 0; v < Vectors; ++v) store(out + column + v * kLanes, read[v], left);
+  for (int v = 0; v < Vectors; ++v) store(out + column + v * kLanes, output[v], left);
 }
 
-void to_length(float* x, Index width, float length) {
+// Scales `x` to an L2 norm of `length`.
+void l2_normalise(float* x, Index width, float length) {
   Vec squares{};
   for (Index i = 0; i < width; i += kLanes) squares = fma(load(x + i, width - i), load(x + i, width - i), squares);
   const float scale = length / __builtin_sqrtf(sum(squares) + 1e-6f);
@@ -91,16 +101,16 @@ struct DeltaRows {
   }
   // Negative rows are the committed ones before the pass.
   const float* input(Index row) const {
-    return row >= 0 ? args.x + (segment.first_row + row) * at.channels : state + at.history + row * at.channels;
+    return row >= 0 ? args.x + (segment.first_row + row) * at.channels : state + at.conv_state + row * at.channels;
   }
 
   // The convolution of `width` channels over the row and its ancestors, through SiLU.
-  void mix(Index row, Index first, Index width, float* out) const {
+  void causal_conv(Index row, Index first, Index width, float* out) const {
     __builtin_memcpy(entry(row) + first, input(row) + first, width * sizeof(float));
     for (Index i = 0; i < width; i += kLanes) {
       Vec total{};
-      for (Index tap = at.taps - 1, source = row; tap >= 0; --tap, source = parent(source)) {
-        const Vec weight = load(args.kernel + tap * at.channels + first + i, width - i);
+      for (Index tap = at.kernel_size - 1, source = row; tap >= 0; --tap, source = parent(source)) {
+        const Vec weight = load(args.conv + tap * at.channels + first + i, width - i);
         total = fma(weight, load(input(source) + first + i, width - i), total);
       }
       store(out + i, total * sigmoid(total), width - i);
@@ -109,19 +119,19 @@ struct DeltaRows {
 
   void step(Index row, Index head, const float* query, const float* from, float* to) const {
     const Index own = (segment.first_row + row) * at.value_heads + head;
-    const float pace = args.paces[own] + args.pace_biases[head];
-    entry(row)[at.decays + head] = args.rates[head] * (pace > 20 ? pace : __builtin_log1pf(__builtin_expf(pace)));
+    const float dt = args.dt[own] + args.dt_bias[head];
+    entry(row)[at.decays + head] = args.A[head] * (dt > 20 ? dt : __builtin_log1pf(__builtin_expf(dt)));
     const Update update(at, entry(row), head);
-    mix(row, 2 * at.key_heads * at.key_dim + head * at.value_dim, at.value_dim, update.delta);
-    const float write = sigmoid(splat(args.writes[own]))[0];
+    causal_conv(row, 2 * at.key_heads * at.key_dim + head * at.value_dim, at.value_dim, update.delta);
+    const float beta = sigmoid(splat(args.beta[own]))[0];
     float* out = args.out + own * at.value_dim;
     Index column = 0;
     for (; column + 4 * kLanes <= at.value_dim; column += 4 * kLanes)
-      write_and_read<4>(at, update, write, query, from, to, out, column);
-    for (; column < at.value_dim; column += kLanes) write_and_read<1>(at, update, write, query, from, to, out, column);
+      delta_rule<4>(at, update, beta, query, from, to, out, column);
+    for (; column < at.value_dim; column += kLanes) delta_rule<1>(at, update, beta, query, from, to, out, column);
   }
 
-  // Depth first. A row's last child takes over its state, and the others use the room after it.
+  // Depth first. A row's last child takes over its state, and the others use the scratch memory after it.
   void descend(Index row, Index head, const float* queries, const float* from, float* own) const {
     for (Index last; row >= 0; row = last, from = own) {
       step(row, head, queries + row * at.key_dim, from, own);
@@ -141,18 +151,21 @@ Index recur_items(const Recur& args, Index) { return args.batch->count * args.si
 void recur(const Recur& args, Index, Index item) {
   const DeltaRows rows{args, args.batch->segments[item / args.sizes.key_heads]};
   const DeltaLayout& at = rows.at;
-  const Index key_head = item % at.key_heads, count = rows.segment.rows;
+  const Index key_head = item % at.key_heads;
+  const Index count = rows.segment.rows;
   const Index states_size = (rows.segment.parents ? count / 2 + 1 : 1) * at.head_state;
-  float *states = scratch(states_size + count * at.key_dim), *queries = states + states_size;
+  float* states = scratch(states_size + count * at.key_dim);
+  float* queries = states + states_size;
   for (Index row = 0; row < count; ++row) {
-    float *query = queries + row * at.key_dim, *key = rows.entry(row) + at.keys + key_head * at.key_dim;
-    rows.mix(row, key_head * at.key_dim, at.key_dim, query);
-    rows.mix(row, (at.key_heads + key_head) * at.key_dim, at.key_dim, key);
-    to_length(query, at.key_dim, 1 / __builtin_sqrtf(at.key_dim));
-    to_length(key, at.key_dim, 1);
+    float* query = queries + row * at.key_dim;
+    float* key = rows.entry(row) + at.keys + key_head * at.key_dim;
+    rows.causal_conv(row, key_head * at.key_dim, at.key_dim, query);
+    rows.causal_conv(row, (at.key_heads + key_head) * at.key_dim, at.key_dim, key);
+    l2_normalise(query, at.key_dim, 1 / __builtin_sqrtf(at.key_dim));
+    l2_normalise(key, at.key_dim, 1);
   }
   for (Index head = key_head * at.group; head < (key_head + 1) * at.group; ++head)
-    rows.descend(0, head, queries, rows.state + at.history + head * at.head_state, states);
+    rows.descend(0, head, queries, rows.state + at.conv_state + head * at.head_state, states);
 }
 
 // An item is one value head of one layer.
@@ -160,8 +173,9 @@ Index advance_items(const Advance& args, Index) { return args.sizes.layers * arg
 
 void advance(const Advance& args, Index rows, Index item) {
   const DeltaLayout at{args.sizes};
-  const Index layer = item / at.value_heads, head = item % at.value_heads;
-  float* state = args.state + layer * at.layer_state + at.history + head * at.head_state;
+  const Index layer = item / at.value_heads;
+  const Index head = item % at.value_heads;
+  float* state = args.state + layer * at.layer_state + at.conv_state + head * at.head_state;
   for (Index row = 0; row < rows; ++row) {
     const Update update(at, args.journal + (args.path[row] * at.layers + layer) * at.entry, head);
     for (Index i = 0; i < at.key_dim; ++i) {

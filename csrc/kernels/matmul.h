@@ -142,7 +142,8 @@ void take_row(const TakeRows& args, Index row) {
   const Matrix& matrix = args.matrix;
   const Index id = args.ids[row];
   float* out = args.out + row * matrix.inputs;
-  if (0 <= id && id < matrix.outputs) return matrix.format->take_row(matrix, panel_at(matrix, id / kPanel), id % kPanel, out);
+  if (0 <= id && id < matrix.outputs)
+    return matrix.format->take_row(matrix, panel_at(matrix, id / kPanel), id % kPanel, out);
   for (Index input = 0; input < matrix.inputs; ++input) out[input] = __builtin_nanf("");
 }
 

@@ -37,15 +37,17 @@ void rotation(const Rotation& args, Index row) {
 
 void rotate(const Rotate& args, Index row) {
   const Index pairs = args.pairs;
-  const float* turn = args.rotation + row * 2 * pairs;
+  const float* cosines = args.rotation + row * 2 * pairs;
   for (Index head = row * args.heads; head < (row + 1) * args.heads; ++head) {
     const float* x = args.x + head * args.head_dim;
     float* out = args.out + head * args.head_dim;
     for (Index i = 2 * pairs; i < args.head_dim; ++i) out[i] = x[i];
     for (Index i = 0; i < pairs; i += kLanes) {
       const Index left = pairs - i;
-      const Vec cos = load(turn + i, left), sin = load(turn + pairs + i, left);
-      const Vec first = load(x + i, left), second = load(x + pairs + i, left);
+      const Vec cos = load(cosines + i, left);
+      const Vec sin = load(cosines + pairs + i, left);
+      const Vec first = load(x + i, left);
+      const Vec second = load(x + pairs + i, left);
       store(out + i, first * cos - second * sin, left);
       store(out + pairs + i, second * cos + first * sin, left);
     }
@@ -53,8 +55,9 @@ void rotate(const Rotate& args, Index row) {
 }
 
 void convolve(const Convolve& args, Index row) {
-  const Index width = args.width, group_size = width / args.groups;
-  const Index taps = least(args.taps, row % args.block + 1);  // nothing lies before a block's anchor
+  const Index width = args.width;
+  const Index group_size = width / args.groups;
+  const Index taps = least(args.taps, row % args.block_size + 1);  // nothing lies before a block's anchor
   const float* dynamic = args.dynamic + row * 2 * args.taps * args.groups;
   for (Index group = 0; group < args.groups; ++group) {
     const Index end = (group + 1) * group_size;
@@ -76,13 +79,13 @@ void top_k(const TopK& args, Index row) {
   const float* x = args.x + row * args.width;
   float* values = args.values + row * k;
   int64_t* indices = args.indices + row * k;
-  const auto insert = [&](Index index, Index place) {
-    for (; place > 0 && x[index] > values[place - 1]; --place) {
-      values[place] = values[place - 1];
-      indices[place] = indices[place - 1];
+  const auto insert = [&](Index index, Index slot) {
+    for (; slot > 0 && x[index] > values[slot - 1]; --slot) {
+      values[slot] = values[slot - 1];
+      indices[slot] = indices[slot - 1];
     }
-    values[place] = x[index];
-    indices[place] = index;
+    values[slot] = x[index];
+    indices[slot] = index;
   };
   for (Index i = 0; i < k; ++i) insert(i, i);
   for (Index start = k; start < args.width; start += kLanes) {
@@ -93,7 +96,8 @@ void top_k(const TopK& args, Index row) {
 }
 
 void pair_scores(const PairScores& args, Index row) {
-  const Index k = args.k, rank = args.rank;
+  const Index k = args.k;
+  const Index rank = args.rank;
   float* codes = scratch(2 * k * rank);
   const auto widen_code = [&](const uint16_t* table, int64_t entry, float* to) {
     for (Index i = 0; i < rank; ++i) {
@@ -108,14 +112,15 @@ void pair_scores(const PairScores& args, Index row) {
     for (Index i = 0; i < rank; ++i) codes[j * rank + i] *= args.gates[row * rank + i];
   }
   for (Index pair = 0; pair < k * k; ++pair) {
-    const float *before = codes + pair / k * rank, *after = codes + (k + pair % k) * rank;
+    const float* before = codes + pair / k * rank;
+    const float* after = codes + (k + pair % k) * rank;
     Vec total{};
     for (Index i = 0; i < rank; i += kLanes) total = fma(load(before + i, rank - i), load(after + i, rank - i), total);
     args.out[row * k * k + pair] = sum(total);
   }
 }
 
-// Makes a kernel of a function of one row. An item is `Rows` rows: enough to be worth a thread.
+// Turns a function of one row into a kernel. An item is `Rows` rows: enough to be worth a thread.
 template <class Args, void (*Function)(const Args&, Index), Index Rows>
 constexpr Kernel<Args> by_rows() {
   return {[](const Args&, Index rows) { return ceil_div(rows, Rows); },

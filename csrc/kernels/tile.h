@@ -67,8 +67,8 @@ DFLASH2_INLINE Prefetch just_ahead(const Element* panel) {
 // out[row][output] = sum over inputs, in order, of x[row][input] * panel[input][output].
 // Out of line, so that the loop has every register to itself.
 template <class Type, int Rows>
-__attribute__((noinline)) void tile(Strided<const float> x, const typename Type::Element* panel, Index inputs,
-                                    Strided<float> out, Prefetch prefetch) {
+DFLASH2_OUT_OF_LINE void tile(Strided<const float> x, const typename Type::Element* panel, Index inputs,
+                              Strided<float> out, Prefetch prefetch) {
   Vec sums[Rows][kVectors] = {};
   for (Index input = 0; input < inputs; ++input, panel += kPanel, prefetch.from += prefetch.step) {
     for (Index line = 0; line < kPanel * Index(sizeof *panel); line += kCacheLine)

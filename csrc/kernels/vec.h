@@ -15,7 +15,7 @@
 #endif
 
 #define DFLASH2_INLINE inline __attribute__((always_inline))
-#define DFLASH2_INLINE_LAMBDA __attribute__((always_inline))
+#define DFLASH2_OUT_OF_LINE __attribute__((noinline))
 #define DFLASH2_UNROLL _Pragma("GCC unroll 16")
 #define DFLASH2_NO_UNROLL _Pragma("GCC unroll 1")
 
@@ -93,22 +93,25 @@ DFLASH2_INLINE void store(float* to, Vec v, Index count) {
 DFLASH2_INLINE Vec splat(float x) { return x - Vec{}; }
 DFLASH2_INLINE Vec select(Bits mask, Vec a, Vec b) { return (Vec)((mask & (Bits)a) | (~mask & (Bits)b)); }
 DFLASH2_INLINE Vec magnitude(Vec v) { return (Vec)((Bits)v & 0x7fffffff); }
-DFLASH2_INLINE Vec larger(Vec a, Vec b) { return select((Bits)(a > b), a, b); }
 
 #if defined(DFLASH2_ANY_AVX512)
 DFLASH2_INLINE Vec fma(Vec a, Vec b, Vec c) { return _mm512_fmadd_ps(a, b, c); }
+DFLASH2_INLINE Vec larger(Vec a, Vec b) { return _mm512_maskz_max_ps(0xffff, a, b); }
 DFLASH2_INLINE Vec widen(Halves h) { return _mm512_maskz_cvtph_ps(0xffff, (__m256i)h); }
 DFLASH2_INLINE bool any_above(Vec a, Vec b) { return _mm512_cmp_ps_mask(a, b, _CMP_GT_OQ); }
 #elif defined(DFLASH2_avx2)
 DFLASH2_INLINE Vec fma(Vec a, Vec b, Vec c) { return _mm256_fmadd_ps(a, b, c); }
+DFLASH2_INLINE Vec larger(Vec a, Vec b) { return _mm256_max_ps(a, b); }
 DFLASH2_INLINE Vec widen(Halves h) { return _mm256_cvtph_ps((__m128i)h); }
 DFLASH2_INLINE bool any_above(Vec a, Vec b) { return _mm256_movemask_ps((Vec)(a > b)); }
 #elif defined(DFLASH2_neon)
 DFLASH2_INLINE Vec fma(Vec a, Vec b, Vec c) { return vfmaq_f32(c, a, b); }
+DFLASH2_INLINE Vec larger(Vec a, Vec b) { return select((Bits)(a > b), a, b); }
 DFLASH2_INLINE Vec widen(Halves h) { return vcvt_f32_f16((float16x4_t)h); }
 DFLASH2_INLINE bool any_above(Vec a, Vec b) { return vmaxvq_u32(vcgtq_f32(a, b)); }
 #else
 DFLASH2_INLINE Vec fma(Vec a, Vec b, Vec c) { return a * b + c; }
+DFLASH2_INLINE Vec larger(Vec a, Vec b) { return select((Bits)(a > b), a, b); }
 DFLASH2_INLINE Vec widen(Halves h) {
   // Moving the fields into place leaves the exponent short by 127 - 15, subnormals included.
   const Bits bits = __builtin_convertvector(h, Bits);
@@ -129,9 +132,9 @@ DFLASH2_INLINE Vec to_float(Ints v) { return __builtin_convertvector(v, Vec); }
 // `dot_quads` adds each lane's four products to its sum. It takes any weights, and counts each as its value less
 // kDotBias. Two neighbouring products must fit 16 bits together.
 //
-// `dot_small` is for weights below 128. Where there is no dot product instruction, it saves a multiplication by
-// keeping two 16-bit sums in each lane, of the first two and of the last two products. They may wrap on the way, but
-// must end in range. `small_sums` gives a lane whose sums start at two values, and `finish_small` adds the two up.
+// `dot_small` is for weights below 128. Without a dot product instruction, it saves a multiplication by keeping two
+// 16-bit sums in each lane, of the first two and of the last two products. They may wrap on the way, but must end in
+// range. `small_sums` gives a lane whose sums start at two values, and `finish_small` adds the two up.
 #if defined(DFLASH2_avx512) || defined(DFLASH2_neon)
 #if defined(DFLASH2_avx512)
 constexpr int kDotBias = 0;
@@ -173,6 +176,24 @@ DFLASH2_INLINE Ints dot_small(Bits weights, Bits activations, Ints sums) {
 DFLASH2_INLINE Ints dot_quads(Bits weights, Bits activations, Ints sums) {
   return sums + finish_small((Ints)dot_pairs(weights, activations));
 }
+#endif
+
+// `finish_small` times a signed byte. On x86 without VNNI, the instruction that adds the two sums multiplies too.
+#if defined(DFLASH2_avx512bw)
+constexpr bool kFinishMultipliesFree = true;
+DFLASH2_INLINE Ints finish_small(Ints sums, Ints factors) {
+  const __m512i low_half_twice = _mm512_set4_epi32(0x0d0c0d0c, 0x09080908, 0x05040504, 0x01000100);
+  return (Ints)_mm512_madd_epi16((__m512i)sums, _mm512_shuffle_epi8((__m512i)factors, low_half_twice));
+}
+#elif defined(DFLASH2_avx2)
+constexpr bool kFinishMultipliesFree = true;
+DFLASH2_INLINE Ints finish_small(Ints sums, Ints factors) {
+  return (Ints)_mm256_madd_epi16((__m256i)sums,
+                                 _mm256_blend_epi16((__m256i)factors, (__m256i)((Bits)factors << 16), 0xaa));
+}
+#else
+constexpr bool kFinishMultipliesFree = false;
+DFLASH2_INLINE Ints finish_small(Ints sums, Ints factors) { return finish_small(sums) * factors; }
 #endif
 
 // Makes the compiler hold `v` in a register here. It would reorder a long chain of integer sums, and spill them.
@@ -238,7 +259,9 @@ DFLASH2_INLINE Vec load_bfloat16(const uint8_t* from) {
 DFLASH2_INLINE Vec swap_neighbours(Vec v) { return (Vec)((Pairs)v << 32 | (Pairs)v >> 32); }
 
 DFLASH2_INLINE void store_low_bytes(int8_t* to, Bits v) {
-#if defined(DFLASH2_avx2)  // the compiler would move them one by one
+#if defined(DFLASH2_ANY_AVX512)  // the compiler would move them one by one
+  const __m128i bytes = _mm512_maskz_cvtepi32_epi8(0xffff, (__m512i)v);
+#elif defined(DFLASH2_avx2)
   const __m256i halves = _mm256_shuffle_epi8((__m256i)v, _mm256_set1_epi32(0x0c080400));
   const __m128i bytes = _mm_unpacklo_epi32(_mm256_castsi256_si128(halves), _mm256_extracti128_si256(halves, 1));
 #else
@@ -276,14 +299,15 @@ DFLASH2_INLINE void prefetch(const float* from, Index count) {
 // Folds the upper half of the lanes onto the lower half until four are left.
 template <class Combine>
 DFLASH2_INLINE Quad fold(Vec v, Combine combine) {
-  Quad quads[kLanes / 4];
-  __builtin_memcpy(quads, &v, sizeof v);
-  DFLASH2_UNROLL
-  for (int half = kLanes / 8; half; half /= 2) {
-    DFLASH2_UNROLL
-    for (int i = 0; i < half; ++i) quads[i] = combine(quads[i], quads[i + half]);
-  }
-  return quads[0];
+#if defined(DFLASH2_ANY_AVX512)
+  const __m256 eight = combine((__m256)_mm512_maskz_extractf64x4_pd(0xff, (__m512d)v, 0),
+                               (__m256)_mm512_maskz_extractf64x4_pd(0xff, (__m512d)v, 1));
+  return combine(_mm256_castps256_ps128(eight), _mm256_extractf128_ps(eight, 1));
+#elif defined(DFLASH2_avx2)
+  return combine(_mm256_castps256_ps128(v), _mm256_extractf128_ps(v, 1));
+#else
+  return v;
+#endif
 }
 
 template <class Combine>
@@ -292,11 +316,15 @@ DFLASH2_INLINE float reduce(Vec v, Combine combine) {
   return combine(combine(four[0], four[2]), combine(four[1], four[3]));
 }
 
-DFLASH2_INLINE float sum(Vec v) { return reduce(v, [](auto a, auto b) { return a + b; }); }
-DFLASH2_INLINE float largest(Vec v) { return reduce(v, [](auto a, auto b) { return a > b ? a : b; }); }
+DFLASH2_INLINE float sum(Vec v) {
+  return reduce(v, [](auto a, auto b) { return a + b; });
+}
+DFLASH2_INLINE float largest(Vec v) {
+  return reduce(v, [](auto a, auto b) { return a > b ? a : b; });
+}
 
 // e^x = 2^n e^r, with a Taylor series for |r| <= ln(2) / 2. It is exactly zero below -60, which
-// keeps slow subnormal numbers out of later products.
+// keeps slow subnormal numbers out of later arithmetic.
 DFLASH2_INLINE Vec exp(Vec x) {
   constexpr float kRounder = 0x1.8p23f;  // adding it leaves the nearest integer in the low bits
   const Bits negligible = (Bits)(x < -60.f);

@@ -24,13 +24,18 @@ struct ActivationGroup {
 
   static void quantise_row(const float* x, Index width, void* out) {
     auto* groups = static_cast<ActivationGroup*>(out);
-    const Index whole = width / Size;
-    for (Index g = 0; g < whole; ++g) groups[g].set(x + g * Size);
-    for (Index g = whole; g < per_row(width); ++g) {
-      float padded[Size] = {};
-      for (Index i = g * Size; i < width; ++i) padded[i - g * Size] = x[i];
-      groups[g].set(padded);
-    }
+    const Index whole = width / kSlice * kSlice;
+    quantise_groups(x, whole / Size, groups);
+    if (whole == width) return;
+    float padded[kSlice] = {};
+    __builtin_memcpy(padded, x + whole, (width - whole) * sizeof(float));
+    quantise_groups(padded, kSlice / Size, groups + whole / Size);
+  }
+
+  // Two loops, because the processor overlaps more groups when each one's chain of steps is short.
+  DFLASH2_OUT_OF_LINE static void quantise_groups(const float* x, Index count, ActivationGroup* groups) {
+    for (Index g = 0; g < count; ++g) groups[g].choose_scale(x + g * Size);
+    for (Index g = 0; g < count; ++g) groups[g].round(x + g * Size);
   }
 
   static DFLASH2_INLINE Vec limited(Vec x) {
@@ -39,13 +44,16 @@ struct ActivationGroup {
     return magnitude(x) + swap_neighbours(magnitude(x));
   }
 
-  DFLASH2_INLINE void set(const float* x) {
-    constexpr float kRounder = 0x1.8p23f;  // adding it leaves the nearest integer in the low bits
+  DFLASH2_INLINE void choose_scale(const float* x) {
     Vec peaks{};
     DFLASH2_UNROLL
     for (int i = 0; i < Size; i += kLanes) peaks = larger(limited(load(x + i)), peaks);
-    const float step = largest(peaks) / 127;
-    const float inverse = step > 1e-30f ? 1 / step : 0;
+    scale = largest(peaks) / 127;
+  }
+
+  DFLASH2_INLINE void round(const float* x) {
+    constexpr float kRounder = 0x1.8p23f;  // adding it leaves the nearest integer in the low bits
+    const float inverse = scale > 1e-30f ? 1 / scale : 0;
     Vec totals{};
     DFLASH2_UNROLL
     for (int i = 0; i < Size; i += kLanes) {
@@ -56,13 +64,12 @@ struct ActivationGroup {
     const Quad by_position = fold(totals, [](auto a, auto b) { return a + b; });
     const float first = by_position[0] + by_position[1];
     const float second = by_position[2] + by_position[3];
-    sum = (first + second) * step;
+    sum = (first + second) * scale;
     if (first + second != first + second) {  // a NaN stays a NaN
       scale = sum;
       start = 0;
       return;
     }
-    scale = step;
     start = kSmall ? small_sums(-Centre * int32_t(first), -Centre * int32_t(second))
                    : (kDotBias - Centre) * int32_t(first + second);
   }

@@ -2,11 +2,17 @@
 // groups are added in order. Weights are unpacked once for all the rows of a tile.
 #pragma once
 
-#include "../tile.h"
+#include "dequantised.h"
 #include "layout.h"
 
 namespace dflash2 {
 namespace {
+
+DFLASH2_INLINE void prefetch_weights(const uint8_t* from, int first_line, int end_line) {
+  DFLASH2_UNROLL
+  for (int line = first_line; line < end_line; ++line)
+    __builtin_prefetch(from + line * kCacheLine, kRead, kSecondLevel);
+}
 
 template <int Id>
 struct IntegerFormat {
@@ -14,9 +20,15 @@ struct IntegerFormat {
   static constexpr Traits kFormat = kTraits[Id];
   using Activations = ActivationGroup<kFormat.group, kFormat.centre, kFormat.limit>;
   static constexpr int kGroupQuads = kFormat.group / 4;
+  static constexpr int kLines = kFormat.bits * Panel::kWordBytes / kCacheLine;  // of a slice's codes
   // The loop over a group's quads is unrolled only as far as it must be, to keep the build short: up to where codes
   // start on a new word again. Sums that start from zero are unrolled whole, which saves their first addition.
   static constexpr int kUnrolledQuads = kFormat.centre && 8 % kFormat.bits == 0 ? 8 / kFormat.bits : kGroupQuads;
+
+  // Where a group's scale can be applied to its integer sum for free, the totals are kept in units of the current
+  // block's scale. That saves one multiplication for each group and row, of about twenty.
+  static constexpr bool kInBlockUnits =
+      kFinishMultipliesFree && Activations::kSmall && kFormat.group_terms == GroupTerms::int8;
 
   static constexpr int kLargestWeight = kFormat.centre ? kFormat.centre : (1 << kFormat.bits) - 1;
   static_assert(!Activations::kSmall || kLargestWeight * 127 * kFormat.group / 2 <= INT16_MAX,
@@ -29,8 +41,10 @@ struct IntegerFormat {
                                             Vec (&totals)[Rows][kVectors]) {
     Ints sums[Rows][kVectors];
     DFLASH2_UNROLL
-    for (int row = 0; row < Rows; ++row)
-      for (Ints& sum : sums[row]) sum = (kFormat.centre ? x[row]->start : 0) + Ints{};
+    for (int row = 0; row < Rows; ++row) {
+      DFLASH2_UNROLL
+      for (int v = 0; v < kVectors; ++v) sums[row][v] = (kFormat.centre ? x[row]->start : 0) + Ints{};
+    }
 
     DFLASH2_NO_UNROLL
     for (Index first = 0; first < kGroupQuads; first += kUnrolledQuads) {
@@ -38,9 +52,7 @@ struct IntegerFormat {
       DFLASH2_UNROLL
       for (int i = 0; i < kUnrolledQuads; ++i) {
         const int quad = group * kGroupQuads + i;
-        constexpr int kLines = kFormat.bits * Panel::kWordBytes / kCacheLine;
-        for (int line = quad * kLines / kQuads; line < (quad + 1) * kLines / kQuads; ++line)
-          __builtin_prefetch(ahead + skipped + line * kCacheLine, kRead, kSecondLevel);
+        prefetch_weights(ahead + skipped, quad * kLines / kQuads, (quad + 1) * kLines / kQuads);
         Bits weights[kVectors];
         DFLASH2_UNROLL
         for (int v = 0; v < kVectors; ++v) weights[v] = Panel::unpack(slice + skipped, quad, v);
@@ -50,7 +62,8 @@ struct IntegerFormat {
           DFLASH2_UNROLL
           for (int v = 0; v < kVectors; ++v) {
             Ints& sum = sums[row][v];
-            sum = Activations::kSmall ? dot_small(weights[v], activations, sum) : dot_quads(weights[v], activations, sum);
+            sum =
+                Activations::kSmall ? dot_small(weights[v], activations, sum) : dot_quads(weights[v], activations, sum);
             pin(sum);
           }
         }
@@ -64,43 +77,69 @@ struct IntegerFormat {
       const Vec offset = kFormat.centre ? fma(scale, splat(kFormat.centre), scaling.offsets[v]) : scaling.offsets[v];
       DFLASH2_UNROLL
       for (int row = 0; row < Rows; ++row) {
-        const Ints sum = Activations::kSmall ? finish_small(sums[row][v]) : sums[row][v];
+        const Ints sum = sums[row][v];
         Vec& total = totals[row][v];
-        total = fma(to_float(sum), scale * x[row]->scale, total);
-        if (kFormat.offsets) total = fma(offset, splat(x[row]->sum), total);
+        if constexpr (kInBlockUnits)
+          total = fma(to_float(finish_small(sum, load_bytes(Panel::group_terms(slice, group, v)))),
+                      splat(x[row]->scale), total);
+        else total = fma(to_float(Activations::kSmall ? finish_small(sum) : sum), scale * x[row]->scale, total);
+        if constexpr (kFormat.offsets) total = fma(offset, splat(x[row]->sum), total);
       }
+    }
+  }
+
+  // Makes a new block's scale the unit of its scaling and of the totals.
+  template <int Rows>
+  static DFLASH2_INLINE void change_units(Vec (&units)[kVectors], Scaling& block, Vec (&totals)[Rows][kVectors]) {
+    DFLASH2_UNROLL
+    for (int v = 0; v < kVectors; ++v) {
+      const Vec unit = block.scales[v] + 0x1p-60f;  // this changes no float16 but zero
+      const Vec inverse = 1 / unit;
+      DFLASH2_UNROLL
+      for (int row = 0; row < Rows; ++row) totals[row][v] *= units[v] * inverse;
+      units[v] = unit;
+      block.scales[v] = splat(1);
+      block.offsets[v] *= inverse;
     }
   }
 
   // Out of line, so that the loop has every register to itself.
   template <int Rows>
-  __attribute__((noinline)) static void multiply(const Tile& args) {
+  DFLASH2_OUT_OF_LINE static void multiply(const Tile& args) {
     const Matrix matrix = args.matrix;
     Strided<const Activations> x{static_cast<const Activations*>(args.x), Activations::per_row(matrix.inputs)};
-    const uint8_t* ahead = args.ahead;
-    const Index header_step = uint32_t(Panel::header_bytes(matrix)) / uint32_t(args.tiles);
+    const Index header_bytes = Panel::header_bytes(matrix);
+    const Index header_step = uint32_t(header_bytes) / uint32_t(args.tiles);
     const Index slice_step = uint32_t(Panel::kSliceBytes) / uint32_t(args.tiles);
+    const uint8_t* at = args.panel;
+    const uint8_t* ahead = args.ahead;
     Vec totals[Rows][kVectors] = {};
-    Scaling block;
-    Panel::walk(
-        matrix, args.panel,
-        [&](const uint8_t* header) DFLASH2_INLINE_LAMBDA {
-          block = Panel::block_scaling(matrix, header);
-          for (Index line = 0; line < 2 * Panel::kTerms * kPanel; line += kCacheLine)
-            __builtin_prefetch(ahead + line, kRead, kSecondLevel);
-          ahead += header_step;
-        },
-        [&](const uint8_t* slice, Index) DFLASH2_INLINE_LAMBDA {
-          DFLASH2_UNROLL
-          for (int group = 0; group < Panel::kGroups; ++group, ++x.data)
-            multiply_group(block, slice, group, x, ahead, totals);
-          for (Index line = Panel::kBits * Panel::kWordBytes; line < Panel::kSliceBytes; line += kCacheLine)
-            __builtin_prefetch(ahead + line, kRead, kSecondLevel);
-          ahead += slice_step;
-        });
+    Vec units[kVectors] = {};
+    for (Index input = 0; input < matrix.inputs;) {
+      Scaling block = Panel::block_scaling(matrix, at);
+      if constexpr (kInBlockUnits) change_units(units, block, totals);
+      prefetch_weights(ahead, 0, ceil_div(2 * Panel::kTerms * kPanel, kCacheLine));
+      at += header_bytes;
+      ahead += header_step;
+
+      const Index end = least(input + matrix.block_size, matrix.inputs);
+      DFLASH2_NO_UNROLL
+      do {
+        DFLASH2_UNROLL
+        for (int group = 0; group < Panel::kGroups; ++group, ++x.data)
+          multiply_group(block, at, group, x, ahead, totals);
+        prefetch_weights(ahead, kLines, ceil_div(Panel::kSliceBytes, kCacheLine));
+        at += Panel::kSliceBytes;
+        ahead += slice_step;
+        input += kSlice;
+      } while (input < end);
+    }
     DFLASH2_UNROLL
-    for (int row = 0; row < Rows; ++row)
-      for (int v = 0; v < kVectors; ++v) store(args.out + row * kPanel + v * kLanes, totals[row][v]);
+    for (int v = 0; v < kVectors; ++v) {
+      DFLASH2_UNROLL
+      for (int row = 0; row < Rows; ++row)
+        store(args.out + row * kPanel + v * kLanes, kInBlockUnits ? totals[row][v] * units[v] : totals[row][v]);
+    }
   }
 
   template <int Rows = kFormat.tile_rows>
@@ -111,32 +150,14 @@ struct IntegerFormat {
     multiply<Rows>(args);
   }
 
-  // For activations that must not be rounded: dequantises a few slices at a time, and multiplies them as floats.
-  static void float_tile(const Tile& args) {
-    constexpr Index kInputsAtOnce = 4 * kSlice;
-    const Matrix& matrix = args.matrix;
-    const Index step = Panel::panel_bytes(matrix) / matrix.inputs / args.tiles;
-    alignas(64) float weights[kInputsAtOnce][kPanel];
-    alignas(64) float sums[kTileRows * kPanel];
-    __builtin_memset(args.out, 0, args.rows * kPanel * sizeof(float));
-    Scaling block;
-    Panel::walk(
-        matrix, args.panel, [&](const uint8_t* header) { block = Panel::block_scaling(matrix, header); },
-        [&](const uint8_t* slice, Index input) {
-          Panel::dequantise(block, slice, weights[input % kInputsAtOnce]);
-          const Index first = input - input % kInputsAtOnce;
-          const Index end = least(first + kInputsAtOnce, matrix.inputs);
-          if (input + kSlice < end) return;
-          tile<Float32>(args.rows, {static_cast<const float*>(args.x) + first, matrix.inputs}, weights[0], end - first,
-                        {sums, kPanel}, {args.ahead + first * step, step});
-          DFLASH2_NO_UNROLL
-          for (Index i = 0; i < args.rows * kPanel; i += kLanes) store(args.out + i, load(args.out + i) + load(sums + i));
-        });
-  }
-
   static constexpr Format entry() {
-    return {kFormat.name,           Panel::panel_bytes, Panel::take_row,  float_tile, Panel::repack_row,
-            Activations::quantise_row, Activations::row_bytes, integer_tile<>, kFormat.tile_rows};
+    Format format{kFormat.name, Panel::panel_bytes, take_dequantised_row, dequantised_tile, Panel::repack_row};
+    format.dequantise_slice = Panel::dequantise_slice;
+    format.quantise_row = Activations::quantise_row;
+    format.quantised_row_bytes = Activations::row_bytes;
+    format.integer_tile = integer_tile<>;
+    format.integer_tile_rows = kFormat.tile_rows;
+    return format;
   }
 };
 

@@ -45,23 +45,15 @@ struct Layout {
     return blocks * header_bytes(matrix) + ceil_div(matrix.inputs, kSlice) * kSliceBytes;
   }
 
-  // Calls `on_block(header)` for each block, then `on_slice(slice, first input)` for each of its slices.
-  template <class Byte, class OnBlock, class OnSlice>
-  static DFLASH2_INLINE void walk(const Matrix& matrix, Byte* at, OnBlock on_block, OnSlice on_slice) {
-    const Index inputs = matrix.inputs;
-    const Index block_size = matrix.block_size;
-    const Index header = header_bytes(matrix);
-    for (Index input = 0; input < inputs;) {
-      on_block(at);
-      at += header;
-      const Index end = least(input + block_size, inputs);
-      DFLASH2_NO_UNROLL
-      do {
-        on_slice(at, input);
-        at += kSliceBytes;
-        input += kSlice;
-      } while (input < end);
-    }
+  // Where the block and the slice of an input start in their panel.
+  static Index block_at(const Matrix& matrix, Index input) {
+    const Index block = uint32_t(input) / uint32_t(matrix.block_size);
+    return block * (header_bytes(matrix) + matrix.block_size / kSlice * kSliceBytes);
+  }
+
+  static Index slice_at(const Matrix& matrix, Index input) {
+    const Index block = uint32_t(input) / uint32_t(matrix.block_size);
+    return (block + 1) * header_bytes(matrix) + input / kSlice * kSliceBytes;
   }
 
   static DFLASH2_INLINE Scaling block_scaling(const Matrix& matrix, const uint8_t* header) {
@@ -77,10 +69,14 @@ struct Layout {
     return block;
   }
 
+  static DFLASH2_INLINE const uint8_t* group_terms(const uint8_t* slice, int group, int v) {
+    return slice + group * kGroupBytes + v * kLanes;
+  }
+
   static DFLASH2_INLINE Scaling group_scaling(Scaling block, const uint8_t* slice, int group) {
     DFLASH2_UNROLL
     for (int v = 0; v < kVectors; ++v) {
-      const uint8_t* terms = slice + group * kGroupBytes + v * kLanes;
+      const uint8_t* terms = group_terms(slice, group, v);
       if constexpr (kFormat.group_terms == GroupTerms::int8) {
         block.scales[v] *= to_float(load_bytes(terms));
         if (kFormat.offsets) block.offsets[v] *= to_float(load_bytes(terms + kPanel));
@@ -114,9 +110,11 @@ struct Layout {
     return kFormat.table ? look_up(load<Bytes>(kTable.entries), codes) : codes;
   }
 
-  // A slice's weights, as [inputs, panel width].
-  __attribute__((noinline)) static void dequantise(const Scaling& block, const uint8_t* slice, float* out) {
+  // The weights of the slice that starts at `input`, as [inputs, panel width].
+  static void dequantise_slice(const Matrix& matrix, const uint8_t* panel, Index input, float* out) {
     constexpr int kZero = kFormat.offsets ? 0 : kFormat.centre;
+    const Scaling block = block_scaling(matrix, panel + block_at(matrix, input));
+    const uint8_t* slice = panel + slice_at(matrix, input);
     DFLASH2_NO_UNROLL
     for (int quad = 0; quad < kQuads; ++quad) {
       const Scaling group = group_scaling(block, slice, quad * kGroups / kQuads);
@@ -130,19 +128,6 @@ struct Layout {
         }
       }
     }
-  }
-
-  static void take_row(const Matrix& matrix, const uint8_t* panel, Index output, float* out) {
-    Scaling block;
-    walk(
-        matrix, panel, [&](const uint8_t* header) { block = block_scaling(matrix, header); },
-        [&](const uint8_t* slice, Index first) {
-          alignas(64) float weights[kSlice][kPanel];
-          dequantise(block, slice, weights[0]);
-          const Index count = least(kSlice, matrix.inputs - first);
-          DFLASH2_NO_UNROLL
-          for (Index i = 0; i < count; ++i) out[first + i] = weights[i][output];
-        });
   }
 
   // `codes` are one output's 32, a byte each.
@@ -173,23 +158,25 @@ struct Layout {
     const Index output = (args.first_row + row) % kPanel;
     const Index groups = ceil_div(inputs, kFormat.group);
     const uint8_t* codes = args.codes + row * inputs;
+    uint8_t last_codes[kSlice] = {};  // of a slice that falls short
+    __builtin_memcpy(last_codes, codes + inputs - inputs % kSlice, inputs % kSlice);
+    uint8_t* panel = matrix.panels + (args.first_row + row) / kPanel * panel_bytes(matrix);
     Index block = row * ceil_div(inputs, matrix.block_size);
-    walk(
-        matrix, matrix.panels + (args.first_row + row) / kPanel * panel_bytes(matrix),
-        [&](uint8_t* header) {
-          copy_scale(args.scales, block, matrix.scale_type, header, output);
-          if (kFormat.offsets) copy_scale(args.offsets, block, matrix.scale_type, header, kPanel + output);
-          ++block;
-        },
-        [&](uint8_t* slice, Index first) {
-          const Index group = first / kFormat.group;
-          for (int g = 0; kGroupBytes > 0 && g < kGroups && group + g < groups; ++g)
-            pack_group_terms(args, row * groups + group + g, slice + g * kGroupBytes + output);
-          if (first + kSlice <= inputs) return pack_codes(codes + first, slice, output);
-          uint8_t padded[kSlice] = {};
-          __builtin_memcpy(padded, codes + first, inputs - first);
-          pack_codes(padded, slice, output);
-        });
+    for (Index first = 0; first < inputs; first += matrix.block_size, ++block) {
+      uint8_t* header = panel + block_at(matrix, first);
+      copy_scale(args.scales, block, matrix.scale_type, header, output);
+      if (kFormat.offsets) copy_scale(args.offsets, block, matrix.scale_type, header, kPanel + output);
+
+      uint8_t* slice = header + header_bytes(matrix);
+      const Index end = least(first + matrix.block_size, inputs);
+      for (Index input = first; input < end; input += kSlice, slice += kSliceBytes) {
+        const Index group = input / kFormat.group;
+        for (int g = 0; kGroupBytes > 0 && g < kGroups && group + g < groups; ++g)
+          pack_group_terms(args, row * groups + group + g, slice + g * kGroupBytes + output);
+        const bool whole = input + kSlice <= inputs;
+        pack_codes(whole ? codes + input : last_codes, slice, output);
+      }
+    }
   }
 };
 

@@ -16,10 +16,8 @@ template <int... Ids>
 struct FormatTable<std::integer_sequence<int, Ids...>> {
   static constexpr Index kCount = 4 + sizeof...(Ids);
   Format entries[kCount] = {
-      FloatFormat<Float32>::entry("float32"),
-      FloatFormat<BFloat16>::entry("bfloat16"),
-      FloatFormat<Float16>::entry("float16"),
-      Fp8Format::entry(),
+      FloatFormat<Float32>::entry("float32"), FloatFormat<BFloat16>::entry("bfloat16"),
+      FloatFormat<Float16>::entry("float16"), Fp8Format::entry(),
       IntegerFormat<Ids>::entry()...,
   };
 };

@@ -42,7 +42,7 @@ constexpr Table kIq4Levels{{-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25,
 constexpr Table kOddLevels{{-15, -13, -11, -9, -7, -5, -3, -1, 1, 3, 5, 7, 9, 11, 13, 15}};
 constexpr Table kTwiceE2m1{{0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12}};
 
-constexpr int kFewRows = least(4, kInt8TileRows);
+constexpr int kFewRows = least(3, kInt4TileRows / 2);
 constexpr int kWideRows = least(kInt4TileRows, kInt8TileRows);
 
 // clang-format off

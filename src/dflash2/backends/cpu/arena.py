@@ -11,10 +11,10 @@ _ALIGNMENT = 64
 
 
 def fresh_pages(size: int, *, huge: bool) -> Tensor:
-    """`size` zero bytes. Huge pages spare a stream through them most of its address translations."""
+    """`size` zero bytes. Huge pages save most TLB misses when weights are streamed."""
     region = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     if huge and hasattr(mmap, "MADV_HUGEPAGE"):
-        with contextlib.suppress(OSError):  # a kernel built without them
+        with contextlib.suppress(OSError):  # a Linux built without them
             region.madvise(mmap.MADV_HUGEPAGE)
     return torch.frombuffer(region, dtype=torch.uint8)
 
@@ -29,5 +29,6 @@ class Arena:
         size = torch.Size(shape).numel() * dtype.itemsize
         if size > len(self._free):
             self._free = fresh_pages(max(size, _REGION), huge=True)
-        taken, self._free = self._free[:size], self._free[size + -size % _ALIGNMENT :]
+        taken = self._free[:size]
+        self._free = self._free[size + -size % _ALIGNMENT :]
         return taken.view(dtype).view(shape)
