@@ -146,7 +146,7 @@ def test_every_op_of_a_run_has_a_metal_kernel_and_none_is_float64(saved, tmp_pat
     assert log.in_float64 == set()
 
 
-@pytest.mark.parametrize("format", ["Q4_K", "IQ4_XS", "affine3", "zero-point4", "fp8"])
+@pytest.mark.parametrize("format", ["Q4_K", "IQ4_XS", "affine3", "zero-point4", "fp8", "nvfp4"])
 def test_quantised_weights_need_no_op_and_no_type_that_metal_lacks(format):
     layer = Linear(EagerOps(), 256, 8)
     layer.load(lambda _: random_matrix(FORMATS[format], 8, 256, torch.randperm(256)))

@@ -30,7 +30,7 @@ _AFFINE_BITS = (2, 3, 4, 5, 6, 8)
 _SYMMETRIC_BITS = (4, 5, 8)
 _IQ4_LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 _E2M1_LEVELS = tuple(sign * size for sign in (1.0, -1.0) for size in (0, 0.5, 1, 1.5, 2, 3, 4, 6))
-_E4M3_LEVELS = tuple(torch.arange(256, dtype=torch.uint8).view(torch.float8_e4m3fn).float().nan_to_num(0).tolist())
+E4M3_LEVELS = tuple(torch.arange(256, dtype=torch.uint8).view(torch.float8_e4m3fn).float().nan_to_num(0).tolist())
 
 
 @dataclass(frozen=True)
@@ -96,7 +96,7 @@ def zero_point(bits: int, block_size: int, scale_dtype: torch.dtype = torch.floa
 
 def fp8(block_size: int, scale_dtype: torch.dtype = torch.float32) -> Format:
     """`scale * E4M3(code)`. The two codes for NaN have no defined level."""
-    return Format("fp8", 8, block_size, scale_dtype, table=_E4M3_LEVELS)
+    return Format("fp8", 8, block_size, scale_dtype, table=E4M3_LEVELS)
 
 
 def nvfp4(inputs: int) -> Format:

@@ -14,13 +14,14 @@ packs them in its own layout, so a model is never in memory twice. The file must
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 from itertools import accumulate
 from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
 
-from dflash2.quantisation.formats import Format
+from dflash2.quantisation.formats import E4M3_LEVELS, Format
 
 _CHUNK_WEIGHTS = 1 << 21  # few enough to stay in the processor's caches while they are unpacked
 _CHUNK_MULTIPLE = 32
@@ -158,11 +159,7 @@ def rows_per_chunk(inputs: int) -> int:
 def dequantise(format: Format, rows: QuantisedRows) -> Tensor:
     """[rows, stored columns] in float32, on the rows' device. This defines what every format means."""
     inputs = rows.codes.shape[1]
-    if format.table is None:
-        levels = rows.codes.float()
-    else:
-        table = torch.tensor(format.table, dtype=torch.float32, device=rows.codes.device)
-        levels = table.index_select(0, rows.codes.flatten().int()).view(rows.codes.shape)
+    levels = rows.codes.float() if format.table is None else _look_up(format.table, rows.codes)
 
     span = format.group_size or format.block_size  # inputs with the same scale and offset
     if inputs % span:
@@ -172,6 +169,8 @@ def dequantise(format: Format, rows: QuantisedRows) -> Tensor:
     def per_span(of_blocks: Tensor, of_groups: Tensor | None) -> Tensor:
         values = of_blocks.float()
         if of_groups is not None:
+            if format.group_dtype == torch.float8_e4m3fn:  # Metal has no such type, so they may come as bytes
+                of_groups = _look_up(E4M3_LEVELS, of_groups.view(torch.uint8))
             values = values.repeat_interleave(format.block_size // span, 1)[:, : levels.shape[1]] * of_groups.float()
         return values[..., None]
 
@@ -184,6 +183,15 @@ def dequantise(format: Format, rows: QuantisedRows) -> Tensor:
     if offsets is not None and format.offsets == "added":
         levels += offsets
     return levels.flatten(1)[:, :inputs]
+
+
+def _look_up(table: tuple[float, ...], codes: Tensor) -> Tensor:
+    return _on_device(table, codes.device).index_select(0, codes.flatten().int()).view(codes.shape)
+
+
+@cache
+def _on_device(table: tuple[float, ...], device: torch.device) -> Tensor:
+    return torch.tensor(table, dtype=torch.float32, device=device)
 
 
 def _select(rows: QuantisedRows, ids: Tensor) -> QuantisedRows:

@@ -43,6 +43,7 @@ class BitPackedMatrix(PackedMatrix):
                     whole[first + start :][: len(part)] = part
 
     def _pack(self, rows: QuantisedRows) -> QuantisedRows:
+        rows = rows.apply(lambda tensor: tensor.view(torch.uint8) if tensor.dtype == torch.float8_e4m3fn else tensor)
         return rows._replace(codes=pack_bits(rows.codes, self._format.bits))
 
     def _dequantise(self, which: slice | Tensor) -> Tensor:
