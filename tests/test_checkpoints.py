@@ -180,7 +180,8 @@ def test_a_float16_target_gets_a_wider_drafter(drafter_folder, monkeypatch):
 
 
 def test_torch_ops_on_a_cpu_use_float32_while_it_fits():
-    cpu, gpu = torch.device("cpu"), torch.device("cuda")
+    cpu = torch.device("cpu")
+    gpu = torch.device("cuda")
     assert choose_dtype(cpu, torch.bfloat16, 10**6) == torch.float32
     assert choose_dtype(cpu, torch.bfloat16, 10**15) == choose_dtype(gpu, torch.bfloat16, 10**6) == torch.bfloat16
 

@@ -33,8 +33,10 @@ def generated(model, prompt, count):
 def test_speculation_gives_what_transformers_generates_after_any_two_rejections(saved, load, family, kernels):
     model, folder = saved(family)
     pattern = [count for pair in itertools.product(range(4), repeat=2) for count in pair]
-    prompt, length = text(3), 1 + sum(pattern) + len(pattern)
-    expected, counts = generated(model, prompt, length), iter(pattern)
+    prompt = text(3)
+    length = 1 + sum(pattern) + len(pattern)
+    expected = generated(model, prompt, length)
+    counts = iter(pattern)
     proposer = Scripted(lambda request: right_for(next(counts), prompt + expected, drafts=3).script(request))
     updates = run(load(folder, kernels), proposer, prompt, SamplingParams(length))
     assert tokens_of(updates) == expected
@@ -69,7 +71,8 @@ def test_a_drafter_trained_for_seconds_is_accepted_far_above_chance(tmp_path, fa
 @pytest.mark.parametrize("family", ["qwen3.5", "muse"])
 def test_a_server_answers_as_transformers_does(saved, drafter_folder, family):
     model, folder = saved(family)
-    llm, opening = LLM(folder, drafter_folder), [{"role": "system", "content": "Be brief. " * 12}, *HI]
+    llm = LLM(folder, drafter_folder)
+    opening = [{"role": "system", "content": "Be brief. " * 12}, *HI]
     with serving(llm) as client:
         for messages in (opening, [*opening, {"role": "assistant", "content": "Hello"}, *HI]):
             reply = client.chat(messages, max_tokens=8, temperature=0)
@@ -97,7 +100,8 @@ def test_vision_towers_and_multi_token_heads_are_left_out(saved, load, tmp_path)
 def test_a_hybrid_gives_each_request_its_solo_reply(saved, drafter_folder, weights):
     llm = LLM(saved("hybrid")[1], drafter_folder, weights=weights, width=6)  # or else acceptance would follow the clock
     plain = LLM(saved("hybrid")[1], strategy="plain", weights=weights)
-    prompts, params = [text(3 + 60 * i, i) for i in range(3)], SamplingParams(40, 0.7, seed=1, frequency_penalty=-2)
+    prompts = [text(3 + 60 * i, i) for i in range(3)]
+    params = SamplingParams(40, 0.7, seed=1, frequency_penalty=-2)
     replies = llm.batch(prompts, params)
     assert [reply.token_ids for reply in replies] == [plain.generate(prompt, params).token_ids for prompt in prompts]
     assert all(reply.stats.kernels == BEST and reply.stats.acceptance_length > 1.3 for reply in replies)
@@ -105,7 +109,8 @@ def test_a_hybrid_gives_each_request_its_solo_reply(saved, drafter_folder, weigh
 
 @pytest.mark.parametrize("kernels", [BEST, "torch"])
 def test_later_turns_resume_from_the_end_or_from_a_state_saved_before_the_change(saved, load, kernels):
-    target, prompt = load(saved("hybrid")[1], kernels), text(161)
+    target = load(saved("hybrid")[1], kernels)
+    prompt = text(161)
     engine = Engine(target, Scripted(lambda _: Draft.chain([1, 2])), budget=KVBudget(prefix_entries=1), prefill_rows=16)
 
     def cached(prompt):

@@ -102,7 +102,8 @@ def test_a_muse_assistant_drafts_what_its_transformers_class_does(saved, load, t
 
 def as_speculators(source, folder, tensors=(), **changes):
     config = json.loads((source / "config.json").read_text())
-    own, second = config.pop("dflash_config"), config.pop("architectures") == ["DFlash2DraftModel"]
+    own = config.pop("dflash_config")
+    second = config.pop("architectures") == ["DFlash2DraftModel"]
     own["aux_hidden_state_layer_ids"] = [tap + 1 for tap in own.pop("target_layer_ids")]
     layers = {k: v for k, v in config.items() if k not in ("num_target_layers", "use_sliding_window", "is_causal")}
     own |= {"speculators_model_type": "dflash2" if second else "dflash", "draft_vocab_size": tiny.VOCAB}
@@ -121,7 +122,8 @@ def test_one_drafter_gives_one_lattice_in_the_speculators_layout(
     saved, target, tmp_path, second, non_causal, is_causal
 ):
     config = tiny.drafter_config(second=second, layer_types=[SLIDING, FULL], is_causal=is_causal, **WINDOW)
-    source, text = tiny.save_drafter(tmp_path / "source", config), torch.randint(tiny.VOCAB, (20,)).tolist()
+    source = tiny.save_drafter(tmp_path / "source", config)
+    text = torch.randint(tiny.VOCAB, (20,)).tolist()
     frozen = {"embed_tokens.weight": saved("llama")[0].get_input_embeddings().weight}
     other = as_speculators(source, tmp_path / "other", frozen, sliding_window_non_causal=non_causal)
     assert_close(*(lattice(folder, saved("llama")[1], target, text) for folder in (source, other)), rtol=0, atol=0)
@@ -141,7 +143,9 @@ def reduced(saved, tmp_path):
 
 
 def test_a_reduced_vocabulary_drafts_the_targets_token_ids(saved, target, reduced, tmp_path, capsys):
-    (model, folder), (source, kept, drafter), text = saved("llama"), reduced, list(range(30, 50))
+    (model, folder) = saved("llama")
+    (source, kept, drafter) = reduced
+    text = list(range(30, 50))
     logits, rows = authors_block(authors.load(source), model, text)[0][:, kept].topk(16)
     ours = lattice(drafter, folder, target, text)
     assert_close((ours.candidates[0], ours.scores[0, :, 0]), (kept[rows], logits), rtol=1e-4, atol=1e-4)
@@ -153,7 +157,9 @@ def test_a_reduced_vocabulary_drafts_the_targets_token_ids(saved, target, reduce
 
 
 def test_training_continues_a_reduced_drafter_on_the_whole_vocabulary(saved, reduced, tmp_path):
-    model, prompts, out = str(saved("llama")[1]), tmp_path / "prompts.txt", tmp_path / "trained"
+    model = str(saved("llama")[1])
+    prompts = tmp_path / "prompts.txt"
+    out = tmp_path / "trained"
     prompts.write_text("\n".join(f"Prompt {i}" for i in range(30)))
     train(TrainSettings(model, (str(prompts),), tokens=20, reply_tokens=6, init=str(reduced[2])), out)
     files = DrafterFiles(out)
@@ -184,7 +190,8 @@ def test_a_speculators_drafter_that_is_wrong_names_its_field(saved, reduced, set
 @pytest.fixture
 def hub(monkeypatch):
     """Folders by hub name, and each download's file patterns."""
-    folders, asked = {}, []
+    folders = {}
+    asked = []
 
     def download(name, *, allow_patterns, **_):
         asked.append(allow_patterns)

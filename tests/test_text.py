@@ -35,7 +35,8 @@ RICH_TEMPLATE = """\
 
 
 def streamed(decode, tokens, stops=()):
-    stream, pieces = Detokenizer(decode, stops), []
+    stream = Detokenizer(decode, stops)
+    pieces = []
     for token in tokens:
         pieces.append(stream.push(token))
         if stream.stop_string:

@@ -21,7 +21,10 @@ except ImportError as error:
 NATIVE = list(instruction_sets())
 KERNELS = [*NATIVE, "torch"]
 
-VOCAB, HIDDEN, LAYERS, END = 260, 48, 4, 257
+VOCAB = 260
+HIDDEN = 48
+LAYERS = 4
+END = 257
 TEMPLATE = (
     "{% for m in messages %}<start>{{ m.role }}\n{{ m.content }}<end>{% endfor %}"
     "{% if add_generation_prompt %}<start>assistant\n{% endif %}"
