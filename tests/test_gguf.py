@@ -1,26 +1,38 @@
 """GGUF models and drafters compute what their originals do."""
 
+import io
+import json
+import random
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import gguf
 import pytest
+import sentencepiece
+import tokenizers
 import torch
+import transformers
 from helpers import gguf_files, tiny
 from helpers.drafting import WINDOW
 from helpers.loading import refused
 from helpers.requests import text
 from helpers.targets import check_every_rejection
 from safetensors.torch import load_file
+from tokenizers.pre_tokenizers import ByteLevel
+from tokenizers.trainers import BpeTrainer
 from torch.testing import assert_close
 
 from dflash2 import LLM, SamplingParams
 from dflash2.checkpoint.drafter import DrafterFiles
 from dflash2.checkpoint.formats import open_checkpoint
 from dflash2.checkpoint.gguf.files import GgufFiles, read_tensor
+from dflash2.checkpoint.gguf.tokenizer import GgufVocabulary
+from dflash2.config.fields import Fields
 from dflash2.core import Segment
 from dflash2.loader.model import LoadedModel
+from dflash2.text.tokenizer import Tokenizer
 
 BEST = tiny.NATIVE[0]
 
@@ -146,6 +158,54 @@ def test_an_unquantised_file_has_the_fingerprints_of_its_original(saved, tmp_pat
     assert copy.fingerprint() == original.fingerprint()
     assert copy.tokenizer().fingerprint() == original.tokenizer().fingerprint()
     assert copy.weights.norm_fingerprint() == original.weights.norm_fingerprint()
+
+
+@pytest.mark.parametrize(("pre", "original"), [("qwen2", "Qwen2Tokenizer"), ("qwen35", "Qwen3_5Tokenizer")])
+def test_qwens_tokenizers_split_and_normalise_as_in_transformers(tmp_path, pre, original):
+    rng = random.Random(0)
+    pieces = [*"e1 \n\r.'é東कि\u0301\xa0", "'LL", "12", "  ", "<think>", "<|im_end|>"]
+    texts = ["".join(rng.choices(pieces, k=20)) for _ in range(300)]
+    # Trained on unsplit text, its merges cross every boundary, so any other split gives other tokens.
+    trained = tokenizers.Tokenizer(tokenizers.models.BPE())
+    trained.pre_tokenizer = ByteLevel(add_prefix_space=False, use_regex=False)
+    trained.train_from_iterator(
+        texts, BpeTrainer(vocab_size=600, initial_alphabet=ByteLevel.alphabet(), show_progress=False)
+    )
+    merges = [tuple(merge) for merge in json.loads(trained.to_str())["model"]["merges"]]
+    theirs = getattr(transformers, original)(vocab=trained.get_vocab(), merges=merges, eos_token="<|im_end|>")
+    theirs.add_tokens(["<think>"])
+    theirs.backend_tokenizer.save(str(tmp_path / "tokenizer.json"))
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps({"eos_token": "<|im_end|>", "chat_template": None}))
+
+    vocabulary = GgufVocabulary(Fields(gguf_files.vocabulary(tmp_path, 640, pre), "test"), 640)
+    ours = Tokenizer(vocabulary.tokenizer_parts())
+    for each in texts:
+        assert ours.encode(each) == theirs.encode(each)
+        assert ours.decode(ours.encode(each)) == theirs.decode(theirs.encode(each), skip_special_tokens=True)
+    assert ours.size == len(theirs)
+    assert vocabulary.end_tokens() == set(theirs.convert_tokens_to_ids(["<|im_end|>", "<|endoftext|>"]))
+
+
+def test_a_sentencepiece_vocabulary_encodes_as_sentencepiece_does():
+    lines = Path(__file__).read_text().splitlines()
+    model = io.BytesIO()
+    settings = {"byte_fallback": True, "normalization_rule_name": "identity", "remove_extra_whitespaces": False}
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(lines), model_writer=model, model_type="bpe", vocab_size=500, minloglevel=2, **settings
+    )
+    theirs = sentencepiece.SentencePieceProcessor(model_proto=model.getvalue())
+    values = {
+        "model": "llama",
+        "tokens": theirs.id_to_piece(list(range(500))),
+        "scores": theirs.get_score(list(range(500))),
+        "token_type": [2, 3, 3] + [6] * 256 + [1] * 241,
+        "bos_token_id": 1,
+    }
+    metadata = Fields({f"tokenizer.ggml.{key}": value for key, value in values.items()}, "test")
+    ours = Tokenizer(GgufVocabulary(metadata, 500).tokenizer_parts())
+    for line in [*lines, "\N{SNOWMAN}\tunseen\n"]:
+        assert ours.encode(line) == theirs.encode(line, add_bos=True)
+        assert ours.decode(ours.encode(line)) == line
 
 
 def test_the_command_streams_a_gguf_model_without_importing_transformers(wide, tmp_path):

@@ -81,8 +81,11 @@ class Fields:
         if value is not None:
             return value
         if default is None:
-            self.fail(key, f"is missing; add it as {_KIND_NAMES[kind]}")
+            self._missing(key, kind)
         return default
+
+    def _missing(self, key: str, kind: type) -> NoReturn:
+        self.fail(key, f"is missing; add it as {_KIND_NAMES[kind]}")
 
     def positive(self, key: str, kind: type[T], default: T | None = None) -> T:
         value = self.get(key, kind, default)

@@ -14,7 +14,7 @@ from dflash2.config.published import is_copy_of, published_drafter, trained_with
 from dflash2.errors import DFlash2Error, UnsupportedError, notices
 from dflash2.hub import MODEL_FILES, SMALL_FILES, cached_name, is_local, locate
 from dflash2.loader.drafter import LoadedDrafter, LoadedMtp
-from dflash2.loader.target import check_before_download, load_target
+from dflash2.loader.target import can_use_native_kernels, check_before_download, load_target
 from dflash2.models.mtp import Mtp
 from dflash2.system import trim_heap
 
@@ -157,9 +157,9 @@ class LoadedModel(ModelFiles):
         weights: str = "auto",
         revision: str | None = None,
     ) -> None:
-        torch_device = choose_device(device)
-        check_before_download(model, torch_device, weights, revision)
+        check_before_download(model, choose_device(device), weights, revision)
         super().__init__(model, draft, drafting=drafting, revision=revision)
+        torch_device = choose_device(device, native=can_use_native_kernels(self.checkpoint, backend))
         self.weights = weights
         self.end_tokens = self.checkpoint.end_tokens()
         if self.tokenizer.end_token is not None:

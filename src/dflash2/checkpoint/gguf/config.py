@@ -2,11 +2,11 @@
 
 from typing import Any
 
+from dflash2.checkpoint.base import as_floats
 from dflash2.checkpoint.gguf.files import GgufFiles, read_tensor
 from dflash2.config.drafter import ARCHITECTURES
 from dflash2.config.fields import Fields, is_kind, quoted
 from dflash2.errors import UnsupportedError
-from dflash2.quantisation.matrix import QuantisedMatrix
 
 DRAFTER = "dflash"
 ROPE_DIVISORS = "rope_freqs.weight"
@@ -58,7 +58,7 @@ def read_architecture(files: GgufFiles) -> str:
     for key, value in metadata.values.items():
         harmless = foreign.get(key.removeprefix(f"{architecture}."))
         if (harmless is not None and value not in harmless) or key.startswith("prism.hadamard."):
-            metadata.fail(key, "is not implemented for GGUF files. Use the model's safetensors files", UnsupportedError)
+            metadata.fail(key, "is not implemented for GGUF files", UnsupportedError)
     return architecture
 
 
@@ -120,9 +120,7 @@ def _rope(files: GgufFiles, keys: _Keys, head_dim: int) -> dict[str, Any]:
     if tensor := files.tensors.get(ROPE_DIVISORS):  # all that is left of Llama 3's scaling
         if tensor.shape != (rotated // 2,):
             files.metadata.fail(ROPE_DIVISORS, f"must have the shape [{rotated // 2}], not {list(tensor.shape)}")
-        divisors = read_tensor(tensor)
-        assert not isinstance(divisors, QuantisedMatrix)
-        rope["frequency_divisors"] = divisors.tolist()
+        rope["frequency_divisors"] = as_floats(read_tensor(tensor)).tolist()
     if kind == "none" or (kind is None and factor is None):
         return rope
     if kind in ("linear", None):
@@ -141,14 +139,15 @@ def _rope(files: GgufFiles, keys: _Keys, head_dim: int) -> dict[str, Any]:
 
 def _gated_delta(keys: _Keys, layers: int) -> dict[str, Any]:
     """llama.cpp keeps Gated DeltaNet's sizes under the keys that it has for Mamba."""
+    key_heads = keys.size("ssm.group_count", _MAX_HEADS)
     value_heads = keys.size("ssm.time_step_rank", _MAX_HEADS)
     interval = keys.size("full_attention_interval", _MAX_LAYERS, 4)
     recurrent = keys.optional("attention.recurrent_layers", list) or [(i + 1) % interval for i in range(layers)]
     return {
         "layer_types": ["linear_attention" if each else "full_attention" for each in recurrent[:layers]],
-        "linear_num_key_heads": keys.size("ssm.group_count", _MAX_HEADS),
+        "linear_num_key_heads": key_heads,
         "linear_num_value_heads": value_heads,
-        "linear_key_head_dim": keys.size("ssm.state_size", _MAX_HEADS),
+        "linear_key_head_dim": keys.size("ssm.state_size", _MAX_WIDTH // key_heads),
         "linear_value_head_dim": keys.size("ssm.inner_size", _MAX_WIDTH) // value_heads,
         "linear_conv_kernel_dim": keys.size("ssm.conv_kernel", _MAX_HEADS),
     }

@@ -20,9 +20,9 @@ import numpy as np
 from dflash2.config.fields import Fields
 from dflash2.errors import DFlash2Error, UnsupportedError
 
-# Several times what the largest real files need. Qwen3.8's header has 11 MB and 750,000 array items.
-MAX_HEADER_BYTES = 128 << 20
-MAX_ARRAY_ITEMS = 4 << 20  # in all arrays together
+# Qwen3.8's vocabulary of 248,320 tokens needs about 750,000 array items.
+MAX_HEADER_BYTES = 64 << 20
+MAX_ARRAY_ITEMS = 2 << 20  # in all arrays together
 MAX_ENTRIES = 1 << 16  # of metadata, and of tensors
 _MAX_NAME_BYTES = 256
 _MAX_AXES = 4
@@ -42,6 +42,17 @@ class TensorInfo:
     type_id: int
     path: Path
     offset: int  # in bytes, from the start of the file
+
+
+class Metadata(Fields):
+    """A user can edit a config.json, but not this, so the errors give other advice."""
+
+    def fail(self, key: str, problem: str, error: type[DFlash2Error] = DFlash2Error) -> NoReturn:
+        advice = "Use the model's safetensors files" if error is UnsupportedError else "Fetch or convert the file again"
+        super().fail(key, f"{problem}. {advice}", error)
+
+    def _missing(self, key: str, kind: type) -> NoReturn:
+        self.fail(key, "is missing")
 
 
 @dataclass(frozen=True)
@@ -83,7 +94,7 @@ class _Reader:
             if key in values:
                 damaged(self._path, f"it has the key {key} twice")
             values[key] = self._value(self._scalar("<I"))
-        metadata = Fields(values, str(self._path))
+        metadata = Metadata(values, str(self._path))
         entries = [self._tensor_entry() for _ in range(tensor_count)]
 
         alignment = metadata.positive("general.alignment", int, 32)

@@ -106,7 +106,7 @@ class GgufVocabulary:
             backend = self._sentencepiece_bpe()
             adds_bos = True
         else:
-            problem = f"is {quoted(model)}; only gpt2 and llama are implemented. Use the model's safetensors files"
+            problem = f"is {quoted(model)}; only gpt2 and llama are implemented"
             metadata.fail(_PREFIX + "model", problem, UnsupportedError)
         self._add_tokens(backend)
 
@@ -126,7 +126,7 @@ class GgufVocabulary:
         if name not in _SPLITTINGS:
             problem = (
                 f"is {quoted(name)}, so the text would not be split as the model expects; only "
-                f"{', '.join(_SPLITTINGS)} are implemented. Take a newer conversion, or the model's safetensors files"
+                f"{', '.join(_SPLITTINGS)} are implemented"
             )
             self._metadata.fail(_PREFIX + "pre", problem, UnsupportedError)
         return _SPLITTINGS[name]

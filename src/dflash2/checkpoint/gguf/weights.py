@@ -130,7 +130,7 @@ class GgufWeights(StoredWeights):
         """As for safetensors files, so an unquantised GGUF of a Llama, Qwen2 or Qwen3 has that of its original."""
         digest = hashlib.sha256()
         for name, tensor in sorted(self._tensors.items()):
-            if len(self.shape(name)) == 2 and "lm_head" not in name:
+            if len(tensor.shape) == 2 and "lm_head" not in name and "conv1d" not in name:
                 first_row = read_tensor(replace(tensor, shape=(1, *tensor.shape[1:])))
                 digest.update(as_floats(first_row).bfloat16().float().numpy().tobytes())
         return digest.hexdigest()[:16]
