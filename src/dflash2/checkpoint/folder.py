@@ -5,6 +5,7 @@ from functools import cached_property
 from pathlib import Path
 
 from dflash2.checkpoint.base import StoredWeights, first_few
+from dflash2.checkpoint.quantised.weights import read_quantised
 from dflash2.checkpoint.safetensors import WeightFiles
 from dflash2.config.fields import Fields, is_kind
 from dflash2.errors import UnsupportedError
@@ -29,7 +30,7 @@ class FolderCheckpoint:
     @cached_property
     def weights(self) -> StoredWeights:
         if method := self.quant_method:
-            raise UnsupportedError(f"The weights in {self.path} are quantised with {method}, which is not implemented.")
+            return read_quantised(self.files, method, self.config, self.quantization_config)
         self.refuse_undeclared_quantisation()
         return self.files
 

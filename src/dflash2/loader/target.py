@@ -29,7 +29,8 @@ def load_target(
     """Before it reads a weight, it refuses a model that does not fit beside a drafter of `drafter_size` bytes."""
     checkpoint = open_checkpoint(model)
     if not _is_builtin(checkpoint, backend):
-        return _load_with_transformers(checkpoint, device, weights, drafter_size)
+        assert isinstance(checkpoint, FolderCheckpoint)
+        return _load_with_transformers(checkpoint, backend, device, weights, drafter_size)
 
     files = checkpoint.weights
     dtype = _torch_dtype(files, device)
@@ -60,22 +61,39 @@ def _compiling() -> bool:
 
 
 def _is_builtin(checkpoint: Checkpoint, backend: str) -> bool:
-    """Whether our own decoder runs the model. Raises if the backend that is left cannot run it either."""
     if not isinstance(checkpoint, FolderCheckpoint):
         if backend == "transformers":
             raise UnsupportedError("A GGUF file runs on the builtin backend only. Use backend builtin or auto.")
         return True
-    if backend == "transformers":
-        return False
+    return backend != "transformers" and _builtin_obstacle(checkpoint) is None
+
+
+def _builtin_obstacle(checkpoint: FolderCheckpoint) -> UnsupportedError | None:
+    """Why our own decoder cannot run the model, if it cannot."""
     try:
         ModelConfig.parse(checkpoint.config)
         _ = checkpoint.weights
     except UnsupportedError as error:
-        _check_transformers_reads(checkpoint)
-        if backend == "builtin":
-            raise UnsupportedError(f"{error} Use backend transformers or auto.") from None
-        return False
-    return True
+        return error
+    return None
+
+
+def _load_with_transformers(
+    checkpoint: FolderCheckpoint, backend: str, device: torch.device, weights: str, drafter_size: int
+) -> Target:
+    _check_transformers_reads(checkpoint)
+    if backend == "builtin":
+        raise UnsupportedError(f"{_builtin_obstacle(checkpoint)} Use backend transformers or auto.")
+    if backend == "auto" and checkpoint.quantised:  # transformers may need another package, or dequantise the model
+        notices.warning("%s Trying the transformers backend.", _builtin_obstacle(checkpoint))
+    if _compiling():
+        notices.warning("%s applies to the builtin backend only, so this model is not compiled.", COMPILE_VARIABLE)
+    dtype = _torch_dtype(checkpoint.files, device)
+    _check_torch_ops(checkpoint.files, device, dtype, weights, drafter_size)
+
+    from dflash2.targets.hf import TransformersTarget  # importing transformers takes seconds
+
+    return TransformersTarget.load(checkpoint.path, device, dtype)
 
 
 def _check_transformers_reads(checkpoint: FolderCheckpoint) -> None:
@@ -89,27 +107,10 @@ def _check_transformers_reads(checkpoint: FolderCheckpoint) -> None:
     bitsandbytes = settings.get("load_in_4bit") or settings.get("load_in_8bit")
     if bitsandbytes or settings.get("quant_method") in AUTO_QUANTIZATION_CONFIG_MAPPING:
         return
-    fix = "Use a GGUF file of the model, or an unquantised copy."
-    try:
-        ModelConfig.parse(checkpoint.config)
-        _ = checkpoint.weights
-        fix = "Use backend builtin or auto."
-    except UnsupportedError as error:
-        fix = f"Nor can the builtin backend: {error} {fix}"
-    raise UnsupportedError(f"transformers cannot read weights that are quantised with {checkpoint.quant_method}. {fix}")
-
-
-def _load_with_transformers(checkpoint: Checkpoint, device: torch.device, weights: str, drafter_size: int) -> Target:
-    assert isinstance(checkpoint, FolderCheckpoint)
-    _check_transformers_reads(checkpoint)
-    if _compiling():
-        notices.warning("%s applies to the builtin backend only, so this model is not compiled.", COMPILE_VARIABLE)
-    dtype = _torch_dtype(checkpoint.files, device)
-    _check_torch_ops(checkpoint.files, device, dtype, weights, drafter_size)
-
-    from dflash2.targets.hf import TransformersTarget  # importing transformers takes seconds
-
-    return TransformersTarget.load(checkpoint.path, device, dtype)
+    problem = f"cannot read weights that are quantised with {checkpoint.quant_method}"
+    if obstacle := _builtin_obstacle(checkpoint):
+        raise UnsupportedError(f"{obstacle} The transformers backend is no help: it {problem}.")
+    raise UnsupportedError(f"The transformers backend {problem}. Use backend builtin or auto.")
 
 
 def _torch_dtype(files: StoredWeights, device: torch.device) -> torch.dtype:

@@ -73,14 +73,6 @@ class Tokenizer:
             raise DFlash2Error("This model has no chat template. Give it raw text, or use its instruct version.")
         return self.template.render(messages, tools, variables)
 
-    def encode_conversation(
-        self, messages: Sequence[Message], tools: list[Any] | None = None, *, context: int
-    ) -> list[int]:
-        """The prompt for the next reply. A model without a chat template gets the messages as bare text."""
-        if self.template is None:
-            return self.encode("\n\n".join(message["content"] for message in messages), context=context)
-        return self.encode(self.template.render(messages, tools), framed=False, context=context)
-
     def idle_token(self, vocab_size: int) -> int:
         """A token that text hardly ever holds: a spare row of the embeddings, or else the last special one."""
         return (
