@@ -1,48 +1,50 @@
 """Our decoder with a decode step of static shapes, for torch.compile and CUDA graphs. It has never run on a GPU.
 
-A graph is tied to sizes and addresses, and slots differ in both. So a lone request's cache is mirrored on a stage,
-whose last positions take the pass's rows. The slot stays the one truth: commits and rewinds know nothing of this.
+A CUDA graph needs fixed shapes and addresses, and each slot's KV cache has its own. So when one request decodes
+alone, its KV cache is copied into a static staging buffer. The graph writes the new tokens' keys and values at the end
+of that buffer, from where they are copied back to the slot. Commits and rewinds work on the slot as usual.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from dflash2.backends.base import Ops
-from dflash2.backends.eager.attention import Slot, visible
+from dflash2.backends.eager.attention import Slot, attention_mask
 from dflash2.backends.eager.gated_delta import Ancestry, DeltaWeights, RecurrentStates
-from dflash2.checkpoint.safetensors import WeightFiles
+from dflash2.checkpoint.base import StoredWeights
 from dflash2.config.fields import Fields
 from dflash2.config.model import ModelConfig
 from dflash2.core import MAX_DRAFT_NODES, Segment, TargetOutput
 from dflash2.kv_cache.hybrid import HybridCache
 from dflash2.targets.builtin import BuiltinTarget
 
-# Each pair of a width and a context is one graph. Contexts double from the least.
-WIDTHS, LEAST_CONTEXT = (1, 16, MAX_DRAFT_NODES + 1), 1024
-_MOST_GRAPHS = 64
+# A pass is padded to one of these widths, and its context to a power of two. Each combination compiles one graph.
+WIDTHS = (1, 16, MAX_DRAFT_NODES + 1)
+LEAST_CONTEXT = 1024
+_MAX_GRAPHS = 64
 
 
 @dataclass
 class _Stage:
-    storage: Tensor  # as a slot's
+    """A staging buffer, and the slot whose KV cache it holds."""
+
+    storage: Tensor  # [layers, 2, kv_heads, context, head_dim], like a slot's
     owner: Slot | None = None
-    length: int = 0  # of what it has in common with its owner
+    length: int = 0  # the tokens that have been copied from the owner
 
 
 class _StagedCache:
-    """The cache of one pass over a stage."""
+    """Attention for one pass over a staging buffer, whose last positions take the new tokens."""
 
     def __init__(self, config: ModelConfig, storage: Tensor, positions: Tensor, ancestry: Ancestry) -> None:
-        self._config, self._storage, self._ancestry = config, storage, ancestry
-        earlier = torch.arange(storage.shape[3] - len(positions), device=positions.device)
-        own = torch.cat([(earlier < positions[0]).expand(len(positions), -1), ancestry.lineage], 1)
-        keys = torch.cat([earlier, positions])
-        self._masks = [visible(visibility, positions, keys) & own for visibility in config.layers]
+        self._storage = storage
+        self._ancestry = ancestry
+        context = torch.arange(storage.shape[3] - len(positions), device=positions.device)
+        self._masks = [attention_mask(visibility, positions, context, ancestry.lineage) for visibility in config.layers]
 
     def __call__(self, layer: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
         self._storage[layer, :, :, -len(keys) :] = torch.stack([keys, values]).transpose(1, 2)
@@ -64,34 +66,36 @@ class _StagedHybridCache(_StagedCache):
         state: Tensor,
     ) -> None:
         super().__init__(config, storage, positions, ancestry)
-        self._states, self._state, self.journal = states, state, states.new_journal(len(positions))
+        self._states = states
+        self._state = state
+        self.journal = states.new_journal(len(positions))
 
     def recur(self, layer: int, x: Tensor, dt: Tensor, beta: Tensor, weights: DeltaWeights) -> Tensor:
-        state, journal = self._state[layer], self.journal[:, layer]
-        return self._states.delta_rule(state, journal, self._ancestry, x, dt, beta, weights)
+        journal = self.journal[:, layer]
+        return self._states.delta_rule(self._state[layer], journal, self._ancestry, x, dt, beta, weights)
 
 
 class CompiledTarget(BuiltinTarget):
-    """Prompts, and passes that several requests share, run as they do without it."""
+    """Prefill, and batches of several requests, are not compiled."""
 
-    def __init__(self, fields: Fields, files: WeightFiles, ops: Ops) -> None:
+    def __init__(self, fields: Fields, files: StoredWeights, ops: Ops) -> None:
         super().__init__(fields, files, ops)
         self._attention = self._cache.attention if isinstance(self._cache, HybridCache) else self._cache
         self._states = self._cache.states if isinstance(self._cache, HybridCache) else None
         self._stages: dict[int, _Stage] = {}
-        options: dict[str, Any] = {"fullgraph": True, "dynamic": False, "recompile_limit": _MOST_GRAPHS}
-        self._step = torch.compile(
-            self._static_pass, mode="reduce-overhead" if self.device.type == "cuda" else None, **options
-        )
+        mode = "reduce-overhead" if self.device.type == "cuda" else None
+        self._step = torch.compile(self._static_pass, mode=mode, fullgraph=True, dynamic=False)
 
     @torch.inference_mode()
     def forward(self, segments: Sequence[Segment], taps: tuple[int, ...]) -> list[TargetOutput]:
         slot_id, _, parents, tokens = segments[0]
         if len(segments) > 1 or not parents:
             return super().forward(segments, taps)
-        slot, rows = self._attention.slots[slot_id], len(tokens)
+        slot = self._attention.slots[slot_id]
+        rows = len(tokens)
         width = next(width for width in WIDTHS if width >= rows)
-        padding, stage = width - rows, self._stage_for(slot)
+        padding = width - rows
+        stage = self._stage_for(slot)
         positions = F.pad(self._cache.plan([Segment(slot_id, rows, parents)]), (0, padding))
         ancestry = Ancestry.of(
             [*parents, *[-1] * padding], self._states.config.kernel_size if self._states else 1, self.device
@@ -100,11 +104,13 @@ class CompiledTarget(BuiltinTarget):
 
         torch.compiler.cudagraph_mark_step_begin()
         state = self._states.slots[slot_id] if self._states else None
-        logits, tapped, journal = self._step(ids, positions, ancestry, stage.storage, state, taps)
+        # By default, the ninth graph is an error. In torch 2.11, torch.compile has no argument for this limit.
+        with torch._dynamo.config.patch(recompile_limit=_MAX_GRAPHS):
+            logits, tapped, journal = self._step(ids, positions, ancestry, stage.storage, state, taps)
         slot.storage[:, :, :, slot.length : slot.length + rows] = stage.storage[:, :, :, -width:][:, :, :, :rows]
         if self._states and journal is not None:
             self._states.journals[slot_id].copy_(journal[:rows])
-        # A graph reuses its outputs, and features outlive the pass.
+        # A CUDA graph overwrites its outputs in the next pass. The hidden states are needed longer, so copy them.
         return [TargetOutput(logits[:rows], torch.cat(tapped, 1)[:rows] if taps else None)]
 
     def rewind(self, slot: int, length: int, capacity: int) -> int:
@@ -121,7 +127,7 @@ class CompiledTarget(BuiltinTarget):
                 stage.owner = None
 
     def _stage_for(self, slot: Slot) -> _Stage:
-        """The smallest that holds the slot, brought up to date with it."""
+        """The smallest staging buffer that fits the slot's KV cache, with the missing tokens copied in."""
         context = max(LEAST_CONTEXT, 1 << (slot.length + WIDTHS[-1] - 1).bit_length())
         if context not in self._stages:
             layers, both, heads, _, head_dim = slot.storage.shape
@@ -129,8 +135,9 @@ class CompiledTarget(BuiltinTarget):
             torch._dynamo.mark_static_address(self._stages[context].storage)
         stage = self._stages[context]
         if stage.owner is not slot:
-            stage.owner, stage.length = slot, 0
-            stage.storage.zero_()  # a masked position must still be finite
+            stage.owner = slot
+            stage.length = 0
+            stage.storage.zero_()  # a NaN would spread even from a masked position
         stage.storage[:, :, :, stage.length : slot.length] = slot.storage[:, :, :, stage.length : slot.length]
         stage.length = slot.length
         return stage
