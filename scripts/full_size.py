@@ -52,8 +52,13 @@ QWEN3_5 = QWEN3 | {
 }
 HYBRID = {"model_type": "qwen3_5_text", "num_attention_heads": 16, "num_key_value_heads": 4, "head_dim": 256}
 WINDOWED = {"layer_types": ["sliding_attention"] * 5 + ["full_attention"], "use_sliding_window": True}
-# Each target, and its published DFlash drafter.
+TINY = QWEN3 | {"vocab_size": 512, "hidden_size": 64, "intermediate_size": 128, "head_dim": 16}
+# Each target, and its published DFlash drafter. "tiny" is for trying this script out.
 PAIRS: dict[str, tuple[Config, Config]] = {
+    "tiny": (
+        TINY | {"num_hidden_layers": 2, "tie_word_embeddings": True},
+        TINY | {"num_hidden_layers": 1, "mask_token_id": 511, "target_layer_ids": [0]},
+    ),
     "qwen3-4b": (
         QWEN3 | {"num_hidden_layers": 36, "tie_word_embeddings": True},
         QWEN3 | {"num_hidden_layers": 5, "mask_token_id": 151669, "target_layer_ids": [1, 9, 17, 25, 33]},
@@ -95,14 +100,14 @@ def save_random(folder: Path, config: Config, shapes: Mapping[str, Sequence[int]
 
 def random_target(folder: Path, config: Config, device: torch.device, weights: str) -> Target:
     with torch.device("meta"):
-        own = transformers.AutoConfig.for_model(**copy.deepcopy(config))  # it writes into the rotary settings
-        model = transformers.AutoModelForCausalLM.from_config(own)
+        parsed = transformers.AutoConfig.for_model(**copy.deepcopy(config))  # it modifies rope_parameters in place
+        model = transformers.AutoModelForCausalLM.from_config(parsed)
     shapes = {name: parameter.shape for name, parameter in model.named_parameters()}
     return load_target(save_random(folder, config, shapes), "builtin", device, weights)
 
 
 class TimedChain:
-    """A request under strategy chain that outlasts the cycles."""
+    """Times the drafts and the whole steps of one request under strategy chain."""
 
     def __init__(self, folder: Path, config: Config, target: Target) -> None:
         config = config | {"num_target_layers": target.layer_count}
@@ -110,7 +115,8 @@ class TimedChain:
         proposer = LoadedDrafter(DrafterFiles(save_random(folder, config, shapes)), target).proposer(published=True)
         self.drafts: list[float] = []
         self.cycles: list[float] = []
-        self._propose, proposer.propose = proposer.propose, self._timed_propose  # type: ignore[method-assign]
+        self._propose = proposer.propose
+        proposer.propose = self._timed_propose  # type: ignore[method-assign]
         self._engine = Engine(target, proposer)
         self._engine.submit(range(min(CONTEXT, target.context_length // 2)), SamplingParams(16 * CYCLES + 2))
         while not self._engine.step():
@@ -123,7 +129,8 @@ class TimedChain:
         self.cycles.append(time.perf_counter() - started)
 
     def _timed_propose(self, requests: Sequence[Request]) -> list[Draft]:
-        started, drafts = time.perf_counter(), self._propose(requests)
+        started = time.perf_counter()
+        drafts = self._propose(requests)
         self.drafts.append(time.perf_counter() - started)
         return drafts
 
@@ -156,9 +163,9 @@ def report(result: dict[str, Any]) -> str:
         f"  {c['tokens']:2}-token pass {1e3 * c['seconds']:8.1f} ms {c['relative']:5.2f}x" for c in result["passes"]
     ]
     lines += [
-        f"  {name}: a draft takes {1e3 * own['draft']:.1f} ms and a cycle {1e3 * own['cycle']:.1f} ms. "
-        f"Projected speedup of chain: tokens a pass / {own['cycle'] / single:.2f}"
-        for name, own in result["drafters"].items()
+        f"  {name}: a draft takes {1e3 * seconds['draft']:.1f} ms and a cycle {1e3 * seconds['cycle']:.1f} ms. "
+        f"Projected speedup of chain: tokens a pass / {seconds['cycle'] / single:.2f}"
+        for name, seconds in result["drafters"].items()
     ]
     return "\n".join([*lines, f"  Selector and convolution: {result['selector_and_convolution']:.1%} of a cycle"])
 
