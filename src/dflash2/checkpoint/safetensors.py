@@ -8,7 +8,6 @@ from typing import Any, Self
 import torch
 from safetensors import SafetensorError, safe_open
 
-from dflash2.checkpoint.base import OTHER_PARTS as OTHER_PARTS
 from dflash2.checkpoint.base import StoredWeights
 from dflash2.config.fields import Fields
 from dflash2.errors import DFlash2Error, first_line

@@ -80,13 +80,25 @@ def _bits(packed: Bytes, width: int, span: int) -> Bytes:
     Each run of `span` bytes holds `span` consecutive numbers in its lowest bits, the next `span` in the bits above
     those, and so on.
     """
+    rows, blocks, size = packed.shape
+    # This is most of the time that a load takes. NumPy is slow on short axes and on fresh memory, so a field is
+    # copied as one item, each run is repeated for every number in a byte, and whole rows are shifted in place.
+    runs = np.ascontiguousarray(packed.view(f"V{size}")).view(np.uint8).reshape(-1, span)
     if width == span == 1:
-        return np.unpackbits(np.ascontiguousarray(packed), axis=-1, bitorder="little")
-    # A run is viewed as one item, because NumPy is slow on arrays whose last axis is short.
-    run = np.dtype((np.void, span))
-    packed = packed.view(run).copy().view(np.uint8)
-    planes = [((packed >> shift) & (2**width - 1)).view(run) for shift in range(0, 8, width)]
-    return np.stack(planes, axis=-1).view(np.uint8).reshape(*packed.shape[:2], -1)
+        return np.unpackbits(runs, bitorder="little").reshape(rows, blocks, -1)
+    numbers = runs.repeat(8 // width, axis=0).reshape(rows, -1)
+    words = numbers.view(f"<u{min(span, 8)}")
+    shifts = np.arange(0, 8, width, dtype=words.dtype).repeat(span // words.itemsize)
+    words >>= np.tile(shifts, words.shape[1] // len(shifts))
+    numbers &= 2**width - 1
+    return numbers.reshape(rows, blocks, -1)
+
+
+def _joined(low: Bytes, high: Bytes, low_width: int) -> Bytes:
+    """Numbers from their low and their high bits. Both arguments are overwritten."""
+    high *= 2**low_width
+    low |= high
+    return low
 
 
 def _flat(values: NDArray[np.integer], dtype: torch.dtype = torch.uint8) -> Tensor:
@@ -107,7 +119,7 @@ def _q4_1(d: Bytes, m: Bytes, low: Bytes) -> QuantisedRows:
 
 
 def _q5_0(d: Bytes, high: Bytes, low: Bytes) -> QuantisedRows:
-    return QuantisedRows(_flat(_bits(low, 4, 16) | _bits(high, 1, 1) * 16), _half(d))
+    return QuantisedRows(_flat(_joined(_bits(low, 4, 16), _bits(high, 1, 1), 4)), _half(d))
 
 
 def _q5_1(d: Bytes, m: Bytes, high: Bytes, low: Bytes) -> QuantisedRows:
@@ -125,8 +137,8 @@ def _q2_k(groups: Bytes, low: Bytes, d: Bytes, dmin: Bytes) -> QuantisedRows:
 
 
 def _q3_k(high: Bytes, low: Bytes, scales_low: Bytes, scales_high: Bytes, d: Bytes) -> QuantisedRows:
-    codes = _bits(low, 2, 32) | _bits(high, 1, 32) * 4
-    scales = _bits(scales_low, 4, 8) | _bits(scales_high, 2, 4) * 16
+    codes = _joined(_bits(low, 2, 32), _bits(high, 1, 32), 2)
+    scales = _joined(_bits(scales_low, 4, 8), _bits(scales_high, 2, 4), 4)
     return QuantisedRows(_flat(codes), _half(d), group_scales=_flat(scales, torch.int8) - 32)
 
 
@@ -148,16 +160,17 @@ def _q4_k(d: Bytes, dmin: Bytes, groups: Bytes, low: Bytes) -> QuantisedRows:
 
 def _q5_k(d: Bytes, dmin: Bytes, groups: Bytes, high: Bytes, low: Bytes) -> QuantisedRows:
     rows = _q4_k(d, dmin, groups, low)
-    return rows._replace(codes=rows.codes | _flat(_bits(high, 1, 32) * 16))
+    rows.codes.add_(_flat(_bits(high, 1, 32)), alpha=16)
+    return rows
 
 
 def _q6_k(low: Bytes, high: Bytes, scales: Bytes, d: Bytes) -> QuantisedRows:
-    codes = _bits(low, 4, 64) | _bits(high, 2, 32) * 16
+    codes = _joined(_bits(low, 4, 64), _bits(high, 2, 32), 4)
     return QuantisedRows(_flat(codes), _half(d), group_scales=_flat(scales, torch.int8))
 
 
 def _iq4_xs(d: Bytes, scales_high: Bytes, scales_low: Bytes, low: Bytes) -> QuantisedRows:
-    scales = _bits(scales_low, 4, 1) | _bits(scales_high, 2, 1) * 16
+    scales = _joined(_bits(scales_low, 4, 1), _bits(scales_high, 2, 1), 4)
     return _q4_0(d, low)._replace(group_scales=_flat(scales, torch.int8) - 32)
 
 
