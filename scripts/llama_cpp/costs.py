@@ -64,7 +64,7 @@ def time_dflash2(options: Namespace) -> Figures:
     figures |= {pass_name(cost.tokens): 1e3 * cost.seconds for cost in costs}
     steps, _ = _time_steps(target, NullProposer(), options.context, options.decode * options.repeats)
     figures[DECODE] = 1e3 * fmean(steps)
-    for prefill in prefill_costs(target, [options.prefill]):
+    for prefill in prefill_costs(target, [options.prefill] if options.prefill else []):
         figures[PREFILL] = 1e3 * prefill.seconds / prefill.tokens
     if auto:
         _time_steps(target, auto, options.context, options.repeats)
@@ -111,9 +111,10 @@ def time_llama_cpp(options: Namespace, flash_attention: str) -> Figures:
             figures[DECODE] = test["avg_ns"] / 1e6 / test["n_gen"]
         else:
             figures[pass_name(test["n_prompt"])] = median(test["samples_ns"]) / 1e6
-    # Above, filling the context was the warm-up. Here a prompt of one token is.
-    _, (_, prefill) = _llama_bench(options, *settings, "-p", f"1,{options.prefill}", "-n", 0, "-r", 1)
-    figures[PREFILL] = prefill["avg_ns"] / 1e6 / options.prefill
+    if options.prefill:
+        # Above, filling the context was the warm-up. Here a prompt of one token is.
+        _, (_, prefill) = _llama_bench(options, *settings, "-p", f"1,{options.prefill}", "-n", 0, "-r", 1)
+        figures[PREFILL] = prefill["avg_ns"] / 1e6 / options.prefill
     return figures | (_time_llama_drafts(options, *settings) if options.draft else {})
 
 
@@ -182,7 +183,7 @@ def main() -> int:
     add("--draft", type=Path, metavar="DRAFTER.gguf", help="also time this drafter")
     add("--widths", type=count, nargs="+", default=[1, 6], metavar="N", help="the tokens in a pass")
     add("--context", type=count, default=128, metavar="N", help="the tokens in the KV cache when decoding starts")
-    add("--prefill", type=count, default=256, metavar="N", help="the length of the prompt that is timed")
+    add("--prefill", type=int, default=256, metavar="N", help="the length of the prompt that is timed; 0 for none")
     add("--decode", type=count, default=8, metavar="N", help="the tokens of plain decoding in each repeat")
     add("--repeats", type=count, default=4, metavar="N", help="of each pass, in one round")
     add("--rounds", type=count, default=3, metavar="N", help="the turns that each engine takes")
