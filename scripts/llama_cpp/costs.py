@@ -121,7 +121,7 @@ def time_llama_cpp(options: Namespace, flash_attention: str) -> Figures:
 def _llama_bench(options: Namespace, *arguments: object) -> tuple[Figures, list[dict[str, Any]]]:
     """Its load time and peak memory, and a record for each test."""
     started = time.perf_counter()
-    figures = {}
+    figures: Figures = {}
     lines = []
     full = command(options, "llama-bench", "-o", "jsonl", "--progress", "--no-warmup", *arguments)
     with subprocess.Popen(full, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as process:
