@@ -19,6 +19,7 @@ from dflash2.checkpoint.quantised.layer import (
     Shape,
     StoredLayer,
     StoredMatrix,
+    in_order,
     input_order,
     unpack_bits,
     words_for,
@@ -137,7 +138,7 @@ def _integer_matrix(
         def read(start: int, stop: int) -> QuantisedRows:
             codes = unpack(stored[start:stop])
             return QuantisedRows(
-                codes if order is None else codes[:, order],
+                in_order(codes, order),
                 grid.rows(scales, start, stop),
                 None if zeros is None else grid.rows(zeros, start, stop),
             )

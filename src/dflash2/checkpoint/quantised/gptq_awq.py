@@ -14,6 +14,7 @@ from dflash2.checkpoint.quantised.layer import (
     StoredLayer,
     StoredMatrix,
     block_size,
+    in_order,
     input_order,
     unpack_bits,
     words_for,
@@ -59,7 +60,7 @@ def _choice(settings: Fields, keys: tuple[str, ...], implemented: tuple[str, ...
 def _group_size(layer: StoredLayer, inputs: int, groups: int, usual: int) -> int:
     """The config's `usual` size, unless this layer has its own, as GPTQModel's `dynamic` allows."""
     if usual > 0 and -(-inputs // usual) == groups:
-        return usual
+        return min(usual, inputs)
     if inputs % groups:
         layer.damaged(f"has {groups} groups of scales, which do not divide its {inputs} inputs")
     return inputs // groups
@@ -90,7 +91,7 @@ def _gptq_matrix(layer: StoredLayer, usual_bits: int, usual_group_size: int, *, 
         def read(start: int, stop: int) -> QuantisedRows:
             codes = unpack_bits(packed[start:stop], bits, inputs)
             offsets = None if symmetric else zeros[start:stop].to(scales.dtype)
-            return QuantisedRows(codes if order is None else codes[:, order], scales[start:stop], offsets)
+            return QuantisedRows(in_order(codes, order), scales[start:stop], offsets)
 
         loaded = formats.symmetric(bits, format.block_size, format.scale_dtype) if symmetric else format
         return QuantisedMatrix(loaded, (outputs, inputs), read, order)

@@ -142,6 +142,9 @@ def unpack_bits(packed: Tensor, bits: int, count: int) -> Tensor:
     data = packed.contiguous().flatten().view(torch.uint8).view(len(packed), -1)
     if bits == 8:
         return data[:, :count]
+    if bits == 4:  # the usual width. Spreading each byte over two is twice as fast as the general way
+        wide = data.short()
+        return ((wide | wide << 4) & 0x0F0F).view(torch.uint8)[:, :count]
     period = bits // math.gcd(bits, 8)  # the bytes after which a code starts at a byte's first bit again
     if short := -data.shape[1] % period:
         data = F.pad(data, (0, short))
@@ -156,15 +159,20 @@ def unpack_bits(packed: Tensor, bits: int, count: int) -> Tensor:
     return torch.stack(codes, -1).flatten(1)[:, :count]
 
 
+def in_order(codes: Tensor, order: Tensor | None) -> Tensor:
+    """`codes[:, order]`, which `gather` does several times faster than indexing."""
+    return codes if order is None else codes.gather(1, order.expand_as(codes))
+
+
 def input_order(layer: StoredLayer, part: str, group_size: int) -> Tensor | None:
     """From `g_idx`, each input's group, the order that brings each group together. None if they already are."""
     if part not in layer.parts:
         return None
     groups = layer.read(part).long()
-    in_order = torch.arange(len(groups)) // group_size
-    if torch.equal(groups, in_order) or (groups == -1).all():  # -1 is compressed-tensors' value for "not set"
+    consecutive = torch.arange(len(groups)) // group_size
+    if torch.equal(groups, consecutive) or (groups == -1).all():  # -1 is compressed-tensors' value for "not set"
         return None
     order = groups.argsort(stable=True)
-    if not torch.equal(groups[order], in_order):
+    if not torch.equal(groups[order], consecutive):
         layer.unsupported(f"has a {part} that does not give each group {group_size} inputs")
     return order
