@@ -140,12 +140,12 @@ def attention_mask(
             the context may be padded, or run on past the block.
         tree: [rows, rows], from `tree_mask`, if the new rows are a draft tree.
     """
-    context = visible(visibility, positions, context_positions) & (context_positions < positions[..., :1, None])
-    new = visible(visibility, positions, positions[..., None, :])
+    context = _in_reach(visibility, positions, context_positions) & (context_positions < positions[..., :1, None])
+    new = _in_reach(visibility, positions, positions[..., None, :])
     return torch.cat([context, new if tree is None else new & tree], -1)
 
 
-def visible(visibility: Visibility, query_positions: Tensor, key_positions: Tensor) -> Tensor:
+def _in_reach(visibility: Visibility, query_positions: Tensor, key_positions: Tensor) -> Tensor:
     """[..., queries, keys]: what causality and the sliding window allow."""
     distance = query_positions[..., None] - key_positions
     mask = distance >= 0 if visibility.causal else torch.ones_like(distance, dtype=torch.bool)
