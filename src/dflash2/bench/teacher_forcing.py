@@ -14,7 +14,9 @@ _SCORED_CHUNK = 48  # smaller, since each of its rows gets logits
 
 def hidden_states(target: Target, tokens: Sequence[int], taps: tuple[int, ...]) -> Tensor:
     """[tokens, taps * hidden]"""
-    return torch.cat([output.features for output, _ in read(target, tokens, taps=taps) if output.features is not None])
+    return torch.cat(
+        [output.features for output, _ in _prefill(target, tokens, taps=taps) if output.features is not None]
+    )
 
 
 def reply_logits(target: Target, prompt: Sequence[int], reply: Sequence[int]) -> Iterator[Tensor]:
@@ -22,7 +24,7 @@ def reply_logits(target: Target, prompt: Sequence[int], reply: Sequence[int]) ->
 
     A chunk is valid until the next is taken.
     """
-    for output, is_scored in read(target, prompt[:-1], [prompt[-1], *reply[:-1]]):
+    for output, is_scored in _prefill(target, prompt[:-1], [prompt[-1], *reply[:-1]]):
         if is_scored:
             if not output.logits.amax(-1).isfinite().all():  # a logit of -inf only bans its token
                 raise NumericalError(
@@ -33,7 +35,7 @@ def reply_logits(target: Target, prompt: Sequence[int], reply: Sequence[int]) ->
 
 
 @torch.inference_mode()
-def read(
+def _prefill(
     target: Target, prompt: Sequence[int], scored: Sequence[int] = (), taps: tuple[int, ...] = ()
 ) -> Iterator[tuple[TargetOutput, bool]]:
     """Prefill `prompt` and then `scored`. Yields each chunk's output, and whether it has logits for every row."""
