@@ -10,6 +10,7 @@ import huggingface_hub
 import pytest
 import torch
 from helpers import gguf_files, tiny
+from helpers.quantised_files import SCHEMES, quantise_folder
 from helpers.training import train
 from safetensors.torch import load_file
 
@@ -55,6 +56,11 @@ def export(tmp_path, capsys):
     return export
 
 
+def limit_candidates(drafter):
+    config = json.loads((drafter / "config.json").read_text())
+    tiny.edit_json(drafter / "config.json", dflash_config=config["dflash_config"] | FEW_CANDIDATES)
+
+
 def assert_codebooks_come_from(table, drafter, exported):
     expected = tiny.expand(drafter, table, exported.with_name("expected"))
     tensors = [load_file(folder / "model.safetensors") for folder in (exported, expected)]
@@ -74,8 +80,7 @@ def test_a_drafter_learns_from_a_gguf_and_is_exported_for_it(original, quantised
     reply = LLM(path, out, strategy="chain").chat(outcome.held_out[0].messages, SamplingParams(20))
     assert reply.stats.acceptance_length > 2
 
-    config = json.loads((out / "config.json").read_text())
-    tiny.edit_json(out / "config.json", dflash_config=config["dflash_config"] | FEW_CANDIDATES)
+    limit_candidates(out)
     status, printed, errors = export("--draft", out)
     assert status == 0
     assert_codebooks_come_from(table, out, tmp_path / "exported")
@@ -84,6 +89,31 @@ def test_a_drafter_learns_from_a_gguf_and_is_exported_for_it(original, quantised
     assert "# TARGET_FOLDER stands for" in printed
     assert server[:3] == ["llama-server", "-m", str(path)]
     assert errors.count("target in GGUF format (give --model") == 2
+
+
+@pytest.mark.parametrize(("name", "quantised_tables"), [("awq", False), ("mlx4", True)])
+def test_a_drafter_learns_from_quantised_safetensors_and_is_exported_for_them(
+    original, settings, tmp_path, export, name, quantised_tables
+):
+    scheme = SCHEMES[name]
+    floats = shutil.copytree(original, tmp_path / "floats")
+    model = quantise_folder(
+        floats,
+        tmp_path / "model",
+        scheme.config,
+        lambda layer: (quantised_tables or "layers" in layer) and scheme.quantise,
+    )
+    out = tmp_path / "out"
+    outcome = train(replace(settings, model=str(model), tokens=240, reuse=3, learning_rate=0.03), out, loss_tokens=20)
+    assert outcome.acceptance["after"] > 2.5
+
+    limit_candidates(out)
+    status, printed, _ = export("--draft", out)
+    assert status == 0
+    table = load_file(floats / "model.safetensors")["model.embed_tokens.weight"]
+    assert_codebooks_come_from(table, out, tmp_path / "exported")
+    assert ("vllm serve" in printed) == (name == "awq")
+    assert "# target.gguf stands for" in printed
 
 
 def test_a_gguf_on_the_hub_is_named_without_this_machines_paths(quantised, compact, tmp_path, export, monkeypatch):

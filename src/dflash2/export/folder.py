@@ -48,7 +48,7 @@ def export(
     if converter and launch.quantisation == "gguf":
         raise UnsupportedError(
             f"llama.cpp's converter needs the target's config and tokenizer files, and {files.name} is a GGUF. "
-            "Give --model the model that it was made from. The drafter's GGUF then runs with either."
+            "Give --model the model that it was made from. The drafter's GGUF is not tied to one quantisation."
         )
     obstacles = _obstacles(launch)
     engines = _choose_engines(obstacles, required, converting=bool(converter))
