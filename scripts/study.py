@@ -184,7 +184,7 @@ def measure(options: Namespace) -> list[dict[str, Any]]:
 
     rows = []
     for name, drafter in drafters.items():
-        last_entry = json.loads((drafter.files.folder / "metrics.jsonl").read_text().splitlines()[-1])
+        last_entry = json.loads((drafter.files.path / "metrics.jsonl").read_text().splitlines()[-1])
         size = sum(map(math.prod, drafter.model.shapes().values()))
         at = {t: figures(records[name, t], records["DFlash", t], drafter.drafts) for t in TEMPERATURES}
         rows.append(

@@ -16,7 +16,7 @@ from dflash2 import LLM, SamplingParams
 from dflash2.config.training import TrainSettings
 from dflash2.core import Draft
 from dflash2.engine.engine import Engine
-from dflash2.kv_cache.hybrid import SAVED_STATES
+from dflash2.kv_cache.hybrid import MAX_SNAPSHOTS
 from dflash2.kv_cache.prefix_cache import KVBudget
 
 BEST = tiny.NATIVE[0]
@@ -116,7 +116,7 @@ def test_later_turns_resume_from_the_end_or_from_a_state_saved_before_the_change
     def cached(prompt):
         updates = answer(engine, prompt)
         assert tokens_of(updates) == tokens_of(run_all(Engine(target, None), [(prompt, GREEDY)])[0])
-        assert all(len(states) <= SAVED_STATES for states in target._cache._saved.values())
+        assert all(len(states) <= MAX_SNAPSHOTS for states in target._cache._snapshots.values())
         return updates[0].cached
 
     reply = tokens_of(answer(engine, prompt))

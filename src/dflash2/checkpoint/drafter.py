@@ -67,19 +67,19 @@ class DrafterFiles:
 
     def __init__(self, drafter: Path | Checkpoint, target: Fields | None = None) -> None:
         checkpoint = open_checkpoint(drafter)
-        folder = checkpoint.path
+        path = checkpoint.path
         stored = checkpoint.config
         target = target.text_model() if target else Fields({}, "")
-        fields = from_gguf(stored, target) if folder.is_file() else in_authors_layout(stored, target)
+        fields = from_gguf(stored, target) if path.is_file() else in_authors_layout(stored, target)
         ours = fields.section("dflash2")
         if (version := ours.positive("format_version", int, 1)) > COMPACT_VERSION:
             ours.fail("format_version", f"is {version}, and this release reads {COMPACT_VERSION}; upgrade dflash2")
-        self.folder = folder
+        self.path = path
         self.fields = fields
         self.config = DrafterConfig.parse(fields)
-        if (folder / "mask_embedding.pt").exists():
+        if (path / "mask_embedding.pt").exists():
             raise UnsupportedError(
-                f"{folder} has a mask_embedding.pt, which is a pickle and is never loaded. "
+                f"{path} has a mask_embedding.pt, which is a pickle and is never loaded. "
                 "Use a drafter that takes its mask token from the target's embeddings."
             )
         known = ours.section("target")
@@ -125,7 +125,7 @@ class DrafterFiles:
         }
         if wrong := [f"`{key}` is {ours}, not {theirs}" for key, (ours, theirs) in sizes.items() if ours != theirs]:
             raise DFlash2Error(
-                f"The drafter in {self.folder} was made for another model: {'; '.join(wrong)}. "
+                f"The drafter in {self.path} was made for another model: {'; '.join(wrong)}. "
                 "Name the model that it was made for, or use this model's own drafter."
             )
 
@@ -151,7 +151,7 @@ class DrafterFiles:
             return None
         if _HEAD_OFFSETS not in self._files.names or self._files.shape(_HEAD_OFFSETS) != (size,):
             raise DFlash2Error(
-                f"{self.folder}: `draft_vocab_size` is {size}, so the weights need a `{_HEAD_OFFSETS}` of that length. "
+                f"{self.path}: `draft_vocab_size` is {size}, so the weights need a `{_HEAD_OFFSETS}` of that length. "
                 "Fetch or copy the drafter again."
             )
         tokens = self.read_floats(_HEAD_OFFSETS) + torch.arange(size)
@@ -169,7 +169,7 @@ class DrafterFiles:
             and 0 <= tokens.min() <= tokens.max() < config.backbone.vocab_size
         ):
             raise DFlash2Error(
-                f"{self.folder}: `{name}` must give {config.candidates} or more different token ids "
+                f"{self.path}: `{name}` must give {config.candidates} or more different token ids "
                 f"below {config.backbone.vocab_size}. Fetch or copy the drafter again."
             )
         return tokens.long()

@@ -63,7 +63,7 @@ def export(
         exporter.check(folder)
         if converter:
             gguf.convert(converter, folder, files.fetch_weights())
-        kept = source_files(source.folder)
+        kept = source_files(source.path)
         for name, path in kept.items():
             shutil.copyfile(path, folder / name)
         # A card may be published, so it does not give the path of this machine's hub cache.
@@ -102,7 +102,7 @@ def _named_target(draft: str | None, revision: str | None) -> tuple[str, str | N
 def _exportable_drafter(files: ModelFiles) -> DrafterFiles:
     if not (drafter := files.drafter_files):
         raise DFlash2Error(f"No drafter is known for {files.name}. Pass one as --draft; `dflash2 train` makes one.")
-    if drafter.folder.is_file() or open_checkpoint(drafter.folder).quantised:
+    if drafter.path.is_file() or open_checkpoint(drafter.path).quantised:
         raise UnsupportedError(
             f"The drafter {files.draft_name} is a GGUF or is quantised, and an export holds float weights. "
             "Use it as it is, or give --draft the drafter that it was made from."

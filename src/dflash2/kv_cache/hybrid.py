@@ -8,7 +8,7 @@ from dflash2.backends.eager.attention import KVCache
 from dflash2.backends.eager.gated_delta import DeltaWeights, RecurrentStates
 from dflash2.core import Segment
 
-SAVED_STATES = 4  # snapshots for each slot
+MAX_SNAPSHOTS = 4  # for each slot
 
 
 class HybridCache:
@@ -17,17 +17,17 @@ class HybridCache:
     def __init__(self, attention: KVCache, states: RecurrentStates) -> None:
         self.attention = attention
         self.states = states
-        self._saved: dict[int, dict[int, Tensor]] = {}  # the snapshots, by slot and then by length
+        self._snapshots: dict[int, dict[int, Tensor]] = {}  # by slot and then by length
 
     def open(self, slot: int, capacity: int) -> None:
         self.attention.open(slot, capacity)
         self.states.slots[slot] = self.states.initial_state()
-        self._saved[slot] = {}
+        self._snapshots[slot] = {}
 
     def rewind(self, slot: int, length: int, capacity: int) -> int:
         """Go back to the latest snapshot at or before `length`, and return the number of tokens kept."""
-        snapshots = {at: state for at, state in self._saved[slot].items() if at <= length}
-        self._saved[slot] = snapshots
+        snapshots = {at: state for at, state in self._snapshots[slot].items() if at <= length}
+        self._snapshots[slot] = snapshots
         if length < self.attention.slots[slot].length:
             length = max(snapshots, default=0)
             self.states.slots[slot] = snapshots.pop(length) if length else self.states.initial_state()
@@ -36,7 +36,7 @@ class HybridCache:
     def close(self, slot: int) -> None:
         self.attention.close(slot)
         self.states.slots.pop(slot, None)
-        self._saved.pop(slot, None)
+        self._snapshots.pop(slot, None)
 
     def plan(self, segments: Sequence[Segment]) -> Tensor:
         for segment in segments:
@@ -56,10 +56,10 @@ class HybridCache:
         return self.states(layer, x, dt, beta, weights)
 
     def _snapshot(self, slot: int) -> None:
-        snapshots = self._saved[slot]
+        snapshots = self._snapshots[slot]
         length = self.attention.slots[slot].length
         if length and length not in snapshots:
-            if len(snapshots) == SAVED_STATES:
+            if len(snapshots) == MAX_SNAPSHOTS:
                 del snapshots[_snapshot_to_evict([*snapshots, length])]
             snapshots[length] = self.states.slots[slot].clone()
 

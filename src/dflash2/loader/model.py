@@ -140,7 +140,7 @@ class ModelFiles:
         if any(is_copy_of(name, drafter.trained_for.name) for name in self._names()):
             return True
         try:
-            return drafter.folder == BUNDLED and self.checkpoint.weights.norm_fingerprint() == BUNDLED_TARGET_NORMS
+            return drafter.path == BUNDLED and self.checkpoint.weights.norm_fingerprint() == BUNDLED_TARGET_NORMS
         except UnsupportedError:  # a quantisation that only transformers reads
             return False
 

@@ -44,7 +44,9 @@ class _StagedCache:
         self._storage = storage
         self._ancestry = ancestry
         context = torch.arange(storage.shape[3] - len(positions), device=positions.device)
-        self._masks = [attention_mask(visibility, positions, context, ancestry.lineage) for visibility in config.layers]
+        self._masks = [
+            attention_mask(visibility, positions, context, ancestry.tree_mask) for visibility in config.layers
+        ]
 
     def __call__(self, layer: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
         self._storage[layer, :, :, -len(keys) :] = torch.stack([keys, values]).transpose(1, 2)

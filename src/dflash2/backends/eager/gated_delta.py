@@ -27,7 +27,7 @@ class DeltaWeights(NamedTuple):
 class Ancestry(NamedTuple):
     """A draft tree, in the form that the delta rule and its causal convolution need."""
 
-    lineage: Tensor  # [rows, rows]: the tree's mask
+    tree_mask: Tensor  # [rows, rows]: each row's ancestors and itself
     conv_inputs: Tensor  # [rows, kernel_size]: indices into the conv state followed by the pass's rows
 
     @classmethod
@@ -111,7 +111,7 @@ class RecurrentStates:
         A row's delta depends on those of its ancestors, so all come from one triangular system.
         """
         config = self.config
-        mask = ancestry.lineage
+        mask = ancestry.tree_mask
         conv_state, recurrent_state = self._unpack_state(state)
         qkv = F.silu((torch.cat([conv_state, x.float()])[ancestry.conv_inputs] * weights.conv).sum(1))
         qk, values = qkv.tensor_split([2 * config.key_heads * config.key_dim], 1)
