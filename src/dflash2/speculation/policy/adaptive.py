@@ -18,7 +18,7 @@ from dflash2.speculation.tree.candidates import find_candidates
 from dflash2.speculation.tree.tree import Tree
 
 _MIN_TREE_SIZE = 8  # a tree is built with this many nodes, or twice as many as the last pass verified
-_LONG_MATCH = 8  # tokens; a request with a lookup match this long is copying
+_LONG_MATCH = 5  # tokens; a request with a lookup match this long is copying
 _PROBE_COST = 0.02  # of a pass; it spaces out the probes that the cost table finds free
 
 _MIN_COMPUTE_BOUND_BATCH = 4

@@ -4,7 +4,7 @@ _ALLOWANCE = 0.003  # the share of decoding time for retrying one kind of work t
 _OUTCOME_WEIGHT = 0.5  # one run's outcome is noisy, so it counts for less than the expectation
 # In multiples of the work's cost:
 _INITIAL_BALANCE = 3
-_MAX_BALANCE = 8
+_MAX_BALANCE = 16
 
 
 class Budget:
