@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 import torch
 from helpers import authors, tiny
-from helpers.drafting import block_proposer, primed
+from helpers.drafting import block_proposer, primed, prune_tiny_heads, without_int8
 from helpers.loading import refused
 from helpers.published import FULL, native, parse, stack
 from helpers.requests import answer, text
@@ -194,6 +194,26 @@ def test_mtp_drafts_what_its_formula_gives(saved, load, tmp_path, kernels):
     requests = requests_for(target, proposer, (2, 130, 25))
     for request, draft in zip(requests, proposer.propose(requests), strict=True):
         assert draft.tokens == head.drafts(model, request, 7)
+
+
+@pytest.mark.parametrize("kernels", [BEST, "torch"])
+def test_mtp_drafts_through_a_pruned_head_unless_the_text_has_other_tokens(saved, load, tmp_path, monkeypatch, kernels):
+    entries = prune_tiny_heads(monkeypatch)
+    without_int8(monkeypatch)
+    save_with_mtp(tmp_path, saved("qwen3.5")[0])
+    target = load(tmp_path, kernels)
+    mtp = LoadedMtp(MtpFiles(tmp_path), target)
+    for tokens, scored in [
+        ([*range(40), 200], entries),
+        (list(range(100, 200)), set(range(tiny.VOCAB))),
+    ]:
+        pruned, full = (
+            proposer.lattice([primed(target, proposer, tokens, chunk=200)]).candidates[0].tolist()
+            for proposer in (mtp.proposer(published=False), mtp.proposer(published=True))
+        )
+        assert {token for candidates in pruned for token in candidates} <= scored
+        assert scored.intersection(full[0][:12]) <= set(pruned[0])
+    assert pruned == full[: len(pruned)]
 
 
 @pytest.fixture

@@ -4,18 +4,29 @@ import random
 
 import pytest
 import torch
-from helpers import authors, tiny
-from helpers.drafting import VARIANTS, authors_block, block_proposer, primed, request_for
+from helpers import authors, gguf_files, tiny
+from helpers.drafting import (
+    VARIANTS,
+    authors_block,
+    block_proposer,
+    primed,
+    prune_tiny_heads,
+    request_for,
+    without_int8,
+)
 from helpers.scripted import FunctionTarget, Scripted, run, run_all, tokens_of
 from torch.testing import assert_close
 
 from dflash2 import SamplingParams
-from dflash2.backends.select import choose_ops
 from dflash2.checkpoint.drafter import DrafterFiles
 from dflash2.config.options import Speculation
 from dflash2.core import Draft
 from dflash2.engine.engine import Engine
 from dflash2.loader.drafter import LoadedDrafter, build_proposer
+from dflash2.models.modules import Linear
+from dflash2.quantisation import formats
+from dflash2.runner import load_model
+from dflash2.speculation.drafters import pruned_vocabulary
 from dflash2.speculation.drafters.pending import PendingStates
 
 
@@ -73,9 +84,8 @@ def test_the_pruned_head_scores_frequent_tokens_and_the_requests_own(
 ):
     model, folder = saved("llama")
     target = load(folder, kernels)
-    monkeypatch.setattr("dflash2.speculation.drafters.lm_head._DYNAMIC_ENTRIES", 90)
-    # Random weights magnify the rounding to int8 until it would hide a fault.
-    monkeypatch.setattr("dflash2.loader.drafter.choose_ops", lambda device, dtype, int8: choose_ops(device, dtype))
+    monkeypatch.setattr("dflash2.speculation.drafters.pruned_vocabulary._DYNAMIC_ENTRIES", 90)
+    without_int8(monkeypatch)
     proposer = block_proposer(compact_folder, target, published=False)
     files = DrafterFiles(compact_folder)
     theirs = authors.load(tiny.expand(compact_folder, model.get_input_embeddings().weight, tmp_path / "expanded"))
@@ -89,6 +99,57 @@ def test_the_pruned_head_scores_frequent_tokens_and_the_requests_own(
         assert set(candidates.flatten().tolist()) & (set(text) - set(frequent))
         expected = authors_scores(theirs, text, logits, hidden, candidates)
         assert (scores - expected).norm() < 0.01 * expected.norm()
+
+
+@pytest.mark.parametrize(("vocab_size", "count"), [(260, 0), (49_152, 8192), (151_936, 25_322), (248_320, 32_768)])
+def test_the_default_frequent_tokens_are_the_lowest_ids(vocab_size, count):
+    tokens = pruned_vocabulary.default_frequent_tokens(vocab_size)
+    assert tokens.tolist() == list(range(count)) if count else tokens is None
+
+
+@pytest.mark.parametrize("kernels", [tiny.NATIVE[0], "torch"])
+def test_a_drafter_without_a_list_is_pruned_unless_the_text_has_other_tokens(
+    saved, load, drafter_folder, monkeypatch, kernels
+):
+    entries = prune_tiny_heads(monkeypatch)
+    without_int8(monkeypatch)
+    target = load(saved("llama")[1], kernels)
+    drafter = LoadedDrafter(DrafterFiles(drafter_folder), target)
+    covered = [*range(40), 200]
+    foreign = list(range(100, 200))
+    for text, scored in [(covered, entries), (foreign, set(range(tiny.VOCAB)))]:
+        pruned = drafter.proposer(published=False)
+        full = drafter.proposer(published=True)
+        (candidates,), (scores,) = pruned.lattice([primed(target, pruned, text, chunk=200)])
+        (all_candidates,), (all_scores,) = full.lattice([primed(target, full, text, chunk=200)])
+        assert set(candidates.flatten().tolist()) <= scored
+        # Every position's best candidates of the whole head are there, if they are scored at all.
+        for own, best in zip(candidates.tolist(), all_candidates[:, :12].tolist(), strict=True):
+            assert scored.intersection(best) <= set(own)
+    assert torch.equal(scores, all_scores)
+
+
+def test_a_quantised_drafter_runs_as_stored_through_a_pruned_copy_of_a_quantised_head(tmp_path, monkeypatch):
+    prune_tiny_heads(monkeypatch)
+    folder = tiny.save_model(tmp_path / "model", tiny.random_model("llama", **gguf_files.WIDE))
+    config = tiny.drafter_config(own={"selector_rank": 256}, **gguf_files.WIDE)
+    drafter = gguf_files.of_drafter(tiny.save_drafter(tmp_path / "drafter", config), folder)
+    loaded = load_model(
+        Speculation(),
+        gguf_files.of_model(folder).quantise(["Q6_K"], random=True).write(tmp_path / "model.gguf"),
+        drafter.quantise(["Q4_K"], random=True).write(tmp_path / "drafter.gguf"),
+        device="cpu",
+    )
+    proposer = loaded.drafter.proposer(published=False)
+    linears = [module for module in proposer._drafter.layers.modules() if isinstance(module, Linear)]
+    assert {linear.weight.format for linear in linears} == {formats.Q4_K}
+
+    vocabulary = proposer._head._vocabulary
+    assert vocabulary.update([request_for([*range(20), 250])])
+    assert 250 in vocabulary.tokens
+    hidden = torch.randn(3, vocabulary.head.in_features)
+    expected = hidden @ loaded.drafter.head.rows(vocabulary.tokens).T
+    assert (vocabulary.head(hidden) - expected).norm() < 0.03 * expected.norm()
 
 
 @pytest.mark.parametrize("seed", range(5))

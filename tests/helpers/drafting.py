@@ -3,10 +3,12 @@
 import torch
 
 from dflash2 import SamplingParams
+from dflash2.backends.select import choose_ops
 from dflash2.checkpoint.drafter import DrafterFiles
 from dflash2.core import Request, Segment
 from dflash2.loader.drafter import LoadedDrafter
 from dflash2.sampling import Sampler
+from dflash2.speculation.drafters import pruned_vocabulary
 from helpers import authors, tiny
 
 WINDOW = {"use_sliding_window": True, "sliding_window": 4}
@@ -46,6 +48,18 @@ def primed(target, proposer, text, chunk=7):
 
 def block_proposer(folder, target, *, published=True):
     return LoadedDrafter(DrafterFiles(folder), target).proposer(published=published)
+
+
+def prune_tiny_heads(monkeypatch):
+    """Prune a tiny vocabulary too. Returns the tokens with entries, once token 200 has taken a dynamic one."""
+    monkeypatch.setattr(pruned_vocabulary, "_MIN_FREQUENT", 16)
+    monkeypatch.setattr(pruned_vocabulary, "_DYNAMIC_ENTRIES", 8)
+    return {*range(tiny.VOCAB // 6 + 8), 200} - {tiny.VOCAB // 6}
+
+
+def without_int8(monkeypatch):
+    """Random weights magnify the rounding to int8 until it would hide a fault."""
+    monkeypatch.setattr("dflash2.loader.drafter.choose_ops", lambda device, dtype, int8: choose_ops(device, dtype))
 
 
 @torch.inference_mode()

@@ -1,5 +1,6 @@
 """Load a drafter for a target, and build the proposer that a strategy calls for."""
 
+import math
 from functools import cached_property
 
 import torch
@@ -17,6 +18,11 @@ from dflash2.models.mtp import Mtp
 from dflash2.speculation.drafters.dflash import DFlashProposer
 from dflash2.speculation.drafters.lm_head import DraftHead, FullHead, PrunedHead, SteppedHead
 from dflash2.speculation.drafters.mtp import MtpProposer
+from dflash2.speculation.drafters.pruned_vocabulary import (
+    PrunedVocabulary,
+    default_frequent_tokens,
+    most_frequent_tokens,
+)
 from dflash2.speculation.policy.adaptive import AdaptiveProposer
 
 
@@ -41,16 +47,26 @@ class LoadedDrafter:
         return self._load(int8=False)
 
     def proposer(self, *, published: bool, rejection: bool = False) -> DFlashProposer:
-        """With `published` it runs the stored weights and the whole head. Without, int8 and a pruned head."""
+        """With `published` it runs the stored weights and the whole LM head.
+
+        Without, the head is pruned and float matrices are rounded to int8. Quantised ones always run as stored.
+        """
         model, head = (self.model, self._full_head(self.model, rejection)) if published else self._fast
         return DFlashProposer(model, self.embedding, head, rejection=rejection)
 
     @cached_property
     def _fast(self) -> tuple[Drafter, DraftHead]:
         model = self._load(int8=True)
-        if self._frequent_tokens is None or self.head.bias is not None:
+        if self.head.bias is not None:  # a pruned head has none
             return model, self._full_head(model)
-        return model, PrunedHead(model, self.head, self._frequent_tokens)
+        if self._frequent_tokens is not None:
+            parameters = sum(math.prod(shape) for name, shape in model.shapes().items() if name.startswith("layers."))
+            listed = most_frequent_tokens(self._frequent_tokens, parameters, self.head.in_features)
+            return model, PrunedHead(model, self.head, listed)
+        frequent = default_frequent_tokens(self.head.out_features)
+        if frequent is None or model.markov_head or self.files.reduced_vocabulary:
+            return model, self._full_head(model)
+        return model, PrunedHead(model, self.head, frequent, fallback=self._full_head(model))
 
     def _full_head(self, model: Drafter, rejection: bool = False) -> DraftHead:
         table = self.head
@@ -78,7 +94,7 @@ class LoadedMtp:
     """The target's own MTP head, in a drafter's place."""
 
     drafts = 7  # as many as the published comparisons verify
-    _FAST_DRAFTS = 3  # each draft token reads the whole LM head
+    _FAST_DRAFTS = 3  # each draft token takes a pass of its own
 
     def __init__(self, files: MtpFiles, target: Target) -> None:
         self._model = Mtp(_drafting_ops(target), files.target)
@@ -89,9 +105,18 @@ class LoadedMtp:
     def proposer(self, *, published: bool, rejection: bool = False) -> MtpProposer:
         target = self._target
         drafts = self.drafts if published else self._FAST_DRAFTS
+        pruned = None if published else self._pruned
         return MtpProposer(
-            self._model, target.embedding_and_head(), target.layer_count - 1, drafts, rejection=rejection
+            self._model, target.embedding_and_head(), target.layer_count - 1, drafts, rejection=rejection, pruned=pruned
         )
+
+    @cached_property
+    def _pruned(self) -> PrunedVocabulary | None:
+        _, head = self._target.embedding_and_head()
+        frequent = default_frequent_tokens(head.out_features)
+        if frequent is None or head.bias is not None:
+            return None
+        return PrunedVocabulary(_drafting_ops(self._target, int8=True), head, frequent)
 
 
 def build_proposer(

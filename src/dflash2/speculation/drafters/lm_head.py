@@ -2,18 +2,14 @@
 
 from collections.abc import Sequence
 from typing import Protocol
-from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
 
 from dflash2.core import LinearMap, Request
 from dflash2.models.drafter import Drafter, Lattice
-from dflash2.models.modules import Linear
+from dflash2.speculation.drafters.pruned_vocabulary import PrunedVocabulary
 from dflash2.speculation.drafters.select_path import select_next
-
-_DYNAMIC_ENTRIES = 768
-_LOAD_CHUNK = 512
 
 
 class DraftHead(Protocol):
@@ -66,63 +62,32 @@ class SteppedHead:
 
 
 class PrunedHead:
-    """Scores only the `frequent` tokens, and in a ring of dynamic entries the latest other tokens of the requests.
+    """Scores only a pruned vocabulary, which gives nearly the same drafts for a fraction of the matmul.
 
-    That gives nearly the same drafts for a fraction of the matmul. Each entry's selector codes are precomputed.
+    If there is a `fallback`, it scores the batches whose text that vocabulary covers badly.
     """
 
-    def __init__(self, drafter: Drafter, table: LinearMap, frequent: Tensor) -> None:
+    def __init__(self, drafter: Drafter, table: LinearMap, frequent: Tensor, fallback: DraftHead | None = None) -> None:
         self._drafter = drafter
-        self._table = table
-        ops = drafter.ops
-        rare = torch.ones(table.out_features, dtype=torch.bool).index_fill(0, frequent, False).nonzero()[:, 0]
-        self._tokens = torch.cat([frequent, rare[:_DYNAMIC_ENTRIES]]).to(ops.device)
-        self._entries = {token: entry for entry, token in enumerate(self._tokens.tolist())}
-        self._first_dynamic = self._next_dynamic = len(frequent)
-        self._scanned: WeakKeyDictionary[Request, int] = WeakKeyDictionary()
-
-        size = len(self._tokens)
-        rank = drafter.config.selector_rank or 0
-        self._codes = torch.empty(2, size, rank, dtype=torch.bfloat16, device=ops.device)
-        self._linear = Linear(ops, table.in_features, size)
-        self._linear.load(lambda _: torch.zeros((), dtype=torch.bfloat16).expand(size, table.in_features))
-        for first in range(0, size, _LOAD_CHUNK):
-            self._fill(first, min(first + _LOAD_CHUNK, size))
-        self._top_candidates = ops.capture(self._score)
+        self._fallback = fallback
+        selector = drafter.candidate_selector
+        codes = selector.codes if selector else None
+        self._vocabulary = PrunedVocabulary(drafter.ops, table, frequent, codes, drafter.config.selector_rank or 0)
+        self._top_candidates = drafter.ops.capture(self._score)
 
     def __call__(self, requests: Sequence[Request], hidden: Tensor) -> Lattice:
-        for request in requests:
-            self._add_new_tokens(request)
-        anchors = self._tokens.new_tensor([self._entries.get(request.tokens[-1], 0) for request in requests])
+        vocabulary = self._vocabulary
+        if not vocabulary.update(requests) and self._fallback:
+            return self._fallback(requests, hidden)
+        anchors = vocabulary.tokens.new_tensor([vocabulary.entry(request.tokens[-1]) for request in requests])
         logits, entries, *pairs = self._top_candidates(hidden, anchors)
-        return self._drafter.scored(self._tokens[entries], logits, pairs[0] if pairs else None)
+        return self._drafter.scored(vocabulary.tokens[entries], logits, pairs[0] if pairs else None)
 
     def _score(self, hidden: Tensor, anchors: Tensor) -> list[Tensor]:
         ops = self._drafter.ops
         selector = self._drafter.candidate_selector
-        logits, entries = ops.top_k(self._linear(hidden), self._drafter.config.candidates)
+        logits, entries = ops.top_k(self._vocabulary.head(hidden), self._drafter.config.candidates)
         if not selector:
             return [logits, entries]
-        return [
-            logits,
-            entries,
-            ops.pair_scores(selector.hidden_projection(hidden), anchors, entries, self._codes.unbind()),
-        ]
-
-    def _add_new_tokens(self, request: Request) -> None:
-        unscanned = request.tokens[self._scanned.get(request, 0) :]
-        self._scanned[request] = len(request.tokens)
-        if new := [token for token in dict.fromkeys(unscanned) if token not in self._entries][-_DYNAMIC_ENTRIES:]:
-            first = self._next_dynamic if self._next_dynamic + len(new) <= len(self._tokens) else self._first_dynamic
-            self._next_dynamic = end = first + len(new)
-            for token in self._tokens[first:end].tolist():
-                del self._entries[token]
-            self._entries.update(zip(new, range(first, end), strict=True))
-            self._tokens[first:end] = self._tokens.new_tensor(new)
-            self._fill(first, end)
-
-    def _fill(self, first: int, end: int) -> None:
-        tokens = self._tokens[first:end]
-        self._drafter.ops.put_rows(self._linear, first, self._table.rows(tokens))
-        if selector := self._drafter.candidate_selector:
-            self._codes[:, first:end] = torch.stack(list(selector.codes(tokens)))
+        codes = self._vocabulary.codes.unbind()
+        return [logits, entries, ops.pair_scores(selector.hidden_projection(hidden), anchors, entries, codes)]

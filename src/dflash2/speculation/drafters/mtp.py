@@ -10,6 +10,7 @@ from dflash2.core import LinearMap, Request, Segment
 from dflash2.models.drafter import Lattice
 from dflash2.models.mtp import Mtp
 from dflash2.speculation.drafters.base import PREFILL_CHUNK, LatticeProposer
+from dflash2.speculation.drafters.pruned_vocabulary import PrunedVocabulary
 from dflash2.speculation.drafters.select_path import select_next
 
 _CANDIDATES = 16
@@ -23,23 +24,34 @@ class MtpProposer(LatticeProposer):
     """
 
     def __init__(
-        self, model: Mtp, tables: tuple[LinearMap, LinearMap], tap: int, drafts: int, *, rejection: bool
+        self,
+        model: Mtp,
+        tables: tuple[LinearMap, LinearMap],
+        tap: int,
+        drafts: int,
+        *,
+        rejection: bool,
+        pruned: PrunedVocabulary | None = None,
     ) -> None:
         super().__init__((tap,), model.ops.cache(model.backbone), block_size=drafts, held_back=1, rejection=rejection)
         self._model = model
         self._ops = model.ops
         self._embedding, self._head = tables
         self._drafts = drafts
+        self._pruned = pruned
 
     def lattice(self, requests: Sequence[Request]) -> Lattice:
         """The head runs along the path that `walk` will take. After any other candidate, all scores are zero."""
         states = self._first_step(requests)
-        k = min(_CANDIDATES, self._head.out_features)
+        pruned = self._pruned if self._pruned and self._pruned.update(requests) else None
+        head = pruned.head if pruned else self._head
+        k = min(_CANDIDATES, head.out_features)
         on_path = torch.ones(len(requests), k, dtype=torch.bool, device=states.device)
         candidates = []
         scores = []
         for depth in range(self._drafts):
-            logits, tokens = self._ops.top_k(self._head(states).float(), k)
+            logits, entries = self._ops.top_k(head(states).float(), k)
+            tokens = pruned.tokens[entries] if pruned else entries
             candidates.append(tokens)
             scores.append(on_path[:, :, None] * logits[:, None])
             if depth < self._drafts - 1:
