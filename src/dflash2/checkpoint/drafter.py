@@ -59,7 +59,7 @@ class TrainedFor:
 
 
 class DrafterFiles:
-    """`folder` is the drafter's path, which may be a GGUF file.
+    """A drafter's config and weights, from a folder or a GGUF file.
 
     `fields` is the config in the authors' layout. The other layouts leave out some sizes, which the `target`'s
     config supplies.
@@ -89,7 +89,7 @@ class DrafterFiles:
             effort, revision = (known.optional(key, str) for key in ("reasoning_effort", "revision"))
             self.trained_for = TrainedFor(name, tokenizer, weights, effort, revision)
 
-        compact = folder / "compact.safetensors"
+        compact = path / "compact.safetensors"
         self.compact = compact.exists()
         self._files = WeightFiles([compact]) if self.compact else checkpoint.weights
         self._fingerprint = WeightFiles([compact]).fingerprint if self.compact else checkpoint.fingerprint
