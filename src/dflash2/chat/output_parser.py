@@ -8,15 +8,27 @@ from dflash2.chat.tools import Tool, dump_json
 
 
 class Fragment(NamedTuple):
-    kind: Literal["reasoning", "text", "call"]
-    text: str  # of a call, its arguments as JSON
+    """A short call is one `call`. A long one is a run of `partial_call`s, and then a `call` or a `withdrawn_call`.
+
+    Their texts join to the arguments as JSON. The closing brace comes only with `call`.
+    """
+
+    kind: Literal["reasoning", "text", "partial_call", "call", "withdrawn_call"]
+    text: str
     name: str = ""
 
 
 class OutputParser:
     """White space beside a marker is dropped. A call comes whole or not at all, and a malformed one is text."""
 
-    def __init__(self, form: ToolFormat | None = None, tools: Sequence[Tool] = (), reply_start: str = "") -> None:
+    def __init__(
+        self,
+        form: ToolFormat | None = None,
+        tools: Sequence[Tool] = (),
+        reply_start: str = "",
+        *,
+        parallel_calls: bool = True,
+    ) -> None:
         """`reply_start` is the end of the prompt, if that already belongs to the reply."""
         self._format = form
         self._tools = tools

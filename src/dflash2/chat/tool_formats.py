@@ -27,6 +27,7 @@ class ToolFormat:
 
     # The usual spellings, which grammars insist on.
     reasoning_start = "<think>"
+    reasoning_end = "</think>"
     after_reasoning = "\n\n"
     answer_start = ""
     call_start = "<tool_call>"
@@ -136,6 +137,7 @@ class MuseFormat(ToolFormat):
     call = Region(_NEXT + r" ?to=[\w.-]+(?<!=self|=user)<\|message\|>", "<|eom|>")
 
     reasoning_start = " to=self<|message|>"
+    reasoning_end = "<|eom|>"
     after_reasoning = "<|start|>assistant"
     answer_start = " to=user<|message|>"
     call_start = ""
