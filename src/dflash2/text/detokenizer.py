@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 
 _INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
+_MAX_CHARACTER_TOKENS = 4  # UTF-8 takes at most four bytes
 
 
 class Detokenizer:
@@ -20,16 +21,7 @@ class Detokenizer:
 
     def push(self, token: int, *, may_stop: bool = True) -> str:
         """The text that this token releases. Without `may_stop`, a stop string that it completes is ordinary text."""
-        self._window.append(token)
-        new = self._decode(self._window)[len(self._decode(self._window[: self._decoded_tokens])) :]
-        if new and not new.endswith(_INCOMPLETE):
-            del self._window[: self._decoded_tokens]
-            self._decoded_tokens = len(self._window)
-            self._held += new
-            self._incomplete = ""
-        else:
-            self._incomplete = new
-
+        self._add(token)
         text = self._held + self._incomplete.rstrip(_INCOMPLETE)
         if may_stop and (found := [(text.index(stop), stop) for stop in self._stops if stop in text]):
             end, self.stop_string = min(found)
@@ -43,6 +35,33 @@ class Detokenizer:
     def flush(self) -> str:
         """What is still held when the reply ends."""
         return self._held + self._incomplete
+
+    def _add(self, token: int) -> None:
+        """The window stays short whatever the tokens are, so each takes constant time."""
+        window = self._window
+        window.append(token)
+        start = len(self._decode(window[: self._decoded_tokens]))
+        new = self._decode(window)[start:]
+        if new and not new.endswith(_INCOMPLETE):
+            self._advance(len(window), new, len(new))
+        elif new == self._incomplete and not self._decode([token, token]):  # alone, a space may be stripped
+            window.pop()  # a special token that is not shown
+        elif len(window) - self._decoded_tokens < 3 * _MAX_CHARACTER_TOKENS:
+            self._incomplete = new
+        else:
+            # U+FFFD that is followed by this many tokens is no half of a character. SentencePiece turns a whole run
+            # of bytes into U+FFFD if it ends inside a character, so cut where the text is shortest.
+            last = len(window) - _MAX_CHARACTER_TOKENS
+            lengths = {end: len(self._decode(window[:end])) for end in range(last, last - _MAX_CHARACTER_TOKENS, -1)}
+            end = min(lengths, key=lengths.__getitem__)
+            self._advance(end, new, lengths[end] - start)
+
+    def _advance(self, end: int, new: str, certain: int) -> None:
+        """The window's tokens up to `end` are decoded, and gave the first `certain` characters of `new`."""
+        del self._window[: self._decoded_tokens]
+        self._decoded_tokens = end - self._decoded_tokens
+        self._held += new[:certain]
+        self._incomplete = new[certain:]
 
     def _begins_stop(self, text: str) -> bool:
         return any(len(text) < len(stop) and stop.startswith(text) for stop in self._stops)

@@ -14,6 +14,9 @@ from dflash2.text.template import ChatTemplate, Message
 
 # Text longer than this for each token of context is refused without being tokenized.
 _MOST_CHARACTERS_PER_TOKEN = 64
+# A prompt is tokenized whole, at about 300 bytes a token, only if it is at most this many tokens too long.
+_MOST_EXCESS_TOKENS = 1 << 15
+_CHUNK_CHARACTERS = 1 << 14
 
 
 class TokenizerParts(NamedTuple):
@@ -40,22 +43,24 @@ class Tokenizer:
     def encode(self, text: str, *, framed: bool = True, context: int | None = None) -> list[int]:
         """With `framed`, the tokenizer adds its BOS token if it has one. Turn it off for a rendered chat.
 
-        Text that is far too long for a `context` of that many tokens is refused without being tokenized.
+        Text that is far too long for a `context` of that many tokens is refused without being tokenized whole.
         """
         if not isinstance(text, str):
             raise DFlash2Error(f"Only a string can be encoded, not {type(text).__name__}. Pass one text at a time.")
-        if context and len(text) > context * _MOST_CHARACTERS_PER_TOKEN:
-            raise ContextLengthError(
-                f"The prompt has {len(text):,} characters, and the model's context holds {context:,} tokens. "
-                "Shorten the prompt."
-            )
         try:
-            text.encode()
+            size = len(text.encode())
         except UnicodeEncodeError as error:
             raise DFlash2Error(
                 f"The prompt is not valid Unicode at character {error.start + 1}. Save or pass it as UTF-8."
             ) from None
-        return self._backend.encode(text, add_special_tokens=framed).ids
+        if context and (
+            len(text) > context * _MOST_CHARACTERS_PER_TOKEN or self._exceeds(text, size, context + _MOST_EXCESS_TOKENS)
+        ):
+            raise ContextLengthError(
+                f"The prompt has {len(text):,} characters, and the model's context holds {context:,} tokens. "
+                "Shorten the prompt."
+            )
+        return self._encode(text, framed=framed)
 
     def decode(self, tokens: Sequence[int], keep: Collection[int] = ()) -> str:
         """The text of `tokens`. Special tokens are left out, except those in `keep`."""
@@ -90,6 +95,21 @@ class Tokenizer:
             if token not in added:
                 digest.update(f"{token} {self._backend.id_to_token(token)}\n".encode())
         return digest.hexdigest()[:16]
+
+    def _encode(self, text: str, *, framed: bool) -> list[int]:
+        """Unlike `encode`, the batch method releases the GIL."""
+        return self._backend.encode_batch_fast([text], add_special_tokens=framed)[0].ids
+
+    def _exceeds(self, text: str, size: int, limit: int) -> bool:
+        """Whether text of `size` bytes has over `limit` tokens, counted in chunks only until the answer is known."""
+        tokens = 0
+        for start in range(0, len(text), _CHUNK_CHARACTERS):
+            if tokens > limit or tokens + size <= limit:  # a token takes at least a byte
+                break
+            chunk = text[start : start + _CHUNK_CHARACTERS]
+            tokens += len(self._encode(chunk, framed=False))
+            size -= len(chunk.encode())
+        return tokens > limit
 
 
 def _read_folder(folder: Path) -> TokenizerParts:
