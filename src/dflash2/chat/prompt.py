@@ -1,6 +1,6 @@
 """From a request to what answering it takes: the prompt's tokens, a grammar, and a parser for the output."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any, NamedTuple
@@ -9,10 +9,15 @@ from dflash2.chat.grammar import Grammar, Matcher, Schema, Vocabulary, check_sch
 from dflash2.chat.output_parser import OutputParser
 from dflash2.chat.reasoning import EFFORT_VARIABLES, Reasoning, known_efforts, nearest_effort
 from dflash2.chat.request import ChatRequest
+from dflash2.chat.system_messages import fold_system_messages, takes_later_system_messages
 from dflash2.chat.tool_formats import format_of
+from dflash2.chat.tools import Tool
 from dflash2.config.options import Effort
 from dflash2.errors import CannotReasonError, DFlash2Error
+from dflash2.text.template import Message
 from dflash2.text.tokenizer import Tokenizer
+
+_CUT = "dflash2:continue-here"  # marks the end of the last message in the rendered text
 
 
 class Prompt(NamedTuple):
@@ -59,19 +64,27 @@ class PromptBuilder:
         in_reasoning = reply_start == form.reasoning_start
         switched_off = request.skips_reasoning or request.template_variables.get("enable_thinking") is False
         may_reason = in_reasoning or (form.reasons and not switched_off)
+        parallel_calls = request.parallel_calls and not request.forced_tool
         added = self._tokenizer.added_tokens
         markers = [added[marker] for marker in form.markers if marker in added]
         return Prompt(
             self._encode(text),
-            new_parser=partial(OutputParser, form, request.offered_tools, reply_start),
+            new_parser=partial(OutputParser, form, request.callable_tools, reply_start, parallel_calls=parallel_calls),
             markers=frozenset(markers if form.reasons or request.offered_tools else ()),
             matcher=self._matcher(request, schema, may_reason=may_reason, in_reasoning=in_reasoning),
             may_reason=may_reason,
         )
 
-    def count_tokens(self, request: ChatRequest) -> int:
+    def tokens(self, request: ChatRequest) -> list[int]:
         text, _ = self._render(self._with_default_reasoning(request))
-        return len(self._encode(text))
+        return self._encode(text)
+
+    def count_tokens(self, request: ChatRequest) -> int:
+        return len(self.tokens(request))
+
+    @property
+    def can_reason(self) -> bool:
+        return bool(self._format.reasons or self._efforts)
 
     def _encode(self, text: str) -> list[int]:
         return self._tokenizer.encode(text, framed=False, context=self._context_length)
@@ -80,8 +93,12 @@ class PromptBuilder:
     def _efforts(self) -> list[Effort]:
         return known_efforts(self._tokenizer.template) if self._tokenizer.template else []
 
+    @cached_property
+    def _takes_later_system_messages(self) -> bool:
+        return takes_later_system_messages(partial(self._apply_template, variables={}))
+
     def _check_can_reason(self, reasoning: Reasoning | None) -> None:
-        if reasoning and reasoning.enabled and not (self._format.reasons or self._efforts):
+        if reasoning and reasoning.enabled and not self.can_reason:
             raise CannotReasonError(
                 f"`{reasoning.option}` asks for reasoning, which this model cannot do. Leave it out."
             )
@@ -96,10 +113,10 @@ class PromptBuilder:
         return replace(request, reasoning=own or self._default_reasoning)
 
     def _template_variables(self, request: ChatRequest) -> dict[str, Any]:
-        variables = dict(request.template_variables)
+        variables = {**request.template_variables, "add_generation_prompt": request.ending == "new_reply"}
         reasoning = request.reasoning
         if reasoning or request.answer_prefix:
-            variables["enable_thinking"] = not request.skips_reasoning
+            variables["enable_thinking"] = bool(reasoning and reasoning.enabled and not request.answer_prefix)
         if reasoning and reasoning.effort:
             variables |= dict.fromkeys(EFFORT_VARIABLES, nearest_effort(reasoning.effort, self._efforts))
         elif reasoning and not reasoning.enabled and not self._format.reasons and self._efforts:
@@ -111,14 +128,22 @@ class PromptBuilder:
         """The prompt's text, and its ending that already belongs to the reply, such as an opening <think>."""
         self._check_can_reason(request.reasoning)
         form = self._format
-        messages, tools = form.arrange(request.messages, request.offered_tools)
-        text = self._tokenizer.render(messages, tools, self._template_variables(request))
+        messages = request.messages
+        if any(message["role"] == "system" for message in messages[1:]) and not self._takes_later_system_messages:
+            messages = fold_system_messages(messages)
+        render = partial(self._apply_template, tools=request.listed_tools, variables=self._template_variables(request))
+        if request.ending == "inside_message":
+            return _left_open(messages, render), form.answer_start + messages[-1]["content"]
+        text = render(messages)
         if form.reasons and text.rstrip().endswith(form.reasoning_start):
             if not request.skips_reasoning:
                 return text, form.reasoning_start
-            text += f"{form.reasoning.closing}{form.after_reasoning}"
+            text += f"{form.reasoning_end}{form.after_reasoning}"
         reply_start = request.answer_prefix and form.answer_start + request.answer_prefix
         return text + reply_start, reply_start
+
+    def _apply_template(self, messages: Sequence[Message], tools: Sequence[Tool], variables: Mapping[str, Any]) -> str:
+        return self._tokenizer.render(*self._format.arrange(messages, tools), variables)
 
     def _needs_grammar(self, request: ChatRequest, schema: Schema | None) -> bool:
         """Without a demand on its form, a reply stays exactly what the model would write."""
@@ -127,9 +152,10 @@ class PromptBuilder:
             schema is not None
             or request.must_call
             or any(tool.strict for tool in tools)
+            or len(request.callable_tools) < len(tools)
             or (bool(tools) and not request.parallel_calls)
         )
-        if request.answer_prefix:
+        if request.is_begun:
             if constrained:
                 raise DFlash2Error("A begun reply cannot be held to a schema or to rules on tools. Leave one out.")
             return False
@@ -146,9 +172,9 @@ class PromptBuilder:
         form = self._format
         grammar = Grammar(self._vocabulary())
         reasoning = ""
-        if may_reason and form.reasoning.closing:
+        if may_reason and form.reasoning_end:
             budget = request.reasoning.budget if request.reasoning else None
-            body = grammar.through(form.reasoning.closing, budget=budget)
+            body = grammar.through(form.reasoning_end, budget=budget)
             reasoning = f"{body} {grammar.literal(form.after_reasoning)}"
             if not in_reasoning:
                 reasoning = f"({grammar.literal(form.reasoning_start)} {reasoning})?"
@@ -171,3 +197,12 @@ class PromptBuilder:
         if request.parallel_calls and not request.forced_tool and form.between_calls:
             calls += f" ({grammar.literal(form.between_calls + form.call_start)} {call})*"
         return grammar.either(*answers, calls)
+
+
+def _left_open(messages: Sequence[Message], render: Callable[[Sequence[Message]], str]) -> str:
+    """The text up to the end of the last message's content, without a trailing space if the template trims those."""
+    last = messages[-1]
+    text, found, rest = render([*messages[:-1], {**last, "content": f"{last['content']}{_CUT} "}]).rpartition(_CUT)
+    if not found:
+        raise DFlash2Error("The chat template leaves out the last message's text, so it cannot be continued.")
+    return text if rest.startswith(" ") else text.rstrip()

@@ -1,7 +1,7 @@
 """A chat request in no API's terms. The library and each of the server's APIs build one."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, Self
 
@@ -25,6 +25,9 @@ class ChatRequest:
         forced_tool: The one tool to call, once.
         answer_prefix: The answer's first words, which the reply continues.
         template_variables: More variables for the chat template.
+        allowed_tools: The only tools that may be called. The prompt lists the others too, and so stays cached.
+        deferred_tools: The tools that may be called, but which the prompt does not list: a message defines them.
+        ending: Whether the prompt opens a new reply, stays inside its last message, or ends after that message.
     """
 
     messages: Sequence[Message]
@@ -35,6 +38,9 @@ class ChatRequest:
     reasoning: Reasoning | None = None
     answer_prefix: str = ""
     template_variables: Mapping[str, Any] = field(default_factory=dict)
+    allowed_tools: Collection[str] | None = None
+    deferred_tools: Collection[str] = ()
+    ending: Literal["new_reply", "inside_message", "after_message"] = "new_reply"
 
     @classmethod
     def from_openai(
@@ -69,6 +75,8 @@ class ChatRequest:
             if not re.fullmatch(r"[\w.-]{1,128}", tool.name):
                 raise DFlash2Error(f"A tool is named {tool.name!r:.60}. Use 1 to 128 letters, digits, _, . or -.")
             check_schema(tool.parameters, f"tool {tool.name}")
+        if unknown := set(self.allowed_tools or ()) - {tool.name for tool in self.tools}:
+            raise DFlash2Error(f"tool_choice allows {min(unknown)!r:.60}. Add that tool to `tools`.")
         if self.must_call and not self.callable_tools:
             raise DFlash2Error(f"tool_choice asks for {self.forced_tool or 'a call'!r:.60}. Add that tool to `tools`.")
 
@@ -81,9 +89,21 @@ class ChatRequest:
         return () if self.tool_choice == "none" else self.tools
 
     @property
+    def listed_tools(self) -> Sequence[Tool]:
+        """Those that the chat template is given. It explains how to call tools only if there are some."""
+        listed = [t for t in self.offered_tools if t.name not in self.deferred_tools or t.name == self.forced_tool]
+        return listed or self.offered_tools
+
+    @property
     def callable_tools(self) -> Sequence[Tool]:
-        return [tool for tool in self.offered_tools if self.forced_tool in (None, tool.name)]
+        names = self.allowed_tools if self.forced_tool is None else [self.forced_tool]
+        return [tool for tool in self.offered_tools if names is None or tool.name in names]
+
+    @property
+    def is_begun(self) -> bool:
+        """Whether the prompt already holds the start of the reply."""
+        return bool(self.answer_prefix) or self.ending == "inside_message"
 
     @property
     def skips_reasoning(self) -> bool:
-        return bool(self.answer_prefix or (self.reasoning and not self.reasoning.enabled))
+        return self.is_begun or bool(self.reasoning and not self.reasoning.enabled)

@@ -79,6 +79,7 @@ class SamplingParams:
         logprobs: Report each token's log probability, and that of this many of the likeliest tokens.
         min_tokens: Neither an end token nor a stop string ends the reply within its first so many tokens.
         ignore_eos: Go on after an end token, up to `max_tokens`. A schema or a forced tool call still ends the reply.
+        prompt_logprobs: Like `logprobs`, for each token of the prompt but the first. The prefix cache is not used.
     """
 
     max_tokens: int = 512
@@ -96,6 +97,7 @@ class SamplingParams:
     logprobs: int | None = None
     min_tokens: int = 0
     ignore_eos: bool = False
+    prompt_logprobs: int | None = None
 
     def __post_init__(self) -> None:
         self._check("max_tokens", int, lambda n: n >= 1, "a whole number, 1 or more")
@@ -112,8 +114,9 @@ class SamplingParams:
             self._check("seed", int, lambda _: True, "a whole number or None")
         if self.json_schema is not None:
             self._check("json_schema", Mapping, lambda _: True, 'a mapping, such as {"type": "object"}')
-        if self.logprobs is not None:
-            self._check("logprobs", int, lambda n: 0 <= n <= MAX_LOGPROBS, f"a whole number from 0 to {MAX_LOGPROBS}")
+        for name in ("logprobs", "prompt_logprobs"):
+            if getattr(self, name) is not None:
+                self._check(name, int, lambda n: 0 <= n <= MAX_LOGPROBS, f"a whole number from 0 to {MAX_LOGPROBS}")
         if self.logit_bias is not None:
             self._check("logit_bias", Mapping, _are_biases, "a mapping from token ids to numbers from -1000 to 1000")
         if not isinstance(self.stop, str | Sequence | None) or not all(

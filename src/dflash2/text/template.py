@@ -25,12 +25,14 @@ class ChatTemplate:
     def render(
         self, messages: Sequence[Message], tools: list[Any] | None = None, variables: Mapping[str, Any] | None = None
     ) -> str:
-        """The conversation as text, up to where the assistant's reply begins."""
+        """The conversation as text. Unless `add_generation_prompt` is a false variable, it opens the next reply."""
         check_messages(messages)
         messages = [{**message, "content": text_of(message.get("content"))} for message in messages]
-        own = {"messages": messages, "add_generation_prompt": True, "tools": tools, "documents": None}
+        own = {"messages": messages, "tools": tools, "documents": None}
         try:
-            return self._template.render({**(variables or {}), **self._special_tokens, **own})
+            return self._template.render(
+                {"add_generation_prompt": True, **(variables or {}), **self._special_tokens, **own}
+            )
         except Exception as error:  # a template is a program, and can fail like any other
             raise DFlash2Error(
                 f"The model's chat template failed on these messages: {first_line(error)}. "
