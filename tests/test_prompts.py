@@ -1,5 +1,6 @@
 """Users' prompt files, as people really save them."""
 
+import csv
 import json
 
 import pyarrow
@@ -31,6 +32,14 @@ FILES = {
     "titled.csv": f'My prompts,\n,\nid,"Question"\n1,"{A}"\nid,Question\n2,{B},\n3,\n',
     "one-column.csv": f"prompt\n{A}\n{B}\n",
     "tabs.tsv": f"prompt\tid\n{A}\t1\n{B}\t2\n",
+    "spaced.csv": f'id, prompt\n1, "{A}"\n2, {B}\n',
+    "counts.csv": f'turns,prompt\n1,"{A}"\n2,{B}\n',
+    "names.csv": f'user,message\nAnn Lee,"{A}"\nbob,{B}\n',
+    "ids.jsonl": "\n".join(json.dumps({"conversation": "c-7", "question": 3, "text": text}) for text in (A, B)),
+    "cells.csv": f'messages\n"[{{""role"": ""user"", ""content"": ""{A}""}}]"\n"{[{"role": "user", "content": B}]}"',
+    "columns.json": json.dumps({"id": {"0": 1, "1": 2}, "prompt": {"0": A, "1": B}}),
+    "index.json": json.dumps({"0": {"prompt": A}, "1": {"prompt": B}}),
+    "split.json": json.dumps({"columns": ["id", "prompt"], "index": [0, 1], "data": [[1, A], [2, B]]}),
 }
 
 
@@ -90,13 +99,50 @@ def test_empty_prompts_are_counted(tmp_path, caplog):
 
 
 @pytest.mark.parametrize(
-    ("name", "row", "header"),
-    [("a.txt", b"%s", b""), ("a.jsonl", b'{"prompt": "%s"}', b""), ("a.csv", b"1,%s", b"id,prompt")],
+    ("name", "content", "expected"),
+    [
+        ("table.csv", 'prompt\n"As JSON:\nid,user\n1,bob"\nNext', ["As JSON:\nid,user\n1,bob", "Next"]),
+        ("quote.tsv", 'id\tprompt\n1\t"To be" is from?\n2\t"Open\n3\tHi', ['"To be" is from?', '"Open', "Hi"]),
+        ("quote.csv", 'prompt\n"To be", is from?\nHi', ['"To be", is from?', "Hi"]),
+        ("joined.csv", "\ufeffprompt\nHi\n\ufeffprompt\nYo\n", ["Hi", "Yo"]),
+        ("symbols.txt", "Simplify (p↔q)∧(r↔q)", ["Simplify (p↔q)∧(r↔q)"]),
+        ("german.txt", "Was heißt „groß“ auf Englisch?\n".encode("cp1252"), ["Was heißt „groß“ auf Englisch?"]),
+    ],
 )
-def test_a_stray_byte_spoils_only_its_row(tmp_path, caplog, name, row, header):
-    (tmp_path / name).write_bytes(b"\n".join([header, row % "é".encode(), row % b"cut \xc3", row % b"last"]))
-    assert texts(read_prompts(tmp_path / name, skip_bad=True)) == ["é", "last"]
-    assert "line 3 has bytes that are not UTF-8" in caplog.text
+def test_text_that_looks_like_structure_stays_text(tmp_path, name, content, expected):
+    assert texts(read(tmp_path, name, content)) == expected
+
+
+def test_a_column_that_was_chosen_among_several_is_named(tmp_path, caplog):
+    read(tmp_path, "plain.csv", FILES["commas.csv"])
+    assert not caplog.text
+    read(tmp_path, "names.csv", FILES["names.csv"])
+    assert "read from `message`" in caplog.text
+
+
+@pytest.mark.parametrize("field", ["log.body.messages", "Log.Body", "log.body.messages.0.content"])
+def test_a_field_may_be_a_dotted_path(tmp_path, field):
+    body = {"messages": [{"role": "user", "content": A}]}
+    assert texts(read(tmp_path, "log.jsonl", json.dumps({"log": {"body": body}}), field)) == [A]
+    with pytest.raises(DFlash2Error, match="line 1, in `log`, has no `other`, only body"):
+        read(tmp_path, "log.jsonl", json.dumps({"log": {"body": body}}), "log.other")
+
+
+@pytest.mark.parametrize("indent", ["", "  "])
+@pytest.mark.parametrize("row", ['["%s"]', '[{"role": "user", "content": "%s"}]', '{"prompt": "%s"}'])
+def test_a_broken_json_row_costs_only_itself(tmp_path, row, indent):
+    long = "word " * 5000 + "end"
+    rows = [row % "a", (row % "cut")[:-3], row % long, (row % "cut")[:-1], row % "c"]
+    (tmp_path / "rows.jsonl").write_text("".join(f"{indent}{each}\n" for each in rows))
+    assert texts(read_prompts(tmp_path / "rows.jsonl", skip_bad=True)) == ["a", long, "c"]
+
+
+def test_broken_rows_are_not_scanned_again_and_again(tmp_path, monkeypatch):
+    scanned = []
+    reader = csv.reader
+    monkeypatch.setattr(csv, "reader", lambda lines, **how: reader((scanned.append(x) or x for x in lines), **how))
+    read(tmp_path, "rows.csv", "id,prompt\n" + 'a","b\n' * 500)
+    assert len(scanned) < 1500
 
 
 @pytest.mark.parametrize(
@@ -111,7 +157,6 @@ def test_a_stray_byte_spoils_only_its_row(tmp_path, caplog, name, row, header):
         ("quotes.csv", 'id,prompt\n1,"open\n2,b\n', "line 2.*quotes"),
         ("empty.txt", "\n", "no prompts"),
         ("sheet.xlsx", b"PK\x03\x04\x14\0\0\0", "not text"),
-        ("mixed.txt", "é\n".encode() + b"\xe9", "line 2.*UTF-8"),
         ("cut.parquet", b"PAR1", "not a whole Parquet file"),
     ],
 )

@@ -139,7 +139,7 @@ def test_a_run_that_is_stopped_at_once_or_learns_nothing_says_so(settings, tmp_p
     ("before", "after", "advice"), [(3.0, 2.8, "keep that one"), (1.01, 1.0, "too little"), (3.0, 2.999, "3.00 after.")]
 )
 def test_the_findings_say_when_a_run_made_its_drafter_worse(before, after, advice):
-    outcome = Outcome(State(), None, {}, 0, [], {"before": before, "after": after})
+    outcome = Outcome(State(step=1), None, {}, 0, [], {"before": before, "after": after})
     assert advice in findings(outcome, {}, 0)[-1]
 
 
@@ -160,6 +160,39 @@ def test_a_truncated_checkpoint_falls_back_to_the_one_before(settings, tmp_path,
     assert "step-000000007.safetensors is damaged" in caplog.text
     assert "Resuming at step 6" in capsys.readouterr().out
     torch.testing.assert_close(weights(tmp_path / "out"), weights(tmp_path / "whole"), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("share", [0.1, 0.5, 0.99])
+def test_a_checkpoint_with_zeroed_bytes_is_not_resumed(tmp_path, caplog, share):
+    folder = RunFolder(tmp_path)
+    folder.claim({})
+    for step in (1, 2):
+        folder.save(State(step=step), {"weight": torch.randn(300, 300), "step": torch.tensor(1.0)})
+    with (tmp_path / "run/step-000000002.safetensors").open("r+b") as file:
+        file.seek(int(share * 360_000))
+        file.write(bytes(1024))
+    assert folder.latest()[0].step == 1
+    assert "step-000000002.safetensors is damaged" in caplog.text
+    folder.release()
+
+
+def test_a_run_that_finishes_while_another_loads_is_not_overwritten(tmp_path):
+    late = RunFolder(tmp_path)
+    first = RunFolder(tmp_path)
+    first.claim({})
+    first.finish()
+    with pytest.raises(DFlash2Error, match="finished run"):
+        late.claim({})
+    late.release()
+
+
+def test_a_run_without_a_step_says_so_and_claims_no_acceptance(few_prompts, tmp_path, capsys):
+    assert main(command(few_prompts, tmp_path / "out", "--minutes", 1e-6)) == 1
+    printed = capsys.readouterr().err
+    assert "no time for a training step" in printed
+    assert "acceptance" not in printed
+    outcome = train(replace(few_prompts, tokens=0), tmp_path / "out")
+    assert [line[:29] for line in findings(outcome, {}, 0)] == ["The run took no training step"]
 
 
 def test_a_full_disk_loses_no_checkpoint(settings, tmp_path, monkeypatch, capsys):
@@ -346,9 +379,9 @@ def test_a_signal_inside_a_finalizer_still_stops_the_run(
 
 
 def test_escape_codes_and_a_refused_held_out_prompt_do_no_harm(few_prompts, tmp_path, capsys):
-    rows = [{"prompt": f"Prompt {i}"} for i in range(15)]
-    refused = Prompts([user_turns(row["prompt"]) for row in rows], 24).held_out[0].messages[0]["content"]
-    rows = [row | {"tools": [{"name": "\x1b[2J"}]} if row["prompt"] == refused else row for row in rows]
+    rows = [{"prompt": [f"Prompt {i}", "Half of a surrogate pair: \ud83d"]} for i in range(15)]
+    refused = Prompts([user_turns(*row["prompt"]) for row in rows], 24).held_out[0].messages[0]["content"]
+    rows = [row | {"tools": [{"name": "\x1b[2J"}]} if row["prompt"][0] == refused else row for row in rows]
     Path(few_prompts.data[0]).write_text("\n".join(map(json.dumps, [*rows, {"\x1b[2J": "a column"}])))
     assert main(command(few_prompts, tmp_path / "\x1b[2J", *ONE_STEP)) == 0
     printed = capsys.readouterr()

@@ -7,7 +7,7 @@ import pytest
 import torch
 from helpers import tiny
 from helpers.scripted import run, tokens_of
-from helpers.training import THINKING_TEMPLATE
+from helpers.training import THINKING_TEMPLATE, serve_from_hub
 from torch.testing import assert_close
 
 from dflash2 import DFlash2Error, SamplingParams
@@ -123,6 +123,16 @@ def test_bad_rows_are_counted_and_named_by_line(tmp_path, caplog):
     assert all(words in caplog.text for words in ("Bad rows skipped: 2", "on line 2", "a.jsonl, line 3", "csv, line 2"))
     with pytest.raises(DFlash2Error, match="no file"):
         read_data(["data/absent.jsonl"], None)
+
+
+def test_only_the_training_split_of_a_data_set_is_read(tmp_path, monkeypatch, caplog):
+    for name in ("main/train-00.txt", "main/test-00.txt", "constrained/validation.txt", "notes.txt"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(name)
+    serve_from_hub(monkeypatch, tmp_path, None)
+    assert read_data(["owner/cached"], None) == [user_turns("main/train-00.txt")]
+    assert read_data([str(tmp_path)], None) == [user_turns("main/train-00.txt"), user_turns("notes.txt")]
+    assert "left out: 2" in caplog.text
 
 
 def test_held_out_prompts_are_never_trained_on_and_do_not_depend_on_order():

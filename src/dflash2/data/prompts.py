@@ -1,6 +1,10 @@
 """Turn a prompt file's records, in any of the usual schemas, into conversations that await a reply."""
 
+import ast
 import json
+import re
+from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple, TypeGuard
 
@@ -8,11 +12,14 @@ from dflash2.data.records import Record, key_of, read_records
 from dflash2.errors import DFlash2Error, notices
 from dflash2.text.template import Message, text_of
 
-# The first of these that a record has holds its prompt.
+_LIST_FIELDS = ("messages", "conversations", "conversation", "turns")
+# The first of these that a record has holds its prompt. `user` is last, because it often holds a name.
 FIELDS = (
-    *("messages", "conversations", "conversation", "turns"),
-    *("prompt", "question", "problem", "instruction", "query", "input", "text", "content", "user", "message"),
+    *_LIST_FIELDS,
+    *("prompt", "question", "problem", "instruction", "query", "input", "text", "content", "message", "user"),
 )
+_LABEL = re.compile(r"[\w.@:/#-]*", re.ASCII)
+_MESSAGES_AS_TEXT = re.compile(r"""\[\s*\{\s*["'](role|content|from|value)["']""")
 _MAX_LISTED_ERRORS = 20
 _ROLES = {"human": "user", "gpt": "assistant", "bot": "assistant", "model": "assistant", "developer": "system"}
 
@@ -36,12 +43,17 @@ def user_turns(first: str, *follow_ups: str) -> Conversation:
 
 
 def read_prompts(path: Path, field: str | None = None, *, skip_bad: bool = False) -> list[Conversation]:
-    """`field` names the column or key of the prompts, where it is not one of the usual ones."""
-    fields = (key_of(field),) if field else FIELDS
+    """`field` names the column or key of the prompts, or a dotted path to it, where it is not one of the usual ones."""
+    if field:
+        records = read_records(path, {key_of(field), key_of(field.partition(".")[0])})
+        fields: Sequence[str] = [key_of(field)]
+    else:
+        records = read_records(path, FIELDS)
+        fields = _ranked_fields(records, path)
     conversations = []
     empty = []
     bad = []
-    for record in read_records(path, fields):
+    for record in records:
         try:
             if conversation := _conversation(record, fields):
                 conversations.append(conversation)
@@ -60,24 +72,52 @@ def read_prompts(path: Path, field: str | None = None, *, skip_bad: bool = False
     return conversations
 
 
-def _conversation(record: Record, fields: tuple[str, ...]) -> Conversation | None:
-    value = record.value
-    row = {}
-    if isinstance(value, DFlash2Error):
-        raise value
-    if isinstance(value, dict):
-        row = {key_of(key): item for key, item in value.items()}
-        present = [field for field in fields if field in row]
-        if not present:
-            raise DFlash2Error(
-                f"{record.where} has no `{fields[0] if len(fields) == 1 else 'prompt'}`, only "
-                f"{', '.join(value) or 'an empty object'}. Name the one that holds the prompt with --field."
-            )
-        field = next((field for field in present if row[field] is not None), present[0])
-        value = row[field]
-        if field == "instruction" and isinstance(value, str):  # Alpaca and Dolly
-            value = "\n\n".join(part for part in (value, row.get("input"), row.get("context")) if _has_text(part))
+def _ranked_fields(records: Sequence[Record], path: Path) -> list[str]:
+    """`FIELDS`, with those that hold only ids, counts or single words in this file moved behind those with text."""
+    has_text: dict[str, bool] = {}
+    for row in (record.value for record in records if isinstance(record.value, dict)):
+        for key, value in row.items():
+            text = isinstance(value, list) or (isinstance(value, str) and not _LABEL.fullmatch(value))
+            has_text[key] = has_text.get(key, False) or text
+    with_text = {key_of(key) for key, text in has_text.items() if text} - {"user"}
+    fields = sorted(FIELDS, key=lambda field: field not in with_text)
+    names = set(map(key_of, has_text))
+    found = [field for field in fields if field in names and not (field == "input" and "instruction" in names)]
+    if len(found) > 1 or (found and found[0] not in with_text and len(names) > 1):
+        notices.warning(
+            "The prompts of %s are read from `%s`. Name another column or key with --field.", path, found[0]
+        )
+    return fields
 
+
+def _find_prompt(record: Record, fields: Sequence[str]) -> tuple[Any, dict[str, Any]]:
+    """The prompt's value, and the object that holds it, where a system prompt and tools may stand beside it."""
+    row = {key_of(key): item for key, item in record.value.items()}
+    present = [field for field in fields if field in row]
+    head, dot, rest = fields[0].partition(".")
+    if not present and dot and isinstance(inner := _parsed(row.get(head)), dict | list):
+        inner = inner if isinstance(inner, dict) else {str(index): item for index, item in enumerate(inner)}
+        return _find_prompt(Record(f"{record.where}, in `{head}`,", inner), [rest])
+    if not present:
+        raise DFlash2Error(
+            f"{record.where} has no `{fields[0] if len(fields) == 1 else 'prompt'}`, only "
+            f"{', '.join(record.value) or 'an empty object'}. Name the one that holds the prompt with --field."
+        )
+    field = next((field for field in present if row[field] is not None), present[0])
+    value = row[field]
+    if isinstance(value, dict):  # such as a logged request
+        return _find_prompt(Record(f"{record.where}, in `{field}`,", value), FIELDS)
+    if isinstance(value, str) and (_MESSAGES_AS_TEXT.match(value) or (field in _LIST_FIELDS and value[:1] == "[")):
+        value = _parsed(value)
+    if field == "instruction" and isinstance(value, str):  # Alpaca and Dolly
+        value = "\n\n".join(part for part in (value, row.get("input"), row.get("context")) if _has_text(part))
+    return value, row
+
+
+def _conversation(record: Record, fields: Sequence[str]) -> Conversation | None:
+    if isinstance(record.value, DFlash2Error):
+        raise record.value
+    value, row = _find_prompt(record, fields) if isinstance(record.value, dict) else (record.value, {})
     if value in (None, []) or (isinstance(value, str) and not _has_text(value)):
         return None
     if isinstance(value, str):
@@ -114,11 +154,12 @@ def _message(item: dict[str, Any], record: Record) -> Message:
 
 
 def _parsed(value: object) -> object:
-    """JSON that was stored as a string, as the OpenAI API stores a call's arguments."""
-    try:
-        return json.loads(value) if isinstance(value, str) else value
-    except (ValueError, RecursionError):
-        return value
+    """A list or an object that was stored as a string: in JSON, or as Python prints it, which pandas writes to CSV."""
+    if isinstance(value, str):
+        for parse in (json.loads, ast.literal_eval):
+            with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+                return parse(value)
+    return value
 
 
 def _has_text(value: object) -> TypeGuard[str]:

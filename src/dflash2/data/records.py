@@ -1,6 +1,5 @@
 """The records in a JSON, JSONL, CSV, Parquet or text file, however it was saved."""
 
-import codecs
 import csv
 import io
 import json
@@ -9,6 +8,8 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import charset_normalizer
+
 from dflash2.errors import DFlash2Error, first_line, notices
 
 MAX_FILE_BYTES = 256 << 20
@@ -16,14 +17,11 @@ SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".txt")
 
 _HEADER_WITHIN = 20  # rows; titles and notes may come first
 _DELIMITERS = ",;\t|"
+_NO_DELIMITER = "\0"  # for a table of one column, where a comma is part of the text
+_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
 _BETWEEN_VALUES = re.compile(r"[\s,\ufeff]*")
-_STRAY_BYTE = re.compile("[\udc80-\udcff]")  # as surrogateescape keeps it
-_BYTE_ORDER_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
+_JSON = json.JSONDecoder(strict=False)
+_JSON_WINDOW = 8192  # characters
 
 
 class Record(NamedTuple):
@@ -46,45 +44,30 @@ def read_records(path: Path, columns: Collection[str]) -> list[Record]:
             )
         if suffix == ".parquet":
             return _parquet_records(path)
-        text = _decode(path.read_bytes(), path)
+        text = _read_text(path)
     except OSError as error:
         raise DFlash2Error(f"{path} cannot be read ({error.strerror or first_line(error)}). Check the file.") from None
     if suffix in (".csv", ".tsv"):
-        records = _table_records(text, path, columns)
-    elif suffix in (".jsonl", ".ndjson", ".json") or re.match(r'\s*(\[\s*)?\{\s*"', text):
-        records = _json_records(text, path, columns)
-    else:
-        if suffix not in (".txt", ""):
-            notices.warning("%s is not of a known type, so each line is read as one prompt.", path)
-        records = _lines(text, path)
-    return list(map(_refused_if_damaged, records)) if _STRAY_BYTE.search(text) else records
+        return _table_records(text, path, columns)
+    if suffix in (".jsonl", ".ndjson", ".json") or re.match(r'\s*(\[\s*)?\{\s*"', text):
+        return _json_records(text, path, columns)
+    if suffix not in (".txt", ""):
+        notices.warning("%s is not of a known type, so each line is read as one prompt.", path)
+    return _lines(text, path)
 
 
-def _refused_if_damaged(record: Record) -> Record:
-    if _STRAY_BYTE.search(json.dumps(record.value, ensure_ascii=False, default=str)):
-        return Record(record.where, DFlash2Error(f"{record.where} has bytes that are not UTF-8. Repair that row."))
-    return record
-
-
-def _decode(data: bytes, path: Path) -> str:
-    encoding = next((name for mark, name in _BYTE_ORDER_MARKS.items() if data.startswith(mark)), "utf-8-sig")
-    if encoding == "utf-8-sig" and data[:2].count(0) == 1:  # UTF-16 without a byte order mark
-        encoding = "utf-16-le" if data[0] else "utf-16-be"
-    try:
-        text = data.decode(encoding)
-    except UnicodeDecodeError as error:
-        if encoding != "utf-8-sig" or b"\0" in data:
-            line = data.count(b"\n", 0, error.start) + 1
-            raise DFlash2Error(f"{path}, line {line}: this is not text. Save it as UTF-8 JSONL, CSV or text.") from None
-        text = data.decode("cp1252", "replace")
-        # A file with some valid non-ASCII UTF-8 is damaged UTF-8, not Windows-1252.
-        if data.decode("utf-8", "ignore").isascii() and "\N{REPLACEMENT CHARACTER}" not in text:
-            notices.warning("%s is not UTF-8, so it is read as Windows-1252.", path)
-        else:
-            text = data.decode(encoding, "surrogateescape")
-    if "\0" in text:
+def _read_text(path: Path) -> str:
+    readings = charset_normalizer.from_bytes(
+        path.read_bytes(), cp_isolation=_ENCODINGS, threshold=1, preemptive_behaviour=False
+    )
+    # The library's own ranking puts Windows-1252 above valid UTF-8 that has symbols such as € or Ω.
+    reading = max(readings, key=lambda each: each.encoding == "utf_8", default=None)
+    if reading is None or "\0" in str(reading):
         raise DFlash2Error(f"{path} is not text. Save it as UTF-8 JSONL, CSV or text.")
-    return re.sub(r"\r+\n|\r", "\n", text).rstrip("\x1a")
+    if reading.encoding != "utf_8" and not reading.bom:
+        notices.warning("%s is not UTF-8, so it is read as %s.", path, reading.encoding)
+    # Files that were concatenated keep their byte order marks.
+    return re.sub(r"(\r+\n|\r)\ufeff?|\n\ufeff", "\n", str(reading)).rstrip("\x1a")
 
 
 def _lines(text: str, path: Path) -> list[Record]:
@@ -94,34 +77,66 @@ def _lines(text: str, path: Path) -> list[Record]:
 
 def _json_values(text: str, path: Path) -> Iterator[Record]:
     """Values one after another, each on a line or spread over several."""
-    decoder = json.JSONDecoder(strict=False)
     position = 0
     line = 1
-    while (gap := _BETWEEN_VALUES.match(text, position)) and gap.end() < len(text):
+    while (gap := _BETWEEN_VALUES.match(text, position)) and (start := gap.end()) < len(text):
         line += gap[0].count("\n")
         try:
-            value, position = decoder.raw_decode(text, gap.end())
+            value, position = _json_value_at(text, start)
         except (ValueError, RecursionError) as error:
-            found = f"{error.msg} at line {error.lineno}" if isinstance(error, json.JSONDecodeError) else "too large"
+            invalid = isinstance(error, json.JSONDecodeError)
+            found = f"{error.msg} at line {line + error.lineno - 1}" if invalid else "too large"  # type: ignore[attr-defined]
             value = DFlash2Error(f"{path}: the JSON that begins on line {line} is broken ({found}). Repair it there.")
-            following = text.find("\n{", gap.end())  # only a brace in the first column surely starts a new record
-            position = following if following >= 0 else len(text)
+            # The next record starts in the first column or in this one's. A deeper line may be a part of this one.
+            indent = re.search(r"[ \t]*\Z", gap[0][-80:])
+            openers = '[{["]' if text[start] == '"' else "[{[]"
+            following = re.compile(f"\n({indent and indent[0]})?{openers}").search(text, start)
+            position = following.start() if following else len(text)
         yield Record(f"{path}, line {line}", value)
-        line += text.count("\n", gap.end(), position)
+        line += text.count("\n", start, position)
+
+
+def _json_value_at(text: str, start: int) -> tuple[Any, int]:
+    """The value and its end. It is parsed in a window, because an error counts all the lines before it."""
+    size = _JSON_WINDOW
+    while True:
+        try:
+            value, length = _JSON.raw_decode(text[start : start + size])
+            return value, start + length
+        except json.JSONDecodeError as error:
+            cut_by_window = error.msg.startswith("Unterminated") or error.pos > size - 16
+            if not cut_by_window or start + size >= len(text):
+                raise
+        size *= 16
 
 
 def _json_records(text: str, path: Path, columns: Collection[str]) -> list[Record]:
     records = list(_json_values(text, path))
     if len(records) != 1:
         return records
-    # A lone value is a list of records, an object that wraps such a list, or one record.
     items = records[0].value
-    if isinstance(items, dict) and not any(key_of(key) in columns for key in items):
-        lists = [value for value in items.values() if isinstance(value, list)]
-        items = lists[0] if len(lists) == 1 else items
+    if isinstance(items, dict):
+        items = _rows_in(items, columns)
     if not isinstance(items, list) or (items and isinstance(items[0], dict) and "role" in items[0]):
         return records
     return [Record(f"{path}, item {number}", item) for number, item in enumerate(items, 1)]
+
+
+def _rows_in(document: dict[str, Any], columns: Collection[str]) -> list[Any] | None:
+    """The rows of an object that wraps a list, or holds a table as pandas saves it. None if it is one record."""
+    values = list(document.values())
+    nested = bool(values) and all(isinstance(value, dict) for value in values)
+    if any(key_of(key) in columns for key in document):
+        if nested and all(index.isdecimal() for index in values[0]):
+            return [{name: column.get(index) for name, column in document.items()} for index in values[0]]
+        return None
+    if nested and all(index.isdecimal() for index in document):
+        return values
+    names = document.get("columns")
+    if isinstance(names, list) and isinstance(rows := document.get("data"), list):
+        return [dict(zip(map(str, names), row, strict=False)) if isinstance(row, list) else row for row in rows]
+    lists = [value for value in values if isinstance(value, list)]
+    return lists[0] if len(lists) == 1 else None
 
 
 def _parquet_records(path: Path) -> list[Record]:
@@ -150,7 +165,9 @@ def _table_records(text: str, path: Path, columns: Collection[str]) -> list[Reco
         raise DFlash2Error(
             f"{found} a column of prompts. Add a header row with `prompt`, or name the column with --field."
         )
-    number, delimiter, names = max(headers, key=lambda header: (len(header[2]) > 1, -header[0], len(header[2])))
+    number, delimiter, names = min(headers, key=lambda header: (header[0], -len(header[2])))
+    if len(names) == 1:
+        delimiter = _NO_DELIMITER
     records = []
     for line, cells in _table_rows(io.StringIO(text).readlines(), number, delimiter):
         where = f"{path}, line {line}"
@@ -158,8 +175,6 @@ def _table_records(text: str, path: Path, columns: Collection[str]) -> list[Reco
             problem = f"{where}: the quotes do not pair up ({cells})"
             records.append(Record(where, DFlash2Error(f"{problem}. Repair that row.")))
             continue
-        if len(names) == 1:
-            cells = [delimiter.join(cells)]  # with one column, a delimiter is part of the text
         if any(cell.strip() for cell in cells[len(names) :]):
             problem = f"{where} has {len(cells)} cells under {len(names)} columns"
             records.append(Record(where, DFlash2Error(f"{problem}. Put text with {delimiter!r} in double quotes.")))
@@ -171,13 +186,18 @@ def _table_records(text: str, path: Path, columns: Collection[str]) -> list[Reco
 
 def _table_rows(lines: list[str], start: int, delimiter: str) -> Iterator[tuple[int, list[str] | csv.Error]]:
     """Each row with the number of its first line. After a broken row, parsing resumes on the next line."""
+    swallowed = 0  # the lines before this were inside a broken row's quotes, and are not scanned to its end again
     while start < len(lines):
-        reader = csv.reader((lines[at] for at in range(start, len(lines))), delimiter=delimiter, strict=True)
+        ahead = (lines[at] for at in range(start, start + 1 if start < swallowed else len(lines)))
+        reader = csv.reader(ahead, delimiter=delimiter, skipinitialspace=True, strict=True)
         try:
             yield start + 1, next(reader)
             start += reader.line_num
         except csv.Error as error:
-            yield start + 1, error
+            # Text may begin with a quotation. Programs that write TSV seldom escape it, and people never do.
+            literal = delimiter == "\t" or lines[start].count('"') % 2 == 0
+            yield start + 1, lines[start].split(delimiter) if literal else error
+            swallowed = max(swallowed, start + reader.line_num - 1)
             start += 1
 
 

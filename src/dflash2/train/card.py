@@ -15,6 +15,7 @@ _TITLES = {"DFlash2DraftModel": "DFlash 2", "DFlashDraftModel": "DFlash"}
 _UNTRAINED = 1.05
 _USEFUL = 1.15
 _TOO_SHORT = "That is too little to help yet. Train on with --init, a larger budget and thousands of prompts."
+_NO_STEP = "The run took no training step, so this is the drafter as it starts. Give it a larger budget."
 _WORSE = (
     "That is less than the drafter it began from, so keep that one. Try more prompts, a larger budget or a lower "
     "--learning-rate."
@@ -36,12 +37,14 @@ def usage(settings: TrainSettings, folder: Path) -> str:
 
 
 def findings(outcome: Outcome, speedups: Mapping[str, float], requests: int) -> list[str]:
+    if not outcome.acceptance:
+        return [_NO_STEP]
     acceptance = ", ".join(f"{length:.2f} {when}" for when, length in outcome.acceptance.items())
     speed = ", ".join(f"{ratio:.2f}x with strategy {name}" for name, ratio in speedups.items())
     return [
         f"Tokens a pass on {len(outcome.held_out)} held-out prompts (chain, greedy): {acceptance}.",
         *([f"Decode speed against plain decoding, on {requests} of them: {speed}."] if speedups else []),
-        *_advice(outcome.acceptance["before"], outcome.acceptance["after"]),
+        *(_advice(outcome.acceptance["before"], outcome.acceptance["after"]) if outcome.state.step else [_NO_STEP]),
     ]
 
 

@@ -3,15 +3,17 @@
 import hashlib
 import json
 import random
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from dflash2.data.prompts import Conversation, read_prompts
 from dflash2.data.records import SUFFIXES
-from dflash2.errors import DFlash2Error
+from dflash2.errors import DFlash2Error, notices
 from dflash2.hub import download, expanded
 
 _HUB_FILES = [f"*train*{suffix}" for suffix in (".parquet", ".jsonl", ".json", ".csv")]
+_SPLIT = re.compile(r"(?<![a-z])(?:(train)(?:ing)?|test|val|valid|validation|dev|eval)(?![a-z])")
 
 
 def read_data(names: Sequence[str], field: str | None) -> list[Conversation]:
@@ -22,13 +24,27 @@ def _files(name: str) -> list[Path]:
     path = expanded(name)
     if path.is_file():
         return [path]
-    if not path.is_dir():
+    on_hub = not path.is_dir()
+    if on_hub:
         if path.suffix.lower() in SUFFIXES or name.count("/") != 1 or name.startswith((".", "/")):
             raise DFlash2Error(f"There is no file {name}. Name a file or a folder of prompts, or a hub data set.")
         path = download(name, "dataset", _HUB_FILES, otherwise="name a local file")
-    if files := [file for file in sorted(path.rglob("*")) if file.suffix.lower() in SUFFIXES and file.is_file()]:
-        return files
-    raise DFlash2Error(f"{name} holds no training files that end in {', '.join(SUFFIXES)}. Name the files themselves.")
+    files = [file for file in sorted(path.rglob("*")) if file.suffix.lower() in SUFFIXES and file.is_file()]
+    in_training = {file: _in_training_split(file.relative_to(path)) for file in files}
+    if on_hub:  # its cached snapshot also holds whatever was fetched for other purposes
+        files = [file for file in files if in_training[file]]
+    elif any(in_training.values()) and (others := [file for file in files if in_training[file] is False]):
+        notices.warning("Test and validation files left out: %d. The first is %s.", len(others), others[0])
+        files = [file for file in files if in_training[file] is not False]
+    if not files:
+        raise DFlash2Error(f"{name} holds no training files that end in {', '.join(SUFFIXES)}. Name the files instead.")
+    return files
+
+
+def _in_training_split(path: Path) -> bool | None:
+    """By the last split that its path names, if it names any."""
+    splits = _SPLIT.findall(path.as_posix().lower())
+    return bool(splits[-1]) if splits else None
 
 
 def turns(conversation: Conversation) -> Iterator[Conversation]:

@@ -45,7 +45,7 @@ class Outcome:
     config: dict[str, Any]
     parameters: int
     held_out: list[Conversation]  # without those that were skipped
-    acceptance: dict[str, float]  # "before", "after" and, if it has one, "without selector"
+    acceptance: dict[str, float]  # "before", "after" and, if it has one, "without selector". Empty if untrained
 
 
 class Trainer:
@@ -111,6 +111,11 @@ class Trainer:
         with self._budget.catching_signals():
             self._start()
             self._train()
+            if self._settings.minutes and not (self._state.step or self._settings.init or self._budget.interrupted):
+                raise DFlash2Error(
+                    f"Loading the model and generating the first replies took {self._state.seconds / 60:.1f} minutes, "
+                    "which left no time for a training step. Repeat the command with more --minutes."
+                )
             self._save()
             self._stop_if_interrupted(f"Stopped and saved at step {self._state.step}. Repeat the command to resume.")
             self._report(f"Saved at step {self._state.step}. The drafter is being measured.")
@@ -263,7 +268,8 @@ class Trainer:
             self._student.save(self._folder.path, self._token_counts)
             entry["acceptance"] = acceptance_length(self._folder.path, self._loaded.target, self._held_out)
             self._evaluate_at = started + (self._budget.elapsed() - started) / _EVALUATION_SHARE
-            line += f", held-out acceptance {entry['acceptance']:.2f}"
+            if state.step or self._settings.init:
+                line += f", held-out acceptance {entry['acceptance']:.2f}"
         state.metrics.append(entry)
         write_metrics(self._folder.path, state.metrics)
         if state.step and not last:
@@ -278,12 +284,15 @@ class Trainer:
             acceptance["without selector"] = acceptance_length(
                 self._folder.path, self._loaded.target, self._held_out, selector=False
             )
+        if not (state.step or self._settings.init):
+            acceptance = {}
         if state.skipped_prompts:
             notices.warning("Prompts that gave nothing to learn: %s.", _listed(state.skipped_prompts))
         if state.bad_steps:
             notices.warning("%d steps were skipped because their loss was not finite.", state.bad_steps)
         parameters = sum(parameter.numel() for parameter in self._student.model.parameters())
-        held_out = list(filter(self._rollouts.accepts, self._prompts.held_out))
+        held_out = [each for each in self._prompts.held_out if self._rollouts.accepts(each)]
+        held_out = [each._replace(follow_ups=()) for each in held_out]  # a later turn may be refused
         return Outcome(state, self._recipe, self._config, parameters, held_out, acceptance)
 
 

@@ -1,13 +1,16 @@
 """A run's folder: its settings, and the checkpoints from which it can resume (docs/training.md)."""
 
 import json
+import zlib
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
 import filelock
 import safetensors.torch
+import torch
 from torch import Tensor
 
 from dflash2.checkpoint.atomic import write_atomically
@@ -45,6 +48,10 @@ class RunFolder:
         self._run = path / "run"
         self._record_path = self._run / "run.json"
         self._lock = filelock.FileLock(self._run / "lock")
+        self._read_record()  # so that a folder is refused before a model is loaded for it
+
+    def _read_record(self) -> None:
+        path = self.path
         self._record = Fields.read(self._record_path, required=False)
         if (version := self._record.get("format_version", int, 1)) > RUN_VERSION:
             self._record.fail("format_version", f"is {version}, and this release reads {RUN_VERSION}; upgrade dflash2")
@@ -62,6 +69,7 @@ class RunFolder:
             raise DFlash2Error(f"Another process is training in {self.path}. Stop it, or use another --out.") from None
         except OSError as error:
             raise DFlash2Error(f"{self.path} cannot be written ({error.strerror}). Use another --out.") from None
+        self._read_record()  # another run may have begun or finished here while this one loaded its model
         now = json.loads(json.dumps(settings))
         before = _LATER_SETTINGS | self._record.get("settings", dict, {})
         # Any other setting that was added or removed between releases does not count as changed.
@@ -78,7 +86,8 @@ class RunFolder:
         self._write_record(now, finished=False)
 
     def save(self, state: State, tensors: dict[str, Tensor]) -> None:
-        content = safetensors.torch.save(tensors, {"state": json.dumps(asdict(state))})
+        progress = json.dumps(asdict(state))
+        content = safetensors.torch.save(tensors, {"state": progress, "crc32": _checksum(progress, tensors)})
         write_atomically(self._run / f"step-{state.step:09d}.safetensors", content)
         for old in self._checkpoints()[_KEPT_CHECKPOINTS:]:
             old.unlink()
@@ -86,12 +95,15 @@ class RunFolder:
     def latest(self) -> tuple[State, dict[str, Tensor]] | None:
         """The newest checkpoint that is not damaged."""
         for path in self._checkpoints():
-            try:
+            with suppress(safetensors.SafetensorError, OSError, ValueError, KeyError):
                 with safetensors.safe_open(path, "pt", backend="pread") as file:
-                    state = State(**json.loads(file.metadata()["state"]))
-                    return state, {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (not a dict)
-            except (safetensors.SafetensorError, OSError, ValueError):
-                notices.warning("%s is damaged, so the run resumes from the checkpoint before it.", path)
+                    metadata = file.metadata() or {}
+                    tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (not a dict)
+                checksum = _checksum(metadata["state"], tensors)
+                # A checkpoint of release 0.1.0 has no checksum.
+                if metadata.get("crc32", checksum) == checksum:
+                    return State(**json.loads(metadata["state"])), tensors
+            notices.warning("%s is damaged, so the run resumes from the checkpoint before it.", path)
         if self._checkpoints():
             raise DFlash2Error(
                 f"Every checkpoint in {self._run} is damaged. Pass {self.path} as --init with a new --out."
@@ -114,6 +126,13 @@ class RunFolder:
 
     def _checkpoints(self) -> list[Path]:
         return sorted(self._run.glob("step-*.safetensors"), reverse=True)
+
+
+def _checksum(progress: str, tensors: Mapping[str, Tensor]) -> str:
+    checksum = zlib.crc32(progress.encode())
+    for name in sorted(tensors):
+        checksum = zlib.crc32(tensors[name].reshape(-1).view(torch.uint8).numpy().data, checksum)
+    return f"{checksum:08x}"
 
 
 def _shown(setting: object) -> object:
