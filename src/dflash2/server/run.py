@@ -1,6 +1,7 @@
 """A server's life: take the port, load, serve, and drain."""
 
 import asyncio
+import gc
 import ipaddress
 import signal
 import socket
@@ -18,6 +19,7 @@ from dflash2.config.serving import ServeSettings
 from dflash2.errors import DFlash2Error, first_line, notices
 from dflash2.runner import load_model
 from dflash2.server.app import build_app
+from dflash2.server.connection import Connection
 from dflash2.server.service import Service
 
 DRAIN_SECONDS = 120
@@ -48,6 +50,7 @@ class Server:
         self.url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
         config = uvicorn.Config(
             build_app(service),
+            http=Connection,
             log_config=None,
             log_level="error",
             access_log=False,
@@ -93,6 +96,7 @@ def serve(settings: ServeSettings, speculation: Speculation, model_options: Mapp
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, stop)
         print(f"{service.plan}\nServing {service.model} at {server.url}", file=sys.stderr, flush=True)
+        gc.freeze()  # or each full collection would scan torch and the model, and stall every stream
         server.run()
 
 
