@@ -6,9 +6,9 @@ import hashlib
 import re
 from collections.abc import Awaitable, Callable
 from datetime import UTC, datetime
-from importlib.resources import files
 from typing import NoReturn
 
+import jinja2
 from fastapi import FastAPI, Request
 from fastapi.responses import HTMLResponse, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
@@ -39,7 +39,7 @@ def build_app(service: Service) -> FastAPI:
     app.add_middleware(Guard, service.settings, service.metrics)
     for path, kind in _APIS.items():
         app.post(path)(_endpoint(service, kind))
-    page = (files("dflash2.server") / "page.html").read_text("utf-8")
+    page = jinja2.Environment(loader=jinja2.PackageLoader("dflash2.server", "page")).get_template("index.html").render()
     page_headers = {"Content-Security-Policy": _policy(page), "X-Content-Type-Options": "nosniff"}
 
     async def counted(request: Request, kind: type[MessagesBody | ResponsesBody]) -> Json:

@@ -28,11 +28,20 @@ class PageBody(Body):
 
 class PageWriter(ResponseWriter[PageBody]):
     def whole(self) -> Json:
-        return {"answer": self.choices[0].text(), "finish": self.choices[0].finish}
+        return {"finish": self.choices[0].finish}
 
     def events(self, delta: Delta) -> Iterable[str]:
         for output in delta.outputs:
-            yield event({"time": output.time, "tokens": [[piece.text, piece.drafted] for piece in output.pieces]})
+            pieces = output.pieces
+            yield event(
+                {
+                    "time": output.time,
+                    "tokens": len(pieces),
+                    "drafted": "".join(piece.text for piece in pieces if piece.drafted),
+                    "sampled": "".join(piece.text for piece in pieces if not piece.drafted),
+                    "answer": "".join(piece.content for piece in pieces),
+                }
+            )
 
     def closing(self) -> Iterable[str]:
         return [event(self.whole())]
