@@ -125,10 +125,10 @@ REFUSED = [
     (CHAT, {}, "`messages` is missing"),
     (CHAT, {"messages": []}, "`messages` is wrong"),
     (CHAT, {"messages": [{"role": "king", "content": ""}]}, "`messages.0.role` cannot be 'king'"),
-    (CHAT, {"messages": asking(IMAGE)}, "`messages.0.content.0.type` cannot be 'image_url'.*only text"),
+    (CHAT, {"messages": asking(IMAGE)}, "`messages.0.content.0` cannot have type 'image_url'.*only text"),
     (CHAT, {"messages": ["Hi"]}, "`messages.0` must be an object, not 'Hi'"),
     (CHAT, {"messages": [{"role": "user", "text": "Hi"}]}, "`messages.0`.*as `content`"),
-    (CHAT, {"messages": HI, "a": 1, "b": 2}, "`a`, `b` are not supported.*--ignore a --ignore b"),
+    (CHAT, {"messages": HI, "a": 1, "b": 2}, "`a`, `b` are not supported"),
     (CHAT, {"messages": HI, "max_tokens": 2.5}, "`max_tokens` is wrong"),
     (
         CHAT,
@@ -137,7 +137,6 @@ REFUSED = [
     ),
     (CHAT, {"messages": HI, "response_format": {"json_schema": {"schema": {}}}}, "needs the `type`"),
     ("/v1/responses", {"input": "a", "text": {"format": {"type": "json_schema"}}}, "`text.format`.*give the schema"),
-    ("/v1/responses", {"input": "a", "text": {"verbosity": "low"}}, "--ignore text.verbosity"),
     ("/v1/messages", {"messages": HI, "tool_choice": {"type": "tool"}}, "the tool's `name`"),
     (CHAT, {"messages": asking("x" * 300)}, "context_length_exceeded"),
     (CHAT, {"messages": asking("x" * 100_000)}, "context_length_exceeded"),
@@ -158,9 +157,9 @@ REFUSED = [
     ),
     ("/v1/completions", {"prompt": [1, 10**30]}, "The prompt holds token"),
     ("/v1/completions", {"prompt": []}, "The prompt is empty"),
-    ("/v1/completions", {"prompt": "a", "echo": True}, "`echo` cannot be True"),
+    ("/v1/completions", {"prompt": "a", "suffix": "b"}, "`suffix` cannot be 'b'"),
     ("/v1/responses", {"input": "a", "previous_response_id": "resp_1"}, "`previous_response_id`.*stores nothing"),
-    ("/v1/responses", {"input": "a", "tools": [{"type": "web_search"}]}, "cannot be 'web_search'"),
+    ("/v1/responses", {"input": "a", "tools": [{"type": "web_search"}]}, "cannot run the tool 'web_search'"),
     ("/v1/responses", {"input": [{"type": "item_reference"}]}, "cannot have type 'item_reference'"),
     ("/v1/messages", {"messages": HI, "container": "c"}, '"type": "error".*`container` is not supported'),
     ("/v1/messages", {"messages": asking([{"type": "image"}])}, "cannot have type 'image'.*only text"),
@@ -173,6 +172,7 @@ def test_a_bad_request_is_refused_with_its_cause(client, path, body, message):
     status, text = client.send(path, body)
     assert status == 400
     assert re.search(message, text)
+    assert "--ignore" not in text
 
 
 def test_harmless_null_and_ignored_options_pass(client):

@@ -13,6 +13,14 @@ class ContextLengthError(DFlash2Error):
     """The prompt is so long that no reply fits in the context."""
 
 
+class FieldError(DFlash2Error):
+    """One field of a request's body is wrong."""
+
+    def __init__(self, message: str, field: str) -> None:
+        super().__init__(message)
+        self.field = field
+
+
 class CannotReasonError(DFlash2Error):
     """A request asks a model for reasoning, and its chat template has none."""
 

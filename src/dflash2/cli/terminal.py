@@ -31,8 +31,10 @@ def run_command(command: Callable[[], int]) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # a terminal need not know every character a model does
     handler = logging.StreamHandler()
-    handler.setFormatter(_NoteFormatter("note: %(message)s"))
+    handler.setFormatter(_NoteFormatter())
     notices.addHandler(handler)
+    level = notices.level
+    notices.setLevel(logging.INFO)
     try:
         status = command()
         sys.stdout.flush()
@@ -53,12 +55,16 @@ def run_command(command: Callable[[], int]) -> int:
         _discard_unwritten_output()
         return 1
     finally:
+        notices.setLevel(level)
         notices.removeHandler(handler)
 
 
 class _NoteFormatter(logging.Formatter):
+    """A warning is a note to the user. What is only information, such as a server's requests, gets the time."""
+
     def format(self, record: logging.LogRecord) -> str:
-        return printable(super().format(record))
+        lead = "note:" if record.levelno > logging.INFO else self.formatTime(record, "%Y-%m-%d %H:%M:%S")
+        return printable(f"{lead} {super().format(record)}")
 
 
 def _discard_unwritten_output() -> None:

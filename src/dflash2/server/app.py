@@ -10,10 +10,11 @@ from typing import NoReturn
 
 import jinja2
 from fastapi import FastAPI, Request
-from fastapi.responses import HTMLResponse, Response
+from fastapi.responses import HTMLResponse, JSONResponse, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 
+from dflash2.server.apis import tokenize
 from dflash2.server.apis.base import Body
 from dflash2.server.apis.chat import ChatBody
 from dflash2.server.apis.completions import CompletionBody
@@ -23,6 +24,7 @@ from dflash2.server.apis.responses import ResponsesBody
 from dflash2.server.errors import ApiError, Json
 from dflash2.server.guard import Guard, read_body
 from dflash2.server.handler import Handler
+from dflash2.server.request_log import log_request
 from dflash2.server.service import Service
 
 _APIS: dict[str, type[Body]] = {
@@ -32,6 +34,12 @@ _APIS: dict[str, type[Body]] = {
     "/v1/messages": MessagesBody,
     "/page/chat": PageBody,
 }
+_TOKEN_ROUTES = {
+    "/v1/messages/count_tokens": tokenize.count_message_tokens,
+    "/v1/responses/input_tokens": tokenize.count_response_tokens,
+    "/tokenize": tokenize.tokenize,
+    "/detokenize": tokenize.detokenize,
+}
 
 
 def build_app(service: Service) -> FastAPI:
@@ -39,23 +47,19 @@ def build_app(service: Service) -> FastAPI:
     app.add_middleware(Guard, service.settings, service.metrics)
     for path, kind in _APIS.items():
         app.post(path)(_endpoint(service, kind))
+    for path, answer in _TOKEN_ROUTES.items():
+        app.post(path)(_token_endpoint(service, answer))
     page = jinja2.Environment(loader=jinja2.PackageLoader("dflash2.server", "page")).get_template("index.html").render()
     page_headers = {"Content-Security-Policy": _policy(page), "X-Content-Type-Options": "nosniff"}
 
-    async def counted(request: Request, kind: type[MessagesBody | ResponsesBody]) -> Json:
-        def count(raw: bytes) -> int:
-            return service.runner.prompts.count_tokens(kind.parse(raw, service.settings.ignored).chat())
+    @app.get("/v1/responses")
+    async def websocket() -> None:
+        """Codex tries a WebSocket first. On this status it turns to POST at once, and on any other it retries."""
+        raise ApiError(426, "This server has no WebSocket. POST to /v1/responses.")
 
-        with service.admission.take(1):
-            return {"input_tokens": await asyncio.to_thread(count, await read_body(request))}
-
-    @app.post("/v1/messages/count_tokens")
-    async def count_tokens(request: Request) -> Json:
-        return await counted(request, MessagesBody)
-
-    @app.post("/v1/responses/input_tokens")
-    async def input_tokens(request: Request) -> Json:
-        return {"object": "response.input_tokens"} | await counted(request, ResponsesBody)
+    @app.get("/tokenizer_info")
+    async def tokenizer_info() -> Json:
+        return tokenize.tokenizer_info(service)
 
     @app.get("/v1/models")
     @app.get("/v1/models/")
@@ -87,6 +91,19 @@ def _endpoint(service: Service, kind: type[Body]) -> Callable[[], Awaitable[Resp
         return Handler(service, kind)
 
     return answer
+
+
+def _token_endpoint(
+    service: Service, answer: Callable[[Service, bytes], Json]
+) -> Callable[[Request], Awaitable[Response]]:
+    async def endpoint(request: Request) -> Response:
+        with service.admission.take(1):
+            raw = await read_body(request)
+            response = await asyncio.to_thread(lambda: JSONResponse(answer(service, raw)))
+        log_request(request.scope["path"], 200)
+        return response
+
+    return endpoint
 
 
 async def _no_route(request: Request, error: HTTPException) -> NoReturn:

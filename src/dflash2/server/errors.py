@@ -5,7 +5,7 @@ from typing import Any
 
 from starlette.responses import Response
 
-from dflash2.errors import CannotReasonError, ContextLengthError, DFlash2Error, NumericalError, notices
+from dflash2.errors import CannotReasonError, ContextLengthError, DFlash2Error, FieldError, NumericalError, notices
 
 Json = dict[str, Any]
 
@@ -36,7 +36,9 @@ class ApiError(Exception):
             notices.error("%s", error)
             return cls(500, str(error), code="server_error")
         if isinstance(error, CannotReasonError):
-            return cls(400, f"{error} If the client insists on it, start the server with --ignore for it.")
+            return cls(400, str(error), code="reasoning_not_supported")
+        if isinstance(error, FieldError):
+            return cls(400, str(error), param=error.field)
         if isinstance(error, DFlash2Error):
             too_long = isinstance(error, ContextLengthError)
             return cls(400, str(error), code="context_length_exceeded" if too_long else None)

@@ -14,6 +14,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from dflash2.config.serving import ServeSettings
 from dflash2.server.errors import ApiError
 from dflash2.server.metrics import Metrics
+from dflash2.server.request_log import log_refusal
 
 MAX_BODY = 8 << 20
 _BODY_SECONDS = 30
@@ -42,6 +43,7 @@ class Guard:
         except Exception as error:
             failure = ApiError.of(error)
             self._metrics.errors.labels(failure.status).inc()
+            log_refusal(scope["path"], failure)
             await failure.response(scope["path"])(scope, receive, send)
 
     def _check_site(self, headers: Headers) -> None:
@@ -64,12 +66,13 @@ class AdmissionLimit:
         self._count = count
         self.taken = 0
 
+    def check_size(self, count: int) -> None:
+        if count > self._count:
+            message = f"The request asks for {count:,} replies, and this server holds {self._count}."
+            raise ApiError(400, f"{message} Lower `n`, or send fewer prompts at once.")
+
     @contextmanager
     def take(self, count: int) -> Iterator[None]:
-        if count > self._count:
-            raise ApiError(
-                400, f"The request asks for {count} replies, and this server holds {self._count}. Lower `n`."
-            )
         if self.taken + count > self._count:
             raise ApiError(429, f"The server is full, with {self._count} replies running or queued. Try again shortly.")
         self.taken += count

@@ -3,7 +3,8 @@
 import asyncio
 import contextlib
 import json
-from collections.abc import Iterable
+import time
+from collections.abc import Callable, Iterable
 from functools import partial
 
 from starlette.requests import ClientDisconnect, Request
@@ -15,6 +16,7 @@ from dflash2.server.apis.base import Body, ResponseWriter
 from dflash2.server.choices import Choice, Delta
 from dflash2.server.errors import ApiError
 from dflash2.server.guard import read_body
+from dflash2.server.request_log import log_replies
 from dflash2.server.service import Service
 
 _QUIET_SECONDS = 10  # a long prompt or call streams nothing, and clients give up on silence
@@ -38,24 +40,34 @@ class Handler(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         service = self._service
+        started = time.perf_counter()
         with service.admission.take(1):
             writer = await asyncio.to_thread(self._prepare, await read_body(Request(scope, receive)))
+        log = partial(log_replies, scope["path"], writer.choices, started)
         with service.admission.take(len(writer.choices)), contextlib.ExitStack() as cleanup:
             cleanup.callback(asyncio.create_task(self._watch_client(receive)).cancel)
             for choice in writer.choices:
                 cleanup.callback(service.worker.cancel, choice.generation)
                 service.worker.submit(choice.generation, partial(self._deliver, choice))
-            if writer.body.stream:
-                await self._stream(writer, send)
-                return
-            while not writer.finished:
-                await self._next_delta()
-        await Response(json.dumps(writer.whole()), media_type="application/json")(scope, receive, send)
+            try:
+                if writer.body.stream:
+                    await self._stream(writer, send, log)
+                    return
+                while not writer.finished:
+                    await self._next_delta()
+            except ClientDisconnect:
+                log()
+                raise
+        body = await asyncio.to_thread(lambda: json.dumps(writer.whole()))
+        log()
+        await Response(body, media_type="application/json")(scope, receive, send)
 
     def _prepare(self, raw: bytes) -> ResponseWriter[Body]:
-        body = self._body_type.parse(raw, self._service.settings.ignored)
-        generations = self._service.prepare(body.request(self._service))
-        return body.writer(self._service, [Choice(*numbered) for numbered in enumerate(generations)])
+        service = self._service
+        body = self._body_type.parse(raw, service.settings.ignored)
+        request = body.request(service)
+        service.admission.check_size(len(request.inputs) * request.n)  # before any prompt is tokenized
+        return body.writer(service, [Choice(*numbered) for numbered in enumerate(service.prepare(request))])
 
     def _deliver(self, choice: Choice, outputs: list[StepOutput] | Exception) -> None:
         """Called on the engine's thread."""
@@ -81,7 +93,7 @@ class Handler(Response):
         choice, outputs = event
         return choice.add(outputs)
 
-    async def _stream(self, writer: ResponseWriter[Body], send: Send) -> None:
+    async def _stream(self, writer: ResponseWriter[Body], send: Send, log: Callable[..., None]) -> None:
         async def write(events: Iterable[str], *, last: bool = False) -> None:
             if (body := "".join(events).encode()) or last:
                 await send({"type": "http.response.body", "body": body, "more_body": not last})
@@ -91,11 +103,13 @@ class Handler(Response):
             await write(writer.opening())
             while not writer.finished:
                 delta = await self._next_delta()
-                await write(writer.events(delta) if delta else [": working\n\n"])
+                await write(writer.events(delta) if delta else writer.keep_alive())
+            log()
             await write(writer.closing(), last=True)
         except ClientDisconnect:
             raise
         except Exception as error:
             failure = ApiError.of(error)
             self._service.metrics.errors.labels(failure.status).inc()
+            log(error=failure)
             await write(writer.failure(failure), last=True)

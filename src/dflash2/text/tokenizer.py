@@ -34,6 +34,7 @@ class Tokenizer:
         self._backend.no_truncation()
         self._backend.no_padding()
         self.end_token: int | None = self._backend.token_to_id(parts.named_tokens.get("eos_token", ""))
+        self.named_tokens = parts.named_tokens
         self.template = None if parts.template is None else ChatTemplate(parts.template, parts.named_tokens)
         added = self._backend.get_added_tokens_decoder()
         self.added_tokens: dict[str, int] = {each.content: token for token, each in added.items()}

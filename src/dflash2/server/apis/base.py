@@ -1,8 +1,6 @@
 """What the APIs have in common: a validated body that makes a generation request, and a writer of the response."""
 
-import codecs
 import json
-import re
 import secrets
 import time
 from abc import ABC, abstractmethod
@@ -10,67 +8,26 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 from typing import Annotated, Any, ClassVar, Generic, Literal, Self, TypeVar
 
-import pydantic_core
-from pydantic import (
-    AfterValidator,
-    AliasChoices,
-    AliasPath,
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
-    Field,
-    ValidationError,
-    model_validator,
-)
+from pydantic import AfterValidator, AliasChoices, AliasPath, ConfigDict, Field, model_validator
 
-from dflash2.chat.messages import NO_PARAMETERS
-from dflash2.chat.tools import Tool
+from dflash2.chat.bodies.base import ApiConversation
+from dflash2.chat.bodies.objects import ApiObject
+from dflash2.chat.bodies.toolbox import ClientName, free_text
+from dflash2.chat.request import ChatRequest
 from dflash2.config.options import MAX_LOGPROBS, SamplingParams
 from dflash2.replies import TokenLogprob
-from dflash2.server.choices import Choice, Delta
+from dflash2.server.choices import Block, Choice, Delta
 from dflash2.server.errors import ApiError, Json
+from dflash2.server.json_body import MAX_VALUES, parse_object
+from dflash2.server.request_log import log_passed_over
 from dflash2.server.service import GenerationRequest, Service
 
 MAX_CHOICES = 16
-_UNION_MEMBER = re.compile(r"[A-Z]|.*\[|(str|int|bool)$")  # as pydantic names one, on the way to a field
-_ESCAPES = re.compile(rb"\\(?:\\|ud[89ab]\w\w\\ud[c-f]\w\w|(ud[89a-f][\da-f]{2}))", re.IGNORECASE)
-_MEDIA = re.compile("image|audio|video|file|document")
 _LEAST_TOP_P = 1e-9  # keeps the likeliest token alone, which is what clients mean by 0
 
-
-def as_blocks(content: object) -> object:
-    if not isinstance(content, str | list):
-        raise ValueError("give text, or a list of blocks")
-    return [{"type": "text", "text": content}] if isinstance(content, str) else content
-
-
-class ApiObject(BaseModel):
-    """An object inside a request. Clients send back what they were given, so other keys are ignored."""
-
-    model_config = ConfigDict(strict=True)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _normalised(cls, given: object) -> object:
-        """Null stands for an absent key, and some languages write 2 as 2.0."""
-        if not isinstance(given, dict):
-            return given
-        return {k: int(v) if isinstance(v, float) and v.is_integer() else v for k, v in given.items() if v is not None}
-
-
-class TextBlock(ApiObject):
-    type: Literal["text", "input_text", "output_text", "reasoning_text"]
-    text: str
-
-
-Texts = Annotated[list[TextBlock], BeforeValidator(as_blocks)]
 Count = Annotated[int, Field(ge=1)]
 Choices = Annotated[int, Field(ge=1, le=MAX_CHOICES)]
 TopLogprobs = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
-
-
-def joined(blocks: Iterable[TextBlock]) -> str:
-    return "\n".join(block.text for block in blocks)
 
 
 class Format(ApiObject):
@@ -93,21 +50,6 @@ class Format(ApiObject):
         return {"type": "object"} if self.type == "json_object" and self.json_schema is None else self.json_schema
 
 
-Parameters = Annotated[Json, AfterValidator(lambda schema: schema or dict(NO_PARAMETERS))]
-
-
-class Function(ApiObject):
-    name: str
-    description: str = ""
-    parameters: Parameters = Field(
-        default_factory=dict, validate_default=True, validation_alias=AliasChoices("parameters", "input_schema")
-    )
-    strict: bool = False
-
-    def tool(self) -> Tool:
-        return Tool(self.name, self.description, self.parameters, self.strict)
-
-
 def _token_ids(biases: dict[str, float]) -> dict[int, float]:
     if not all(token.isdecimal() and len(token) < 12 for token in biases):
         raise ValueError("its keys must be token ids")
@@ -115,13 +57,15 @@ def _token_ids(biases: dict[str, float]) -> dict[int, float]:
 
 
 class Body(ApiObject, ABC):
-    """A request. An unknown option might change the reply, so it is refused unless it is one of `ignored_options`."""
+    """A request. An unknown option might change the reply, so it is refused unless it is one of the `hints`."""
 
     model_config = ConfigDict(strict=True, extra="forbid")
-    ignored_options: ClassVar[Collection[str]] = ()
+    hints: ClassVar[Collection[str]] = ()  # what clients send unasked, and a reply can do without
+    max_values: ClassVar[int] = MAX_VALUES
 
     model: str = ""  # any name means the one model
     stream: bool = False
+    cache_salt: Annotated[str, Field(max_length=1024)] = ""
     temperature: float | None = None
     top_p: Annotated[float, AfterValidator(lambda p: p or _LEAST_TOP_P)] | None = None
     top_k: Annotated[int, AfterValidator(lambda k: 0 if k == -1 else k)] | None = None
@@ -136,18 +80,14 @@ class Body(ApiObject, ABC):
 
     @classmethod
     def parse(cls, raw: bytes, ignored: Collection[str]) -> Self:
-        try:
-            given = pydantic_core.from_json(_repaired_json(raw), allow_inf_nan=False)
-        except ValueError as error:
-            raise ApiError(400, f"The body is not valid JSON: {error}.") from None
-        if not isinstance(given, dict):
-            raise ApiError(400, "The body must be a JSON object.")
-        for option in (*cls.ignored_options, *ignored):
-            _drop(given, option)
-        try:
-            return cls.model_validate({k: v for k, v in given.items() if k in cls.model_fields or v != []})
-        except ValidationError as error:
-            raise _refusal(error) from None
+        return cls.read(parse_object(raw, cls.max_values), ignored)
+
+    @classmethod
+    def read(cls, given: Json, ignored: Collection[str]) -> Self:
+        for option in (*cls.hints, *ignored):
+            if _drop(given, option):
+                log_passed_over(option)
+        return cls.validated({key: value for key, value in given.items() if key in cls.model_fields or value != []})
 
     @abstractmethod
     def request(self, service: Service) -> GenerationRequest: ...
@@ -157,59 +97,42 @@ class Body(ApiObject, ABC):
 
     def sampling(self, service: Service, **own: Any) -> SamplingParams:
         """The server's defaults, overridden by the fields that all APIs share and by an API's `own`, unless None."""
-        given = {name: getattr(self, name) for name in Body.model_fields.keys() - {"model", "stream"}} | own
+        given = {
+            name: getattr(self, name) for name in Body.model_fields.keys() - {"model", "stream", "cache_salt"}
+        } | own
         stop = given.get("stop")
         given["stop"] = [each for each in (stop if isinstance(stop, list) else [stop]) if each] or None
         return replace(service.settings.sampling, **{name: value for name, value in given.items() if value is not None})
 
 
-def _repaired_json(raw: bytes) -> bytes:
-    """Windows tools write a byte order mark, and JavaScript leaves half a surrogate pair where it cuts a string."""
-    return _ESCAPES.sub(lambda found: rb"\ufffd" if found[1] else found[0], raw.removeprefix(codecs.BOM_UTF8))
+class ConversationBody(Body, ApiConversation):
+    def served_chat(self, service: Service) -> ChatRequest:
+        """The conversation, without the hints that this model cannot follow."""
+        chat = self.chat
+        reasoning = chat.reasoning
+        if reasoning and reasoning.option in self.reasoning_hints and not service.runner.prompts.can_reason:
+            self.passed_over.add(reasoning.option)
+            chat = replace(chat, reasoning=None)
+        for name in self.passed_over:
+            log_passed_over(name)
+        return chat
+
+    def client_name(self, call: Block) -> ClientName:
+        return self.toolbox.client_names.get(call.name) or ClientName(call.name)
+
+    def call_input(self, call: Block, added: str | None = None) -> str:
+        """A call's arguments, or a custom tool's free text. With `added`, what that last piece of JSON adds to them."""
+        if self.client_name(call).kind != "custom":
+            return call.text if added is None else added
+        earlier = "" if added is None else free_text(call.text.removesuffix(added))
+        return free_text(call.text).removeprefix(earlier)
 
 
-def _drop(given: Json, option: str) -> None:
-    """Dots lead into objects, as in `text.verbosity`."""
-    given.pop(option, None)
+def _drop(given: Json, option: str) -> bool:
+    """Whether it was there. Dots lead into objects, as in `text.verbosity`."""
+    found = given.pop(option, None) is not None
     outer, _, inner = option.partition(".")
-    if inner and isinstance(given.get(outer), dict):
-        _drop(given[outer], inner)
-
-
-def _refusal(error: ValidationError) -> ApiError:
-    """Of a union's several complaints, the deepest is the one about the form that was meant."""
-    faults = error.errors(include_url=False)
-    fault = max((each for each in faults if each["loc"][:1] == faults[0]["loc"][:1]), key=lambda each: len(each["loc"]))
-    steps = (step for step in fault["loc"] if isinstance(step, int) or not _UNION_MEMBER.match(step))
-    name = ".".join(map(str, steps if len(fault["loc"]) > 1 else fault["loc"]))[:100]
-    if fault["type"] == "extra_forbidden":  # all at once, or each would cost a restart
-        names = [str(each["loc"][0])[:100] for each in faults if each["type"] == "extra_forbidden"][:16]
-        verb, them = ("are", "them") if names[1:] else ("is", "it")
-        message = f"`{'`, `'.join(names)}` {verb} not supported. Leave {them} out, or {_restart(*names)}."
-    elif fault["type"] == "missing":
-        message = f"`{name}` is missing. Add it."
-    elif fault["type"] in ("model_type", "model_attributes_type", "dict_type"):
-        message = f"`{name}` must be an object, not {fault['input']!r:.60}."
-    elif fault["type"] == "literal_error":
-        advice = _advice(fault["input"], expected := fault["ctx"]["expected"])
-        if " or " not in expected and not name.endswith(".type"):  # an option of which only the default is supported
-            advice += f", or {_restart(name)}"
-        message = f"`{name}` cannot be {fault['input']!r:.60} here. {advice}."
-    elif fault["type"] == "union_tag_invalid":
-        tag = fault["ctx"]["tag"]
-        message = f"`{name}` cannot have type {tag!r:.60} here. {_advice(tag, fault['ctx']['expected_tags'])}."
-    else:
-        message = f"`{name}` is wrong: {fault['msg'].removeprefix('Value error, ')}."
-    return ApiError(400, message, param=name)
-
-
-def _advice(given: object, expected: str) -> str:
-    is_media = "'input_text'" in expected and _MEDIA.search(str(given))
-    return "This server reads only text, so leave it out" if is_media else f"Use {expected}"
-
-
-def _restart(*options: str) -> str:
-    return "start the server with " + " ".join(f"--ignore {option}" for option in options)
+    return _drop(given[outer], inner) or found if inner and isinstance(given.get(outer), dict) else found
 
 
 B = TypeVar("B", bound=Body, covariant=True)
@@ -238,6 +161,10 @@ class ResponseWriter(ABC, Generic[B]):
     def opening(self) -> Iterable[str]:
         return ()
 
+    def keep_alive(self) -> Iterable[str]:
+        """For a silent stream. An API that has an event for this sends it, since clients' timers miss a comment."""
+        return [": working\n\n"]
+
     def closing(self) -> Iterable[str]:
         return ()
 
@@ -246,17 +173,17 @@ class ResponseWriter(ABC, Generic[B]):
 
     def _logprob_entries(self, logprobs: Iterable[TokenLogprob]) -> list[Json]:
         def entry(token: int, logprob: float) -> Json:
-            token_bytes = self._service.runner.vocabulary().token_bytes(token)
-            return {
-                "token": token_bytes.decode(errors="backslashreplace"),
-                "logprob": logprob,
-                "bytes": list(token_bytes),
-            }
+            token_bytes = list(self._service.runner.vocabulary().token_bytes(token))
+            return {"token": token_text(self._service, token), "logprob": logprob, "bytes": token_bytes}
 
         return [
             entry(each.token_id, each.logprob) | {"top_logprobs": [entry(*top) for top in each.top_logprobs.items()]}
             for each in logprobs
         ]
+
+
+def token_text(service: Service, token: int) -> str:
+    return service.runner.vocabulary().token_bytes(token).decode(errors="backslashreplace")
 
 
 def event(data: Json) -> str:

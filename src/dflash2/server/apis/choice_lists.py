@@ -6,11 +6,12 @@ from typing import ClassVar, TypeVar
 
 from pydantic import Field
 
-from dflash2.server.apis.base import ApiObject, Body, Choices, Count, ResponseWriter, event
+from dflash2.chat.bodies.objects import ApiObject
+from dflash2.server.apis.base import Body, Choices, Count, ResponseWriter, event
 from dflash2.server.choices import Choice, Delta
 from dflash2.server.errors import Json
 
-OPENAI_IGNORED = (
+OPENAI_HINTS = (
     *("user", "metadata", "store", "safety_identifier", "service_tier"),
     *("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options"),
 )

@@ -1,27 +1,12 @@
 """Anthropic's /v1/messages."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Annotated, Literal, Self
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
-from pydantic import BeforeValidator, Field, model_validator
-
-from dflash2.chat.messages import assistant_message, merge_system_messages, past_tool_call
-from dflash2.chat.reasoning import Reasoning
+from dflash2.chat.bodies.messages import MessagesConversation
 from dflash2.chat.request import ChatRequest
-from dflash2.chat.tools import Tool, parse_json
-from dflash2.config.options import Effort
-from dflash2.server.apis.base import (
-    ApiObject,
-    Body,
-    Count,
-    Parameters,
-    ResponseWriter,
-    TextBlock,
-    Texts,
-    as_blocks,
-    event,
-    joined,
-)
+from dflash2.chat.tools import parse_json
+from dflash2.server.apis.base import ConversationBody, Count, ResponseWriter, event
 from dflash2.server.choices import Block, Choice, Delta
 from dflash2.server.errors import ApiError, Json
 from dflash2.server.service import GenerationRequest, Service
@@ -32,117 +17,16 @@ _DELTAS = {
     "reasoning": ("thinking_delta", "thinking"),
     "call": ("input_json_delta", "partial_json"),
 }
-_BILLING_LINE = "x-anthropic-billing-header:"
 
 
-class ReasoningBlock(ApiObject):
-    type: Literal["thinking", "redacted_thinking"]
-    thinking: str = ""
+class MessagesBody(ConversationBody, MessagesConversation):
+    hints = (
+        *("metadata", "cache_control", "context_management", "service_tier", "inference_geo", "speed", "diagnostics"),
+        *("billing_policy", "fallbacks", "fallback_credit_token", "output_config.task_budget"),
+    )
 
-
-class ToolUse(ApiObject):
-    type: Literal["tool_use"]
-    id: str
-    name: str
-    input: Json
-
-
-class ToolResult(ApiObject):
-    type: Literal["tool_result"]
-    tool_use_id: str
-    content: Texts = Field(default_factory=list)
-    is_error: bool = False
-
-
-class ApiMessage(ApiObject):
-    role: Literal["user", "assistant", "system"]
-    content: Annotated[
-        list[Annotated[TextBlock | ReasoningBlock | ToolUse | ToolResult, Field(discriminator="type")]],
-        BeforeValidator(as_blocks),
-    ]
-
-    def messages(self) -> Iterator[Json]:
-        blocks = self.content
-        text = joined(block for block in blocks if isinstance(block, TextBlock))
-        if self.role == "assistant":
-            reasoning = "".join(block.thinking for block in blocks if isinstance(block, ReasoningBlock))
-            calls = [
-                past_tool_call(block.id, block.name, block.input) for block in blocks if isinstance(block, ToolUse)
-            ]
-            yield assistant_message(text, reasoning, calls)
-            return
-        results = [block for block in blocks if isinstance(block, ToolResult)]
-        for result in results:
-            content = ("Error: " if result.is_error else "") + joined(result.content)
-            yield {"role": "tool", "content": content, "tool_call_id": result.tool_use_id}
-        if text or not results:
-            yield {"role": self.role, "content": text}
-
-
-class CustomTool(ApiObject):
-    type: Literal["custom"] = "custom"
-    name: str
-    description: str = ""
-    input_schema: Parameters
-    strict: bool = False
-
-
-class ToolChoice(ApiObject):
-    type: Literal["auto", "any", "tool", "none"] = "auto"
-    name: str = ""
-    disable_parallel_tool_use: bool = False
-
-    @model_validator(mode="after")
-    def _names_its_tool(self) -> Self:
-        if self.type == "tool" and not self.name:
-            raise ValueError("give the tool's `name`")
-        return self
-
-
-class Thinking(ApiObject):
-    type: Literal["enabled", "disabled", "adaptive"] = "adaptive"
-    budget_tokens: Annotated[int, Field(ge=1, le=10**9)] | None = None
-
-
-class OutputFormat(ApiObject):
-    type: Literal["json_schema"]
-    json_schema: Json = Field(alias="schema")
-
-
-class OutputConfig(ApiObject):
-    effort: Effort | None = None
-    format: OutputFormat | None = None
-
-
-class MessagesBody(Body):
-    ignored_options = ("metadata", "cache_control", "service_tier", "inference_geo", "speed", "diagnostics")
-
-    messages: Annotated[list[ApiMessage], Field(min_length=1)]
-    system: Texts = Field(default_factory=list)
     max_tokens: Count | None = None
     stop_sequences: list[str] | None = None
-    tools: list[CustomTool] = Field(default_factory=list)
-    tool_choice: ToolChoice = Field(default_factory=ToolChoice)
-    thinking: Thinking = Field(default_factory=Thinking)
-    output_config: OutputConfig = Field(default_factory=OutputConfig)
-
-    def chat(self) -> ChatRequest:
-        # Claude Code opens with a line that differs in every request, which would defeat prefix reuse.
-        system = joined(block for block in self.system if not block.text.startswith(_BILLING_LINE))
-        messages = [{"role": "system", "content": system}] if system else []
-        messages += [message for turn in self.messages for message in turn.messages()]
-        continued = len(messages) > 1 and messages[-1]["role"] == "assistant" and "tool_calls" not in messages[-1]
-        answer_prefix = messages.pop()["content"] if continued else ""
-        choice = self.tool_choice
-        return ChatRequest(
-            merge_system_messages(messages),
-            [Tool(tool.name, tool.description, tool.input_schema, tool.strict) for tool in self.tools],
-            tool_choice=choice.type if choice.type in ("auto", "none") else "required",
-            forced_tool=choice.name if choice.type == "tool" else None,
-            parallel_calls=not choice.disable_parallel_tool_use,
-            reasoning=self._reasoning(),
-            answer_prefix=answer_prefix,
-        )
 
     def request(self, service: Service) -> GenerationRequest:
         output_format = self.output_config.format
@@ -152,26 +36,28 @@ class MessagesBody(Body):
             stop=self.stop_sequences,
             json_schema=output_format.json_schema if output_format else None,
         )
-        return GenerationRequest([self.chat()], params)
+        return GenerationRequest([self.served_chat(service)], params)
 
     def writer(self, service: Service, choices: Sequence[Choice]) -> "MessagesWriter":
         return MessagesWriter(self, service, choices)
 
-    def _reasoning(self) -> Reasoning | None:
-        kind = self.thinking.type
-        effort = self.output_config.effort
-        if kind == "adaptive":
-            return Reasoning.at(effort, "output_config.effort")
-        return Reasoning("thinking", kind == "enabled", effort, self.thinking.budget_tokens)
+    def _convert(self) -> ChatRequest:
+        """A final assistant message is the start of the answer."""
+        chat = super()._convert()
+        *earlier, last = chat.messages
+        if earlier and last["role"] == "assistant" and "tool_calls" not in last:
+            return replace(chat, messages=earlier, answer_prefix=last["content"])
+        return chat
 
 
 class MessagesWriter(ResponseWriter[MessagesBody]):
     _started = False
 
     def whole(self) -> Json:
-        return self._message([_block(block, block.text) for block in self.choices[0].blocks]) | self._ending()
+        return self._message([_block(block, block.text) for block in self.choices[0].kept_blocks]) | self._ending()
 
     def events(self, delta: Delta) -> Iterable[str]:
+        self._check_calls(delta.choice)
         if not self._started:  # only now is it known how much of the prompt was cached
             self._started = True
             yield event({"type": "message_start", "message": self._message([])})
@@ -183,6 +69,9 @@ class MessagesWriter(ResponseWriter[MessagesBody]):
             kind, key = _DELTAS[block.kind]
             yield event({"type": "content_block_delta", "index": block.index, "delta": {"type": kind, key: text}})
 
+    def keep_alive(self) -> Iterable[str]:
+        return [event({"type": "ping"})]
+
     def closing(self) -> Iterable[str]:
         if blocks := self.choices[0].blocks:
             yield event({"type": "content_block_stop", "index": blocks[-1].index})
@@ -191,6 +80,15 @@ class MessagesWriter(ResponseWriter[MessagesBody]):
 
     def failure(self, error: ApiError) -> Iterable[str]:
         return [event(error.anthropic())]
+
+    def _check_calls(self, choice: Choice) -> None:
+        """This API cannot take a block back, and its clients read unfinished arguments as if they were whole.
+
+        They know that `max_tokens` cuts the last block short. After an error, Claude Code asks again without a stream.
+        """
+        if any(block.withdrawn for block in (choice.blocks[:-1] if choice.finish == "length" else choice.blocks)):
+            message = "The model wrote a malformed tool call. Without `stream`, it is returned as text."
+            raise ApiError(500, message, code="malformed_tool_call")
 
     def _message(self, content: list[Json]) -> Json:
         head = {"id": f"msg_{self._id}", "type": "message", "role": "assistant", "model": self._service.model}

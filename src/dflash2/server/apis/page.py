@@ -5,8 +5,8 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
+from dflash2.chat.bodies.chat import ApiMessage, ChatConversation
 from dflash2.server.apis.base import Body, Count, ResponseWriter, event
-from dflash2.server.apis.chat import ApiMessage, chat_request
 from dflash2.server.choices import Choice, Delta
 from dflash2.server.errors import Json
 from dflash2.server.service import GenerationRequest, Service
@@ -20,7 +20,7 @@ class PageBody(Body):
 
     def request(self, service: Service) -> GenerationRequest:
         params = self.sampling(service, max_tokens=self.max_tokens)
-        return GenerationRequest([chat_request(self.messages)], params, speculate=self.speculate)
+        return GenerationRequest([ChatConversation(messages=self.messages).chat], params, speculate=self.speculate)
 
     def writer(self, service: Service, choices: Sequence[Choice]) -> "PageWriter":
         return PageWriter(self, service, choices)

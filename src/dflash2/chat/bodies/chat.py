@@ -1,0 +1,129 @@
+"""The conversation in OpenAI's chat completions."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AliasChoices, Field, model_validator
+
+from dflash2.chat.bodies.base import ApiConversation, refuse_new_media
+from dflash2.chat.bodies.objects import ApiObject, Content, Json, joined
+from dflash2.chat.bodies.toolbox import Custom, Definition, Function
+from dflash2.chat.messages import assistant_message, past_tool_call
+from dflash2.chat.reasoning import Reasoning
+from dflash2.chat.request import ChatRequest
+from dflash2.config.options import Effort
+from dflash2.errors import FieldError
+
+
+class PastCall(ApiObject):
+    name: str
+    arguments: str | Json = ""
+    input: str | None = None  # of a custom tool
+
+
+class PastToolCall(ApiObject):
+    type: Literal["function", "custom"] = "function"
+    id: str = ""
+    function: PastCall = Field(validation_alias=AliasChoices("function", "custom"))
+
+    def call(self) -> Json:
+        called = self.function
+        return past_tool_call(
+            self.id, called.name, called.arguments if called.input is None else {"input": called.input}
+        )
+
+
+class ApiMessage(ApiObject):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: Content = Field(default_factory=list)
+    reasoning_content: str = Field("", validation_alias=AliasChoices("reasoning_content", "reasoning"))
+    tool_calls: list[PastToolCall] = Field(default_factory=list)
+    tool_call_id: str = ""
+
+    @model_validator(mode="after")
+    def _has_content(self) -> Self:
+        """Text under another key would be lost in silence."""
+        if self.role not in ("assistant", "tool") and "content" not in self.model_fields_set:
+            raise ValueError("give its text as `content`")
+        return self
+
+    def message(self) -> Json:
+        text = joined(self.content)
+        if self.role == "assistant":
+            return assistant_message(text, self.reasoning_content, [each.call() for each in self.tool_calls])
+        if self.role == "tool":
+            return {"role": "tool", "content": text, "tool_call_id": self.tool_call_id}
+        return {"role": "user" if self.role == "user" else "system", "content": text}
+
+
+class FunctionTool(ApiObject):
+    type: Literal["function"]
+    function: Function
+
+    def define(self) -> Definition:
+        return self.function.define()
+
+
+class CustomTool(ApiObject):
+    type: Literal["custom"]
+    custom: Custom
+
+    def define(self) -> Definition:
+        return self.custom.define()
+
+
+Tools = list[Annotated[FunctionTool | CustomTool, Field(discriminator="type")]]
+
+
+class Allowed(ApiObject):
+    mode: Literal["auto", "required"] = "auto"
+    tools: Tools
+
+
+class AllowedTools(ApiObject):
+    type: Literal["allowed_tools"]
+    allowed_tools: Allowed
+
+
+NamedChoice = Annotated[FunctionTool | CustomTool | AllowedTools, Field(discriminator="type")]
+
+
+class ChatConversation(ApiConversation):
+    messages: Annotated[list[ApiMessage], Field(min_length=1)]
+    tools: Tools = Field(default_factory=list)
+    tool_choice: Literal["auto", "none", "required"] | NamedChoice = "auto"
+    parallel_tool_calls: bool = True
+    reasoning_effort: Effort | None = None
+    chat_template_kwargs: dict[str, bool | int | str] = Field(default_factory=dict)
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool = False
+
+    def _convert(self) -> ChatRequest:
+        refuse_new_media("messages", [(message.role, message.content) for message in self.messages])
+        self.toolbox.declare(tool.define() for tool in self.tools)
+        return self._chat_request(
+            [message.message() for message in self.messages],
+            **self._choice(),
+            parallel_calls=self.parallel_tool_calls,
+            reasoning=Reasoning.at(self.reasoning_effort, "reasoning_effort"),
+            template_variables=self.chat_template_kwargs,
+            ending=self._ending(),
+        )
+
+    def _choice(self) -> dict[str, Any]:
+        choice = self.tool_choice
+        if isinstance(choice, str):
+            return {"tool_choice": choice}
+        if isinstance(choice, AllowedTools):
+            names = {tool.define().tool.name for tool in choice.allowed_tools.tools}
+            return {"tool_choice": choice.allowed_tools.mode, "allowed_tools": names}
+        return {"tool_choice": "required", "forced_tool": choice.define().tool.name}
+
+    def _ending(self) -> str:
+        if not self.continue_final_message:
+            return "after_message" if self.add_generation_prompt is False else "new_reply"
+        name = "continue_final_message"
+        if self.add_generation_prompt:
+            raise FieldError(f"`{name}` and `add_generation_prompt` cannot both be true. Leave one out.", name)
+        if self.messages[-1].tool_calls:
+            raise FieldError(f"`{name}` cannot continue a message that has tool calls. Leave one out.", name)
+        return "inside_message"
