@@ -152,10 +152,9 @@ def test_a_gguf_file_finds_the_drafter_of_its_original(hub, contents, drafter_fo
     assert ModelFiles(contents.write(tmp_path / file), None, drafting=True).draft_name == "z-lab/Qwen3-4B-DFlash-b16"
 
 
-def test_the_base_model_of_a_card_counts_only_for_a_quantised_copy(hub, model_folder, drafter_folder):
+def test_the_base_model_of_a_card_leads_to_its_drafter(hub, model_folder, drafter_folder):
     shutil.copytree(drafter_folder, hub.root / "z-lab/Qwen3-4B-DFlash-b16")
     (model_folder / "README.md").write_text("---\nbase_model:\n- Qwen/Qwen3-4B\n---\n")
-    assert ModelFiles(model_folder, None, drafting=True).draft_name is None
     tiny.edit_json(model_folder / "config.json", quantization_config={"quant_method": "awq"})
     shutil.copytree(model_folder, hub.root / "me/small")
     for model in (model_folder, "me/small"):

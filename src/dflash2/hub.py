@@ -15,6 +15,7 @@ from dflash2.errors import DFlash2Error, first_line
 # Data only: no pickles and no code.
 SMALL_FILES = ("*.json", "*.jinja", "*.model", "merges.txt", "vocab.txt")
 MODEL_FILES = (*SMALL_FILES, "*.safetensors")
+ADAPTER_CONFIG = "adapter_config.json"
 GGUF_PART = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)
 
 _INDEX = "model.safetensors.index.json"
@@ -67,7 +68,7 @@ def locate(
     if tag is None and not source.upper().endswith("-GGUF"):
         folder = download(source, "model", list(files), ignore=["*/*"], otherwise=otherwise, revision=revision)
         lacks_weights = "*.safetensors" in files and not any(folder.glob("*.safetensors*"))
-        if (folder / "config.json").exists() and not lacks_weights:
+        if (folder / ADAPTER_CONFIG).exists() or ((folder / "config.json").exists() and not lacks_weights):
             return folder
         return _download_gguf(source, None, revision, otherwise, drafter=drafter) or folder
     if path := _download_gguf(source, tag, revision, otherwise, drafter=drafter):

@@ -8,15 +8,16 @@ from typing import Any
 
 import safetensors.torch
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from dflash2.checkpoint.atomic import write_atomically
-from dflash2.checkpoint.base import Checkpoint
+from dflash2.checkpoint.base import Checkpoint, as_floats
 from dflash2.checkpoint.formats import open_checkpoint
 from dflash2.checkpoint.safetensors import WeightFiles
 from dflash2.config.drafter import DrafterConfig
 from dflash2.config.fields import Fields
-from dflash2.config.layouts import MUSE_ASSISTANT, SPECULATORS_KEY, from_gguf, in_authors_layout
+from dflash2.config.layouts import MUSE_ASSISTANT, SPECULATORS_KEY, from_gguf, in_authors_layout, with_vocab_size
 from dflash2.errors import DFlash2Error, UnsupportedError
 from dflash2.quantisation.matrix import Weight
 
@@ -31,6 +32,9 @@ _RENAMED = {
     for side in ("predecessor", "successor")
 }
 _MUSE_NAMES = {"fc.weight": "encoder.fc.weight", "hidden_norm.weight": "encoder.output_norm_enc.weight"}
+_PER_TOKEN = ("_codebook", "markov_w1.weight", "markov_w2.weight")  # the endings of tensors with a row for each token
+# A fine-tune that adds tokens resizes its embedding table: up, or down to its tokenizer if there were spare rows.
+_MAX_VOCABULARY_CHANGE = 0.05
 _HEAD = "lm_head.weight"
 _HEAD_OFFSETS = "d2t"
 # Speculators and DSpark files may also hold frozen copies of the target's tensors, a mask used in training,
@@ -62,7 +66,7 @@ class DrafterFiles:
     """A drafter's config and weights, from a folder or a GGUF file.
 
     `fields` is the config in the authors' layout. The other layouts leave out some sizes, which the `target`'s
-    config supplies.
+    config supplies. If the target's vocabulary is a little larger or smaller, the drafter is resized to it.
     """
 
     def __init__(self, drafter: Path | Checkpoint, target: Fields | None = None) -> None:
@@ -75,6 +79,10 @@ class DrafterFiles:
         if (version := ours.positive("format_version", int, 1)) > COMPACT_VERSION:
             ours.fail("format_version", f"is {version}, and this release reads {COMPACT_VERSION}; upgrade dflash2")
         self.path = path
+        vocab_size = self._stored_vocab_size = DrafterConfig.parse(fields).backbone.vocab_size
+        wanted = target.get("vocab_size", int, vocab_size)
+        if 0 < abs(wanted - vocab_size) <= vocab_size * _MAX_VOCABULARY_CHANGE:
+            fields = with_vocab_size(fields, wanted)
         self.fields = fields
         self.config = DrafterConfig.parse(fields)
         if (path / "mask_embedding.pt").exists():
@@ -96,7 +104,6 @@ class DrafterFiles:
         self.size = self._files.size
         self._names = _MUSE_NAMES if stored.values.get("model_type") == MUSE_ASSISTANT else _RENAMED
         self._extras = _UNREAD if SPECULATORS_KEY in stored.values or self.config.markov else [_FREQUENT]
-        vocab_size = self.config.backbone.vocab_size
         head_size = stored.with_section("dflash_config").positive("draft_vocab_size", int, vocab_size)
         self.reduced_vocabulary = head_size if head_size != vocab_size else None
         if self.reduced_vocabulary and not self.config.candidates <= head_size < vocab_size:
@@ -111,30 +118,39 @@ class DrafterFiles:
 
     def check(self, expected: Mapping[str, tuple[int, ...]]) -> None:
         """Refuse files that do not hold exactly the `expected` parameters."""
-        shapes = {self._stored_name(name): shape for name, shape in expected.items()}
+        shapes = {
+            self._stored_name(name): (self._stored_vocab_size, shape[1]) if self._is_per_token(name) else shape
+            for name, shape in expected.items()
+        }
         if self.reduced_vocabulary:
             shapes[_HEAD] = self.reduced_vocabulary, self.config.backbone.hidden_size
         self._files.check(shapes, ignore=self._extras)
 
-    def check_target(self, *, hidden_size: int, vocab_size: int, layers: int) -> None:
-        """Refuse a target of other sizes than the drafter was made for."""
+    def mismatches(self, target: Mapping[str, Any]) -> list[str]:
+        """How a `target`'s config differs from the sizes that the drafter was made for. Absent keys are not judged."""
         sizes = {
-            "hidden_size": (self.config.backbone.hidden_size, hidden_size),
-            "vocab_size": (self.config.backbone.vocab_size, vocab_size),
-            "num_target_layers": (self.config.target_layers, layers),
+            "hidden_size": (self.config.backbone.hidden_size, target.get("hidden_size")),
+            "vocab_size": (self.config.backbone.vocab_size, target.get("vocab_size")),
+            "num_target_layers": (self.config.target_layers, target.get("num_hidden_layers")),
         }
-        if wrong := [f"`{key}` is {ours}, not {theirs}" for key, (ours, theirs) in sizes.items() if ours != theirs]:
+        return [f"`{key}` is {own}, not {other}" for key, (own, other) in sizes.items() if other not in (own, None)]
+
+    def check_target(self, target: Mapping[str, Any]) -> None:
+        if wrong := self.mismatches(target):
             raise DFlash2Error(
                 f"The drafter in {self.path} was made for another model: {'; '.join(wrong)}. "
                 "Name the model that it was made for, or use this model's own drafter."
             )
 
     def read(self, name: str) -> Weight:
-        return self._files.read(self._stored_name(name))
+        stored = self._files.read(self._stored_name(name))
+        if self._is_per_token(name) and len(stored) != self.config.backbone.vocab_size:
+            return resize_rows(as_floats(stored), self.config.backbone.vocab_size)
+        return stored
 
     def read_floats(self, name: str) -> Tensor:
         """A parameter, dequantised if need be."""
-        return self._files.read_floats(self._stored_name(name))
+        return as_floats(self.read(name))
 
     def fingerprint(self) -> str:
         return self._fingerprint()
@@ -143,7 +159,8 @@ class DrafterFiles:
         """The tokens for a pruned LM head, most frequent first, if the drafter lists them."""
         if _FREQUENT not in self._files.names:
             return None
-        return self._checked_tokens(_FREQUENT, self.read_floats(_FREQUENT))
+        tokens = self._checked_tokens(_FREQUENT, self.read_floats(_FREQUENT))
+        return tokens[tokens < self.config.backbone.vocab_size]
 
     def own_head(self) -> tuple[Tensor, Tensor] | None:
         """For a reduced vocabulary: its [tokens, hidden] head, and each row's token."""
@@ -155,7 +172,11 @@ class DrafterFiles:
                 "Fetch or copy the drafter again."
             )
         tokens = self.read_floats(_HEAD_OFFSETS) + torch.arange(size)
-        return self.read_floats(_HEAD), self._checked_tokens(_HEAD_OFFSETS, tokens)
+        tokens = self._checked_tokens(_HEAD_OFFSETS, tokens)
+        return self.read_floats(_HEAD), tokens.clamp(max=self.config.backbone.vocab_size - 1)
+
+    def _is_per_token(self, name: str) -> bool:
+        return name.endswith(_PER_TOKEN) and not (self.reduced_vocabulary and "markov_w2" in name)
 
     def _stored_name(self, name: str) -> str:
         return self._names.get(name, name)
@@ -166,13 +187,18 @@ class DrafterFiles:
             tokens.dtype in (torch.int32, torch.int64)
             and tokens.ndim == 1
             and config.candidates <= len(tokens) == len(tokens.unique())
-            and 0 <= tokens.min() <= tokens.max() < config.backbone.vocab_size
+            and 0 <= tokens.min() <= tokens.max() < self._stored_vocab_size
         ):
             raise DFlash2Error(
                 f"{self.path}: `{name}` must give {config.candidates} or more different token ids "
-                f"below {config.backbone.vocab_size}. Fetch or copy the drafter again."
+                f"below {self._stored_vocab_size}. Fetch or copy the drafter again."
             )
         return tokens.long()
+
+
+def resize_rows(table: Tensor, rows: int) -> Tensor:
+    """Cut, or padded with zeros."""
+    return F.pad(table, (0, 0, 0, rows - len(table)))
 
 
 def write_drafter(

@@ -1,15 +1,17 @@
 """A checkpoint in the transformers layout: a folder with config.json, a tokenizer and safetensors files."""
 
+import hashlib
 import re
 from functools import cached_property
 from pathlib import Path
 
 from dflash2.checkpoint.base import StoredWeights, first_few
+from dflash2.checkpoint.lora import Adapter, MergedWeights
 from dflash2.checkpoint.quantised.weights import read_quantised
 from dflash2.checkpoint.safetensors import WeightFiles
 from dflash2.config.fields import Fields, is_kind
-from dflash2.errors import UnsupportedError
-from dflash2.hub import base_models
+from dflash2.errors import DFlash2Error, UnsupportedError, notices
+from dflash2.hub import ADAPTER_CONFIG, base_models, is_local, locate
 from dflash2.text.tokenizer import Tokenizer
 
 _QUANTISER_TENSOR = re.compile(
@@ -18,14 +20,17 @@ _QUANTISER_TENSOR = re.compile(
 
 
 class FolderCheckpoint:
+    adapter: Adapter | None = None
+
     def __init__(self, path: Path) -> None:
         self.path = path
+        self.model_folder = path
         self.config = Fields.read(path / "config.json")
 
     @cached_property
     def files(self) -> WeightFiles:
         """The tensors as they are on disk, even if they are quantised in a way that we cannot read."""
-        return WeightFiles.of_model(self.path)
+        return WeightFiles.of_model(self.model_folder)
 
     @cached_property
     def weights(self) -> StoredWeights:
@@ -51,10 +56,10 @@ class FolderCheckpoint:
         """The quantiser that the folder declares, in its config or in a file beside it."""
         settings = self.quantization_config
         if settings and (method := settings.optional("quant_method", str)):
-            return method
+            return method.lower()
         if "quantization" in self.config.values:
             return "mlx"
-        if (self.path / "hf_quant_config.json").exists():
+        if (self.model_folder / "hf_quant_config.json").exists():
             return "modelopt"
         return "a `quantization_config` that names no `quant_method`" if settings else None
 
@@ -76,7 +81,7 @@ class FolderCheckpoint:
         return Tokenizer(self.path)
 
     def end_tokens(self) -> set[int]:
-        generation = Fields.read(self.path / "generation_config.json", required=False)
+        generation = Fields.read(self.model_folder / "generation_config.json", required=False)
         for fields in (generation, self.config, self.config.section("text_config")):
             if (stated := fields.values.get("eos_token_id")) is not None:
                 tokens = stated if isinstance(stated, list) else [stated]
@@ -89,12 +94,63 @@ class FolderCheckpoint:
         return self.files.fingerprint()
 
     def origins(self) -> list[str]:
-        if not self.quantised:  # then its card's `base_model` is another model, which it was fine-tuned from
-            return []
+        return self.bases() if self.quantised else []
+
+    def bases(self) -> list[str]:
         saved_from = self.config.values.get("_name_or_path")
-        return [*base_models(self.path), *([saved_from] if isinstance(saved_from, str) else [])]
+        return [*base_models(self.model_folder), *([saved_from] if isinstance(saved_from, str) else [])]
 
     def _holds_codes(self, name: str) -> bool:
         """Integers are fine as a buffer, such as an attention mask or position ids, but not as a weight."""
         stored = self.files.stored_type(name)
         return stored not in ("BF16", "F16", "F32", "F64") and (stored.startswith("F") or name.endswith("weight"))
+
+
+class AdapterCheckpoint(FolderCheckpoint):
+    """A folder with a LoRA adapter. `model_folder` is its base: the weights beside it, or else the one it names."""
+
+    adapter: Adapter
+
+    def __init__(self, path: Path) -> None:
+        self.adapter = Adapter(path)
+        super().__init__(self._locate_base(path))
+        self.path = path
+        if vocab_size := self.adapter.vocab_size:
+            text = self.config.text_model().values | {"vocab_size": vocab_size}
+            nested = "text_config" in self.config.values
+            self.config = Fields(self.config.values | {"text_config": text} if nested else text, self.config.source)
+
+    @cached_property
+    def weights(self) -> StoredWeights:
+        return MergedWeights(FolderCheckpoint(self.model_folder).weights, self.adapter)
+
+    def tokenizer(self) -> Tokenizer:
+        has_own = any((self.path / name).exists() for name in ("tokenizer.json", "tokenizer.model", "vocab.json"))
+        return Tokenizer(self.path if has_own else self.model_folder)
+
+    def fingerprint(self) -> str:
+        return hashlib.sha256((super().fingerprint() + self.adapter.files.fingerprint()).encode()).hexdigest()[:16]
+
+    def origins(self) -> list[str]:
+        return []
+
+    def bases(self) -> list[str]:
+        return [self.adapter.config.get("base_model_name_or_path", str, ""), *super().bases()]
+
+    def _locate_base(self, path: Path) -> Path:
+        if any(path.glob("model.safetensors*")):
+            notices.warning(
+                "The adapter in %s is merged into the weights beside it. If those hold it already, remove %s.",
+                path,
+                ADAPTER_CONFIG,
+            )
+            return path
+        config = self.adapter.config
+        name = config.get("base_model_name_or_path", str)
+        try:
+            base = locate(name, revision=None if is_local(name) else config.optional("revision", str))
+        except DFlash2Error as error:
+            config.fail("base_model_name_or_path", f"must name the adapter's base model. {error}".removesuffix("."))
+        if base.is_file() or (base / ADAPTER_CONFIG).exists():
+            config.fail("base_model_name_or_path", "names a GGUF or another adapter. Name the base's safetensors")
+        return base

@@ -3,12 +3,15 @@
 from pathlib import Path
 
 from dflash2.checkpoint.base import Checkpoint
-from dflash2.checkpoint.folder import FolderCheckpoint
+from dflash2.checkpoint.folder import AdapterCheckpoint, FolderCheckpoint
 from dflash2.checkpoint.gguf.checkpoint import GgufCheckpoint
+from dflash2.hub import ADAPTER_CONFIG
 
 
 def open_checkpoint(source: Path | Checkpoint) -> Checkpoint:
     """Reads the config, and no weights. A checkpoint that is already open is returned as it is."""
     if not isinstance(source, Path):
         return source
-    return GgufCheckpoint(source) if source.is_file() else FolderCheckpoint(source)
+    if source.is_file():
+        return GgufCheckpoint(source)
+    return AdapterCheckpoint(source) if (source / ADAPTER_CONFIG).exists() else FolderCheckpoint(source)

@@ -1,5 +1,6 @@
 """Other projects' drafter configs, translated into the authors' layout."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from dflash2.config.drafter import ARCHITECTURES
@@ -41,6 +42,23 @@ def from_gguf(fields: Fields, target: Fields) -> Fields:
     taps = fields.section("dflash_config").get("target_layer_ids", list, [0])
     depth = target.get("num_hidden_layers", int, max(taps) + 2)
     return Fields(fields.values | {"num_target_layers": depth}, fields.source)
+
+
+def with_vocab_size(fields: Fields, size: int) -> Fields:
+    """For a target with more or fewer embedding rows. A mask token that is cut off gives way to the last token."""
+    stated = fields.with_section("dflash_config").values
+    changes = {"vocab_size": size, "mask_token_id": min(stated["mask_token_id"], size - 1)}
+    if stated.get("draft_vocab_size") == stated["vocab_size"]:
+        changes["draft_vocab_size"] = size
+    return with_settings(fields, changes)
+
+
+def with_settings(fields: Fields, changes: Mapping[str, Any]) -> Fields:
+    """Each key changes wherever it is stated, at the top level or in `dflash_config`. A new one goes to the top."""
+    nested = fields.section("dflash_config").values
+    top = {key: value for key, value in changes.items() if key in fields.values or key not in nested}
+    nested = {key: changes.get(key, value) for key, value in nested.items()}
+    return Fields(fields.values | top | {"dflash_config": nested}, fields.source)
 
 
 def _from_muse_assistant(fields: Fields) -> dict[str, Any]:

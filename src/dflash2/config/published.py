@@ -34,6 +34,12 @@ def published_drafter(model: str) -> str | None:
     return next((drafter for known, drafter in DRAFTERS.items() if is_copy_of(model, known)), None)
 
 
+def drafter_of_base(model: str) -> str | None:
+    """The drafter of a known model whose name is a part of this one's, as in Qwen3-4B-sql or Tulu-Qwen3-8B."""
+    name = f"-{_plain_name(model)}-"
+    return next((drafter for known, drafter in DRAFTERS.items() if f"-{_plain_name(known)}-" in name), None)
+
+
 def published_target(drafter: str) -> str | None:
     pairs = [*DRAFTERS.items(), *_OTHER_DRAFTERS.items()]
     return next((model for model, known in pairs if is_copy_of(drafter, known)), None)

@@ -11,7 +11,7 @@ from pathlib import Path
 from safetensors import SafetensorError
 
 from dflash2.checkpoint.drafter import DrafterFiles
-from dflash2.checkpoint.folder import FolderCheckpoint
+from dflash2.checkpoint.folder import AdapterCheckpoint, FolderCheckpoint
 from dflash2.checkpoint.formats import open_checkpoint
 from dflash2.config.layouts import is_drafter
 from dflash2.config.options import DEFAULT_MODEL
@@ -121,6 +121,11 @@ def _exportable_drafter(files: ModelFiles) -> DrafterFiles:
 
 def _launch(files: ModelFiles, drafter: DrafterFiles, out: Path) -> Launch:
     checkpoint = files.checkpoint
+    if isinstance(checkpoint, AdapterCheckpoint):
+        raise UnsupportedError(
+            f"{files.name} is a LoRA adapter, and engines are started on a whole model. "
+            "Give --model the adapter's base, or the two merged."
+        )
     return Launch(
         drafter.config,
         out,

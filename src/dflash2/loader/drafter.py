@@ -35,9 +35,9 @@ class LoadedDrafter:
         self._target = target
         self.backbone = files.config.backbone
         self.drafts = files.config.drafts
-        files.check_target(
-            hidden_size=self.head.in_features, vocab_size=self.head.out_features, layers=target.layer_count
-        )
+        # Some families' configs have other keys for these sizes, so they can be checked only now.
+        sizes = {"hidden_size": self.head.in_features, "vocab_size": self.head.out_features}
+        files.check_target(sizes | {"num_hidden_layers": target.layer_count})
         files.check(self._unloaded(int8=False).shapes())
         self._frequent_tokens = files.frequent_tokens()
 

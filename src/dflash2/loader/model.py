@@ -7,10 +7,17 @@ from dflash2.backends.eager.ops import EagerOps
 from dflash2.backends.select import choose_device
 from dflash2.checkpoint.base import Checkpoint
 from dflash2.checkpoint.drafter import BUNDLED, BUNDLED_TARGET_NORMS, DrafterFiles
+from dflash2.checkpoint.folder import FolderCheckpoint
 from dflash2.checkpoint.formats import open_checkpoint
 from dflash2.checkpoint.mtp import MtpFiles, has_mtp
 from dflash2.config.layouts import is_drafter
-from dflash2.config.published import is_copy_of, published_drafter, trained_without_thinking
+from dflash2.config.published import (
+    drafter_of_base,
+    is_copy_of,
+    published_drafter,
+    published_target,
+    trained_without_thinking,
+)
 from dflash2.errors import DFlash2Error, UnsupportedError, notices
 from dflash2.hub import MODEL_FILES, SMALL_FILES, cached_name, is_local, locate
 from dflash2.loader.drafter import LoadedDrafter, LoadedMtp
@@ -20,6 +27,7 @@ from dflash2.system import trim_heap
 
 Location = str | os.PathLike[str]
 MTP = "mtp"  # as a draft: the model's own MTP head
+_BASES_DRAFTER = "%s is taken for a fine-tune of %s, and gets its drafter. The output is unaffected."
 
 
 class ModelFiles:
@@ -83,38 +91,55 @@ class ModelFiles:
         path = self.checkpoint.path
         return [self.name, path.name, *filter(None, [cached_name(path)]), *self.checkpoint.origins()]
 
+    def base_names(self) -> list[str]:
+        """What the model is called, and the models that its files say it was fine-tuned from."""
+        return [*self._names(), *(self.checkpoint.bases() if isinstance(self.checkpoint, FolderCheckpoint) else ())]
+
     def _find_drafter(self) -> None:
-        bundled = DrafterFiles(BUNDLED)
-        if self._same_tokenizer(bundled) and self._is_target_of(bundled):
+        """The model's own drafter, or else its base's: a fine-tune accepts nearly as many of its draft tokens."""
+        if bundled := self._bundled_drafter():
             self.draft_name = "bundled"
             self.drafter_files = bundled
-            self.matched = True
-        elif published := next(filter(None, map(published_drafter, self._names())), None):
+            self.matched = self._is_target_of(bundled)
+            if not self.matched:
+                notices.warning(_BASES_DRAFTER, self.name, bundled.trained_for and bundled.trained_for.name)
+            return
+        own = next(filter(None, map(published_drafter, self._names())), None)
+        if published := own or next(filter(None, map(drafter_of_base, self.base_names())), None):
             try:
                 self._open_drafter(published)
+                if not own:
+                    notices.warning(_BASES_DRAFTER, self.name, published_target(published))
             except DFlash2Error as error:  # nobody asked for it, and the model runs without it
                 notices.warning("The published drafter %s is not used. %s", published, error)
 
+    def _bundled_drafter(self) -> DrafterFiles | None:
+        """The one for a model with this tokenizer, width and depth."""
+        for folder in sorted(BUNDLED.parent.iterdir()):
+            files = DrafterFiles(folder, self.config)
+            if self.has_sizes_for(files) and self.has_tokenizer_of(files):
+                return files
+        return None
+
+    def has_sizes_for(self, drafter: DrafterFiles) -> bool:
+        sizes = self.config.text_model().values
+        return "hidden_size" in sizes and not drafter.mismatches(sizes)
+
     def _open_drafter(self, draft: Location) -> None:
-        checkpoint = open_checkpoint(locate_drafter(draft))
+        bundled = self._bundled_drafter() if draft == "bundled" else None
+        checkpoint = open_checkpoint(bundled.path if bundled else locate_drafter(draft))
         if checkpoint.path.is_file() and not is_drafter(checkpoint.config):
             if not has_mtp(checkpoint):
                 raise DFlash2Error(f"{draft} is a model, not a drafter. Name a DFlash drafter, or an MTP head's file.")
             self._mtp_source = checkpoint
             return
         files = DrafterFiles(checkpoint, self.config)
-        if files.trained_for and not self._same_tokenizer(files):
+        if files.trained_for and not self.has_tokenizer_of(files):
             raise DFlash2Error(
                 f"The drafter was trained for {files.trained_for.name}, whose tokenizer differs from that of "
                 f"{self.name}. Name the model that it was made for, or use this model's own drafter."
             )
-        # Some families have other keys for these sizes. Theirs are checked once the target is loaded.
-        text_config = self.config.text_model()
-        files.check_target(
-            hidden_size=text_config.get("hidden_size", int, files.config.backbone.hidden_size),
-            vocab_size=text_config.get("vocab_size", int, files.config.backbone.vocab_size),
-            layers=text_config.get("num_hidden_layers", int, files.config.target_layers),
-        )
+        files.check_target(self.config.text_model().values)
         self.matched = self._is_target_of(files) if files.trained_for else None
         if files.trained_for and not self.matched:
             notices.warning(
@@ -126,7 +151,7 @@ class ModelFiles:
         self.draft_name = str(draft)
         self.drafter_files = files
 
-    def _same_tokenizer(self, drafter: DrafterFiles) -> bool:
+    def has_tokenizer_of(self, drafter: DrafterFiles) -> bool:
         return drafter.trained_for is not None and drafter.trained_for.tokenizer == self.tokenizer.fingerprint()
 
     def _is_target_of(self, drafter: DrafterFiles) -> bool:
@@ -135,7 +160,7 @@ class ModelFiles:
         self.fetch_weights()
         if drafter.trained_for.weights == self.checkpoint.fingerprint():
             return True
-        if not self.checkpoint.quantised and self.checkpoint.path.is_dir():
+        if isinstance(self.checkpoint, FolderCheckpoint) and (self.checkpoint.adapter or not self.checkpoint.quantised):
             return False
         if any(is_copy_of(name, drafter.trained_for.name) for name in self._names()):
             return True

@@ -81,6 +81,11 @@ def _builtin_obstacle(checkpoint: FolderCheckpoint) -> UnsupportedError | None:
 def _load_with_transformers(
     checkpoint: FolderCheckpoint, backend: str, device: torch.device, weights: str, drafter_size: int
 ) -> Target:
+    if checkpoint.adapter and checkpoint.quantised:
+        raise UnsupportedError(
+            f"The adapter's base model is quantised with {checkpoint.quant_method}, and cannot be merged into on the "
+            "transformers backend. Set `base_model_name_or_path` in adapter_config.json to the unquantised model."
+        )
     _check_transformers_reads(checkpoint)
     if backend == "builtin":
         raise UnsupportedError(f"{_builtin_obstacle(checkpoint)} Use backend transformers or auto.")
@@ -93,7 +98,7 @@ def _load_with_transformers(
 
     from dflash2.targets.hf import TransformersTarget  # importing transformers takes seconds
 
-    return TransformersTarget.load(checkpoint.path, device, dtype)
+    return TransformersTarget.load(checkpoint.model_folder, device, dtype, checkpoint.adapter)
 
 
 def _check_transformers_reads(checkpoint: FolderCheckpoint) -> None:

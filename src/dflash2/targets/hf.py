@@ -16,6 +16,7 @@ import transformers
 from torch import Tensor, nn
 
 from dflash2.checkpoint.base import OTHER_PARTS
+from dflash2.checkpoint.lora import Adapter
 from dflash2.checkpoint.safetensors import WeightFiles
 from dflash2.core import Capabilities, LinearMap, Segment, TargetOutput
 from dflash2.errors import DFlash2Error, UnsupportedError, first_line, notices
@@ -108,7 +109,9 @@ class TransformersTarget:
             )
 
     @classmethod
-    def load(cls, folder: Path, device: torch.device, dtype: torch.dtype) -> "TransformersTarget":
+    def load(
+        cls, folder: Path, device: torch.device, dtype: torch.dtype, adapter: Adapter | None = None
+    ) -> "TransformersTarget":
         log = transformers.logging
         verbosity = log.get_verbosity()
         progress = log.is_progress_bar_enabled()
@@ -133,6 +136,8 @@ class TransformersTarget:
             if progress:
                 log.enable_progress_bar()
         _check_loading_report(folder, model, report)
+        if adapter:
+            adapter.merge_into(model)
         for name, _ in list(model.base_model.named_children()):
             if OTHER_PARTS.match(f"{name}."):
                 setattr(model.base_model, name, None)
