@@ -186,11 +186,11 @@ struct PairScores {
   Index rank;
 };
 
-// One request's rows in a pass. Its KV cache is [layers, KV heads, head cache]: see kernels/attention.h.
+// One request's rows in a pass.
 struct Segment {
-  float* cache;
-  Index capacity;  // in positions
-  Index length;    // committed positions
+  const void* cache;  // the address of each of its KV blocks, in position order; or its recurrent state
+  float* scores;      // [rows * heads, 1 + blocks, kBlock] if threads are to share its context, or null
+  Index start;        // the position of its first row
   Index first_row;
   Index rows;
   const Index* parents;  // each row's parent within the segment; null for a chain
@@ -201,36 +201,45 @@ struct Batch {
   Index count;
 };
 
+constexpr Index kBlock = 32;  // the positions in a block of the KV cache; BLOCK_SIZE in Python
+
+// Of one layer's KV cache. kernels/kv_cache.h has the layout.
+struct KVShape {
+  Index heads;
+  Index head_dim;
+  bool float16;
+};
+
 // Writes a pass's keys and values to the KV cache, after the committed ones.
 struct Store {
   const Batch* batch;
   const float* keys;
   const float* values;
   Index layer;
-  Index num_kv_heads;
-  Index head_dim;
+  KVShape shape;
 };
 
-// Moves the accepted rows of a draft tree next to each other in the KV cache. A row of this kernel is one head cache.
+// Moves the accepted rows of a draft tree next to each other. A row of this kernel is one KV head of one layer.
 struct Keep {
-  float* cache;
+  const void* blocks;
   const int64_t* path;
   Index count;
-  Index capacity;
-  Index length;
-  Index head_dim;
+  Index start;
+  KVShape shape;
 };
 
+// One stage of a layer's attention. It takes a call for each, in this order.
 struct Attend {
+  enum { kScores, kSoftmax, kValues, kStages };
   const Batch* batch;
   const float* queries;
   float* out;
   Index layer;
-  Index num_kv_heads;
-  Index head_dim;
+  KVShape shape;
   Index num_heads;
   Index window;  // 0 for none
   bool causal;
+  int stage;
 };
 
 // x times the sigmoid of its gates, or their SiLU.

@@ -63,14 +63,14 @@ void init_matrix(Matrix* self, const Format& format, Index outputs, Index inputs
 
 // The segments of the current pass, at an address that recorded programs can keep.
 struct Plan {
-  using SegmentFields = std::tuple<Address, Index, Index, Index, std::optional<std::vector<Index>>>;
+  using SegmentFields = std::tuple<Address, Address, Index, Index, std::optional<std::vector<Index>>>;
 
   void set(std::vector<SegmentFields> given) {
     fields = std::move(given);
     segments.clear();
     Index first_row = 0;
-    for (const auto& [cache, capacity, length, rows, parents] : fields) {
-      segments.push_back({Out(cache), capacity, length, first_row, rows, parents ? parents->data() : nullptr});
+    for (const auto& [cache, scores, start, rows, parents] : fields) {
+      segments.push_back({In(cache), Out(scores), start, first_row, rows, parents ? parents->data() : nullptr});
       first_row += rows;
     }
     batch = {segments.data(), Index(segments.size())};
@@ -102,6 +102,7 @@ NB_MODULE(_kernels, module) {
       .def_prop_ro("activation_bytes", [](const Matrix& self) { return activation_bytes(self); })
       .def("set_panels", [](Matrix& self, Address panels) { self.panels = reinterpret_cast<uint8_t*>(panels); });
 
+  nb::class_<KVShape>(module, "KVShape").def(nb::init<Index, Index, bool>());
   nb::class_<DeltaSizes>(module, "DeltaSizes").def(nb::init<Index, Index, Index, Index, Index, Index>());
 
   nb::class_<Plan>(module, "Plan").def(nb::init<>()).def("set", &Plan::set).def_prop_ro("address", [](Plan& self) {
@@ -124,9 +125,9 @@ NB_MODULE(_kernels, module) {
   bind<In, Out, int64_t*, Index, Index>(program, "top_k", &Kernels::top_k);
   bind<In, const int64_t*, const int64_t*, const uint16_t*, const uint16_t*, Out, Index, Index, Index>(
       program, "pair_scores", &Kernels::pair_scores);
-  bind<const Batch*, In, In, Index, Index, Index>(program, "store", &Kernels::store);
-  bind<Out, const int64_t*, Index, Index, Index, Index>(program, "keep", &Kernels::keep);
-  bind<const Batch*, In, Out, Index, Index, Index, Index, Index, bool>(program, "attend", &Kernels::attend);
+  bind<const Batch*, In, In, Index, KVShape>(program, "store", &Kernels::store);
+  bind<const void*, const int64_t*, Index, Index, KVShape>(program, "keep", &Kernels::keep);
+  bind<const Batch*, In, Out, Index, KVShape, Index, Index, bool, int>(program, "attend", &Kernels::attend);
   bind<In, In, Out, Index, bool>(program, "gate", &Kernels::gate);
   bind<const Batch*, Out const*, In, In, In, In, In, In, Out, Index, DeltaSizes>(program, "recur", &Kernels::recur);
   bind<Out, Out, const int64_t*, DeltaSizes>(program, "advance", &Kernels::advance);

@@ -88,13 +88,29 @@ std::vector<Floats> run_all(const Kernels& kernels, Index rows) {
   program.add(kernels.convolve, 1, {x.data(), weights.data(), y.data(), y.data(), out(kWidth), 7, 2, kWidth, 3});
   program.add(kernels.top_k, 1, {x.data(), out(kBest), indices.data(), kWidth, kBest});
 
-  Floats cache(1 << 16);
+  // A tree after 270 positions of context, in scattered blocks: in both types, whole and split between threads.
+  constexpr Index kContext = 270;
   std::vector<Index> parents{-1};
   for (Index row = 1; row < kRows; ++row) parents.push_back(random() % row);
-  const Segment segment{cache.data(), 64, 0, 0, rows, parents.data()};
-  const Batch batch{&segment, 1};
-  program.add(kernels.store, 1, {&batch, y.data(), weights.data(), 0, 2, kHeadDim});
-  program.add(kernels.attend, 1, {&batch, x.data(), out(kWidth), 0, 2, kHeadDim, kHeads, 3, true});
+  const Floats context = noise(kContext * kWidth);
+  Floats cache(1 << 15);
+  Floats scores(1 << 15);
+  std::vector<float*> blocks;
+  for (Index block = 0; block < 10; ++block) blocks.push_back(&cache[block * 7 % 10 * 3000]);
+  const Segment prompt{blocks.data(), nullptr, 0, 0, kContext, nullptr};
+  const Segment trees[] = {{blocks.data(), nullptr, kContext, 0, rows, parents.data()},
+                           {blocks.data(), scores.data(), kContext, 0, rows, parents.data()}};
+  const Batch batches[] = {{&trees[0], 1}, {&trees[1], 1}, {&prompt, 1}};
+  for (const bool float16 : {false, true}) {
+    const KVShape shape{2, kHeadDim, float16};
+    program.add(kernels.store, 1, {&batches[2], context.data(), context.data() + kWidth, 0, shape});
+    program.add(kernels.store, 1, {&batches[0], y.data(), weights.data(), 0, shape});
+    for (const bool split : {false, true}) {
+      float* result = out(kWidth);
+      for (int stage = 0; stage < Attend::kStages; ++stage)
+        program.add(kernels.attend, 1, {&batches[split], x.data(), result, 0, shape, kHeads, split ? 0 : 3, true, stage});
+    }
+  }
 
   // One recurrent layer of 48 channels, whose state starts as noise.
   const DeltaSizes sizes{1, 1, 2, 6, 18, 3};
@@ -102,7 +118,7 @@ std::vector<Floats> run_all(const Kernels& kernels, Index rows) {
   Floats journal(kRows * 2 * kWidth);
   const Floats rates{-0.1f, -1};
   float* const journal_address = journal.data();
-  const Segment recurrent{state.data(), 0, 0, 0, rows, parents.data()};
+  const Segment recurrent{state.data(), nullptr, 0, 0, rows, parents.data()};
   const Batch states{&recurrent, 1};
   const float* a = x.data();
   const float* b = y.data();

@@ -1,6 +1,5 @@
 """Each native kernel against its torch twin, on every instruction set that this machine can run."""
 
-import random
 import shutil
 import subprocess
 import sys
@@ -13,8 +12,6 @@ from torch.testing import assert_close
 
 from dflash2.backends.cpu.ops import NativeOps
 from dflash2.backends.eager.ops import EagerOps
-from dflash2.config.model import ModelConfig, RotaryConfig, Visibility
-from dflash2.core import Segment
 from dflash2.models.modules import Linear
 
 TORCH = EagerOps()
@@ -146,36 +143,6 @@ def test_top_k_breaks_ties_by_index(ops, width, k):
     ):
         values, indices = x.sort(descending=True, stable=True)
         assert_close(ops.top_k(x, k), (values[..., :k], indices[..., :k]))
-
-
-@pytest.mark.parametrize("head_dim", [8, 64, 80])
-@pytest.mark.parametrize("seen", [Visibility(), Visibility(window=3), Visibility(False), Visibility(False, 37)])
-def test_attention(ops, head_dim, seen):
-    config = ModelConfig(1, 1, 1, 6, 2, head_dim, 1e-5, 1, RotaryConfig(1), (Visibility(), seen), *[False] * 4)
-    caches = ops.cache(config), TORCH.cache(config)
-    rng = random.Random(head_dim)
-    for cache in caches:
-        cache.open(0, 1000)
-        cache.open(1, 1000)
-    for _ in range(25):
-        segments, paths = zip(*[random_segment(rng, slot, seen.causal) for slot in rng.sample([0, 1], 2)], strict=True)
-        inputs = [torch.randn(sum(segment.rows for segment in segments), heads, head_dim) for heads in (6, 2, 2)]
-        assert_close(*[(cache.plan(segments), cache(1, *inputs)) for cache in caches])
-        for cache in caches:
-            for segment, path in zip(segments, paths, strict=True):
-                cache.commit(segment.slot, path)
-
-
-def random_segment(rng, slot, may_branch):
-    """A chain or a tree, and a path from its root."""
-    rows = rng.randint(1, 40)
-    parents = [-1, *(rng.randrange(max(0, row - 3), row) for row in range(1, rows))]
-    path = [rng.randrange(rows)]
-    if not may_branch or rng.random() < 0.3:
-        return Segment(slot, rows), range(path[0] + 1)
-    while path[0]:
-        path.insert(0, parents[path[0]])
-    return Segment(slot, rows, parents), path
 
 
 def test_a_row_is_the_same_to_the_bit_in_any_batch_and_on_any_threads(ops):

@@ -1,69 +1,76 @@
-// Attention over the KV cache, for chains and trees of new rows.
+// Attention over the paged KV cache, for chains and trees of new rows.
 //
-// A query's result depends only on the keys that it sees, taken in position order. Where they sit in
-// memory and which other queries share the tile change nothing: a masked key adds an exact zero.
+// A query's result depends only on the keys that it sees, taken in position order: a masked key adds an exact zero, and
+// sums carry on from one block to the next. There are three stages, and none is ever cut along an axis that it sums
+// over. So the block table, the other queries and the number of threads change no bit.
 #pragma once
 
-#include "tile.h"
+#include "kv_cache.h"
 
 namespace dflash2 {
 namespace {
 
-// The KV cache of one head of one layer of one request. Both halves are laid out as the panels of a matmul: the keys
-// with positions as outputs, then the values with channels as outputs.
-struct HeadCache {
-  float* keys;
-  float* values;
-  Index capacity;
-  Index head_dim;
-
-  HeadCache(float* cache, Index index, Index capacity, Index head_dim) : capacity(capacity), head_dim(head_dim) {
-    keys = cache + index * capacity * (head_dim + round_up(head_dim, kPanel));
-    values = keys + capacity * head_dim;
-  }
-  template <class Args>
-  HeadCache(const Args& args, const Segment& segment, Index head)
-      : HeadCache(segment.cache, args.layer * args.num_kv_heads + head, segment.capacity, args.head_dim) {}
-  // The first key channel at a position; the others follow a panel's width apart.
-  float* key(Index at) const { return keys + at / kPanel * kPanel * head_dim + at % kPanel; }
-  // A panel's width of value channels at a position.
-  float* value(Index at, Index channel) const { return values + channel * capacity + at * kPanel; }
-};
-
-// An item is one KV head of one segment.
-Index store_items(const Store& args, Index) { return args.batch->count * args.num_kv_heads; }
-
-void store_rows(const Store& args, Index, Index item) {
-  const Segment& segment = args.batch->segments[item / args.num_kv_heads];
-  const Index head = item % args.num_kv_heads;
-  const Index head_dim = args.head_dim;
-  const HeadCache cache(args, segment, head);
-  for (Index row = 0; row < segment.rows; ++row) {
-    const Index from = ((segment.first_row + row) * args.num_kv_heads + head) * head_dim;
-    const Index at = segment.length + row;
-    float* key = cache.key(at);
-    for (Index i = 0; i < head_dim; ++i) key[i * kPanel] = args.keys[from + i];
-    for (Index i = 0; i < head_dim; i += kLanes)
-      store(cache.value(at, i - i % kPanel) + i % kPanel, load(args.values + from + i, head_dim - i));
-  }
-}
-
-void keep_path(const Keep& args, Index index) {
-  const HeadCache cache(args.cache, index, args.capacity, args.head_dim);
-  for (Index depth = 0; depth < args.count; ++depth) {
-    const Index from = args.length + args.path[depth];
-    const Index to = args.length + depth;
-    if (from == to) continue;
-    for (Index i = 0; i < args.head_dim; ++i) cache.key(to)[i * kPanel] = cache.key(from)[i * kPanel];
-    for (Index i = 0; i < args.head_dim; i += kPanel)
-      __builtin_memcpy(cache.value(to, i), cache.value(from, i), kPanel * sizeof(float));
-  }
-}
+constexpr Index kMaxQueries = 48;     // that share one reading of the keys and values
+constexpr Index kCachedContext = 512;  // up to this many positions, rereading them from the CPU cache is cheap
+constexpr Index kSplitBlocks = 8;      // the keys in an item, where a context is split between threads
 
 struct Range {
   Index begin;
   Index end;
+  Index size() const { return end - begin; }
+  // Cut evenly into `count` parts.
+  Range part(Index index, Index count) const {
+    return {begin + size() * index / count, begin + size() * (index + 1) / count};
+  }
 };
+
+// out[row][column] (+)= sum over inputs, in order, of x[row][input] * matrix[input][column], for kBlock columns.
+template <bool Accumulate, int Rows, class Element>
+DFLASH2_OUT_OF_LINE void block_tile(Strided<const float> x, const Element* matrix, Index inputs, float* out,
+                                    Prefetch prefetch) {
+  // Few rows take all the columns at once, or else each multiply-add would wait for the one before.
+  constexpr int kWidth = 2 * Rows < kTileRows ? kBlock : kPanel;
+  constexpr int kSums = kWidth / kLanes;
+  for (Index column = 0; column < kBlock; column += kWidth) {
+    Vec sums[Rows][kSums];
+    DFLASH2_UNROLL
+    for (int row = 0; row < Rows; ++row) {
+      DFLASH2_UNROLL
+      for (int v = 0; v < kSums; ++v) sums[row][v] = Accumulate ? load(out + row * kBlock + column + v * kLanes) : Vec{};
+    }
+    const Element* from = matrix + column;
+    for (Index input = 0; input < inputs; ++input, from += kBlock, prefetch.from += prefetch.step * kWidth / kBlock) {
+      for (Index line = 0; line < kWidth * Index(sizeof *from); line += kCacheLine)
+        __builtin_prefetch(prefetch.from + line, kRead, kSecondLevel);
+      Vec cached[kSums];
+      DFLASH2_UNROLL
+      for (int v = 0; v < kSums; ++v) cached[v] = read_cached(from + v * kLanes);
+      DFLASH2_UNROLL
+      for (int row = 0; row < Rows; ++row) {
+        const Vec factor = splat(x[row][input]);
+        DFLASH2_UNROLL
+        for (int v = 0; v < kSums; ++v) sums[row][v] = fma(cached[v], factor, sums[row][v]);
+      }
+    }
+    DFLASH2_UNROLL
+    for (int row = 0; row < Rows; ++row) {
+      DFLASH2_UNROLL
+      for (int v = 0; v < kSums; ++v) store(out + row * kBlock + column + v * kLanes, sums[row][v]);
+    }
+  }
+}
+
+// The same for any number of rows. The first tile brings `matrix` into the CPU cache for the others, and each of them
+// prefetches its share of `next`, a matrix of the same size.
+template <bool Accumulate, int Rows = kTileRows, class Element>
+DFLASH2_INLINE void multiply_block(Index rows, Strided<const float> x, const Element* matrix, Index inputs, float* out,
+                                   Prefetch next) {
+  for (; rows >= Rows; rows -= Rows, x.data += Rows * x.stride, out += Rows * kBlock, next.from += inputs * next.step)
+    block_tile<Accumulate, Rows>(x, matrix, inputs, out, next);
+  if constexpr (Rows > 1) {
+    if (rows) multiply_block<Accumulate, Rows - 1>(rows, x, matrix, inputs, out, next);
+  }
+}
 
 Index depth_of(const Segment& segment, Index row) {
   if (!segment.parents) return row;
@@ -72,123 +79,201 @@ Index depth_of(const Segment& segment, Index row) {
   return depth;
 }
 
-Range visible_positions(const Attend& args, const Segment& segment, Index row) {
-  const Index position = segment.length + depth_of(segment, row);
-  const Index end = args.causal ? position + 1 : segment.length + segment.rows;
-  if (!args.window) return {0, end};
-  return {most(0, position + 1 - args.window), least(end, position + args.window)};
-}
+// The queries that share a KV head are taken row by row, and cut into groups. This is one group.
+template <class Element>
+struct QueryGroup {
+  const Attend& args;
+  const Segment& segment;
+  const HeadCache<Element> cache;
+  const Index head;
+  const Range queries;
+  const Index count = queries.size();
+  const Index head_dim = cache.head_dim;
+  const Index sharing = args.num_heads / args.shape.heads;
+  const Index tiles = ceil_div(count, kTileRows);
+  // The positions that any of its queries needs. A tree's scores are reordered among its rows, so all of those count.
+  const Index end = segment.start + (args.causal ? row(count - 1) + 1 : segment.rows);
+  const Range blocks{visible(segment.parents ? 0 : row(0)).begin / kBlock, ceil_div(end, kBlock)};
+  // [1 + blocks, count, kBlock]: the sum of each query's weights, and then its scores, which become those weights.
+  float* scores = nullptr;
 
-// Moves the scores of a node's ancestors from their rows to their depths.
-void to_position_order(float* scores, const Index* parents, Index row, Index depth) {
-  if (row == depth) return;  // from here up, the path has no gaps
-  to_position_order(scores, parents, parents[row], depth - 1);
-  scores[depth] = scores[row];
-}
+  Index row(Index query) const { return (queries.begin + query) / sharing; }
 
-// The reverse, with zero for the rows that are not on the path.
-void to_row_order(float* weights, const Index* parents, Index node, Index depth, Index rows) {
-  for (Index row = rows - 1; row > depth; --row) {
-    const bool on_path = row == node;
-    weights[row] = on_path ? weights[depth--] : 0;
-    if (on_path) node = parents[node];
+  // Of a query, and of its output.
+  Index offset(Index query) const {
+    const Index own_head = head * sharing + (queries.begin + query) % sharing;
+    return ((segment.first_row + row(query)) * args.num_heads + own_head) * head_dim;
   }
-}
 
-// Turns the visible scores into unnormalised weights and the rest of `all` into zeros, and returns
-// their sum. `all` starts on a vector boundary, so a position always falls in the same lane.
-float exponentiate(float* scores, Range all, Range visible) {
-  for (Index i = all.begin; i < visible.begin; ++i) scores[i] = -kInfinity;
-  for (Index i = visible.end; i < round_up(all.end, kLanes); ++i) scores[i] = -kInfinity;
-  Vec peaks = splat(-kInfinity);
-  for (Index i = all.begin; i < all.end; i += kLanes) peaks = larger(load(scores + i), peaks);
-  const float peak = largest(peaks);
-  Vec total{};
-  for (Index i = all.begin; i < all.end; i += kLanes) {
-    const Vec weights = exp(load(scores + i) - peak);
-    store(scores + i, weights);
-    total += weights;
+  Range visible(Index row) const {
+    const Index position = segment.start + depth_of(segment, row);
+    const Index limit = args.causal ? position + 1 : segment.start + segment.rows;
+    if (!args.window) return {0, limit};
+    return {most(0, position + 1 - args.window), least(limit, position + args.window)};
   }
-  return sum(total);
-}
 
-// The queries that share a KV head, row by row, are cut into tiles. An item is one tile.
-Index tiles_per_head(const Attend& args, const Segment& segment) {
-  return ceil_div(segment.rows * (args.num_heads / args.num_kv_heads), kTileRows);
-}
+  float* block_scores(Index block, Index query = 0) const {
+    return scores + ((1 + block - blocks.begin) * count + query) * kBlock;
+  }
+  float& score(Index query, Index at) const { return block_scores(at / kBlock, query)[at % kBlock]; }
+  float& total(Index query) const { return scores[query * kBlock]; }
+
+  Prefetch shared_by_tiles(const Element* next) const {
+    return {reinterpret_cast<const uint8_t*>(next), ceil_div(kBlock * sizeof(Element), tiles)};
+  }
+
+  // How many blocks ahead to prefetch, when `channels` of each are read.
+  static Index lead(Index channels) { return ceil_div(kPrefetchDistance, channels * kBlock * sizeof(Element)); }
+
+  void score_keys(Range part, float* scaled) const {
+    const Index ahead = lead(head_dim);
+    for (Index block = part.begin; block < least(part.begin + ahead, part.end); ++block)
+      for (Index i = 0; i < head_dim * kBlock; i += kCacheLine / sizeof(Element))
+        __builtin_prefetch(cache.keys(block) + i, kRead, kSecondLevel);
+    const float scale = 1 / __builtin_sqrtf(head_dim);
+    for (Index query = 0; query < count; ++query) {
+      const float* given = args.queries + offset(query);
+      for (Index c = 0; c < head_dim; ++c) scaled[query * head_dim + c] = given[c] * scale;
+    }
+    for (Index block = part.begin; block < part.end; ++block) {
+      // The first values follow the last keys.
+      const Index next = block + ahead;
+      const Element* upcoming =
+          next < blocks.end ? cache.keys(next) : cache.values(blocks.begin + (next - blocks.end) % blocks.size(), 0);
+      multiply_block<false>(count, {scaled, head_dim}, cache.keys(block), head_dim, block_scores(block),
+                            shared_by_tiles(upcoming));
+    }
+  }
+
+  // Moves the scores of a node's ancestors from their rows to their depths.
+  void to_position_order(Index query, Index node, Index depth) const {
+    if (node == depth) return;  // from here up, the path has no gaps
+    to_position_order(query, segment.parents[node], depth - 1);
+    score(query, segment.start + depth) = score(query, segment.start + node);
+  }
+
+  // The reverse, with zero for the rows that are not on the path.
+  void to_row_order(Index query, Index node, Index depth) const {
+    for (Index row = node; row > depth; --row) {
+      const bool on_path = row == node;
+      score(query, segment.start + row) = on_path ? score(query, segment.start + depth--) : 0;
+      if (on_path) node = segment.parents[node];
+    }
+  }
+
+  // Turns visible scores into unnormalised weights, and the others into zeros. A position keeps its lane in the sum.
+  void softmax(Range part) const {
+    Vec peaks[kMaxQueries];
+    Vec totals[kMaxQueries];
+    for (Index query = part.begin; query < part.end; ++query) {
+      to_position_order(query, row(query), depth_of(segment, row(query)));
+      const Range seen = visible(row(query));
+      for (Index at = blocks.begin * kBlock; at < seen.begin; ++at) score(query, at) = -kInfinity;
+      for (Index at = seen.end; at < blocks.end * kBlock; ++at) score(query, at) = -kInfinity;
+      peaks[query] = splat(-kInfinity);
+      totals[query] = Vec{};
+    }
+    for_each_vector(part, peaks, [](Index, const float* at, Vec peak) { return larger(load(at), peak); });
+    for (Index query = part.begin; query < part.end; ++query) peaks[query] = splat(largest(peaks[query]));
+    for_each_vector(part, totals, [&](Index query, float* at, Vec total) {
+      const Vec weights = exp(load(at) - peaks[query]);
+      store(at, weights);
+      return total + weights;
+    });
+    for (Index query = part.begin; query < part.end; ++query) {
+      total(query) = sum(totals[query]);
+      to_row_order(query, row(query), depth_of(segment, row(query)));
+    }
+  }
+
+  // Folds each query's scores into its entry of `results`, in position order.
+  template <class Function>
+  DFLASH2_INLINE void for_each_vector(Range part, Vec* results, Function function) const {
+    for (Index block = blocks.begin; block < blocks.end; ++block) {
+      float* at = block_scores(block, part.begin);
+      for (Index query = part.begin; query < part.end; ++query, at += kBlock) {
+        Vec result = results[query];
+        DFLASH2_UNROLL
+        for (Index i = 0; i < kBlock; i += kLanes) result = function(query, at + i, result);
+        results[query] = result;
+      }
+    }
+  }
+
+  // `sums` is [channels / kBlock, count, kBlock].
+  void sum_values(Range channels, float* sums) const {
+    __builtin_memset(sums, 0, channels.size() * count * sizeof(float));
+    const Index ahead = lead(channels.size());
+    for (Index block = blocks.begin; block < blocks.end; ++block) {
+      const Index positions = least(kBlock, end - block * kBlock);  // those after it may hold anything, even NaN
+      const Index next = least(block + ahead, blocks.end - 1);
+      for (Index c = channels.begin; c < channels.end; c += kBlock)
+        multiply_block<true>(count, {block_scores(block), kBlock}, cache.values(block, c), positions,
+                             sums + (c - channels.begin) * count, shared_by_tiles(cache.values(next, c)));
+    }
+    for (Index query = 0; query < count; ++query) {
+      float* out = args.out + offset(query);
+      for (Index c = channels.begin; c < least(channels.end, head_dim); c += kLanes) {
+        const float* own = sums + (c - c % kBlock - channels.begin) * count + query * kBlock + c % kBlock;
+        store(out + c, load(own) / total(query), head_dim - c);
+      }
+    }
+  }
+
+  void run(Index part, Index parts) {
+    const Index channels = round_up(head_dim, kBlock);
+    if (!segment.scores) {
+      float* buffer = scratch(count * (channels + (1 + blocks.size()) * kBlock));
+      scores = buffer + count * channels;
+      score_keys(blocks, buffer);
+      softmax({0, count});
+      return sum_values({0, channels}, buffer);
+    }
+    const Index per_query = kBlock + round_up(segment.start + segment.rows, kBlock);
+    scores = segment.scores + (head * segment.rows * sharing + queries.begin) * per_query;
+    float* buffer = scratch(count * channels);
+    switch (args.stage) {
+      case Attend::kScores: return score_keys(blocks.part(part, parts), buffer);
+      case Attend::kSoftmax: return softmax(Range{0, count}.part(part, parts));
+      default: return sum_values({part * kBlock, (part + 1) * kBlock}, buffer);
+    }
+  }
+};
+
+// How a segment is cut into the items of one stage: for each KV head `groups` of queries, and for each of those `parts`.
+// Without shared scores, one item runs all stages of a group.
+struct Cut {
+  Index queries;
+  Index groups;
+  Index parts;
+
+  Cut(const Attend& args, const Segment& segment) {
+    const Index context = least(segment.start + segment.rows, args.window ? args.window + segment.rows : PTRDIFF_MAX);
+    queries = segment.rows * (args.num_heads / args.shape.heads);
+    groups = ceil_div(queries, context <= kCachedContext ? kTileRows : kMaxQueries);
+    if (!segment.scores) parts = args.stage == Attend::kScores;
+    else if (args.stage == Attend::kScores) parts = ceil_div(context, kSplitBlocks * kBlock);
+    else if (args.stage == Attend::kSoftmax) parts = ceil_div(queries, groups);
+    else parts = ceil_div(args.shape.head_dim, kBlock);
+  }
+  Index items(const Attend& args) const { return args.shape.heads * groups * parts; }
+};
 
 Index attend_items(const Attend& args, Index) {
-  Index tiles = 0;
-  for (Index i = 0; i < args.batch->count; ++i) tiles += tiles_per_head(args, args.batch->segments[i]);
-  return tiles * args.num_kv_heads;
-}
-
-void attend_tile(const Attend& args, const Segment& segment, Index head, Range tile_queries) {
-  const Index group = args.num_heads / args.num_kv_heads;
-  const Index head_dim = args.head_dim;
-  const Index count = tile_queries.end - tile_queries.begin;
-  const HeadCache cache(args, segment, head);
-
-  Index rows[kTileRows];
-  Index offsets[kTileRows];  // of each query, and of its output
-  Range visible[kTileRows];
-  // The positions that the tile covers. A tree's scores are reordered among its rows, so all of those are included,
-  // even behind a sliding window.
-  Range all{segment.parents ? segment.length / kPanel * kPanel : segment.capacity, 0};
-  for (Index i = 0; i < count; ++i) {
-    const Index query = tile_queries.begin + i;
-    rows[i] = query / group;
-    offsets[i] = ((segment.first_row + rows[i]) * args.num_heads + head * group + query % group) * head_dim;
-    visible[i] = visible_positions(args, segment, rows[i]);
-    all.begin = least(all.begin, visible[i].begin / kPanel * kPanel);
-    all.end = most(all.end, most(visible[i].end, segment.length + rows[i] + 1));
-  }
-
-  const Index prefetched = least(kPrefetchDistance / sizeof(float), (all.end - all.begin) * kPanel);
-  prefetch<kRead>(cache.key(all.begin), prefetched);
-
-  // An odd number of cache lines between rows keeps them out of each other's cache sets.
-  const Index stride = round_up(all.end, 32) + 16;
-  const Strided<float> scores{scratch(count * (stride + head_dim)), stride};
-  const Strided<float> queries{scores[count], head_dim};
-  const float scale = 1 / __builtin_sqrtf(head_dim);
-  for (Index i = 0; i < count; ++i)
-    for (Index c = 0; c < head_dim; ++c) queries[i][c] = args.queries[offsets[i] + c] * scale;
-  for (Index at = all.begin; at < all.end; at += kPanel)
-    tile<Float32>(count, {queries[0], head_dim}, cache.key(at), head_dim, {scores[0] + at, stride},
-                  just_ahead(cache.key(at)));
-
-  for (Index channel = 0; channel < head_dim; channel += kPanel)
-    prefetch<kRead>(cache.value(all.begin, channel), prefetched);
-  float totals[kTileRows];
-  for (Index i = 0; i < count; ++i) {
-    float* new_scores = scores[i] + segment.length;
-    const Index depth = depth_of(segment, rows[i]);
-    to_position_order(new_scores, segment.parents, rows[i], depth);
-    totals[i] = exponentiate(scores[i], all, visible[i]);
-    if (depth != rows[i]) to_row_order(new_scores, segment.parents, rows[i], depth, rows[i] + 1);
-  }
-
-  for (Index channel = 0; channel < head_dim; channel += kPanel) {
-    float sums[kTileRows][kPanel];
-    const float* values = cache.value(all.begin, channel);
-    tile<Float32>(count, {scores[0] + all.begin, stride}, values, all.end - all.begin, {sums[0], kPanel},
-                  just_ahead(values));
-    const Index width = least(kPanel, head_dim - channel);
-    for (Index i = 0; i < count; ++i)
-      for (Index c = 0; c < width; c += kLanes)
-        store(args.out + offsets[i] + channel + c, load(sums[i] + c) / totals[i], width - c);
-  }
+  Index items = 0;
+  for (Index i = 0; i < args.batch->count; ++i) items += Cut(args, args.batch->segments[i]).items(args);
+  return items;
 }
 
 void attend(const Attend& args, Index, Index item) {
   const Segment* segment = args.batch->segments;
-  for (; item >= tiles_per_head(args, *segment) * args.num_kv_heads; ++segment)
-    item -= tiles_per_head(args, *segment) * args.num_kv_heads;
-  const Index tiles = tiles_per_head(args, *segment);
-  const Index t = item % tiles;
-  const Index queries = segment->rows * (args.num_heads / args.num_kv_heads);
-  attend_tile(args, *segment, item / tiles, {queries * t / tiles, queries * (t + 1) / tiles});
+  for (Index items; item >= (items = Cut(args, *segment).items(args)); ++segment) item -= items;
+  const Cut cut(args, *segment);
+  const Index head = item / cut.parts / cut.groups;
+  const Range queries = Range{0, cut.queries}.part(item / cut.parts % cut.groups, cut.groups);
+  with_head(segment->cache, args.shape, args.layer * args.shape.heads + head, [&](auto cache) {
+    QueryGroup<typename decltype(cache)::Type>{args, *segment, cache, head, queries}.run(item % cut.parts, cut.parts);
+  });
 }
 
 }  // namespace

@@ -93,7 +93,7 @@ struct DeltaRows {
   const Recur& args;
   const Segment& segment;
   const DeltaLayout at{args.sizes};
-  const float* state = segment.cache + args.layer * at.layer_state;
+  const float* state = static_cast<const float*>(segment.cache) + args.layer * at.layer_state;
 
   Index parent(Index row) const { return segment.parents && row >= 0 ? segment.parents[row] : row - 1; }
   float* entry(Index row) const {

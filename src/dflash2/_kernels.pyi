@@ -25,6 +25,9 @@ class Matrix:
     ) -> None: ...
     def set_panels(self, address: int, /) -> None: ...
 
+class KVShape:
+    def __init__(self, heads: int, head_dim: int, float16: bool, /) -> None: ...
+
 class DeltaSizes:
     def __init__(
         self, layers: int, key_heads: int, value_heads: int, key_dim: int, value_dim: int, taps: int, /

@@ -14,6 +14,7 @@ from dflash2.quantisation.packed import PackedMatrix
 from dflash2.sampling import Distribution, Sampler
 
 MAX_DRAFT_NODES = MAX_BLOCK_SIZE - 1
+BLOCK_SIZE = 32  # the tokens in a block of the KV cache
 
 
 def common_length(first: Sequence[object], second: Sequence[object]) -> int:
@@ -28,10 +29,17 @@ class Segment(NamedTuple):
     rows: int
     parents: Sequence[int] | None = None  # in a tree, each row's parent row, which comes before it; the root's is -1
     tokens: Sequence[int] = ()  # empty where the rows are hidden states, as in a drafter
+    blocks: Sequence[int] = ()  # the request's block table, which must cover these rows
+    start: int = 0  # the tokens that are in the KV cache already
 
     @classmethod
     def of(cls, slot: int, tokens: Sequence[int], parents: Sequence[int] | None = None) -> Self:
         return cls(slot, len(tokens), parents, tokens)
+
+    @property
+    def used_blocks(self) -> Sequence[int]:
+        """The blocks that hold its context and its rows."""
+        return self.blocks[: -(-(self.start + self.rows) // BLOCK_SIZE)]
 
 
 class TargetOutput(NamedTuple):

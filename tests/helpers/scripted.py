@@ -67,7 +67,7 @@ class FunctionTarget:
 
     def forward(self, segments, taps):
         outputs = []
-        for slot, _, parents, tokens in segments:
+        for slot, _, parents, tokens, *_ in segments:
             self._tentative[slot] = list(tokens)
             ends = range(1, len(tokens) + 1) if parents else [len(tokens)]
             logits = [self.function(self.slots[slot] + list(tokens[:end])) for end in ends]

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from dflash2.core import Segment
+from dflash2.core import BLOCK_SIZE, Segment
 from dflash2.loader.drafter import LoadedDrafter
 from dflash2.speculation.drafters.dflash import embed_blocks
 from dflash2.speculation.replay import Transcript
@@ -24,31 +24,26 @@ def block_shares(drafter: LoadedDrafter, transcript: Transcript) -> Tensor:
     context_rows = len(transcript.features)
     real_cache = ops.cache(config.backbone)
     indicator_cache = ops.cache(config.backbone)
-    caches = (real_cache, indicator_cache)
+    blocks = range((context_rows + config.block_size) // BLOCK_SIZE + 1)
     shares = torch.zeros(len(config.backbone.layers), config.backbone.num_heads, device=ops.device)
 
-    def next_positions(rows: int) -> Tensor:
-        indicator_cache.plan([Segment(0, rows)])
-        return real_cache.plan([Segment(0, rows)])
+    def plan(start: int, rows: int) -> Tensor:
+        segments = [Segment(0, rows, blocks=blocks, start=start)]
+        indicator_cache.plan(segments)
+        return real_cache.plan(segments)
 
     def attend(layer: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
         in_block = indicator_cache(layer, queries, keys, torch.ones_like(values))
         shares[layer] += in_block[0, config.first_row :, :, 0].mean(0)
         return real_cache(layer, queries, keys, values)
 
-    for cache in caches:
-        cache.open(0, context_rows + config.block_size)
-    for layer, (keys, values) in enumerate(model.context(ops.cast(transcript.features), next_positions(context_rows))):
+    for layer, (keys, values) in enumerate(model.context(ops.cast(transcript.features), plan(0, context_rows))):
         real_cache.store(layer, keys, values)
         indicator_cache.store(layer, keys, torch.zeros_like(values))
-    for cache in caches:
-        cache.commit(0, range(context_rows))
 
     # The last anchor comes first, since a block overwrites the KV cache from its anchor on.
     anchors = range(context_rows - 1, transcript.reply_start - 1, -max(1, transcript.anchors // _ANCHORS_PER_REPLY))
     for anchor in anchors:
-        for cache in caches:
-            cache.rewind(0, anchor, 0)
         block = embed_blocks(model, drafter.embedding, [int(transcript.tokens[anchor])])
-        model(block, next_positions(config.block_size)[None], attend)
+        model(block, plan(anchor, config.block_size)[None], attend)
     return shares.cpu() / len(anchors)

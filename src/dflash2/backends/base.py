@@ -21,6 +21,7 @@ class Ops(Protocol):
     capabilities: Capabilities
     device: torch.device
     dtype: torch.dtype  # of activations
+    kv_dtype: torch.dtype  # of the KV caches that it makes
 
     def cast(self, values: Tensor) -> Tensor:
         """`values` on the device and in the type of activations."""

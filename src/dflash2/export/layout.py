@@ -18,7 +18,7 @@ from dflash2.checkpoint.base import OTHER_PARTS, Checkpoint
 from dflash2.checkpoint.drafter import DrafterFiles
 from dflash2.checkpoint.folder import FolderCheckpoint
 from dflash2.config.layouts import LOGIT_KEYS
-from dflash2.core import Segment
+from dflash2.core import BLOCK_SIZE, Segment
 from dflash2.errors import DFlash2Error, UnsupportedError
 from dflash2.models.drafter import Drafter
 from dflash2.models.selector import Embed, ProjectedSelector
@@ -92,12 +92,11 @@ class Exporter:
             config.backbone.vocab_size, (1, config.block_size, config.candidates), generator=generator
         )
 
-        cache.open(0, _PROBE_CONTEXT + config.block_size)
+        context = Segment(0, _PROBE_CONTEXT, blocks=range((_PROBE_CONTEXT + config.block_size) // BLOCK_SIZE + 1))
         features = torch.cat([states[tap] for tap in config.taps], 1)
-        for layer, (keys, values) in enumerate(model.context(features, cache.plan([Segment(0, _PROBE_CONTEXT)]))):
+        for layer, (keys, values) in enumerate(model.context(features, cache.plan([context]))):
             cache.store(layer, keys, values)
-        cache.commit(0, range(_PROBE_CONTEXT))
-        hidden = model(block, cache.plan([Segment(0, config.block_size)])[None], cache)
+        hidden = model(block, cache.plan([context._replace(rows=config.block_size, start=_PROBE_CONTEXT)])[None], cache)
         return hidden, model.lattice(hidden, tokens[:, 0, 0], tokens, torch.zeros(tokens.shape)).scores
 
 

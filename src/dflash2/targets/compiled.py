@@ -13,8 +13,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from dflash2.backends.base import Ops
-from dflash2.backends.eager.attention import Slot, attention_mask
+from dflash2.backends.eager.attention import attention_mask
 from dflash2.backends.eager.gated_delta import Ancestry, DeltaWeights, RecurrentStates
+from dflash2.backends.eager.slots import Slot
 from dflash2.checkpoint.base import StoredWeights
 from dflash2.config.fields import Fields
 from dflash2.config.model import ModelConfig
@@ -32,7 +33,7 @@ _MAX_GRAPHS = 64
 class _Stage:
     """A staging buffer, and the slot whose KV cache it holds."""
 
-    storage: Tensor  # [layers, 2, kv_heads, context, head_dim], like a slot's
+    storage: Tensor  # [layers, 2, kv_heads, context, head_dim]
     owner: Slot | None = None
     length: int = 0  # the tokens that have been copied from the owner
 
@@ -90,15 +91,15 @@ class CompiledTarget(BuiltinTarget):
 
     @torch.inference_mode()
     def forward(self, segments: Sequence[Segment], taps: tuple[int, ...]) -> list[TargetOutput]:
-        slot_id, _, parents, tokens = segments[0]
+        slot_id, _, parents, tokens, *_ = segments[0]
         if len(segments) > 1 or not parents:
             return super().forward(segments, taps)
         slot = self._attention.slots[slot_id]
         rows = len(tokens)
         width = next(width for width in WIDTHS if width >= rows)
         padding = width - rows
-        stage = self._stage_for(slot)
-        positions = F.pad(self._cache.plan([Segment(slot_id, rows, parents)]), (0, padding))
+        positions = F.pad(self._cache.plan(segments), (0, padding))
+        stage = self._stage_for(slot, self._attention.with_table(segments[0]))
         ancestry = Ancestry.of(
             [*parents, *[-1] * padding], self._states.config.kernel_size if self._states else 1, self.device
         )
@@ -109,7 +110,8 @@ class CompiledTarget(BuiltinTarget):
         # By default, the ninth graph is an error. In torch 2.11, torch.compile has no argument for this limit.
         with torch._dynamo.config.patch(recompile_limit=_MAX_GRAPHS):
             logits, tapped, journal = self._step(ids, positions, ancestry, stage.storage, state, taps)
-        slot.storage[:, :, :, slot.length : slot.length + rows] = stage.storage[:, :, :, -width:][:, :, :, :rows]
+        for layer, (keys, values) in enumerate(stage.storage[:, :, :, -width:][:, :, :, :rows].transpose(2, 3)):
+            self._attention.store(layer, keys, values)
         if self._states and journal is not None:
             self._states.journals[slot_id].copy_(journal[:rows])
         # A CUDA graph overwrites its outputs in the next pass. The hidden states are needed longer, so copy them.
@@ -128,19 +130,20 @@ class CompiledTarget(BuiltinTarget):
             if stage.owner is self._attention.slots.get(slot):
                 stage.owner = None
 
-    def _stage_for(self, slot: Slot) -> _Stage:
+    def _stage_for(self, slot: Slot, segment: Segment) -> _Stage:
         """The smallest staging buffer that fits the slot's KV cache, with the missing tokens copied in."""
         context = max(LEAST_CONTEXT, 1 << (slot.length + WIDTHS[-1] - 1).bit_length())
         if context not in self._stages:
-            layers, both, heads, _, head_dim = slot.storage.shape
-            self._stages[context] = _Stage(slot.storage.new_empty(layers, both, heads, context, head_dim))
+            config = self._attention.config
+            shape = len(config.layers), 2, config.num_kv_heads, context, config.head_dim
+            self._stages[context] = _Stage(torch.empty(shape, device=self.device, dtype=self.dtype))
             torch._dynamo.mark_static_address(self._stages[context].storage)
         stage = self._stages[context]
         if stage.owner is not slot:
             stage.owner = slot
             stage.length = 0
             stage.storage.zero_()  # a NaN would spread even from a masked position
-        stage.storage[:, :, :, stage.length : slot.length] = slot.storage[:, :, :, stage.length : slot.length]
+        stage.storage[:, :, :, stage.length : slot.length] = self._attention.gather(segment, stage.length)
         stage.length = slot.length
         return stage
 

@@ -10,17 +10,17 @@ _REGION = 1 << 28
 _ALIGNMENT = 64
 
 
-def fresh_pages(size: int, *, huge: bool) -> Tensor:
-    """`size` zero bytes. Huge pages save most TLB misses when weights are streamed."""
+def _fresh_pages(size: int) -> Tensor:
+    """`size` zero bytes. Huge pages save most TLB misses when they are streamed."""
     region = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-    if huge and hasattr(mmap, "MADV_HUGEPAGE"):
+    if hasattr(mmap, "MADV_HUGEPAGE"):
         with contextlib.suppress(OSError):  # a Linux built without them
             region.madvise(mmap.MADV_HUGEPAGE)
     return torch.frombuffer(region, dtype=torch.uint8)
 
 
 class Arena:
-    """Lays weights end to end in huge pages, so that prefetching runs on from one matrix into the next."""
+    """Lays tensors end to end in huge pages, so that prefetching runs on from one matrix into the next."""
 
     def __init__(self) -> None:
         self._free = torch.empty(0, dtype=torch.uint8)
@@ -28,7 +28,7 @@ class Arena:
     def zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         size = torch.Size(shape).numel() * dtype.itemsize
         if size > len(self._free):
-            self._free = fresh_pages(max(size, _REGION), huge=True)
+            self._free = _fresh_pages(max(size, _REGION))
         taken = self._free[:size]
         self._free = self._free[size + -size % _ALIGNMENT :]
         return taken.view(dtype).view(shape)

@@ -1,76 +1,93 @@
-"""The KV cache in the layout of our attention kernel (csrc/kernels/attention.h)."""
+"""The paged KV cache in the layout of our attention kernel (csrc/kernels/kv_cache.h)."""
 
+from array import array
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from dflash2 import _kernels
-from dflash2.backends.cpu.arena import fresh_pages
+from dflash2.backends.cpu.arena import Arena
 from dflash2.backends.cpu.graph import Launcher, address
-from dflash2.backends.eager.attention import KVCache, Slot
+from dflash2.backends.eager.attention import KVCache
 from dflash2.config.model import ModelConfig
-from dflash2.core import Segment
+from dflash2.core import BLOCK_SIZE, Segment
+
+_STAGES = range(3)  # of the attention kernel: scores, softmax and values
+_SPLIT_CONTEXT = 1024  # below this, waiting between the stages costs more than sharing them saves
+_GROUP_QUERIES = 48  # that share one reading of a KV head
 
 
 class NativeKVCache(KVCache):
-    """A slot's storage has one row for each layer and KV head: all of its keys, then all of its values."""
+    """Kernels get tables of addresses. So a block is allocated when it is first used, and never moves."""
 
-    def __init__(self, config: ModelConfig, launcher: Launcher) -> None:
-        super().__init__(config, torch.device("cpu"), torch.float32)
+    def __init__(self, config: ModelConfig, launcher: Launcher, dtype: torch.dtype) -> None:
+        super().__init__(config, torch.device("cpu"), dtype)
+        channels = 2 * config.head_dim + -config.head_dim % BLOCK_SIZE  # values are padded to whole matrices
+        self._heads = len(config.layers) * config.num_kv_heads
+        self.block_bytes = self._heads * channels * BLOCK_SIZE * dtype.itemsize
+        self.layout = self.layout.replace("torch", launcher.kernels.name, 1)
         self._launch = launcher
-        self._panel_width = launcher.kernels.panel_width
+        self._shape = _kernels.KVShape(config.num_kv_heads, config.head_dim, dtype == torch.float16)
+        self._arena = Arena()
+        self._blocks: dict[int, Tensor] = {}
+        self._addresses: dict[int, int] = {}
         self._plan = _kernels.Plan()
+        self._planned: object = None  # keeps alive what the plan points to
+
+    def reserve(self, blocks: int) -> None:
+        """Every block id is valid already."""
 
     def store(self, layer: int, keys: Tensor, values: Tensor) -> None:
-        head_shape = (self.config.num_kv_heads, self.config.head_dim)
-        if keys.shape != values.shape or keys.shape[-2:] != head_shape:
-            raise ValueError(f"Keys {list(keys.shape)} and values {list(values.shape)} must end in {list(head_shape)}.")
-        self._launch("store", keys.shape[:-2], self._plan.address, address(keys), address(values), layer, *head_shape)
+        self._check_heads(self.config.num_kv_heads, keys, values)
+        self._launch("store", keys.shape[:-2], self._plan.address, address(keys), address(values), layer, self._shape)
 
     def __call__(self, layer: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+        self._check_heads(self.config.num_heads, queries)
         self.store(layer, keys, values)
-        *rows, heads, head_dim = queries.shape
         out = self._launch.empty(*queries.shape)
         visibility = self.config.layers[layer]
-        sizes = (self.config.num_kv_heads, head_dim, heads, visibility.window or 0, visibility.causal)
-        self._launch("attend", rows, self._plan.address, address(queries), address(out), layer, *sizes)
+        arguments = (self._plan.address, address(queries), address(out), layer, self._shape, self.config.num_heads)
+        for stage in _STAGES:
+            self._launch("attend", queries.shape[:-2], *arguments, visibility.window or 0, visibility.causal, stage)
         return out
 
-    def _allocate(self, capacity: int) -> Slot:
-        config = self.config
-        capacity += -capacity % self._panel_width
-        channels = 2 * config.head_dim + -config.head_dim % self._panel_width  # values are padded to whole panels
-        heads = len(config.layers) * config.num_kv_heads
-        # Small pages: with huge ones, the first token would make the whole capacity resident.
-        storage = fresh_pages(heads * channels * capacity * self.dtype.itemsize, huge=False)
-        return Slot(storage.view(self.dtype).view(heads, -1), capacity)
+    def _block(self, block: int) -> Tensor:
+        if block not in self._blocks:
+            with self._allocating(len(self._blocks) + 1):
+                self._blocks[block] = self._arena.zeros((self.block_bytes,), torch.uint8)
+            self._addresses[block] = self._blocks[block].data_ptr()
+        return self._blocks[block]
 
     def _set_batch(self, segments: Sequence[Segment]) -> None:
-        batch = []
-        for segment in segments:
-            slot = self.slots[segment.slot]
-            batch.append((slot.storage.data_ptr(), slot.capacity, slot.length, segment.rows, segment.parents))
-        self._plan.set(batch)
+        tables = [self._table(segment) for segment in segments]
+        scores = [self._shared_scores(segment) for segment in segments]
+        self._planned = tables, scores
+        self._plan.set(
+            [
+                (table.buffer_info()[0], address(shared), segment.start, segment.rows, segment.parents)
+                for segment, table, shared in zip(segments, tables, scores, strict=True)
+            ]
+        )
 
-    def _compact(self, slot: Slot, path: Tensor) -> None:
-        sizes = (len(path), slot.capacity, slot.length, self.config.head_dim)
-        self._launch("keep", slot.storage.shape[:1], slot.storage.data_ptr(), address(path, torch.int64), *sizes)
+    def _move_rows(self, segment: Segment, path: Tensor) -> None:
+        table = self._table(segment)
+        moves = (address(path, torch.int64), len(path), segment.start)
+        self._launch("keep", [self._heads], table.buffer_info()[0], *moves, self._shape)
 
-    def _copy(self, source: Slot, destination: Slot, length: int) -> None:
-        keys, values = self._keys_and_values(source)
-        new_keys, new_values = self._keys_and_values(destination)
-        panels = -(-length // self._panel_width)
-        new_keys[:, :panels] = keys[:, :panels]
-        new_values[:, :, :length] = values[:, :, :length]
+    def _table(self, segment: Segment) -> "array[int]":
+        return array("Q", [self._addresses.get(each) or self._block(each).data_ptr() for each in segment.used_blocks])
 
-    def _keys_and_values(self, slot: Slot) -> tuple[Tensor, Tensor]:
-        """Views of a slot. Keys are cut into panels along their positions, and values along their channels.
+    def _shared_scores(self, segment: Segment) -> Tensor | None:
+        """A buffer through which threads share a long context whose KV heads and rows cannot occupy them all."""
+        threads = torch.get_num_threads()
+        queries = segment.rows * self.config.num_heads
+        groups = max(self.config.num_kv_heads, queries // _GROUP_QUERIES)
+        if segment.start < _SPLIT_CONTEXT or groups % threads == 0 or groups >= 4 * threads:
+            return None
+        return torch.empty(queries, 1 + len(segment.used_blocks), BLOCK_SIZE)
 
-        Keys are [layers * kv_heads, panels, head_dim, panel_width].
-        Values are [layers * kv_heads, panels, capacity, panel_width].
-        """
-        key_size = slot.capacity * self.config.head_dim
-        keys = slot.storage[:, :key_size].unflatten(1, (-1, self.config.head_dim, self._panel_width))
-        values = slot.storage[:, key_size:].unflatten(1, (-1, slot.capacity, self._panel_width))
-        return keys, values
+    def _check_heads(self, heads: int, *tensors: Tensor) -> None:
+        expected = (*tensors[0].shape[:-2], heads, self.config.head_dim)
+        if any(tensor.shape != expected for tensor in tensors):
+            raise ValueError(f"Tensors of {[list(tensor.shape) for tensor in tensors]} must be {list(expected)}.")

@@ -34,8 +34,8 @@ class NativeOps(EagerOps):
     # The kernels reach full speed on few rows, and the activations of a short chunk stay in the CPU cache.
     capabilities = Capabilities(batch_invariant=True, prefill_chunk=96, repacks_weights=True)
 
-    def __init__(self, name: str, *, int8: bool = False) -> None:
-        super().__init__("cpu", torch.float32)
+    def __init__(self, name: str, *, int8: bool = False, kv_dtype: torch.dtype | None = None) -> None:
+        super().__init__("cpu", torch.float32, kv_dtype)
         self.name = name
         self._int8 = int8
         self._launch = Launcher(instruction_sets()[name])
@@ -47,7 +47,7 @@ class NativeOps(EagerOps):
         return RepackedMatrix(weight, self._launch, self._arena, exact=exact)
 
     def cache(self, config: ModelConfig) -> NativeKVCache:
-        return NativeKVCache(config, self._launch)
+        return NativeKVCache(config, self._launch, self.kv_dtype)
 
     def states(self, config: RecurrentConfig) -> NativeStates:
         return NativeStates(config, self._launch)

@@ -1,131 +1,160 @@
-"""The KV cache, with one contiguous slot for each sequence, and attention over it in plain torch.
+"""The paged KV cache, and attention over it in plain torch.
 
-A forward pass is tentative: its keys and values are written after a slot's committed ones, and `commit` keeps
-those of the accepted tokens.
+The cache knows nothing of requests: each segment brings its block table and its first position. A forward pass is
+tentative. Its keys and values are written from that position on, and `keep_path` gathers those of the accepted tokens.
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from dflash2.backends.eager.slots import Slots
 from dflash2.config.model import ModelConfig, Visibility
-from dflash2.core import Segment
+from dflash2.core import BLOCK_SIZE, Segment
 from dflash2.errors import DFlash2Error
 
 
-@dataclass
-class Slot:
-    """One sequence's KV cache."""
+class KVCache(Slots):
+    """A pool of blocks of `BLOCK_SIZE` tokens, in `dtype`. It grows to hold any block that it is asked for.
 
-    storage: Tensor  # [layers, 2, kv_heads, capacity, head_dim] here; a backend may have its own layout
-    capacity: int
-    length: int = 0  # committed tokens
+    Attributes:
+        block_bytes: The size of one block, over all layers.
+        layout: Names the meaning of a block's bytes, for storing them.
+    """
 
-
-class KVCache:
     def __init__(self, config: ModelConfig, device: torch.device, dtype: torch.dtype) -> None:
+        super().__init__()
         self.config = config
         self.device = device
         self.dtype = dtype
-        self.slots: dict[int, Slot] = {}
+        self.block_bytes = len(config.layers) * 2 * BLOCK_SIZE * config.num_kv_heads * config.head_dim * dtype.itemsize
+        self.layout = f"torch-{str(dtype).removeprefix('torch.')}-v1"
+        self._storage = self._new_storage(0)
         self._segments: Sequence[Segment] = ()
+        self._tables: Sequence[Tensor] = ()
+        self._slot_mapping = torch.empty(0)  # where each row of the batch is stored, counted in tokens
         self._masks: dict[tuple[int, Visibility], Tensor] = {}
 
-    def open(self, slot: int, capacity: int) -> None:
-        """Allocate an empty slot for `capacity` tokens, draft tokens included."""
-        try:
-            self.slots[slot] = self._allocate(capacity)
-        except (RuntimeError, OSError, MemoryError):
-            raise DFlash2Error(
-                f"There is not enough memory for a KV cache of {capacity:,} tokens. "
-                "Shorten the prompt or lower max_tokens."
-            ) from None
+    def reserve(self, blocks: int) -> None:
+        """Make room for the block ids below `blocks`. On a CPU, a block takes memory only once it is written."""
+        old = self._storage
+        if blocks > old.shape[2]:
+            with self._allocating(blocks):
+                self._storage = self._new_storage(blocks)
+            self._storage[:, :, : old.shape[2]] = old
 
-    def rewind(self, slot: int, length: int, capacity: int) -> int:
-        """Truncate a slot to `length` tokens, and reallocate it if it is smaller than `capacity`."""
-        old = self.slots[slot]
-        if not 0 <= length <= old.length:
-            raise ValueError(f"A slot of {old.length} tokens cannot be rewound to {length}.")
-        if capacity > old.capacity:
-            self.open(slot, capacity)
-            self._copy(old, self.slots[slot], length)
-        self.slots[slot].length = length
-        return length
+    def copy_block(self, source: int, destination: int) -> None:
+        self._grow_to(max(source, destination))
+        self._block(destination).copy_(self._block(source))
 
-    def close(self, slot: int) -> None:
-        self.slots.pop(slot, None)
+    def read_block(self, block: int) -> Tensor:
+        """A copy of its bytes, on the CPU."""
+        return self._block(block).view(torch.uint8).to("cpu", copy=True).flatten()
+
+    def write_block(self, block: int, data: Tensor) -> None:
+        stored = self._block(block).view(torch.uint8)
+        stored.copy_(data.view(stored.shape))
 
     def plan(self, segments: Sequence[Segment]) -> Tensor:
         """Set the batch of the next forward pass, and return each row's position."""
+        segments = [self.with_table(segment) for segment in segments]
         positions: list[int] = []
         for segment in segments:
-            slot = self.slots[segment.slot]
-            if slot.length + segment.rows > slot.capacity:
-                raise ValueError(f"{segment.rows} rows after {slot.length} overflow a slot of {slot.capacity} tokens.")
-            positions += [slot.length + depth for depth in _depths(segment)]
+            _check_table(segment)
+            positions += [segment.start + depth for depth in _depths(segment)]
         self._set_batch(segments)
         return torch.tensor(positions, device=self.device)
 
-    def commit(self, slot: int, rows: Sequence[int]) -> None:
-        """Keep `rows`, the accepted path of the last pass, and drop its other rows."""
-        cached = self.slots[slot]
-        check_path(rows, cached.capacity - cached.length)
+    def keep_path(self, segment: Segment, rows: Sequence[int]) -> None:
+        """Move `rows`, the accepted path of a segment that has been run, to the positions from its start on."""
+        _check_table(segment)
+        check_path(rows, segment.rows)
         if rows[-1] != len(rows) - 1:
-            self._compact(cached, torch.tensor(rows))
-        cached.length += len(rows)
+            self._move_rows(segment, torch.tensor(rows))
 
     def store(self, layer: int, keys: Tensor, values: Tensor) -> None:
         """Write the batch's keys and values, each [..., kv_heads, head_dim], to the cache."""
-        both = torch.stack([keys.flatten(0, -3), values.flatten(0, -3)]).transpose(1, 2)
-        for segment, new in zip(self._segments, self._split(both, 2), strict=True):
-            slot = self.slots[segment.slot]
-            slot.storage[layer, :, :, slot.length : slot.length + segment.rows] = new
+        both = torch.stack([keys.flatten(0, -3), values.flatten(0, -3)]).to(self.dtype)
+        if self.dtype == torch.float16:  # an infinity would end in NaN
+            both.clamp_(torch.finfo(self.dtype).min, torch.finfo(self.dtype).max)
+        self._tokens[layer].index_copy_(1, self._slot_mapping, both)
+
+    def gather(self, segment: Segment, first: int = 0) -> Tensor:
+        """[layers, 2, kv_heads, tokens, head_dim]: the keys and values from position `first` to the segment."""
+        return self._tokens[:, :, self._slots_of(segment, torch.arange(first, segment.start))].transpose(2, 3)
 
     def __call__(self, layer: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
         """Store the batch's keys and values, and return attention for its [..., heads, head_dim] queries."""
         self.store(layer, keys, values)
         results = []
-        for segment, segment_queries in zip(self._segments, self._split(queries.flatten(0, -3), 0), strict=True):
-            slot = self.slots[segment.slot]
-            cached_keys, cached_values = slot.storage[layer, :, None, :, : slot.length + segment.rows]
-            mask = self._mask(segment, self.config.layers[layer])
+        for index, rows in enumerate(queries.flatten(0, -3).split([segment.rows for segment in self._segments])):
+            mask = self._mask(index, self.config.layers[layer])
+            cached = self._storage[layer].index_select(1, self._tables[index]).flatten(1, 2)[:, : mask.shape[1]]
+            cached_keys, cached_values = cached.to(rows.dtype).transpose(1, 2)[:, None]
             result = F.scaled_dot_product_attention(
-                segment_queries.transpose(0, 1)[None], cached_keys, cached_values, mask, enable_gqa=True
+                rows.transpose(0, 1)[None], cached_keys, cached_values, mask, enable_gqa=True
             )
             results.append(result[0].transpose(0, 1))
         return torch.cat(results).reshape(queries.shape)
 
-    def _allocate(self, capacity: int) -> Slot:
-        shape = len(self.config.layers), 2, self.config.num_kv_heads, capacity, self.config.head_dim
-        return Slot(torch.empty(shape, device=self.device, dtype=self.dtype), capacity)
+    @property
+    def _tokens(self) -> Tensor:
+        """[layers, 2, blocks * BLOCK_SIZE, kv_heads, head_dim]: the storage, as a slot mapping addresses it."""
+        return self._storage.flatten(2, 3)
+
+    def _new_storage(self, blocks: int) -> Tensor:
+        shape = len(self.config.layers), 2, blocks, BLOCK_SIZE, self.config.num_kv_heads, self.config.head_dim
+        return torch.empty(shape, device=self.device, dtype=self.dtype)
+
+    @contextmanager
+    def _allocating(self, blocks: int) -> Iterator[None]:
+        try:
+            with torch.inference_mode(False):  # or else blocks could be written in inference mode only
+                yield
+        except (RuntimeError, OSError, MemoryError):
+            raise DFlash2Error(
+                f"There is not enough memory for a KV cache of {blocks * BLOCK_SIZE:,} tokens. "
+                "Shorten the prompt or lower max_tokens."
+            ) from None
+
+    def _grow_to(self, block: int) -> None:
+        if block >= self._storage.shape[2]:
+            self.reserve(max(block + 1, self._storage.shape[2] * 3 // 2))
+
+    def _block(self, block: int) -> Tensor:
+        self._grow_to(block)
+        return self._storage[:, :, block]
 
     def _set_batch(self, segments: Sequence[Segment]) -> None:
+        self._grow_to(max(max(segment.used_blocks) for segment in segments))
         self._segments = segments
+        self._tables = [torch.tensor(segment.used_blocks, device=self.device) for segment in segments]
+        self._slot_mapping = torch.cat(
+            [self._slots_of(each, each.start + torch.arange(each.rows)) for each in segments]
+        )
         self._masks.clear()
 
-    def _compact(self, slot: Slot, path: Tensor) -> None:
-        """Move the accepted rows together, to just after the committed ones."""
-        slot.storage[:, :, :, slot.length : slot.length + len(path)] = slot.storage[:, :, :, slot.length + path]
+    def _move_rows(self, segment: Segment, path: Tensor) -> None:
+        kept = self._tokens[:, :, self._slots_of(segment, segment.start + path)]
+        self._tokens.index_copy_(2, self._slots_of(segment, segment.start + torch.arange(len(path))), kept)
 
-    def _copy(self, source: Slot, destination: Slot, length: int) -> None:
-        destination.storage[:, :, :, :length] = source.storage[:, :, :, :length]
+    def _slots_of(self, segment: Segment, positions: Tensor) -> Tensor:
+        blocks = torch.tensor(segment.used_blocks)[positions // BLOCK_SIZE]
+        return (blocks * BLOCK_SIZE + positions % BLOCK_SIZE).to(self.device)
 
-    def _split(self, rows: Tensor, axis: int) -> Sequence[Tensor]:
-        return rows.split([segment.rows for segment in self._segments], axis)
-
-    def _mask(self, segment: Segment, visibility: Visibility) -> Tensor:
-        """[rows, committed + rows]: built once in a pass for all layers with the same visibility."""
-        if (segment.slot, visibility) not in self._masks:
-            length = self.slots[segment.slot].length
-            positions = length + torch.tensor(_depths(segment))
+    def _mask(self, index: int, visibility: Visibility) -> Tensor:
+        """[rows, start + rows] for a segment: built once in a pass for all layers with the same visibility."""
+        if (index, visibility) not in self._masks:
+            segment = self._segments[index]
+            positions = segment.start + torch.tensor(_depths(segment))
             tree = tree_mask(segment.parents) if segment.parents else None
-            mask = attention_mask(visibility, positions, torch.arange(length), tree)
-            self._masks[segment.slot, visibility] = mask.to(self.device)
-        return self._masks[segment.slot, visibility]
+            mask = attention_mask(visibility, positions, torch.arange(segment.start), tree)
+            self._masks[index, visibility] = mask.to(self.device)
+        return self._masks[index, visibility]
 
 
 def attention_mask(
@@ -165,6 +194,11 @@ def check_path(rows: Sequence[int], limit: int) -> None:
     """Kernels index memory with a committed path, so its rows must all lie below `limit`."""
     if min(rows) < 0 or max(rows) >= limit or len(rows) > limit:
         raise ValueError(f"{list(rows)} is no path through at most {limit} rows.")
+
+
+def _check_table(segment: Segment) -> None:
+    if segment.rows < 1 or not 0 <= segment.start <= len(segment.blocks) * BLOCK_SIZE - segment.rows:
+        raise ValueError(f"{segment.rows} rows after {segment.start} do not fit in {len(segment.blocks)} blocks.")
 
 
 def _depths(segment: Segment) -> Sequence[int]:

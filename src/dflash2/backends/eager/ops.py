@@ -20,9 +20,15 @@ class EagerOps(Ops):
     name = "torch"
     capabilities = Capabilities()
 
-    def __init__(self, device: torch.device | str = "cpu", dtype: torch.dtype = torch.float32) -> None:
+    def __init__(
+        self,
+        device: torch.device | str = "cpu",
+        dtype: torch.dtype = torch.float32,
+        kv_dtype: torch.dtype | None = None,
+    ) -> None:
         self.device = torch.device(device)
         self.dtype = dtype
+        self.kv_dtype = kv_dtype or dtype
 
     def cast(self, values: Tensor) -> Tensor:
         return values.to(self.device, self.dtype).contiguous()
@@ -31,7 +37,7 @@ class EagerOps(Ops):
         return BitPackedMatrix(weight, self.device) if isinstance(weight, QuantisedMatrix) else self.cast(weight)
 
     def cache(self, config: ModelConfig) -> KVCache:
-        return KVCache(config, self.device, self.dtype)
+        return KVCache(config, self.device, self.kv_dtype)
 
     def states(self, config: RecurrentConfig) -> RecurrentStates:
         return RecurrentStates(config, self.device)
