@@ -2,6 +2,7 @@
 
 import json
 import math
+import shlex
 import shutil
 from dataclasses import replace
 from html.parser import HTMLParser
@@ -13,12 +14,13 @@ from helpers import authors, gguf_files, tiny
 from helpers.chat_formats import FAMILIES
 from helpers.disk import full_disk
 from helpers.training import train
+from matplotlib.figure import Figure
 
 from dflash2 import SamplingParams
 from dflash2.analysis.attention import block_shares
 from dflash2.analysis.diagnosis import diagnose
 from dflash2.analysis.recall import Record, new_text_hits, recall, transcribe
-from dflash2.analysis.report import render
+from dflash2.analysis.report import _cycles, render
 from dflash2.analysis.run import analyse
 from dflash2.checkpoint.drafter import BUNDLED, DrafterFiles
 from dflash2.cli import main
@@ -124,12 +126,15 @@ def made_up(contexts, chain=None, temperature=0, auto=1):
     mean = sum(contexts.values()) / len(contexts)
     plain = {"target": 1, "speedup": 1}
     return {
+        "model": "my model",
+        "draft": "runs/d",
+        "attention_in_block": [[0.5]] * 4,
         "matched": True,
         "sampling": {"temperature": temperature},
         "controls": [{"shift": 0, "acceptance": 2, "new_text_recall": 0.4}],
         "overall": figures(mean),
         "by_set": [figures(mean, dataset="own")],
-        "by_context": [figures(share, **{"from": start}) for start, share in contexts.items()],
+        "by_context": [figures(share, **{"from": start, "to": 2 * start + 255}) for start, share in contexts.items()],
         "cycles": [
             plain,
             {"speedup": 1.5, "tokens": 2, "rows": 8, "target": 1, "drafting": 0.2} | (chain or {}),
@@ -163,6 +168,34 @@ def test_figures_lead_to_their_cause(results, expected):
     assert [finding.cause for finding in diagnose(results)] == expected
 
 
+@pytest.mark.parametrize(
+    ("results", "expected"),
+    [
+        (made_up({0: 0.4}), {"init": "runs/d", "out": Path("d-tuned"), "data": ["prompts.jsonl"]}),
+        (
+            made_up({0: 0.1}) | {"prompt_files": ["it's.csv", "$b"], "field": "q", "revision": "v2"},
+            {"model": "my model", "data": ["it's.csv", "$b"], "field": "q", "revision": "v2"},
+        ),
+        (made_up({4096: 0.1}) | {"reasoning_effort": "low"}, {"max_length": 8448, "reasoning_effort": "low"}),
+        (made_up({0: 0.4}) | {"draft": "mtp"}, {"init": None}),
+        (made_up({0: 0.4}, {"speedup": 0.8, "drafting": 1.4}), {"init": None, "layers": 2}),
+    ],
+)
+def test_the_next_command_can_be_pasted(results, expected, monkeypatch):
+    parsed = []
+    monkeypatch.setattr("dflash2.cli.train.run", lambda options: parsed.append(vars(options)) or 0)
+    program, *arguments = shlex.split(diagnose(results)[0].next_step.split("`")[1])
+    assert (program, main(arguments)) == ("dflash2", 0)
+    assert expected.items() <= parsed[0].items()
+
+
+def test_the_fastest_strategy_has_the_shortest_bar():
+    plain = {"strategy": "plain", "target": 0.009, "drafting": 0, "rest": 0.001, "tokens": 1, "speedup": 1}
+    auto = {"strategy": "auto", "target": 0.012, "drafting": 0.002, "rest": 0.001, "tokens": 3, "speedup": 2}
+    _cycles(axes := Figure().subplots(), {"cycles": [plain, auto]})
+    assert [bar.get_x() + bar.get_width() for bar in axes.containers[-1]] == pytest.approx([10, 5])
+
+
 def test_the_report_stands_alone_keeps_text_as_text_and_overwrites_nothing(trained, tmp_path, capsys):
     (prompts := tmp_path / "<b>\x1b[2J.txt").write_text("<script>alert(1)</script> [red]\x1b[2J")
     command = ["analyze", "--model", trained[0], "--draft", trained[1], "--dataset", str(prompts), "--max-tokens", "9"]
@@ -170,6 +203,7 @@ def test_the_report_stands_alone_keeps_text_as_text_and_overwrites_nothing(train
     printed = "".join(capsys.readouterr())
     assert all(words in printed for words in ("Recall@16", "<script>alert(1)</script> [red]", "Diagnosis:", "Next:"))
     assert "\x1b" not in printed
+    assert json.loads((tmp_path / "a.json").read_text())["prompt_files"] == [str(prompts)]
 
     tags = []
     parser = HTMLParser()

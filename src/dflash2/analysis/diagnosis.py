@@ -1,7 +1,11 @@
 """From an analysis's figures to what is wrong, and what to do about it."""
 
+import shlex
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
+
+from dflash2.loader.model import MTP
 
 Results = dict[str, Any]
 
@@ -14,8 +18,6 @@ _MIN_NEW_TOKENS = 30  # for that recall to mean anything
 _LONG_CONTEXT = 1024
 _HIGH_TEMPERATURE = 0.5
 _LOW_SPEEDUP = 1.2
-
-_TRAIN = "`dflash2 train --init DRAFT` (this drafter's folder, or `bundled`)"
 
 
 class Finding(NamedTuple):
@@ -34,7 +36,7 @@ def diagnose(results: Results) -> list[Finding]:
     findings = [*thinking, *_text_findings(results, judge_domain=not thinking), *_cost_findings(results)]
     if results["matched"] is False:
         evidence = "The drafter works, but it was trained for other weights than this model's."
-        findings.append(Finding("wrong pair", evidence, f"Adapt it to this model: {_TRAIN}."))
+        findings.append(Finding("wrong pair", evidence, f"Adapt it to this model: {_train(results)}"))
     if findings:
         return findings
     overall = results["overall"]
@@ -44,7 +46,7 @@ def diagnose(results: Results) -> list[Finding]:
         f"would yield {overall['perfect']:.2f}. Strategy auto, the default, ran at {auto['speedup']:.2f}x plain "
         f"decoding, and chain at {chain['speedup']:.2f}x."
     )
-    return [Finding("nothing wrong", evidence, f"For more, run {_TRAIN} on prompts like these.")]
+    return [Finding("nothing wrong", evidence, f"For more, train it on prompts like these: {_train(results)}")]
 
 
 def _drafter_findings(results: Results) -> Iterator[Finding]:
@@ -68,14 +70,14 @@ def _drafter_findings(results: Results) -> Iterator[Finding]:
             yield Finding(
                 "weak drafter",
                 f"{evidence}, though it was trained for this very model.",
-                f"Check that its config is as it was saved, and train it for longer: {_TRAIN}.",
+                f"Check that its config is as it was saved, and train it for longer: {_train(results)}",
             )
         else:
             known = ", and it was trained for other weights" if results["matched"] is False else ""
             yield Finding(
                 "wrong pair",
                 f"{evidence}{known}.",
-                "Use the model that it was made for, or make one for this model with `dflash2 train`.",
+                f"Use the model that it was made for, or make one for this model: {_train(results, anew=True)}",
             )
 
 
@@ -86,7 +88,7 @@ def _thinking_findings(results: Results) -> Iterator[Finding]:
             "trained without thinking",
             f"The drafter was trained with thinking off, and the model reasons in {results['replies_with_reasoning']} "
             f"of these {results['overall']['requests']} replies. Fewer draft tokens are accepted in reasoning.",
-            f"Use --reasoning-effort none, or run {_TRAIN} with the --reasoning-effort that you use.",
+            f"Use --reasoning-effort none, or train it on replies that reason: {_train(results)}",
         )
 
 
@@ -104,17 +106,18 @@ def _text_findings(results: Results, *, judge_domain: bool) -> Iterator[Finding]
             "high temperature",
             f"On new text the first draft token is accepted {overall:.0%} of the time, against {everyday:.0%} "
             "when greedy.",
-            "Lower --temperature, or analyse at 0 to see the other causes.",
+            "Lower the temperature, or repeat this analysis with `--temperature 0` to see the other causes.",
         )
         return
     usual = everyday if short is None else short
     if long is not None and long < _MUCH_WORSE * usual:
+        longest = results["by_context"][-1]["to"] + 1
         yield Finding(
             "long context",
             f"On new text past {_LONG_CONTEXT:,} tokens, the first draft token is accepted {long:.0%} of the time, "
             f"against {usual:.0%} "
             + ("on short everyday prompts, so the subject may be a cause too." if short is None else "before that."),
-            f"Run {_TRAIN} on long prompts like these, with a --max-length that holds them.",
+            f"Train it on long prompts like these: {_train(results, '--max-length', str(longest))}",
         )
         if short is None or short >= _MUCH_WORSE * everyday:
             return
@@ -124,7 +127,7 @@ def _text_findings(results: Results, *, judge_domain: bool) -> Iterator[Finding]
                 "unfamiliar domain",
                 f"On new text in {row['dataset']}, the first draft token is accepted {recall:.0%} of the time, against "
                 f"{everyday:.0%} on everyday English, maths and code. The language or the subject is new to it.",
-                f"Run {_TRAIN} on a few thousand prompts like these.",
+                f"Train it on a few thousand prompts like these: {_train(results)}",
             )
 
 
@@ -142,7 +145,27 @@ def _cost_findings(results: Results) -> Iterator[Finding]:
     if verifying > drafting:
         yield Finding("costly verification", evidence, "Keep to auto, and give it more cores, idle ones, or a GPU.")
     else:
-        yield Finding("costly drafter", evidence, "Keep to auto, or make a smaller drafter: `dflash2 train --layers`.")
+        fewer_layers = len(results["attention_in_block"] or ()) // 2
+        command = _train(results, "--layers", str(fewer_layers), anew=True)
+        smaller = f", or make a smaller drafter: {command}" if fewer_layers else "."
+        yield Finding("costly drafter", evidence, f"Keep to auto{smaller}")
+
+
+def _train(results: Results, *more: str, anew: bool = False) -> str:
+    """A command to paste. It ends its sentence, with no full stop that could be copied along."""
+    init = None if anew or results["draft"] == MTP else results["draft"]
+    files = results.get("prompt_files")
+    options = {
+        "--model": results["model"],
+        "--revision": results.get("revision"),
+        "--reasoning-effort": results.get("reasoning_effort"),
+        "--init": init,
+        "--out": f"{Path(init).name}-tuned" if init else "new-drafter",
+        "--field": results.get("field"),
+    }
+    given = [word for flag, value in options.items() if value for word in (flag, value)]
+    command = shlex.join(["dflash2", "train", *given, *more, "--data", *(files or ["prompts.jsonl"])])
+    return f"`{command}`" if files else f"put your prompts in prompts.jsonl, and run `{command}`"
 
 
 def _pooled_recall(rows: Sequence[Results]) -> float | None:

@@ -35,7 +35,7 @@ def _svg(results: Results, plot: Callable[[Axes, Results], None]) -> str:
 
 def _recall(axes: Axes, results: Results) -> None:
     rows = results["by_position"]
-    for rule, label in zip(RULES, ("Recall@1", "Selector", f"Recall@{results['candidates']}"), strict=True):
+    for rule, label in zip(RULES, ("Top token", "Selector", "Perfect"), strict=True):
         axes.plot([row["position"] for row in rows], np.array([row[rule] for row in rows], float), ".-", label=label)
     axes.set(xlabel="Draft position", ylim=(0, 1.02))
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
@@ -69,10 +69,11 @@ def _cycles(axes: Axes, results: Results) -> None:
     rows = results["cycles"]
     left = np.zeros(len(rows))
     for part, label in {"target": "Target", "drafting": "Drafting", "rest": "The rest"}.items():
-        milliseconds = np.array([row[part] * 1000 for row in rows])
-        axes.barh([row["strategy"] for row in rows], milliseconds, left=left, label=label)
+        milliseconds = np.array([row[part] * 1000 / row["tokens"] for row in rows])
+        bars = axes.barh([row["strategy"] for row in rows], milliseconds, left=left, label=label)
         left = left + milliseconds
-    axes.set(xlabel="Milliseconds a decode step")
+    axes.bar_label(bars, [f"{row['speedup']:.2f}x" for row in rows], padding=4)
+    axes.set(xlabel="Milliseconds a token (shorter is faster)", xlim=(0, 1.15 * left.max()))
     axes.invert_yaxis()
     axes.legend(frameon=False, ncols=3, loc="lower center", bbox_to_anchor=(0.5, 1))
 

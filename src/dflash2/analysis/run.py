@@ -37,9 +37,14 @@ def analyse(
     progress: Callable[[str], None],
     *,
     reasoning_effort: Effort | None = None,
+    prompt_files: Sequence[str] = (),
+    field: str | None = None,
     **options: Any,
 ) -> dict[str, Any]:
-    """`options` go to `load_model`. Only one reply's hidden states are held at a time."""
+    """Only one reply's hidden states are held at a time.
+
+    `options` go to `load_model`. `prompt_files` and their `field` go into the command that the diagnosis advises.
+    """
     loaded = load_model(Speculation("chain"), **options)
     params = seeded(params)
     if not (drafter := loaded.drafter_or_mtp):
@@ -75,6 +80,8 @@ def analyse(
     results = {
         "format_version": FORMAT_VERSION,
         **describe_run(loaded, params, reasoning_effort),
+        "prompt_files": list(prompt_files),
+        "field": field,
         "matched": loaded.matched,
         "trained_without_thinking": loaded.drafter_trained_without_thinking,
         "replies_with_reasoning": sum("reasoning_content" in _answer(trial).message for trial in trials),

@@ -7,6 +7,8 @@ from typing import NamedTuple
 from dflash2.analysis.diagnosis import Results
 from dflash2.analysis.recall import RULES
 
+_STEP_PARTS = ("drafting", "target", "rest")
+
 
 class Section(NamedTuple):
     key: str  # where the results hold these figures
@@ -97,15 +99,26 @@ def sections(results: Results) -> Iterator[Section]:
     )
     yield Section(
         "cycles",
-        "Where a decode step's time goes",
-        "Means over a few short replies; `dflash2 bench` measures speed more precisely.",
-        ["Strategy", "Drafting", "Target", "The rest", "Tokens verified", "Tokens generated", "Speedup"],
+        "Where the time goes",
+        "The parts of one decode step, as means over a few short replies. A longer step wins if it generates enough "
+        "tokens. `dflash2 bench` measures speed more precisely.",
+        [
+            "Strategy",
+            "Drafting",
+            "Target",
+            "The rest",
+            "Tokens verified",
+            "Tokens generated",
+            "Time a token",
+            "Speedup",
+        ],
         [
             [
                 row["strategy"],
-                *(f"{row[part] * 1000:.2f} ms" for part in ("drafting", "target", "rest")),
+                *(f"{row[part] * 1000:.2f} ms" for part in _STEP_PARTS),
                 f"{row['rows']:.1f}",
                 f"{row['tokens']:.2f}",
+                f"{sum(row[part] for part in _STEP_PARTS) * 1000 / row['tokens']:.2f} ms",
                 f"{row['speedup']:.2f}x",
             ]
             for row in results["cycles"]

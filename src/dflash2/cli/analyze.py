@@ -50,7 +50,12 @@ def run(options: Namespace) -> int:
     with exit_on_sigterm():
         try:
             results = analyse(
-                datasets or {"everyday": EVERYDAY[: options.prompts]}, params, progress, **model_options(options)
+                datasets or {"everyday": EVERYDAY[: options.prompts]},
+                params,
+                progress,
+                prompt_files=[str(path) for path in map(expanded, options.dataset) if path.is_file()],
+                field=options.field,
+                **model_options(options),
             )
         finally:
             progress("")
