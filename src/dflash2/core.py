@@ -142,6 +142,7 @@ class Target(Protocol):
     capabilities: Capabilities
     device: torch.device
     dtype: torch.dtype  # of activations
+    kv_dtype: torch.dtype
     vocab_size: int
     layer_count: int
     context_length: int

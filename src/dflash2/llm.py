@@ -57,6 +57,8 @@ class LLM:
         width: The tokens in a pass for each request, in place of the number that measures fastest.
         revision: A hub branch, tag or commit of the model.
         reasoning_effort: The default for the chats that give none. By default, the chat template decides.
+        kv_cache_dtype: "float16" halves the KV cache, which makes long contexts faster and changes the output slightly.
+            "auto" takes 16 bits for a quantised checkpoint and on a GPU, and otherwise "float32".
     """
 
     def __init__(
@@ -72,10 +74,18 @@ class LLM:
         width: int | None = None,
         revision: str | None = None,
         reasoning_effort: Effort | None = None,
+        kv_cache_dtype: str = "auto",
     ) -> None:
         self._speculation = speculation = Speculation(strategy, verification, width)
         loaded = load_model(
-            speculation, model, draft, backend=backend, device=device, weights=weights, revision=revision
+            speculation,
+            model,
+            draft,
+            backend=backend,
+            device=device,
+            weights=weights,
+            kv_cache_dtype=kv_cache_dtype,
+            revision=revision,
         )
         self._tokenizer = loaded.tokenizer
         self._open_runner: Runner | None = Runner.of(

@@ -39,12 +39,20 @@ def load_model(
     backend: str = "auto",
     device: str = "auto",
     weights: str = "auto",
+    kv_cache_dtype: str = "auto",
     revision: str | None = None,
 ) -> LoadedModel:
     """Load a model, and its drafter if `speculation` runs one. `LLM` describes the arguments."""
-    check_choices(backend=backend, device=device, weights=weights)
+    check_choices(backend=backend, device=device, weights=weights, kv_cache_dtype=kv_cache_dtype)
     loaded = LoadedModel(
-        model, draft, backend=backend, device=device, weights=weights, revision=revision, drafting=speculation.drafting
+        model,
+        draft,
+        backend=backend,
+        device=device,
+        weights=weights,
+        kv_cache_dtype=kv_cache_dtype,
+        revision=revision,
+        drafting=speculation.drafting,
     )
     if speculation.strategy == "auto" and not loaded.drafter_or_mtp:
         notices.warning(

@@ -59,7 +59,7 @@ def prune_tiny_heads(monkeypatch):
 
 def without_int8(monkeypatch):
     """Random weights magnify the rounding to int8 until it would hide a fault."""
-    monkeypatch.setattr("dflash2.loader.drafter.choose_ops", lambda device, dtype, int8: choose_ops(device, dtype))
+    monkeypatch.setattr("dflash2.loader.drafter.choose_ops", lambda *given, int8, **rest: choose_ops(*given, **rest))
 
 
 @torch.inference_mode()

@@ -39,12 +39,21 @@ def choose_dtype(device: torch.device, stored: torch.dtype | None, size: int) ->
     return stored
 
 
-def choose_ops(device: torch.device, dtype: torch.dtype, *, int8: bool = False) -> Ops:
+def choose_kv_dtype(name: str, device: torch.device, dtype: torch.dtype, *, quantised: bool) -> torch.dtype | None:
+    """What `kv_cache_dtype` means for a model that torch would run in `dtype`. None is the type of its activations."""
+    if name != "auto":
+        return {"float16": torch.float16, "float32": torch.float32}[name]
+    return torch.float16 if dtype.itemsize > 2 and (quantised or device.type != "cpu") else None
+
+
+def choose_ops(
+    device: torch.device, dtype: torch.dtype, *, int8: bool = False, kv_dtype: torch.dtype | None = None
+) -> Ops:
     """The fastest native kernels that this CPU runs, or else the eager backend in `dtype`, which ignores `int8`."""
     use_one_thread_after_fork()
     wanted = os.environ.get(KERNELS_VARIABLE)
     if device.type != "cpu" or wanted == "torch":
-        return EagerOps(device, dtype)
+        return EagerOps(device, dtype, kv_dtype)
     try:
         from dflash2.backends.cpu.ops import NativeOps, instruction_sets
     except ImportError as error:
@@ -53,11 +62,11 @@ def choose_ops(device: torch.device, dtype: torch.dtype, *, int8: bool = False) 
             "To get them, install a C++ compiler and reinstall dflash2.",
             first_line(error).partition(" (")[0],
         )
-        return EagerOps(device, dtype)
+        return EagerOps(device, dtype, kv_dtype)
     names = list(instruction_sets())
     if wanted and wanted not in names:
         raise DFlash2Error(f"{KERNELS_VARIABLE} is {wanted!r}. This machine can run: {', '.join(names)}, torch.")
-    return NativeOps(wanted or names[0], int8=int8)
+    return NativeOps(wanted or names[0], int8=int8, kv_dtype=kv_dtype)
 
 
 def _has_native_kernels() -> bool:

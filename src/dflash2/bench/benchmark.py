@@ -155,6 +155,7 @@ def describe_run(loaded: LoadedModel, params: SamplingParams, reasoning_effort: 
         "draft": loaded.draft_name,
         "weights": loaded.weights,
         "quantised": loaded.checkpoint.quantised,
+        "kv_cache_dtype": str(loaded.target.kv_dtype).removeprefix("torch."),
         "kernels": loaded.target.kernels,
         "machine": system.describe(loaded.target.device),
         "sampling": asdict(params),

@@ -13,6 +13,7 @@ _MODEL_HELP = {
     "backend": "our own decoder (Llama, Qwen2 to Qwen3.8), or transformers for any model",
     "device": "where to run",
     "weights": "auto runs the weights exactly as stored; int8 is a slightly different and faster model",
+    "kv_cache_dtype": "auto is 16 bits for a quantised checkpoint and on a GPU, and otherwise float32",
     "verification": "noise gives exactly the tokens of plain decoding; rejection is the published rule, for chain",
 }
 _SAMPLING_HELP = {
@@ -69,7 +70,7 @@ def add_model_arguments(parser: ArgumentParser, *, draft: bool = True, strategie
             continue
         several = strategies == "+" and name == "strategy"
         group.add_argument(
-            f"--{name}",
+            f"--{name.replace('_', '-')}",
             choices=choices,
             nargs="+" if several else None,
             default=[choices[0]] if several else choices[0],

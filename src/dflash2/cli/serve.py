@@ -77,7 +77,9 @@ def run(options: Namespace) -> int:
     given["api_key"] = options.api_key or _key_of_environment()
     settings = ServeSettings(**{field.name: given[field.name] for field in fields(ServeSettings)})
     speculation = Speculation(options.strategy, options.verification, options.width)
-    loading = {name: given[name] for name in ("model", "draft", "revision", "backend", "device", "weights")}
+    loading = {
+        name: given[name] for name in ("model", "draft", "revision", "backend", "device", "weights", "kv_cache_dtype")
+    }
 
     from dflash2.server.run import serve
 

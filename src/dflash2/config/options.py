@@ -16,6 +16,7 @@ CHOICES = {
     "backend": ("auto", "builtin", "transformers"),
     "device": ("auto", "cpu", "cuda", "mps"),
     "weights": ("auto", "int8"),
+    "kv_cache_dtype": ("auto", "float16", "float32"),
     "verification": ("noise", "rejection"),
 }
 

@@ -41,6 +41,7 @@ class TrainSettings:
     reuse: float | None = None
     revision: str | None = None
     reasoning_effort: Effort | None = None
+    kv_cache_dtype: str = "auto"
 
     def __post_init__(self) -> None:
         if (self.minutes is None) == (self.tokens is None):

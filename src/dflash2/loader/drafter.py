@@ -138,4 +138,5 @@ def build_proposer(
 
 def _drafting_ops(target: Target, *, int8: bool = False) -> Ops:
     """A drafter's activations can overflow float16."""
-    return choose_ops(target.device, torch.float32 if target.dtype == torch.float16 else target.dtype, int8=int8)
+    dtype = torch.float32 if target.dtype == torch.float16 else target.dtype
+    return choose_ops(target.device, dtype, int8=int8, kv_dtype=target.kv_dtype)

@@ -180,6 +180,7 @@ class LoadedModel(ModelFiles):
         device: str,
         drafting: bool,
         weights: str = "auto",
+        kv_cache_dtype: str = "auto",
         revision: str | None = None,
     ) -> None:
         check_before_download(model, choose_device(device), weights, revision)
@@ -192,7 +193,9 @@ class LoadedModel(ModelFiles):
         files = self.drafter_files
         mtp = self._find_mtp(asked=draft is not None) if drafting and not files else None
         drafter_size = files.size if files else mtp.size if mtp else 0
-        self.target = load_target(self.checkpoint, backend, torch_device, weights, drafter_size=drafter_size)
+        self.target = load_target(
+            self.checkpoint, backend, torch_device, weights, drafter_size=drafter_size, kv_cache_dtype=kv_cache_dtype
+        )
         trim_heap()
         self.drafter = LoadedDrafter(files, self.target) if files else None
         self.drafter_or_mtp = self.drafter or (LoadedMtp(mtp, self.target) if mtp else None)

@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 
 from dflash2.backends.eager.ops import EagerOps
-from dflash2.backends.select import choose_dtype, choose_ops
+from dflash2.backends.select import choose_dtype, choose_kv_dtype, choose_ops
 from dflash2.checkpoint.base import Checkpoint, StoredWeights
 from dflash2.checkpoint.folder import FolderCheckpoint
 from dflash2.checkpoint.formats import open_checkpoint
@@ -24,17 +24,28 @@ _INT8_BYTES = 1.06  # for each weight, with its share of a scale
 
 
 def load_target(
-    model: Path | Checkpoint, backend: str, device: torch.device, weights: str = "auto", *, drafter_size: int = 0
+    model: Path | Checkpoint,
+    backend: str,
+    device: torch.device,
+    weights: str = "auto",
+    *,
+    drafter_size: int = 0,
+    kv_cache_dtype: str = "auto",
 ) -> Target:
     """Before it reads a weight, it refuses a model that does not fit beside a drafter of `drafter_size` bytes."""
     checkpoint = open_checkpoint(model)
     if not _is_builtin(checkpoint, backend):
         assert isinstance(checkpoint, FolderCheckpoint)
-        return _load_with_transformers(checkpoint, backend, device, weights, drafter_size)
+        return _load_with_transformers(checkpoint, backend, device, weights, drafter_size, kv_cache_dtype)
 
     files = checkpoint.weights
     dtype = _torch_dtype(files, device)
-    ops = EagerOps(device, dtype) if _compiling() else choose_ops(device, dtype, int8=weights == "int8")
+    kv_dtype = choose_kv_dtype(kv_cache_dtype, device, dtype, quantised=bool(files.quantisation))
+    ops = (
+        EagerOps(device, dtype, kv_dtype)
+        if _compiling()
+        else choose_ops(device, dtype, int8=weights == "int8", kv_dtype=kv_dtype)
+    )
     if ops.capabilities.repacks_weights:
         rounded = weights == "int8" and not files.quantisation
         shrink = _INT8_BYTES / (files.main_dtype() or dtype).itemsize if rounded else 1
@@ -79,7 +90,12 @@ def _builtin_obstacle(checkpoint: FolderCheckpoint) -> UnsupportedError | None:
 
 
 def _load_with_transformers(
-    checkpoint: FolderCheckpoint, backend: str, device: torch.device, weights: str, drafter_size: int
+    checkpoint: FolderCheckpoint,
+    backend: str,
+    device: torch.device,
+    weights: str,
+    drafter_size: int,
+    kv_cache_dtype: str,
 ) -> Target:
     if checkpoint.adapter and checkpoint.quantised:
         raise UnsupportedError(
@@ -95,6 +111,11 @@ def _load_with_transformers(
         notices.warning("%s applies to the builtin backend only, so this model is not compiled.", COMPILE_VARIABLE)
     dtype = _torch_dtype(checkpoint.files, device)
     _check_torch_ops(checkpoint.files, device, dtype, weights, drafter_size)
+    if kv_cache_dtype not in ("auto", own := str(dtype).removeprefix("torch.")):
+        raise UnsupportedError(
+            f"The transformers backend keeps this model's KV cache in {own}, not {kv_cache_dtype}. "
+            "Use kv_cache_dtype auto."
+        )
 
     from dflash2.targets.hf import TransformersTarget  # importing transformers takes seconds
 

@@ -30,6 +30,7 @@ class BuiltinTarget:
         self.kernels = ops.name
         self.device = ops.device
         self.dtype = ops.dtype
+        self.kv_dtype = ops.kv_dtype
         self.vocab_size = config.vocab_size
         self.context_length = config.max_positions
         self.capabilities = ops.capabilities

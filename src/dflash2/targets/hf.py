@@ -84,6 +84,7 @@ class TransformersTarget:
         config = model.config.get_text_config(decoder=True)
         self.device: torch.device = model.device
         self.dtype: torch.dtype = model.dtype
+        self.kv_dtype = self.dtype
         self.vocab_size: int = config.vocab_size
         self.layer_count: int = config.num_hidden_layers
         positions = getattr(config, "max_position_embeddings", None) or 0

@@ -73,6 +73,7 @@ class Trainer:
             backend=settings.backend,
             device=settings.device,
             weights=settings.weights,
+            kv_cache_dtype=settings.kv_cache_dtype,
             revision=settings.revision,
             drafting=bool(settings.init),
         )
