@@ -2,9 +2,11 @@
 
 import contextlib
 import http.client
+import importlib.util
 import json
 import threading
 import time
+from pathlib import Path
 
 import anthropic
 import openai
@@ -18,10 +20,12 @@ from dflash2.engine.engine import Engine
 from dflash2.server.run import Server, bind
 from dflash2.server.service import Service
 from helpers import tiny
+from helpers.chat_formats import FAMILIES
 from helpers.scripted import FunctionTarget, Scripted
 
 HI = [{"role": "user", "content": "Hi"}]
 CHAT = "/v1/chat/completions"
+REAL_TEMPLATES = Path(importlib.util.find_spec("trl").origin).with_name("chat_templates")
 
 
 class Client:
@@ -76,14 +80,15 @@ def serving(llm, **settings):
 
 
 class Actor(LLM):
-    """Answers one request at a time with `says`, of which its drafts have `right` tokens a pass right."""
+    """Answers with `says`, which may be a function of the prompt. Its drafts have `right` tokens a pass right."""
 
-    def __init__(self, folder, **options):
+    def __init__(self, folder, *, context=4096, **options):
         super().__init__(folder, strategy="plain", **options)
         self.says = "Hello."
         self.right = 5
         self.before_pass = lambda: None
-        self._loaded.target.context_length = 4096
+        self._loaded.target.context_length = context
+        self._scripts = []
         self._loaded.target.vocab_size = tiny.VOCAB + 4
         self._runner.engine = self.new_engine()
 
@@ -94,20 +99,32 @@ class Actor(LLM):
     def new_engine(self, budget=None, max_requests=16):
         rows = torch.eye(tiny.VOCAB + 4)
         target = FunctionTarget(lambda tokens: self.before_pass() or rows[self._ahead(tokens)[0]], len(rows))
+        target.context_length = self._loaded.target.context_length
         proposer = Scripted(lambda request: Draft.chain(self._ahead(request.tokens)[: self.right]))
         engine = Engine(target, proposer, {tiny.END}, budget=budget, max_requests=max_requests, prefill_rows=4096)
         submit = engine.submit
 
         def listen(prompt, *arguments, **options):
             self._prompt = prompt
-            self._script = self.tokenizer.encode(self.says)
+            says = self.says(self.heard) if callable(self.says) else self.says
+            self._scripts.append((list(prompt), self.tokenizer.encode(says)))
             return submit(prompt, *arguments, **options)
 
         engine.submit = listen
         return engine
 
     def _ahead(self, tokens):
-        return [*self._script[len(tokens) - len(self._prompt) :], tiny.END]
+        """The rest of the reply to the newest prompt that these tokens begin with. It is ignored during prefill."""
+        begun = ((prompt, reply) for prompt, reply in reversed(self._scripts) if tokens[: len(prompt)] == prompt)
+        prompt, reply = next(begun, ((), ()))
+        return [*reply[len(tokens) - len(prompt) :], tiny.END]
+
+
+def real_actor(folder, template, **options):
+    """An `Actor` with a real chat template, which the trl package has."""
+    source = (REAL_TEMPLATES / f"{template}.jinja").read_text()
+    tiny.save_tokenizer(folder, template=source, **FAMILIES["muse" if "muse" in template else "qwen3"].markers)
+    return Actor(folder, **options)
 
 
 def wait_until(condition):

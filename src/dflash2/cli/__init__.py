@@ -4,13 +4,14 @@ import argparse
 from collections.abc import Sequence
 
 from dflash2 import __version__
-from dflash2.cli import analyze, bench, chat, export, generate, serve, train
+from dflash2.cli import agents, analyze, bench, chat, export, generate, serve, train
 from dflash2.cli.terminal import printable, run_command
 
 _COMMANDS = {
     "generate": generate,
     "chat": chat,
     "serve": serve,
+    "agents": agents,
     "bench": bench,
     "train": train,
     "analyze": analyze,
