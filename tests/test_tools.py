@@ -1,83 +1,30 @@
 """Reasoning, tool calls and schemas in each family's format."""
 
 import functools
-import itertools
 import json
-import random
 
 import jsonschema
-import numpy as np
 import pytest
-from helpers import tiny
-from helpers.chat_formats import CALLS, FAMILIES, SCHEMA, TEXT, THOUGHT
+from helpers.chat_formats import CALLS, FAMILIES, HI, SCHEMA, TEXT, THOUGHT, Model, split
 
 from dflash2 import DFlash2Error
-from dflash2.chat.grammar import Vocabulary
 from dflash2.chat.messages import read_messages
-from dflash2.chat.prompt import PromptBuilder
 from dflash2.chat.reasoning import Reasoning
-from dflash2.chat.request import ChatRequest
 from dflash2.chat.tools import Tool
-from dflash2.text.tokenizer import Tokenizer
 
-HI = [{"role": "user", "content": "Hi"}]
 WEATHER = Tool("weather", "The forecast.", SCHEMA)
 STRICT = Tool("weather", "The forecast.", SCHEMA, strict=True)
 CLOCK = Tool("clock", "", {"type": "object", "properties": {}})
 
 
-class Model:
-    def __init__(self, folder, name):
-        self.family = FAMILIES[name]
-        self.tokenizer = Tokenizer(FAMILIES[name].save(folder))
-        vocabulary = Vocabulary(self.tokenizer, 264, {tiny.END})
-        self.prompts = PromptBuilder(self.tokenizer, 4096, lambda: vocabulary)
-
-    def prompt(self, tools=(), messages=HI, schema=None, **options):
-        return self.prompts.chat(ChatRequest(messages, tools, **options), schema)
-
-    def allows(self, prompt, text):
-        """How many tokens of the text and its end the grammar refuses: 0 if it allows all."""
-        matcher = prompt.matcher.copy()
-        tokens = [*self.tokenizer.encode(text), tiny.END]
-        for at, token in enumerate(tokens):
-            if not matcher.allowed()[token]:
-                return len(tokens) - at
-            matcher.advance(token)
-        return 0
-
-    def babble(self, prompt, seed):
-        """A random reply within the grammar, which leans to markers and to its end."""
-        rng = random.Random(seed)
-        matcher = prompt.matcher.copy()
-        tokens = []
-        while tiny.END not in tokens:
-            allowed = np.flatnonzero(matcher.allowed()).tolist()
-            tokens += rng.choices(allowed, [30 if token > 255 else 1 for token in allowed])
-            matcher.advance(tokens[-1])
-        return self.tokenizer.decode(tokens, prompt.markers)
-
-
 @pytest.fixture(scope="module")
 def models(tmp_path_factory):
-    return functools.cache(lambda name: Model(tmp_path_factory.mktemp("tokenizer"), name))
+    return functools.cache(lambda name: Model(tmp_path_factory.mktemp("tokenizer"), FAMILIES[name]))
 
 
 @pytest.fixture(params=FAMILIES)
 def model(request, models):
     return models(request.param)
-
-
-def split(prompt, pieces, *, cut_off=False):
-    parser = prompt.new_parser()
-    parts = [part for piece in pieces for part in parser.feed(piece)] + parser.finish(cut_off=cut_off)
-    merged = []
-    for kind, run in itertools.groupby(parts, lambda part: part.kind):
-        if kind == "call":
-            merged += [(part.name, json.loads(part.text)) for part in run]
-        else:
-            merged.append((kind, "".join(part.text for part in run)))
-    return merged
 
 
 def meaning(family):
@@ -170,22 +117,6 @@ def test_a_template_without_tools_is_taught_them(models):
         'assistant\n<tool_call>\n{"name": "clock", "arguments": {}}\n</tool_call>user\n'
         "<tool_response>\nnoon\n</tool_response>\n<tool_response>\none\n</tool_response>assistant\n"
     )
-
-
-@pytest.mark.parametrize(
-    ("schema", "text", "value"),
-    [
-        ({"type": "string"}, "[1]", "[1]"),
-        ({"enum": ["1", "2"]}, "1", "1"),
-        ({"type": ["string", "null"]}, "None", None),
-        ({"type": "boolean"}, "True", True),
-        ({"$ref": "#/$defs/word"}, "1", "1"),
-        ({"type": "number"}, "many", "many"),
-        (None, '{"a": 1}', {"a": 1}),
-    ],
-)
-def test_the_schema_gives_a_bare_argument_its_type(schema, text, value):
-    assert Tool("f", "", {"properties": {"a": schema}, "$defs": {"word": {"type": "string"}}}).typed("a", text) == value
 
 
 @pytest.mark.parametrize(

@@ -1,9 +1,20 @@
-"""Small chat templates in the manner of each family, and what its models would say."""
+"""Small chat templates in the manner of each family, what its models would say, and a model's prompts and parser."""
 
+import itertools
+import json
+import random
 from typing import NamedTuple
 
+import numpy as np
+
+from dflash2.chat.grammar import Vocabulary
+from dflash2.chat.prompt import PromptBuilder
+from dflash2.chat.request import ChatRequest
+from dflash2.chat.tools import parse_json
+from dflash2.text.tokenizer import Tokenizer
 from helpers import tiny
 
+HI = [{"role": "user", "content": "Hi"}]
 _TOOLS = "{% if tools %}<start>tools\n{{ tools | tojson }}<end>{% endif %}"
 _OPENING = "{% for m in messages %}<start>{{ m.role }}\n{{ m.reasoning_content }}{{ m.content }}"
 _EACH_CALL = "{% for c in m.tool_calls %}"
@@ -103,3 +114,60 @@ FAMILIES = {
     ),
     "taught": Family(tiny.TEMPLATE, {}, "", TEXT, _JSON_CALLS),
 }
+
+
+class Model:
+    def __init__(self, folder, family):
+        self.family = family
+        self.tokenizer = Tokenizer(family.save(folder))
+        vocabulary = Vocabulary(self.tokenizer, self.tokenizer.size, {tiny.END})
+        self.prompts = PromptBuilder(self.tokenizer, 1 << 16, lambda: vocabulary)
+
+    def prompt(self, tools=(), messages=HI, schema=None, **options):
+        return self.prompts.chat(ChatRequest(messages, tools, **options), schema)
+
+    def allows(self, prompt, text):
+        """How many tokens of the text and its end the grammar refuses: 0 if it allows all."""
+        matcher = prompt.matcher.copy()
+        tokens = [*self.tokenizer.encode(text), tiny.END]
+        for at, token in enumerate(tokens):
+            if not matcher.allowed()[token]:
+                return len(tokens) - at
+            matcher.advance(token)
+        return 0
+
+    def babble(self, prompt, seed):
+        """A random reply within the grammar, which leans to markers and to its end."""
+        rng = random.Random(seed)
+        matcher = prompt.matcher.copy()
+        tokens = []
+        while tiny.END not in tokens:
+            allowed = np.flatnonzero(matcher.allowed()).tolist()
+            tokens += rng.choices(allowed, [30 if token > 255 else 1 for token in allowed])
+            matcher.advance(tokens[-1])
+        return self.tokenizer.decode(tokens, prompt.markers)
+
+
+def split(prompt, pieces, *, cut_off=False):
+    """The reply's parts in order: ("reasoning", text), ("text", text), and (name, arguments) for each call."""
+    parser = prompt.new_parser()
+    fragments = [each for piece in pieces for each in parser.feed(piece)] + parser.finish(cut_off=cut_off)
+    parts = []
+    streamed = ""
+    for kind, run in itertools.groupby(fragments, lambda each: each.kind):
+        if kind == "call":
+            for each in run:
+                parts.append((each.name, json.loads(streamed + each.text)))
+                streamed = ""
+        elif kind == "partial_call":
+            streamed = "".join(each.text for each in run)
+            assert parse_json(streamed) is None
+        elif kind == "withdrawn_call":
+            assert streamed
+            streamed = ""
+        else:
+            assert not streamed
+            earlier = parts.pop()[1] if parts and parts[-1][0] == kind else ""
+            parts.append((kind, earlier + "".join(each.text for each in run)))
+    assert not streamed
+    return parts

@@ -2,19 +2,18 @@
 
 import json
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from dflash2.chat.schemas import Schema, rewritten
 from dflash2.errors import DFlash2Error, first_line
 from dflash2.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher
-
-Schema = Mapping[str, Any]
 
 MAX_SCHEMA_DEPTH = 32
 MAX_SCHEMA_LENGTH = 1 << 17
@@ -81,6 +80,7 @@ class Grammar:
         self._vocabulary = vocabulary
         self._rules: list[str] = []
         self._length = 0
+        self._named: dict[str, str] = {}
 
     def matcher(self, start: str) -> Matcher:
         from llguidance import LLMatcher
@@ -96,6 +96,14 @@ class Grammar:
         self._rules.append(f"{name}{options}: {body}")
         return name
 
+    def named(self, key: str, body: Callable[[], str]) -> str:
+        """One rule for each key, which its own body may use."""
+        if key not in self._named:
+            self._named[key] = name = f"named_{len(self._named)}"
+            rule = self.rule(body())
+            self._rules.append(f"{name}: {rule}")
+        return self._named[key]
+
     def either(self, *choices: str) -> str:
         return self.rule(" | ".join(choices))
 
@@ -110,22 +118,25 @@ class Grammar:
                 pieces[-1] += piece
         return " ".join(f"<[{markers[p]}]>" if p in markers else _quoted(p) for p in pieces if p)
 
-    def without(self, marker: str, budget: int | None = None) -> str:
-        """Any text that does not spell `marker`, in at most `budget` tokens."""
+    def without(self, marker: str, text: str = _ANYTHING, *, budget: int | None = None) -> str:
+        """Text that does not spell `marker`, in at most `budget` tokens."""
         name = f"TEXT_{len(self._rules)}"
-        self._rules.append(f"{name}: {_ANYTHING} & ~({_ANYTHING} {_quoted(marker)} {_ANYTHING})")
+        self._rules.append(f"{name}: {text} & ~({_ANYTHING} {_quoted(marker)} {_ANYTHING})")
         return self.rule(name, f"[max_tokens={budget}]" if budget else "")
 
-    def through(self, marker: str, text: str = _ANYTHING, *, budget: int | None = None) -> str:
-        """Text up to the first `marker`, and the marker."""
-        if marker in self._vocabulary.markers:
-            return f"{self.without(marker, budget)} {self.literal(marker)}"
-        return self.rule(f"{text} {_quoted(marker)}", "[lazy]")
+    def through(self, closing: str, text: str = _ANYTHING, *, budget: int | None = None) -> str:
+        """Text up to the first `closing`, and the closing."""
+        if (marker := closing.rstrip("\n")) in self._vocabulary.markers:
+            return f"{self.without(marker, text, budget=budget)} {self.literal(closing)}"
+        return self.rule(f"{text} {_quoted(closing)}", "[lazy]")
 
     def json(self, schema: Schema, *, strict: bool) -> str:
-        """Without `strict`, keywords that cannot be enforced are ignored."""
-        options = _SPACING | {"lenient": not strict, "coerce_one_of": not strict}
-        return self.rule(f"%json {json.dumps({**_closed(schema), 'x-guidance': options})}")
+        """Without `strict`, what cannot be enforced is left free: a keyword, a pattern, or else all but the type."""
+        schema = _closed(schema)
+        if not strict and not _compiles(schema):
+            relaxed = rewritten(schema, _without_unenforceable_patterns)
+            schema = relaxed if _compiles(relaxed) else {"type": schema["type"]} if "type" in schema else {}
+        return self.rule(_json_expression(schema, strict=strict))
 
 
 def check_schema(schema: Schema, name: str) -> None:
@@ -141,6 +152,30 @@ def check_schema(schema: Schema, name: str) -> None:
         raise DFlash2Error(f"The schema of {name} is not JSON ({first_line(error)}). Use dicts and lists.") from None
     if length > MAX_SCHEMA_LENGTH:
         raise DFlash2Error(f"The schema of {name} is longer than {MAX_SCHEMA_LENGTH:,} characters. Shorten it.")
+
+
+def _json_expression(schema: Schema, *, strict: bool) -> str:
+    options = _SPACING | {"lenient": not strict, "coerce_one_of": not strict}
+    return f"%json {json.dumps({**schema, 'x-guidance': options})}"
+
+
+def _compiles(schema: Schema) -> bool:
+    from llguidance import LLMatcher
+
+    source = LLMatcher.grammar_from_lark(f"start: {_json_expression(schema, strict=False)}")
+    return not LLMatcher.validate_grammar_with_warnings(source)[0]
+
+
+def _without_unenforceable_patterns(schema: dict[str, Any]) -> Schema:
+    """llguidance's regular expressions have no lookaround and no backreferences."""
+    if "pattern" in schema and not _compiles({"type": "string", "pattern": schema["pattern"]}):
+        del schema["pattern"]
+    if "patternProperties" in schema:
+        patterns = schema["patternProperties"]
+        if not isinstance(patterns, dict) or not _compiles({"patternProperties": dict.fromkeys(patterns, True)}):
+            del schema["patternProperties"]
+            schema["additionalProperties"] = True
+    return schema
 
 
 def _closed(schema: Schema) -> Schema:

@@ -1,10 +1,19 @@
-"""Split a reply into reasoning, text and tool calls as it is written, alike however it is cut into pieces."""
+"""Split a reply into reasoning, text and tool calls as it is written, alike however it is cut into pieces.
 
+docs/tools.md states the rules. `ResponseParser` in transformers cannot keep them: it ends a call at the first closing
+tag, even inside an argument, and gives the arguments only once the call is over.
+"""
+
+import itertools
 from collections.abc import Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
-from dflash2.chat.tool_formats import Region, ToolFormat
-from dflash2.chat.tools import Tool, dump_json
+from dflash2.chat.call_writer import CallWriter
+from dflash2.chat.scanner import MalformedError, Reading, Scanner
+from dflash2.chat.tool_formats import ToolFormat
+from dflash2.chat.tools import Tool
+
+_FENCE = "```"
 
 
 class Fragment(NamedTuple):
@@ -19,7 +28,7 @@ class Fragment(NamedTuple):
 
 
 class OutputParser:
-    """White space beside a marker is dropped. A call comes whole or not at all, and a malformed one is text."""
+    """White space beside a marker is dropped. A call that is malformed or ambiguous is text."""
 
     def __init__(
         self,
@@ -30,79 +39,201 @@ class OutputParser:
         parallel_calls: bool = True,
     ) -> None:
         """`reply_start` is the end of the prompt, if that already belongs to the reply."""
-        self._format = form
-        self._tools = tools
-        self._parser = _parser(form, bool(tools)) if form and (form.reasons or tools) else None
-        self._region = "text"
-        self._held_space = ""
-        self._after_marker = False
-        self.feed(reply_start)
-        self._held_space = ""
+        self._scanner = Scanner()
+        self._output = _Output(self._scanner)
+        self._reading = None
+        if form and (form.reasons or tools):
+            self._reading = _ReplyReader(form, tools, self._output, parallel_calls).read(self._scanner)
+            self.feed(reply_start)
+            self._output.end_prompt()
 
     @property
     def in_reasoning(self) -> bool:
-        return self._region == "reasoning"
+        return self._output.in_reasoning
 
     def feed(self, text: str) -> list[Fragment]:
-        if not self._parser:
+        if not self._reading:
             return [Fragment("text", text)] if text else []
-        return [fragment for event in self._parser.feed(text) for fragment in self._fragments(event)]
+        self._scanner.append(text)
+        next(self._reading, None)
+        return self._output.take()
 
     def finish(self, *, cut_off: bool) -> list[Fragment]:
         """What was held back. A call that the token limit has `cut_off` is dropped."""
-        fragments: list[Fragment] = []
-        for event in self._parser.finalize()[1] if self._parser else ():
-            if cut_off and event["field"] == "call":
-                return fragments
-            fragments += self._fragments(event, last=True)
-        return [*fragments, Fragment("text", self._held_space)] if self._held_space else fragments
-
-    def _fragments(self, event: dict[str, Any], *, last: bool = False) -> list[Fragment]:
-        region = event["field"]
-        if event["type"] == "region_chunk":
-            return [] if region == "call" else self._prose(event["text"])
-        if region == "text":
-            return []
-        self._region = region if event["type"] == "region_open" else "text"
-        if region != "call":
-            self._held_space = ""
-            self._after_marker = True
-        elif event["type"] == "region_close":
-            assert self._format
-            opening = event["value"]["opening"]
-            body = event["value"]["body"]
-            if not (calls := self._format.read_calls(opening, body, self._tools)):
-                return self._prose(opening + body + ("" if last else self._format.call.closing or ""))
-            self._held_space = ""
-            self._after_marker = True
-            return [Fragment("call", dump_json(call.arguments), call.name) for call in calls]
-        return []
-
-    def _prose(self, text: str) -> list[Fragment]:
-        text = text.lstrip() if self._after_marker else self._held_space + text
-        certain = text.rstrip()
-        self._held_space = text[len(certain) :]
-        self._after_marker &= not certain
-        return [Fragment("reasoning" if self.in_reasoning else "text", certain)] if certain else []
+        self._scanner.end(cut_off=cut_off)
+        return self.feed("")
 
 
-def _parser(form: ToolFormat, calls: bool) -> Any:
-    from transformers.utils.chat_parsing import ResponseParser  # importing transformers takes seconds
+class _Output:
+    """Collects fragments. White space is held until it is known whether a marker follows."""
 
-    fields: dict[str, Any] = {"text": {}}
-    if form.reasons:
-        fields["reasoning"] = _field(form.reasoning)
-    if form.answer:
-        fields["answer"] = _field(form.answer)
-    if calls:
-        fields["call"] = _field(form.call)
-    return ResponseParser({"start_anchor_pattern": "^", "fields": fields}, prefix="")
+    def __init__(self, scanner: Scanner) -> None:
+        self.in_reasoning = False
+        self.at_line_start = True
+        self._scanner = scanner
+        self._prompt_end = 0
+        self._fragments: list[Fragment] = []
+        self._space: list[str] = []
+        self._after_marker = False
+
+    def prose(self, text: str) -> None:
+        """Text that was just read. Any of it that the prompt holds is not repeated."""
+        text = text[max(len(text) - (self._scanner.position - self._prompt_end), 0) :]
+        text = text.lstrip() if self._after_marker else text
+        if certain := text.rstrip():
+            self._fragments.append(Fragment("reasoning" if self.in_reasoning else "text", self._take_space() + certain))
+            self._after_marker = self.at_line_start = False
+        self._space.append(space := text[len(certain) :])
+        self.at_line_start |= "\n" in space
+
+    def marker(self) -> None:
+        self._space.clear()
+        self._after_marker = self.at_line_start = True
+
+    def add(self, fragment: Fragment) -> None:
+        self._fragments.append(fragment)
+
+    def end_prompt(self) -> None:
+        self._prompt_end = len(self._scanner)
+        self._space.clear()
+
+    def end(self) -> None:
+        if space := self._take_space():
+            self.add(Fragment("text", space))
+
+    def take(self) -> list[Fragment]:
+        """The new fragments, with neighbours of one kind joined."""
+        joined = []
+        for (kind, name), run in itertools.groupby(self._fragments, lambda each: (each.kind, each.name)):
+            texts = [each.text for each in run]
+            joined += [Fragment(kind, text, name) for text in (texts if kind == "call" else ["".join(texts)])]
+        self._fragments = []
+        return joined
+
+    def _take_space(self) -> str:
+        space = "".join(self._space)
+        self._space.clear()
+        return space
 
 
-def _field(region: Region) -> dict[str, Any]:
-    field = {
-        "open_pattern": f"(?P<opening>{region.opening})",
-        "content_args": {"strip": False},
-        "transform": {"opening": "{opening}", "body": "{content}"},
-    }
-    return field | {"close": region.closing} if region.closing else field
+class _ReplyReader:
+    """A call is `marked` if it has its format's opening marker. Any other might be a quotation, and needs more."""
+
+    def __init__(self, form: ToolFormat, tools: Sequence[Tool], output: _Output, parallel_calls: bool) -> None:
+        self._format = form
+        self._output = output
+        self._parallel_calls = parallel_calls
+        self._tools = {
+            alias: tool for tool in tools for alias in (f"functions.{tool.name}", f"{tool.name}.{tool.name}")
+        }
+        self._tools |= {tool.name: tool for tool in tools}
+        # The grammar of a strict tool takes effect at the marker, so a call without it has not been held to the schema.
+        self._unmarked_tools = {
+            name: tool for name, tool in self._tools.items() if not (tool.strict and form.marks_calls)
+        }
+        self._openers = form.call_openers(list(self._tools)) if tools else ()
+        self._reasoning_ends = form.reasoning_ends(list(self._tools))
+
+    def read(self, scanner: Scanner) -> Reading[None]:
+        while (yield from scanner.more()):
+            start = scanner.position
+            part = yield from scanner.attempt(self._format.read_header(scanner))
+            if part == "call":
+                scanner.position = start
+                yield from self._read_call(scanner, marked=True)
+            elif part:
+                self._output.marker()
+            yield from self._read_reasoning(scanner) if part == "reasoning" else self._read_prose(scanner)
+        self._output.end()
+
+    def _read_reasoning(self, scanner: Scanner) -> Reading[None]:
+        """It has a scanner of its own, so that no unfinished call in it can run past its end."""
+        inner = Scanner()
+        reading = self._read_prose(inner)
+
+        def feed(text: str) -> None:
+            inner.append(text)
+            next(reading, None)
+
+        self._output.in_reasoning = True
+        closed = yield from scanner.until(self._reasoning_ends, feed)
+        inner.end(cut_off=bool(closed) or scanner.cut_off)
+        feed("")
+        yield from scanner.take(self._format.reasoning_end)
+        self._output.in_reasoning = False
+        self._output.marker()
+
+    def _read_prose(self, scanner: Scanner) -> Reading[None]:
+        """Text and the calls in it, up to the next header."""
+        output = self._output
+        header_starts = () if output.in_reasoning else self._format.header_starts
+        stops = (*header_starts, *self._openers, *([_FENCE] if self._openers else []))
+        in_code = False
+        while found := (yield from scanner.until(stops, output.prose)):
+            if found in header_starts and (yield from scanner.ahead(self._format.read_header(scanner))):
+                return
+            marked = found == self._format.call_marker
+            if found not in self._openers:
+                in_code ^= found == _FENCE
+                output.prose(scanner.skip(len(found)))
+            elif not output.in_reasoning and (marked or (output.at_line_start and not in_code)):
+                yield from self._read_call(scanner, marked=marked)
+            else:
+                yield from self._read_last_calls(scanner)
+
+    def _read_call(self, scanner: Scanner, *, marked: bool) -> Reading[None]:
+        start = scanner.position
+        call = CallWriter(self._tools if marked else self._unmarked_tools, self._stream)
+        if (yield from self._is_call(scanner, call, marked=marked)):
+            self._accept(call)
+        else:
+            self._reject(scanner, start, call, marked=marked)
+
+    def _read_last_calls(self, scanner: Scanner) -> Reading[None]:
+        """Calls in reasoning, and unmarked ones in mid-line or in code, count only if the reply ends with them."""
+        start = scanner.position
+        calls = []
+        while opener := (yield from scanner.peek(*self._openers)):
+            marked = opener == self._format.call_marker
+            calls.append(call := CallWriter(self._tools if marked else self._unmarked_tools, None))
+            if not (yield from self._is_call(scanner, call, marked=marked)):
+                self._reject(scanner, start, call, marked=marked)
+                return
+            yield from scanner.space()
+            if not (yield from scanner.more()) and not scanner.cut_off and (self._parallel_calls or len(calls) == 1):
+                for call in calls:
+                    self._accept(call)
+                return
+        self._output.prose(scanner.since(start))
+
+    def _is_call(self, scanner: Scanner, call: CallWriter, *, marked: bool) -> Reading[bool]:
+        """Read a call. The rest of a malformed one is passed over, since its arguments may quote other calls."""
+        start = scanner.position
+        scanner.starved = False
+        try:
+            yield from self._format.read_call(scanner, call)
+        except MalformedError:
+            scanner.position = max(scanner.position, start + 1)
+            if call.given or (marked and call.written_name):
+                yield from scanner.until(self._format.call_ends)
+            return False
+        return True
+
+    def _reject(self, scanner: Scanner, start: int, call: CallWriter, *, marked: bool) -> None:
+        if call.streaming and call.tool:
+            self._output.add(Fragment("withdrawn_call", "", call.tool.name))
+        if scanner.cut_off and scanner.starved and (marked or call.tool) and not self._output.in_reasoning:
+            scanner.position = len(scanner)
+            self._output.marker()
+        else:
+            self._output.prose(scanner.since(start))
+
+    def _stream(self, name: str, text: str) -> None:
+        self._output.add(Fragment("partial_call", text, name))
+
+    def _accept(self, call: CallWriter) -> None:
+        assert call.tool
+        self._output.add(Fragment("call", call.close(), call.tool.name))
+        self._output.marker()
+        if not self._parallel_calls:
+            self._tools = self._unmarked_tools = {}

@@ -5,10 +5,11 @@ from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
-from dflash2.chat.grammar import Grammar, Matcher, Schema, Vocabulary, check_schema
+from dflash2.chat.grammar import Grammar, Matcher, Vocabulary, check_schema
 from dflash2.chat.output_parser import OutputParser
 from dflash2.chat.reasoning import EFFORT_VARIABLES, Reasoning, known_efforts, nearest_effort
 from dflash2.chat.request import ChatRequest
+from dflash2.chat.schemas import Schema
 from dflash2.chat.system_messages import fold_system_messages, takes_later_system_messages
 from dflash2.chat.tool_formats import format_of
 from dflash2.chat.tools import Tool
@@ -172,7 +173,7 @@ class PromptBuilder:
         form = self._format
         grammar = Grammar(self._vocabulary())
         reasoning = ""
-        if may_reason and form.reasoning_end:
+        if may_reason:
             budget = request.reasoning.budget if request.reasoning else None
             body = grammar.through(form.reasoning_end, budget=budget)
             reasoning = f"{body} {grammar.literal(form.after_reasoning)}"

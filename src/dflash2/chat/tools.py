@@ -1,20 +1,14 @@
-"""Tools and their calls, and arguments that a model writes as tagged text in place of JSON."""
+"""Tools, and what their schemas say about each argument."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from functools import cached_property
+from typing import Any
 
-from dflash2.chat.grammar import Grammar, Schema
+from dflash2.chat.grammar import Grammar
+from dflash2.chat.schemas import Schema, TooManyAlternativesError, alternatives, listed, properties
 from dflash2.errors import DFlash2Error
-
-_ANNOTATIONS = {"title", "description", "default", "examples"}
-_PYTHON_WORDS = {"True": True, "False": False, "None": None}  # Qwen's template writes these
-
-
-class Call(NamedTuple):
-    name: str
-    arguments: dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -32,70 +26,49 @@ class Tool:
     def json_arguments(self, grammar: Grammar) -> str:
         return grammar.json({**self.parameters, "type": "object"}, strict=self.strict)
 
-    def tagged_arguments(self, grammar: Grammar, opening: str, closing: str) -> str:
-        """The declared arguments in order, each between `opening`, which has a place for its name, and `closing`."""
-        required = self.parameters.get("required")
-        parts = []
-        for name in self._properties:
-            argument = grammar.rule(f"{grammar.literal(opening.format(name))} {self._value(grammar, name, closing)}")
-            parts.append(argument if isinstance(required, list) and name in required else f"{argument}?")
-        return " ".join(parts)
+    def alternatives(self, schema: object) -> list[Schema]:
+        """Those of a part of this tool's schema."""
+        return alternatives(schema, self.parameters)
 
-    def typed(self, name: str, text: str) -> Any:
-        """A tagged argument's value. Only the schema can tell the string 1 from the number."""
-        kinds = {choice.get("type") for choice in self._choices(self._properties.get(name))}
-        value = _PYTHON_WORDS.get(text.strip(), parse_json(text, text))
-        if "string" in kinds:
-            return None if value is None and "null" in kinds else text
-        return value
+    def shapes(self, given: Mapping[str, Any]) -> list[Schema]:
+        """The alternatives for the arguments as a whole that the `given` ones have not ruled out."""
 
-    @property
-    def _properties(self) -> dict[str, Any]:
-        properties = self.parameters.get("properties")
-        return properties if isinstance(properties, dict) else {}
+        def agrees(shape: Schema) -> bool:
+            return all(
+                any(value in (listed(each, "enum") or [value]) for each in self._read(properties(shape).get(name)))
+                for name, value in given.items()
+            )
 
-    @property
-    def _definitions(self) -> dict[str, Any]:
-        return {key: value for key, value in self.parameters.items() if key in ("$defs", "definitions")}
+        return self._shapes if len(self._shapes) == 1 else list(filter(agrees, self._shapes)) or self._shapes
 
-    def _choices(self, schema: object, *, follow: bool = True) -> Iterator[Schema]:
-        """The alternatives of a schema, each of one type or none."""
-        if not isinstance(schema, dict):
-            yield {}
-        elif follow and (definition := self._definition(schema.get("$ref"))):
-            yield from self._choices(definition, follow=False)
-        elif (union := schema.get("anyOf") or schema.get("oneOf")) and isinstance(union, list):
-            for member in union:
-                yield from self._choices(member, follow=follow)
-        elif kinds := schema.get("type", "string" if _words(schema) else None):
-            for kind in kinds if isinstance(kinds, list) else [kinds]:
-                yield schema | {"type": str(kind)}
-        else:
-            yield schema
+    def choices(self, name: str, given: Mapping[str, Any]) -> list[Schema]:
+        """The alternatives for one argument."""
+        shapes = self.shapes(given)
+        declared = [properties(shape)[name] for shape in shapes if name in properties(shape)]
+        schemas = declared or [shape.get("additionalProperties") for shape in shapes]
+        return [each for schema in schemas for each in self._read(schema)]
 
-    def _definition(self, reference: object) -> object:
-        found: object = {"#": self._definitions}
-        for key in str(reference).split("/"):
-            found = found.get(key) if isinstance(found, dict) else None
-        return found
+    @cached_property
+    def _shapes(self) -> list[Schema]:
+        return self._read(self.parameters)
 
-    def _value(self, grammar: Grammar, name: str, closing: str) -> str:
-        values = []
-        for choice in self._choices(self._properties[name]):
-            if choice.keys() - _ANNOTATIONS and choice.get("type") != "string":
-                value = grammar.json({**choice, **self._definitions}, strict=self.strict)
-                values.append(f"{value} {grammar.literal(closing)}")
-            elif words := _words(choice):
-                values += [grammar.literal(word + closing) for word in words]
-            elif self.strict and (keyword := next((key for key in ("pattern", "format") if key in choice), None)):
-                raise DFlash2Error(
-                    f"This model writes strings bare, so `{keyword}` cannot be enforced on `{name}` of tool "
-                    f"{self.name}. Remove it, or `strict`."
-                )
-            else:
-                least, most = (n if type(n := choice.get(key)) is int else "" for key in ("minLength", "maxLength"))
-                values.append(grammar.through(closing, f"/(?s:.{{{least or 0},{most}}})/"))
-        return grammar.either(*values)
+    def _read(self, schema: object) -> list[Schema]:
+        """A schema that is too intricate says nothing, since a reply must not fail for it."""
+        try:
+            return self.alternatives(schema)
+        except TooManyAlternativesError:
+            return [{}]
+
+
+def string_pattern(tool: Tool, name: str, schema: Schema) -> str:
+    """For a grammar, the regular expression of a string that is written without escapes."""
+    if tool.strict and (keyword := next((key for key in ("pattern", "format") if key in schema), None)):
+        raise DFlash2Error(
+            f"This model writes strings bare, so `{keyword}` cannot be enforced on `{name}` of tool "
+            f"{tool.name}. Remove it, or `strict`."
+        )
+    least, most = (n if type(n := schema.get(key)) is int else "" for key in ("minLength", "maxLength"))
+    return f"/(?s:.{{{least or 0},{most}}})/"
 
 
 def parse_json(text: str, otherwise: object = None) -> Any:
@@ -110,9 +83,3 @@ def parse_json(text: str, otherwise: object = None) -> Any:
 
 def dump_json(value: object) -> str:
     return json.dumps(value, ensure_ascii=False)
-
-
-def _words(schema: Schema) -> list[str]:
-    """The strings that a schema lists."""
-    listed = [schema["const"]] if "const" in schema else schema.get("enum")
-    return [word for word in listed if isinstance(word, str)] if isinstance(listed, list) else []
