@@ -95,7 +95,7 @@ def train(variant: Variant, options: Namespace, rollouts_class: type[Rollouts]) 
     if record.get("finished", bool, False):
         before = record.get("settings", dict)
         now = json.loads(json.dumps(asdict(settings)))
-        if any(value is not None and before.get(key) != value for key, value in now.items()):
+        if any(value is not None and before.get(key, value) != value for key, value in now.items()):
             raise DFlash2Error(f"{path} was trained with other settings. Repeat them, or use another --out.")
         return
     folder = RunFolder(path)

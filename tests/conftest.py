@@ -37,12 +37,12 @@ def saved(tmp_path_factory):
 
 @pytest.fixture
 def load(monkeypatch):
-    """Load a folder as a target on the named kernels, or through transformers."""
+    """Load a folder as a target on the named kernels, or through transformers. Its KV cache rounds nothing."""
 
     def load(folder, kernels=tiny.NATIVE[0]):
         backend = "transformers" if kernels == "transformers" else "builtin"
         monkeypatch.setenv("DFLASH2_KERNELS", "torch" if kernels == "transformers" else kernels)
-        return load_target(folder, backend, torch.device("cpu"))
+        return load_target(folder, backend, torch.device("cpu"), kv_cache_dtype="float32")
 
     return load
 

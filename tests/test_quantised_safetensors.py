@@ -194,7 +194,7 @@ def test_a_quantised_drafter_on_a_quantised_embedding_scores_as_its_float_values
     drafter = quantise_folder(float_drafter, tmp_path / "drafter", scheme.config, by_layer("ct-int4-group"))
     scores = []
     for model_folder, drafter_folder in ((folder, drafter), (floats, float_drafter)):
-        target = load_target(model_folder, "builtin", torch.device("cpu"))
+        target = load_target(model_folder, "builtin", torch.device("cpu"), kv_cache_dtype="float32")
         proposer = block_proposer(drafter_folder, target)
         lattice = proposer.lattice([primed(target, proposer, text(3))])
         scores.append(lattice.scores[0, :, 0])
