@@ -55,6 +55,7 @@ class Generation:
         self._started = started
         self._step_times: list[float] = []
         self._pieces: list[Piece] = []
+        self._arguments: list[str] = []  # the JSON so far of the call that is being written
 
         # `Reply.text` has no special tokens, while the parser may need some (Muse Glimmer's). Only then do two
         # detokenizers run: the first is for the text, and the last for the parser.
@@ -88,7 +89,7 @@ class Generation:
             finish_reason = update.finish_reason if index == len(update.tokens) - 1 else None
             text, parsed = self._parse(start + index, finish_reason)
             logprob = TokenLogprob(token, *update.logprobs[index]) if update.logprobs else None
-            self._pieces.append(_piece(text, token, index < update.accepted, parsed, logprob))
+            self._pieces.append(self._piece(text, token, index < update.accepted, parsed, logprob))
             fragments.append(parsed)
         pieces = self._pieces[start:]
         reply = self._reply(update.finish_reason, update.cached) if update.finish_reason else None
@@ -121,6 +122,23 @@ class Generation:
             fragments += self._parser.finish(cut_off=finish_reason == "length")
         return texts[0], fragments
 
+    def _piece(
+        self, text: str, token: int, drafted: bool, fragments: Sequence[Fragment], logprob: TokenLogprob | None
+    ) -> Piece:
+        texts = {"text": "", "reasoning": ""}
+        calls = []
+        for fragment in fragments:
+            if fragment.kind in texts:
+                texts[fragment.kind] += fragment.text
+                continue
+            self._arguments.append(fragment.text)
+            if fragment.kind == "call":
+                arguments = json.loads("".join(self._arguments))
+                calls.append(ToolCall(f"call_{secrets.token_hex(12)}", fragment.name, arguments))
+            if fragment.kind != "partial_call":
+                self._arguments.clear()
+        return Piece(text, token, drafted, None, texts["text"], texts["reasoning"], tuple(calls), logprob)
+
     def _reply(self, finish_reason: FinishReason, cached_tokens: int) -> Reply:
         pieces = self._pieces
         passes = len(self._step_times) - 1
@@ -146,14 +164,3 @@ class Generation:
             tool_calls=[call for piece in pieces for call in piece.tool_calls],
             logprobs=[piece.logprob for piece in pieces if piece.logprob] or None,
         )
-
-
-def _piece(text: str, token: int, drafted: bool, fragments: Sequence[Fragment], logprob: TokenLogprob | None) -> Piece:
-    texts = {"text": "", "reasoning": ""}
-    calls = []
-    for fragment in fragments:
-        if fragment.kind == "call":
-            calls.append(ToolCall(f"call_{secrets.token_hex(12)}", fragment.name, json.loads(fragment.text)))
-        else:
-            texts[fragment.kind] += fragment.text
-    return Piece(text, token, drafted, None, texts["text"], texts["reasoning"], tuple(calls), logprob)
