@@ -217,7 +217,7 @@ def test_mtp_drafts_through_a_pruned_head_unless_the_text_has_other_tokens(saved
 
 
 @pytest.fixture
-def predictable(tmp_path):
+def with_mtp(tmp_path):
     """A model whose next token depends on the last alone, and an MTP head that passes that token straight on."""
 
     def pass_on(tensors):
@@ -235,12 +235,12 @@ def predictable(tmp_path):
 
 
 @pytest.mark.parametrize("params", [SamplingParams(30), replace(SAMPLED, temperature=0.2)])
-def test_the_baselines_give_plain_tokens_and_mtp_is_the_default(predictable, tmp_path, params):
+def test_the_baselines_give_plain_tokens_and_mtp_is_the_default(with_mtp, tmp_path, params):
     prompts = [text(3), text(120, 1)]
-    plain = [reply.token_ids for reply in LLM(predictable, strategy="plain").batch(prompts, params)]
+    plain = [reply.token_ids for reply in LLM(with_mtp, strategy="plain").batch(prompts, params)]
     for draft in (None, save_dspark(tmp_path / "dspark")):
         for options in ({"strategy": "chain"}, {"strategy": "tree", "width": 6}, {}):
-            llm = LLM(predictable, draft, **options)
+            llm = LLM(with_mtp, draft, **options)
             replies = llm.batch(prompts, params)
             assert [reply.token_ids for reply in replies] == plain
             if options and not draft:
@@ -248,10 +248,10 @@ def test_the_baselines_give_plain_tokens_and_mtp_is_the_default(predictable, tmp
                 assert min(reply.stats.acceptance_length for reply in replies) > (4 if "width" not in options else 1.5)
 
 
-def test_mtp_goes_on_from_a_reused_prefix(predictable, load):
-    target = load(predictable)
+def test_mtp_goes_on_from_a_reused_prefix(with_mtp, load):
+    target = load(with_mtp)
     prompt = text(150)
-    mtp = LoadedMtp(MtpFiles(predictable), target)
+    mtp = LoadedMtp(MtpFiles(with_mtp), target)
     engine = Engine(target, mtp.proposer(published=True), budget=KVBudget(prefix_entries=1), prefill_rows=16)
     reply = tokens_of(answer(engine, prompt))
     for later in (prompt + reply + text(5, 1), prompt[:149] + text(5, 2)):
@@ -259,16 +259,14 @@ def test_mtp_goes_on_from_a_reused_prefix(predictable, load):
         (cold,) = run_all(Engine(target, mtp.proposer(published=True)), [(later, SamplingParams(len(tokens_of(warm))))])
         assert warm[0].cached > 100
         assert [update.tokens for update in warm] == [update.tokens for update in cold]
-    with serving(LLM(predictable, strategy="chain")) as client:
+    with serving(LLM(with_mtp, strategy="chain")) as client:
         assert client.chat(HI, max_tokens=20, temperature=0).usage.completion_tokens_details.accepted_prediction_tokens
 
 
 @pytest.mark.parametrize("kind", ["mtp", "block"])
-def test_a_drafter_goes_on_past_the_gap_that_a_compute_bound_batch_leaves(predictable, load, drafter_folder, kind):
-    target = load(predictable)
-    files, loaded = (
-        (MtpFiles(predictable), LoadedMtp) if kind == "mtp" else (DrafterFiles(drafter_folder), LoadedDrafter)
-    )
+def test_a_drafter_goes_on_past_the_gap_that_a_compute_bound_batch_leaves(with_mtp, load, drafter_folder, kind):
+    target = load(with_mtp)
+    files, loaded = (MtpFiles(with_mtp), LoadedMtp) if kind == "mtp" else (DrafterFiles(drafter_folder), LoadedDrafter)
     proposer = AdaptiveProposer(loaded(files, target).proposer(published=False), lookup=False, clock=int)
     captured = []
 
@@ -293,9 +291,9 @@ def test_a_drafter_goes_on_past_the_gap_that_a_compute_bound_batch_leaves(predic
             assert sum(update.accepted for update in updates) > len(tokens_of(updates)) / 3
 
 
-def test_a_missing_or_broken_mtp_head_is_an_error_only_if_it_was_asked_for(saved, predictable, caplog):
+def test_a_missing_or_broken_mtp_head_is_an_error_only_if_it_was_asked_for(saved, with_mtp, caplog):
     refused("has no MTP head", saved("qwen3.5")[1], "mtp")
-    tiny.edit_tensors(predictable / "model.safetensors", lambda tensors: tensors.pop("mtp.norm.weight"))
-    refused("missing: mtp.norm.weight", predictable, "mtp")
-    assert LLM(predictable)._loaded.draft_name is None
+    tiny.edit_tensors(with_mtp / "model.safetensors", lambda tensors: tensors.pop("mtp.norm.weight"))
+    refused("missing: mtp.norm.weight", with_mtp, "mtp")
+    assert LLM(with_mtp)._loaded.draft_name is None
     assert "MTP head is not used" in caplog.text

@@ -5,7 +5,7 @@ import itertools
 import pytest
 import torch
 from helpers import tiny
-from helpers.loading import refused
+from helpers.loading import prompt_ids, refused
 from helpers.requests import answer, text
 from helpers.scripted import Scripted, right_for, run, run_all, tokens_of
 from helpers.serving import HI, serving
@@ -60,7 +60,7 @@ def test_a_drafter_trained_for_seconds_is_accepted_far_above_chance(tmp_path, fa
     outcome = train(TrainSettings(str(folder), (str(tmp_path / "prompts.txt"),), **recipe), tmp_path / "out")
 
     llm = LLM(folder, tmp_path / "out", strategy="chain", backend=backend)
-    prompt = llm._encode(outcome.held_out[0].messages)
+    prompt = prompt_ids(llm, outcome.held_out[0].messages)
     reply = llm.generate(prompt, SamplingParams(20))
     assert reply.token_ids == generated(model, prompt, 20)
     assert len(set(reply.token_ids)) > 4
@@ -76,8 +76,8 @@ def test_a_server_answers_as_transformers_does(saved, drafter_folder, family):
     with serving(llm) as client:
         for messages in (opening, [*opening, {"role": "assistant", "content": "Hello"}, *HI]):
             reply = client.chat(messages, max_tokens=8, temperature=0)
-            assert reply.choices[0].message.content == llm._loaded.tokenizer.decode(
-                generated(model, llm._encode(messages), 8)
+            assert reply.choices[0].message.content == llm.tokenizer.decode(
+                generated(model, prompt_ids(llm, messages), 8)
             )
     if family == "qwen3.5":  # the second turn changes the reply, and resumes before the first prompt's last chunk
         assert reply.usage.prompt_tokens_details.cached_tokens == 96

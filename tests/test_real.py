@@ -13,6 +13,7 @@ import pytest
 import torch
 import transformers
 from helpers import authors, tiny
+from helpers.loading import prompt_ids, with_speculation
 from helpers.serving import serving
 
 from dflash2 import LLM, SamplingParams
@@ -45,7 +46,7 @@ def model():
 
 @torch.inference_mode()
 def test_prompts_and_logits_agree_with_transformers(llm, model):
-    tokens = llm.tokenizer.encode(llm.tokenizer.render(PROMPTS[1]), framed=False)
+    tokens = prompt_ids(llm, PROMPTS[1])
     target = llm._loaded.target
     tokenizer = transformers.AutoTokenizer.from_pretrained(locate(DEFAULT_MODEL))
     assert tokens == tokenizer.apply_chat_template(PROMPTS[1], add_generation_prompt=True)["input_ids"]
@@ -57,24 +58,25 @@ def test_prompts_and_logits_agree_with_transformers(llm, model):
     ("params", "least"), [(SamplingParams(64), 1.5), (SamplingParams(64, 0.7, top_p=0.95, seed=1), 1.3)]
 )
 def test_every_strategy_gives_plain_tokens_in_fewer_passes(llm, params, least):
-    plain = [llm._with_speculation(Speculation("plain")).chat(prompt, params).token_ids for prompt in PROMPTS]
+    reference = with_speculation(llm, Speculation("plain"))
+    plain = [reference.chat(prompt, params).token_ids for prompt in PROMPTS]
     # What auto accepts depends on the width that it measures as fastest.
     bars = {("auto", None): 1, ("auto", 6): least, ("tree", 6): least, ("chain", None): least, ("lookup", 6): 1.05}
     for (strategy, width), bar in bars.items():
-        replies = llm._with_speculation(Speculation(strategy, width=width)).batch(PROMPTS, params)
+        replies = with_speculation(llm, Speculation(strategy, width=width)).batch(PROMPTS, params)
         assert [reply.token_ids for reply in replies] == plain
         assert fmean(reply.stats.acceptance_length for reply in replies) > bar
 
 
 def test_rejection_sampling_accepts_drafts_too(llm):
-    replies = llm._with_speculation(Speculation("chain", "rejection")).batch(PROMPTS, SamplingParams(64, 0.7, seed=1))
+    replies = with_speculation(llm, Speculation("chain", "rejection")).batch(PROMPTS, SamplingParams(64, 0.7, seed=1))
     assert fmean(reply.stats.acceptance_length for reply in replies) > 1.3
 
 
 @pytest.mark.parametrize("backend", ["builtin", "transformers"])
 def test_chain_takes_the_passes_that_the_authors_loop_takes(llm, model, tmp_path, backend):
     folder = tiny.expand(BUNDLED, model.get_input_embeddings().weight.detach(), tmp_path / "expanded")
-    tokens, passes = authors.decode(authors.load(folder), model, llm._encode(PROMPTS[0]), 40)
+    tokens, passes = authors.decode(authors.load(folder), model, prompt_ids(llm, PROMPTS[0]), 40)
     reply = LLM(draft=folder, strategy="chain", backend=backend, device="cpu").chat(PROMPTS[0], SamplingParams(40))
     assert reply.token_ids == tokens
     assert reply.stats.passes == len(passes) < 30
@@ -114,7 +116,7 @@ def test_a_served_agent_gets_a_valid_call_with_drafts_accepted_and_its_prefix_re
         {"type": "function", "function": {"name": "weather", "parameters": city | {"additionalProperties": False}}}
     ]
     asked = [{"role": "user", "content": "What is the weather in Paris?"}]
-    with serving(llm._with_speculation(Speculation("auto", width=6))) as client:
+    with serving(with_speculation(llm, Speculation("auto", width=6))) as client:
         first = client.chat(asked, tools=tools, tool_choice=tools[0], max_tokens=60)
         (call,) = first.choices[0].message.tool_calls
         result = {"role": "tool", "tool_call_id": call.id, "content": "Sunny, 21 degrees"}

@@ -148,7 +148,7 @@ def test_older_rope_config_keys_and_a_stored_copy_of_a_tied_head(tmp_path, load)
 def test_weights_are_held_once_in_their_stored_type(tmp_path, load):
     sizes = {"vocab_size": 1024, "hidden_size": 192, "intermediate_size": 256}
     folder = tiny.save_model(tmp_path, tiny.random_model("llama", **sizes).bfloat16())
-    held = sum(parameter.nbytes for parameter in load(folder)._model.parameters())
+    held = sum(module.weight.nbytes for module in load(folder)._model.modules() if hasattr(module, "weight"))
     assert held == pytest.approx((folder / "model.safetensors").stat().st_size, rel=0.01)
 
 
