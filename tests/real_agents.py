@@ -4,6 +4,7 @@ Each agent starts by the command that `dflash2 agents` prints, with a scratch ho
 key, and with telemetry and updates off. Its proxy is a socket of ours that forwards nothing.
 """
 
+import base64
 import json
 import logging
 import os
@@ -14,7 +15,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from helpers.serving import real_actor, serving
+from helpers.serving import real_actor, serving, tagged_call
 from PIL import Image
 
 from dflash2.cli import main
@@ -50,11 +51,6 @@ def read(path: str) -> str:
 
 print(Runner.run_sync(Agent(name="Reader", tools=[read]), "Read it.").final_output)
 """
-
-
-def call(name, **arguments):
-    inside = "".join(f"<parameter={key}>\n{value}\n</parameter>\n" for key, value in arguments.items())
-    return f"<tool_call>\n<function={name}>\n{inside}</function>\n</tool_call>"
 
 
 class Session:
@@ -132,10 +128,10 @@ def assert_round_trip(session, output, steps):
 def test_claude_code_reads_a_picture_loads_a_deferred_tool_and_writes_a_file(session, settings):
     text = "a long line\n" * 40 + "</parameter>\nand more"
     steps = [
-        call("Read", file_path=session.project / "picture.png"),
-        call("ToolSearch", query="select:NotebookEdit", max_results=1),
-        call("Read", file_path=session.project / "note.txt"),
-        call("Write", file_path=session.project / "new.txt", content=text),
+        tagged_call("Read", file_path=session.project / "picture.png"),
+        tagged_call("ToolSearch", query="select:NotebookEdit", max_results=1),
+        tagged_call("Read", file_path=session.project / "note.txt"),
+        tagged_call("Write", file_path=session.project / "new.txt", content=text),
     ]
     session.script(*steps)
     alone = f"ANTHROPIC_BASE_URL={session.client.url} ANTHROPIC_AUTH_TOKEN=dummy claude"
@@ -148,11 +144,28 @@ def test_claude_code_reads_a_picture_loads_a_deferred_tool_and_writes_a_file(ses
     assert (session.project / "new.txt").read_text() == text
 
 
+def test_claude_code_goes_on_after_a_pasted_picture_is_refused(session, caplog):
+    data = base64.b64encode((session.project / "picture.png").read_bytes()).decode()
+    picture = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": data}}
+    (session.project / "typed").write_text(
+        json.dumps({"type": "user", "message": {"role": "user", "content": [picture]}})
+    )
+    session.script()
+    flags = ["-p", "--input-format=stream-json", "--output-format=stream-json", "--verbose"]
+    assert "All done." in session.run("claude", f"{session.command('claude')} <typed", *flags)
+    assert caplog.text.count("400 /v1/messages") == 1
+    caplog.clear()
+
+
 CODEX_EXEC = ("exec", "--skip-git-repo-check", "--sandbox", "workspace-write", "Go.")
 
 
 def test_codex_runs_a_command_views_a_picture_and_calls_a_namespaced_tool(session):
-    steps = [call("exec_command", cmd="cat note.txt"), call("view_image", path="picture.png"), call("goals__get_goal")]
+    steps = [
+        tagged_call("exec_command", cmd="cat note.txt"),
+        tagged_call("view_image", path="picture.png"),
+        tagged_call("goals__get_goal"),
+    ]
     session.script(*steps)
     assert_round_trip(session, session.run("codex", session.command("codex"), *CODEX_EXEC), len(steps))
     assert "[image omitted" in session.last_prompt
@@ -161,14 +174,22 @@ def test_codex_runs_a_command_views_a_picture_and_calls_a_namespaced_tool(sessio
 
 def test_codex_with_the_url_alone_runs_its_custom_tool(session):
     program = 'const result = await tools.exec_command({cmd: "cat note.txt"});\ntext(result.output);' + "\n// é" * 40
-    session.script(call("exec", input=program))
+    session.script(tagged_call("exec", input=program))
     url = json.dumps(f"{session.client.url}/v1")
     output = session.run("codex", "CODEX_API_KEY=dummy codex", "-c", f"openai_base_url={url}", *CODEX_EXEC)
     assert_round_trip(session, output, 1)
 
 
+def test_codex_searches_for_a_deferred_tool_and_applies_a_patch(session):
+    patch = "*** Begin Patch\n*** Add File: new.txt\n" + "+a line\n" * 30 + "*** End Patch"
+    session.script(tagged_call("tool_search", query="spawn agent"), tagged_call("apply_patch", input=patch))
+    assert "All done." in session.run("codex", session.command("codex"), "-c", "model=gpt-5.5", *CODEX_EXEC)
+    assert 'spawn_agent is available: {"name"' in session.last_prompt
+    assert (session.project / "new.txt").read_text() == "a line\n" * 30
+
+
 def test_opencode_reads_a_file_and_a_picture(session):
-    session.script(call("read", filePath="note.txt"), call("read", filePath="picture.png"))
+    session.script(tagged_call("read", filePath="note.txt"), tagged_call("read", filePath="picture.png"))
     assert_round_trip(session, session.run("opencode", session.command("opencode"), "run", "Go."), 2)
 
 
@@ -180,5 +201,5 @@ def test_aider_edits_a_file(session):
 
 
 def test_the_agents_sdk_calls_a_function(session):
-    session.script(call("read", path="note.txt"))
+    session.script(tagged_call("read", path="note.txt"))
     assert_round_trip(session, session.run("python", session.command("agents-sdk"), "-c", SDK_PROGRAM), 1)

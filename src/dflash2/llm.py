@@ -12,6 +12,7 @@ from typing import Any, Self, TypedDict, Unpack, cast
 
 import torch
 
+from dflash2.chat.messages import needs_conversion
 from dflash2.chat.request import ChatRequest
 from dflash2.config.options import DEFAULT_MODEL, Effort, SamplingParams, Speculation
 from dflash2.errors import DFlash2Error
@@ -237,6 +238,10 @@ def _chat_request(messages: Sequence[Message], options: ChatOptions) -> ChatRequ
             f"Unexpected keyword {unknown[0]!r}. Sampling options go in SamplingParams, "
             f"and the keywords are: {', '.join(ChatOptions.__annotations__)}."
         )
+    if needs_conversion(messages, options.get("tools"), options.get("tool_choice")):
+        from dflash2.chat.bodies.chat import ChatConversation  # other chats do without pydantic
+
+        return ChatConversation.validated({"messages": list(messages), **options}).chat
     return ChatRequest.from_openai(messages, **options)
 
 

@@ -127,6 +127,12 @@ def real_actor(folder, template, **options):
     return Actor(folder, **options)
 
 
+def tagged_call(name, **arguments):
+    """A call as Qwen3.5 and later write it."""
+    inside = "".join(f"<parameter={key}>\n{value}\n</parameter>\n" for key, value in arguments.items())
+    return f"<tool_call>\n<function={name}>\n{inside}</function>\n</tool_call>"
+
+
 def wait_until(condition):
     deadline = time.monotonic() + 60
     while not condition():

@@ -10,6 +10,7 @@ from dflash2.text.template import Message, text_of
 _MESSAGE = '{"role": "user", "content": "Hi"}'
 _TOOL = '{"type": "function", "function": {"name": "f", "parameters": {"type": "object"}}}'
 _TOOL_CALL = '{"id": "1", "type": "function", "function": {"name": "f", "arguments": "{}"}}'
+_CONVERTED_TYPES = ("custom", "allowed_tools", "image_url", "video_url", "input_audio", "file")
 NO_PARAMETERS = {"type": "object", "properties": {}}
 
 
@@ -40,6 +41,17 @@ def read_tools(tools: Sequence[Mapping[str, Any]] | None) -> list[Tool]:
             raise DFlash2Error(f"Tool {number} must be a function with a name and a JSON schema, such as {_TOOL}.")
         result.append(Tool(function["name"], description, parameters, bool(function.get("strict"))))
     return result
+
+
+def needs_conversion(*given: object) -> bool:
+    """Whether messages, tools or a tool choice hold a picture, a custom tool or the like, which `bodies` converts."""
+    for each in given:
+        if isinstance(each, Mapping):
+            if each.get("type") in _CONVERTED_TYPES or needs_conversion(each.get("content"), each.get("tool_calls")):
+                return True
+        elif isinstance(each, list | tuple) and needs_conversion(*each):
+            return True
+    return False
 
 
 def forced_tool_name(tool_choice: object) -> str:

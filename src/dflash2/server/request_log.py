@@ -12,8 +12,8 @@ from dflash2.server.errors import ApiError
 
 
 def log_request(path: str, status: int, **facts: object) -> None:
-    details = " ".join(f"{name}={value}" for name, value in facts.items() if value is not None)
-    notices.info("%s %s %s", status, quote(path[:80]), details)
+    details = "".join(f" {name}={value}" for name, value in facts.items() if value is not None)
+    notices.info("%s %s%s", status, quote(path[:80]), details)
 
 
 def log_replies(path: str, choices: Sequence[Choice], started: float, error: ApiError | None = None) -> None:

@@ -66,8 +66,9 @@ def refuse_new_media(field: str, turns: Sequence[tuple[str, Sequence[object]]]) 
     for position, block in enumerate(turns[spoken[-1]][1]):
         if isinstance(block, MediaBlock) and not block.is_text:
             name = f"{field}.{spoken[-1]}.content.{position}"
+            # On the words "Could not process image", Claude Code takes the picture out of its history and goes on.
             raise FieldError(
-                f"`{name}` cannot have type {block.type!r} here. This model does not support {block.kind} input: "
-                "the server reads only text, so leave it out.",
+                f"`{name}` cannot have type {block.type!r} here. Could not process {block.kind}: "
+                "this model reads only text, so leave it out.",
                 name,
             )

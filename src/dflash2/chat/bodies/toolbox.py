@@ -114,7 +114,7 @@ class Toolbox:
     def load(self, name: str) -> str:
         """The text for a reference to a tool: its definition, the first time."""
         tool = self.tools.get(name)
-        if tool is None or self._shown.get(name) is tool:
+        if tool is None or self._shown.get(name) == tool:
             return f"The tool {name} is available."
         self._shown[name] = tool
         return f"The tool {name} is available: {dump_json(tool.described()['function'])}"
