@@ -20,7 +20,16 @@ import pytest
 import torch
 import transformers
 from helpers import authors, tiny
-from helpers.training import THINKING_TEMPLATE, disk_full, serve_from_hub, signal_handler, train
+from helpers.training import (
+    THINKING_TEMPLATE,
+    command,
+    disk_full,
+    serve_from_hub,
+    signal_handler,
+    stop_at,
+    train,
+    weights,
+)
 from safetensors.torch import load_file
 
 from dflash2 import LLM, DFlash2Error, SamplingParams
@@ -45,20 +54,6 @@ ONE_STEP = ["--tokens", 1, "--reply-tokens", 4, "--layers", 1]
 def few_prompts(settings):
     Path(settings.data[0]).write_text("\n".join(f"Prompt {i}" for i in range(5)))
     return settings
-
-
-def stop_at(step, settings, out, number=signal.SIGINT, **changes):
-    with pytest.raises(KeyboardInterrupt):
-        train(settings, out, at_step={step: lambda: signal.raise_signal(number)}, **changes)
-
-
-def weights(out):
-    """In full precision, with the optimiser's state."""
-    return load_file(max((out / "run").glob("step-*")))
-
-
-def command(settings, out, *more):
-    return ["train", "--model", settings.model, "--data", *settings.data, "--out", str(out), *map(str, more)]
 
 
 @pytest.mark.parametrize("family", ["llama", "mistral"], ids=["builtin", "transformers"])

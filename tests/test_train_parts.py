@@ -39,9 +39,9 @@ def generate(loaded, conversations, taps=(0, 2)):
 
 
 def student_of(loaded):
-    config = default_config(loaded, DrafterSizes())
+    config = default_config(loaded, DrafterSizes(), loaded.drafter_files)
     sizes = torch.rand((len(config["dflash_config"]["target_layer_ids"]) + 1) * tiny.HIDDEN) * 40 + 0.1
-    return Student(loaded, config, sizes, SETTINGS)
+    return Student(loaded, config, sizes, SETTINGS, loaded.drafter_files)
 
 
 def lattice(drafter, sample, anchor):

@@ -57,8 +57,9 @@ def load_model(
     if speculation.strategy == "auto" and not loaded.drafter_or_mtp:
         notices.warning(
             "No drafter is known for %s, so only lookup will draft. Pass one as the draft, "
-            "or make one with `dflash2 train`.",
+            "or make one with `dflash2 train%s`.",
             model,
+            " --init auto" if loaded.related_drafter() else "",
         )
     return loaded
 

@@ -6,6 +6,8 @@ import time
 from contextlib import contextmanager
 
 import huggingface_hub
+import pytest
+from safetensors.torch import load_file
 
 from dflash2.train.budget import Budget
 from dflash2.train.loop import Trainer
@@ -31,6 +33,20 @@ def train(settings, out, *, at_step=None, **overrides):
         return trainer.run()
     finally:
         folder.release()
+
+
+def stop_at(step, settings, out, number=signal.SIGINT, **changes):
+    with pytest.raises(KeyboardInterrupt):
+        train(settings, out, at_step={step: lambda: signal.raise_signal(number)}, **changes)
+
+
+def weights(out):
+    """In full precision, with the optimiser's state."""
+    return load_file(max((out / "run").glob("step-*")))
+
+
+def command(settings, out, *more):
+    return ["train", "--model", settings.model, "--data", *settings.data, "--out", str(out), *map(str, more)]
 
 
 def disk_full(*_, **__):

@@ -14,6 +14,7 @@ from torch import Tensor
 from dflash2.checkpoint.atomic import write_atomically
 from dflash2.checkpoint.base import Checkpoint, as_floats
 from dflash2.checkpoint.formats import open_checkpoint
+from dflash2.checkpoint.rounded import RoundedFiles
 from dflash2.checkpoint.safetensors import WeightFiles
 from dflash2.config.drafter import DrafterConfig
 from dflash2.config.fields import Fields
@@ -23,7 +24,7 @@ from dflash2.quantisation.matrix import Weight
 
 BUNDLED = Path(__file__).parent.parent / "bundled" / "smollm2-135m-instruct"
 BUNDLED_TARGET_NORMS = "3eb9c869067fc677"  # the `norm_fingerprint` of its target, which quantised copies share
-COMPACT_VERSION = 1
+COMPACT_VERSION = 2  # only a drafter that was carried over needs it; any other is written as version 1
 
 _FREQUENT = "frequent_tokens"
 # On disk the projections have no `.weight` suffix, like the codebooks that they replace.
@@ -99,7 +100,7 @@ class DrafterFiles:
 
         compact = path / "compact.safetensors"
         self.compact = compact.exists()
-        self._files = WeightFiles([compact]) if self.compact else checkpoint.weights
+        self._files = RoundedFiles([compact]) if self.compact else checkpoint.weights
         self._fingerprint = WeightFiles([compact]).fingerprint if self.compact else checkpoint.fingerprint
         self.size = self._files.size
         self._names = _MUSE_NAMES if stored.values.get("model_type") == MUSE_ASSISTANT else _RENAMED
@@ -110,11 +111,12 @@ class DrafterFiles:
             stored.fail("draft_vocab_size", f"must be from {self.config.candidates} to {vocab_size}, not {head_size}")
 
         hidden = self.config.backbone.hidden_size
+        width = self.config.target_width
         taps = len(self.config.taps)
         fc = self._stored_name("fc.weight")
         shape = self._files.shape(fc) if fc in self._files.names else ()
-        if len(shape) == 2 and shape[0] == hidden and shape[1] != taps * hidden:
-            fields.fail("target_layer_ids", f"lists {taps} layers, but fc.weight reads {shape[1] / hidden:g}")
+        if len(shape) == 2 and shape[0] == hidden and shape[1] != taps * width:
+            fields.fail("target_layer_ids", f"lists {taps} layers, but fc.weight reads {shape[1] / width:g}")
 
     def check(self, expected: Mapping[str, tuple[int, ...]]) -> None:
         """Refuse files that do not hold exactly the `expected` parameters."""
@@ -129,7 +131,7 @@ class DrafterFiles:
     def mismatches(self, target: Mapping[str, Any]) -> list[str]:
         """How a `target`'s config differs from the sizes that the drafter was made for. Absent keys are not judged."""
         sizes = {
-            "hidden_size": (self.config.backbone.hidden_size, target.get("hidden_size")),
+            "hidden_size": (self.config.target_width, target.get("hidden_size")),
             "vocab_size": (self.config.backbone.vocab_size, target.get("vocab_size")),
             "num_target_layers": (self.config.target_layers, target.get("num_hidden_layers")),
         }
@@ -139,7 +141,7 @@ class DrafterFiles:
         if wrong := self.mismatches(target):
             raise DFlash2Error(
                 f"The drafter in {self.path} was made for another model: {'; '.join(wrong)}. "
-                "Name the model that it was made for, or use this model's own drafter."
+                "Name the model that it was made for, or carry it over to this one with `dflash2 train --init`."
             )
 
     def read(self, name: str) -> Weight:
@@ -210,7 +212,9 @@ def write_drafter(
     if compact:
         tensors[_FREQUENT] = frequent.int()
     stated = {key: value for key, value in asdict(target).items() if value is not None}
-    ours = {"format_version": COMPACT_VERSION, "target": stated}
+    ours: dict[str, Any] = {"format_version": 1, "target": stated}
+    if width := config.get("dflash2", {}).get("target_hidden_size"):
+        ours |= {"format_version": COMPACT_VERSION, "target_hidden_size": width}
     write_atomically(folder / "config.json", json.dumps({**config, "dflash2": ours}, indent=2) + "\n")
     weights = safetensors.torch.save(tensors, {"format": "pt"})
     write_atomically(folder / ("compact.safetensors" if compact else "model.safetensors"), weights)

@@ -4,7 +4,7 @@ import gc
 import sys
 import time
 from argparse import ArgumentParser, Namespace
-from dataclasses import fields
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -13,6 +13,7 @@ from dflash2.cli.terminal import printable
 from dflash2.config.drafter import ARCHITECTURES
 from dflash2.config.options import SamplingParams
 from dflash2.config.training import DrafterSizes, TrainSettings
+from dflash2.errors import notices
 from dflash2.hub import expanded
 
 if TYPE_CHECKING:
@@ -31,7 +32,12 @@ def add_arguments(parser: ArgumentParser) -> None:
     budget = parser.add_mutually_exclusive_group().add_argument
     budget("--minutes", type=float, metavar="N", help=f"how long the whole run takes (default: {_DEFAULT_MINUTES})")
     budget("--tokens", type=int, metavar="N", help="or how many tokens of replies it trains on")
-    add("--init", metavar="DRAFT", help="continue from this drafter: a folder, a hub name, or `bundled`")
+    add(
+        "--init",
+        metavar="DRAFT",
+        help="start from a drafter, of any model with this tokenizer: a folder, a hub name, `bundled`, or `auto`",
+    )
+    add("--init-model", metavar="MODEL", help="the model that it was made for (default: the one that it names)")
     add("--field", metavar="NAME", help="the column or key of the prompts in your files, if it is an unusual one")
     add_model_arguments(parser, draft=False, strategies=0)
     add_reasoning_argument(parser)
@@ -69,6 +75,8 @@ def run(options: Namespace) -> int:
     from dflash2.train.store import RunFolder
 
     folder = RunFolder(options.out)
+    if settings.init == "auto":
+        settings = replace(settings, init=_related_drafter(settings))
     group = ProcessGroup(settings.device)
     budget = Budget(settings, started)
 
@@ -98,6 +106,17 @@ def _settings(options: Namespace) -> TrainSettings:
     if options.tokens is None:
         chosen.setdefault("minutes", _DEFAULT_MINUTES)
     return TrainSettings(**chosen, shape=DrafterSizes(**given(DrafterSizes)))
+
+
+def _related_drafter(settings: TrainSettings) -> str | None:
+    from dflash2.loader.model import ModelFiles
+
+    files = ModelFiles(settings.model, None, drafting=False, whole=False, revision=settings.revision)
+    if related := files.related_drafter():
+        notices.warning("Starting from the drafter %s.", related)
+    else:
+        notices.warning("No drafter is known for a model with this tokenizer, so this one starts from nothing.")
+    return related
 
 
 def _finish(settings: TrainSettings, folder: "RunFolder", outcome: "Outcome", budget: "Budget", processes: int) -> None:

@@ -68,6 +68,16 @@ class DrafterConfig:
     candidates: int = 16
     markov: MarkovConfig | None = None
     first_row: int = 1  # the row of a block that predicts the first draft token; row 0 is the anchor's
+    # Of a drafter that was carried over from another model, and so sees its target's tables through projections.
+    target_hidden_size: int | None = None
+
+    @property
+    def carried(self) -> bool:
+        return self.target_hidden_size is not None
+
+    @property
+    def target_width(self) -> int:
+        return self.target_hidden_size or self.backbone.hidden_size
 
     @property
     def drafts(self) -> int:
@@ -106,6 +116,7 @@ class DrafterConfig:
             logit_scale=fields.positive("output_multiplier", float, 1),
             logit_cap=cap if cap > 0 else None,
             candidates=min(cls.candidates, backbone.vocab_size),
+            target_hidden_size=fields.section("dflash2").optional("target_hidden_size", int),
         )
         if kind == "dflash":
             return config

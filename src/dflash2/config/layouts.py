@@ -54,10 +54,10 @@ def with_vocab_size(fields: Fields, size: int) -> Fields:
 
 
 def with_settings(fields: Fields, changes: Mapping[str, Any]) -> Fields:
-    """Each key changes wherever it is stated, at the top level or in `dflash_config`. A new one goes to the top."""
+    """Each key changes wherever it is stated, at the top level or in `dflash_config`. None removes it."""
     nested = fields.section("dflash_config").values
     top = {key: value for key, value in changes.items() if key in fields.values or key not in nested}
-    nested = {key: changes.get(key, value) for key, value in nested.items()}
+    nested = Fields({key: changes.get(key, value) for key, value in nested.items()}, fields.source).values
     return Fields(fields.values | top | {"dflash_config": nested}, fields.source)
 
 

@@ -20,6 +20,13 @@ DRAFTERS = {
     "Qwen/Qwen3-Coder-Next": "z-lab/Qwen3-Coder-Next-DFlash",
     "meta-llama/Llama-3.1-8B-Instruct": "z-lab/LLaMA3.1-8B-Instruct-DFlash-UltraChat",
 }
+# For each tokenizer, known by the sizes of its embedding tables: the models to carry a drafter over from, by width.
+_RELATIVES = {
+    (151_936, 152_064): {2560: "Qwen/Qwen3-4B", 4096: "Qwen/Qwen3-8B"},
+    (248_320,): {2560: "Qwen/Qwen3.5-4B", 4096: "Qwen/Qwen3.5-9B", 5120: "Qwen/Qwen3.8-27B"},
+    (128_256,): {4096: "meta-llama/Llama-3.1-8B-Instruct"},
+    (202_048,): {6656: "meta-models/Muse-Glimmer-30B"},
+}
 _OTHER_DRAFTERS = {"meta-models/Muse-Glimmer-30B": "meta-models/Muse-Glimmer-30B-assistant"}
 _THINKING_OFF = ("z-lab/Qwen3-4B-DFlash-b16", "z-lab/Qwen3-8B-DFlash-b16")
 
@@ -38,6 +45,13 @@ def drafter_of_base(model: str) -> str | None:
     """The drafter of a known model whose name is a part of this one's, as in Qwen3-4B-sql or Tulu-Qwen3-8B."""
     name = f"-{_plain_name(model)}-"
     return next((drafter for known, drafter in DRAFTERS.items() if f"-{_plain_name(known)}-" in name), None)
+
+
+def drafter_of_relative(vocab_size: int, hidden_size: int) -> str | None:
+    """The drafter of the widest known model with this vocabulary that is no wider, or else of the narrowest."""
+    if models := next((models for sizes, models in _RELATIVES.items() if vocab_size in sizes), None):
+        return DRAFTERS[models[max((width for width in models if width <= hidden_size), default=min(models))]]
+    return None
 
 
 def published_target(drafter: str) -> str | None:

@@ -41,6 +41,7 @@ class TrainSettings:
     reuse: float | None = None
     revision: str | None = None
     reasoning_effort: Effort | None = None
+    init_model: str | None = None  # the model that `init` was made for
     kv_cache_dtype: str = "auto"
 
     def __post_init__(self) -> None:
@@ -56,8 +57,10 @@ class TrainSettings:
             raise DFlash2Error("--reply-tokens must be 2 or more, since drafting begins after a reply's first token.")
         if self.init == "mtp":
             raise DFlash2Error("An MTP head cannot be trained here. Leave out --init, or name a drafter.")
-        if self.init and self.shape != DrafterSizes():
+        if self.init and self.shape != DrafterSizes(taps=self.shape.taps):
             raise DFlash2Error("A run that continues from a drafter keeps its sizes. Leave out the sizes, or --init.")
+        if self.init_model and not self.init:
+            raise DFlash2Error("--init-model names the model that a drafter was made for. Give that drafter as --init.")
 
 
 @dataclass(frozen=True)

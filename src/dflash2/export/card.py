@@ -81,9 +81,10 @@ def card(
     without_thinking: bool,
 ) -> str:
     config = launch.config
+    shared = "" if config.carried else ", whose embedding table and LM head it shares"
     sections = [
         f"# A {'DFlash 2' if config.selector_rank else 'DFlash'} drafter",
-        "It speeds up this model, whose embedding table and LM head it shares:",
+        f"It speeds up this model{shared}:",
         _block(launch.target),
         f"It has {len(config.backbone.layers)} layers, reads the model's layers {sorted(config.taps)}, and drafts "
         f"{config.block_size - 1} tokens a pass. Only SGLang also counts the token before them.",

@@ -50,6 +50,8 @@ def _common_obstacles(launch: Launch) -> Iterator[str]:
 
 
 def _sglang_and_llama_cpp_obstacles(launch: Launch) -> Iterator[str]:
+    if launch.config.carried:
+        yield "it is not known to take a drafter with a `target_hidden_size` and its own embeddings and LM head"
     if launch.family == "qwen2":
         yield "it gives a drafter no hidden states of a target whose `model_type` is qwen2"
     scaling = launch.config.backbone.rotary.scaling

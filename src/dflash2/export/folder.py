@@ -13,16 +13,13 @@ from safetensors import SafetensorError
 from dflash2.checkpoint.drafter import DrafterFiles
 from dflash2.checkpoint.folder import AdapterCheckpoint, FolderCheckpoint
 from dflash2.checkpoint.formats import open_checkpoint
-from dflash2.config.layouts import is_drafter
 from dflash2.config.options import DEFAULT_MODEL
-from dflash2.config.published import published_target
 from dflash2.errors import DFlash2Error, UnsupportedError, first_line, notices
 from dflash2.export import gguf
 from dflash2.export.card import card, commands, source_files
 from dflash2.export.engines import ENGINES, Launch
-from dflash2.export.layout import Exporter, read_embedding
-from dflash2.hub import SMALL_FILES, locate
-from dflash2.loader.model import MTP, ModelFiles, locate_drafter
+from dflash2.export.layout import Exporter, read_embedding, read_head
+from dflash2.loader.model import MTP, ModelFiles, named_target
 
 
 def export(
@@ -41,7 +38,7 @@ def export(
     if draft == MTP:
         raise DFlash2Error("An MTP head is part of its model, and other engines read it there. Name a drafter.")
     if model is None:
-        model, revision = _named_target(draft, revision)
+        model, revision = named_target(draft, "--model", revision) if draft else (DEFAULT_MODEL, revision)
     files = ModelFiles(model, draft, drafting=True, whole=False, revision=revision)
     source = _exportable_drafter(files)
     launch = _launch(files, source, out)
@@ -54,10 +51,12 @@ def export(
     engines = _choose_engines(obstacles, required, converting=bool(converter))
 
     embed = None
-    if source.compact:
+    head = None
+    if source.compact or source.config.carried:
         files.fetch_weights()
         embed = read_embedding(files.checkpoint, source)
-    exporter = Exporter(source, embed)
+        head = read_head(files.checkpoint, embed) if source.config.carried else None
+    exporter = Exporter(source, embed, head)
     with _staged(out) as folder:
         exporter.write(folder)
         exporter.check(folder)
@@ -76,27 +75,6 @@ def export(
             notices.warning("%s", obstacle)
     target_path = files.checkpoint.path if files.whole else None
     return commands(launch, engines, target_path, converted=bool(converter), converter=converter)
-
-
-def _named_target(draft: str | None, revision: str | None) -> tuple[str, str | None]:
-    """The model that a drafter says it is for, and the revision that it was trained on unless one is given."""
-    if draft is None:
-        return DEFAULT_MODEL, revision
-    config = open_checkpoint(locate_drafter(draft)).config
-    if not is_drafter(config):
-        raise DFlash2Error(f"{draft} is not a drafter. If it is a model, pass it as --model.")
-    ours = config.section("dflash2").section("target")
-    speculators = config.section("speculators_config").section("verifier")
-    model = ours.optional("name", str) or speculators.optional("name_or_path", str) or published_target(draft)
-    if not model:
-        raise DFlash2Error(f"The drafter {draft} does not name its target. Pass that as --model.")
-    if revision is None:
-        revision = ours.optional("revision", str)
-    try:
-        locate(model, files=SMALL_FILES, revision=revision)
-    except DFlash2Error as error:  # it may be a path on the machine that trained it
-        raise DFlash2Error(f"The drafter names {model} as its target; --model gives another. {error}") from None
-    return model, revision
 
 
 def _exportable_drafter(files: ModelFiles) -> DrafterFiles:

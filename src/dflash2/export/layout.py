@@ -1,6 +1,7 @@
 """Write a drafter in the authors' layout, and check that what was written computes the same."""
 
 import json
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -11,12 +12,13 @@ import torch.nn.functional as F
 from safetensors.torch import save_file
 from torch import Tensor
 
-from dflash2.backends.base import Ops
 from dflash2.backends.eager.ops import EagerOps
 from dflash2.backends.select import choose_ops
-from dflash2.checkpoint.base import OTHER_PARTS, Checkpoint
+from dflash2.checkpoint.base import OTHER_PARTS, Checkpoint, StoredWeights
 from dflash2.checkpoint.drafter import DrafterFiles
 from dflash2.checkpoint.folder import FolderCheckpoint
+from dflash2.checkpoint.safetensors import WeightFiles
+from dflash2.config.drafter import DrafterConfig
 from dflash2.config.layouts import LOGIT_KEYS
 from dflash2.core import BLOCK_SIZE, Segment
 from dflash2.errors import DFlash2Error, UnsupportedError
@@ -30,10 +32,11 @@ _TOLERANCE = 0.02  # codebooks are rounded to half precision
 
 
 class Exporter:
-    def __init__(self, source: DrafterFiles, embed: Embed | None) -> None:
-        """A compact drafter needs `embed`, which looks tokens up in the target's embedding table."""
+    def __init__(self, source: DrafterFiles, embed: Embed | None, head: Embed | None = None) -> None:
+        """`embed` and `head` look up rows of the target's tables. A compact drafter needs one, a carried one both."""
         self._source = source
         self._embed = embed
+        self._head = head
 
     def write(self, folder: Path) -> None:
         tensors = self._tensors()
@@ -44,10 +47,19 @@ class Exporter:
 
     @torch.inference_mode()
     def check(self, folder: Path) -> None:
-        copy = DrafterFiles(folder)
-        config = self._source.config
-        same = copy.config == replace(config, taps=tuple(sorted(config.taps)))
-        for ours, theirs in zip(self._probe(self._source), self._probe(copy), strict=True):
+        source = self._source
+        config = replace(source.config, taps=tuple(sorted(source.config.taps)))
+        same = True
+        if config.carried:  # we read no drafter with tables of its own, so the copy runs on the source's projections
+            written = WeightFiles.of_model(folder)
+            copy = self._probe(config, None, lambda name: (written if name in written.names else source).read(name))
+        else:
+            files = DrafterFiles(folder)
+            self._unloaded(files)
+            same = files.config == config
+            copy = self._probe(files.config, None, files.read)
+        original = self._probe(source.config, self._embed if source.compact else None, source.read)
+        for ours, theirs in zip(original, copy, strict=True):
             same &= bool((ours - theirs).norm() <= _TOLERANCE * ours.norm())
         if not same:
             raise DFlash2Error(
@@ -55,37 +67,43 @@ class Exporter:
                 "Check that the drafter runs in `dflash2 generate`."
             )
 
-    def _unloaded(self, files: DrafterFiles, ops: Ops) -> Drafter:
-        model = Drafter(ops, files.config, self._embed if files.compact else None)
+    def _unloaded(self, files: DrafterFiles) -> Drafter:
+        model = Drafter(EagerOps(), files.config, self._embed if files.compact else None)
         files.check(model.shapes())
         return model
 
     def _tensors(self) -> dict[str, Tensor]:
         source = self._source
         taps = self._source.config.taps
-        model = self._unloaded(source, EagerOps())
+        model = self._unloaded(source)
         tensors = {name: source.read_floats(name) for name in model.shapes()}
         # Engines gather the tapped states in layer order, whatever the config lists.
         by_tap = dict(zip(taps, tensors["fc.weight"].chunk(len(taps), 1), strict=True))
         tensors["fc.weight"] = torch.cat([by_tap[tap] for tap in sorted(taps)], 1)
+        chunks = torch.arange(source.config.backbone.vocab_size).split(_CODEBOOK_CHUNK)
         if isinstance(selector := model.candidate_selector, ProjectedSelector):
             selector.load(lambda name: tensors[f"candidate_selector.{name}"])
-            chunks = torch.arange(source.config.backbone.vocab_size).split(_CODEBOOK_CHUNK)
             codebooks = zip(*map(selector.codes, chunks), strict=True)
             for side, codes in zip(("predecessor", "successor"), codebooks, strict=True):
                 dtype = tensors.pop(f"candidate_selector.{side}_projection.weight").dtype
                 tensors[f"candidate_selector.{side}_codebook"] = torch.cat(codes).to(dtype)
+        if self._embed and self._head:  # the projections become an embedding table and an LM head
+            inward = tensors.pop("embedding_projection.weight").T
+            outward = tensors.pop("head_projection.weight")
+            for name, rows, matrix in (("embed_tokens", self._embed, inward), ("lm_head", self._head, outward)):
+                table = [(rows(tokens).float() @ matrix.float()).to(matrix.dtype) for tokens in chunks]
+                tensors[f"{name}.weight"] = torch.cat(table)
         return tensors
 
-    def _probe(self, files: DrafterFiles) -> tuple[Tensor, Tensor]:
+    @staticmethod
+    def _probe(config: DrafterConfig, embed: Embed | None, read: Callable[[str], Weight]) -> tuple[Tensor, Tensor]:
         """The hidden states and the selector's scores of one block, on random inputs."""
-        config = files.config
         ops = choose_ops(torch.device("cpu"), torch.float32)
-        model = self._unloaded(files, ops)
+        model = Drafter(ops, config, embed)
         cache = ops.cache(config.backbone)
-        model.load(files.read)
+        model.load(read)
         generator = torch.Generator().manual_seed(0)
-        hidden_size = config.backbone.hidden_size
+        hidden_size = config.target_width
         states = {tap: torch.randn(_PROBE_CONTEXT, hidden_size, generator=generator) for tap in sorted(config.taps)}
         block = torch.randn(1, config.block_size, hidden_size, generator=generator)
         tokens = torch.randint(
@@ -102,14 +120,8 @@ class Exporter:
 
 def read_embedding(target: Checkpoint, drafter: DrafterFiles) -> Embed:
     """Reads the target's embedding table and no other weight. A quantised one is dequantised as rows are needed."""
-    try:
-        weights = target.weights
-    except UnsupportedError:  # quantisers that we cannot read still tend to leave this table in floats
-        if not isinstance(target, FolderCheckpoint):
-            raise
-        weights = target.files
-    backbone = drafter.config.backbone
-    shape = backbone.vocab_size, backbone.hidden_size
+    weights = _readable_weights(target)
+    shape = drafter.config.backbone.vocab_size, drafter.config.target_width
     names = [name for name in weights.names if not OTHER_PARTS.match(name)]
     names = [name for name in names if "embed_tokens." in name or "wte." in name] or names
     names = [name for name in names if weights.shape(name) == shape and weights.dtype(name)]
@@ -118,7 +130,26 @@ def read_embedding(target: Checkpoint, drafter: DrafterFiles) -> Embed:
             f"The selector's codebooks come from the target's embedding table, and {target.path} has {len(names)} "
             "readable tensors that could be it. Give --model the unquantised model that the drafter was trained for."
         )
-    table: Weight = weights.read(names[0])
+    return _look_up(weights.read(names[0]))
+
+
+def read_head(target: Checkpoint, embed: Embed) -> Embed:
+    """The rows of the target's LM head, which are its embeddings unless it stores one."""
+    weights = _readable_weights(target)
+    name = next((name for name in weights.names if name.endswith("lm_head.weight")), None)
+    return _look_up(weights.read(name)) if name else embed
+
+
+def _readable_weights(target: Checkpoint) -> StoredWeights:
+    try:
+        return target.weights
+    except UnsupportedError:  # quantisers that we cannot read still tend to leave these tables in floats
+        if not isinstance(target, FolderCheckpoint):
+            raise
+        return target.files
+
+
+def _look_up(table: Weight) -> Embed:
     if isinstance(table, Tensor):
         return partial(F.embedding, weight=table)
     return lambda tokens: table[tokens.flatten()].dequantise().unflatten(0, tokens.shape)
@@ -162,6 +193,7 @@ def _explicit_config(source: DrafterFiles, dtype: torch.dtype) -> dict[str, Any]
         # Leaving `is_causal` out is the only way to say that the sliding layers alone are causal.
         **({"is_causal": causal.pop()} if len(causal) == 1 else {}),
         "tie_word_embeddings": False,
+        **({"target_hidden_size": config.target_hidden_size} if config.carried else {}),
         "num_target_layers": config.target_layers,
         "dflash_config": dflash,
         **{key: stated.values[key] for key in ["dflash2"] if key in stated.values},

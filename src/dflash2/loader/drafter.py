@@ -61,15 +61,15 @@ class LoadedDrafter:
             return model, self._full_head(model)
         if self._frequent_tokens is not None:
             parameters = sum(math.prod(shape) for name, shape in model.shapes().items() if name.startswith("layers."))
-            listed = most_frequent_tokens(self._frequent_tokens, parameters, self.head.in_features)
-            return model, PrunedHead(model, self.head, listed)
+            listed = most_frequent_tokens(self._frequent_tokens, parameters, self.backbone.hidden_size)
+            return model, PrunedHead(model, model.head(self.head), listed)
         frequent = default_frequent_tokens(self.head.out_features)
         if frequent is None or model.markov_head or self.files.reduced_vocabulary:
             return model, self._full_head(model)
-        return model, PrunedHead(model, self.head, frequent, fallback=self._full_head(model))
+        return model, PrunedHead(model, model.head(self.head), frequent, fallback=self._full_head(model))
 
     def _full_head(self, model: Drafter, rejection: bool = False) -> DraftHead:
-        table = self.head
+        table = model.head(self.head)
         tokens = None
         if own := self.files.own_head():
             weight = own[0]

@@ -13,6 +13,7 @@ from dflash2.checkpoint.mtp import MtpFiles, has_mtp
 from dflash2.config.layouts import is_drafter
 from dflash2.config.published import (
     drafter_of_base,
+    drafter_of_relative,
     is_copy_of,
     published_drafter,
     published_target,
@@ -86,12 +87,32 @@ class ModelFiles:
             self.whole = True
         return self.checkpoint.path
 
+    def related_drafter(self) -> str | None:
+        """The best known drafter to train on from: the model's own, its base's, or another's with its tokenizer."""
+        if self._has_tokenizer_of(DrafterFiles(BUNDLED)):
+            return "bundled"
+        known = [*map(published_drafter, self._names()), *map(drafter_of_base, self._base_names())]
+        sizes = (self.config.text_model().get(key, int, 0) for key in ("vocab_size", "hidden_size"))
+        return next(filter(None, known), None) or drafter_of_relative(*sizes)
+
+    def locate_drafter(self, draft: Location) -> Path:
+        """`bundled` is the one for this model, if there is one."""
+        bundled = self._bundled_drafter() if draft == "bundled" else None
+        return bundled.path if bundled else locate_drafter(draft)
+
+    def fits(self, draft: Location) -> bool:
+        """Whether the model has the sizes that the drafter was made for."""
+        checkpoint = open_checkpoint(self.locate_drafter(draft))
+        if not is_drafter(checkpoint.config):
+            raise DFlash2Error(f"{draft} is not a drafter. Name a DFlash, DFlash 2 or DSpark drafter.")
+        return not DrafterFiles(checkpoint, self.config).mismatches(self.config.text_model().values)
+
     def _names(self) -> list[str]:
         """What the model is called, or the model that it is a quantised copy of."""
         path = self.checkpoint.path
         return [self.name, path.name, *filter(None, [cached_name(path)]), *self.checkpoint.origins()]
 
-    def base_names(self) -> list[str]:
+    def _base_names(self) -> list[str]:
         """What the model is called, and the models that its files say it was fine-tuned from."""
         return [*self._names(), *(self.checkpoint.bases() if isinstance(self.checkpoint, FolderCheckpoint) else ())]
 
@@ -105,7 +126,7 @@ class ModelFiles:
                 notices.warning(_BASES_DRAFTER, self.name, bundled.trained_for and bundled.trained_for.name)
             return
         own = next(filter(None, map(published_drafter, self._names())), None)
-        if published := own or next(filter(None, map(drafter_of_base, self.base_names())), None):
+        if published := own or next(filter(None, map(drafter_of_base, self._base_names())), None):
             try:
                 self._open_drafter(published)
                 if not own:
@@ -115,26 +136,22 @@ class ModelFiles:
 
     def _bundled_drafter(self) -> DrafterFiles | None:
         """The one for a model with this tokenizer, width and depth."""
+        sizes = self.config.text_model().values
         for folder in sorted(BUNDLED.parent.iterdir()):
             files = DrafterFiles(folder, self.config)
-            if self.has_sizes_for(files) and self.has_tokenizer_of(files):
+            if "hidden_size" in sizes and not files.mismatches(sizes) and self._has_tokenizer_of(files):
                 return files
         return None
 
-    def has_sizes_for(self, drafter: DrafterFiles) -> bool:
-        sizes = self.config.text_model().values
-        return "hidden_size" in sizes and not drafter.mismatches(sizes)
-
     def _open_drafter(self, draft: Location) -> None:
-        bundled = self._bundled_drafter() if draft == "bundled" else None
-        checkpoint = open_checkpoint(bundled.path if bundled else locate_drafter(draft))
+        checkpoint = open_checkpoint(self.locate_drafter(draft))
         if checkpoint.path.is_file() and not is_drafter(checkpoint.config):
             if not has_mtp(checkpoint):
                 raise DFlash2Error(f"{draft} is a model, not a drafter. Name a DFlash drafter, or an MTP head's file.")
             self._mtp_source = checkpoint
             return
         files = DrafterFiles(checkpoint, self.config)
-        if files.trained_for and not self.has_tokenizer_of(files):
+        if files.trained_for and not self._has_tokenizer_of(files):
             raise DFlash2Error(
                 f"The drafter was trained for {files.trained_for.name}, whose tokenizer differs from that of "
                 f"{self.name}. Name the model that it was made for, or use this model's own drafter."
@@ -151,7 +168,7 @@ class ModelFiles:
         self.draft_name = str(draft)
         self.drafter_files = files
 
-    def has_tokenizer_of(self, drafter: DrafterFiles) -> bool:
+    def _has_tokenizer_of(self, drafter: DrafterFiles) -> bool:
         return drafter.trained_for is not None and drafter.trained_for.tokenizer == self.tokenizer.fingerprint()
 
     def _is_target_of(self, drafter: DrafterFiles) -> bool:
@@ -221,3 +238,25 @@ def locate_drafter(draft: Location) -> Path:
         return BUNDLED
     # The model card names the drafter's authors and licence, which an export passes on.
     return locate(draft, "name a drafter's folder, or `bundled`", (*MODEL_FILES, "README.md"), drafter=True)
+
+
+def named_target(draft: Location, flag: str, revision: str | None = None) -> tuple[str, str | None]:
+    """The model that a drafter says it is for, and the revision that it was trained on unless one is given.
+
+    `flag` is the option with which the user can name another.
+    """
+    config = open_checkpoint(locate_drafter(draft)).config
+    if not is_drafter(config):
+        raise DFlash2Error(f"{draft} is not a drafter. If it is a model, pass it as --model.")
+    ours = config.section("dflash2").section("target")
+    speculators = config.section("speculators_config").section("verifier")
+    model = ours.optional("name", str) or speculators.optional("name_or_path", str) or published_target(str(draft))
+    if not model:
+        raise DFlash2Error(f"The drafter {draft} does not name its target. Pass that as {flag}.")
+    if revision is None:
+        revision = ours.optional("revision", str)
+    try:
+        locate(model, files=SMALL_FILES, revision=revision)
+    except DFlash2Error as error:  # it may be a path on the machine that trained it
+        raise DFlash2Error(f"The drafter names {model} as its target; {flag} gives another. {error}") from None
+    return model, revision

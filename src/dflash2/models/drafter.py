@@ -7,9 +7,11 @@ from torch import Tensor, nn
 
 from dflash2.backends.base import Ops
 from dflash2.config.drafter import DrafterConfig
+from dflash2.core import LinearMap
 from dflash2.models.layer import Attend, Layer
 from dflash2.models.markov import MarkovHead
 from dflash2.models.modules import Linear, Module, RmsNorm
+from dflash2.models.projected_head import ProjectedHead
 from dflash2.models.rotary import Rotary
 from dflash2.models.selector import Embed, ProjectedSelector, Selector, StoredSelector
 
@@ -28,8 +30,9 @@ class Drafter(Module):
         super().__init__(ops)
         self.config = config
         backbone = config.backbone
+        width = config.target_width
         # The target's hidden states have outlier channels, hundreds of times the others, which int8 cannot hold.
-        self.fc = Linear(ops, len(config.taps) * backbone.hidden_size, backbone.hidden_size, exact=True)
+        self.fc = Linear(ops, len(config.taps) * width, backbone.hidden_size, exact=True)
         self.hidden_norm = RmsNorm(ops, backbone.hidden_size, backbone.norm_eps)
         self.rotary = Rotary(ops, backbone)
         self.layers = nn.ModuleList(Layer(ops, backbone, i, config.convolution) for i in range(len(backbone.layers)))
@@ -37,8 +40,20 @@ class Drafter(Module):
         self.candidate_selector: Selector | None = None
         if config.selector_rank:
             sizes = backbone.hidden_size, config.selector_rank, backbone.vocab_size
-            self.candidate_selector = ProjectedSelector(ops, *sizes, embed) if embed else StoredSelector(ops, *sizes)
+            self.candidate_selector = (
+                ProjectedSelector(ops, *sizes, embed, width) if embed else StoredSelector(ops, *sizes)
+            )
         self.markov_head = MarkovHead(ops, backbone.vocab_size, config.markov) if config.markov else None
+        self.embedding_projection = Linear(ops, width, backbone.hidden_size, exact=True) if config.carried else None
+        self.head_projection = Linear(ops, backbone.hidden_size, width, exact=True) if config.carried else None
+
+    def embedded(self, rows: Tensor) -> Tensor:
+        """Rows of the target's embedding table, as the first layer takes them."""
+        return self.embedding_projection(rows) if self.embedding_projection else rows
+
+    def head(self, table: LinearMap) -> LinearMap:
+        """The target's LM head, as a map from the drafter's hidden states."""
+        return ProjectedHead(table, self.head_projection) if self.head_projection else table
 
     def context(self, features: Tensor, positions: Tensor) -> list[tuple[Tensor, Tensor]]:
         """Each layer's KV cache entries for the target's hidden states, [tokens, taps * hidden]."""
@@ -47,11 +62,12 @@ class Drafter(Module):
         return [layer.self_attn.keys_and_values(x, rotation) for layer in self.layers]  # type: ignore[union-attr, operator]
 
     def forward(self, x: Tensor, positions: Tensor, attend: Attend) -> Tensor:
-        """Run [blocks, block_size, hidden] embeddings, each block an anchor and then mask tokens.
+        """Run [blocks, block_size, target hidden] embeddings, each block an anchor and then mask tokens.
 
         The result's rows from the config's `first_row` on predict the tokens after the anchor.
         """
         rotation = self.rotary(positions)
+        x = self.embedded(x)
         for layer in self.layers:
             x = layer(x, rotation, attend)
         return self.norm(x)

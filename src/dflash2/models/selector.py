@@ -56,19 +56,23 @@ class StoredSelector(Selector):
 class ProjectedSelector(Selector):
     """The compact form: a code is a projection of the token's embedding, minus the mean embedding."""
 
-    def __init__(self, ops: Ops, hidden_size: int, rank: int, vocab_size: int, embed: Embed) -> None:
+    def __init__(self, ops: Ops, hidden_size: int, rank: int, vocab_size: int, embed: Embed, width: int) -> None:
+        """`width` is that of the embeddings."""
         super().__init__(ops, hidden_size, rank)
-        self.predecessor_projection = Linear(ops, hidden_size, rank)
-        self.successor_projection = Linear(ops, hidden_size, rank)
+        self.predecessor_projection = Linear(ops, width, rank)
+        self.successor_projection = Linear(ops, width, rank)
         self._embed = embed
         self._vocab_size = vocab_size
 
     @cached_property
     def _mean(self) -> Tensor:
-        pieces = torch.arange(self._vocab_size, device=self.ops.device).split(512)
-        total = torch.stack([self._embed(tokens).float().sum(0) for tokens in pieces]).sum(0)
-        return self.ops.cast(total / self._vocab_size)
+        return self.ops.cast(mean_embedding(self._embed, self._vocab_size, self.ops.device))
 
     def codes(self, tokens: Tensor) -> Sequence[Tensor]:
         centred = self.ops.cast(self._embed(tokens)) - self._mean
         return self.ops.linear(centred, self.predecessor_projection, self.successor_projection)
+
+
+def mean_embedding(embed: Embed, vocab_size: int, device: torch.device) -> Tensor:
+    pieces = torch.arange(vocab_size, device=device).split(512)
+    return torch.stack([embed(tokens).float().sum(0) for tokens in pieces]).sum(0) / vocab_size

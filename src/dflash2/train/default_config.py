@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+from dflash2.checkpoint.drafter import DrafterFiles
 from dflash2.config.drafter import ARCHITECTURES
 from dflash2.config.layouts import LOGIT_KEYS
 from dflash2.config.training import DrafterSizes
@@ -10,22 +11,21 @@ from dflash2.errors import UnsupportedError
 from dflash2.loader.model import LoadedModel
 
 
-def default_config(loaded: LoadedModel, sizes: DrafterSizes) -> dict[str, Any]:
-    """The config.json to train. A loaded drafter keeps its config, except that DFlash is upgraded to DFlash 2."""
-    head = loaded.target.embedding_and_head()[1]
-    hidden = head.in_features
-    if loaded.drafter and loaded.drafter.files.config.markov and loaded.drafter.files.reduced_vocabulary:
+def default_config(loaded: LoadedModel, sizes: DrafterSizes, initial: DrafterFiles | None = None) -> dict[str, Any]:
+    """The config.json to train. An `initial` drafter keeps its config, except that DFlash is upgraded to DFlash 2."""
+    if initial and initial.config.markov and initial.reduced_vocabulary:
         raise UnsupportedError("A DSpark with a `draft_vocab_size` cannot be trained further. Leave out --init.")
-    if loaded.drafter and (loaded.drafter.model.candidate_selector or loaded.drafter.model.markov_head):
-        return dict(loaded.drafter.files.fields.values)
-    config = dict(loaded.drafter.files.fields.values) if loaded.drafter else _backbone(loaded, sizes)
+    if initial and (initial.config.selector_rank or initial.config.markov):
+        return dict(initial.fields.values)
+    config = dict(initial.fields.values) if initial else _backbone(loaded, sizes)
+    hidden = config["hidden_size"]
     config.pop("auto_map", None)  # it would name the code of a DFlash drafter
     architecture = sizes.architecture or "dflash2"
     dflash = dict(config.get("dflash_config", {}))
     rank = min(hidden, 128 if hidden < 2048 else 256)
     if architecture == "dflash2":
         dflash |= {"conv_kernel_size": 2, "conv_group_size": math.gcd(hidden, 16)}
-        dflash |= {"selector_rank": rank, "selector_top_k": min(head.out_features, 16)}
+        dflash |= {"selector_rank": rank, "selector_top_k": min(config["vocab_size"], 16)}
     elif architecture == "dspark":
         # DSpark drafts from the anchor's row too, so its block is one shorter. Its keys are stated twice, because
         # some engines read them at the top level and others in `dflash_config`.

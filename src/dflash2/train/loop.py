@@ -1,5 +1,6 @@
 """The training loop: rounds of rollouts and optimiser steps, until the budget is spent."""
 
+import gc
 import math
 import random
 import time
@@ -18,6 +19,7 @@ from dflash2.errors import DFlash2Error, notices
 from dflash2.loader.model import LoadedModel
 from dflash2.train.blocks import Blocks, draw_anchors
 from dflash2.train.budget import Budget
+from dflash2.train.carry import Carry
 from dflash2.train.data import Prompts, read_data
 from dflash2.train.default_config import default_config
 from dflash2.train.evaluate import acceptance_length
@@ -35,6 +37,8 @@ _MOST_BAD_STEPS_IN_A_ROW = 5
 _HELD_OUT_SHARE = 0.05
 _ROUND_SHARE = 0.12
 _EVALUATION_SHARE = 0.04
+_FIT_SHARE = 0.3  # after which no round begins for the regression that carries a drafter over
+_FIT_TOKENS_PER_INPUT = 8  # of `fc`
 _STOPPED_EARLY = "Stopped while the first replies were generated, so there was nothing new to save."
 
 
@@ -67,18 +71,24 @@ class Trainer:
         self._budget = budget
         self._report = report
         conversations = read_data(settings.data, settings.field)
+        self._carry = carry = Carry.of(settings)
         self._loaded = loaded = LoadedModel(
             settings.model,
-            settings.init,
+            None if carry else settings.init,
             backend=settings.backend,
             device=settings.device,
             weights=settings.weights,
             kv_cache_dtype=settings.kv_cache_dtype,
             revision=settings.revision,
-            drafting=bool(settings.init),
+            drafting=bool(settings.init) and not carry,
         )
-        self._config = default_config(loaded, settings.shape)
-        parsed = DrafterConfig.parse(Fields(self._config, "The drafter's sizes"))
+        self._initial = initial = carry.files if carry else loaded.drafter_files
+        if not initial and group.is_main and (related := loaded.related_drafter()):
+            notices.warning("Starting from nothing takes hours. With --init auto, %s gives a head start.", related)
+        self._config = default_config(loaded, settings.shape, initial)
+        if carry:
+            self._config = carry.config(self._config, loaded, settings.shape.taps)
+        self._parsed = parsed = DrafterConfig.parse(Fields(self._config, "The drafter's sizes"))
         on_cpu = loaded.target.device.type == "cpu"
         default_recipe = Recipe.default(settings, parsed.backbone.hidden_size, on_cpu=on_cpu)
         self._recipe = recipe = replace(default_recipe, **overrides)
@@ -94,7 +104,7 @@ class Trainer:
         group.barrier()  # nobody reads the folder before rank 0 has claimed it
 
         # The initial drafter is part of the seed, so that a run with --init does not repeat its predecessor's prompts.
-        self._seed = f"{settings.seed} {loaded.drafter.files.fingerprint() if loaded.drafter else ''}"
+        self._seed = f"{settings.seed} {initial.fingerprint() if initial else ''}"
         self._buffer = ReplayBuffer(self._rollouts, self._prompts, recipe, group, self._seed)
         self._dtype = _fastest_dtype(loaded.target.device)
         self._state = State()
@@ -158,6 +168,7 @@ class Trainer:
         # An evaluation takes about as long as generating those replies did, and the last step is followed by two.
         budget.reserve = self._group.max(2 * (budget.elapsed() - started) + min(40, 0.05 * budget.seconds))[0]
 
+        fitted = {}
         if saved:
             self._state, tensors = saved
             self._report(f"Resuming at step {self._state.step}. The latest replies are being generated again.")
@@ -173,8 +184,10 @@ class Trainer:
             self._stop_if_interrupted(_STOPPED_EARLY)
             if not self._buffer.samples:
                 raise _nothing_to_learn(self._state.skipped_prompts)
+            if self._carry:
+                fitted = self._fit(self._carry)
             self._channel_rms = self._buffer.channel_rms()
-        self._student = Student(self._loaded, self._config, self._channel_rms, self._settings)
+        self._student = Student(self._loaded, self._config, self._channel_rms, self._settings, self._initial, fitted)
         self._optimiser = Optimiser(self._student.model, self._recipe.learning_rate, self._dtype)
         if saved:
             self._optimiser.restore(tensors)
@@ -184,6 +197,21 @@ class Trainer:
         self._objective = self._group.data_parallel(objective)
         if not saved:
             self._log()
+
+    def _fit(self, carry: Carry) -> dict[str, torch.Tensor]:
+        """Generate replies until there are enough for the regression, or it has had its share of the budget."""
+        state = self._state
+        enough = _FIT_TOKENS_PER_INPUT * len(self._parsed.taps) * self._parsed.target_width
+        while state.written_tokens < min(enough, self._settings.tokens or enough) and (
+            state.buffered_rounds == state.rounds < self._recipe.buffer_rounds
+            and self._group.max(self._budget.elapsed())[0] < _FIT_SHARE * self._budget.seconds
+        ):
+            self._generate_round()
+            self._stop_if_interrupted(_STOPPED_EARLY)
+        self._report(f"Carrying the drafter over from {carry.model}, by a fit to {state.written_tokens:,} tokens.")
+        fitted = carry.fit(self._settings, self._loaded.target, self._parsed, self._buffer.samples, self._group.sum)
+        gc.collect()  # the old target
+        return fitted
 
     def _time_for_a_round(self) -> bool:
         """Whether the time budget has enough left to generate another round and train on it."""
@@ -210,7 +238,7 @@ class Trainer:
         state.writing_seconds += time.monotonic() - started
         state.skipped_prompts = dict(Counter(state.skipped_prompts) + skipped)
         anchors_a_step = recipe.step_sequences * recipe.sequence_anchors * self._group.size
-        state.steps_due = math.ceil(generated * recipe.reuse / anchors_a_step)
+        state.steps_due += math.ceil(generated * recipe.reuse / anchors_a_step)
 
     def _step(self, progress: float) -> None:
         state = self._state

@@ -43,7 +43,9 @@ class Objective(nn.Module):
         hidden, attention = run_blocks(drafter, embedding, blocks, self._feature_scale)
         head_rows = head.rows(vocabulary).to(hidden)
         bias = None if head.bias is None else head.bias[vocabulary].to(hidden)
-        logits = drafter.shaped(linear(hidden, head_rows, bias))
+        logits = drafter.shaped(
+            linear(drafter.head_projection(hidden) if drafter.head_projection else hidden, head_rows, bias)
+        )
         if markov := drafter.markov_head:  # like the selector, it is teacher-forced with the previous token
             logits = logits + linear(markov.markov_w1.rows(blocks.tokens[:, :-1]), markov.markov_w2.rows(vocabulary))
         log_probs = logits.log_softmax(-1)

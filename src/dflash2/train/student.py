@@ -1,13 +1,15 @@
 """The drafter being trained: how its weights are initialised, and how they are saved."""
 
 import math
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from dflash2.checkpoint.drafter import TrainedFor, write_drafter
+from dflash2.backends.eager.ops import EagerOps
+from dflash2.checkpoint.drafter import DrafterFiles, TrainedFor, resize_rows, write_drafter
 from dflash2.config.drafter import DrafterConfig
 from dflash2.config.fields import Fields
 from dflash2.config.training import TrainSettings
@@ -25,24 +27,37 @@ _FULL_GAIN = ("v_proj.weight", "gate_proj.weight", "up_proj.weight")
 
 
 class Student:
-    """`channel_rms` is [(taps + 1) * hidden], for the tapped hidden states and then the target's final state."""
+    """
+    Args:
+        channel_rms: [(taps + 1) * target hidden], for the tapped hidden states and then the target's final state.
+        initial: The drafter to take parameters from.
+        fitted: Parameters that replace those, for a drafter that is carried over.
+    """
 
     def __init__(
-        self, loaded: LoadedModel, config: dict[str, Any], channel_rms: Tensor, settings: TrainSettings
+        self,
+        loaded: LoadedModel,
+        config: dict[str, Any],
+        channel_rms: Tensor,
+        settings: TrainSettings,
+        initial: DrafterFiles | None = None,
+        fitted: Mapping[str, Tensor] = {},
     ) -> None:
         self._config = config
-        self._initial = loaded.drafter.files if loaded.drafter else None
+        self._initial = initial
         fingerprints = loaded.tokenizer.fingerprint(), loaded.checkpoint.fingerprint()
         self._trained_for = TrainedFor(loaded.name, *fingerprints, settings.reasoning_effort, settings.revision)
         embedding, _ = loaded.target.embedding_and_head()
-        inherited = loaded.drafter.model.shapes() if loaded.drafter else {}
+        inherited = (
+            Drafter(EagerOps(), initial.config, embedding.rows if initial.compact else None).shapes() if initial else {}
+        )
         stored_codebooks = "candidate_selector.successor_codebook" in inherited
         parsed = DrafterConfig.parse(Fields(config, "The drafter's config"))
         self.model = Drafter(TrainingOps(loaded.target.device), parsed, None if stored_codebooks else embedding.rows)
 
         # Channels differ in magnitude by hundreds of times. Each is divided by a power of two, which folds
         # into `fc` without rounding.
-        hidden = parsed.backbone.hidden_size
+        hidden = parsed.target_width
         self.feature_scale = channel_rms[:-hidden].clamp_min(1e-6).log2().round().exp2().to(loaded.target.device)
         some_tokens = torch.linspace(0, parsed.backbone.vocab_size - 1, 256, device=loaded.target.device).long()
         embedding_std = float(embedding.rows(some_tokens).float().std(0).mean())
@@ -51,9 +66,13 @@ class Student:
 
         def initial_value(name: str) -> Tensor:
             shape = shapes[name]
-            if self._initial and name in inherited:
-                value = self._initial.read_floats(name).float()
-                return value * self.feature_scale.cpu() if name == "fc.weight" else value
+            if name in fitted:
+                return fitted[name] * self.feature_scale.cpu() if name == "fc.weight" else fitted[name]
+            if initial and name in inherited and inherited[name][1:] == shape[1:]:
+                value = initial.read_floats(name).float()
+                if name == "fc.weight":
+                    return value * self.feature_scale.cpu()
+                return value if len(value) == shape[0] else resize_rows(value, shape[0])  # for another vocabulary size
             if name == "norm.weight":
                 # Scaled like the target's final states, less their outlier channels, which would make the loss spike.
                 return channel_rms[-hidden:].clamp(max=channel_rms[-hidden:].median()) / 2
@@ -80,6 +99,7 @@ class Student:
         # Ties are broken by the initial drafter's list, and then by id, which is roughly by frequency.
         rank = counts.double()
         if self._initial and (earlier := self._initial.frequent_tokens()) is not None:
+            earlier = earlier[earlier < len(rank)]
             rank[earlier] += torch.linspace(0.9, 0.1, len(earlier), dtype=torch.float64)
         frequent = rank.sort(descending=True, stable=True).indices[:_FREQUENT_TOKENS]
         write_drafter(folder, self._config, parameters, frequent, self._trained_for)

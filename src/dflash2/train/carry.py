@@ -1,0 +1,176 @@
+"""Carry a drafter over to another model with the same tokenizer, by linear regression (docs/training.md).
+
+A drafter meets its target in three linear maps: `fc` on the tapped hidden states, the embedding table and the LM head.
+Each is fitted so that the new target gives the drafter what the old one did. Its layers stay as they are.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from dflash2.checkpoint.drafter import DrafterFiles
+from dflash2.config.drafter import DrafterConfig
+from dflash2.config.fields import Fields
+from dflash2.config.layouts import LOGIT_KEYS, with_settings, with_vocab_size
+from dflash2.config.training import TrainSettings
+from dflash2.core import Segment, Target
+from dflash2.errors import DFlash2Error
+from dflash2.loader.drafter import LoadedDrafter
+from dflash2.loader.model import LoadedModel, ModelFiles, named_target
+from dflash2.models.selector import ProjectedSelector, mean_embedding
+from dflash2.speculation.replay import Transcript
+from dflash2.train.matmul import linear
+
+# Ridge penalties, as a share of an input channel's mean square.
+_FC_PENALTY = 0.1
+_TABLE_PENALTY = 0.001
+_OUTLIER_NORM = 4  # times the median; attention sinks have hidden states far larger than any other token's
+_TABLE_TOKENS = 16_384
+_MASK_SHARE = 0.2  # of the weight in the fit of the embeddings: most rows of a block are the mask token
+_ROWS_AT_ONCE = 2048
+
+
+@dataclass(frozen=True)
+class Carry:
+    """A drafter's `files`, and the model that it was made for."""
+
+    files: DrafterFiles
+    model: str
+    revision: str | None
+
+    @classmethod
+    def of(cls, settings: TrainSettings) -> Self | None:
+        """None if the run has no initial drafter, or one that fits its model as it is. It reads no weights."""
+        if not settings.init:
+            return None
+        target = ModelFiles(settings.model, None, drafting=False, whole=False, revision=settings.revision)
+        if not (settings.init_model or settings.shape.taps) and target.fits(settings.init):
+            return None
+        model, revision = (
+            (settings.init_model, None) if settings.init_model else named_target(settings.init, "--init-model")
+        )
+        source = ModelFiles(model, settings.init, drafting=True, whole=False, revision=revision)
+        if source.tokenizer.fingerprint() != target.tokenizer.fingerprint():
+            raise DFlash2Error(
+                f"The drafter was made for {model}, whose tokenizer differs from that of {settings.model}, so it "
+                "cannot be carried over. Use --init auto, or leave out --init."
+            )
+        assert source.drafter_files
+        return cls(source.drafter_files, model, revision)
+
+    def config(self, old: dict[str, Any], loaded: LoadedModel, taps: Sequence[int] | None) -> dict[str, Any]:
+        """The drafter's config for its new target. By default it taps the layers at the same relative depths."""
+        target = loaded.target
+        head = target.embedding_and_head()[1]
+        last = max(0, target.layer_count - 2)  # the last that every engine exposes
+        old_last = max(1, self.files.config.target_layers - 2)
+        taps = taps or list({min(last, round(tap * last / old_last)) for tap in self.files.config.taps})
+        stated = loaded.config.text_model().values
+        changes = {key: stated.get(key) for key in LOGIT_KEYS} | {
+            "target_layer_ids": sorted(taps),
+            "num_target_layers": target.layer_count,
+            "max_position_embeddings": target.context_length,
+            "dflash2": {"target_hidden_size": head.in_features},
+        }
+        return with_settings(with_vocab_size(Fields(old, "The drafter"), head.out_features), changes).values
+
+    def fit(
+        self,
+        settings: TrainSettings,
+        target: Target,
+        config: DrafterConfig,
+        samples: Sequence[Transcript],
+        total: Callable[[Tensor], Tensor],
+    ) -> dict[str, Tensor]:
+        """The parameters that connect the drafter to `target`. `total` sums a tensor over the run's processes."""
+        options = {"backend": settings.backend, "device": settings.device, "weights": settings.weights}
+        old = LoadedModel(self.model, self.files.path, drafting=True, revision=self.revision, **options)
+        assert old.drafter
+        with torch.no_grad():
+            fc = fit_fc(samples, [_contexts(old.target, old.drafter, each.tokens[:-1]) for each in samples], total)
+            counts = total(torch.cat([each.tokens for each in samples]).bincount(minlength=target.vocab_size))
+            return {"fc.weight": fc} | fit_tables(old.drafter, target, config, counts)
+
+
+def _contexts(target: Target, drafter: LoadedDrafter, tokens: Tensor) -> Tensor:
+    """[tokens, hidden]: what the drafter's `fc` makes of its old target's hidden states, normalised."""
+    model = drafter.model
+    tokens = tokens[: target.context_length].clamp(max=target.vocab_size - 1)
+    slot = target.open(len(tokens))
+    outputs = []
+    with torch.inference_mode():
+        for chunk in tokens.split(target.capabilities.prefill_chunk):
+            features = target.forward([Segment.of(slot, chunk.tolist())], model.config.taps)[0].features
+            assert features is not None
+            outputs.append(model.fc(model.ops.cast(features)).to("cpu", torch.float32, copy=True))
+            target.commit(slot, range(len(chunk)))
+    target.close(slot)
+    return F.rms_norm(torch.cat(outputs), [model.fc.out_features]).bfloat16()
+
+
+def fit_fc(samples: Sequence[Transcript], contexts: Sequence[Tensor], total: Callable[[Tensor], Tensor]) -> Tensor:
+    """[hidden, taps * target hidden]: from each sample's features to its `contexts`."""
+    inputs = torch.cat([sample.features[1 : len(each)] for sample, each in zip(samples, contexts, strict=True)])
+    outputs = torch.cat([each[1:] for each in contexts])
+    norms = torch.cat([rows.float().norm(dim=1) for rows in inputs.split(_ROWS_AT_ONCE)])
+    weights = (norms < _OUTLIER_NORM * norms.median()).float()
+    return _ridge(inputs, outputs, weights, _FC_PENALTY, total)
+
+
+def fit_tables(old: LoadedDrafter, target: Target, config: DrafterConfig, counts: Tensor) -> dict[str, Tensor]:
+    """Projections of the new target's tables that stand in for the old one's, most closely for frequent tokens."""
+    model = old.model
+    shared = min(target.vocab_size, old.head.out_features)
+    listed = old.files.frequent_tokens()
+    ranked = torch.arange(shared) if listed is None else listed[listed < shared]
+    # The replies so far give the frequencies of common tokens, and Zipf's law those of the rest.
+    frequency = counts[:shared] / counts.sum()
+    frequency[ranked] += 0.1 / torch.arange(100, 100 + len(ranked))
+    weights, tokens = frequency.topk(min(shared, _TABLE_TOKENS))
+    weights = weights.sqrt() / weights.sqrt().sum()
+
+    def rows(look_up: Callable[[Tensor], Tensor], ids: Tensor) -> Tensor:
+        return torch.cat([look_up(each.to(target.device)).float().cpu() for each in ids.split(_ROWS_AT_ONCE)])
+
+    def centred(table: Tensor) -> Tensor:
+        return table - weights @ table
+
+    embedding, head = target.embedding_and_head()
+    embeddings = rows(embedding.rows, torch.cat([tokens, torch.tensor([config.mask_token])]))
+    wanted = rows(
+        lambda ids: model.embedded(model.ops.cast(old.embedding.rows(ids))),
+        torch.cat([tokens, torch.tensor([model.config.mask_token])]),
+    )
+    with_mask = torch.cat([weights, torch.tensor([_MASK_SHARE])])
+    fitted = {"embedding_projection.weight": _ridge(embeddings, wanted, with_mask, _TABLE_PENALTY)}
+
+    # A softmax ignores what all tokens share, so the heads are compared without their means.
+    wanted = centred(rows(model.head(old.head).rows, tokens)) * model.config.logit_scale / config.logit_scale
+    fitted["head_projection.weight"] = _ridge(centred(rows(head.rows, tokens)), wanted, weights, _TABLE_PENALTY).T
+
+    if isinstance(selector := model.candidate_selector, ProjectedSelector):
+        codes = rows(lambda ids: torch.cat(list(selector.codes(ids)), -1), tokens)
+        inputs = embeddings[:-1] - mean_embedding(embedding.rows, target.vocab_size, target.device).cpu()
+        projections = _ridge(inputs, codes, weights, _TABLE_PENALTY).chunk(2)
+        for side, projection in zip(("predecessor", "successor"), projections, strict=True):
+            fitted[f"candidate_selector.{side}_projection.weight"] = projection
+    return fitted
+
+
+def _ridge(
+    inputs: Tensor, outputs: Tensor, weights: Tensor, penalty: float, total: Callable[[Tensor], Tensor] = lambda x: x
+) -> Tensor:
+    """[outputs, inputs]: weighted least squares over the rows, with each input channel standardised."""
+    gram = torch.zeros(inputs.shape[1], inputs.shape[1])
+    cross = torch.zeros(inputs.shape[1], outputs.shape[1])
+    for x, y, root in zip(*(each.split(_ROWS_AT_ONCE) for each in (inputs, outputs, weights.sqrt())), strict=True):
+        x = (x * root[:, None]).T.contiguous()
+        gram += linear(x, x)
+        cross += x @ (y * root[:, None])
+    scale = total(gram).diagonal().clamp_min(1e-20).sqrt()[:, None]
+    gram.div_(scale).div_(scale.T).diagonal().add_(penalty)
+    return (torch.cholesky_solve(total(cross) / scale, torch.linalg.cholesky(gram)) / scale).T.contiguous()
