@@ -4,19 +4,17 @@ import functools
 import json
 import random
 import sys
-from importlib.util import find_spec
-from pathlib import Path
 from typing import NamedTuple
 
 import jsonschema
 import pytest
 from helpers.chat_formats import HI, SCHEMA, Family, Model, split
+from helpers.serving import REAL_TEMPLATES, real_actor
 
-from dflash2 import DFlash2Error
+from dflash2 import DFlash2Error, SamplingParams
 from dflash2.chat.reasoning import Reasoning
 from dflash2.chat.tools import Tool
 
-TEMPLATES = Path(find_spec("trl").origin).with_name("chat_templates")
 STRING = {"type": "string"}
 INTEGER = {"type": "integer"}
 WORDS = {"type": "array", "items": STRING}
@@ -87,7 +85,7 @@ class RealModel(Model):
     def __init__(self, folder, name):
         self.name = name
         self.real = REAL[name]
-        template = (TEMPLATES / f"{name}.jinja").read_text()
+        template = (REAL_TEMPLATES / f"{name}.jinja").read_text()
         super().__init__(folder, Family(template, {"special": self.real.markers}, "", "", []))
         self.usual = self.prompt([RUN, SAVE])
 
@@ -320,7 +318,7 @@ def test_several_calls_and_text_between_and_after_them(model):
         LS,
         ("text", "Next."),
     ]
-    assert calls_of(model.parts(reply, parallel_calls=False)) == [LS]
+    assert model.parts(reply, parallel_calls=False) == [LS]
 
 
 @only("qwen3", "qwen3_8", "glm4moe", "glm5_3", "gemma4_v10")
@@ -511,7 +509,7 @@ def test_the_grammar_allows_what_the_template_writes(model):
     ],
 )
 def test_a_pattern_that_cannot_be_enforced_is_relaxed_unless_the_tool_is_strict(model, unenforceable):
-    prompt = model.prompt([tool("mail", pattern=unenforceable)], parallel_calls=False)
+    prompt = model.prompt([tool("mail", pattern=unenforceable)], tool_choice="required")
     assert model.allows(prompt, model.real.lead + model.written("mail", {"pattern": ["aa"]})) == 0
     assert model.allows(prompt, model.real.lead + model.written("mail", {"pattern": [1]}))
     with pytest.raises(DFlash2Error, match="cannot be enforced"):
@@ -520,7 +518,7 @@ def test_a_pattern_that_cannot_be_enforced_is_relaxed_unless_the_tool_is_strict(
 
 def test_a_broken_schema_is_relaxed_too(model):
     broken = tool("f", a={"type": "array", "items": {"$ref": "#/absent"}}, b={"type": "integer", "minimum": "1"})
-    prompt = model.prompt([broken], parallel_calls=False)
+    prompt = model.prompt([broken], tool_choice="required")
     assert model.allows(prompt, model.real.lead + model.written("f", {"a": [1], "b": 2})) == 0
 
 
@@ -546,3 +544,18 @@ def test_reasoning_is_set_apart_and_free_of_the_answers_schema(model, start):
     reply = model.real.lead + start + '{"n": 1}'
     assert model.allows(prompt, reply) == 0
     assert split(prompt, reply) == [("reasoning", "Hm."), ("text", '{"n": 1}')]
+
+
+@only("qwen3_8")
+def test_the_library_gives_long_calls_whole_and_stops_after_one_if_asked(model, model_folder):
+    llm = real_actor(model_folder, model.name)
+    long = ("save", {"text": "word " * 40, "path": "a.py"})  # not in the declared order
+    broken = model.written(*long).replace("=path", "=text")
+    llm.says = model.real.lead + "\n".join([broken, model.written(*long), model.written(*LS)])
+    for parallel, calls in ((True, [long, LS]), (False, [long])):
+        tools = [RUN.described(), SAVE.described()]
+        *pieces, last = llm.stream(HI, SamplingParams(1000), tools=tools, parallel_tool_calls=parallel)
+        assert [(call.name, call.arguments) for call in last.reply.tool_calls] == calls
+        assert [call for piece in [*pieces, last] for call in piece.tool_calls] == last.reply.tool_calls
+        assert (last.reply.content, last.reply.finish_reason) == (broken, "stop")
+        assert (last.reply.text == llm.says) == parallel

@@ -29,6 +29,14 @@ class StepOutput(NamedTuple):
     time: float
 
 
+class _Parsed(NamedTuple):
+    """What one token released."""
+
+    text: str
+    fragments: list[Fragment]
+    in_reasoning: bool
+
+
 class Generation:
     """`Runner.prepare` makes one. The runner's steps then append to its `outputs`, or set its `error`."""
 
@@ -61,7 +69,7 @@ class Generation:
         # detokenizers run: the first is for the text, and the last for the parser.
         shown = [(), prompt.markers] if prompt.markers & tokenizer.special_tokens else [()]
         self._detokenizers = [Detokenizer(partial(tokenizer.decode, keep=keep), params.stop_strings) for keep in shown]
-        self._released: list[list[str]] = []  # for each token, the text that each detokenizer released
+        self._parsed: list[_Parsed] = []
 
     @property
     def finished(self) -> bool:
@@ -73,10 +81,10 @@ class Generation:
         return next((each.stop_string for each in self._detokenizers if each.stop_string), None)
 
     def stops_at(self, token: int) -> bool:
-        """The engine calls this for each token as it is sampled, so that nothing is generated past a stop string."""
-        may_stop = len(self._released) >= self.params.min_tokens
-        self._released.append([each.push(token, may_stop=may_stop) for each in self._detokenizers])
-        return self.stop_string is not None
+        """The engine calls this for each token as it is sampled, so that nothing is generated past the end."""
+        may_stop = len(self._parsed) >= self.params.min_tokens
+        self._parsed.append(self._parse([each.push(token, may_stop=may_stop) for each in self._detokenizers]))
+        return self.stop_string is not None or (may_stop and self._parser.done)
 
     def fail(self, error: Exception) -> None:
         self.error = error
@@ -87,16 +95,17 @@ class Generation:
         fragments = []
         for index, token in enumerate(update.tokens):
             finish_reason = update.finish_reason if index == len(update.tokens) - 1 else None
-            text, parsed = self._parse(start + index, finish_reason)
+            parsed = self._parse_last(start + index, finish_reason) if finish_reason else self._parsed[start + index]
+            self._reasoning_tokens += parsed.in_reasoning
             logprob = TokenLogprob(token, *update.logprobs[index]) if update.logprobs else None
-            self._pieces.append(self._piece(text, token, index < update.accepted, parsed, logprob))
-            fragments.append(parsed)
+            self._pieces.append(self._piece(parsed, token, index < update.accepted, logprob))
+            fragments.append(parsed.fragments)
         pieces = self._pieces[start:]
         reply = self._reply(update.finish_reason, update.cached) if update.finish_reason else None
         if reply:
             pieces[-1] = replace(pieces[-1], reply=reply)
             self._pieces.clear()
-            self._released.clear()
+            self._parsed.clear()
         self.outputs.append(StepOutput(update, pieces, fragments, self._reasoning_tokens, now))
         self.reply = reply  # last, so that a thread which sees `finished` finds every output
 
@@ -110,24 +119,23 @@ class Generation:
         assert self.reply
         return self.reply
 
-    def _parse(self, position: int, finish_reason: FinishReason | None) -> tuple[str, list[Fragment]]:
-        """The text and the fragments that the reply's token at `position` releases."""
-        texts = self._released[position] if position < len(self._released) else [""] * len(self._detokenizers)
-        if finish_reason:
-            texts = [text + each.flush() for text, each in zip(texts, self._detokenizers, strict=True)]
+    def _parse(self, texts: Sequence[str]) -> _Parsed:
+        """`texts` has what each detokenizer released."""
         was_reasoning = self._parser.in_reasoning
         fragments = self._parser.feed(texts[-1])
-        self._reasoning_tokens += was_reasoning or self._parser.in_reasoning
-        if finish_reason:
-            fragments += self._parser.finish(cut_off=finish_reason == "length")
-        return texts[0], fragments
+        return _Parsed(texts[0], fragments, was_reasoning or self._parser.in_reasoning)
 
-    def _piece(
-        self, text: str, token: int, drafted: bool, fragments: Sequence[Fragment], logprob: TokenLogprob | None
-    ) -> Piece:
+    def _parse_last(self, position: int, finish_reason: FinishReason) -> _Parsed:
+        """The reply's last token releases all that was held back. An end token has not been through `stops_at`."""
+        own = self._parsed[position] if position < len(self._parsed) else self._parse([""])
+        rest = self._parse([each.flush() for each in self._detokenizers])
+        fragments = [*own.fragments, *rest.fragments, *self._parser.finish(cut_off=finish_reason == "length")]
+        return _Parsed(own.text + rest.text, fragments, own.in_reasoning)
+
+    def _piece(self, parsed: _Parsed, token: int, drafted: bool, logprob: TokenLogprob | None) -> Piece:
         texts = {"text": "", "reasoning": ""}
         calls = []
-        for fragment in fragments:
+        for fragment in parsed.fragments:
             if fragment.kind in texts:
                 texts[fragment.kind] += fragment.text
                 continue
@@ -137,7 +145,7 @@ class Generation:
                 calls.append(ToolCall(f"call_{secrets.token_hex(12)}", fragment.name, arguments))
             if fragment.kind != "partial_call":
                 self._arguments.clear()
-        return Piece(text, token, drafted, None, texts["text"], texts["reasoning"], tuple(calls), logprob)
+        return Piece(parsed.text, token, drafted, None, texts["text"], texts["reasoning"], tuple(calls), logprob)
 
     def _reply(self, finish_reason: FinishReason, cached_tokens: int) -> Reply:
         pieces = self._pieces

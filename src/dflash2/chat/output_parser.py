@@ -39,11 +39,13 @@ class OutputParser:
         parallel_calls: bool = True,
     ) -> None:
         """`reply_start` is the end of the prompt, if that already belongs to the reply."""
+        self.done = False  # the reply has made the one call that it may, and nothing more is read
+        self._parallel_calls = parallel_calls
         self._scanner = Scanner()
         self._output = _Output(self._scanner)
         self._reading = None
         if form and (form.reasons or tools):
-            self._reading = _ReplyReader(form, tools, self._output, parallel_calls).read(self._scanner)
+            self._reading = _ReplyReader(form, tools, self._output).read(self._scanner)
             self.feed(reply_start)
             self._output.end_prompt()
 
@@ -52,11 +54,17 @@ class OutputParser:
         return self._output.in_reasoning
 
     def feed(self, text: str) -> list[Fragment]:
+        if self.done:
+            return []
         if not self._reading:
             return [Fragment("text", text)] if text else []
         self._scanner.append(text)
         next(self._reading, None)
-        return self._output.take()
+        fragments = self._output.take()
+        if not self._parallel_calls and "call" in (kinds := [each.kind for each in fragments]):
+            self.done = True
+            return fragments[: kinds.index("call") + 1]
+        return fragments
 
     def finish(self, *, cut_off: bool) -> list[Fragment]:
         """What was held back. A call that the token limit has `cut_off` is dropped."""
@@ -119,10 +127,9 @@ class _Output:
 class _ReplyReader:
     """A call is `marked` if it has its format's opening marker. Any other might be a quotation, and needs more."""
 
-    def __init__(self, form: ToolFormat, tools: Sequence[Tool], output: _Output, parallel_calls: bool) -> None:
+    def __init__(self, form: ToolFormat, tools: Sequence[Tool], output: _Output) -> None:
         self._format = form
         self._output = output
-        self._parallel_calls = parallel_calls
         self._tools = {
             alias: tool for tool in tools for alias in (f"functions.{tool.name}", f"{tool.name}.{tool.name}")
         }
@@ -200,7 +207,7 @@ class _ReplyReader:
                 self._reject(scanner, start, call, marked=marked)
                 return
             yield from scanner.space()
-            if not (yield from scanner.more()) and not scanner.cut_off and (self._parallel_calls or len(calls) == 1):
+            if not (yield from scanner.more()) and not scanner.cut_off:
                 for call in calls:
                     self._accept(call)
                 return
@@ -235,5 +242,3 @@ class _ReplyReader:
         assert call.tool
         self._output.add(Fragment("call", call.close(), call.tool.name))
         self._output.marker()
-        if not self._parallel_calls:
-            self._tools = self._unmarked_tools = {}

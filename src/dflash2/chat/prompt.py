@@ -154,7 +154,6 @@ class PromptBuilder:
             or request.must_call
             or any(tool.strict for tool in tools)
             or len(request.callable_tools) < len(tools)
-            or (bool(tools) and not request.parallel_calls)
         )
         if request.is_begun:
             if constrained:
