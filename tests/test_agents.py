@@ -368,6 +368,13 @@ def test_system_messages_in_mid_conversation_add_only_their_own_length(model_fol
     assert prompt([*HI, {"role": "assistant", "content": "Yes?"}, REMINDER, REMINDER]).count("900.") == 2
 
 
+def test_a_reminder_drops_no_reasoning_under_the_requests_own_template_variables(server):
+    call = {"role": "assistant", "reasoning": "A thought.", "tool_calls": [{"function": {"name": "read"}}]}
+    messages = [*HI, call, {"role": "tool", "content": "Dry."}, REMINDER]
+    body = {"messages": messages, "chat_template_kwargs": {"preserve_thinking": False}}
+    assert "A thought." in heard(server(), CHAT, body)
+
+
 @pytest.mark.parametrize("joint", ["\n", "\r\n", "\n\n", " ", ""])
 def test_the_billing_line_goes_and_the_system_prompt_stays(server, joint):
     client = server()

@@ -94,10 +94,6 @@ class PromptBuilder:
     def _efforts(self) -> list[Effort]:
         return known_efforts(self._tokenizer.template) if self._tokenizer.template else []
 
-    @cached_property
-    def _takes_later_system_messages(self) -> bool:
-        return takes_later_system_messages(partial(self._apply_template, variables={}))
-
     def _check_can_reason(self, reasoning: Reasoning | None) -> None:
         if reasoning and reasoning.enabled and not self.can_reason:
             raise CannotReasonError(
@@ -130,9 +126,10 @@ class PromptBuilder:
         self._check_can_reason(request.reasoning)
         form = self._format
         messages = request.messages
-        if any(message["role"] == "system" for message in messages[1:]) and not self._takes_later_system_messages:
+        apply_template = partial(self._apply_template, variables=self._template_variables(request))
+        if any(each["role"] == "system" for each in messages[1:]) and not takes_later_system_messages(apply_template):
             messages = fold_system_messages(messages)
-        render = partial(self._apply_template, tools=request.listed_tools, variables=self._template_variables(request))
+        render = partial(apply_template, tools=request.listed_tools)
         if request.ending == "inside_message":
             return _left_open(messages, render), form.answer_start + messages[-1]["content"]
         text = render(messages)

@@ -14,7 +14,7 @@ from dflash2.errors import DFlash2Error, FieldError
 
 # Claude Code opens its system prompt with a line that differs in every request, which would defeat the prefix cache.
 # Proxies pass it on to any API, and may join it to the text that follows.
-_BILLING_LINE = re.compile(r"^x-anthropic-billing-header:(?:(?: *[\w-]+=[^;\n]*;?)+|.*)\s*", re.MULTILINE)
+_BILLING_LINE = re.compile(r"^x-anthropic-billing-header:(?:(?: *[\w-]+=[^;\n]*;?){1,32}|.*)\s*", re.MULTILINE)
 
 
 class ApiConversation(ApiObject, ABC):

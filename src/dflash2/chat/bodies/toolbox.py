@@ -90,6 +90,7 @@ class Toolbox:
         self.tools: dict[str, Tool] = {}
         self.client_names: dict[str, ClientName] = {}
         self.unlisted: set[str] = set()
+        self._flat_names: dict[str, str] = {}  # by bare name
         self._shown: dict[str, Tool] = {}  # the definitions that the prompt holds so far
 
     def declare(self, definitions: Iterable[Definition], *, may_defer: bool = False) -> None:
@@ -123,9 +124,10 @@ class Toolbox:
         """A tool choice may leave out the namespace."""
         if known.namespace or known.flat in self.tools:
             return known.flat
-        return next((flat for flat, each in self.client_names.items() if each.name == known.name), known.name)
+        return self._flat_names.get(known.name, known.name)
 
     def _keep(self, known: ClientName, tool: Tool) -> None:
         if self.client_names.setdefault(tool.name, known).name != known.name:
             raise DFlash2Error(f"With their namespaces, two tools are named {tool.name!r:.60}. Rename one.")
+        self._flat_names.setdefault(known.name, tool.name)
         self.tools[tool.name] = tool
