@@ -376,12 +376,14 @@ def test_the_start_of_a_reply_that_the_prompt_holds_is_not_repeated(model):
     assert split(model.prompt([RUN], answer_prefix='See {"na'), ['me": "Ada"}']) == [("text", 'me": "Ada"}')]
 
 
-@pytest.mark.parametrize("unit", [" ", "<", "{", '{"name": "', "tags", "end", "call"])
+@pytest.mark.parametrize("unit", [" ", "<", "{", '{"name": "', "tags", "end", "call", "sloppy"])
 @only("qwen3", "qwen3_8", "muse_glimmer", "gptoss", "gemma4_v10", "glm5_3")
 def test_the_work_is_linear_in_the_reply(model, unit):
     call = model.written(*HELLO)
     start, _, end = call.partition("hello")
-    unit = {"tags": "".join(model.real.markers + model.real.tags), "end": end + "x", "call": call}.get(unit, unit)
+    units = {"tags": "".join(model.real.markers + model.real.tags), "end": end + "x", "call": call}
+    units["sloppy"] = call.replace("</parameter>\n", "", 1).replace("</function>", "")
+    unit = units.get(unit, unit)
 
     def work(reply):
         counted = []
@@ -392,8 +394,8 @@ def test_the_work_is_linear_in_the_reply(model, unit):
             sys.setprofile(None)
         return len(counted)
 
-    for before in ("", model.real.lead + start):
-        assert work(before + unit * 48 + end) < 5 * work(before + unit * 12 + end)
+    for before in ("", model.real.lead, model.real.lead + start):
+        assert work(before + unit * 32 + end) < 5 * work(before + unit * 8 + end)
 
 
 DEFINITIONS = {"$defs": {"word": STRING, "a/b c": {"$ref": "#/$defs/word"}, "loop": {"$ref": "#/$defs/loop"}}}

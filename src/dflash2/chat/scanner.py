@@ -5,6 +5,7 @@ never sees how the text was cut into pieces, so streaming cannot change its resu
 """
 
 import re
+from bisect import bisect_right
 from collections.abc import Callable, Generator
 from functools import lru_cache
 from typing import TypeVar
@@ -55,9 +56,11 @@ class Scanner:
 
     def peek(self, *literals: str) -> Reading[str]:
         """The longest of the literals that comes next, or ""."""
-        prefixes = _proper_prefixes(literals)
+        ordered = _sorted(literals)
         text = found = ""
-        while text in prefixes and (yield from self.more(len(text) + 1)):
+        while (index := bisect_right(ordered, text)) < len(ordered) and ordered[index].startswith(text):
+            if not (yield from self.more(len(text) + 1)):
+                break
             text += self._characters[self.position + len(text)]
             if text in literals:
                 found = text
@@ -131,11 +134,11 @@ def read_whole(text: str, reader: Callable[[Scanner], Reading[object]]) -> None:
         raise MalformedError
 
 
-@lru_cache(256)
-def _proper_prefixes(literals: tuple[str, ...]) -> frozenset[str]:
-    return frozenset(literal[:end] for literal in literals for end in range(len(literal)))
+@lru_cache(64)
+def _sorted(literals: tuple[str, ...]) -> list[str]:
+    return sorted(literals)
 
 
-@lru_cache(256)
+@lru_cache(64)
 def _initials(literals: tuple[str, ...]) -> frozenset[str]:
     return frozenset(literal[:1] for literal in literals)

@@ -48,7 +48,7 @@ class GlmFormat(ToolFormat):
 
     def __init__(self, template: str) -> None:
         super().__init__(template)
-        separator = "" if "</arg_key><arg_value>" in template else "\n"
+        separator = "\n" if "</arg_key>\n" in template.replace(r"\n", "\n") else ""
         self.after_reasoning = self.between_calls = separator
         if r"'\n<think>" in template:
             self.reasoning_start = "\n<think>"

@@ -226,11 +226,11 @@ class TaggedCallReader:
         return not (yield from self._scanner.ahead(self._finds(key)))
 
     def _finds(self, key: str) -> Reading[bool]:
+        """Whether the argument follows some later closing tag, before the next call starts."""
         scanner = self._scanner
-        while found := (yield from scanner.until((self._tags.value[1], self._tags.ends[0]))):
-            scanner.skip(len(found))
-            if found == self._tags.ends[0]:
-                break
+        closing = self._tags.value[1]
+        while (yield from scanner.until((closing, self._call_start))) == closing:
+            scanner.skip(len(closing))
             if (yield from scanner.ahead(self._key())) == key:
                 return True
         return False
