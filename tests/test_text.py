@@ -2,6 +2,8 @@
 
 import itertools
 import random
+import sys
+import threading
 
 import pytest
 import torch
@@ -10,7 +12,7 @@ from helpers import tiny
 from tokenizers import Tokenizer as Backend
 from tokenizers import decoders, models
 
-from dflash2 import DFlash2Error
+from dflash2 import ContextLengthError, DFlash2Error
 from dflash2.text.detokenizer import Detokenizer
 from dflash2.text.tokenizer import Tokenizer
 
@@ -71,6 +73,69 @@ def test_spaces_survive_a_decoder_that_strips_the_first():
     backend.decoder = decoders.Metaspace()
     backend.add_special_tokens(["<s>"])
     assert "".join(streamed(backend.decode, [0, 3, 1, 2, 3, 3, 0])) == "a bc a"
+
+
+@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("sentencepiece", [False, True])
+def test_runs_of_replacement_characters_stream_with_constant_work(seed, sentencepiece):
+    rng = random.Random(seed)
+    characters = ["\ufffd".encode()] * 30 + ["🙂".encode(), b"a"][: seed % 3]
+    broken = [b"\xff", b"\x80", b"\xf0\x9f", b"\xe2"] * (seed % 2) * 4
+    data = b"".join(rng.choices(characters if sentencepiece else characters + broken, k=200))
+    if sentencepiece:  # a token for each byte, and a run of them that ends inside a character is all U+FFFD
+        parts = [f"<0x{byte:02X}>" for byte in data]
+        join = decoders.ByteFallback().decode
+    else:  # in threes from the second byte, no token ends where a character does
+        cuts = range(1, len(data), 3) if seed % 4 == 0 else sorted(rng.sample(range(1, len(data)), len(data) // 2))
+        parts = [data[start:end] for start, end in itertools.pairwise([0, *cuts, len(data)])]
+
+        def join(parts):
+            return b"".join(parts).decode(errors="replace")
+
+    def decode(tokens):
+        assert len(tokens) <= 24
+        return join([parts[token] for token in tokens])
+
+    pieces = streamed(decode, range(len(parts)))
+    assert "".join(pieces) == data.decode(errors="replace")
+    assert all(any(pieces[start : start + 12]) for start in range(len(parts) - 12))
+
+
+def test_hidden_tokens_take_constant_work_even_inside_a_character():
+    parts = [b"", b"\xc3", b"\xa9"]
+
+    def decode(tokens):
+        assert len(tokens) <= 4
+        return b"".join(parts[token] for token in tokens).decode(errors="replace")
+
+    assert "".join(streamed(decode, [*[0] * 50, 1, *[0] * 50, 2, *[0] * 50])) == "é"
+
+
+def test_a_prompt_far_past_the_context_is_refused_without_being_tokenized_whole(tmp_path, monkeypatch):
+    tiny.save_tokenizer(tmp_path)
+    tokenizer = Tokenizer(tmp_path)
+    assert tokenizer.encode("<start>" * 9000, context=9000) == [256] * 9000
+    lengths = []
+    encode = tokenizer._encode
+    monkeypatch.setattr(tokenizer, "_encode", lambda text, **how: lengths.append(len(text)) or encode(text, **how))
+    with pytest.raises(ContextLengthError):
+        tokenizer.encode("x" * 3_000_000, context=50_000)
+    assert sum(lengths) < 100_000
+
+
+def test_other_threads_run_during_tokenization(tmp_path):
+    tiny.save_tokenizer(tmp_path)
+    tokenizer = Tokenizer(tmp_path)
+    done = []
+    thread = threading.Thread(target=lambda: done.extend(tokenizer.encode("x" * 50_000) for _ in range(8)))
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(60)  # so that the thread gives up the GIL only of its own accord
+    try:
+        thread.start()
+        assert len(done) < 8
+    finally:
+        sys.setswitchinterval(interval)
+        thread.join()
 
 
 @pytest.mark.parametrize("place", ["config", "list", "file"])

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from dflash2.chat.schemas import Schema, rewritten
+from dflash2.chat.schemas import Schema, listed, properties, rewritten
 from dflash2.errors import DFlash2Error, first_line
 from dflash2.text.tokenizer import Tokenizer
 
@@ -18,6 +18,9 @@ if TYPE_CHECKING:
 MAX_SCHEMA_DEPTH = 32
 MAX_SCHEMA_LENGTH = 1 << 17
 _MAX_GRAMMAR_LENGTH = 1 << 21
+_MAX_GRAMMAR_SYMBOLS = 100_000  # llguidance's default lets it fill 400 MB and then panic
+# llguidance's time for a schema of n properties grows as n * (n + 1000). This allows 2,000 in one, or 5,000 in many.
+_MAX_PROPERTY_COST = 6_010_000
 _PLAIN_OBJECT = {"type", "properties", "required", "title", "description", "$defs", "definitions", "$schema"}
 _ANYTHING = "/(?s:.*)/"
 # Where any amount of white space is legal, small models write nothing else.
@@ -80,13 +83,15 @@ class Grammar:
         self._vocabulary = vocabulary
         self._rules: list[str] = []
         self._length = 0
+        self._property_cost = 0
         self._named: dict[str, str] = {}
 
     def matcher(self, start: str) -> Matcher:
-        from llguidance import LLMatcher
+        from llguidance import LLMatcher, LLParserLimits
 
+        limits = LLParserLimits(max_grammar_size=_MAX_GRAMMAR_SYMBOLS)
         source = LLMatcher.grammar_from_lark("\n".join([f"start: {start}", *self._rules]))
-        return Matcher(LLMatcher(self._vocabulary.tokens, source, log_level=0), self._vocabulary.size)
+        return Matcher(LLMatcher(self._vocabulary.tokens, source, log_level=0, limits=limits), self._vocabulary.size)
 
     def rule(self, body: str, options: str = "") -> str:
         name = f"rule_{len(self._rules)}"
@@ -132,6 +137,12 @@ class Grammar:
 
     def json(self, schema: Schema, *, strict: bool) -> str:
         """Without `strict`, what cannot be enforced is left free: a keyword, a pattern, or else all but the type."""
+        count = 1 + _count_properties(schema)
+        self._property_cost += count * (count + 1000)
+        if self._property_cost > _MAX_PROPERTY_COST:
+            raise DFlash2Error(
+                "The schemas have too many properties to enforce. Give at most 2,000 in one, and 5,000 in all."
+            )
         schema = _closed(schema)
         if not strict and not _compiles(schema):
             relaxed = rewritten(schema, _without_unenforceable_patterns)
@@ -152,6 +163,17 @@ def check_schema(schema: Schema, name: str) -> None:
         raise DFlash2Error(f"The schema of {name} is not JSON ({first_line(error)}). Use dicts and lists.") from None
     if length > MAX_SCHEMA_LENGTH:
         raise DFlash2Error(f"The schema of {name} is longer than {MAX_SCHEMA_LENGTH:,} characters. Shorten it.")
+
+
+def _count_properties(schema: Schema) -> int:
+    counts = []
+
+    def count(part: Schema) -> Schema:
+        counts.append(len({*properties(part), *map(str, listed(part, "required"))}))
+        return part
+
+    rewritten(schema, count)
+    return sum(counts)
 
 
 def _json_expression(schema: Schema, *, strict: bool) -> str:
@@ -180,10 +202,10 @@ def _without_unenforceable_patterns(schema: dict[str, Any]) -> Schema:
 
 def _closed(schema: Schema) -> Schema:
     """A plain list of properties allows others too, and a small model then invents them."""
-    properties = schema.get("properties")
+    declared = schema.get("properties")
     required = schema.get("required", [])
-    if schema.keys() <= _PLAIN_OBJECT and isinstance(properties, dict) and isinstance(required, list):
-        return {**schema, "additionalProperties": any(str(name) not in properties for name in required)}
+    if schema.keys() <= _PLAIN_OBJECT and isinstance(declared, dict) and isinstance(required, list):
+        return {**schema, "additionalProperties": any(str(name) not in declared for name in required)}
     return schema
 
 

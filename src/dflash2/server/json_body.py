@@ -12,23 +12,21 @@ from dflash2.server.errors import ApiError, Json
 
 MAX_VALUES = 1 << 17
 MAX_TOKEN_IDS = 1 << 20  # in place of MAX_VALUES, where a prompt may be token ids
-MAX_STRINGS = 1 << 17
-MAX_CONTAINERS = 1 << 15
 MAX_MESSAGES = 1 << 13
 MAX_OPTIONS = 1 << 8
+LIMITS = {"values": MAX_VALUES, "strings": 1 << 17, "objects and arrays": 1 << 15}
 
-_HIGH = rb"\\ud[89ab][\da-f]{2}"
-_LOW = rb"\\ud[c-f][\da-f]{2}"
-_HALF_PAIR = re.compile(rb"\\ud[89a-f][\da-f]{2}(?:(?<=%b)(?!%b)|(?<=%b)(?<!%b%b))" % (_HIGH, _LOW, _LOW, _HIGH, _LOW))
+_SURROGATES = re.compile(rb"\\ud(?:[89ab][\da-f]{2}\\ud[c-f][\da-f]{2}|(?P<half>[89a-f][\da-f]{2}))")
+_MAX_SURROGATES = 1 << 17  # that are looked at; more would not fit in a context
 
 
 def parse_object(raw: bytes, max_values: int = MAX_VALUES) -> Json:
     """Size in bytes does not bound the cost: `[],` takes 3 bytes as JSON and 64 in Python."""
-    limits = {"values": max_values, "strings": MAX_STRINGS, "objects and arrays": MAX_CONTAINERS}
+    limits = LIMITS | {"values": max_values}
     counts = Counter[str]()
 
     def check_size(document: bytes) -> None:
-        counts.update(_count(document))
+        counts.update(count_json(document))
         for what, limit in limits.items():
             if counts[what] > limit:
                 raise ApiError(400, f"The request holds more than {limit:,} JSON {what}. Send fewer.")
@@ -52,9 +50,9 @@ def parse_object(raw: bytes, max_values: int = MAX_VALUES) -> Json:
     return given
 
 
-def _count(document: bytes) -> dict[str, int]:
+def count_json(document: bytes) -> dict[str, int]:
     """Nothing is parsed, and counting stops past the limit on strings. Keys are strings, and a comma adds a value."""
-    pieces = _masked(document).split(b'"', 2 * MAX_STRINGS + 1)
+    pieces = _masked(document).split(b'"', 2 * LIMITS["strings"] + 1)
     structure = b"".join(pieces[::2])
     return {
         "values": structure.count(b",") + 1,
@@ -64,7 +62,7 @@ def _count(document: bytes) -> dict[str, int]:
 
 
 def _masked(document: bytes) -> bytes:
-    """Of the same length, with every quote the end of a string and every backslash the start of an escape."""
+    """Of the same length, without escaped quotes and backslashes, so that a string is what lies between two quotes."""
     return document.replace(b"\\\\", b"__").replace(b'\\"', b"__")
 
 
@@ -72,8 +70,9 @@ def _repaired(raw: bytes) -> bytearray:
     """Windows tools write a byte order mark, and JavaScript leaves half a surrogate pair where it cuts a string."""
     raw = raw.removeprefix(codecs.BOM_UTF8)
     repaired = bytearray(raw)
-    for half in islice(_HALF_PAIR.finditer(_masked(raw).lower()), MAX_STRINGS):
-        repaired[half.start() : half.end()] = rb"\ufffd"
+    for found in islice(_SURROGATES.finditer(_masked(raw).lower()), _MAX_SURROGATES):
+        if found["half"]:
+            repaired[found.start() : found.end()] = rb"\ufffd"
     return repaired
 
 
