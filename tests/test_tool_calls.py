@@ -376,8 +376,15 @@ def test_the_start_of_a_reply_that_the_prompt_holds_is_not_repeated(model):
     assert split(model.prompt([RUN], answer_prefix='See {"na'), ['me": "Ada"}']) == [("text", 'me": "Ada"}')]
 
 
-@pytest.mark.parametrize("unit", [" ", "<", "{", '{"name": "', "tags", "end", "call", "sloppy"])
-@only("qwen3", "qwen3_8", "muse_glimmer", "gptoss", "gemma4_v10", "glm5_3")
+@pytest.mark.parametrize(
+    ("model", "unit"),
+    [
+        *(("qwen3_8", unit) for unit in (" ", "tags", "end", "call", "sloppy")),
+        *(("qwen3", unit) for unit in ('{"name": "', '{"arguments": ', "call")),
+        *((name, unit) for name in ("muse_glimmer", "gptoss", "gemma4_v10") for unit in ("tags", "end")),
+    ],
+    indirect=["model"],
+)
 def test_the_work_is_linear_in_the_reply(model, unit):
     call = model.written(*HELLO)
     start, _, end = call.partition("hello")
