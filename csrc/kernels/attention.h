@@ -10,9 +10,11 @@
 namespace dflash2 {
 namespace {
 
-constexpr Index kMaxQueries = 48;     // that share one reading of the keys and values
+constexpr Index kMaxQueries = 48;      // that share one reading of the keys and values
 constexpr Index kCachedContext = 512;  // up to this many positions, rereading them from the CPU cache is cheap
 constexpr Index kSplitBlocks = 8;      // the keys in an item, where a context is split between threads
+constexpr Index kPage = 4096;          // bytes
+constexpr Index kPagesAhead = 4;       // blocks are scattered, so a page is first touched this many blocks early
 
 struct Range {
   Index begin;
@@ -29,7 +31,7 @@ template <bool Accumulate, int Rows, class Element>
 DFLASH2_OUT_OF_LINE void block_tile(Strided<const float> x, const Element* matrix, Index inputs, float* out,
                                     Prefetch prefetch) {
   // Few rows take all the columns at once, or else each multiply-add would wait for the one before.
-  constexpr int kWidth = 2 * Rows < kTileRows ? kBlock : kPanel;
+  constexpr int kWidth = 2 * Rows <= kTileRows ? kBlock : kPanel;
   constexpr int kSums = kWidth / kLanes;
   for (Index column = 0; column < kBlock; column += kWidth) {
     Vec sums[Rows][kSums];
@@ -39,7 +41,8 @@ DFLASH2_OUT_OF_LINE void block_tile(Strided<const float> x, const Element* matri
       for (int v = 0; v < kSums; ++v) sums[row][v] = Accumulate ? load(out + row * kBlock + column + v * kLanes) : Vec{};
     }
     const Element* from = matrix + column;
-    for (Index input = 0; input < inputs; ++input, from += kBlock, prefetch.from += prefetch.step * kWidth / kBlock) {
+    Index input = 0;
+    do {  // a loop that might not run would make the compiler pass the sums through the stack
       for (Index line = 0; line < kWidth * Index(sizeof *from); line += kCacheLine)
         __builtin_prefetch(prefetch.from + line, kRead, kSecondLevel);
       Vec cached[kSums];
@@ -51,7 +54,9 @@ DFLASH2_OUT_OF_LINE void block_tile(Strided<const float> x, const Element* matri
         DFLASH2_UNROLL
         for (int v = 0; v < kSums; ++v) sums[row][v] = fma(cached[v], factor, sums[row][v]);
       }
-    }
+      from += kBlock;
+      prefetch.from += prefetch.step * kWidth / kBlock;
+    } while (++input < inputs);
     DFLASH2_UNROLL
     for (int row = 0; row < Rows; ++row) {
       DFLASH2_UNROLL
@@ -122,26 +127,27 @@ struct QueryGroup {
     return {reinterpret_cast<const uint8_t*>(next), ceil_div(kBlock * sizeof(Element), tiles)};
   }
 
-  // How many blocks ahead to prefetch, when `channels` of each are read.
-  static Index lead(Index channels) { return ceil_div(kPrefetchDistance, channels * kBlock * sizeof(Element)); }
+  // The block that is `count` after `block`, or else the last.
+  Index later(Index block, Index count) const { return least(block + count, blocks.end - 1); }
+
+  // Prefetches a line in every `step` bytes of a matrix. A step of a page only fills the TLB.
+  static void touch(const Element* matrix, Index channels, Index step) {
+    for (Index i = 0; i < channels * kBlock; i += step / sizeof(Element))
+      __builtin_prefetch(matrix + i, kRead, kSecondLevel);
+  }
 
   void score_keys(Range part, float* scaled) const {
-    const Index ahead = lead(head_dim);
-    for (Index block = part.begin; block < least(part.begin + ahead, part.end); ++block)
-      for (Index i = 0; i < head_dim * kBlock; i += kCacheLine / sizeof(Element))
-        __builtin_prefetch(cache.keys(block) + i, kRead, kSecondLevel);
+    touch(cache.keys(later(part.begin, 0)), head_dim, kCacheLine);
     const float scale = 1 / __builtin_sqrtf(head_dim);
     for (Index query = 0; query < count; ++query) {
       const float* given = args.queries + offset(query);
       for (Index c = 0; c < head_dim; ++c) scaled[query * head_dim + c] = given[c] * scale;
     }
     for (Index block = part.begin; block < part.end; ++block) {
-      // The first values follow the last keys.
-      const Index next = block + ahead;
-      const Element* upcoming =
-          next < blocks.end ? cache.keys(next) : cache.values(blocks.begin + (next - blocks.end) % blocks.size(), 0);
+      touch(cache.keys(later(block, kPagesAhead)), head_dim, kPage);
+      const Element* next = block + 1 < blocks.end ? cache.keys(block + 1) : cache.values(blocks.begin, 0);
       multiply_block<false>(count, {scaled, head_dim}, cache.keys(block), head_dim, block_scores(block),
-                            shared_by_tiles(upcoming));
+                            shared_by_tiles(next));
     }
   }
 
@@ -203,13 +209,12 @@ struct QueryGroup {
   // `sums` is [channels / kBlock, count, kBlock].
   void sum_values(Range channels, float* sums) const {
     __builtin_memset(sums, 0, channels.size() * count * sizeof(float));
-    const Index ahead = lead(channels.size());
     for (Index block = blocks.begin; block < blocks.end; ++block) {
       const Index positions = least(kBlock, end - block * kBlock);  // those after it may hold anything, even NaN
-      const Index next = least(block + ahead, blocks.end - 1);
+      touch(cache.values(later(block, kPagesAhead), channels.begin), channels.size(), kPage);
       for (Index c = channels.begin; c < channels.end; c += kBlock)
         multiply_block<true>(count, {block_scores(block), kBlock}, cache.values(block, c), positions,
-                             sums + (c - channels.begin) * count, shared_by_tiles(cache.values(next, c)));
+                             sums + (c - channels.begin) * count, shared_by_tiles(cache.values(later(block, 1), c)));
     }
     for (Index query = 0; query < count; ++query) {
       float* out = args.out + offset(query);

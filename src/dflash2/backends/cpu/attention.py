@@ -14,7 +14,7 @@ from dflash2.config.model import ModelConfig
 from dflash2.core import BLOCK_SIZE, Segment
 
 _STAGES = range(3)  # of the attention kernel: scores, softmax and values
-_SPLIT_CONTEXT = 1024  # below this, waiting between the stages costs more than sharing them saves
+_SPLIT_CONTEXT = 512  # below this, waiting between the stages costs more than sharing them saves
 _GROUP_QUERIES = 48  # that share one reading of a KV head
 
 
