@@ -107,8 +107,9 @@ std::vector<Floats> run_all(const Kernels& kernels, Index rows) {
     program.add(kernels.store, 1, {&batches[0], y.data(), weights.data(), 0, shape});
     for (const bool split : {false, true}) {
       float* result = out(kWidth);
+      const Index window = split ? 0 : 3;
       for (int stage = 0; stage < Attend::kStages; ++stage)
-        program.add(kernels.attend, 1, {&batches[split], x.data(), result, 0, shape, kHeads, split ? 0 : 3, true, stage});
+        program.add(kernels.attend, 1, {&batches[split], x.data(), result, 0, shape, kHeads, window, true, stage});
     }
   }
 

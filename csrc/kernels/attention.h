@@ -35,10 +35,11 @@ DFLASH2_OUT_OF_LINE void block_tile(Strided<const float> x, const Element* matri
   constexpr int kSums = kWidth / kLanes;
   for (Index column = 0; column < kBlock; column += kWidth) {
     Vec sums[Rows][kSums];
+    const Strided<float> stored{out + column, kBlock};
     DFLASH2_UNROLL
     for (int row = 0; row < Rows; ++row) {
       DFLASH2_UNROLL
-      for (int v = 0; v < kSums; ++v) sums[row][v] = Accumulate ? load(out + row * kBlock + column + v * kLanes) : Vec{};
+      for (int v = 0; v < kSums; ++v) sums[row][v] = Accumulate ? load(stored[row] + v * kLanes) : Vec{};
     }
     const Element* from = matrix + column;
     Index input = 0;
@@ -60,7 +61,7 @@ DFLASH2_OUT_OF_LINE void block_tile(Strided<const float> x, const Element* matri
     DFLASH2_UNROLL
     for (int row = 0; row < Rows; ++row) {
       DFLASH2_UNROLL
-      for (int v = 0; v < kSums; ++v) store(out + row * kBlock + column + v * kLanes, sums[row][v]);
+      for (int v = 0; v < kSums; ++v) store(stored[row] + v * kLanes, sums[row][v]);
     }
   }
 }
@@ -245,8 +246,8 @@ struct QueryGroup {
   }
 };
 
-// How a segment is cut into the items of one stage: for each KV head `groups` of queries, and for each of those `parts`.
-// Without shared scores, one item runs all stages of a group.
+// The items of one stage of a segment: each KV head has `groups` of queries, and each group has `parts`. Without shared
+// scores, one item in the first stage does all of a group's work.
 struct Cut {
   Index queries;
   Index groups;

@@ -25,8 +25,8 @@ DFLASH2_INLINE void write_cached(uint16_t* to, Vec v) {
   __builtin_memcpy(to, &halves, sizeof halves);
 }
 
-// One KV head of one layer of one request. A block is [layers, KV heads], and each head in it is a run of matrices that
-// are kBlock wide: the keys as [head_dim, positions], then the values as [positions, channels] for each kBlock channels.
+// One KV head of one layer of one request. A block is [layers, KV heads]. Each head is a run of matrices that are
+// kBlock wide: the keys as [head_dim, positions], then the values as [positions, channels] for each kBlock channels.
 template <class Element>
 struct HeadCache {
   using Type = Element;

@@ -1,4 +1,4 @@
-// The inner loop of every float matmul, in attention too: a few rows of activations times one panel.
+// The inner loop of every float matmul: a few rows of activations times one panel.
 #pragma once
 
 #include "vec.h"
