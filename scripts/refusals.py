@@ -104,10 +104,18 @@ def long_prompts() -> Iterator[Request]:
         for size in (1 << 18, 1 << 20, _FULL):
             text = unit * (size // len(json.dumps(unit, ensure_ascii=False).encode()[1:-1]))
             yield _request(f"{size:,} bytes of {unit[:3]!a}", CHAT, {"messages": [_HI | {"content": text}]})
-    yield _request("16 prompts", COMPLETIONS, {"prompt": ["a " * 250_000] * 16})
     yield _request("16 choices", COMPLETIONS, {"prompt": [[1] * 250_000] * 3 + [[-1]], "n": 16, "logit_bias": {}})
     for path in ("/v1/messages/count_tokens", "/tokenize"):
         yield Request("text to count", path, json.dumps({"messages": [_HI | {"content": "7" * _FULL}]}).encode())
+
+
+def slow_to_tokenize() -> Iterator[Request]:
+    """Megabytes of text that would fit in a large context, and only then more."""
+    too_long = "7" * 300_000
+    yield _request("spaces, then too much", CHAT, {"messages": [_HI | {"content": " " * 7_000_000 + too_long}]})
+    yield Request(
+        "15 prompts, then too much", COMPLETIONS, json.dumps({"prompt": ["a " * 250_000] * 15 + [too_long]}).encode()
+    )
 
 
 def costly_schemas() -> Iterator[Request]:
@@ -133,6 +141,10 @@ def costly_schemas() -> Iterator[Request]:
     }
     schemas = {name: {"properties": {"a": value}} for name, value in values.items()}
     schemas |= {f"doubling {keyword}": doubling(keyword) for keyword in ("anyOf", "allOf")}
+    schemas["many references to a long allOf"] = {
+        "properties": {str(key): {"$ref": "#/$defs/d"} for key in range(1500)},
+        "$defs": {"d": {"allOf": [{"type": "string"}] * 3000}},
+    }
     for name, schema in schemas.items():
         answer = {"type": "json_schema", "schema": schema}
         yield _request(f"{name}, as the answer", CHAT, {"messages": [_HI], "response_format": answer})
@@ -223,6 +235,7 @@ def main() -> None:
                 grown(valid=True),
                 long_prompts(),
                 costly_schemas(),
+                slow_to_tokenize(),
             ):
                 for request in (each for each in requests if re.search(options.only, each.name)):
                     rows.append(server.measure(request))

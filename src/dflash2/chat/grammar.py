@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from dflash2.chat.schemas import Schema, listed, properties, rewritten
+from dflash2.chat.schemas import Schema, listed, properties, rewritten, step_budget
 from dflash2.errors import DFlash2Error, first_line
 from dflash2.text.tokenizer import Tokenizer
 
@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 MAX_SCHEMA_DEPTH = 32
 MAX_SCHEMA_LENGTH = 1 << 17
 _MAX_GRAMMAR_LENGTH = 1 << 21
+_MAX_SCHEMA_STEPS = 1 << 15
 _MAX_GRAMMAR_SYMBOLS = 100_000  # llguidance's default lets it fill 400 MB and then panic
 # llguidance's time for a schema of n properties grows as n * (n + 1000). This allows 2,000 in one, or 5,000 in many.
 _MAX_PROPERTY_COST = 6_010_000
@@ -80,6 +81,7 @@ class Grammar:
     """Collects rules. Each method gives an expression for use in others."""
 
     def __init__(self, vocabulary: Vocabulary) -> None:
+        self.budget = step_budget(_MAX_SCHEMA_STEPS)  # for listing the alternatives of all its schemas
         self._vocabulary = vocabulary
         self._rules: list[str] = []
         self._length = 0

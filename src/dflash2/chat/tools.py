@@ -1,13 +1,13 @@
 """Tools, and what their schemas say about each argument."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 from dflash2.chat.grammar import Grammar
-from dflash2.chat.schemas import Schema, TooManyAlternativesError, alternatives, listed, properties
+from dflash2.chat.schemas import Schema, TooManyAlternativesError, alternatives, listed, properties, step_budget
 from dflash2.errors import DFlash2Error
 
 
@@ -26,16 +26,18 @@ class Tool:
     def json_arguments(self, grammar: Grammar) -> str:
         return grammar.json({**self.parameters, "type": "object"}, strict=self.strict)
 
-    def alternatives(self, schema: object) -> list[Schema]:
+    def alternatives(self, schema: object, budget: Iterator[int]) -> list[Schema]:
         """Those of a part of this tool's schema."""
-        return alternatives(schema, self.parameters)
+        return alternatives(schema, self.parameters, budget)
 
     def shapes(self, given: Mapping[str, Any]) -> list[Schema]:
         """The alternatives for the arguments as a whole that the `given` ones have not ruled out."""
+        budget = step_budget()
 
         def agrees(shape: Schema) -> bool:
+            declared = properties(shape)
             return all(
-                any(value in (listed(each, "enum") or [value]) for each in self._read(properties(shape).get(name)))
+                any(value in (listed(each, "enum") or [value]) for each in self._read(declared.get(name), budget))
                 for name, value in given.items()
             )
 
@@ -46,16 +48,17 @@ class Tool:
         shapes = self.shapes(given)
         declared = [properties(shape)[name] for shape in shapes if name in properties(shape)]
         schemas = declared or [shape.get("additionalProperties") for shape in shapes]
-        return [each for schema in schemas for each in self._read(schema)]
+        budget = step_budget()
+        return [each for schema in schemas for each in self._read(schema, budget)]
 
     @cached_property
     def _shapes(self) -> list[Schema]:
-        return self._read(self.parameters)
+        return self._read(self.parameters, step_budget())
 
-    def _read(self, schema: object) -> list[Schema]:
+    def _read(self, schema: object, budget: Iterator[int]) -> list[Schema]:
         """A schema that is too intricate says nothing, since a reply must not fail for it."""
         try:
-            return self.alternatives(schema)
+            return self.alternatives(schema, budget)
         except TooManyAlternativesError:
             return [{}]
 

@@ -83,7 +83,8 @@ class _GemmaGrammar:
 
     def value(self, name: str, schema: object) -> str:
         def body() -> str:
-            return " | ".join(self._typed(name, each) for each in self._tool.alternatives(schema))
+            choices = self._tool.alternatives(schema, self._grammar.budget)
+            return " | ".join(self._typed(name, each) for each in choices)
 
         return self._grammar.named(f"{self._tool.name} {dump_json(schema)}", body)
 

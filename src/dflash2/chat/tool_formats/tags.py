@@ -30,14 +30,13 @@ class Tags:
     def arguments_rule(self, grammar: Grammar, tool: Tool) -> str:
         """The declared arguments in order, and the call's closing tags."""
         shapes = []
-        for shape in tool.alternatives(tool.parameters):
+        for shape in tool.alternatives(tool.parameters, grammar.budget):
             parts = []
             for name, schema in properties(shape).items():
                 value_start = self.value[0] and self.separator + self.value[0]
                 opening = grammar.literal(self.key_tag + name.join(self.key) + value_start + self.padding)
-                value = grammar.either(
-                    *(self._value_rule(grammar, tool, name, each) for each in tool.alternatives(schema))
-                )
+                choices = tool.alternatives(schema, grammar.budget)
+                value = grammar.either(*(self._value_rule(grammar, tool, name, each) for each in choices))
                 argument = grammar.rule(f"{opening} {value}")
                 parts.append(argument if name in listed(shape, "required") else f"{argument}?")
             shapes.append(" ".join([*parts, grammar.literal(self.separator.join(self.ends))]))
