@@ -15,7 +15,7 @@ import torch
 from dflash2 import SamplingParams
 from dflash2.cli.arguments import add_prompt_arguments
 from dflash2.config.options import Speculation
-from dflash2.core import Request, Segment, common_length
+from dflash2.core import MAX_DRAFT_NODES, Request, Segment, blocks_for, common_length
 from dflash2.data.benchmarks import KNOWN, load_datasets
 from dflash2.runner import Runner, load_model
 from dflash2.sampling import Sampler, softmax
@@ -33,6 +33,7 @@ def accepted(runner: Runner, prompt: list[int], params: SamplingParams) -> Itera
     proposer = drafter.proposer(published=True)
     length = len(prompt) + len(reply)
     request = Request(list(prompt), length, Sampler(params, prompt, target.vocab_size), target.open(length))
+    request.blocks = list(range(blocks_for(length + MAX_DRAFT_NODES)))  # the drafter's
     proposer.open(request)
     segment = Segment.of(request.slot, prompt)
     (output,) = target.forward([segment], proposer.taps)

@@ -177,7 +177,8 @@ def test_a_compute_bound_batch_that_copies_is_drafted_from_lookup():
 def test_requests_that_ended_with_their_prompts_do_not_count_towards_the_batch():
     world = World(novel(300), lambda *_: 0.9)
     for slot in range(1, 17):
-        world.proposer.open(Request([0], 2, Sampler(SamplingParams(), [], VOCAB), slot))
+        world.proposer.open(request := Request([0], 2, Sampler(SamplingParams(), [], VOCAB), slot))
+        world.proposer.close(request)
     assert world.speedup() > 2
 
 

@@ -1,6 +1,5 @@
 """DSpark and the MTP head, against their formulas worked out with other people's layers."""
 
-import copy
 import json
 from dataclasses import replace
 
@@ -9,13 +8,13 @@ import torch
 from helpers import authors, tiny
 from helpers.drafting import block_proposer, primed, prune_tiny_heads, without_int8
 from helpers.loading import refused
+from helpers.mtp import draw, save_with_mtp
 from helpers.published import FULL, native, parse, stack
 from helpers.requests import answer, text
 from helpers.scripted import run_all, tokens_of
 from helpers.serving import HI, serving
 from helpers.training import train
 from safetensors.torch import load_file
-from transformers.models.qwen3_5 import modeling_qwen3_5 as qwen
 
 from dflash2 import LLM, SamplingParams
 from dflash2.backends.eager.ops import EagerOps
@@ -27,7 +26,7 @@ from dflash2.engine.engine import Engine
 from dflash2.kv_cache.prefix_cache import KVBudget
 from dflash2.loader.drafter import LoadedDrafter, LoadedMtp
 from dflash2.models.drafter import Drafter
-from dflash2.sampling import NoiseStream, Sampler
+from dflash2.sampling import Sampler
 from dflash2.speculation.policy.adaptive import AdaptiveProposer
 
 BEST = tiny.NATIVE[0]
@@ -37,15 +36,6 @@ SAMPLED = SamplingParams(30, 0.9, seed=3)
 def dspark_config(**own):
     own = {"markov_rank": 12, "projector_type": "dspark"} | own
     return tiny.drafter_config(second=False, own=own, architectures=["DSparkDraftModel"])
-
-
-def draw(request, depth, logits):
-    """Greedy, or by the target's noise among the best 16."""
-    scores, tokens = logits.topk(16)
-    if not request.sampler.greedy:
-        noise = request.sampler.gumbel(NoiseStream.TOKEN, len(request.tokens) + depth, tokens.numpy())
-        scores = scores / request.sampler.params.temperature + torch.from_numpy(noise)
-    return int(tokens[scores.argmax()])
 
 
 def requests_for(target, proposer, lengths):
@@ -146,45 +136,6 @@ def test_a_baseline_is_trained_and_decodes_as_reported(settings, tmp_path, kind)
     assert measured > 2.2
 
 
-class ReferenceMtp(torch.nn.Module):
-    """From transformers' own layer, which has no MTP head around it."""
-
-    def __init__(self, config):
-        super().__init__()
-        config = copy.deepcopy(config)
-        size = config.hidden_size
-        config.layer_types = ["full_attention"] * config.num_hidden_layers
-        self.fc = torch.nn.Linear(2 * size, size, bias=False)
-        self.pre_fc_norm_embedding, self.pre_fc_norm_hidden, self.norm = (qwen.Qwen3_5RMSNorm(size) for _ in range(3))
-        self.layers = torch.nn.ModuleList([qwen.Qwen3_5DecoderLayer(config, 0)])
-        self.requires_grad_(False)
-        for parameter in self.parameters():
-            parameter.copy_(torch.randn_like(parameter) * 0.15)
-
-    def drafts(self, model, request, count):
-        """Every step recomputes the whole sequence, without a cache."""
-        body = model.model.language_model
-        tokens = list(request.tokens)
-        states = body(torch.tensor([tokens[:-1]])).last_hidden_state
-        for depth in range(count):
-            embedded = body.embed_tokens(torch.tensor([tokens[1:]]))
-            length = states.shape[1]
-            x = self.fc(torch.cat([self.pre_fc_norm_embedding(embedded), self.pre_fc_norm_hidden(states)], -1))
-            rope = body.rotary_emb(x, torch.arange(length).expand(3, 1, -1))
-            mask = torch.full((1, 1, length, length), -torch.inf).triu(1)
-            last = self.norm(self.layers[0](x, position_embeddings=rope, attention_mask=mask))[:, -1:]
-            tokens.append(draw(request, depth, model.lm_head(last)[0, 0]))
-            states = torch.cat([states, last], 1)
-        return tokens[len(request.tokens) :]
-
-
-def save_with_mtp(folder, model, change=len):
-    head = ReferenceMtp(model.config.text_config)
-    change(tensors := {f"mtp.{name}": value for name, value in head.state_dict().items()})
-    tiny.edit_tensors(tiny.save_model(folder, model) / "model.safetensors", lambda own: own.update(tensors))
-    return head
-
-
 @pytest.mark.parametrize("kernels", [BEST, "torch", "transformers"])
 def test_mtp_drafts_what_its_formula_gives(saved, load, tmp_path, kernels):
     head = save_with_mtp(tmp_path, model := saved("qwen3.5")[0])
@@ -276,12 +227,12 @@ def test_a_drafter_goes_on_past_the_gap_that_a_compute_bound_batch_leaves(with_m
 
     proposer.timed = timed
     engine = Engine(target, proposer, budget=KVBudget(prefix_entries=12))
-    requests = [(text(9, seed), SamplingParams(130 if seed else 180)) for seed in range(12)]
+    requests = [(text(40, seed), SamplingParams(130 if seed else 180)) for seed in range(12)]
     first = run_all(engine, requests)
     assert captured.count(False) > 100
     requests.append((requests[5][0] + tokens_of(first[5]) + text(3), SamplingParams(40)))
     (later,) = run_all(engine, requests[-1:])
-    assert later[0].cached > 130
+    assert 39 <= later[0].cached < 130  # only up to the gap, where the drafter's KV cache lacks the hidden states
     assert [tokens_of(own) for own in (*first, later)] == [
         tokens_of(own) for own in run_all(Engine(target, None), requests)
     ]

@@ -162,12 +162,9 @@ def test_pending_states_behave_as_a_list_of_rows(seed):
         pending.append(rows)
         expected += rows.tolist()
         count = rng.randint(1, len(expected))
-        if (action := rng.random()) < 0.3:
+        if rng.random() < 0.5:
             assert pending.pop(count).tolist() == expected[:count]
             del expected[:count]
-        elif action < 0.5:
-            pending.truncate(count - 1)
-            del expected[count - 1 :]
         assert pending.rows == len(expected)
 
 

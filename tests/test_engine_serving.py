@@ -33,7 +33,7 @@ def test_later_turns_reuse_the_target_and_the_drafter_and_match_a_cold_run(saved
     warm = engine(KVBudget(prefix_entries=2))
     prompt = text(30)
     cached = 0
-    for turn in range(3):  # the slot has to grow on the way
+    for turn in range(3):
         drafts.clear()
         updates = answer(warm, prompt)
         warm_drafts = list(drafts)
@@ -63,33 +63,21 @@ def test_a_cache_that_cannot_be_cropped_resumes_from_a_state_saved_before_the_ch
     first = text(50)
     engine = Engine(target, Scripted(lambda _: Draft.chain([1, 2])), budget=KVBudget(prefix_entries=1), prefill_rows=16)
     answer(engine, first)
-    for kept, cached in [(49, 48), (45, 32), (40, 32), (20, 0)]:
+    for kept, cached in [(49, 49), (45, 32), (40, 32), (20, 16), (9, 0)]:
         prompt = first[:kept] + text(6, kept)
         updates = answer(engine, prompt)
         assert (updates[0].cached, tokens_of(updates)) == (cached, tokens_of(run(target, None, prompt, GREEDY)))
 
 
-def test_a_common_opening_does_not_cost_another_conversation_its_slot():
+def test_a_common_opening_does_not_cost_another_conversation_its_prefix():
     engine = Engine(FunctionTarget.reciting([1], 300), None, budget=KVBudget(prefix_entries=3))
     one = PROMPT + text(40, 1)
     other = PROMPT + text(40, 2)
-    assert [answer(engine, prompt)[0].cached for prompt in (one, other, one, other)] == [0, 0, 45, 45]
-
-
-def test_running_and_idle_slots_stay_within_the_kv_budget(target):
-    engine = Engine(target, None, budget=KVBudget(context=100, tokens=200, prefix_entries=9))
-    requests = [(text(10 + 7 * i, i), GREEDY) for i in range(10)]
-    updates = {engine.submit(*request): [] for request in requests}
-    while any(request_id in engine for request_id in updates):
-        for update in engine.step():
-            updates[update.request_id].append(update)
-        assert sum(size.capacity for size in engine._cache._allocations.values()) <= 200
-        assert engine._cache._allocations.keys() == target._cache.slots.keys()
-    assert list(map(tokens_of, updates.values())) == [tokens_of(run(target, None, *each)) for each in requests]
+    assert [answer(engine, prompt)[0].cached for prompt in (one, other, one, other)] == [0, 6, 45, 45]
 
 
 def test_replies_go_on_while_a_long_prompt_is_prefilled(target):
-    engine = Engine(target, None, prefill_rows=10)
+    engine = Engine(target, None, prefill_rows=12)
     engine.submit(text(100), GREEDY)
     short = engine.submit(PROMPT, GREEDY)
     assert [[update.request_id for update in engine.step()] for _ in range(9)] == [[short]] * 9
@@ -160,7 +148,7 @@ def test_one_requests_failure_harms_no_other(target, monkeypatch, where):
             raise RuntimeError(place)
 
     forward = target.forward
-    open_slot = target.open
+    attach = target.attach
     poisoned = set()
 
     def failing_forward(segments, taps):
@@ -170,21 +158,19 @@ def test_one_requests_failure_harms_no_other(target, monkeypatch, where):
         return forward(segments, taps)
 
     monkeypatch.setattr(target, "forward", failing_forward)
-    monkeypatch.setattr(target, "open", lambda capacity: fail_if("open", capacity > 200) or open_slot(capacity))
+    attached = iter(range(99))
+    monkeypatch.setattr(target, "attach", lambda *given: fail_if("open", not next(attached)) or attach(*given))
     engine = Engine(target, Scripted(lambda r: fail_if("proposer", r.tokens[0] == 259) or Draft.chain([1, 2])))
     engine.submit([259, 259], SamplingParams(220), lambda _: fail_if("hook", True), errors.append)
     assert list(map(tokens_of, run_all(engine, requests))) == alone
     assert list(map(str, errors)) == [where]
-    assert not target._cache.slots
+    assert not target.slots
 
 
 def test_requests_that_no_longer_fit_together_after_a_failed_pass_still_finish():
     target = FunctionTarget.reciting([1], 300)
-    engine = Engine(target, None, budget=KVBudget(context=100, tokens=125, prefix_entries=2))
-    prompts = [text(20, 1), text(20, 2)]
-    for prompt in prompts:
-        answer(engine, prompt)  # leaves a slot that is just large enough for the longer reply below
-    ids = [engine.submit(prompt, SamplingParams(29)) for prompt in prompts]
+    engine = Engine(target, None, budget=KVBudget(context=100, blocks=3, prefix_entries=2))
+    ids = [engine.submit(text(31, seed), SamplingParams(29)) for seed in (1, 2)]
     assert len(engine.step()) == 2
     function = target.function
     target.function = None
@@ -209,7 +195,7 @@ def test_a_cancel_in_the_middle_of_a_step_waits_for_its_end(target):
     first = engine.submit(PROMPT, GREEDY, lambda _: engine.cancel(second))
     second = engine.submit(PROMPT, GREEDY)
     assert [update.request_id for update in engine.step()] == [first, second]
-    assert (second in engine, len(target._cache.slots)) == (False, 1)
+    assert (second in engine, len(target.slots)) == (False, 1)
 
 
 @pytest.mark.parametrize("most", [1, 2, 3])
@@ -229,7 +215,7 @@ def test_a_failure_that_needs_a_batch_is_logged_and_shrinks_the_batch(target, mo
     assert list(map(tokens_of, run_all(Engine(target, None), requests))) == alone
     assert sum(computed) < 1.25 * 4 * 120
     assert "4 requests failed (MemoryError: out of memory)" in caplog.text
-    assert not target._cache.slots
+    assert not target.slots
 
 
 @pytest.mark.parametrize("culprit", [True, False])

@@ -16,7 +16,6 @@ from dflash2 import LLM, SamplingParams
 from dflash2.config.training import TrainSettings
 from dflash2.core import Draft
 from dflash2.engine.engine import Engine
-from dflash2.kv_cache.hybrid import MAX_SNAPSHOTS
 from dflash2.kv_cache.prefix_cache import KVBudget
 
 BEST = tiny.NATIVE[0]
@@ -79,8 +78,8 @@ def test_a_server_answers_as_transformers_does(saved, drafter_folder, family):
             assert reply.choices[0].message.content == llm.tokenizer.decode(
                 generated(model, prompt_ids(llm, messages), 8)
             )
-    if family == "qwen3.5":  # the second turn changes the reply, and resumes before the first prompt's last chunk
-        assert reply.usage.prompt_tokens_details.cached_tokens == 96
+    if family == "qwen3.5":  # the second turn changes the reply, and resumes after the first prompt's last turn
+        assert reply.usage.prompt_tokens_details.cached_tokens == len(prompt_ids(llm, opening)) - len("_assistant\n")
 
 
 def test_vision_towers_and_multi_token_heads_are_left_out(saved, load, tmp_path):
@@ -116,7 +115,6 @@ def test_later_turns_resume_from_the_end_or_from_a_state_saved_before_the_change
     def cached(prompt):
         updates = answer(engine, prompt)
         assert tokens_of(updates) == tokens_of(run_all(Engine(target, None), [(prompt, GREEDY)])[0])
-        assert all(len(states) <= MAX_SNAPSHOTS for states in target._cache._snapshots.values())
         return updates[0].cached
 
     reply = tokens_of(answer(engine, prompt))

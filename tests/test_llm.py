@@ -81,7 +81,7 @@ def test_streams_and_threads_share_one_model(llm):
         assert list(pool.map(lambda prompt: llm.generate(prompt, SHORT).text, prompts)) == alone
     assert start + "".join(piece.text for piece in unfinished) == alone[0]
     abandoned.close()
-    assert len(llm._loaded.target._cache.slots) == 1  # the latest, for a next turn
+    assert not llm._loaded.target.slots
 
 
 def test_a_stream_that_is_collected_in_the_middle_of_a_pass_harms_no_other(llm, monkeypatch):

@@ -17,11 +17,9 @@ import pytest
 from helpers import tiny
 from helpers.serving import CHAT, HI, Actor, Client, serving, wait_until
 
-from dflash2 import LLM, DFlash2Error, SamplingParams
+from dflash2 import LLM, SamplingParams
 from dflash2.cli import main
-from dflash2.config.serving import ServeSettings
 from dflash2.generation import Generation
-from dflash2.kv_cache.budget import MemoryPlan
 from dflash2.server import handler
 from dflash2.server.apis.completions import CompletionBody
 from dflash2.server.guard import MAX_BODY
@@ -325,9 +323,9 @@ def test_a_soak_of_mixed_requests_crosses_nothing_and_levels_off(client, plain):
         with ThreadPoolExecutor(12) as pool:
             list(pool.map(visit, seeds))
         wait_until(lambda: not client.service.admission.taken and not client.service.worker._subscribers)
-        assert len(client.llm._loaded.target._cache.slots) <= 8
+        assert not client.llm._loaded.target.slots
         gc.collect()
-        assert generations() <= before + 8  # one for each idle slot
+        assert generations() <= before + 1  # the worker's latest
         return sys.getallocatedblocks()
 
     before = generations()
@@ -336,28 +334,6 @@ def test_a_soak_of_mixed_requests_crosses_nothing_and_levels_off(client, plain):
     assert objects_after(range(200, 500)) < warm + 5000
     assert client.metric("dflash2_errors_total", status="500") == 0
     assert client.metric("dflash2_replies_total", finish="abandoned") > 20
-
-
-def test_the_memory_plan_counts_the_drafter_and_names_the_context_that_fits(client, plain, caplog):
-    loaded = client.llm._loaded
-    tight = 1024 * 400 / 1e9
-    assert client.service.plan.token_bytes == 2 * 4 * (4 * 2 * 8 + 2 * 2 * 16)
-    assert MemoryPlan.make(plain._loaded, ServeSettings(cache_gb=tight / 2)).context == 256
-    plan = MemoryPlan.make(loaded, ServeSettings(cache_gb=tight / 2))
-    assert plan.context < 200 == plan.budget.tokens
-    assert f"which hold {plan.context} tokens" in caplog.text
-    with pytest.raises(DFlash2Error, match=f"which hold {plan.context} tokens"):
-        MemoryPlan.make(loaded, ServeSettings(cache_gb=tight / 2, context=250))
-    with pytest.raises(DFlash2Error, match="the model takes 256"):
-        MemoryPlan.make(loaded, ServeSettings(context=999))
-
-
-def test_a_hybrid_model_is_served_with_its_recurrent_state_in_the_plan(client, saved):
-    llm = LLM(saved("hybrid")[1], strategy="lookup", backend="transformers")
-    with serving(llm) as hybrid:
-        assert text_of(hybrid, max_tokens=9) == llm.chat(HI, SamplingParams(9)).text
-    assert hybrid.service.plan.token_bytes == 2 * 4 * 2 * 32  # one layer of the four attends
-    assert hybrid.service.plan.budget.overhead > client.service.plan.budget.overhead
 
 
 def test_a_port_in_use_is_refused_before_any_model_is_loaded(client, capsys):

@@ -42,13 +42,13 @@ def test_full_windowed_and_recurrent_caches_forget_rejected_tokens(saved, load, 
 def test_a_cache_that_cannot_rewind_is_named_and_takes_the_exact_slow_path(saved, monkeypatch, caplog, fault):
     def crop(self, count):
         if fault == "raises":
-            raise NotImplementedError("DynamicLayer does not crop")
+            raise NotImplementedError("DynamicSlidingWindowLayer does not crop")
 
-    monkeypatch.setattr(transformers.cache_utils.DynamicLayer, "crop", crop)
-    model = saved("llama")[0]
+    monkeypatch.setattr(transformers.cache_utils.DynamicSlidingWindowLayer, "crop", crop)
+    model = saved("mistral")[0]
     check_every_rejection(TransformersTarget(model), model)
-    assert "LlamaForCausalLM cannot be rolled back" in caplog.text
-    assert "DynamicLayer" in caplog.text
+    assert "MistralForCausalLM cannot be rolled back" in caplog.text
+    assert "DynamicSlidingWindowLayer" in caplog.text
 
 
 @pytest.mark.parametrize("kernels", tiny.KERNELS)
@@ -112,7 +112,7 @@ def test_native_logits_are_batch_invariant(saved, load, family, kernels):
 def test_rows_outside_a_slot_are_refused_before_a_kernel_sees_them(saved, load, family):
     target = load(saved(family)[1])
     slot = target.open(8)
-    with pytest.raises(ValueError, match="overflow a slot"):
+    with pytest.raises(ValueError, match="do not fit in"):
         target.forward([Segment.of(slot, random_tokens(200))], ())
     for parents in ([-1, 0], [0, 0, 1], [-1, 0, 2], [-1, -1, 0]):
         with pytest.raises(ValueError, match="parent"):
@@ -121,8 +121,6 @@ def test_rows_outside_a_slot_are_refused_before_a_kernel_sees_them(saved, load, 
     for path in ([0, 200], [0, 200, 2], [-1, 2]):
         with pytest.raises(ValueError, match="no path"):
             target.commit(slot, path)
-    with pytest.raises(ValueError, match="cannot be rewound"):
-        target.rewind(slot, 5, 8)
 
 
 @pytest.mark.parametrize("kernels", [tiny.NATIVE[0], "torch"])

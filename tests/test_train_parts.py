@@ -48,6 +48,7 @@ def lattice(drafter, sample, anchor):
     """Through the decoding path."""
     proposer = drafter.proposer(published=True)
     request = Request(sample.tokens[: anchor + 1].tolist(), 300, Sampler(SamplingParams(), (), tiny.VOCAB), 0)
+    request.blocks = list(range(12))
     proposer.open(request)
     proposer.observe(request, sample.features[:anchor])
     return proposer.lattice([request])

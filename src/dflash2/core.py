@@ -1,8 +1,8 @@
 """The contracts between the engine, a target and a proposer."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import NamedTuple, Protocol, Self
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol, Self
 
 import numpy as np
 import torch
@@ -15,6 +15,12 @@ from dflash2.sampling import Distribution, Sampler
 
 MAX_DRAFT_NODES = MAX_BLOCK_SIZE - 1
 BLOCK_SIZE = 32  # the tokens in a block of the KV cache
+
+State = Any  # what a target keeps for a request beside its blocks, such as a recurrent state
+
+
+def blocks_for(tokens: int) -> int:
+    return -(-tokens // BLOCK_SIZE)
 
 
 def common_length(first: Sequence[object], second: Sequence[object]) -> int:
@@ -39,7 +45,7 @@ class Segment(NamedTuple):
     @property
     def used_blocks(self) -> Sequence[int]:
         """The blocks that hold its context and its rows."""
-        return self.blocks[: -(-(self.start + self.rows) // BLOCK_SIZE)]
+        return self.blocks[: blocks_for(self.start + self.rows)]
 
 
 class TargetOutput(NamedTuple):
@@ -99,7 +105,8 @@ class Request:
     limit: int  # the length at which it ends
     sampler: Sampler
     slot: int = -1
-    capacity: int = 0  # the tokens that its slot can hold: more than `limit` if a next turn may reuse it
+    blocks: list[int] = field(default_factory=list)  # its block table, for the target and the drafter alike
+    computed: int = 0  # the tokens in the target's KV cache
     speculate: bool = True
 
 
@@ -127,6 +134,24 @@ class LinearMap(Protocol):
     def rows(self, ids: Tensor) -> Tensor: ...
 
 
+class BlockAllocator(Protocol):
+    def allocate(self) -> int: ...
+    def free(self, blocks: Iterable[int]) -> None: ...
+
+
+class BlockStorage(Protocol):
+    """The memory behind block ids, in one model. It grows to hold any block that it is asked for."""
+
+    layout: str  # names the meaning of a block's bytes
+
+    @property
+    def block_bytes(self) -> int: ...
+    def reserve(self, blocks: int) -> None: ...
+    def copy_block(self, source: int, destination: int) -> None: ...
+    def read_block(self, block: int) -> Tensor: ...
+    def write_block(self, block: int, data: Tensor) -> None: ...
+
+
 class Capabilities(NamedTuple):
     """What the engine and the benchmark need to know about a backend."""
 
@@ -147,23 +172,34 @@ class Target(Protocol):
     layer_count: int
     context_length: int
     supports_trees: bool
+    portable_states: bool  # a snapshot is one float32 tensor, so it can be stored
+    allocator: BlockAllocator
+
+    @property
+    def storage(self) -> BlockStorage: ...
+
+    def state_bytes(self, length: int) -> int:
+        """The size of a slot's state after `length` tokens. It is 0 if the blocks hold everything."""
+
+    def pass_bytes(self, prefill_rows: int, decode_rows: int) -> int:
+        """The buffers that it keeps for a pass of so many rows."""
 
     def embedding_and_head(self) -> tuple[LinearMap, LinearMap]:
         """Its embedding table, without any scale, and its LM head. A drafter borrows both."""
 
     def open(self, capacity: int) -> int:
-        """Allocate an empty slot of KV cache for `capacity` tokens."""
+        """An empty slot with blocks of its own for `capacity` tokens, for use without an engine."""
+
+    def attach(self, blocks: Sequence[int], length: int, state: State | None) -> int:
+        """A slot on the caller's block table, which may grow. It goes on after `length` tokens, from a `snapshot`."""
 
     def forward(self, segments: Sequence[Segment], taps: tuple[int, ...]) -> list[TargetOutput]: ...
 
     def commit(self, slot: int, rows: Sequence[int]) -> None:
         """Keep a path from the root of the slot's last segment in the KV cache, and discard its other rows."""
 
-    def rewind(self, slot: int, length: int, capacity: int) -> int:
-        """Truncate the slot to `length` tokens, grow it to `capacity`, and return how many tokens were kept.
-
-        A recurrent layer can go back only to a state that it saved, so that may be fewer, or none.
-        """
+    def snapshot(self, slot: int) -> State:
+        """A copy of the slot's state, from which any number of slots may go on."""
 
     def close(self, slot: int) -> None: ...
 
@@ -175,10 +211,22 @@ class Proposer(Protocol):
     def taps(self) -> tuple[int, ...]:
         """The target layers whose outputs it reads."""
 
-    def open(self, request: Request) -> None: ...
+    @property
+    def storage(self) -> BlockStorage | None:
+        """Its own KV cache, if it has one."""
 
-    def rewind(self, request: Request, length: int) -> None:
-        """In place of `open`, on a prefix-cache hit: the request takes over a slot and its first `length` rows."""
+    @property
+    def lookahead(self) -> int:
+        """How many of the tokens after a position its KV cache for that position depends on."""
+
+    def request_bytes(self, length: int) -> int:
+        """The most that it holds beside its KV cache for a running request of `length` tokens."""
+
+    def open(self, request: Request) -> None:
+        """After a prefix-cache hit, the request's blocks hold its `computed` tokens already."""
+
+    def flush(self, request: Request, length: int) -> int:
+        """Write the first `length` tokens to the request's blocks for good. Returns how many of them may be shared."""
 
     def observe(self, request: Request, features: Tensor) -> None:
         """Take the tapped hidden states of the rows just committed."""

@@ -49,10 +49,12 @@ class Generation:
         started: float,
         *,
         speculate: bool = True,
+        cache_salt: str = "",
     ) -> None:
         self.prompt = prompt
         self.params = params
         self.speculate = speculate
+        self.cache_salt = cache_salt
         self.request_id = -1  # the engine's, once it is submitted
         self.outputs: deque[StepOutput] = deque()
         self.reply: Reply | None = None

@@ -109,11 +109,24 @@ class LLM:
         return self._runner.generate([_chat_request(messages, options)], _checked(params))[0]
 
     def stream(
-        self, prompt: Prompt, params: SamplingParams | None = None, **options: Unpack[ChatOptions]
+        self,
+        prompt: Prompt,
+        params: SamplingParams | None = None,
+        *,
+        progress: Callable[[int, int], object] | None = None,
+        **options: Unpack[ChatOptions],
     ) -> Generator[Piece, None, None]:
-        """Yield the reply to messages, raw text or token ids, a token at a time. Closing it stops the work."""
-        with closing(self._runner.stream(self._prepare(prompt, params, options))) as steps:
+        """Yield the reply to messages, raw text or token ids, a token at a time. Closing it stops the work.
+
+        Between the chunks of a long prefill, `progress` is called with the computed and the total prompt tokens.
+        """
+        runner = self._runner
+        generation = self._prepare(prompt, params, options)
+        total = len(generation.prompt.tokens)
+        with closing(runner.stream(generation)) as steps:
             for pieces in steps:
+                if progress and not pieces and 0 < (computed := runner.engine.computed(generation.request_id)) < total:
+                    progress(computed, total)
                 yield from pieces
 
     def batch(

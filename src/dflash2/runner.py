@@ -124,7 +124,9 @@ class Runner:
             given = request
         return self.prompts.chat(given, schema) if isinstance(given, ChatRequest) else self.prompts.raw(given, schema)
 
-    def prepare(self, given: Input, params: SamplingParams, *, speculate: bool = True) -> Generation:
+    def prepare(
+        self, given: Input, params: SamplingParams, *, speculate: bool = True, cache_salt: str = ""
+    ) -> Generation:
         """Everything that can be refused is refused here, before any work is queued."""
         started = time.perf_counter()
         prompt = self.prompt(given, params)
@@ -132,7 +134,13 @@ class Runner:
         if prompt.may_reason and self._runs_drafter:
             _note_thinking_mismatch(self.loaded)
         return Generation(
-            prompt, params, self.loaded.tokenizer, self.loaded.target.kernels, started, speculate=speculate
+            prompt,
+            params,
+            self.loaded.tokenizer,
+            self.loaded.target.kernels,
+            started,
+            speculate=speculate,
+            cache_salt=cache_salt,
         )
 
     def submit(self, generation: Generation) -> None:
@@ -147,6 +155,7 @@ class Runner:
                 generation.fail,
                 constraint=matcher and matcher.copy(),
                 speculate=generation.speculate,
+                cache_salt=generation.cache_salt,
             )
             self._generations[generation.request_id] = generation
 

@@ -29,7 +29,9 @@ VARIANTS = {
 
 
 def request_for(tokens, slot=0):
-    return Request(list(tokens), 200, Sampler(SamplingParams(), tokens, tiny.VOCAB), slot)
+    return Request(
+        list(tokens), 200, Sampler(SamplingParams(), tokens, tiny.VOCAB), slot, list(range(9 * slot, 9 * slot + 9))
+    )
 
 
 def primed(target, proposer, text, chunk=7):

@@ -1,29 +1,24 @@
 """Proposers and a target that do as a test says, and a way to run an engine to the end."""
 
-import itertools
+from collections import defaultdict
+from itertools import chain
 
 import torch
 
-from dflash2.core import Capabilities, Draft, TargetOutput
+from dflash2.core import BLOCK_SIZE, Capabilities, Draft, TargetOutput
 from dflash2.engine.engine import Engine
+from dflash2.speculation.null import NullProposer
+from dflash2.targets.base import PagedTarget
 
 
-class Scripted:
+class Scripted(NullProposer):
     """Proposes whatever `script(request)` returns."""
-
-    taps = ()
 
     def __init__(self, script):
         self.script = script
 
     def propose(self, requests):
         return [self.script(request) for request in requests]
-
-    def open(self, request): ...
-    def rewind(self, request, length): ...
-    def observe(self, request, features): ...
-    def timed(self, seconds): ...
-    def close(self, request): ...
 
 
 def right_for(count, text, drafts=5):
@@ -36,8 +31,36 @@ def right_for(count, text, drafts=5):
     return Scripted(script)
 
 
-class FunctionTarget:
-    """A target whose logits are `function(tokens so far)`."""
+class TokenStorage:
+    """Its KV cache is the tokens themselves."""
+
+    layout = "tokens"
+    block_bytes = 8 * BLOCK_SIZE
+
+    def __init__(self):
+        self.blocks = defaultdict(lambda: [-1] * BLOCK_SIZE)
+
+    def reserve(self, blocks): ...
+
+    def copy_block(self, source, destination):
+        self.blocks[destination] = list(self.blocks[source])
+
+    def read_block(self, block):
+        return torch.tensor(self.blocks[block]).view(torch.uint8)
+
+    def write_block(self, block, data):
+        self.blocks[block] = data.clone().view(torch.int64).tolist()
+
+    def store(self, blocks, start, tokens):
+        for position, token in enumerate(tokens, start):
+            self.blocks[blocks[position // BLOCK_SIZE]][position % BLOCK_SIZE] = token
+
+    def read(self, blocks, length):
+        return list(chain.from_iterable(self.blocks[block] for block in blocks))[:length]
+
+
+class FunctionTarget(PagedTarget):
+    """A target whose logits are `function(tokens so far)`. If `recurrent`, it checks its state against its blocks."""
 
     kernels = "torch"
     device = torch.device("cpu")
@@ -46,13 +69,16 @@ class FunctionTarget:
     layer_count = 1
     context_length = 4096
     supports_trees = False
+    portable_states = True
 
-    def __init__(self, function, vocab_size):
+    def __init__(self, function, vocab_size, *, recurrent=False):
+        super().__init__()
         self.function = function
         self.vocab_size = vocab_size
-        self.slots = {}
-        self._tentative = {}
-        self._ids = itertools.count()
+        self.storage = TokenStorage()
+        self.computed = 0  # prefilled tokens
+        self._recurrent = recurrent
+        self._sums = {}
 
     @classmethod
     def reciting(cls, text, vocab_size):
@@ -60,29 +86,28 @@ class FunctionTarget:
         rows = torch.eye(vocab_size)
         return cls(lambda tokens: rows[text[min(len(tokens), len(text) - 1)]], vocab_size)
 
-    def open(self, capacity):
-        slot = next(self._ids)
-        self.slots[slot] = []
-        return slot
+    def state_bytes(self, length):
+        return 4 * self._recurrent
 
     def forward(self, segments, taps):
         outputs = []
-        for slot, _, parents, tokens, *_ in segments:
-            self._tentative[slot] = list(tokens)
-            ends = range(1, len(tokens) + 1) if parents else [len(tokens)]
-            logits = [self.function(self.slots[slot] + list(tokens[:end])) for end in ends]
-            outputs.append(TargetOutput(torch.stack(logits), None))
+        for slot, rows, parents, tokens, blocks, start in map(self._place, segments):
+            self.storage.store(blocks, start, tokens)
+            text = self.storage.read(blocks, start + rows)
+            assert not self._recurrent or self._sums[slot] == sum(text[:start])
+            self.computed += 0 if parents else rows
+            ends = range(start + 1, start + rows + 1) if parents else [start + rows]
+            outputs.append(TargetOutput(torch.stack([self.function(text[:end]) for end in ends]), None))
         return outputs
 
-    def commit(self, slot, rows):
-        self.slots[slot] += [self._tentative[slot][row] for row in rows]
+    def snapshot(self, slot):
+        return torch.tensor([float(self._sums[slot])])
 
-    def rewind(self, slot, length, capacity):
-        del self.slots[slot][length:]
-        return length
+    def _start(self, slot, state):
+        self._sums[slot] = 0 if state is None else int(state)
 
-    def close(self, slot):
-        del self.slots[slot]
+    def _keep(self, segment, rows):
+        self._sums[segment.slot] += sum(segment.tokens[row] for row in rows)
 
 
 def run_all(engine, requests):

@@ -94,8 +94,8 @@ def pass_costs(
 def prefill_costs(target: Target, lengths: Sequence[int] = PROMPT_LENGTHS) -> list[PrefillCost]:
     engine = Engine(target, None)
     costs = []
+    before = resident_bytes()  # once, since each prompt reuses the blocks of the shorter one before it
     for length in (length for length in lengths if length < target.context_length - 1):
-        before = resident_bytes()
         started = time.perf_counter()
         request = engine.submit(dummy_prompt(target, length), SamplingParams())
         while not engine.step():

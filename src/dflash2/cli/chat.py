@@ -13,7 +13,7 @@ from dflash2.cli.arguments import (
     model_options,
     sampling_params,
 )
-from dflash2.cli.printing import add_color_argument, print_reply
+from dflash2.cli.printing import add_color_argument, print_reply, stream_with_progress
 from dflash2.cli.terminal import print_error
 from dflash2.errors import ContextLengthError, DFlash2Error
 
@@ -50,7 +50,7 @@ def run(options: Namespace) -> int:
         elif line:
             asked = [*history, {"role": "user", "content": line}]
             try:
-                with contextlib.closing(llm.stream(asked, params)) as pieces:
+                with contextlib.closing(stream_with_progress(llm, asked, params)) as pieces:
                     history = [*asked, print_reply(pieces, color=options.color).message]
             except KeyboardInterrupt:
                 print("\n[stopped; this turn is forgotten]", file=sys.stderr)

@@ -12,7 +12,7 @@ from dflash2.cli.arguments import (
     model_options,
     sampling_params,
 )
-from dflash2.cli.printing import add_color_argument, print_reply
+from dflash2.cli.printing import add_color_argument, print_reply, stream_with_progress
 from dflash2.errors import DFlash2Error, notices
 
 _JSON_KEYS = ("text", "token_ids", "finish_reason", "stats", "content", "reasoning")
@@ -48,10 +48,10 @@ def run(options: Namespace) -> int:
         notices.warning("This model has no chat template, so it continues the prompt as raw text.")
     prompt: Prompt = [{"role": "user", "content": text}] if templated and not options.raw else text
     if options.json:
-        *_, last = llm.stream(prompt, params)
+        *_, last = stream_with_progress(llm, prompt, params)
         assert last.reply
         fields = asdict(last.reply)
         print(json.dumps({key: fields[key] for key in _JSON_KEYS}))
     else:
-        print_reply(llm.stream(prompt, params), color=options.color)
+        print_reply(stream_with_progress(llm, prompt, params), color=options.color)
     return 0

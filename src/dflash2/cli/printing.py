@@ -2,20 +2,43 @@
 
 import sys
 from argparse import ArgumentParser
-from collections.abc import Iterable
+from collections.abc import Generator, Iterable
+from contextlib import closing
 from typing import TYPE_CHECKING
 
 from dflash2.cli.terminal import without_controls
 
 if TYPE_CHECKING:
+    from dflash2.config.options import SamplingParams
+    from dflash2.llm import LLM, Prompt
     from dflash2.replies import Piece, Reply
 
 _GREEN = "\x1b[32m"
 _PLAIN = "\x1b[0m"
+_CLEAR_LINE = "\r\x1b[K"
 
 
 def add_color_argument(parser: ArgumentParser) -> None:
     parser.add_argument("--color", "--colour", action="store_true", help="show accepted draft tokens in green")
+
+
+def stream_with_progress(llm: "LLM", prompt: "Prompt", params: "SamplingParams") -> Generator["Piece", None, None]:
+    """The reply's pieces. Until the first, a terminal shows how far the prefill has come."""
+
+    def show(computed: int, total: int) -> None:
+        if sys.stderr.isatty():
+            shown.append(computed)
+            print(f"{_CLEAR_LINE}Prefill: {computed:,} of {total:,} tokens", end="", file=sys.stderr, flush=True)
+
+    shown: list[int] = []
+    with closing(llm.stream(prompt, params, progress=show)) as pieces:
+        try:
+            first = next(pieces)
+        finally:
+            if shown:
+                print(_CLEAR_LINE, end="", file=sys.stderr, flush=True)
+        yield first
+        yield from pieces
 
 
 def print_reply(pieces: Iterable["Piece"], *, color: bool) -> "Reply":

@@ -3,6 +3,7 @@
 import os
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from dataclasses import fields
+from pathlib import Path
 from typing import Any
 
 from dflash2.cli.arguments import (
@@ -38,6 +39,14 @@ def add_arguments(parser: ArgumentParser) -> None:
     )
     add("--context", type=count, metavar="N", help="the most tokens in a request (default: all that the model takes)")
     add("--cache-gb", type=_gigabytes, metavar="X", help="the memory for KV caches (default: a share of what is free)")
+    add("--cache-dir", type=_folder, metavar="DIR", help="keep the prefix cache in this folder across restarts")
+    add(
+        "--cache-dir-gb",
+        type=_gigabytes,
+        default=defaults.cache_dir_gb,
+        metavar="X",
+        help="the disk space for --cache-dir (default: %(default)s)",
+    )
     add(
         "--max-requests",
         type=count,
@@ -76,6 +85,8 @@ def run(options: Namespace) -> int:
     given: dict[str, Any] = vars(options) | {"sampling": sampling_params(options)}
     given["api_key"] = options.api_key or _key_of_environment()
     settings = ServeSettings(**{field.name: given[field.name] for field in fields(ServeSettings)})
+    if settings.cache_dir and not settings.max_idle:
+        raise DFlash2Error("--cache-dir keeps the prefix cache, which --max-idle 0 turns off. Leave one out.")
     speculation = Speculation(options.strategy, options.verification, options.width)
     loading = {
         name: given[name] for name in ("model", "draft", "revision", "backend", "device", "weights", "kv_cache_dtype")
@@ -99,6 +110,13 @@ def _key_of_environment() -> str | None:
     if key and not key.strip():
         raise DFlash2Error(f"{KEY_VARIABLE} is blank. Give a key, or unset it.")
     return key.strip() if key else None
+
+
+def _folder(text: str) -> Path:
+    """An unset shell variable must not mean the working directory."""
+    if not text.strip():
+        raise ArgumentTypeError("is empty. Name a folder, or leave the flag out")
+    return Path(text).expanduser()
 
 
 def _amount(text: str) -> int:

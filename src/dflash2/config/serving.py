@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from dflash2.config.options import Effort, SamplingParams
 
@@ -15,7 +16,9 @@ class ServeSettings:
         api_key: If set, every request but those for /health and the page must bear it.
         allowed_hosts: The names, besides localhost and addresses, by which clients may call the server.
         context: The most tokens in one request. By default, as many as the model and the memory allow.
-        cache_gb: The memory for all KV caches together. By default, a share of what is free.
+        cache_gb: The memory for the KV pool and a hybrid's recurrent states. By default, a share of what is free.
+        cache_dir: Where the prefix cache is kept across restarts.
+        cache_dir_gb: The most that it may take there.
         max_requests: How many replies run at once.
         max_queue: How many more may wait.
         max_idle: How many finished requests keep their KV cache for a next turn.
@@ -30,6 +33,8 @@ class ServeSettings:
     allowed_hosts: Collection[str] = ()
     context: int | None = None
     cache_gb: float | None = None
+    cache_dir: Path | None = None
+    cache_dir_gb: float = 20
     max_requests: int = 16
     max_queue: int = 64
     max_idle: int = 16

@@ -12,9 +12,11 @@ from dflash2.config.options import SamplingParams
 from dflash2.core import Constraint, Draft, Proposer, Segment, Target, TargetOutput
 from dflash2.engine.acceptance_monitor import AcceptanceMonitor
 from dflash2.engine.scheduler import Batch, Job, Scheduler
-from dflash2.engine.verify import FinishReason, verify
+from dflash2.engine.verify import FinishReason, score_prompt, verify
 from dflash2.errors import ContextLengthError, DFlash2Error
-from dflash2.kv_cache.prefix_cache import KVBudget, PrefixCache
+from dflash2.kv_cache.manager import KVCacheManager
+from dflash2.kv_cache.prefix import BlockHashes
+from dflash2.kv_cache.prefix_cache import KVBudget
 from dflash2.sampling import Logprobs, Sampler, check_tokens
 
 
@@ -29,6 +31,7 @@ class Update:
     drafted: int = 0  # the draft tokens that the pass verified
     cached: int = 0  # the prompt tokens that came from the prefix cache
     logprobs: Sequence[Logprobs] = ()  # for each token, if asked for
+    prompt_logprobs: Sequence[Logprobs] = ()  # in the first update, if asked for: from the prompt's second token on
 
 
 def _raise(error: Exception) -> NoReturn:
@@ -55,7 +58,7 @@ class Engine:
         self._target = target
         self._proposer = proposer
         self._end_tokens = end_tokens
-        self._cache = PrefixCache(target, proposer, budget or KVBudget())
+        self._cache = KVCacheManager(target, proposer, budget or KVBudget(), end_tokens)
         self._scheduler = Scheduler(
             self._cache, max_requests, prefill_rows or target.capabilities.prefill_chunk, self._report_failure
         )
@@ -79,6 +82,20 @@ class Engine:
         """The most tokens in one request, prompt and reply together."""
         return self._cache.context_length
 
+    @property
+    def preemptions(self) -> int:
+        return self._scheduler.preemptions
+
+    @property
+    def used_blocks(self) -> int:
+        """By running requests and by the prefix cache."""
+        return len(self._cache.pool.ref_counts)
+
+    def computed(self, request_id: int) -> int:
+        """How many of a request's tokens are in the KV cache."""
+        job = self._scheduler.jobs.get(request_id)
+        return job.computed if job else 0
+
     def check(self, prompt: Sequence[int], params: SamplingParams) -> None:
         """Refuse what `submit` would. Any thread may call this."""
         if not prompt:
@@ -100,22 +117,29 @@ class Engine:
         *,
         constraint: Constraint | None = None,
         speculate: bool = True,
+        cache_salt: str = "",
     ) -> int:
         """Queue a request, and return its id.
 
         Args:
             stops_at: Called with each generated token but a final end token. It says whether the reply stops there.
             on_error: Called with an error that ended this request alone. By default, `step` raises it.
+            cache_salt: Only requests with the same salt share prefixes.
         """
         self.check(prompt, params)
+        tokens = list(prompt)
         job = Job(
-            list(prompt),
+            tokens,
             limit=min(len(prompt) + params.max_tokens, self.context_length),
             sampler=Sampler(params, prompt, self._target.vocab_size),
             speculate=speculate,
             id=next(self._ids),
             prompt_length=len(prompt),
-            uncomputed=len(prompt),
+            hashes=BlockHashes(tokens, cache_salt, self._cache.lookahead),
+            prefill_end=len(prompt),
+            # The last token must be computed for its logits, and every token for prompt logprobs.
+            max_hit=len(prompt) - 1 if params.prompt_logprobs is None else 0,
+            cached=len(prompt),
             stops_at=stops_at,
             on_error=on_error,
             constraint=constraint,
@@ -124,7 +148,7 @@ class Engine:
         return job.id
 
     def cancel(self, request_id: int) -> None:
-        """Remove a request and free its slot. A request that has ended is ignored.
+        """Remove a request and free its blocks. A request that has ended is ignored.
 
         The garbage collector may call this in the middle of a step. It then takes effect after the step.
         """
@@ -177,7 +201,7 @@ class Engine:
 
     def _forward(self, drafts: dict[Job, Draft], prefills: dict[Job, int]) -> list[TargetOutput]:
         segments = [_tree_segment(job, draft) for job, draft in drafts.items()]
-        segments += [Segment.of(job.slot, job.tokens[-job.uncomputed :][:rows]) for job, rows in prefills.items()]
+        segments += [_prefill_segment(job, rows) for job, rows in prefills.items()]
         speculating = [job.speculate for job in (*drafts, *prefills)]
         taps = self._proposer.taps if self._proposer and any(speculating) else ()
         started = time.perf_counter()
@@ -190,14 +214,18 @@ class Engine:
 
     def _finish_prefill(self, job: Job, rows: int, output: TargetOutput) -> Update | None:
         """Commit a chunk of the prompt. The last chunk yields the reply's first token."""
+        if job.scores_prompt:
+            score_prompt(job, output.logits)
         self._commit(job, range(rows), output)
-        job.uncomputed -= rows
-        if job.uncomputed:
+        self._cache.publish(job)
+        if job.uncomputed or job.generated:
             return None
-        result = verify(job, Draft(), output.logits, self._end_tokens)
+        result = verify(job, Draft(), output.logits[-1:], self._end_tokens)
         if result.finish_reason:
             self._scheduler.finish(job)
-        return Update(job.id, result.tokens, 0, result.finish_reason, 0, job.cached, result.logprobs)
+        return Update(
+            job.id, result.tokens, 0, result.finish_reason, 0, job.cached, result.logprobs, job.prompt_logprobs
+        )
 
     def _finish_decode(self, job: Job, draft: Draft, output: TargetOutput) -> Update:
         """Verify the draft, and commit the accepted path."""
@@ -215,6 +243,7 @@ class Engine:
 
     def _commit(self, job: Job, rows: Sequence[int], output: TargetOutput) -> None:
         self._target.commit(job.slot, rows)
+        job.computed += len(rows)
         if self._proposer and job.speculate and output.features is not None:
             features = output.features
             if len(rows) < features.shape[0]:
@@ -236,6 +265,12 @@ class Engine:
         while self._failures:
             job, error = self._failures.pop(0)
             job.on_error(error)
+
+
+def _prefill_segment(job: Job, rows: int) -> Segment:
+    """As a chain of draft tokens, a chunk gets logits for every row."""
+    parents = range(-1, rows - 1) if job.scores_prompt else None
+    return Segment.of(job.slot, job.tokens[job.computed : job.computed + rows], parents)
 
 
 def _tree_segment(job: Job, draft: Draft) -> Segment:

@@ -1,33 +1,51 @@
 """Which requests run in the next forward pass."""
 
-import itertools
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from dflash2.core import Constraint, Request
+from dflash2.core import Constraint
 from dflash2.errors import first_line, notices
-from dflash2.kv_cache.prefix_cache import PrefixCache
+from dflash2.kv_cache.manager import CachedRequest, KVCacheManager
+from dflash2.sampling import Logprobs
 
 _PASSES_BEFORE_REGROWTH = 4096  # a batch size that was halved doubles again after this many passes
+# After this many passes with prefill, the replies get one to themselves. Only such a pass can be timed for the
+# adaptive policy, and it takes a fraction of the others' time.
+_PREFILL_PASSES_IN_A_ROW = 3
+_SCORED_CHUNK = 48  # the rows of a prefill chunk that needs logits for all of them
 
 
 @dataclass(eq=False, kw_only=True)
-class Job(Request):
+class Job(CachedRequest):
     """A request with the engine's own state."""
 
     id: int
-    prompt_length: int
-    uncomputed: int  # tokens that still need prefill
     stops_at: Callable[[int], bool] | None
     on_error: Callable[[Exception], object]
     constraint: Constraint | None
-    cached: int = 0  # prompt tokens that came from the prefix cache
+    cached: int  # prompt tokens that came from the prefix cache
+    prompt_logprobs: list[Logprobs] = field(default_factory=list)
     isolated: bool = False  # it was in a pass that failed, so it runs alone until it has decoded once
 
     @property
     def generated(self) -> int:
         return len(self.tokens) - self.prompt_length
+
+    @property
+    def uncomputed(self) -> int:
+        """The tokens that still need prefill."""
+        return max(0, self.prefill_end - self.computed)
+
+    @property
+    def scores_prompt(self) -> bool:
+        return self.sampler.params.prompt_logprobs is not None and not self.generated
+
+    @property
+    def next_chunk(self) -> int:
+        """The most tokens that it can prefill in one pass."""
+        rows = self.next_stop - self.computed
+        return min(rows, _SCORED_CHUNK) if self.scores_prompt else rows
 
 
 class Batch(NamedTuple):
@@ -40,13 +58,18 @@ class Batch(NamedTuple):
 
 
 class Scheduler:
-    """Continuous batching with chunked prefill. Requests are admitted in order of arrival, as the KV budget allows."""
+    """Continuous batching with chunked prefill.
+
+    Requests are admitted in order of arrival, and take blocks as they grow. When the pool is full, the newest is
+    preempted. So the oldest request always advances, and none waits without bound.
+    """
 
     def __init__(
-        self, cache: PrefixCache, max_requests: int, prefill_chunk: int, fail: Callable[[Job, Exception], None]
+        self, cache: KVCacheManager, max_requests: int, prefill_chunk: int, fail: Callable[[Job, Exception], None]
     ) -> None:
         """`fail` is told of a request that has been dropped because of an error."""
         self.jobs: dict[int, Job] = {}  # waiting and running, by id, oldest first
+        self.preemptions = 0
         self._cache = cache
         self._max_requests = max_requests
         self._prefill_chunk = prefill_chunk
@@ -54,6 +77,7 @@ class Scheduler:
         self._batch_size = max_requests  # smaller after a batch has failed
         self._size_before_failure = max_requests
         self._passes_since_resize = 0
+        self._prefill_passes = 0  # in a row
 
     @property
     def running(self) -> list[Job]:
@@ -63,26 +87,26 @@ class Scheduler:
         self.jobs[job.id] = job
 
     def schedule(self) -> Batch:
-        """Every admitted request that is decoding, and one chunk of prefill, which the shortest prompts get first."""
+        """Every running request that is decoding, and one chunk of prefill."""
         self._regrow()
-        admitted = self._admit()
-        prefills = {}
-        remaining = self._prefill_chunk
-        for job in sorted(admitted, key=lambda job: job.uncomputed):
-            if job.uncomputed and remaining:
-                prefills[job] = min(job.uncomputed, remaining)
-                remaining -= prefills[job]
-        return Batch([job for job in admitted if not job.uncomputed], prefills)
+        isolated = [job for job in self.jobs.values() if job.isolated][:1]
+        jobs = (isolated and self._admit(isolated)) or self._admit(list(self.jobs.values()))
+        decodes = [job for job in jobs if job.computed >= job.prefill_end]
+        if len(decodes) == len(jobs) or (decodes and self._prefill_passes >= _PREFILL_PASSES_IN_A_ROW):
+            self._prefill_passes = 0
+            return Batch(decodes, {})
+        self._prefill_passes += 1
+        return Batch(decodes, self._share_chunk([job for job in jobs if job.uncomputed]))
 
     def finish(self, job: Job) -> None:
-        """Remove a request, and leave its KV cache to the prefix cache. Its last token has not been computed."""
+        """Remove a request, and leave its KV cache to the prefix cache."""
         if self.jobs.pop(job.id, None):
-            self._cache.release(job, len(job.tokens) - (job.uncomputed or 1))
+            self._cache.release(job, keep=True)
 
     def drop(self, job: Job) -> None:
         """Remove a request whose KV cache cannot be trusted."""
         if self.jobs.pop(job.id, None):
-            self._cache.release(job, 0)
+            self._cache.release(job, keep=False)
 
     def recover(self, batch: Batch, error: Exception) -> None:
         """Go on after a pass has failed. The cause may be one request, or the size of the batch (out of memory).
@@ -108,35 +132,64 @@ class Scheduler:
             self._batch_size,
         )
         for job in self.running:
-            self._cache.release(job, 0)
-            job.uncomputed = len(job.tokens)
+            self._requeue(job, keep=False)
             job.isolated |= job in jobs
 
-    def _admit(self) -> list[Job]:
-        isolated = next((job for job in self.jobs.values() if job.isolated), None)
-        if isolated and self._cache.can_admit(isolated):
-            candidates = [isolated]
-        else:
-            candidates = list(itertools.islice(self.jobs.values(), self._batch_size))
+    def _admit(self, jobs: list[Job]) -> list[Job]:
+        """Those that have the blocks for a pass. Nothing starts before an older request that waits for blocks."""
         admitted = []
-        for job in candidates:
-            if not self._cache.can_admit(job):
+        places = self._batch_size
+        pool_is_full = False
+        for job in jobs:
+            if not places:
                 break
             try:
-                self._allocate(job)
+                if job.slot >= 0:
+                    pool_is_full |= not self._grow(job)
+                elif not pool_is_full:
+                    hit = self._cache.lookup(job)
+                    if not job.isolated and self._cache.follow(job, hit):
+                        places -= 1
+                    elif self._cache.can_allocate(job, hit):
+                        self._cache.allocate(job, hit)
+                        job.cached = min(job.cached, job.computed) if not job.generated else job.cached
+                    else:
+                        pool_is_full = True
             except Exception as error:
                 self.drop(job)
                 self._fail(job, error)
-            else:
+            if job.slot >= 0:
                 admitted.append(job)
+                places -= 1
         return admitted
 
-    def _allocate(self, job: Job) -> None:
-        if job.slot < 0:
-            cached = self._cache.allocate(job)
-            job.uncomputed -= cached
-            if not job.generated:
-                job.cached = cached
+    def _grow(self, job: Job) -> bool:
+        """Preempt the newest requests until it has its blocks. False if it is the newest itself."""
+        while not self._cache.grow(job):
+            newest = self.running[-1]
+            self._requeue(newest, keep=True)
+            self.preemptions += 1
+            if newest is job:
+                return False
+        return True
+
+    def _requeue(self, job: Job, *, keep: bool) -> None:
+        """A reply's newest token is left to a decode step, as it would have been, so that its draws stay the same."""
+        job.prefill_end = len(job.tokens) - (job.generated > 0)
+        job.max_hit = len(job.prompt_logprobs) if job.scores_prompt else job.prefill_end - 1
+        self._cache.release(job, keep=keep)
+
+    def _share_chunk(self, jobs: list[Job]) -> dict[Job, int]:
+        """The oldest prompt is sure of half, so that it cannot starve. The rest goes to the shortest first."""
+        reserved = {jobs[0]: min(jobs[0].next_chunk, -(-self._prefill_chunk // 2))}
+        remaining = self._prefill_chunk - reserved[jobs[0]]
+        prefills = {}
+        for job in sorted(jobs, key=lambda job: job.uncomputed):
+            own = reserved.get(job, 0)
+            if rows := min(job.next_chunk, own + remaining):
+                prefills[job] = rows
+                remaining -= rows - own
+        return prefills
 
     def _regrow(self) -> None:
         self._passes_since_resize += 1

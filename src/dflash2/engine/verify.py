@@ -44,6 +44,15 @@ def verify(job: Job, draft: Draft, logits: Tensor, end_tokens: Collection[int]) 
     return Verified(rows, job.tokens[start:], len(rows) - (node is None), logprobs, finish_reason)
 
 
+def score_prompt(job: Job, logits: Tensor) -> None:
+    """Extend the job's prompt logprobs. `logits` is [rows, vocab], for the chunk after its computed tokens."""
+    count = job.sampler.params.prompt_logprobs or 0
+    del job.prompt_logprobs[job.computed :]  # after preemption, some are computed again
+    for row, token in zip(logits.float().cpu().numpy(), job.tokens[job.computed + 1 :], strict=False):
+        _check_finite(row, 0)
+        job.prompt_logprobs.append(Logprobs.of(row, token, count))
+
+
 def next_token(sampler: Sampler, logits: Floats, position: int, draft: Draft, node: int) -> int:
     """The reply's token at `position`, given the target's logits at `node` of the draft (-1: the root).
 

@@ -1,14 +1,14 @@
-"""How much KV cache a server may hold, settled before the first request."""
+"""How much memory a server may hold, settled before the first request from what each part reports."""
 
-import math
+from bisect import bisect_right
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
-
-import torch
+from typing import TYPE_CHECKING, Self
 
 from dflash2.config.serving import ServeSettings
-from dflash2.core import MAX_DRAFT_NODES
+from dflash2.core import BLOCK_SIZE, Proposer, blocks_for
 from dflash2.errors import DFlash2Error, notices
+from dflash2.kv_cache.manager import draft_rows, storages_of
+from dflash2.kv_cache.prefix import MAX_SNAPSHOTS
 from dflash2.kv_cache.prefix_cache import KVBudget
 from dflash2.system import memory_limit, resident_bytes
 
@@ -17,76 +17,90 @@ if TYPE_CHECKING:
 
 _FREE_MEMORY_SHARE = {"cuda": 0.8}  # elsewhere half, since other programs need the memory too
 _SHORTEST_CONTEXT = 64
-_SAVED_STATES = 3  # a recurrent slot's own, and those that a later turn may go back to
+_ROWS_PER_REQUEST = 4  # in a decode step of a full batch
+# The recurrent states that are set aside before the context is fitted: as many as a quarter of the memory holds,
+# within these bounds. One of them is for the copy that is made before an older snapshot is evicted.
+_FEWEST_STATES = 2
+_ENOUGH_STATES = 8
 
 
 @dataclass(frozen=True)
 class MemoryPlan:
+    """Sizes are in bytes. `--cache-gb` covers the blocks and the states."""
+
     budget: KVBudget
     context: int
-    token_bytes: int
     requests: int
+    blocks: int
+    block_bytes: int  # of target and drafter together
+    states: int
+    state_bytes: int
+    working_bytes: int  # a pass's buffers, and each running request's n-gram table and pending hidden states
 
     @classmethod
-    def make(cls, loaded: "LoadedModel", settings: ServeSettings) -> "MemoryPlan":
-        model_context = loaded.target.context_length
-        if settings.context and settings.context > model_context:
+    def make(cls, loaded: "LoadedModel", proposer: Proposer | None, settings: ServeSettings) -> Self:
+        target = loaded.target
+        if settings.context and settings.context > target.context_length:
             raise DFlash2Error(
-                f"--context is {settings.context:,}, and the model takes {model_context:,} tokens. Lower it."
+                f"--context is {settings.context:,}, and the model takes {target.context_length:,} tokens. Lower it."
             )
-        token_bytes, slot_bytes = _cache_bytes(loaded)
-        budget = settings.cache_gb * 1e9 if settings.cache_gb else _default_budget(loaded)
-        overhead = MAX_DRAFT_NODES + math.ceil(slot_bytes / token_bytes)
-        context = settings.context or model_context
-        tokens = int(budget / token_bytes)
-        if (fitting := max(0, tokens - overhead)) < context:
+        wanted = settings.context or target.context_length
+        block_bytes = sum(storage.block_bytes for storage in storages_of(target, proposer)) or 1
+
+        def working_bytes(context: int) -> int:
+            buffers = target.pass_bytes(target.capabilities.prefill_chunk, _ROWS_PER_REQUEST * settings.max_requests)
+            return buffers + (settings.max_requests * proposer.request_bytes(context) if proposer else 0)
+
+        memory = settings.cache_gb * 1e9 if settings.cache_gb else _default_memory(loaded, working_bytes(wanted))
+        states = int(min(max(_FEWEST_STATES, memory / 4 // (target.state_bytes(wanted) or 1)), _ENOUGH_STATES))
+
+        def needed(context: int) -> float:
+            return (context + draft_rows(proposer)) * block_bytes / BLOCK_SIZE + states * target.state_bytes(context)
+
+        context = bisect_right(range(1, wanted + 1), memory, key=needed)
+        if context < wanted:
             problem = (
-                f"A context of {context:,} tokens needs {(context + overhead) * token_bytes / 1e9:.3g} GB of KV cache, "
-                f"and there are {budget / 1e9:.3g} GB, which hold {fitting:,} tokens."
+                f"A context of {wanted:,} tokens needs {needed(wanted) / 1e9:.3g} GB of KV cache, "
+                f"and there are {memory / 1e9:.3g} GB, which hold {context:,} tokens."
             )
-            if settings.context or fitting < _SHORTEST_CONTEXT:
+            if settings.context or context < _SHORTEST_CONTEXT:
                 raise DFlash2Error(f"{problem} Lower --context, raise --cache-gb, or use a smaller model.")
             notices.warning("%s That is the context, unless you raise --cache-gb.", problem)
-            context = fitting
-        tokens = min(tokens, (settings.max_requests + settings.max_idle) * (context + overhead))
-        return cls(KVBudget(context, tokens, settings.max_idle, overhead), context, token_bytes, settings.max_requests)
+
+        # What one full context leaves goes half to more states and the rest to more blocks, as far as they are of use.
+        conversations = settings.max_requests + settings.max_idle
+        state_bytes = target.state_bytes(context)
+        usable_states = 2 + settings.max_requests + (conversations * MAX_SNAPSHOTS if settings.max_idle else 0)
+        states = min(states + int((memory - needed(context)) / 2 // state_bytes), usable_states) if state_bytes else 0
+        table = blocks_for(context + draft_rows(proposer))
+        blocks = min(max(table, int((memory - states * state_bytes) // block_bytes)), conversations * (table + 1))
+        budget = KVBudget(context, blocks, max(0, states - 1), settings.max_idle)
+        return cls(
+            budget, context, settings.max_requests, blocks, block_bytes, states, state_bytes, working_bytes(context)
+        )
+
+    @property
+    def total_bytes(self) -> int:
+        return self.blocks * self.block_bytes + self.states * self.state_bytes + self.working_bytes
 
     def __str__(self) -> str:
-        tokens = self.budget.tokens or 0
-        gigabytes = tokens * self.token_bytes / 1e9
+        parts = [
+            f"{self.blocks * self.block_bytes / 1e9:.3g} GB of KV cache "
+            f"({self.blocks * BLOCK_SIZE:,} tokens of {self.block_bytes / BLOCK_SIZE / 1e3:.3g} KB)",
+            self.states
+            and f"{self.states * self.state_bytes / 1e9:.3g} GB of recurrent states "
+            f"({self.states} of {self.state_bytes / 1e6:.3g} MB)",
+            f"{self.working_bytes / 1e9:.3g} GB of working memory",
+        ]
         return (
-            f"Context: {self.context:,} tokens. KV cache: at most {gigabytes:.3g} GB, or {tokens:,} "
-            f"tokens of {self.token_bytes / 1e3:.3g} KB, for {self.requests} requests at once and "
-            f"{self.budget.prefix_entries} cached conversations."
+            f"Context: {self.context:,} tokens, for {self.requests} requests at once and {self.budget.prefix_entries} "
+            f"cached conversations.\nMemory beside the weights: at most {self.total_bytes / 1e9:.3g} GB, which is "
+            f"{', '.join(part for part in parts if part)}."
         )
 
 
-def _default_budget(loaded: "LoadedModel") -> float:
+def _default_memory(loaded: "LoadedModel", working_bytes: int) -> float:
     device = loaded.target.device
     free = memory_limit(device) - ((resident_bytes() or 0) if device.type == "cpu" else 0)
-    return min(max(0, free), 1e15) * _FREE_MEMORY_SHARE.get(device.type, 0.5)
-
-
-def _cache_bytes(loaded: "LoadedModel") -> tuple[int, int]:
-    """Bytes for each token and for each slot, target and drafter together. Unknown layers count as full attention."""
-    config = loaded.config
-    values = config.values | config.section("text_config").values
-
-    def field(*keys: str, default: int = 0) -> int:
-        return next((values[key] for key in keys if isinstance(values.get(key), int)), default)
-
-    heads = field("num_attention_heads", "n_head", "n_heads", default=1)
-    head_dim = field("head_dim", default=field("hidden_size", "n_embd", "d_model", default=4096) // heads)
-    recurrent = list(values.get("layer_types", ())).count("linear_attention")
-    attention_layers = max(1, loaded.target.layer_count - recurrent)
-    token_bytes = (
-        2 * attention_layers * field("num_key_value_heads", default=heads) * head_dim * loaded.target.dtype.itemsize
-    )
-    drafts = MAX_DRAFT_NODES // 4
-    if drafter := loaded.drafter_or_mtp:
-        backbone = drafter.backbone
-        drafts = drafter.drafts + 1
-        itemsize = 2 if loaded.target.dtype == torch.bfloat16 else 4  # a drafter never runs in float16
-        token_bytes += 2 * len(backbone.layers) * backbone.num_kv_heads * backbone.head_dim * itemsize
-    state = 4 * math.prod(map(field, ("linear_num_value_heads", "linear_key_head_dim", "linear_value_head_dim")))
-    return token_bytes, recurrent * state * (_SAVED_STATES + drafts)
+    share = min(max(0, free), 1e15) * _FREE_MEMORY_SHARE.get(device.type, 0.5)
+    return max(share - working_bytes, share / 2)

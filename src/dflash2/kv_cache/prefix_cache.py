@@ -1,17 +1,14 @@
-"""Allocates a slot of KV cache to each request. The slots that finished requests leave behind are the prefix cache."""
+"""The prefixes of running requests and of the latest finished ones: finding the best for a prompt, and eviction."""
 
-from collections.abc import Collection
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-import numpy as np
+from dflash2.core import BLOCK_SIZE, blocks_for
+from dflash2.kv_cache.pool import BlockPool
+from dflash2.kv_cache.prefix import BlockHashes, Prefix, Snapshot
 
-from dflash2.core import MAX_DRAFT_NODES, Proposer, Request, Target
-from dflash2.sampling import Tokens
-
-# Reusing an entry discards all of it after the shared prefix. That is done only if it keeps this many tokens of the
-# entry's prompt for each one that it discards, so a short shared prefix does not evict a cached conversation.
-_MIN_KEPT_PER_DISCARDED = 4
+if TYPE_CHECKING:
+    from dflash2.kv_cache.disk import DiskCache
 
 
 @dataclass(frozen=True)
@@ -20,112 +17,118 @@ class KVBudget:
 
     Attributes:
         context: The most tokens in one request, if that is fewer than the target can take.
-        tokens: The most tokens that all slots together may reserve. At least the context.
-        prefix_entries: How many finished requests keep their slot, for a later prompt to continue.
-        overhead: What a slot takes besides its tokens, such as a recurrent state, counted in tokens.
+        blocks: The size of the pool, which holds at least the context. By default it grows as needed.
+        states: The most recurrent states, those of running requests and snapshots together.
+        prefix_entries: How many finished requests stay cached. With none, running requests share nothing either.
+        disk: Where prefixes are kept across restarts.
     """
 
     context: int | None = None
-    tokens: int | None = None
+    blocks: int | None = None
+    states: int | None = None
     prefix_entries: int = 0
-    overhead: int = 0
+    disk: "DiskCache | None" = None
 
 
-class _Entry(NamedTuple):
-    request: Request
-    tokens: Tokens  # those in its KV cache
+class Hit(NamedTuple):
+    """What the cache has for a prompt."""
 
-
-class _Allocation(NamedTuple):
-    capacity: int
-    prompt_length: int
+    length: int  # the tokens that need no prefill
+    blocks: list[int]  # those that hold them. The last may be partly filled, or go on with other tokens
+    snapshots: list[Snapshot]  # the last is at `length`
+    common: dict[Prefix, int]  # the tokens that each cached prefix has in common with the prompt, computed or not
 
 
 class PrefixCache:
-    """A request that does not `speculate` has no drafter cache, so it neither reuses nor leaves an entry."""
-
-    def __init__(self, target: Target, proposer: Proposer | None, budget: KVBudget) -> None:
-        self.context_length = min(budget.context or target.context_length, target.context_length)
-        self._target = target
-        self._proposer = proposer
+    def __init__(self, pool: BlockPool, budget: KVBudget, *, recurrent: bool) -> None:
+        self.running: list[Prefix] = []
+        self.finished: list[Prefix] = []  # the oldest first
+        self._pool = pool
         self._budget = budget
-        self._allocations: dict[int, _Allocation] = {}  # by slot, of running requests and of entries
-        self._entries: dict[int, _Entry] = {}  # by slot, least recently used first
+        self._recurrent = recurrent
 
-    def can_admit(self, request: Request) -> bool:
-        """Whether it has a slot, or fits beside the running requests."""
-        if request.slot >= 0:
-            return True
-        running = self._allocations.keys() - self._entries.keys()
-        return not running or self._fits(self._capacity(request), running)
+    @property
+    def states(self) -> int:
+        """The recurrent states that are held."""
+        snapshots = {snapshot for prefix in self.finished + self.running for snapshot in prefix.snapshots}
+        return len(snapshots) + len(self.running) * self._recurrent
 
-    def allocate(self, request: Request) -> int:
-        """Give the request a slot, and return how many of its tokens are cached there already."""
-        slot, shared = self._best_entry(request)
-        capacity = self._capacity(request)
-        if shared:
-            del self._entries[slot]
-            if (held := self._allocations.pop(slot).capacity) >= request.limit:
-                capacity = held
-        while self._entries and not self._fits(capacity, self._allocations):
-            self._evict_oldest()
-        request.slot = slot if shared else self._target.open(capacity + MAX_DRAFT_NODES)
-        request.capacity = capacity
-        self._allocations[request.slot] = _Allocation(capacity, len(request.tokens))
-        if shared:
-            shared = self._target.rewind(slot, shared, capacity + MAX_DRAFT_NODES)
-            if self._proposer:
-                self._proposer.rewind(request, shared)
-        elif self._proposer and request.speculate:
-            self._proposer.open(request)
-        return shared
-
-    def release(self, request: Request, reusable: int) -> None:
-        """Take the request's slot back. Its first `reusable` tokens may serve a later prompt."""
-        if request.slot < 0:
-            return
-        if reusable and request.speculate and self._budget.prefix_entries:
-            self._entries[request.slot] = _Entry(request, np.array(request.tokens[:reusable]))
-            if len(self._entries) > self._budget.prefix_entries:
-                self._evict_oldest()
-        else:
-            self._close(request)
-
-    def _capacity(self, request: Request) -> int:
-        """A slot that a next turn may continue gets 50% extra, since growing it means copying it."""
-        return min(request.limit * 3 // 2, self.context_length) if self._budget.prefix_entries else request.limit
-
-    def _best_entry(self, request: Request) -> tuple[int, int]:
-        """The slot to reuse, and the length of the prefix that it shares with the request."""
-        best = -1, 0
-        if request.speculate and self._entries:
-            prompt = np.array(request.tokens[:-1])  # the last token must be computed, for its logits
-            full = len(self._entries) == self._budget.prefix_entries
-            next_to_evict = next(iter(self._entries)) if full else None
-            for slot, entry in self._entries.items():
-                shared = _shared_length(prompt, entry.tokens)
-                discarded = min(self._allocations[slot].prompt_length, len(entry.tokens)) - shared
-                if shared > best[1] and (slot == next_to_evict or shared >= _MIN_KEPT_PER_DISCARDED * discarded):
-                    best = slot, shared
+    def lookup(self, prompt: BlockHashes, limit: int) -> Hit:
+        """The longest prefix, of up to `limit` tokens, from which prefill can go on."""
+        common = {prefix: prompt.common_length(prefix.hashes) for prefix in self.running + self.finished}
+        best = Hit(0, [], [], common)
+        for prefix, length in common.items():
+            length = min(length, prefix.length, limit)
+            snapshots = [snapshot for snapshot in prefix.snapshots if snapshot.length <= length]
+            if self._recurrent:
+                length = snapshots[-1].length if snapshots else 0
+            if (length, len(snapshots)) > (best.length, len(best.snapshots)):
+                best = Hit(length, prefix.blocks[: blocks_for(length)], snapshots, common)
         return best
 
-    def _fits(self, capacity: int, beside: Collection[int]) -> bool:
-        reserved = sum(self._allocations[slot].capacity for slot in beside)
-        needed = capacity + reserved + self._budget.overhead * (len(beside) + 1)
-        return not self._budget.tokens or needed <= self._budget.tokens
+    def fits(self, hit: Hit, blocks: int) -> bool:
+        """Whether one more request can run with a table of `blocks`, if all finished prefixes make way."""
+        if not self.running:
+            return True
+        if self._budget.states and len(self.running) + 2 > self._budget.states:  # one is left for a snapshot
+            return False
+        shared = hit.blocks[: hit.length // BLOCK_SIZE]
+        held = set(shared).union(*(prefix.blocks for prefix in self.running))
+        # A spare block for each running request keeps the newcomer from being preempted at once.
+        return len(held) + blocks - len(shared) + len(self.running) <= self._pool.capacity
 
-    def _evict_oldest(self) -> None:
-        self._close(self._entries.pop(next(iter(self._entries))).request)
+    def start(self, prefix: Prefix, hit: Hit, blocks: int) -> None:
+        """Give a new prefix its table: the hit's full blocks, a copy of its partial one, and empty ones."""
+        full = hit.length // BLOCK_SIZE
+        self.running.append(prefix)
+        prefix.blocks += self._pool.share(hit.blocks[:full])
+        prefix.snapshots += hit.snapshots
+        prefix.length = hit.length
+        for earlier in list(self.finished):
+            if hit.common.get(earlier, 0) >= earlier.history_length > 0:  # the same conversation, a turn later
+                self._evict(earlier)
+        self.grow(prefix, blocks)
+        if full < len(hit.blocks):  # it may have been freed just now, but nothing has been written since
+            self._pool.copy(hit.blocks[full], prefix.blocks[full])
+        self.trim_snapshots()
 
-    def _close(self, request: Request) -> None:
-        self._allocations.pop(request.slot, None)
-        self._target.close(request.slot)
-        if self._proposer and request.speculate:
-            self._proposer.close(request)
-        request.slot = -1
+    def grow(self, prefix: Prefix, blocks: int) -> bool:
+        """Extend its table to `blocks`. False if other running requests hold too much of the pool."""
+        while len(prefix.blocks) < blocks:
+            while self._pool.full and self.finished:
+                self._evict_block()
+            if self._pool.full and len(self.running) > 1:
+                return False
+            prefix.blocks.append(self._pool.allocate())
+        return True
 
+    def finish(self, prefix: Prefix) -> None:
+        self.running.remove(prefix)
+        self.finished.append(prefix)
+        self._truncate(prefix, prefix.length)
+        if len(self.finished) > self._budget.prefix_entries:
+            self._evict(self.finished[0])
+        self.trim_snapshots()
 
-def _shared_length(first: Tokens, second: Tokens) -> int:
-    length = min(len(first), len(second))
-    differences = (first[:length] != second[:length]).nonzero()[0]
-    return int(differences[0]) if len(differences) else length
+    def trim_snapshots(self) -> None:
+        """Keep to the budget: spare snapshots go first, and then the others, those of the oldest request first."""
+        while self._budget.states and self.states > self._budget.states:
+            prefixes = self.finished + self.running
+            if not any(prefix.drop_spare_snapshot() for prefix in prefixes):
+                victim = next(prefix for prefix in prefixes if prefix.snapshots)
+                victim.snapshots.pop()
+
+    def _evict_block(self) -> None:
+        """The oldest finished prefix loses its last block, since its start is the likeliest part to be reused."""
+        oldest = self.finished[0]
+        self._truncate(oldest, (len(oldest.blocks) - 1) * BLOCK_SIZE)
+
+    def _evict(self, prefix: Prefix) -> None:
+        self._truncate(prefix, 0)
+
+    def _truncate(self, prefix: Prefix, length: int) -> None:
+        prefix.length = length
+        prefix.snapshots = [snapshot for snapshot in prefix.snapshots if snapshot.length <= length]
+        self._pool.release(prefix.blocks, keep=blocks_for(length))
+        if not length:
+            self.finished.remove(prefix)

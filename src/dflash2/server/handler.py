@@ -5,6 +5,7 @@ import contextlib
 import json
 import time
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from functools import partial
 
 from starlette.requests import ClientDisconnect, Request
@@ -65,7 +66,7 @@ class Handler(Response):
     def _prepare(self, raw: bytes) -> ResponseWriter[Body]:
         service = self._service
         body = self._body_type.parse(raw, service.settings.ignored)
-        request = body.request(service)
+        request = replace(body.request(service), cache_salt=body.cache_salt)
         service.admission.check_size(len(request.inputs) * request.n)  # before any prompt is tokenized
         return body.writer(service, [Choice(*numbered) for numbered in enumerate(service.prepare(request))])
 

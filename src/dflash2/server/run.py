@@ -86,6 +86,8 @@ def serve(settings: ServeSettings, speculation: Speculation, model_options: Mapp
         if not settings.api_key and not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
             notices.warning("Anyone who can reach %s can use this server. Set --api-key.", settings.host)
         service = Service(load_model(speculation, **model_options), speculation, settings)
+        with suppress(DFlash2Error):  # built on first use, it would hold the GIL and stall every stream
+            service.runner.vocabulary()
         server = Server(service, listener)
 
         def stop(*_: object) -> None:

@@ -8,6 +8,9 @@ from dflash2.config.options import SamplingParams, Speculation
 from dflash2.config.serving import ServeSettings
 from dflash2.generation import Generation
 from dflash2.kv_cache.budget import MemoryPlan
+from dflash2.kv_cache.disk import DiskCache
+from dflash2.loader.drafter import build_proposer
+from dflash2.loader.identity import kv_identity
 from dflash2.loader.model import LoadedModel
 from dflash2.runner import Input, Runner
 from dflash2.server.guard import AdmissionLimit
@@ -23,6 +26,7 @@ class GenerationRequest:
     params: SamplingParams
     n: int = 1
     speculate: bool = True
+    cache_salt: str = ""
 
 
 class Service:
@@ -30,12 +34,16 @@ class Service:
         self.settings = settings
         self.model = loaded.name
         self.started = int(time.time())
-        self.plan = MemoryPlan.make(loaded, settings)
+        self.plan = MemoryPlan.make(loaded, build_proposer(speculation, loaded.target, loaded.drafter_or_mtp), settings)
+        disk = None
+        if settings.cache_dir:
+            limit = int(settings.cache_dir_gb * 1e9)
+            disk = DiskCache(settings.cache_dir, limit, kv_identity(loaded, speculation), loaded.target)
         self.metrics = Metrics()
         self.runner = Runner.of(
             loaded,
             speculation,
-            budget=self.plan.budget,
+            budget=replace(self.plan.budget, disk=disk),
             max_requests=settings.max_requests,
             reasoning_effort=settings.reasoning_effort,
         )
@@ -52,5 +60,7 @@ class Service:
             prompt = self.runner.prompt(given, params)
             for choice in range(request.n):
                 seeded = params if params.seed is None else replace(params, seed=params.seed + choice)
-                generations.append(self.runner.prepare(prompt, seeded, speculate=request.speculate))
+                generations.append(
+                    self.runner.prepare(prompt, seeded, speculate=request.speculate, cache_salt=request.cache_salt)
+                )
         return generations

@@ -21,6 +21,15 @@ _MIN_BITS = 18  # 1 MB
 _MAX_BITS = 23  # 32 MB; past 32,768 tokens the table only gets fuller
 
 
+def index_bytes(tokens: int) -> int:
+    """The size of an `NgramIndex` over so many tokens, nearly all of which is its table."""
+    return 4 << _table_bits(tokens)
+
+
+def _table_bits(tokens: int) -> int:
+    return min(max(tokens.bit_length() + _SPARE_BITS, _MIN_BITS), _MAX_BITS)
+
+
 class NgramIndex:
     """Finds earlier occurrences of the text's last n tokens, and counts n-grams.
 
@@ -79,7 +88,7 @@ class NgramIndex:
         first = len(self._tokens)
         self._tokens = np.concatenate([self._tokens, self._unhashed])
         self._unhashed = []
-        if (bits := min(self.size.bit_length() + _SPARE_BITS, _MAX_BITS)) > self._bits:
+        if (bits := _table_bits(self.size)) > self._bits:
             self._reset_table(bits)
             first = _LONGEST
         buckets = self._buckets(self._tokens, np.arange(first, len(self._tokens)))

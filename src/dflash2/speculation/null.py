@@ -4,17 +4,24 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from dflash2.core import Draft, Request
+from dflash2.core import BlockStorage, Draft, Request
 
 
 class NullProposer:
     taps: tuple[int, ...] = ()
+    storage: BlockStorage | None = None
+    lookahead = 0
+
+    def request_bytes(self, length: int) -> int:
+        return 0
+
+    def flush(self, request: Request, length: int) -> int:
+        return length
 
     def propose(self, requests: Sequence[Request]) -> list[Draft]:
         return [Draft()] * len(requests)
 
     def open(self, request: Request) -> None: ...
-    def rewind(self, request: Request, length: int) -> None: ...
     def observe(self, request: Request, features: Tensor) -> None: ...
     def timed(self, seconds: float) -> None: ...
     def close(self, request: Request) -> None: ...

@@ -2,13 +2,14 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import count, islice
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from dflash2.config.options import SamplingParams
-from dflash2.core import Request, common_length
+from dflash2.core import MAX_DRAFT_NODES, Request, blocks_for, common_length
 from dflash2.sampling import Sampler
 from dflash2.speculation.drafters.base import LatticeProposer
 from dflash2.speculation.drafters.select_path import HostLattice, walk
@@ -42,8 +43,10 @@ def replay(
     """One step for each pass of `chain`, or for every anchor. `params` are those that generated the replies."""
     texts = [transcript.tokens.tolist() for transcript in transcripts]
     sampler = Sampler(SamplingParams(temperature=params.temperature, seed=params.seed), (), 0)
+    block_ids = count()
+    tables = [list(islice(block_ids, blocks_for(len(text) + MAX_DRAFT_NODES))) for text in texts]
     requests = [
-        Request(text[: transcript.reply_start + 1], len(text), sampler, slot)
+        Request(text[: transcript.reply_start + 1], len(text), sampler, slot, tables[slot])
         for slot, (transcript, text) in enumerate(zip(transcripts, texts, strict=True))
     ]
     for request, transcript in zip(requests, transcripts, strict=True):

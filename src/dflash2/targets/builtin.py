@@ -1,6 +1,5 @@
 """Llama, Qwen2, Qwen3 and Qwen3.5 on our own decoder, with the tokens of all requests packed into one pass."""
 
-import itertools
 from collections.abc import Sequence
 from functools import partial
 
@@ -8,19 +7,34 @@ import torch
 from torch import Tensor
 
 from dflash2.backends.base import Function, Ops
+from dflash2.backends.eager.attention import KVCache
+from dflash2.backends.eager.gated_delta import RecurrentStates
 from dflash2.checkpoint.base import StoredWeights
 from dflash2.checkpoint.decoder import DecoderWeights
 from dflash2.config.fields import Fields
 from dflash2.config.model import ModelConfig
 from dflash2.core import LinearMap, Segment, TargetOutput
-from dflash2.kv_cache.hybrid import HybridCache
 from dflash2.models.decoder import LanguageModel
+from dflash2.targets.base import PagedTarget
 
 
-class BuiltinTarget:
+class _HybridCache:
+    """What a hybrid's layers call: its attention layers call it, and its Gated DeltaNet layers call `recur`."""
+
+    def __init__(self, attention: KVCache, states: RecurrentStates) -> None:
+        self._attention = attention
+        self.recur = states
+
+    def __call__(self, layer: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+        return self._attention(layer, queries, keys, values)
+
+
+class BuiltinTarget(PagedTarget):
     supports_trees = True
+    portable_states = True
 
     def __init__(self, fields: Fields, files: StoredWeights, ops: Ops) -> None:
+        super().__init__()
         config = ModelConfig.parse(fields)
         weights = DecoderWeights(fields, config, files)
         self._model = LanguageModel(ops, config, tied=weights.tied)
@@ -36,18 +50,20 @@ class BuiltinTarget:
         self.capabilities = ops.capabilities
         self.layer_count = config.depth
         self._ops = ops
-        cache = ops.cache(config)
-        self._cache = HybridCache(cache, ops.states(config.recurrent)) if config.recurrent else cache
-        self._slots = itertools.count()
+        self.storage = ops.cache(config)
+        self._states = ops.states(config.recurrent) if config.recurrent else None
         self._graphs: dict[tuple[tuple[int, ...], bool], Function] = {}
 
     def embedding_and_head(self) -> tuple[LinearMap, LinearMap]:
         return self._model.model.embed_tokens, self._model.head
 
-    def open(self, capacity: int) -> int:
-        slot = next(self._slots)
-        self._cache.open(slot, capacity)
-        return slot
+    def state_bytes(self, length: int) -> int:
+        return self._states.state_bytes if self._states else 0
+
+    def pass_bytes(self, prefill_rows: int, decode_rows: int) -> int:
+        """Logits, and a hybrid's journal. Activations are small beside them, since all layers share their buffers."""
+        journal = (prefill_rows + decode_rows) * self._states.journal_row_bytes if self._states else 0
+        return journal + decode_rows * self.vocab_size * self.dtype.itemsize
 
     def forward(self, segments: Sequence[Segment], taps: tuple[int, ...]) -> list[TargetOutput]:
         # A decode step needs logits for every row, so its captured graph includes the LM head, which saves
@@ -55,7 +71,7 @@ class BuiltinTarget:
         decode_only = all(segment.parents for segment in segments)
         if (taps, decode_only) not in self._graphs:
             self._graphs[taps, decode_only] = self._ops.capture(partial(self._pass, taps, decode_only))
-        positions = self._cache.plan(segments)
+        positions = self._plan([self._place(segment) for segment in segments])
         tokens = torch.tensor([token for segment in segments for token in segment.tokens], device=self.device)
         final, *tapped = self._graphs[taps, decode_only](tokens, positions)
 
@@ -67,17 +83,31 @@ class BuiltinTarget:
             logits = _split(self._model.head(torch.cat(scored)), [len(rows) for rows in scored])
         return [TargetOutput(*pair) for pair in zip(logits, features, strict=True)]
 
-    def commit(self, slot: int, rows: Sequence[int]) -> None:
-        self._cache.commit(slot, rows)
-
-    def rewind(self, slot: int, length: int, capacity: int) -> int:
-        return self._cache.rewind(slot, length, capacity)
+    def snapshot(self, slot: int) -> Tensor | None:
+        return self._states.slots[slot].clone() if self._states else None
 
     def close(self, slot: int) -> None:
-        self._cache.close(slot)
+        super().close(slot)
+        if self._states:
+            del self._states.slots[slot]
+
+    def _start(self, slot: int, state: Tensor | None) -> None:
+        if self._states:
+            self._states.open(slot, state)
+
+    def _plan(self, segments: Sequence[Segment]) -> Tensor:
+        if self._states:
+            self._states.plan(segments)
+        return self.storage.plan(segments)
+
+    def _keep(self, segment: Segment, rows: Sequence[int]) -> None:
+        self.storage.keep_path(segment, rows)
+        if self._states:
+            self._states.commit(segment.slot, rows)
 
     def _pass(self, taps: tuple[int, ...], with_head: bool, tokens: Tensor, positions: Tensor) -> list[Tensor]:
-        hidden, *tapped = self._model.model(tokens, positions, self._cache, taps)
+        cache = _HybridCache(self.storage, self._states) if self._states else self.storage
+        hidden, *tapped = self._model.model(tokens, positions, cache, taps)
         return [self._model.head(hidden) if with_head else hidden, *tapped]
 
 

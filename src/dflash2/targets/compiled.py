@@ -1,8 +1,8 @@
 """Our decoder with a decode step of static shapes, for torch.compile and CUDA graphs. It has never run on a GPU.
 
-A CUDA graph needs fixed shapes and addresses, and each slot's KV cache has its own. So when one request decodes
+A CUDA graph needs fixed shapes and addresses, and each request has its own blocks. So when one request decodes
 alone, its KV cache is copied into a static staging buffer. The graph writes the new tokens' keys and values at the end
-of that buffer, from where they are copied back to the slot. Commits and rewinds work on the slot as usual.
+of that buffer, from where they are copied back to its blocks. Commits work on the blocks as usual.
 """
 
 from collections.abc import Sequence
@@ -15,12 +15,10 @@ from torch import Tensor
 from dflash2.backends.base import Ops
 from dflash2.backends.eager.attention import attention_mask
 from dflash2.backends.eager.gated_delta import Ancestry, DeltaWeights, RecurrentStates
-from dflash2.backends.eager.slots import Slot
 from dflash2.checkpoint.base import StoredWeights
 from dflash2.config.fields import Fields
 from dflash2.config.model import ModelConfig
 from dflash2.core import MAX_DRAFT_NODES, Segment, TargetOutput
-from dflash2.kv_cache.hybrid import HybridCache
 from dflash2.targets.builtin import BuiltinTarget
 
 # A pass is padded to one of these widths, and its context to a power of two. Each combination compiles one graph.
@@ -34,7 +32,7 @@ class _Stage:
     """A staging buffer, and the slot whose KV cache it holds."""
 
     storage: Tensor  # [layers, 2, kv_heads, context, head_dim]
-    owner: Slot | None = None
+    owner: int = -1
     length: int = 0  # the tokens that have been copied from the owner
 
 
@@ -83,68 +81,53 @@ class CompiledTarget(BuiltinTarget):
 
     def __init__(self, fields: Fields, files: StoredWeights, ops: Ops) -> None:
         super().__init__(fields, files, ops)
-        self._attention = self._cache.attention if isinstance(self._cache, HybridCache) else self._cache
-        self._states = self._cache.states if isinstance(self._cache, HybridCache) else None
         self._stages: dict[int, _Stage] = {}
         mode = "reduce-overhead" if self.device.type == "cuda" else None
         self._step = torch.compile(self._static_pass, mode=mode, fullgraph=True, dynamic=False)
 
     @torch.inference_mode()
     def forward(self, segments: Sequence[Segment], taps: tuple[int, ...]) -> list[TargetOutput]:
-        slot_id, _, parents, tokens, *_ = segments[0]
+        slot, _, parents, tokens, *_ = segments[0]
         if len(segments) > 1 or not parents:
             return super().forward(segments, taps)
-        slot = self._attention.slots[slot_id]
+        segment = self._place(segments[0])
         rows = len(tokens)
         width = next(width for width in WIDTHS if width >= rows)
         padding = width - rows
-        positions = F.pad(self._cache.plan(segments), (0, padding))
-        stage = self._stage_for(slot, self._attention.with_table(segments[0]))
+        positions = F.pad(self._plan([segment]), (0, padding))
+        stage = self._stage_for(segment)
         ancestry = Ancestry.of(
             [*parents, *[-1] * padding], self._states.config.kernel_size if self._states else 1, self.device
         )
         ids = torch.tensor([*tokens, *[0] * padding], device=self.device)
 
         torch.compiler.cudagraph_mark_step_begin()
-        state = self._states.slots[slot_id] if self._states else None
+        state = self._states.slots[slot] if self._states else None
         # By default, the ninth graph is an error. In torch 2.11, torch.compile has no argument for this limit.
         with torch._dynamo.config.patch(recompile_limit=_MAX_GRAPHS):
             logits, tapped, journal = self._step(ids, positions, ancestry, stage.storage, state, taps)
         for layer, (keys, values) in enumerate(stage.storage[:, :, :, -width:][:, :, :, :rows].transpose(2, 3)):
-            self._attention.store(layer, keys, values)
+            self.storage.store(layer, keys, values)
         if self._states and journal is not None:
-            self._states.journals[slot_id].copy_(journal[:rows])
+            self._states.journals[slot].copy_(journal[:rows])
         # A CUDA graph overwrites its outputs in the next pass. The hidden states are needed longer, so copy them.
         return [TargetOutput(logits[:rows], torch.cat(tapped, 1)[:rows] if taps else None)]
 
-    def rewind(self, slot: int, length: int, capacity: int) -> int:
-        self._disown(slot)
-        return super().rewind(slot, length, capacity)
-
-    def close(self, slot: int) -> None:
-        self._disown(slot)
-        super().close(slot)
-
-    def _disown(self, slot: int) -> None:
-        for stage in self._stages.values():
-            if stage.owner is self._attention.slots.get(slot):
-                stage.owner = None
-
-    def _stage_for(self, slot: Slot, segment: Segment) -> _Stage:
+    def _stage_for(self, segment: Segment) -> _Stage:
         """The smallest staging buffer that fits the slot's KV cache, with the missing tokens copied in."""
-        context = max(LEAST_CONTEXT, 1 << (slot.length + WIDTHS[-1] - 1).bit_length())
+        context = max(LEAST_CONTEXT, 1 << (segment.start + WIDTHS[-1] - 1).bit_length())
         if context not in self._stages:
-            config = self._attention.config
+            config = self.storage.config
             shape = len(config.layers), 2, config.num_kv_heads, context, config.head_dim
             self._stages[context] = _Stage(torch.empty(shape, device=self.device, dtype=self.dtype))
             torch._dynamo.mark_static_address(self._stages[context].storage)
         stage = self._stages[context]
-        if stage.owner is not slot:
-            stage.owner = slot
+        if stage.owner != segment.slot:
+            stage.owner = segment.slot
             stage.length = 0
             stage.storage.zero_()  # a NaN would spread even from a masked position
-        stage.storage[:, :, :, stage.length : slot.length] = self._attention.gather(segment, stage.length)
-        stage.length = slot.length
+        stage.storage[:, :, :, stage.length : segment.start] = self.storage.gather(segment, stage.length)
+        stage.length = segment.start
         return stage
 
     def _static_pass(
@@ -156,7 +139,7 @@ class CompiledTarget(BuiltinTarget):
         state: Tensor | None,
         taps: tuple[int, ...],
     ) -> tuple[Tensor, list[Tensor], Tensor | None]:
-        staged = self._attention.config, storage, positions, ancestry
+        staged = self.storage.config, storage, positions, ancestry
         cache = (
             _StagedCache(*staged)
             if self._states is None or state is None

@@ -1,8 +1,7 @@
-"""Any causal language model through transformers, with a KV cache for each slot and one request at a time."""
+"""Any causal language model through transformers, one request at a time."""
 
 import copy
 import inspect
-import itertools
 import math
 import re
 from collections.abc import Sequence
@@ -21,32 +20,23 @@ from dflash2.checkpoint.safetensors import WeightFiles
 from dflash2.core import Capabilities, LinearMap, Segment, TargetOutput
 from dflash2.errors import DFlash2Error, UnsupportedError, first_line, notices
 from dflash2.system import use_one_thread_after_fork
+from dflash2.targets.base import PagedTarget
+from dflash2.targets.hf_cache import PagedLayer, PagedStorage
 
 _DEFAULT_CONTEXT_LENGTH = 1 << 20  # for a config that states none
-_SNAPSHOTS = 2  # not one, because the last prefill chunk may be shorter than the text that the next turn rewrites
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 _SCALES = re.compile(r".*[._](weight_(global_)?scale\w*|scale_inv|weight_zero_point|qzeros|scales)")
 _CACHE_ARGUMENTS = ("cache", "past_key_values", "cache_params")  # of a model's forward, the newest name first
 
 
 @dataclass
-class _Slot:
-    cache: Any  # None if the model's cache cannot be rolled back
-    tokens: list[int] = field(default_factory=list)  # committed
-    tentative: Sequence[int] = ()  # the tokens of the last pass
+class _State:
+    """What a slot holds beside its blocks."""
+
+    # Sliding-window and recurrent layers, which drop the past, stay in here. None if it cannot be rolled back.
+    cache: Any
+    tokens: list[int] = field(default_factory=list)  # without a cache, the committed ones
     recording: bool = False  # whether the cache keeps what `crop` needs to drop rejected draft tokens
-    # For prefix caching: copies of the bounded layers from before the latest prefill chunks, by length.
-    snapshots: dict[int, dict[int, Any]] = field(default_factory=dict)
-
-    def bounded_layers(self) -> dict[int, Any]:
-        """The sliding-window and recurrent layers, by index. They drop the past, so a prefix cannot be cut out."""
-        layers = self.cache.layers if self.cache is not None else ()
-        return {i: layer for i, layer in enumerate(layers) if type(layer) is not transformers.DynamicLayer}
-
-    def snapshot(self) -> None:
-        if self.tokens and (layers := self.bounded_layers()):
-            self.snapshots[len(self.tokens)] = copy.deepcopy(layers)
-            self.snapshots = dict(sorted(self.snapshots.items())[-_SNAPSHOTS:])
 
 
 class SharedWeight:
@@ -73,12 +63,14 @@ class SharedWeight:
         return F.embedding(ids, self.weight)
 
 
-class TransformersTarget:
+class TransformersTarget(PagedTarget):
     kernels = "torch"
     capabilities = Capabilities()
     supports_trees = False
+    portable_states = False
 
     def __init__(self, model: Any) -> None:
+        super().__init__()
         use_one_thread_after_fork()
         self._model = model.eval().requires_grad_(False)
         config = model.config.get_text_config(decoder=True)
@@ -96,12 +88,15 @@ class TransformersTarget:
         # Older versions of transformers roll back attention layers only.
         recording = inspect.signature(transformers.Cache.activate_past_recording).parameters
         self._records_recurrent_states = len(recording) > 1
-        self._slots: dict[int, _Slot] = {}
-        self._slot_ids = itertools.count()
+        self.storage = PagedStorage()
+        self._states: dict[int, _State] = {}
+        self._fixed_state_bytes = 0
+        self._windows: list[tuple[int, int]] = []  # of each layer that is not paged: its window, and a token's bytes
 
         self._caching = True
         if fault := self._rollback_fault():
             self._caching = False
+            self.storage = PagedStorage()
             notices.warning(
                 "The KV cache of %s cannot be rolled back (%s). "
                 "Every pass will recompute the whole sequence, which is exact but slow.",
@@ -151,67 +146,79 @@ class TransformersTarget:
         head = SharedWeight(self._model.get_output_embeddings(), "output head")
         return embedding, head
 
-    def open(self, capacity: int) -> int:
-        cache = transformers.DynamicCache(config=self._model.config) if self._caching else None
-        slot = next(self._slot_ids)
-        self._slots[slot] = _Slot(cache)
-        return slot
+    def state_bytes(self, length: int) -> int:
+        if not self._caching:
+            return 8 * length
+        return self._fixed_state_bytes + sum(min(window, length) * size for window, size in self._windows)
+
+    def pass_bytes(self, prefill_rows: int, decode_rows: int) -> int:
+        return 0
 
     def forward(self, segments: Sequence[Segment], taps: tuple[int, ...]) -> list[TargetOutput]:
-        return [self._forward(segment, taps) for segment in segments]
+        return [self._forward(self._place(segment), taps) for segment in segments]
 
-    def commit(self, slot: int, rows: Sequence[int]) -> None:
-        held = self._slots[slot]
-        assert rows[-1] == len(rows) - 1  # a chain, since this backend verifies no trees
-        held.tokens += held.tentative[: len(rows)]
-        if held.recording:  # also if every token was accepted, since `crop` frees the recorded states
-            held.cache.crop(len(rows) - len(held.tentative))
-
-    def rewind(self, slot: int, length: int, capacity: int) -> int:
-        held = self._slots[slot]
-        held.snapshots = {at: layers for at, layers in held.snapshots.items() if at <= length}
-        if length < len(held.tokens) and held.cache is not None:
-            if held.bounded_layers():
-                length = max(held.snapshots, default=0)
-            if not length:
-                self._slots[slot] = self._slots.pop(self.open(capacity))
-                return 0
-            snapshot = held.snapshots.pop(length, {})
-            for i, layer in enumerate(held.cache.layers):
-                if i in snapshot:
-                    held.cache.layers[i] = snapshot[i]
-                else:
-                    layer.crop(length - len(held.tokens))
-        del held.tokens[length:]
-        return length
+    def snapshot(self, slot: int) -> _State:
+        return copy.deepcopy(self._states[slot])
 
     def close(self, slot: int) -> None:
-        self._slots.pop(slot, None)
+        super().close(slot)
+        del self._states[slot]
+
+    def _start(self, slot: int, state: _State | None) -> None:
+        cache = transformers.DynamicCache(config=self._model.config) if self._caching and not state else None
+        self._states[slot] = copy.deepcopy(state) or _State(cache)
+
+    def _keep(self, segment: Segment, rows: Sequence[int]) -> None:
+        state = self._states[segment.slot]
+        assert rows[-1] == len(rows) - 1  # a chain, since this backend verifies no trees
+        if state.cache is None:
+            state.tokens += segment.tokens[: len(rows)]
+        elif state.recording:  # also if every token was accepted, since `crop` frees the recorded states
+            state.cache.crop(len(rows) - segment.rows)
 
     def _forward(self, segment: Segment, taps: tuple[int, ...]) -> TargetOutput:
-        slot = self._slots[segment.slot]
-        rows = len(segment.tokens)
-        slot.tentative = segment.tokens
-        if not segment.parents:
-            slot.snapshot()
+        state = self._states[segment.slot]
+        rows = segment.rows
         logit_rows = rows if segment.parents else 1
         options: dict[str, Any] = {"logits_to_keep": logit_rows} if self._takes_logits_to_keep else {}
         if taps:
             # A list of layers would save memory, but versions of transformers number its entries differently.
             options["output_hidden_states"] = True
-        if slot.cache is None:
-            tokens = [*slot.tokens, *segment.tokens]
+        if state.cache is None:
+            tokens = [*state.tokens, *segment.tokens]
         else:
             tokens = list(segment.tokens)
-            options[self._cache_argument] = slot.cache
-            if logit_rows > 1 or slot.recording:
+            if logit_rows > 1 or state.recording:
                 # A recurrent layer silently restores the wrong state unless it keeps one for each draft token.
                 states = {"recurrent_states_to_keep": logit_rows - 1} if self._records_recurrent_states else {}
-                slot.cache.activate_past_recording(**states)
-                slot.recording = True
+                state.cache.activate_past_recording(**states)
+                state.recording = True
+            options[self._cache_argument] = self._paged(state.cache, segment)
         output = self._model(torch.tensor([tokens], device=self.device), use_cache=self._caching, **options)
         features = torch.cat([output.hidden_states[tap + 1][0, -rows:] for tap in taps], 1) if taps else None
         return TargetOutput(output.logits[0, -logit_rows:], features)
+
+    def _paged(self, cache: Any, segment: Segment) -> Any:
+        """The cache for one pass, with its full-attention layers on the segment's blocks."""
+        self.storage.plan(segment, self.device)
+        paged = copy.copy(cache)
+        paged.layers = [
+            PagedLayer(self.storage, index) if type(layer) is transformers.DynamicLayer else layer
+            for index, layer in enumerate(cache.layers)
+        ]
+        return paged
+
+    def _measure_state(self, layers: Sequence[Any]) -> None:
+        for layer in layers:
+            for name, held in vars(layer).items():
+                for tensor in held.values() if isinstance(held, dict) else [held]:
+                    if not (isinstance(tensor, Tensor) and tensor.numel()):
+                        continue
+                    if name in ("keys", "values"):
+                        window = getattr(layer, "sliding_window", self.context_length)
+                        self._windows.append((window, tensor.nbytes // tensor.shape[-2]))
+                    else:
+                        self._fixed_state_bytes += tensor.nbytes
 
     @torch.inference_mode()
     def _rollback_fault(self) -> str | None:
@@ -222,20 +229,22 @@ class TransformersTarget:
         tokens = [token % self.vocab_size for token in (11, 23, 5, 17, 29, 7, 13, 19)]
         try:
             slot = self.open(len(tokens))
-            layers = self._slots[slot].cache.layers
+            layers = self._states[slot].cache.layers
             if not self._records_recurrent_states and any(hasattr(layer, "recurrent_states") for layer in layers):
                 return f"its recurrent layers need transformers 5.25 or later, and this is {transformers.__version__}"
-            self._forward(Segment.of(slot, tokens[:3]), ())
+            self.forward([Segment.of(slot, tokens[:3])], ())
             self.commit(slot, range(3))
-            self._forward(Segment.of(slot, tokens[3:7], range(-1, 3)), ())
+            self._measure_state(layers)
+            self.forward([Segment.of(slot, tokens[3:7], range(-1, 3))], ())
             self.commit(slot, range(2))
-            cached = self._forward(Segment.of(slot, tokens[7:], [-1]), ()).logits[0].float()
+            cached = self.forward([Segment.of(slot, tokens[7:], [-1])], ())[0].logits[0].float()
             kept = torch.tensor([tokens[:5] + tokens[7:]], device=self.device)
             fresh = self._model(kept, use_cache=False).logits[0, -1].float()
         except Exception as error:  # of any kind: the path without a cache does not run the code that failed
             return first_line(error)
         finally:
-            self._slots.clear()
+            for slot in list(self.slots):
+                self.close(slot)
         tolerance = 1e-3 if self.dtype == torch.float32 else 0.2
         if (cached - fresh).norm() <= tolerance * (fresh - fresh.mean()).norm():
             return None

@@ -40,9 +40,6 @@ class _Recorder(NullProposer):
     def open(self, request: Request) -> None:
         self._open[request] = len(request.tokens), []
 
-    def rewind(self, request: Request, length: int) -> None:
-        raise AssertionError("A sample needs the features of its whole prompt.")
-
     def observe(self, request: Request, features: Tensor) -> None:
         self._open[request][1].append(features.to(torch.bfloat16))
 

@@ -12,13 +12,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from dflash2.backends.eager.slots import Slots
 from dflash2.config.model import ModelConfig, Visibility
 from dflash2.core import BLOCK_SIZE, Segment
 from dflash2.errors import DFlash2Error
 
 
-class KVCache(Slots):
+class KVCache:
     """A pool of blocks of `BLOCK_SIZE` tokens, in `dtype`. It grows to hold any block that it is asked for.
 
     Attributes:
@@ -27,7 +26,6 @@ class KVCache(Slots):
     """
 
     def __init__(self, config: ModelConfig, device: torch.device, dtype: torch.dtype) -> None:
-        super().__init__()
         self.config = config
         self.device = device
         self.dtype = dtype
@@ -61,7 +59,6 @@ class KVCache(Slots):
 
     def plan(self, segments: Sequence[Segment]) -> Tensor:
         """Set the batch of the next forward pass, and return each row's position."""
-        segments = [self.with_table(segment) for segment in segments]
         positions: list[int] = []
         for segment in segments:
             _check_table(segment)

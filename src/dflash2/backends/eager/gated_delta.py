@@ -56,11 +56,16 @@ class RecurrentStates:
         value_size = config.value_heads * config.value_dim
         self._state_sizes = [(config.kernel_size - 1) * config.channels, value_size * config.key_dim]
         self._entry_sizes = [config.channels, config.key_heads * config.key_dim, value_size, config.value_heads]
+        self.state_bytes = 4 * len(config.layers) * sum(self._state_sizes)
+        self.journal_row_bytes = 4 * len(config.layers) * sum(self._entry_sizes)
         self._journal = self.new_journal(0)
         self._ancestries: list[Ancestry] = []
 
-    def initial_state(self) -> Tensor:
-        return torch.zeros(len(self.config.layers), sum(self._state_sizes), device=self.device)
+    def open(self, slot: int, state: Tensor | None = None) -> None:
+        """Start from a copy of `state`, or from zeros."""
+        self.slots[slot] = torch.zeros(len(self.config.layers), sum(self._state_sizes), device=self.device)
+        if state is not None:
+            self.slots[slot].copy_(state.view_as(self.slots[slot]))
 
     def new_journal(self, rows: int) -> Tensor:
         return torch.empty(rows, len(self.config.layers), sum(self._entry_sizes), device=self.device)

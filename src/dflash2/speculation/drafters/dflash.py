@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from dflash2.core import LinearMap, Request, Segment
+from dflash2.core import LinearMap, Request
 from dflash2.models.drafter import Drafter, Lattice
 from dflash2.speculation.drafters.base import LatticeProposer
 from dflash2.speculation.drafters.lm_head import DraftHead
@@ -25,7 +25,8 @@ class DFlashProposer(LatticeProposer):
     def __init__(self, drafter: Drafter, embedding: LinearMap, head: DraftHead, *, rejection: bool = False) -> None:
         config = drafter.config
         cache = drafter.ops.cache(config.backbone)
-        super().__init__(config.taps, cache, block_size=config.block_size, rejection=rejection)
+        state_bytes = drafter.fc.in_features * drafter.ops.dtype.itemsize
+        super().__init__(config.taps, cache, state_bytes=state_bytes, rejection=rejection)
         self._drafter = drafter
         self._embedding = embedding
         self._head = head
@@ -37,17 +38,16 @@ class DFlashProposer(LatticeProposer):
         config = self._drafter.config
         self._flush(requests)
         x = embed_blocks(self._drafter, self._embedding, [request.tokens[-1] for request in requests])
-        positions = self._cache.plan([Segment(request.slot, config.block_size) for request in requests])
+        positions = self.storage.plan([self._segment(request, config.block_size) for request in requests])
         (hidden,) = self._run_blocks(x, positions.view(len(requests), -1))
         return self._head(requests, hidden[:, config.first_row :])
 
     def _prefill(self, states: dict[Request, Tensor]) -> None:
-        segments = [Segment(request.slot, rows.shape[0]) for request, rows in states.items()]
-        self._run_context(self._drafter.ops.cast(concatenate(list(states.values()))), self._cache.plan(segments))
-        for segment in segments:
-            self._cache.commit(segment.slot, range(segment.rows))
+        segments = [self._segment(request, rows.shape[0]) for request, rows in states.items()]
+        self._run_context(self._drafter.ops.cast(concatenate(list(states.values()))), self.storage.plan(segments))
+        self._commit(segments)
 
     def _store_context(self, features: Tensor, positions: Tensor) -> list[Tensor]:
         for layer, (keys, values) in enumerate(self._drafter.context(features, positions)):
-            self._cache.store(layer, keys, values)
+            self.storage.store(layer, keys, values)
         return []

@@ -19,8 +19,8 @@ _CANDIDATES = 16
 class MtpProposer(LatticeProposer):
     """Each row of its KV cache is made from one hidden state of the target and the token after that state.
 
-    So the newest state is held back: its next token may still be unknown. After a rewind, the last row kept may have
-    been made with another token, which can only cost a draft.
+    So the newest state is held back, since its next token may still be unknown, and a row is shared only by
+    requests that agree on that token too.
     """
 
     def __init__(
@@ -33,7 +33,9 @@ class MtpProposer(LatticeProposer):
         rejection: bool,
         pruned: PrunedVocabulary | None = None,
     ) -> None:
-        super().__init__((tap,), model.ops.cache(model.backbone), block_size=drafts, held_back=1, rejection=rejection)
+        state_bytes = model.backbone.hidden_size * model.ops.dtype.itemsize
+        cache = model.ops.cache(model.backbone)
+        super().__init__((tap,), cache, state_bytes=state_bytes, lookahead=1, rejection=rejection)
         self._model = model
         self._ops = model.ops
         self._embedding, self._head = tables
@@ -57,17 +59,18 @@ class MtpProposer(LatticeProposer):
             if depth < self._drafts - 1:
                 taken = select_next(requests, depth, tokens, logits, rejection=self._rejection)
                 on_path = taken == torch.arange(k, device=taken.device)
-                states = self._run([Segment(request.slot, 1) for request in requests], states, tokens.gather(1, taken))
+                states = self._run([self._segment(request, 1) for request in requests], states, tokens.gather(1, taken))
         for request in requests:
-            self._cache.rewind(request.slot, len(request.tokens) - 2, 0)
+            self._contexts[request.slot].length = len(request.tokens) - 2
         return Lattice(torch.stack(candidates, 1), torch.stack(scores, 1))
 
     def _first_step(self, requests: Sequence[Request]) -> Tensor:
         """[requests, hidden]: the output for each newest state. A few older pending states share its pass."""
-        self._flush([request for request in requests if self._pending[request.slot].rows > PREFILL_CHUNK])
+        behind = [request for request in requests if self._contexts[request.slot].pending.rows > PREFILL_CHUNK]
+        self._flush(behind, held_back=1)
         states = {}
         for request in requests:
-            pending = self._pending[request.slot]
+            pending = self._contexts[request.slot].pending
             states[request] = pending.pop(pending.rows)
             pending.append(states[request][-1:])
         return self._prefill(states)[[end - 1 for end in accumulate(map(len, states.values()))]]
@@ -76,15 +79,14 @@ class MtpProposer(LatticeProposer):
         segments = []
         next_tokens = []
         for request, rows in states.items():
-            start = self._cache.slots[request.slot].length + 1
-            segments.append(Segment(request.slot, len(rows)))
+            start = self._contexts[request.slot].length + 1
+            segments.append(self._segment(request, len(rows)))
             next_tokens += request.tokens[start : start + len(rows)]
         packed = self._ops.cast(torch.cat(list(states.values())))
         return self._run(segments, packed, torch.tensor(next_tokens, device=self._ops.device))
 
     def _run(self, segments: list[Segment], states: Tensor, next_tokens: Tensor) -> Tensor:
         embeddings = self._ops.cast(self._embedding.rows(next_tokens.flatten()))
-        outputs = self._model(states, embeddings, self._cache.plan(segments), self._cache)
-        for segment in segments:
-            self._cache.commit(segment.slot, range(segment.rows))
+        outputs = self._model(states, embeddings, self.storage.plan(segments), self.storage)
+        self._commit(segments)
         return outputs

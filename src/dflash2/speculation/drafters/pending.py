@@ -13,14 +13,15 @@ def concatenate(pieces: Sequence[Tensor]) -> Tensor:
 
 
 class PendingStates:
-    """One request's [rows, taps * hidden] states, oldest first. Appending copies nothing."""
+    """One request's [rows, taps * hidden] states, oldest first."""
 
     def __init__(self) -> None:
         self.rows = 0
         self._pieces: deque[Tensor] = deque()
 
     def append(self, states: Tensor) -> None:
-        self._pieces.append(states)
+        """They are a view of a whole pass's states, so they are copied if they have to wait behind others."""
+        self._pieces.append(states.clone() if self._pieces and states.stride(0) else states)
         self.rows += states.shape[0]
 
     def pop(self, rows: int) -> Tensor:
@@ -35,11 +36,3 @@ class PendingStates:
             taken.append(piece)
             rows -= piece.shape[0]
         return concatenate(taken)
-
-    def truncate(self, rows: int) -> None:
-        """Keep at most the oldest `rows`."""
-        while self.rows > rows:
-            piece = self._pieces.pop()
-            self.rows -= piece.shape[0]
-            if self.rows < rows:
-                self.append(piece[: rows - self.rows])

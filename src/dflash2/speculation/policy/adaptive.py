@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 
 from torch import Tensor
 
-from dflash2.core import MAX_DRAFT_NODES, Draft, Request
+from dflash2.core import MAX_DRAFT_NODES, BlockStorage, Draft, Request
 from dflash2.speculation.drafters.base import LatticeProposer
-from dflash2.speculation.ngram import NgramIndex
+from dflash2.speculation.ngram import NgramIndex, index_bytes
 from dflash2.speculation.policy.budget import Budget
 from dflash2.speculation.policy.cost_model import MAX_ROWS, CostTable
 from dflash2.speculation.policy.width import Ranking
@@ -22,6 +22,7 @@ _LONG_MATCH = 5  # tokens; a request with a lookup match this long is copying
 _PROBE_COST = 0.02  # of a pass; it spaces out the probes that the cost table finds free
 
 _MIN_COMPUTE_BOUND_BATCH = 4
+_SHORT_PREFILL = 512  # tokens; a request with no more left is about to join the batch
 # Bounds on the acceptance probability at which a draft token pays for its row. Between them a batch stays as it is,
 # because the drafter is worse for a while after it has missed hidden states.
 _COMPUTE_BOUND_ABOVE = 0.6
@@ -87,6 +88,7 @@ class AdaptiveProposer:
         self._tree_seconds: dict[bool, deque[float]] = {drafted: deque(maxlen=8) for drafted in (False, True)}
         self._lookup_budgets: defaultdict[int, Budget] = defaultdict(Budget)  # by the length of the match
         self._probe_budget = Budget()
+        self._timed = False  # until then, the cost table's seconds are a guess that no budget may be settled with
         # About the latest pass:
         self._rows = 0
         self._throughput = 1.0  # expected, in tokens per second
@@ -98,15 +100,29 @@ class AdaptiveProposer:
         """Skip hidden-state capture for compute-bound batches, except during prefill."""
         return self._drafter.taps if self._drafter and (self._prefilling or not self._compute_bound) else ()
 
+    @property
+    def storage(self) -> BlockStorage | None:
+        return self._drafter.storage if self._drafter else None
+
+    @property
+    def lookahead(self) -> int:
+        return self._drafter.lookahead if self._drafter else 0
+
+    def request_bytes(self, length: int) -> int:
+        drafter_bytes = self._drafter.request_bytes(length) if self._drafter else 0
+        return drafter_bytes + (index_bytes(length - 1) if self._lookup else 0)
+
     def open(self, request: Request) -> None:
-        self._start(request)
+        acceptance = AcceptanceModel(self._shared_acceptance[request.sampler.greedy].weights)
+        max_nodes = self._width - 1 if self._width else _MIN_TREE_SIZE
+        self._states[request.slot] = _RequestState(request, acceptance, max_nodes)
+        self._prefilling.add(request.slot)
+        self._costs.interrupt()
         if self._drafter:
             self._drafter.open(request)
 
-    def rewind(self, request: Request, length: int) -> None:
-        self._start(request)
-        if self._drafter:
-            self._drafter.rewind(request, length)
+    def flush(self, request: Request, length: int) -> int:
+        return self._drafter.flush(request, length) if self._drafter else length
 
     def observe(self, request: Request, features: Tensor) -> None:
         if not self._drafter:
@@ -131,10 +147,10 @@ class AdaptiveProposer:
         return drafts
 
     def timed(self, seconds: float) -> None:
-        self._prefilling.clear()  # a pass with a prefill chunk is never timed
         if not self._rows:
             return
         self._costs.record(self._rows, seconds)
+        self._timed = True
         if self._probe:
             rows, tokens = self._probe
             advised = self._costs.seconds(rows)
@@ -142,22 +158,11 @@ class AdaptiveProposer:
             self._probe_budget.settle(saved, _PROBE_COST * advised)
 
     def close(self, request: Request) -> None:
-        self._finish(request.slot)
+        self._prefilling.discard(request.slot)
+        if state := self._states.pop(request.slot, None):
+            self._shared_acceptance[request.sampler.greedy].merge(state.acceptance)
         if self._drafter:
             self._drafter.close(request)
-
-    def _start(self, request: Request) -> None:
-        self._finish(request.slot)
-        acceptance = AcceptanceModel(self._shared_acceptance[request.sampler.greedy].weights)
-        max_nodes = self._width - 1 if self._width else _MIN_TREE_SIZE
-        self._states[request.slot] = _RequestState(request, acceptance, max_nodes)
-        self._prefilling.add(request.slot)
-        self._costs.interrupt()
-
-    def _finish(self, slot: int) -> None:
-        self._prefilling.discard(slot)
-        if state := self._states.pop(slot, None):
-            self._shared_acceptance[state.request.sampler.greedy].merge(state.acceptance)
 
     def _update(self, request: Request) -> _RequestState:
         """Take in the tokens that the request has gained since the last pass."""
@@ -173,8 +178,9 @@ class AdaptiveProposer:
         return state
 
     def _is_compute_bound(self, batch: list[_RequestState]) -> bool:
-        """Requests in prefill count too, since they are about to join the batch."""
-        size = min(len(batch) + len(self._prefilling), MAX_ROWS // 2)
+        prefilling = [self._states[slot].request for slot in self._prefilling]
+        joining = [request for request in prefilling if len(request.tokens) - request.computed <= _SHORT_PREFILL]
+        size = min(len(batch) + len(joining), MAX_ROWS // 2)
         if size < _MIN_COMPUTE_BOUND_BATCH:
             return False
         break_even = self._costs.seconds(2 * size) / self._costs.seconds(size) - 1
@@ -201,7 +207,8 @@ class AdaptiveProposer:
             state.max_nodes = min(max(_MIN_TREE_SIZE, 2 * nodes[state]), MAX_DRAFT_NODES)
 
         self._probe = None
-        if not (self._costs.has_baseline and self._probe_budget.allows(plain_seconds)):
+        # Most passes beside a prefill are not timed, so a probe would be wasted.
+        if self._prefilling or not (self._costs.has_baseline and self._probe_budget.allows(plain_seconds)):
             return [state.draft(nodes[state]) for state in batch]
         probed = ranking.probe(self._costs, count)
         self._probe = len(batch) + count, ranking.tokens(probed) - ranking.tokens(count)
@@ -240,7 +247,7 @@ class AdaptiveProposer:
 
     def _settle(self, budgets: _Budgets, nodes: dict[_RequestState, int], cost: float) -> None:
         """Credit one source of draft tokens with the time that the nodes which it added are expected to save."""
-        if not budgets:
+        if not budgets or not self._timed:
             return
         added = {state: state.tree.added_by_source(nodes[state]) if state.tree else [] for state in budgets}
         rows = len(nodes) + sum(nodes.values())
