@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import islice
 from typing import NamedTuple
 
 from dflash2.chat.output_parser import Fragment
@@ -57,6 +58,7 @@ class Generation:
         self.cache_salt = cache_salt
         self.request_id = -1  # the engine's, once it is submitted
         self.outputs: deque[StepOutput] = deque()
+        self.prompt_logprobs: list[TokenLogprob] = []  # complete before the first output
         self.reply: Reply | None = None
         self.error: Exception | None = None
         self._reasoning_tokens = 0
@@ -93,6 +95,8 @@ class Generation:
 
     def add(self, update: Update) -> None:
         self._step_times.append(now := time.perf_counter())
+        scored = zip(islice(self.prompt.tokens, 1, None), update.prompt_logprobs, strict=False)
+        self.prompt_logprobs += (TokenLogprob(token, *logprobs) for token, logprobs in scored)
         start = len(self._pieces)
         fragments = []
         for index, token in enumerate(update.tokens):
@@ -173,4 +177,5 @@ class Generation:
             reasoning="".join(piece.reasoning for piece in pieces),
             tool_calls=[call for piece in pieces for call in piece.tool_calls],
             logprobs=[piece.logprob for piece in pieces if piece.logprob] or None,
+            prompt_logprobs=None if self.params.prompt_logprobs is None else self.prompt_logprobs,
         )

@@ -47,7 +47,7 @@ class TokenLogprob:
     """The model's own log probabilities at one position, before biases, penalties, temperature and schemas.
 
     Attributes:
-        token_id: The generated token.
+        token_id: The token at that position.
         logprob: Its log probability.
         top_logprobs: By token id, those of the likeliest tokens, best first.
     """
@@ -66,6 +66,7 @@ class Reply:
         content: The answer alone.
         reasoning: The reasoning without its tags, or "".
         logprobs: An entry for each of `token_ids`, if `SamplingParams.logprobs` asked for them.
+        prompt_logprobs: One for each token of the prompt but the first, if `SamplingParams.prompt_logprobs` asked.
     """
 
     text: str
@@ -76,6 +77,7 @@ class Reply:
     reasoning: str = ""
     tool_calls: list[ToolCall] = field(default_factory=list)
     logprobs: list[TokenLogprob] | None = None
+    prompt_logprobs: list[TokenLogprob] | None = None
 
     @property
     def message(self) -> dict[str, Any]:

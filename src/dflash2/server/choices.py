@@ -50,7 +50,6 @@ class Choice:
         self.prompt_tokens = len(generation.prompt.tokens)
         self.blocks: list[Block] = []
         self.logprobs: list[TokenLogprob] = []
-        self.prompt_logprobs: list[TokenLogprob] = []
         self.prompt_only = False  # no tokens are wanted, so the one that prefill yields is dropped
         self.reply: Reply | None = None
         self.tokens = self.reasoning_tokens = self.cached = self.drafted = self.accepted = 0

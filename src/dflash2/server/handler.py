@@ -104,7 +104,10 @@ class Handler(Response):
             await write(writer.opening())
             while not writer.finished:
                 delta = await self._next_delta()
-                await write(writer.events(delta) if delta else writer.keep_alive())
+                events = writer.events(delta) if delta else writer.keep_alive()
+                if delta and delta.outputs[0].update.prompt_logprobs:  # megabytes, which would stall other streams
+                    events = await asyncio.to_thread(list[str], events)
+                await write(events)
             log()
             await write(writer.closing(), last=True)
         except ClientDisconnect:

@@ -14,7 +14,7 @@ from dflash2.server.errors import ApiError, Json
 from dflash2.server.json_body import MAX_TOKEN_IDS
 from dflash2.server.service import GenerationRequest, Service
 
-MAX_PROMPT_LOGPROBS = 1 << 19  # in one response, alternatives included
+MAX_PROMPT_LOGPROBS = 1 << 18  # in one response, alternatives included
 
 
 class CompletionBody(ListBody):
@@ -89,7 +89,7 @@ class CompletionWriter(ListWriter[CompletionBody]):
         # The prompt's text may lack a token that its ids have, such as BOS. The reply's offsets start where it ends.
         self._offsets[choice] += len(prompt) - sum(map(self._characters, echoed))
         tokens = [*echoed, *(each.token_id for each in logprobs)]
-        scored = [*choice.prompt_logprobs, *logprobs] if echoed else logprobs
+        scored = [*choice.generation.prompt_logprobs, *logprobs] if echoed else logprobs
         unscored = [None] * (len(tokens) - len(scored))  # nothing comes before a prompt's first token
         offsets = []
         for token in tokens:
