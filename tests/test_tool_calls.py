@@ -556,13 +556,13 @@ def test_reasoning_is_set_apart_and_free_of_the_answers_schema(model, start):
 
 
 @only("qwen3_8")
-def test_the_library_gives_long_calls_whole_and_stops_after_one_if_asked(model, model_folder):
+def test_beside_a_custom_tool_long_calls_come_whole_in_any_order_and_stop_after_one_if_asked(model, model_folder):
     llm = real_actor(model_folder, model.name)
     long = ("save", {"text": "word " * 40, "path": "a.py"})  # not in the declared order
     broken = model.written(*long).replace("=path", "=text")
     llm.says = model.real.lead + "\n".join([broken, model.written(*long), model.written(*LS)])
     for parallel, calls in ((True, [long, LS]), (False, [long])):
-        tools = [RUN.described(), SAVE.described()]
+        tools = [RUN.described(), SAVE.described(), {"type": "custom", "custom": {"name": "patch"}}]
         *pieces, last = llm.stream(HI, SamplingParams(1000), tools=tools, parallel_tool_calls=parallel)
         assert [(call.name, call.arguments) for call in last.reply.tool_calls] == calls
         assert [call for piece in [*pieces, last] for call in piece.tool_calls] == last.reply.tool_calls

@@ -63,7 +63,7 @@ def test_strict_tools_allow_what_the_model_would_write_and_no_wrong_argument(mod
     reply = model.family.reply
     assert model.allows(prompt, reply) == model.allows(prompt, model.family.thought + model.family.text) == 0
     assert model.allows(prompt, reply.replace("2", "x", 1))
-    single = model.prompt([STRICT], parallel_calls=False)
+    single = model.prompt([WEATHER], parallel_calls=False)
     assert model.allows(single, reply) == sum(len(model.tokenizer.encode(c)) + 1 for c in model.family.calls[1:])
 
 

@@ -151,6 +151,9 @@ class PromptBuilder:
             or request.must_call
             or any(tool.strict for tool in tools)
             or len(request.callable_tools) < len(tools)
+            # Codex, which sends other kinds of tool, always bans parallel calls and sorts properties by name.
+            # A grammar would force that order on the model, and cost it optional arguments.
+            or (bool(tools) and not request.parallel_calls and request.only_functions)
         )
         if request.is_begun:
             if constrained:

@@ -28,6 +28,7 @@ class ChatRequest:
         allowed_tools: The only tools that may be called. The prompt lists the others too, and so stays cached.
         deferred_tools: The tools that may be called, but which the prompt does not list: a message defines them.
         ending: Whether the prompt opens a new reply, stays inside its last message, or ends after that message.
+        only_functions: Whether the client gave every tool as a plain function, outside any namespace.
     """
 
     messages: Sequence[Message]
@@ -41,6 +42,7 @@ class ChatRequest:
     allowed_tools: Collection[str] | None = None
     deferred_tools: Collection[str] = ()
     ending: Literal["new_reply", "inside_message", "after_message"] = "new_reply"
+    only_functions: bool = True
 
     @classmethod
     def from_openai(

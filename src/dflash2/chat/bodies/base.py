@@ -50,7 +50,13 @@ class ApiConversation(ApiObject, ABC):
         if not kept:
             raise DFlash2Error("The request has no message to answer. Add one.")
         tools = list(self.toolbox.tools.values())
-        return ChatRequest(merge_system_messages(kept), tools, deferred_tools=self.toolbox.unlisted, **options)
+        return ChatRequest(
+            merge_system_messages(kept),
+            tools,
+            deferred_tools=self.toolbox.unlisted,
+            only_functions=self.toolbox.only_functions,
+            **options,
+        )
 
 
 def refuse_new_media(field: str, turns: Sequence[tuple[str, Sequence[object]]]) -> None:

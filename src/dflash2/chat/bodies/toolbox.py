@@ -93,6 +93,10 @@ class Toolbox:
         self._flat_names: dict[str, str] = {}  # by bare name
         self._shown: dict[str, Tool] = {}  # the definitions that the prompt holds so far
 
+    @property
+    def only_functions(self) -> bool:
+        return all(known == ClientName(known.name) for known in self.client_names.values())
+
     def declare(self, definitions: Iterable[Definition], *, may_defer: bool = False) -> None:
         """Tools for the top of the prompt. With `may_defer` the client can load deferred ones, so they are left out."""
         for known, tool, deferred in definitions:
