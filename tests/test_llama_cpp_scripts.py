@@ -58,3 +58,10 @@ def test_costs_sets_each_of_our_figures_against_llama_cpps_better_setting(script
         "off": [{"a": 4, "b": 5}, {"a": 4, "b": 6}, {"a": 4, "b": 100}],
     }
     assert costs.report(rounds).splitlines()[2:] == ["| a | 1 | 2 | on | 0.50 |", "| b | 3 | 6 | off | 0.50 |"]
+
+
+def test_long_context_reports_ratios_to_our_speeds_and_the_speed_kept(script, target):
+    long_context = script("long_context")
+    assert min(long_context.time_dflash2(target, [[1, 2], list(range(40))], 3)) > 0
+    row = long_context.report("peer", long_context.Speeds(10, 2, 8), long_context.Speeds(30, 8, 10))
+    assert row == "| peer | 10.0 (ours: 3.00x) | 2.0 (ours: 4.00x) | 8.0 (ours: 1.25x) | 25% |"
