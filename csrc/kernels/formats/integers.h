@@ -21,9 +21,9 @@ struct IntegerFormat {
   using Activations = ActivationGroup<kFormat.group, kFormat.centre, kFormat.limit>;
   static constexpr int kGroupQuads = kFormat.group / 4;
   static constexpr int kLines = kFormat.bits * Panel::kWordBytes / kCacheLine;  // of a slice's codes
-  // The loop over a group's quads is unrolled only as far as it must be, to keep the build short: up to where codes
-  // start on a new word again. Sums that start from zero are unrolled whole, which saves their first addition.
-  static constexpr int kUnrolledQuads = kFormat.centre && 8 % kFormat.bits == 0 ? 8 / kFormat.bits : kGroupQuads;
+  // Levels of 8 bits gain nothing from a group that is unrolled whole, so to keep the build short, their loop over its
+  // quads is unrolled only up to where codes start on a new word again.
+  static constexpr int kUnrolledQuads = Activations::kSmall ? kGroupQuads : 8 / kFormat.bits;
 
   // Where a group's scale can be applied to its integer sum for free, the totals are kept in units of the current
   // block's scale. That saves one multiplication for each group and row, of about twenty.
@@ -115,24 +115,25 @@ struct IntegerFormat {
     const uint8_t* ahead = args.ahead;
     Vec totals[Rows][kVectors] = {};
     Vec units[kVectors] = {};
-    for (Index input = 0; input < matrix.inputs;) {
-      Scaling block = Panel::block_scaling(matrix, at);
-      if constexpr (kInBlockUnits) change_units(units, block, totals);
-      prefetch_weights(ahead, 0, ceil_div(2 * Panel::kTerms * kPanel, kCacheLine));
-      at += header_bytes;
-      ahead += header_step;
-
-      const Index end = least(input + matrix.block_size, matrix.inputs);
-      DFLASH2_NO_UNROLL
-      do {
-        DFLASH2_UNROLL
-        for (int group = 0; group < Panel::kGroups; ++group, ++x.data)
-          multiply_group(block, at, group, x, ahead, totals);
-        prefetch_weights(ahead, kLines, ceil_div(Panel::kSliceBytes, kCacheLine));
-        at += Panel::kSliceBytes;
-        ahead += slice_step;
-        input += kSlice;
-      } while (input < end);
+    Scaling block{};
+    Index block_end = 0;
+    // One loop, since setting up an inner one costs a tenth of a block that is a single slice.
+    DFLASH2_NO_UNROLL
+    for (Index input = 0; input < matrix.inputs; input += kSlice) {
+      if (input == block_end) {
+        block = Panel::block_scaling(matrix, at);
+        if constexpr (kInBlockUnits) change_units(units, block, totals);
+        prefetch_weights(ahead, 0, ceil_div(2 * Panel::kTerms * kPanel, kCacheLine));
+        at += header_bytes;
+        ahead += header_step;
+        block_end += matrix.block_size;
+      }
+      DFLASH2_UNROLL
+      for (int group = 0; group < Panel::kGroups; ++group, ++x.data)
+        multiply_group(block, at, group, x, ahead, totals);
+      prefetch_weights(ahead, kLines, ceil_div(Panel::kSliceBytes, kCacheLine));
+      at += Panel::kSliceBytes;
+      ahead += slice_step;
     }
     DFLASH2_UNROLL
     for (int v = 0; v < kVectors; ++v) {
