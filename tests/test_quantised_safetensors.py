@@ -268,6 +268,12 @@ def test_what_is_not_understood_is_refused_by_name(tmp_path, cause):
     assert isinstance(caught.value, UnsupportedError) == (cause in NOT_IMPLEMENTED)
 
 
+def test_a_quantisers_name_may_be_in_capitals(tmp_path):
+    stored, expected = SCHEMES["awq"].quantise(torch.randn(16, 64))
+    weights = open_checkpoint(save_layer(tmp_path, stored, declared("AWQ", bits=4, group_size=64))).weights
+    assert torch.equal(weights.read("layer.weight").dequantise(), expected)
+
+
 def test_a_group_size_beyond_the_row_means_the_whole_row(tmp_path):
     stored, expected = SCHEMES["gptq8-channel"].quantise(torch.randn(8, 64))
     weights = open_checkpoint(save_layer(tmp_path, stored, declared("gptq", bits=8, group_size=2**70))).weights
