@@ -256,13 +256,14 @@ def test_a_small_cache_serves_requests_together_and_disconnects_leak_nothing(sav
             assert client.chat(ask).choices[0].message.content == expected[index % 3]
 
     with serving(llm, cache_gb=0.0006) as client:
+        engine = client.service.runner.engine
         with ThreadPoolExecutor(6) as pool:
             list(pool.map(visit, range(16)))
-        wait_until(lambda: not client.service.worker._subscribers and not client.service.runner.engine.running)
-    engine = client.service.runner.engine
+        wait_until(lambda: not client.service.worker._subscribers and not engine.running)
+        assert client.metric("dflash2_preemptions_total") == engine.preemptions > 0
+        assert client.metric("dflash2_kv_cache_usage") == engine.used_blocks / client.service.plan.blocks > 0
     assert client.service.plan.blocks < 2 * blocks_for(256 + 63)
     assert_accounted(engine)
-    assert engine.preemptions
     assert not llm._loaded.target.slots
 
 

@@ -52,7 +52,7 @@ def assert_accounted(engine):
         == manager.pool.ref_counts
     )
     assert all(len(prefix.blocks) == blocks_for(prefix.length) > 0 for prefix in cache.finished)
-    assert len(cache.running) == engine.running
+    assert len(cache.running) == len(engine._scheduler.running)
     assert len(cache.finished) <= manager._budget.prefix_entries
     assert engine.used_blocks <= manager.pool.capacity
     assert cache.states <= (manager._budget.states or cache.states)

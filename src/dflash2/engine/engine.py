@@ -75,7 +75,7 @@ class Engine:
 
     @property
     def running(self) -> int:
-        return len(self._scheduler.running)
+        return len(self._cache.prefix_cache.running)
 
     @property
     def context_length(self) -> int:
@@ -90,6 +90,10 @@ class Engine:
     def used_blocks(self) -> int:
         """By running requests and by the prefix cache."""
         return len(self._cache.pool.ref_counts)
+
+    @property
+    def kv_cache_usage(self) -> float:
+        return self.used_blocks / self._cache.pool.capacity
 
     def computed(self, request_id: int) -> int:
         """How many of a request's tokens are in the KV cache."""

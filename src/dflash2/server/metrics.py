@@ -20,8 +20,10 @@ class Metrics:
 
         self.errors = counter("errors", "Requests that were refused or failed", "status")
         self.replies = counter("replies", "Replies by how they ended", "finish")
-        self.running = Gauge("dflash2_running", "Replies that hold a slot", registry=registry)
-        self.waiting = Gauge("dflash2_waiting", "Replies that wait for a slot", registry=registry)
+        self.running = Gauge("dflash2_running", "Replies that hold KV blocks", registry=registry)
+        self.waiting = Gauge("dflash2_waiting", "Replies that wait to start, or were preempted", registry=registry)
+        self.kv_cache_usage = Gauge("dflash2_kv_cache_usage", "The share of KV blocks in use", registry=registry)
+        self.preemptions = counter("preemptions", "Replies that gave up their blocks, to be recomputed later")
         self._prompt = counter("prompt_tokens", "Tokens in the prompts of finished replies")
         self._cached = counter("cached_tokens", "Prompt tokens that came from the prefix cache")
         self._generated = counter("generated_tokens", "Tokens of replies")

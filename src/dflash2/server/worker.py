@@ -29,6 +29,10 @@ class Worker:
         self._metrics = metrics
         self._inbox: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
         self._subscribers: dict[Generation, _Subscriber] = {}
+        # These are read when /metrics is, on the HTTP thread, so that they cost a step nothing.
+        metrics.running.set_function(lambda: runner.engine.running)
+        metrics.waiting.set_function(lambda: max(0, len(self._subscribers) - runner.engine.running))
+        metrics.kv_cache_usage.set_function(lambda: runner.engine.kv_cache_usage)
 
     def submit(self, generation: Generation, deliver: Deliver) -> None:
         """`deliver` is called on the engine's thread."""
@@ -44,11 +48,11 @@ class Worker:
     def run(self) -> None:
         """Call this on the thread that loaded the model: every thread that computes gets an OpenMP team."""
         while True:
-            self._metrics.running.set(running := self._runner.engine.running)
-            self._metrics.waiting.set(len(self._subscribers) - running)
             if self._subscribers and self._inbox.empty():
+                preemptions = self._runner.engine.preemptions
                 for generation in self._runner.step():
                     self._publish(generation)
+                self._metrics.preemptions.inc(self._runner.engine.preemptions - preemptions)
             elif task := self._inbox.get():
                 task()
             else:
