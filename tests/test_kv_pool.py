@@ -178,6 +178,13 @@ def test_blocks_are_taken_as_replies_grow_and_the_newest_is_preempted():
     assert list(map(tokens_of, updates.values())) == alone
 
 
+def test_a_pool_without_a_size_reuses_the_blocks_of_the_prefix_that_it_would_evict():
+    target = checksum_target()
+    engine = cached_engine(target, prefix_entries=1)
+    assert [answer(engine, [*text(40), *text(267, seed)])[0].cached for seed in (1, 2, 3)] == [0, 40, 40]
+    assert len(target.storage.blocks) == blocks_for(320)
+
+
 def test_an_engine_that_is_dropped_returns_its_blocks_to_the_target():
     target = checksum_target()
     engines = [cached_engine(target), cached_engine(target)]

@@ -87,6 +87,9 @@ class PrefixCache:
         for earlier in list(self.finished):
             if hit.common.get(earlier, 0) >= earlier.history_length > 0:  # the same conversation, a turn later
                 self._evict(earlier)
+        # A pool without a size would grow, to keep a prefix that goes anyway when this request finishes.
+        if not self._budget.blocks and hit.common and len(self.finished) >= max(1, self._budget.prefix_entries):
+            self._evict(self.finished[0])
         self.grow(prefix, blocks)
         if full < len(hit.blocks):  # it may have been freed just now, but nothing has been written since
             self._pool.copy(hit.blocks[full], prefix.blocks[full])
