@@ -112,7 +112,7 @@ def long_prompts() -> Iterator[Request]:
 def slow_to_tokenize() -> Iterator[Request]:
     """Megabytes of text that would fit in a large context, and only then more."""
     too_long = "7" * 300_000
-    yield _request("spaces, then too much", CHAT, {"messages": [_HI | {"content": " " * 7_000_000 + too_long}]})
+    yield _request("spaces, then too much", CHAT, {"messages": [_HI | {"content": f"a{' ' * 2_000_000}{too_long}"}]})
     yield Request(
         "15 prompts, then too much", COMPLETIONS, json.dumps({"prompt": ["a " * 250_000] * 15 + [too_long]}).encode()
     )

@@ -118,8 +118,9 @@ def test_a_prompt_far_past_the_context_is_refused_without_being_tokenized_whole(
     lengths = []
     encode = tokenizer._encode
     monkeypatch.setattr(tokenizer, "_encode", lambda text, **how: lengths.append(len(text)) or encode(text, **how))
-    with pytest.raises(ContextLengthError):
-        tokenizer.encode("x" * 3_000_000, context=50_000)
+    for length in (900_000, 3_000_000):
+        with pytest.raises(ContextLengthError):
+            tokenizer.encode("x" * length, context=50_000)
     assert sum(lengths) < 100_000
 
 

@@ -12,8 +12,6 @@ from dflash2.config.fields import Fields
 from dflash2.errors import ContextLengthError, DFlash2Error, first_line
 from dflash2.text.template import ChatTemplate, Message
 
-# Text longer than this for each token of context is refused without being tokenized.
-_MOST_CHARACTERS_PER_TOKEN = 64
 # A prompt is tokenized whole, at about 300 bytes a token, only if it is at most this many tokens too long.
 _MOST_EXCESS_TOKENS = 1 << 15
 _CHUNK_CHARACTERS = 1 << 14
@@ -55,7 +53,7 @@ class Tokenizer:
                 f"The prompt is not valid Unicode at character {error.start + 1}. Save or pass it as UTF-8."
             ) from None
         if context and (
-            len(text) > context * _MOST_CHARACTERS_PER_TOKEN or self._exceeds(text, size, context + _MOST_EXCESS_TOKENS)
+            len(text) > _most_characters(context) or self._exceeds(text, size, context + _MOST_EXCESS_TOKENS)
         ):
             raise ContextLengthError(
                 f"The prompt has {len(text):,} characters, and the model's context holds {context:,} tokens. "
@@ -111,6 +109,11 @@ class Tokenizer:
             tokens += len(self._encode(chunk, framed=False))
             size -= len(chunk.encode())
         return tokens > limit
+
+
+def _most_characters(context: int) -> int:
+    """Longer text is refused without being tokenized. Long text averages about four characters a token."""
+    return min(64 * context, 8 * context + (1 << 19))
 
 
 def _read_folder(folder: Path) -> TokenizerParts:
