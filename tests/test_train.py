@@ -199,16 +199,16 @@ def test_a_full_disk_loses_no_checkpoint(settings, tmp_path, monkeypatch, capsys
 
 
 def test_a_bad_batch_is_skipped_and_a_run_of_them_stops_training(settings, tmp_path, monkeypatch):
-    forward = Objective.forward
+    forward = Objective._cross_entropies
     out = tmp_path / "out"
     seen = []
 
     def make_loss_nan():
-        monkeypatch.setattr(Objective, "forward", lambda *arguments: forward(*arguments) * torch.nan)
+        monkeypatch.setattr(Objective, "_cross_entropies", lambda *given: [x * torch.nan for x in forward(*given)])
 
     def restore_loss():
         seen.append(weights(out))
-        monkeypatch.setattr(Objective, "forward", forward)
+        monkeypatch.setattr(Objective, "_cross_entropies", forward)
 
     at_step = {2: make_loss_nan, 3: restore_loss, 4: lambda: seen.append(weights(out))}
     assert train(settings, out, at_step=at_step, save_seconds=0).state.bad_steps == 1

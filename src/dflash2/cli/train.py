@@ -53,6 +53,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--temperature", type=float, metavar="X", help="of the replies trained on (default: 0)")
     add("--learning-rate", type=float, metavar="X", help="Muon's (default: by the model's width)")
     add("--reuse", type=float, metavar="X", help="anchors trained for each token generated (default: 1)")
+    add("--micro-batch", type=count, metavar="N", help="sequences in one backward pass (default: by the free memory)")
     add("--seed", type=int, metavar="N", help="of the initial weights and the order of the data (default: 0)")
 
     add = parser.add_argument_group("sizes of a new drafter (default: by the model and the device)").add_argument

@@ -42,6 +42,7 @@ class TrainSettings:
     revision: str | None = None
     reasoning_effort: Effort | None = None
     init_model: str | None = None  # the model that `init` was made for
+    micro_batch: int | None = None  # the sequences in one forward and backward pass
     kv_cache_dtype: str = "auto"
 
     def __post_init__(self) -> None:

@@ -84,8 +84,9 @@ def _json_values(text: str, path: Path) -> Iterator[Record]:
         try:
             value, position = _json_value_at(text, start)
         except (ValueError, RecursionError) as error:
-            invalid = isinstance(error, json.JSONDecodeError)
-            found = f"{error.msg} at line {line + error.lineno - 1}" if invalid else "too large"  # type: ignore[attr-defined]
+            found = "too large"
+            if isinstance(error, json.JSONDecodeError):
+                found = f"{error.msg} at line {line + error.lineno - 1}"
             value = DFlash2Error(f"{path}: the JSON that begins on line {line} is broken ({found}). Repair it there.")
             # The next record starts in the first column or in this one's. A deeper line may be a part of this one.
             indent = re.search(r"[ \t]*\Z", gap[0][-80:])

@@ -3,11 +3,13 @@
 import random
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from typing import NamedTuple, Self
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 from dflash2.backends.eager.attention import attention_mask
 from dflash2.config.drafter import DrafterConfig
@@ -17,6 +19,7 @@ from dflash2.models.drafter import Drafter
 from dflash2.train.rollouts import Sample
 
 Anchored = tuple[Sample, list[int]]  # a sample, and the positions of its anchors
+_FUSED_ROWS = 512  # in one call of the attention kernel, which scores every pair of them
 
 
 def draw_anchors(samples: Sequence[Sample], sequences: int, anchors: int, rng: random.Random) -> list[Anchored]:
@@ -66,14 +69,16 @@ class Blocks:
 
 class BlockStates(NamedTuple):
     hidden: Tensor  # [blocks, drafts, hidden]
-    # The attention weights on the context, for each layer and sequence: [kv_heads, group, blocks, block_size, context]
+    # For each layer and sequence, the first KV head's weights on the context: [blocks, block_size, context]
     attention: list[list[Tensor]]
 
 
 def run_blocks(drafter: Drafter, embedding: LinearMap, blocks: Blocks, feature_scale: Tensor) -> BlockStates:
     """As in decoding, a block attends to itself and to the target's states before its anchor."""
     attention = []
-    context = drafter.context(blocks.features / feature_scale, torch.cat(blocks.context_positions))
+    context = drafter.context(
+        blocks.features / feature_scale.to(blocks.features.dtype), torch.cat(blocks.context_positions)
+    )
     context_sizes = list(map(len, blocks.context_positions))
     block_counts = list(map(len, blocks.positions))
 
@@ -82,8 +87,8 @@ def run_blocks(drafter: Drafter, embedding: LinearMap, blocks: Blocks, feature_s
         return [_mask(visibility, *pair) for pair in zip(blocks.context_positions, blocks.positions, strict=True)]
 
     def attend(layer: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-        context_kv = (each.split(context_sizes) for each in context[layer])
-        block_qkv = (each.split(block_counts) for each in (queries, keys, values))
+        context_kv = (each.to(values.dtype).split(context_sizes) for each in context[layer])
+        block_qkv = (each.to(values.dtype).split(block_counts) for each in (queries, keys, values))
         sequences = zip(*block_qkv, *context_kv, masks(drafter.config.backbone.layers[layer]), strict=True)
         results, weights = zip(*(_attend(*sequence) for sequence in sequences), strict=True)
         attention.append(list(weights))
@@ -91,24 +96,58 @@ def run_blocks(drafter: Drafter, embedding: LinearMap, blocks: Blocks, feature_s
 
     inputs = torch.full_like(blocks.tokens[:, : drafter.config.block_size], drafter.config.mask_token)
     inputs[:, 0] = blocks.tokens[:, 0]
-    tokens, inverse = inputs.unique(return_inverse=True)
-    x = embedding.rows(tokens).float()[inverse] * drafter.config.embedding_scale
+    x = embedding.rows(inputs).float() * drafter.config.embedding_scale
     return BlockStates(drafter(x, torch.cat(blocks.positions), attend)[:, drafter.config.first_row :], attention)
 
 
 def _attend(
     queries: Tensor, keys: Tensor, values: Tensor, context_keys: Tensor, context_values: Tensor, mask: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """Attention for one sequence, and its weights on the context. Scores between two blocks are never computed."""
-    # Axes: a block, r query row, k KV head, g query head in its group, d head_dim, c context, j key row in the block.
-    queries = queries.unflatten(2, (keys.shape[2], -1)) * queries.shape[-1] ** -0.5
-    context_scores = torch.einsum("arkgd,ckd->kgarc", queries, context_keys)
-    block_scores = torch.einsum("arkgd,ajkd->kgarj", queries, keys)
-    weights = (torch.cat([context_scores, block_scores], -1) + mask).softmax(-1)
-    on_context, on_block = weights.split([len(context_keys), keys.shape[1]], -1)
-    from_context = torch.einsum("kgarc,ckd->arkgd", on_context, context_values)
-    from_block = torch.einsum("kgarj,ajkd->arkgd", on_block, values)
-    return (from_context + from_block).flatten(2, 3), on_context
+    """Attention for one sequence. The copying loss needs the weights of the first KV head; the others run fused."""
+    group = queries.shape[2] // keys.shape[2]
+    kv = keys, values, context_keys, context_values
+    first, weights = _explicit(queries[:, :, :group], *(each[..., 0, :] for each in kv), mask)
+    if keys.shape[2] == 1:
+        return first, weights
+    context = context_keys[:, 1:], context_values[:, 1:]
+    others = queries[:, :, group:], keys[:, :, 1:], values[:, :, 1:], mask
+    # Recomputing is cheap on a GPU, and frees the masks, and the scores too where the device has no fused kernel.
+    run = _fused if queries.is_cpu else partial(checkpoint, _fused, use_reentrant=False)
+    parts = zip(*(each.split(_FUSED_ROWS // queries.shape[1]) for each in others), strict=True)
+    return torch.cat([first, torch.cat([run(*part, *context) for part in parts])], 2), weights
+
+
+def _explicit(
+    queries: Tensor, keys: Tensor, values: Tensor, context_keys: Tensor, context_values: Tensor, mask: Tensor
+) -> tuple[Tensor, Tensor]:
+    """For one KV head: the output, and the mean weights on the context."""
+    # Axes: a block, r query row, g query head, d head_dim, c context, j key row in the block.
+    queries = queries * queries.shape[-1] ** -0.5
+    context_scores = torch.einsum("argd,cd->garc", queries, context_keys)
+    block_scores = torch.einsum("argd,ajd->garj", queries, keys)
+    weights = (torch.cat([context_scores, block_scores], -1) + mask).softmax(-1, torch.float32)
+    on_context, on_block = weights.to(values.dtype).split([len(context_keys), keys.shape[1]], -1)
+    from_context = torch.einsum("garc,cd->argd", on_context, context_values)
+    from_block = torch.einsum("garj,ajd->argd", on_block, values)
+    return from_context + from_block, on_context.mean(0, dtype=torch.float32)
+
+
+def _fused(
+    queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor, context_keys: Tensor, context_values: Tensor
+) -> Tensor:
+    """All blocks follow the context as one sequence, and the mask keeps each from seeing the others."""
+    count, size, heads, _ = queries.shape
+    on_context, on_block = mask.split([len(context_keys), size], -1)
+    own = torch.eye(count, dtype=torch.bool, device=mask.device)[:, None, :, None]
+    mask = torch.cat([on_context, torch.where(own, on_block[:, :, None], -torch.inf).flatten(2)], -1).flatten(0, 1)
+    # With `enable_gqa`, a mask would select the unfused kernel.
+    keys, values = (
+        torch.cat([context, block.flatten(0, 1)]).repeat_interleave(heads // block.shape[2], 1)
+        for context, block in ((context_keys, keys), (context_values, values))
+    )
+    by_head = (each.transpose(0, 1)[None] for each in (queries.flatten(0, 1), keys, values))
+    output = F.scaled_dot_product_attention(*by_head, attn_mask=mask.to(queries.dtype))
+    return output[0].transpose(0, 1).unflatten(0, (count, size))
 
 
 def _mask(visibility: Visibility, context_positions: Tensor, positions: Tensor) -> Tensor:

@@ -30,7 +30,7 @@ def copying_score(blocks: Blocks, attention: list[list[Tensor]], weights: Tensor
             drafts = slice(None)
         else:  # all rows but the anchor's are still bare mask tokens, so the anchor looks for the first draft token
             rows = drafts = slice(1)
-        first_head = [each[0, :, :, rows].mean(0) for each in by_sequence]
+        first_head = [each[:, rows] for each in by_sequence]
         mass = torch.cat([(head * source[:, drafts]).sum(-1) for head, source in zip(first_head, sources, strict=True)])
         # A draft token with no visible source has no attention mass on one, and adds nothing to the loss.
         total = total + ((mass + 1e-4).log() * (mass > 0) * weights[:, drafts]).sum()

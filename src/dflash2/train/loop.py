@@ -5,7 +5,7 @@ import math
 import random
 import time
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
@@ -17,13 +17,14 @@ from dflash2.config.training import Recipe, TrainSettings
 from dflash2.data.prompts import Conversation
 from dflash2.errors import DFlash2Error, notices
 from dflash2.loader.model import LoadedModel
+from dflash2.system import memory_limit, resident_bytes
 from dflash2.train.blocks import Blocks, draw_anchors
 from dflash2.train.budget import Budget
 from dflash2.train.carry import Carry
 from dflash2.train.data import Prompts, read_data
 from dflash2.train.default_config import default_config
 from dflash2.train.evaluate import acceptance_length
-from dflash2.train.loss import Objective, loss_vocabulary
+from dflash2.train.loss import Objective, loss_vocabulary, micro_batch_size
 from dflash2.train.optimiser import Optimiser, rate_factor
 from dflash2.train.process_group import ProcessGroup
 from dflash2.train.replay_buffer import ReplayBuffer
@@ -99,8 +100,8 @@ class Trainer:
             "model fingerprint": loaded.checkpoint.fingerprint(),
             "processes": group.size,
         }
-        if group.is_main:
-            folder.claim(asdict(settings) | asdict(recipe) | identity)
+        if group.is_main:  # a run may resume with another micro-batch size
+            folder.claim(asdict(replace(settings, micro_batch=None)) | asdict(recipe) | identity)
         group.barrier()  # nobody reads the folder before rank 0 has claimed it
 
         # The initial drafter is part of the seed, so that a run with --init does not repeat its predecessor's prompts.
@@ -187,16 +188,24 @@ class Trainer:
             if self._carry:
                 fitted = self._fit(self._carry)
             self._channel_rms = self._buffer.channel_rms()
-        self._student = Student(self._loaded, self._config, self._channel_rms, self._settings, self._initial, fitted)
+        self._student = Student(
+            self._loaded, self._config, self._channel_rms, self._settings, self._initial, fitted, self._dtype
+        )
         self._optimiser = Optimiser(self._student.model, self._recipe.learning_rate, self._dtype)
         if saved:
             self._optimiser.restore(tensors)
-        objective = Objective(
-            self._student.model, self._loaded.target.embedding_and_head(), self._student.feature_scale, self._recipe
-        )
-        self._objective = self._group.data_parallel(objective)
+        tables = self._loaded.target.embedding_and_head()
+        self._objective = Objective(self._student.model, tables, self._student.feature_scale, self._recipe, self._dtype)
+        self._micro_batch = self._settings.micro_batch or self._fitting_micro_batch()
         if not saved:
             self._log()
+
+    def _fitting_micro_batch(self) -> int:
+        device = self._loaded.target.device
+        free = memory_limit(device) - (resident_bytes() or 0 if device.type == "cpu" else 0)
+        free -= 2 * sum(parameter.nbytes for parameter in self._student.model.parameters())  # gradients and momentum
+        context = max(len(sample.tokens) for sample in self._buffer.samples)
+        return micro_batch_size(self._parsed, self._recipe, context, free)
 
     def _fit(self, carry: Carry) -> dict[str, torch.Tensor]:
         """Generate replies until there are enough for the regression, or it has had its share of the budget."""
@@ -247,12 +256,21 @@ class Trainer:
         started = time.monotonic()
         rng = random.Random(f"{self._seed} step {state.step} rank {self._group.rank}")
         anchored = draw_anchors(self._buffer.samples, recipe.step_sequences, recipe.sequence_anchors, rng)
-        blocks = Blocks.of(anchored, self._student.model.config, device)
         generator = torch.Generator().manual_seed(rng.getrandbits(62))
-        vocabulary = loss_vocabulary(blocks, self._token_counts, recipe.loss_tokens, generator)
-        with torch.autocast(device.type, torch.bfloat16, enabled=self._dtype == torch.bfloat16):
-            losses = self._objective(blocks, vocabulary)
-        losses.sum().backward()
+
+        def micro_batches() -> Iterator[tuple[Blocks, torch.Tensor | None]]:
+            for start in range(0, len(anchored), self._micro_batch):
+                blocks = Blocks.of(anchored[start : start + self._micro_batch], self._parsed, device)
+                yield blocks, loss_vocabulary(blocks, self._token_counts, recipe.loss_tokens, generator)
+
+        try:
+            losses = self._objective.backward(micro_batches())
+        except torch.OutOfMemoryError:
+            raise DFlash2Error(
+                f"A training step ran out of memory with --micro-batch {self._micro_batch}. Repeat the command with a "
+                "smaller one to resume, or start again with fewer --layers or a smaller --mlp-size."
+            ) from None
+        self._group.average_gradients(self._student.model)
 
         if self._optimiser.step(rate_factor(state.step, progress)):
             self._losses.append(losses.tolist())
@@ -269,7 +287,7 @@ class Trainer:
             state.trained_tokens += (state.written_tokens - state.trained_tokens) / state.steps_due
             state.steps_due -= 1
         state.step += 1
-        state.anchors += len(blocks.tokens) * self._group.size
+        state.anchors += sum(len(anchors) for _, anchors in anchored) * self._group.size
         state.stepping_seconds += time.monotonic() - started
 
     def _save(self) -> None:

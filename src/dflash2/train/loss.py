@@ -1,9 +1,13 @@
 """The objective: match the target's own distribution at every draft position, with and without the selector."""
 
+from collections.abc import Iterable
+from functools import cached_property
+
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
+from dflash2.config.drafter import DrafterConfig
 from dflash2.config.training import Recipe
 from dflash2.core import LinearMap
 from dflash2.models.drafter import Drafter
@@ -12,64 +16,136 @@ from dflash2.train.copying import copying_score
 from dflash2.train.matmul import linear
 
 _RANDOM_TOKENS = 300  # negatives, which keep the logits of rare tokens from drifting upwards
+_CHUNK_LOGITS = 3 << 24  # the loss is computed over this many at a time
+_LOSS_BYTES = 6 * 4 * _CHUNK_LOGITS
+_SATURATING_ROWS = 2048  # a micro-batch with more rows takes more memory, and is no faster
+_HEAD_ROWS_AT_ONCE = 4096
 
 
-def loss_vocabulary(blocks: Blocks, counts: Tensor, size: int | None, generator: torch.Generator) -> Tensor:
+def loss_vocabulary(blocks: Blocks, counts: Tensor, size: int | None, generator: torch.Generator) -> Tensor | None:
     """The sorted tokens of a sampled softmax: the `size` most frequent, random ones, and those of the batch.
 
-    For a small model, the whole LM head would cost more than all the rest of a step.
+    For a small model, the whole LM head would cost more than all the rest of a step. None stands for all tokens.
     """
     if size is None or size >= len(counts):
-        return torch.arange(len(counts), device=blocks.tokens.device)
+        return None
     others = torch.cat([counts.topk(size).indices, torch.randint(len(counts), (_RANDOM_TOKENS,), generator=generator)])
     return torch.cat([others.to(blocks.tokens.device), blocks.tokens.flatten()]).unique()
 
 
-class Objective(nn.Module):
+def micro_batch_size(config: DrafterConfig, recipe: Recipe, context: int, free_bytes: float) -> int:
+    """How many sequences of `context` tokens run in one forward and backward pass."""
+    backbone = config.backbone
+    rows = recipe.sequence_anchors * config.block_size
+    attention = backbone.num_heads * backbone.head_dim
+    row_bytes = len(backbone.layers) * (56 * backbone.hidden_size + 8 * backbone.intermediate_size + 16 * attention)
+    token_bytes = 8 * len(config.taps) * config.target_width
+    fitting = (0.8 * free_bytes - _LOSS_BYTES) // (rows * row_bytes + context * token_bytes)
+    return int(max(1, min(fitting, _SATURATING_ROWS // rows, recipe.step_sequences)))
+
+
+class Objective:
+    """`dtype` is that of the matmuls."""
+
     def __init__(
-        self, drafter: Drafter, embedding_and_head: tuple[LinearMap, LinearMap], feature_scale: Tensor, recipe: Recipe
+        self,
+        drafter: Drafter,
+        embedding_and_head: tuple[LinearMap, LinearMap],
+        feature_scale: Tensor,
+        recipe: Recipe,
+        dtype: torch.dtype,
     ) -> None:
-        super().__init__()
-        self.drafter = drafter
+        self._drafter = drafter
+        self._embedding, self._head = embedding_and_head
         self._feature_scale = feature_scale
         self._recipe = recipe
-        # In a tuple, so that the target's weights are not registered as parameters.
-        self._embedding_and_head = embedding_and_head
+        self._dtype = dtype
 
-    def forward(self, blocks: Blocks, vocabulary: Tensor) -> Tensor:
-        """[3]: the backbone's cross-entropy, the selector's, and the copying loss."""
-        drafter = self.drafter
-        embedding, head = self._embedding_and_head
-        hidden, attention = run_blocks(drafter, embedding, blocks, self._feature_scale)
-        head_rows = head.rows(vocabulary).to(hidden)
-        bias = None if head.bias is None else head.bias[vocabulary].to(hidden)
-        logits = drafter.shaped(
-            linear(drafter.head_projection(hidden) if drafter.head_projection else hidden, head_rows, bias)
-        )
-        if markov := drafter.markov_head:  # like the selector, it is teacher-forced with the previous token
-            logits = logits + linear(markov.markov_w1.rows(blocks.tokens[:, :-1]), markov.markov_w2.rows(vocabulary))
-        log_probs = logits.log_softmax(-1)
+    def backward(self, micro_batches: Iterable[tuple[Blocks, Tensor | None]]) -> Tensor:
+        """Set the drafter's gradients. Returns [3]: the backbone's cross-entropy, the selector's, and the copying loss.
+
+        Each micro-batch comes with its `loss_vocabulary`.
+        """
+        totals = torch.stack([self._accumulate(*each) for each in micro_batches]).sum(0)
+        for parameter in self._drafter.parameters():
+            assert parameter.grad is not None
+            parameter.grad /= totals[-1]
+        return totals[:-1] / totals[-1]
+
+    def _accumulate(self, blocks: Blocks, vocabulary: Tensor | None) -> Tensor:
+        """[4]: the three losses as weighted sums over the draft positions, and the sum of the weights.
+
+        Each chunk of logits is differentiated as far as the hidden states and freed, before the next is computed.
+        """
+        hidden, attention = run_blocks(self._drafter, self._embedding, blocks, self._feature_scale)
+        if vocabulary is None:
+            vocabulary = torch.arange(self._head.out_features, device=hidden.device)
+            head_rows = self._whole_head
+        else:
+            head_rows = self._head.rows(vocabulary).to(self._dtype)
+        leaf = hidden.detach().requires_grad_()
+        size = max(1, _CHUNK_LOGITS // (len(vocabulary) * hidden.shape[1]))
+        losses = []
+        weights = []
+        for start in range(0, len(hidden), size):
+            chunk = slice(start, start + size)
+            loss, weight = self._cross_entropies(leaf[chunk], blocks, chunk, vocabulary, head_rows)
+            loss.sum().backward()
+            losses.append(loss.detach())
+            weights.append(weight)
+        copying = -self._recipe.copy_weight * copying_score(blocks, attention, torch.cat(weights))
+        assert leaf.grad is not None
+        (copying + (hidden * leaf.grad).sum()).backward()
+        return torch.stack([*torch.stack(losses).sum(0), copying.detach(), torch.cat(weights).sum()])
+
+    def _cross_entropies(
+        self, hidden: Tensor, blocks: Blocks, chunk: slice, vocabulary: Tensor, head_rows: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """[2] for the backbone and the selector, and the [blocks, drafts] weights of the positions."""
+        drafter = self._drafter
+        tokens = blocks.tokens[chunk]
+        true_indices = torch.searchsorted(vocabulary, tokens)
+        bias = None if self._head.bias is None else self._head.bias[vocabulary].to(hidden)
         with torch.no_grad():
-            teacher = drafter.shaped(linear(blocks.finals.to(hidden), head_rows, bias))
-            labels = teacher.div_(self._recipe.label_temperature).softmax(-1)
-            true_indices = torch.searchsorted(vocabulary, blocks.tokens)
-            weights = _position_weights(log_probs.gather(-1, true_indices[:, 1:, None])[..., 0].exp(), blocks.valid)
-            labels *= weights[..., None]
+            labels = drafter.shaped(linear(blocks.finals[chunk].to(head_rows), head_rows, bias))
+            labels = labels.div_(self._recipe.label_temperature).softmax(-1)
+        states = drafter.head_projection(hidden) if drafter.head_projection else hidden
+        logits = drafter.shaped(linear(states.to(head_rows), head_rows, bias))
+        if markov := drafter.markov_head:  # like the selector, it is teacher-forced with the previous token
+            logits = logits + linear(markov.markov_w1.rows(tokens[:, :-1]), markov.markov_w2.rows(vocabulary))
+        log_probs = logits.log_softmax(-1)
+        del logits
+        confidence = log_probs.detach().gather(-1, true_indices[:, 1:, None])[..., 0].exp()
+        weights = _position_weights(confidence, blocks.valid[chunk])
+        labels *= weights[..., None]
 
         selector_score = log_probs.new_zeros(())
         # The selector is teacher-forced with the previous token. Label mass outside its candidates is dropped.
         if selector := drafter.candidate_selector:
             unary, candidates = log_probs.topk(drafter.config.candidates)
-            predecessors, successors = (codes.float() for codes in selector.codes(vocabulary))
-            codes = F.embedding(true_indices[:, :-1, None], predecessors), F.embedding(candidates, successors)
+            before = true_indices[:, :-1, None]
+            if len(vocabulary) < candidates.numel():
+                predecessors, successors = (codes.float() for codes in selector.codes(vocabulary))
+                codes = F.embedding(before, predecessors), F.embedding(candidates, successors)
+            else:
+                codes = selector.codes(vocabulary[before])[0].float(), selector.codes(vocabulary[candidates])[1].float()
             log_selected = (unary + selector(hidden, *codes)[:, :, 0]).log_softmax(-1)
             selector_score = self._recipe.selector_weight * (labels.gather(-1, candidates) * log_selected).sum()
-        copying = self._recipe.copy_weight * copying_score(blocks, attention, weights)
-        return -torch.stack([(labels * log_probs).sum(), selector_score, copying])
+        return -torch.stack([(labels * log_probs).sum(), selector_score]), weights
+
+    @cached_property
+    def _whole_head(self) -> Tensor:
+        """On a GPU, the target's own tensor. A repacked or quantised head is unpacked, once."""
+        head = self._head
+        if isinstance(head.weight, Tensor) and not head.weight.is_cpu:
+            return head.weight.to(self._dtype)
+        rows = self._feature_scale.new_empty(head.out_features, head.in_features, dtype=self._dtype)
+        for tokens in torch.arange(len(rows), device=rows.device).split(_HEAD_ROWS_AT_ONCE):
+            rows[tokens] = head.rows(tokens).to(rows)
+        return rows
 
 
 def _position_weights(confidence: Tensor, valid: Tensor) -> Tensor:
     """D-PACE (arXiv 2605.18810): each position's share in the expected acceptance length, as [blocks, drafts]."""
     survival = ((1 + confidence) / 2).cumprod(1) * valid
-    weights = survival.flip(1).cumsum(1).flip(1)
-    return weights / weights.sum()
+    return survival.flip(1).cumsum(1).flip(1)

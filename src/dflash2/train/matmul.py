@@ -1,4 +1,4 @@
-"""Matmuls for training on a CPU."""
+"""Matmuls for training: float32 weights, in the type and by the library that is fastest on the device."""
 
 from typing import Any
 
@@ -10,15 +10,20 @@ from dflash2.core import LinearMap
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`F.linear`, but float32 on a CPU goes through oneDNN. Torch would use MKL, which is slower on AMD."""
-    if not (x.is_cpu and torch.backends.mkldnn.is_available()) or torch.is_autocast_enabled("cpu"):
-        return torch.nn.functional.linear(x, weight, bias)
-    result = _OneDnnMatmul.apply(x.flatten(0, -2), weight).view(*x.shape[:-1], -1)
+    """`F.linear` in the type of `x`. Unlike autocast, it keeps no cast copy of the weight for the backward pass."""
+    result = _Matmul.apply(x.flatten(0, -2), weight).view(*x.shape[:-1], -1)
     return result if bias is None else result + bias
 
 
 class TrainingOps(EagerOps):
+    """Weights, norms and the residual stream are float32, and matmuls run in `matmul_dtype`."""
+
+    def __init__(self, device: torch.device, matmul_dtype: torch.dtype) -> None:
+        super().__init__(device)
+        self._matmul_dtype = matmul_dtype
+
     def linear(self, x: Tensor, *maps: LinearMap, residual: Tensor | None = None) -> list[Tensor]:
+        x = x.to(self._matmul_dtype)
         outputs = []
         for each in maps:
             assert isinstance(each.weight, Tensor), "a drafter is trained in floats"
@@ -26,19 +31,22 @@ class TrainingOps(EagerOps):
         return outputs if residual is None else [each + residual for each in outputs]
 
 
-class _OneDnnMatmul(torch.autograd.Function):
+class _Matmul(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, x: Tensor, weight: Tensor) -> Tensor:
         context.save_for_backward(x, weight)
-        return _times_transposed(x, weight)
+        return _times_transposed(x, weight.to(x.dtype))
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, Tensor | None]:
         x, weight = context.saved_tensors
-        x_gradient = _times_transposed(gradient, weight.T) if context.needs_input_grad[0] else None
+        x_gradient = _times_transposed(gradient, weight.to(x.dtype).T) if context.needs_input_grad[0] else None
         weight_gradient = gradient.T @ x if context.needs_input_grad[1] else None
         return x_gradient, weight_gradient
 
 
 def _times_transposed(left: Tensor, right: Tensor) -> Tensor:
-    return torch.ops.mkldnn._linear_pointwise(left, right, None, "none", [], "")
+    """float32 on a CPU goes through oneDNN. Torch would use MKL, which is slower on AMD."""
+    if left.is_cpu and left.dtype == torch.float32 and torch.backends.mkldnn.is_available():
+        return torch.ops.mkldnn._linear_pointwise(left, right, None, "none", [], "")
+    return left @ right.T

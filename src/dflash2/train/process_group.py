@@ -33,9 +33,10 @@ class ProcessGroup:
     def barrier(self) -> None:
         self.max(0)
 
-    def data_parallel(self, module: nn.Module) -> nn.Module:
-        """`module`, with its gradients averaged over the ranks."""
-        return nn.parallel.DistributedDataParallel(module) if self.size > 1 else module
+    def average_gradients(self, module: nn.Module) -> None:
+        for parameter in module.parameters() if self.size > 1 else ():
+            assert parameter.grad is not None
+            self.sum(parameter.grad).div_(self.size)
 
     def close(self) -> None:
         if self.size > 1:

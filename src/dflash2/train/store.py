@@ -20,7 +20,7 @@ from dflash2.errors import DFlash2Error, notices
 RUN_VERSION = 1
 _KEPT_CHECKPOINTS = 2
 # A run from before these options existed ran without them.
-_LATER_SETTINGS = {"revision": None, "reasoning_effort": None, "kv_cache_dtype": "auto"}
+_LATER_SETTINGS = {"init_model": None, "revision": None, "reasoning_effort": None, "kv_cache_dtype": "auto"}
 
 
 @dataclass

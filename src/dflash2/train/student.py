@@ -42,6 +42,7 @@ class Student:
         settings: TrainSettings,
         initial: DrafterFiles | None = None,
         fitted: Mapping[str, Tensor] = {},
+        matmul_dtype: torch.dtype = torch.float32,
     ) -> None:
         self._config = config
         self._initial = initial
@@ -53,7 +54,9 @@ class Student:
         )
         stored_codebooks = "candidate_selector.successor_codebook" in inherited
         parsed = DrafterConfig.parse(Fields(config, "The drafter's config"))
-        self.model = Drafter(TrainingOps(loaded.target.device), parsed, None if stored_codebooks else embedding.rows)
+        self.model = Drafter(
+            TrainingOps(loaded.target.device, matmul_dtype), parsed, None if stored_codebooks else embedding.rows
+        )
 
         # Channels differ in magnitude by hundreds of times. Each is divided by a power of two, which folds
         # into `fc` without rounding.
