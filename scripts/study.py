@@ -38,7 +38,8 @@ from dflash2.speculation.replay import Transcript, replay
 from dflash2.train.budget import Budget
 from dflash2.train.loop import Trainer
 from dflash2.train.process_group import ProcessGroup
-from dflash2.train.rollouts import Rollouts, Sample
+from dflash2.train.recorder import Sample
+from dflash2.train.rollouts import Rollouts
 from dflash2.train.store import RunFolder
 
 TEMPERATURES = (0, 1)

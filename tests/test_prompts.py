@@ -64,7 +64,7 @@ def test_every_form_gives_the_same_prompts(tmp_path, name, encoding, newline):
 
 def test_parquet(tmp_path):
     pyarrow.parquet.write_table(pyarrow.table({"prompt": [[A, B]]}), tmp_path / "set.parquet")
-    assert read_prompts(tmp_path / "set.parquet") == [([{"role": "user", "content": A}], (B,), None)]
+    assert read_prompts(tmp_path / "set.parquet") == [([{"role": "user", "content": A}], (B,), None, None)]
 
 
 def test_history_system_text_and_context_are_kept(tmp_path):
@@ -185,3 +185,66 @@ def test_a_huge_file_is_refused_unread(tmp_path):
         file.truncate(records.MAX_FILE_BYTES + 1)
     with pytest.raises(DFlash2Error, match="limit is 256 MB"):
         read_prompts(tmp_path / "huge.txt")
+
+
+_SCHEMA = {"type": "object", "properties": {"cmd": {"type": "string"}}}
+_FUNCTION = {"name": "run", "description": "", "parameters": _SCHEMA}
+_CALL = {"name": "run", "arguments": '{"cmd": "ls"}'}
+
+
+def _chat(*middle, **more):
+    ends = [{"role": role, "content": text} for role, text in (("system", "S"), ("user", A), ("assistant", "Done"))]
+    return {"messages": [*ends[:2], *middle, ends[2]], "tools": [{"type": "function", "function": _FUNCTION}]} | more
+
+
+_RESULT = {"role": "tool", "content": "a.txt"}
+TRACES = {
+    "openai": _chat({"role": "assistant", "content": None, "tool_calls": [{"function": _CALL}]}, _RESULT),
+    "calls as text": _chat({"role": "assistant", "tool_calls": json.dumps([{"function": _CALL}])}, _RESULT),
+    "functions": _chat({"role": "assistant", "function_call": _CALL}, _RESULT | {"role": "function"}),
+    "logged": {"id": 1, "body": _chat({"role": "tool_call", "content": json.dumps(_CALL)}, _RESULT)},
+    "sharegpt": {
+        "system": "S",
+        "tools": json.dumps([_FUNCTION]),
+        "conversations": [
+            {"from": who, "value": text}
+            for who, text in {
+                "human": A,
+                "function_call": json.dumps(_CALL),
+                "observation": "a.txt",
+                "gpt": "Done",
+            }.items()
+        ],
+    },
+    "anthropic": {
+        "system": [{"type": "text", "text": "S"}],
+        "tools": [{"name": "run", "input_schema": _SCHEMA}],
+        "messages": [
+            {"role": "user", "content": A},
+            {"role": "assistant", "content": [{"type": "tool_use", "id": "c", "name": "run", "input": {"cmd": "ls"}}]},
+            {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "c", "content": "a.txt"}]},
+            {"role": "assistant", "content": "Done"},
+        ],
+    },
+    "responses": {
+        "instructions": "S",
+        "tools": [{"type": "function"} | _FUNCTION],
+        "input": [
+            {"role": "user", "content": [{"type": "input_text", "text": A}]},
+            {"type": "function_call", "call_id": "c"} | _CALL,
+            {"type": "function_call_output", "call_id": "c", "output": "a.txt"},
+            {"role": "assistant", "content": "Done"},
+        ],
+    },
+}
+
+
+@pytest.mark.parametrize("shape", TRACES)
+def test_an_agents_trace_reads_alike_in_every_shape(tmp_path, shape):
+    (conversation,) = read(tmp_path, "log.jsonl", json.dumps(TRACES[shape]))
+    spoken = [(each["role"], each["content"]) for each in [*conversation.messages, conversation.reply]]
+    assert spoken == [("system", "S"), ("user", A), ("assistant", ""), ("tool", "a.txt"), ("assistant", "Done")]
+    assert [call["function"] for call in conversation.messages[2]["tool_calls"]] == [
+        _CALL | {"arguments": {"cmd": "ls"}}
+    ]
+    assert [tool["function"] for tool in conversation.openai_tools] == [_FUNCTION]

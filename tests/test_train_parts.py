@@ -14,7 +14,7 @@ from dflash2 import DFlash2Error, SamplingParams
 from dflash2.checkpoint.drafter import DrafterFiles
 from dflash2.config.training import DrafterSizes, TrainSettings
 from dflash2.core import Request
-from dflash2.data.prompts import user_turns
+from dflash2.data.prompts import Conversation, user_turns
 from dflash2.loader.drafter import LoadedDrafter
 from dflash2.loader.model import LoadedModel
 from dflash2.sampling import Sampler
@@ -145,6 +145,54 @@ def test_held_out_prompts_are_never_trained_on_and_do_not_depend_on_order():
     assert not [each for each in taken if each in prompts.held_out]
     assert sorted(map(str, taken[:count])) == sorted(map(str, taken[count:])) == sorted(map(str, prompts.training))
     assert taken[:count] != taken[count:]
+
+
+def chat(*texts):
+    return Conversation([{"role": ("user", "assistant")[i % 2], "content": text} for i, text in enumerate(texts)])
+
+
+def test_conversations_that_open_alike_are_different_but_a_sessions_requests_are_one():
+    prompts = Prompts([chat("Hi", "Hello", f"Task {i}") for i in range(30)], 5)
+    assert (len(prompts.held_out), len(prompts.training)) == (5, 25 + 1)
+    log = [chat(*[f"Task {i}", "a", "b", "c", "d"][:length]) for i in range(10) for length in (1, 3, 5)]
+    prompts = Prompts(log, 5)
+    assert (len(prompts.held_out), len(prompts.training)) == (2, 8 * 3)
+    assert not {each.messages[0]["content"] for each in prompts.held_out} & {
+        each.messages[0]["content"] for each in prompts.training
+    }
+
+
+def test_a_reply_after_a_system_reminder_is_a_turn():
+    messages = chat("Go", "Call", "Result", "Done", "Thanks").messages
+    messages.insert(3, {"role": "system", "content": "Budget left: 900"})
+    assert [len(turn.messages) for turn in turns(Conversation(messages))] == [1, 4, 6]
+
+
+@pytest.mark.parametrize("family", ["llama", "hybrid"])
+def test_long_prompts_share_their_prefill_and_existing_replies_need_nothing_more(saved, monkeypatch, family):
+    model, folder = saved(family)
+    loaded = load_on_cpu(folder)
+    rows = []
+    forward = loaded.target.forward
+    monkeypatch.setattr(
+        loaded.target,
+        "forward",
+        lambda segments, taps: rows.extend(each.rows for each in segments) or forward(segments, taps),
+    )
+    system = {"role": "system", "content": "Rules. " * 24}
+    reply = {"role": "assistant", "content": "Written before"}
+    conversations = [Conversation([system, *chat(text).messages], reply=reply) for text in "abcd"]
+    rollouts = Rollouts(loaded, (0, 2), replace(SETTINGS, existing_replies=True), 4, window=60)
+    samples, _ = rollouts.generate(conversations, 0, lambda: False)
+    assert len(rows) < 20  # generating would take 56
+    assert sum(rows) < 2 * 225
+    for text, sample in zip("abcd", samples, strict=True):
+        prompt = f"<start>system\n{system['content']}<end><start>user\n{text}<end><start>assistant\n"
+        tokens = loaded.tokenizer.encode(f"{prompt}Written before<end>")
+        assert (sample.reply_start, sample.tokens.tolist()) == (60, tokens[-75:])
+        fresh = model(torch.tensor([tokens[:-1]]), output_hidden_states=True).hidden_states
+        assert_close(sample.features.float(), torch.cat([fresh[1][0], fresh[3][0]], 1)[-74:], rtol=0.01, atol=0.01)
+        assert_close(sample.finals.float(), fresh[-1][0, -14:], rtol=0.01, atol=0.01)
 
 
 WINDOWED = tiny.drafter_config(

@@ -17,7 +17,7 @@ from dflash2.train import loss
 from dflash2.train.blocks import Blocks, draw_anchors
 from dflash2.train.loss import Objective, micro_batch_size
 from dflash2.train.matmul import TrainingOps
-from dflash2.train.rollouts import Sample
+from dflash2.train.recorder import Sample
 
 
 def parts(config, recipe, device, dtype, length):
@@ -98,7 +98,7 @@ def storages(values):
 
 @pytest.mark.parametrize(("name", "limit"), [("Qwen3-4B-DFlash-b16", 8e9), ("Qwen3.8-27B-DFlash2", 16e9)])
 def test_a_default_step_fits_a_gpu(name, limit):
-    """Gradients are counted, and on meta tensors attention is not fused. Later micro-batches take what this one does."""
+    """Gradients are counted, and on meta tensors attention is not fused. Later micro-batches take as much."""
     stated = published.NATIVE[name][0]
     stated = stated | {
         "architectures": ["DFlash2DraftModel"],

@@ -38,17 +38,17 @@ def add_arguments(parser: ArgumentParser) -> None:
         help="start from a drafter, of any model with this tokenizer: a folder, a hub name, `bundled`, or `auto`",
     )
     add("--init-model", metavar="MODEL", help="the model that it was made for (default: the one that it names)")
-    add("--field", metavar="NAME", help="the column or key of the prompts in your files, if it is an unusual one")
+    add("--field", metavar="NAME", help="the column, key or dotted path of the prompts, if it is an unusual one")
     add_model_arguments(parser, draft=False, strategies=0)
     add_reasoning_argument(parser)
 
     add = parser.add_argument_group("recipe").add_argument
     add("--reply-tokens", type=count, metavar="N", help=f"the longest reply (default: {TrainSettings.reply_tokens})")
+    add("--max-length", type=count, metavar="N", help="the longest prompt and reply (default: the model's context)")
     add(
-        "--max-length",
-        type=count,
-        metavar="N",
-        help=f"the longest prompt and reply (default: {TrainSettings.max_length})",
+        "--existing-replies",
+        action="store_true",
+        help="learn from the data's own replies, which is faster than new ones",
     )
     add("--temperature", type=float, metavar="X", help="of the replies trained on (default: 0)")
     add("--learning-rate", type=float, metavar="X", help="Muon's (default: by the model's width)")

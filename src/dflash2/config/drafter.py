@@ -72,6 +72,12 @@ class DrafterConfig:
     target_hidden_size: int | None = None
 
     @property
+    def window(self) -> int | None:
+        """How far back any layer attends, unless one attends to everything."""
+        windows = [layer.window for layer in self.backbone.layers]
+        return None if None in windows else max(filter(None, windows))
+
+    @property
     def carried(self) -> bool:
         return self.target_hidden_size is not None
 

@@ -35,7 +35,7 @@ class TrainSettings:
     seed: int = 0
     shape: DrafterSizes = DrafterSizes()
     reply_tokens: int = 256
-    max_length: int = 2048
+    max_length: int | None = None  # by default, the model's context
     temperature: float = 0.0
     learning_rate: float | None = None
     reuse: float | None = None
@@ -43,6 +43,7 @@ class TrainSettings:
     reasoning_effort: Effort | None = None
     init_model: str | None = None  # the model that `init` was made for
     micro_batch: int | None = None  # the sequences in one forward and backward pass
+    existing_replies: bool = False  # learn from the data's own replies by prefill, where it has them
     kv_cache_dtype: str = "auto"
 
     def __post_init__(self) -> None:

@@ -1,33 +1,33 @@
 """Turn a prompt file's records, in any of the usual schemas, into conversations that await a reply."""
 
-import ast
-import json
 import re
 from collections.abc import Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple, TypeGuard
 
+from dflash2.data.messages import needs_the_server, parsed, read_as_the_server, read_turns
 from dflash2.data.records import Record, key_of, read_records
 from dflash2.errors import DFlash2Error, notices
-from dflash2.text.template import Message, text_of
+from dflash2.text.template import Message
 
 _LIST_FIELDS = ("messages", "conversations", "conversation", "turns")
 # The first of these that a record has holds its prompt. `user` is last, because it often holds a name.
 FIELDS = (
     *_LIST_FIELDS,
-    *("prompt", "question", "problem", "instruction", "query", "input", "text", "content", "message", "user"),
+    *("prompt", "question", "problem", "instruction", "query", "input", "text", "content", "message"),
+    *("request", "body", "user"),
 )
+_REPLY_FIELDS = ("output", "response", "completion", "answer")
 _LABEL = re.compile(r"[\w.@:/#-]*", re.ASCII)
 _MESSAGES_AS_TEXT = re.compile(r"""\[\s*\{\s*["'](role|content|from|value)["']""")
 _MAX_LISTED_ERRORS = 20
-_ROLES = {"human": "user", "gpt": "assistant", "bot": "assistant", "model": "assistant", "developer": "system"}
 
 
 class Conversation(NamedTuple):
     messages: list[Message]
     follow_ups: tuple[str, ...] = ()  # the user's later turns, each sent after a reply
     tools: list[Any] | None = None  # as the file has them
+    reply: Message | None = None  # the file's own answer to the last message
 
     @property
     def openai_tools(self) -> list[Any] | None:
@@ -77,7 +77,7 @@ def _ranked_fields(records: Sequence[Record], path: Path) -> list[str]:
     has_text: dict[str, bool] = {}
     for row in (record.value for record in records if isinstance(record.value, dict)):
         for key, value in row.items():
-            text = isinstance(value, list) or (isinstance(value, str) and not _LABEL.fullmatch(value))
+            text = isinstance(value, list | dict) or (isinstance(value, str) and not _LABEL.fullmatch(value))
             has_text[key] = has_text.get(key, False) or text
     with_text = {key_of(key) for key, text in has_text.items() if text} - {"user"}
     fields = sorted(FIELDS, key=lambda field: field not in with_text)
@@ -90,12 +90,12 @@ def _ranked_fields(records: Sequence[Record], path: Path) -> list[str]:
     return fields
 
 
-def _find_prompt(record: Record, fields: Sequence[str]) -> tuple[Any, dict[str, Any]]:
-    """The prompt's value, and the object that holds it, where a system prompt and tools may stand beside it."""
+def _find_prompt(record: Record, fields: Sequence[str]) -> tuple[str, Any, dict[str, Any]]:
+    """The prompt's key and value, and the object that holds it, where a system prompt and tools may stand too."""
     row = {key_of(key): item for key, item in record.value.items()}
     present = [field for field in fields if field in row]
     head, dot, rest = fields[0].partition(".")
-    if not present and dot and isinstance(inner := _parsed(row.get(head)), dict | list):
+    if not present and dot and isinstance(inner := parsed(row.get(head)), dict | list):
         inner = inner if isinstance(inner, dict) else {str(index): item for index, item in enumerate(inner)}
         return _find_prompt(Record(f"{record.where}, in `{head}`,", inner), [rest])
     if not present:
@@ -108,58 +108,61 @@ def _find_prompt(record: Record, fields: Sequence[str]) -> tuple[Any, dict[str, 
     if isinstance(value, dict):  # such as a logged request
         return _find_prompt(Record(f"{record.where}, in `{field}`,", value), FIELDS)
     if isinstance(value, str) and (_MESSAGES_AS_TEXT.match(value) or (field in _LIST_FIELDS and value[:1] == "[")):
-        value = _parsed(value)
+        value = parsed(value)
     if field == "instruction" and isinstance(value, str):  # Alpaca and Dolly
         value = "\n\n".join(part for part in (value, row.get("input"), row.get("context")) if _has_text(part))
-    return value, row
+    return field, value, row
 
 
 def _conversation(record: Record, fields: Sequence[str]) -> Conversation | None:
     if isinstance(record.value, DFlash2Error):
         raise record.value
-    value, row = _find_prompt(record, fields) if isinstance(record.value, dict) else (record.value, {})
+    field, value, row = _find_prompt(record, fields) if isinstance(record.value, dict) else ("", record.value, {})
     if value in (None, []) or (isinstance(value, str) and not _has_text(value)):
         return None
-    if isinstance(value, str):
-        value = [value]
-    if isinstance(value, list) and all(map(_has_text, value)):
-        conversation = user_turns(*value)
-    elif isinstance(value, list) and all(isinstance(item, dict) for item in value):
-        conversation = Conversation([_message(item, record) for item in value])
-        while conversation.messages and conversation.messages[-1]["role"] in ("assistant", "system"):
-            conversation.messages.pop()  # the model generates the last reply itself
-        if not any(_has_text(each["content"]) for each in conversation.messages if each["role"] != "system"):
-            return None
+    try:
+        conversation = _read(field, [value] if isinstance(value, str) else value, row)
+    except DFlash2Error as error:
+        raise DFlash2Error(f"{record.where}: {error}") from None
+    messages = conversation.messages
+    reply = None if conversation.follow_ups else _reply_beside(row)
+    while messages and messages[-1]["role"] in ("assistant", "system"):
+        if (last := messages.pop())["role"] == "assistant":
+            reply = last
+    if not any(_has_text(each["content"]) for each in messages if each["role"] != "system"):
+        return None
+    return conversation._replace(reply=reply)
+
+
+def _read(field: str, items: object, row: dict[str, Any]) -> Conversation:
+    tools = parsed(row.get("tools") or row.get("functions"))
+    tools = tools if isinstance(tools, list) and tools else None
+    if isinstance(items, list) and all(map(_has_text, items)):
+        messages, follow_ups, *_ = user_turns(*items)
+    elif isinstance(items, list) and all(isinstance(item, dict) for item in items):
+        messages = items
+        follow_ups = ()
     else:
-        raise DFlash2Error(
-            f"{record.where}: a prompt is text, a list of turns or a list of messages, not {value!r:.60}."
+        raise DFlash2Error(f"a prompt is text, a list of turns or a list of messages, not {items!r:.60}.")
+
+    beyond_text = needs_the_server(messages, row)
+    if field == "input" and (beyond_text or tools or "instructions" in row):
+        messages, tools = read_as_the_server(
+            {"input": messages, "instructions": row.get("instructions"), "tools": tools}
         )
-    if _has_text(row.get("system")) and conversation.messages[0]["role"] != "system":
-        conversation.messages.insert(0, {"role": "system", "content": row["system"]})
-    tools = _parsed(row.get("tools"))
-    return conversation._replace(tools=tools) if isinstance(tools, list) and tools else conversation
+    elif beyond_text:
+        messages, tools = read_as_the_server({"messages": messages, "system": row.get("system"), "tools": tools})
+    else:
+        messages = read_turns(messages)
+    if _has_text(row.get("system")) and messages[0]["role"] != "system":
+        messages.insert(0, {"role": "system", "content": row["system"]})
+    return Conversation(messages, follow_ups, tools or None)
 
 
-def _message(item: dict[str, Any], record: Record) -> Message:
-    """An OpenAI or ShareGPT message."""
-    item = {key_of(key): value for key, value in item.items() if value is not None}
-    role = item.pop("from", item.get("role"))
-    content = text_of(item.pop("value", item.get("content")))
-    if not isinstance(role, str) or content is None:
-        raise DFlash2Error(f"{record.where}: every message needs a `role`, and text as its `content`.")
-    for call in item["tool_calls"] if isinstance(item.get("tool_calls"), list) else ():
-        if isinstance(call, dict) and isinstance(function := call.get("function"), dict):
-            function["arguments"] = _parsed(function.get("arguments", {}))  # templates expect an object
-    return item | {"role": _ROLES.get(key_of(role), key_of(role)), "content": content}
-
-
-def _parsed(value: object) -> object:
-    """A list or an object that was stored as a string: in JSON, or as Python prints it, which pandas writes to CSV."""
-    if isinstance(value, str):
-        for parse in (json.loads, ast.literal_eval):
-            with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-                return parse(value)
-    return value
+def _reply_beside(row: dict[str, Any]) -> Message | None:
+    """As in Alpaca's records, and in pairs of a prompt and a completion."""
+    text = next(filter(_has_text, map(row.get, _REPLY_FIELDS)), None)
+    return {"role": "assistant", "content": text} if text else None
 
 
 def _has_text(value: object) -> TypeGuard[str]:

@@ -16,7 +16,7 @@ from dflash2.config.drafter import DrafterConfig
 from dflash2.config.model import Visibility
 from dflash2.core import LinearMap
 from dflash2.models.drafter import Drafter
-from dflash2.train.rollouts import Sample
+from dflash2.train.recorder import Sample
 
 Anchored = tuple[Sample, list[int]]  # a sample, and the positions of its anchors
 _FUSED_ROWS = 512  # in one call of the attention kernel, which scores every pair of them
@@ -43,8 +43,6 @@ class Blocks:
 
     @classmethod
     def of(cls, anchored: Sequence[Anchored], config: DrafterConfig, device: torch.device) -> Self:
-        windows = [layer.window for layer in config.backbone.layers]
-        widest_window = None if None in windows else max(filter(None, windows))
         features = []
         context_positions = []
         context_tokens = []
@@ -53,7 +51,7 @@ class Blocks:
         finals = []
         valid = []
         for sample, anchors in anchored:
-            first = max(0, anchors[0] - widest_window) if widest_window else 0
+            first = max(0, anchors[0] - config.window) if config.window else 0
             features.append(sample.features[first : anchors[-1]])
             context_positions.append(torch.arange(first, anchors[-1], device=device))
             context_tokens.append(sample.tokens[first : anchors[-1]].to(device))

@@ -27,7 +27,8 @@ from dflash2.train.matmul import linear
 
 # Ridge penalties, as a share of an input channel's mean square.
 _FC_PENALTY = 0.1
-_TABLE_PENALTY = 0.001
+_TABLE_PENALTY = 0.01
+_FC_GAIN = 4  # a norm follows `fc`, so this only gives it a trained matrix's size, on which Muon's steps are gentle
 _OUTLIER_NORM = 4  # times the median; attention sinks have hidden states far larger than any other token's
 _TABLE_TOKENS = 16_384
 _MASK_SHARE = 0.2  # of the weight in the fit of the embeddings: most rows of a block are the mask token
@@ -91,7 +92,8 @@ class Carry:
         old = LoadedModel(self.model, self.files.path, drafting=True, revision=self.revision, **options)
         assert old.drafter
         with torch.no_grad():
-            fc = fit_fc(samples, [_contexts(old.target, old.drafter, each.tokens[:-1]) for each in samples], total)
+            contexts = [_contexts(old.target, old.drafter, each.tokens[:-1]) for each in samples]
+            fc = _FC_GAIN * fit_fc(samples, contexts, total, target.device if target.device.type == "cuda" else None)
             counts = total(torch.cat([each.tokens for each in samples]).bincount(minlength=target.vocab_size))
             return {"fc.weight": fc} | fit_tables(old.drafter, target, config, counts)
 
@@ -112,13 +114,18 @@ def _contexts(target: Target, drafter: LoadedDrafter, tokens: Tensor) -> Tensor:
     return F.rms_norm(torch.cat(outputs), [model.fc.out_features]).bfloat16()
 
 
-def fit_fc(samples: Sequence[Transcript], contexts: Sequence[Tensor], total: Callable[[Tensor], Tensor]) -> Tensor:
+def fit_fc(
+    samples: Sequence[Transcript],
+    contexts: Sequence[Tensor],
+    total: Callable[[Tensor], Tensor],
+    device: torch.device | None,
+) -> Tensor:
     """[hidden, taps * target hidden]: from each sample's features to its `contexts`."""
     inputs = torch.cat([sample.features[1 : len(each)] for sample, each in zip(samples, contexts, strict=True)])
     outputs = torch.cat([each[1:] for each in contexts])
     norms = torch.cat([rows.float().norm(dim=1) for rows in inputs.split(_ROWS_AT_ONCE)])
     weights = (norms < _OUTLIER_NORM * norms.median()).float()
-    return _ridge(inputs, outputs, weights, _FC_PENALTY, total)
+    return _ridge(inputs, outputs, weights.to(device), _FC_PENALTY, total)
 
 
 def fit_tables(old: LoadedDrafter, target: Target, config: DrafterConfig, counts: Tensor) -> dict[str, Tensor]:
@@ -150,7 +157,9 @@ def fit_tables(old: LoadedDrafter, target: Target, config: DrafterConfig, counts
 
     # A softmax ignores what all tokens share, so the heads are compared without their means.
     wanted = centred(rows(model.head(old.head).rows, tokens)) * model.config.logit_scale / config.logit_scale
-    fitted["head_projection.weight"] = _ridge(centred(rows(head.rows, tokens)), wanted, weights, _TABLE_PENALTY).T
+    fitted["head_projection.weight"] = _ridge(
+        centred(rows(head.rows, tokens)), wanted, weights, _TABLE_PENALTY
+    ).T.contiguous()
 
     if isinstance(selector := model.candidate_selector, ProjectedSelector):
         codes = rows(lambda ids: torch.cat(list(selector.codes(ids)), -1), tokens)
@@ -164,13 +173,16 @@ def fit_tables(old: LoadedDrafter, target: Target, config: DrafterConfig, counts
 def _ridge(
     inputs: Tensor, outputs: Tensor, weights: Tensor, penalty: float, total: Callable[[Tensor], Tensor] = lambda x: x
 ) -> Tensor:
-    """[outputs, inputs]: weighted least squares over the rows, with each input channel standardised."""
-    gram = torch.zeros(inputs.shape[1], inputs.shape[1])
-    cross = torch.zeros(inputs.shape[1], outputs.shape[1])
+    """[outputs, inputs]: weighted least squares over the rows, with each input channel standardised.
+
+    It is computed on the device of the `weights`.
+    """
+    gram = weights.new_zeros(inputs.shape[1], inputs.shape[1])
+    cross = weights.new_zeros(inputs.shape[1], outputs.shape[1])
     for x, y, root in zip(*(each.split(_ROWS_AT_ONCE) for each in (inputs, outputs, weights.sqrt())), strict=True):
-        x = (x * root[:, None]).T.contiguous()
+        x = (x.to(root) * root[:, None]).T.contiguous()
         gram += linear(x, x)
-        cross += x @ (y * root[:, None])
+        cross += x @ (y.to(root) * root[:, None])
     scale = total(gram).diagonal().clamp_min(1e-20).sqrt()[:, None]
     gram.div_(scale).div_(scale.T).diagonal().add_(penalty)
-    return (torch.cholesky_solve(total(cross) / scale, torch.linalg.cholesky(gram)) / scale).T.contiguous()
+    return (torch.cholesky_solve(total(cross) / scale, torch.linalg.cholesky(gram)) / scale).T.contiguous().cpu()

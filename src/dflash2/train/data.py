@@ -4,7 +4,9 @@ import hashlib
 import json
 import random
 import re
+from collections import Counter
 from collections.abc import Iterator, Sequence
+from itertools import accumulate
 from pathlib import Path
 
 from dflash2.data.prompts import Conversation, read_prompts
@@ -13,6 +15,7 @@ from dflash2.errors import DFlash2Error, notices
 from dflash2.hub import download, expanded
 
 _HUB_FILES = [f"*train*{suffix}" for suffix in (".parquet", ".jsonl", ".json", ".csv")]
+_TURNS_TOGETHER = 8
 _SPLIT = re.compile(r"(?<![a-z])(?:(train)(?:ing)?|test|val|valid|validation|dev|eval)(?![a-z])")
 
 
@@ -50,36 +53,74 @@ def _in_training_split(path: Path) -> bool | None:
 def turns(conversation: Conversation) -> Iterator[Conversation]:
     """One prompt for each place at which the assistant spoke, with the history as it was then."""
     messages = conversation.messages
-    for end in range(1, len(messages)):
-        if messages[end]["role"] == "assistant" and messages[end - 1]["role"] not in ("assistant", "system"):
-            yield Conversation(messages[:end], (), conversation.tools)
+    asked = False
+    for end, message in enumerate(messages):
+        if message["role"] == "assistant" and asked:
+            yield Conversation(messages[:end], (), conversation.tools, message)
+        if message["role"] != "system":
+            asked = message["role"] != "assistant"
     yield conversation
 
 
 class Prompts:
-    """The split is by a hash of the first user message, so every run on the same data holds out the same prompts."""
+    """The split is by a hash of each session's text, so every run on the same data holds out the same prompts."""
 
     def __init__(self, conversations: Sequence[Conversation], held_out: int) -> None:
-        self.fingerprint = _digest(conversations)
-        by_first_message: dict[str, list[Conversation]] = {}
-        for conversation in conversations:
-            first = next((message for message in conversation.messages if message["role"] == "user"), None)
-            by_first_message.setdefault(_digest(first), []).append(conversation)
-        if len(by_first_message) < 2:
+        self.fingerprint = _digest([each[:3] for each in conversations])
+        sessions = _sessions(conversations)
+        if len(sessions) < 2:
             raise DFlash2Error("Training needs at least two different prompts, and gains from thousands. Add more.")
-        groups = [by_first_message[key] for key in sorted(by_first_message)]
-        held = max(1, min(held_out, len(groups) // 5))
-        self.held_out = [group[0] for group in groups[:held]]
-        self.training = [turn for group in groups[held:] for conversation in group for turn in turns(conversation)]
+        held = max(1, min(held_out, len(sessions) // 5))
+        self.held_out = [max(session, key=lambda each: len(each.messages)) for session in sessions[:held]]
+        self.training: list[Conversation] = []
+        self._runs: list[list[Conversation]] = []  # neighbouring turns stay together, and so share their prefill
+        seen = {_prefixes(each)[len(each.messages) - 1] for each in conversations}
+        for conversation in (each for session in sessions[held:] for each in session):
+            prefixes = _prefixes(conversation)
+            own = [
+                turn
+                for turn in turns(conversation)
+                if turn is conversation or prefixes[len(turn.messages) - 1] not in seen
+            ]
+            seen.update(prefixes)
+            self.training += own
+            self._runs += [own[start : start + _TURNS_TOGETHER] for start in range(0, len(own), _TURNS_TOGETHER)]
 
     def take(self, start: int, count: int, seed: str) -> list[Conversation]:
         """`count` prompts from index `start` of an endless sequence of epochs, each shuffled anew."""
         taken: list[Conversation] = []
         while len(taken) < count:
             epoch, offset = divmod(start + len(taken), len(self.training))
-            order = random.Random(f"{seed} {epoch}").sample(self.training, len(self.training))
-            taken += order[offset : offset + count - len(taken)]
+            runs = random.Random(f"{seed} {epoch}").sample(self._runs, len(self._runs))
+            taken += [turn for run in runs for turn in run][offset : offset + count - len(taken)]
         return taken
+
+
+def _sessions(conversations: Sequence[Conversation]) -> list[list[Conversation]]:
+    """A conversation belongs with the longest one that continues it, as an agent's requests do in a log.
+
+    Sessions are ordered by a hash of the first user message, or of all their text if others open alike.
+    """
+    prefixes = list(map(_prefixes, conversations))
+    longest: dict[str, str] = {}
+    for each in sorted(prefixes, key=lambda each: (len(each), each[-1])):
+        longest |= dict.fromkeys(each, each[-1])
+    sessions: dict[str, list[Conversation]] = {}
+    for conversation, each in zip(conversations, prefixes, strict=True):
+        sessions.setdefault(longest[each[-1]], []).append(conversation)
+    openings = {
+        whole: _digest(next((message for message in session[0].messages if message["role"] == "user"), None))
+        for whole, session in sessions.items()
+    }
+    counts = Counter(openings.values())
+    order = sorted(sessions, key=lambda whole: openings[whole] if counts[openings[whole]] == 1 else whole)
+    return [sessions[whole] for whole in order]
+
+
+def _prefixes(conversation: Conversation) -> list[str]:
+    """A hash of the conversation up to each of its messages and later turns."""
+    parts = [*conversation.messages, *conversation.follow_ups]
+    return list(accumulate(parts, lambda before, part: _digest([before, part]), initial=""))[1:]
 
 
 def _digest(value: object) -> str:

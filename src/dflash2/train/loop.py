@@ -27,9 +27,10 @@ from dflash2.train.evaluate import acceptance_length
 from dflash2.train.loss import Objective, loss_vocabulary, micro_batch_size
 from dflash2.train.optimiser import Optimiser, rate_factor
 from dflash2.train.process_group import ProcessGroup
+from dflash2.train.recorder import Sample
 from dflash2.train.replay_buffer import ReplayBuffer
 from dflash2.train.report import write_metrics
-from dflash2.train.rollouts import Rollouts, Sample
+from dflash2.train.rollouts import Rollouts
 from dflash2.train.store import RunFolder, State
 from dflash2.train.student import Student
 
@@ -38,8 +39,8 @@ _MOST_BAD_STEPS_IN_A_ROW = 5
 _HELD_OUT_SHARE = 0.05
 _ROUND_SHARE = 0.12
 _EVALUATION_SHARE = 0.04
-_FIT_SHARE = 0.3  # after which no round begins for the regression that carries a drafter over
-_FIT_TOKENS_PER_INPUT = 8  # of `fc`
+_FIT_SHARE = 0.35  # after which no round begins for the regression that carries a drafter over
+_FIT_TOKENS_PER_INPUT = 16  # of `fc`
 _STOPPED_EARLY = "Stopped while the first replies were generated, so there was nothing new to save."
 
 
@@ -66,7 +67,6 @@ class Trainer:
         rollouts_class: type[Rollouts] = Rollouts,
         **overrides: Any,
     ) -> None:
-        self._settings = settings
         self._folder = folder
         self._group = group
         self._budget = budget
@@ -94,7 +94,9 @@ class Trainer:
         default_recipe = Recipe.default(settings, parsed.backbone.hidden_size, on_cpu=on_cpu)
         self._recipe = recipe = replace(default_recipe, **overrides)
         self._prompts = Prompts(conversations, recipe.held_out)
-        self._rollouts = rollouts_class(loaded, parsed.taps, settings, recipe.batch_requests)
+        max_length = settings.max_length or folder.stored("max_length") or loaded.target.context_length
+        self._settings = settings = replace(settings, max_length=max_length)
+        self._rollouts = rollouts_class(loaded, parsed.taps, settings, recipe.batch_requests, parsed.window)
         identity = {
             "data fingerprint": self._prompts.fingerprint,
             "model fingerprint": loaded.checkpoint.fingerprint(),

@@ -11,7 +11,8 @@ from dflash2.config.training import Recipe
 from dflash2.errors import notices
 from dflash2.train.data import Prompts
 from dflash2.train.process_group import ProcessGroup
-from dflash2.train.rollouts import Rollouts, Sample
+from dflash2.train.recorder import Sample
+from dflash2.train.rollouts import Rollouts
 
 
 class ReplayBuffer:

@@ -1,66 +1,49 @@
 """Rollouts: the target generates replies, and the hidden states of the same passes become training samples."""
 
-from collections import Counter
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections import Counter, deque
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from itertools import pairwise
 
-import torch
-from torch import Tensor
-
+from dflash2.chat.request import ChatRequest
 from dflash2.config.options import SamplingParams
 from dflash2.config.training import TrainSettings
-from dflash2.core import Request
+from dflash2.core import common_length
 from dflash2.data.prompts import Conversation
 from dflash2.errors import ContextLengthError, DFlash2Error
 from dflash2.generation import Generation
+from dflash2.kv_cache.prefix_cache import KVBudget
 from dflash2.loader.model import LoadedModel
 from dflash2.replies import Reply
 from dflash2.runner import Runner
-from dflash2.speculation.null import NullProposer
-from dflash2.speculation.replay import Transcript
+from dflash2.train.recorder import Recorder, Sample
 
-
-@dataclass(frozen=True)
-class Sample(Transcript):
-    """A prompt and its reply. The loss covers only the reply, with its end token."""
-
-    # The target's final states, [reply tokens - 1, hidden], from the reply's first token on. Through the
-    # LM head they give the soft label of each next token, and they take far less memory than logits would.
-    finals: Tensor
-
-
-class _Recorder(NullProposer):
-    """A proposer that drafts nothing, and records each request's hidden states. The last tap is the final state."""
-
-    def __init__(self, taps: tuple[int, ...]) -> None:
-        self.taps = taps
-        self.samples: list[Sample] = []
-        self._open: dict[Request, tuple[int, list[Tensor]]] = {}
-
-    def open(self, request: Request) -> None:
-        self._open[request] = len(request.tokens), []
-
-    def observe(self, request: Request, features: Tensor) -> None:
-        self._open[request][1].append(features.to(torch.bfloat16))
-
-    def close(self, request: Request) -> None:
-        start, parts = self._open.pop(request)
-        if len(request.tokens) > start + 1:
-            states = torch.cat(parts).cpu()
-            hidden = states.shape[1] // len(self.taps)
-            features = states[:, :-hidden].contiguous()
-            finals = states[start:, -hidden:].contiguous()
-            self.samples.append(Sample(torch.tensor(request.tokens), start, features, finals))
+_CACHED_PROMPTS = 4
+_TOKENS_PER_REQUEST = 2048  # of KV cache, on average: fewer requests run at once if their prompts are longer
 
 
 class Rollouts:
+    """`window` is how far back the drafter attends."""
+
     def __init__(
-        self, loaded: LoadedModel, taps: tuple[int, ...], settings: TrainSettings, batch_requests: int
+        self,
+        loaded: LoadedModel,
+        taps: tuple[int, ...],
+        settings: TrainSettings,
+        batch_requests: int,
+        window: int | None = None,
     ) -> None:
+        target = loaded.target
         self._settings = settings
-        self._recorder = _Recorder((*taps, loaded.target.layer_count - 1))
+        self._max_length = min(settings.max_length or target.context_length, target.context_length)
+        self._max_running_tokens = batch_requests * _TOKENS_PER_REQUEST
+        self._recorder = Recorder((*taps, target.layer_count - 1), target.embedding_and_head()[1].in_features, window)
         self._runner = Runner(
-            loaded, self._recorder, max_requests=batch_requests, reasoning_effort=settings.reasoning_effort
+            loaded,
+            self._recorder,
+            budget=KVBudget(prefix_entries=_CACHED_PROMPTS),
+            max_requests=batch_requests,
+            reasoning_effort=settings.reasoning_effort,
         )
 
     def generate(
@@ -68,39 +51,47 @@ class Rollouts:
     ) -> tuple[list[Sample], Counter[str]]:
         """The samples, and a count by reason of the prompts that gave none. Without a `seed`, replies are greedy.
 
+        With one, a conversation's existing reply is prefilled instead, if the settings say so.
         Once there is one usable reply and the `deadline` has passed, the unfinished replies are cut short.
         """
         skipped: Counter[str] = Counter()
+        waiting: deque[tuple[Generation, Conversation]] = deque()
         running: dict[Generation, Conversation] = {}
 
         def submit(conversation: Conversation, seed_offset: int) -> None:
             try:
-                generation = self._prepare(conversation, None if seed is None else seed + seed_offset)
+                waiting.append(
+                    (self._prepare(conversation, None if seed is None else seed + seed_offset), conversation)
+                )
             except ContextLengthError:
                 skipped["are too long to get a reply within --max-length"] += 1
             except DFlash2Error as error:
                 skipped[f"were refused ({error})"] += 1
-            else:
-                self._runner.submit(generation)
+
+        def admit() -> None:
+            while waiting and (not running or _distinct_tokens([waiting[0][0], *running]) <= self._max_running_tokens):
+                generation, conversation = waiting.popleft()
                 running[generation] = conversation
+                self._runner.submit(generation)
 
         for index, conversation in enumerate(conversations):
             submit(conversation, index)
+        admit()
         usable = False
         while running and not (usable and deadline()):
             for generation in self._runner.step():
-                usable |= len(generation.outputs) > 1  # nothing is drafted, so each output is one token
+                prefilled = generation.params.max_tokens == 1
+                usable |= prefilled or len(generation.outputs) > 1  # nothing is drafted, so each output is one token
                 if generation.finished:
                     conversation = running.pop(generation)
                     reply = generation.result()
-                    skipped["got an empty reply"] += len(reply.token_ids) < 2
+                    skipped["got an empty reply"] += not prefilled and len(reply.token_ids) < 2
                     if conversation.follow_ups:
                         submit(_next_turn(conversation, reply), len(reply.token_ids))
+                    admit()
         for generation in running:
             self._runner.cancel(generation)
-        samples = self._recorder.samples
-        self._recorder.samples = []
-        return samples, +skipped
+        return self._recorder.take_samples(), +skipped
 
     def accepts(self, conversation: Conversation) -> bool:
         """Whether `generate` would answer it rather than skip it."""
@@ -113,11 +104,31 @@ class Rollouts:
     def _prepare(self, conversation: Conversation, seed: int | None) -> Generation:
         settings = self._settings
         prompt = self._runner.prompt(conversation)
-        max_tokens = min(settings.reply_tokens, settings.max_length - len(prompt.tokens))
+        max_tokens = min(settings.reply_tokens, self._max_length - len(prompt.tokens))
         if max_tokens < 2:
             raise ContextLengthError
+        if settings.existing_replies and seed is not None and (whole := self._with_reply(conversation)):
+            start = common_length(prompt.tokens, whole)
+            ends = (at + 1 for at in range(start, len(whole)) if whole[at] in self._runner.loaded.end_tokens)
+            tokens = whole[: min(next(ends, len(whole)), start + max_tokens)]
+            if len(tokens) > start + 1:
+                self._recorder.expect(tokens, start)
+                return self._runner.prepare(tokens[:-1], SamplingParams(1))
         temperature = 0 if seed is None else settings.temperature
         return self._runner.prepare(prompt, SamplingParams(max_tokens, temperature, seed=seed))
+
+    def _with_reply(self, conversation: Conversation) -> list[int] | None:
+        """The tokens of the conversation and its existing reply, as the chat template writes them."""
+        if not (conversation.reply and self._runner.loaded.tokenizer.template):
+            return None
+        request = ChatRequest.from_openai([*conversation.messages, conversation.reply], conversation.openai_tools)
+        return self._runner.prompts.tokens(replace(request, ending="after_message"))
+
+
+def _distinct_tokens(generations: Iterable[Generation]) -> int:
+    """The tokens of their prompts, with each shared prefix counted once."""
+    prompts = sorted(generation.prompt.tokens for generation in generations)
+    return sum(map(len, prompts)) - sum(common_length(*pair) for pair in pairwise(prompts))
 
 
 def _next_turn(conversation: Conversation, reply: Reply) -> Conversation:

@@ -20,7 +20,13 @@ from dflash2.errors import DFlash2Error, notices
 RUN_VERSION = 1
 _KEPT_CHECKPOINTS = 2
 # A run from before these options existed ran without them.
-_LATER_SETTINGS = {"init_model": None, "revision": None, "reasoning_effort": None, "kv_cache_dtype": "auto"}
+_LATER_SETTINGS = {
+    "init_model": None,
+    "existing_replies": False,
+    "revision": None,
+    "reasoning_effort": None,
+    "kv_cache_dtype": "auto",
+}
 
 
 @dataclass
@@ -84,6 +90,10 @@ class RunFolder:
                 "Repeat its command to resume it, or pass it as --init with a new --out."
             )
         self._write_record(now, finished=False)
+
+    def stored(self, setting: str) -> Any:
+        """Its value in the run that is being resumed, if one is."""
+        return self._record.get("settings", dict, {}).get(setting) if self._checkpoints() else None
 
     def save(self, state: State, tensors: dict[str, Tensor]) -> None:
         progress = json.dumps(asdict(state))
