@@ -61,6 +61,9 @@ class PromptBuilder:
         check_schema(schema or {}, "the answer")
         request = self._with_default_reasoning(request)
         text, reply_start = self._render(request)
+        tokens = self._encode(text)
+        if len(tokens) >= self._context_length:
+            return Prompt(tokens)  # the engine refuses it, so no grammar is compiled
         form = self._format
         in_reasoning = reply_start == form.reasoning_start
         switched_off = request.skips_reasoning or request.template_variables.get("enable_thinking") is False
@@ -69,7 +72,7 @@ class PromptBuilder:
         added = self._tokenizer.added_tokens
         markers = [added[marker] for marker in form.markers if marker in added]
         return Prompt(
-            self._encode(text),
+            tokens,
             new_parser=partial(OutputParser, form, request.callable_tools, reply_start, parallel_calls=parallel_calls),
             markers=frozenset(markers if form.reasons or request.offered_tools else ()),
             matcher=self._matcher(request, schema, may_reason=may_reason, in_reasoning=in_reasoning),
