@@ -13,7 +13,7 @@ from helpers.scripted import run, run_all, tokens_of
 from dflash2 import LLM, DFlash2Error, SamplingParams
 from dflash2.checkpoint.drafter import DrafterFiles
 from dflash2.config.options import Speculation
-from dflash2.core import Request
+from dflash2.core import Draft, Request
 from dflash2.engine.engine import Engine
 from dflash2.loader.drafter import LoadedDrafter, build_proposer
 from dflash2.loader.target import load_target
@@ -21,6 +21,7 @@ from dflash2.sampling import Sampler
 from dflash2.speculation.drafters.select_path import HostLattice
 from dflash2.speculation.policy import adaptive
 from dflash2.speculation.policy.adaptive import AdaptiveProposer
+from dflash2.speculation.tree.candidates import find_candidates
 from dflash2.speculation.tree.tree import Tree
 
 VOCAB = 10**6
@@ -51,6 +52,9 @@ class World:
         self.now += self.draft_seconds * len(requests)
         self.asked += [(request.slot, len(request.tokens)) for request in requests]
         return [self._lattice(request.slot, len(request.tokens)) for request in requests]
+
+    def propose(self, requests):
+        return [Draft.chain(lattice.best(), drafter=True) for lattice in self.paths(requests)]
 
     def _lattice(self, slot, start):
         candidates = np.array([self.rng.sample(range(VOCAB), 4) for _ in range(7)])
@@ -246,3 +250,36 @@ def test_no_width_strategy_batch_or_weights_changes_the_output(saved, drafter_fo
 def test_options_that_cannot_hold_are_refused(saved, options, message):
     with pytest.raises(DFlash2Error, match=message):
         LLM(saved("llama")[1], **options)
+
+
+def on_a_gpu(monkeypatch, texts, tree_seconds, skill=0.8):
+    """A pass takes 1 and hardly depends on its rows. The speedup, and the share of passes that built a tree."""
+    world = World(texts, lambda *_: skill, lambda rows: 1 + rows / 500, on_gpu=True)
+    built = set()
+
+    def slow_tree(*arguments, **options):
+        world.now += tree_seconds
+        built.add(len(world.log))
+        return find_candidates(*arguments, **options)
+
+    monkeypatch.setattr(adaptive, "find_candidates", slow_tree)
+    return world.speedup(), len(built) / len(world.log)
+
+
+def test_on_a_gpu_a_tree_that_adds_nothing_gives_way_to_the_chain(monkeypatch):
+    speedup, trees = on_a_gpu(monkeypatch, novel(2000), 0.3)
+    assert trees < 0.1
+    assert speedup > 0.92 * (1 - 0.8**8) / 0.2 / (1 + 8 / 500 + 0.15)
+
+
+def test_on_a_gpu_trees_are_built_while_lookup_repays_them(monkeypatch):
+    speedup, trees = on_a_gpu(monkeypatch, [novel(100)[0] * 20], 0.1, skill=0.6)
+    assert trees > 0.5
+    assert speedup > 8
+
+
+def test_on_a_gpu_the_first_drafts_of_a_batch_are_verified_whole():
+    world = World(novel(40, 8), lambda *_: 1, lambda rows: 1 + rows / 500, on_gpu=True)
+    world.draft_seconds = 0.02
+    assert world.speedup() > 4
+    assert world.log[0][1] > 32

@@ -6,7 +6,6 @@ import pytest
 import torch
 from helpers.targets import check_every_rejection
 from torch import Tensor
-from torch._dynamo.utils import counters
 from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.utils._pytree import tree_map_only
 
@@ -50,13 +49,6 @@ def check_replies(llm, expected):
 @pytest.mark.parametrize("family", ["qwen3", "qwen3.5"])
 def test_our_decoder_gives_the_cpus_plain_tokens(load_on_device, family):
     check_replies(*load_on_device(family, backend="builtin"))
-
-
-@pytest.mark.parametrize("family", ["qwen3", "qwen3.5"])
-def test_the_compiled_step_gives_the_cpus_plain_tokens(load_on_device, family):
-    graphs = counters["stats"]["unique_graphs"]
-    check_replies(*load_on_device(family, compiled=True, width=8))
-    assert counters["stats"]["unique_graphs"] > graphs
 
 
 @pytest.mark.parametrize("family", ["qwen3", "qwen3.5", "muse"])

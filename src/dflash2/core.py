@@ -158,6 +158,8 @@ class Capabilities(NamedTuple):
     batch_invariant: bool = False  # a row's result is the same to the bit, whatever else is in the batch
     prefill_chunk: int = 512  # the prompt tokens in one pass
     repacks_weights: bool = False  # weights keep their stored type, or become int8, whatever type activations have
+    asynchronous: bool = False  # the host runs ahead of the device and a read waits for it, so the device samples
+    graphs: bool = False  # `capture` makes CUDA graphs, which may hold any torch op that reads nothing back
 
 
 class Target(Protocol):

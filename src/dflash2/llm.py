@@ -50,7 +50,7 @@ class LLM:
             and "plain" does not speculate. All give the same output.
         backend: "builtin" is our decoder for Llama and Qwen2 to Qwen3.8, and "transformers" runs any causal
             language model. "auto" takes the first where it can.
-        device: "cpu", "cuda", "mps", or "auto" for the best one present.
+        device: "cpu", "cuda", "cuda:1" and so on, "mps", or "auto" for the best one present.
         weights: "auto" runs the target's weights exactly as stored. "int8" quantises them at load: a
             slightly different and faster model, on the native CPU kernels only.
         verification: With "noise", a seed gives the same reply under every strategy. "rejection" is

@@ -17,7 +17,8 @@ Floats = NDArray[np.floating]
 Tokens = NDArray[np.integer]
 
 _GREEDY_BELOW = 1e-6  # below this temperature, scores would overflow and the draw is greedy anyway
-_GOLDEN_GAMMA = 0x9E3779B97F4A7C15  # SplitMix64's increment
+GOLDEN_GAMMA = 0x9E3779B97F4A7C15  # SplitMix64's increment
+SPLITMIX_ROUNDS = (30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)  # each a shift and a factor
 _Bits = TypeVar("_Bits", int, NDArray[np.uint64])
 
 
@@ -71,6 +72,11 @@ class Sampler:
             self._biases = np.zeros(vocab_size, np.float32)
             self._biases[list(params.logit_bias)] = list(params.logit_bias.values())
 
+    @property
+    def adjusts_logits(self) -> bool:
+        """Whether it has biases or penalties."""
+        return self._counts is not None or self._biases is not None
+
     def count(self, token: int) -> None:
         if self._counts is not None:
             self._counts[token] += 1
@@ -100,9 +106,13 @@ class Sampler:
         tokens = (scores >= cutoff).nonzero()[0]
         return Distribution(tokens, softmax(scores[tokens]))
 
+    def key(self, stream: NoiseStream, position: int) -> int:
+        """64 bits, from which each token's noise is hashed."""
+        return _splitmix64((self._seed + position * len(NoiseStream) + stream) % 2**64)
+
     def uniform(self, stream: NoiseStream, position: int, tokens: Tokens) -> Floats:
         """A number in (0, 1) for each token, fixed by the seed, the stream, the position and the token."""
-        return _uniform(self._key(stream, position), tokens)
+        return _uniform(self.key(stream, position), tokens)
 
     def gumbel(self, stream: NoiseStream, position: int, tokens: Tokens) -> Floats:
         """Noise such that the largest of score plus noise is an exact draw from the scores' softmax."""
@@ -110,12 +120,12 @@ class Sampler:
 
     def centred_gumbel(self, start: int, tokens: Tokens) -> Floats:
         """The noise that the target will add to [..., positions] tokens from `start` on, scaled and centred on zero."""
-        keys = np.array([self._key(NoiseStream.TOKEN, start + step) for step in range(tokens.shape[-1])], np.uint64)
+        keys = np.array([self.key(NoiseStream.TOKEN, start + step) for step in range(tokens.shape[-1])], np.uint64)
         return (_gumbel(_uniform(keys, tokens)) - np.euler_gamma) * min(1, self.params.temperature)
 
     def _noise(self, position: int, token: int) -> float:
         """`gumbel` for one token, without the cost of arrays."""
-        bits = _splitmix64((token * _GOLDEN_GAMMA + self._key(NoiseStream.TOKEN, position)) % 2**64)
+        bits = _splitmix64((token * GOLDEN_GAMMA + self.key(NoiseStream.TOKEN, position)) % 2**64)
         return -math.log(-math.log1p(-min(max(bits / 2**64, 2**-64), 1 - 2**-24)))
 
     def _contenders(self, scores: Floats, position: int) -> NDArray[np.bool_]:
@@ -124,13 +134,10 @@ class Sampler:
         Gumbel noise is less than -log(u) for its uniform number u, so comparing u with a threshold rules out
         nearly the whole vocabulary without a logarithm.
         """
-        bits = _splitmix64(_token_keys(len(scores)) + self._key(NoiseStream.TOKEN, position))
+        bits = _splitmix64(_token_keys(len(scores)) + self.key(NoiseStream.TOKEN, position))
         bits >>= 33
         thresholds = np.exp(scores + np.float32(math.log(1.01 * 2**31) - self._noise(position, int(scores.argmax()))))
         return bits.astype(np.int32).astype(np.float32) <= thresholds
-
-    def _key(self, stream: NoiseStream, position: int) -> int:
-        return _splitmix64((self._seed + position * len(NoiseStream) + stream) % 2**64)
 
     def _penalised(self, logits: Floats) -> Floats:
         if self._biases is not None:
@@ -176,7 +183,7 @@ def check_tokens(tokens: Iterable[int], vocab_size: int, name: str) -> None:
 
 
 def _uniform(keys: int | NDArray[np.uint64], tokens: Tokens) -> Floats:
-    bits = tokens.astype(np.uint64) * _GOLDEN_GAMMA
+    bits = tokens.astype(np.uint64) * GOLDEN_GAMMA
     bits += keys
     bits = _splitmix64(bits)
     fractions = (bits >> 1).view(np.int64).astype(np.float32) * np.float32(2**-63)
@@ -190,12 +197,12 @@ def _gumbel(fractions: Floats) -> Floats:
 
 @cache
 def _token_keys(vocab_size: int) -> NDArray[np.uint64]:
-    return np.arange(vocab_size, dtype=np.uint64) * np.uint64(_GOLDEN_GAMMA)
+    return np.arange(vocab_size, dtype=np.uint64) * np.uint64(GOLDEN_GAMMA)
 
 
 def _splitmix64(bits: _Bits) -> _Bits:
     """The SplitMix64 finaliser. It overwrites an array."""
-    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
+    for shift, factor in SPLITMIX_ROUNDS:
         bits ^= bits >> shift
         bits *= factor
         if isinstance(bits, int):

@@ -82,3 +82,8 @@ class Ops(Protocol):
 
     def top_k(self, x: Tensor, k: int) -> tuple[Tensor, Tensor]:
         """The `k` largest values along the last axis, largest first, and their indices."""
+
+
+def graphed(ops: Ops, function: Function) -> Function:
+    """`function` captured, if the backend can capture the torch ops that it uses beside `ops`."""
+    return ops.capture(function) if ops.capabilities.graphs else function

@@ -23,9 +23,15 @@ def choose_device(name: str, *, native: bool = True) -> torch.device:
         if present["mps"] and native and _has_native_kernels():
             del present["mps"]
         name = next(kind for kind, available in present.items() if available)
-    if not present[name]:
-        raise DFlash2Error(f"torch {torch.__version__} finds no {name} device here. Use device cpu or auto.")
-    return torch.device(name)
+    device = torch.device(name)
+    if not present[device.type]:
+        raise DFlash2Error(f"torch {torch.__version__} finds no {device.type} device here. Use device cpu or auto.")
+    if device.type == "cuda":
+        if device.index and device.index >= (count := torch.cuda.device_count()):
+            raise DFlash2Error(f"There is no {name}: torch finds cuda:0 to cuda:{count - 1}. Name one of those.")
+        # Torch prefers cuDNN's attention on Hopper, which builds a new plan for every context length.
+        torch.backends.cuda.enable_cudnn_sdp(False)
+    return device
 
 
 def choose_dtype(device: torch.device, stored: torch.dtype | None, size: int) -> torch.dtype:

@@ -11,7 +11,7 @@ _MODEL_HELP = {
     "strategy": "auto grows trees from the drafter and lookup, tree and lookup from one of them; "
     "chain is the published algorithm alone; plain does not speculate",
     "backend": "our own decoder (Llama, Qwen2 to Qwen3.8), or transformers for any model",
-    "device": "where to run",
+    "device": "where to run; cuda:1 is the second CUDA device",
     "weights": "auto runs the weights exactly as stored; int8 is a slightly different and faster model",
     "kv_cache_dtype": "auto is 16 bits for a quantised checkpoint and on a GPU, and otherwise float32",
     "verification": "noise gives exactly the tokens of plain decoding; rejection is the published rule, for chain",

@@ -1,5 +1,6 @@
 """What a user chooses: how a model runs, and how a reply is sampled."""
 
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, get_args
@@ -10,11 +11,19 @@ from dflash2.errors import DFlash2Error
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
+
+class _Devices(tuple[str, ...]):
+    """Any CUDA device may also be named by its number, as in "cuda:1"."""
+
+    def __contains__(self, name: object) -> bool:
+        return super().__contains__(name) or bool(re.fullmatch("cuda:(0|[1-9][0-9]?)", str(name)))
+
+
 # The first value of each option is its default.
 CHOICES = {
     "strategy": ("auto", "chain", "tree", "lookup", "plain"),
     "backend": ("auto", "builtin", "transformers"),
-    "device": ("auto", "cpu", "cuda", "mps"),
+    "device": _Devices(("auto", "cpu", "cuda", "mps")),
     "weights": ("auto", "int8"),
     "kv_cache_dtype": ("auto", "float16", "float32"),
     "verification": ("noise", "rejection"),

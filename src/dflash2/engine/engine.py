@@ -8,11 +8,12 @@ from typing import NoReturn
 
 import torch
 
+from dflash2.backends.eager.transfer import upload
 from dflash2.config.options import SamplingParams
 from dflash2.core import Constraint, Draft, Proposer, Segment, Target, TargetOutput
 from dflash2.engine.acceptance_monitor import AcceptanceMonitor
 from dflash2.engine.scheduler import Batch, Job, Scheduler
-from dflash2.engine.verify import FinishReason, score_prompt, verify
+from dflash2.engine.verify import FinishReason, sample_on_device, score_prompt, verify
 from dflash2.errors import ContextLengthError, DFlash2Error
 from dflash2.kv_cache.manager import KVCacheManager
 from dflash2.kv_cache.prefix import BlockHashes
@@ -178,16 +179,16 @@ class Engine:
             return []
         try:
             drafts = self._propose(batch.decodes)
-            outputs = self._forward(drafts, batch.prefills)
+            outputs, sampled = self._forward(drafts, batch.prefills)
         except Exception as error:
             self._scheduler.recover(batch, error)
             return []
         updates = []
-        for job, output in zip(batch.jobs, outputs, strict=True):
+        for job, output in outputs.items():
             try:
                 if job in drafts:
-                    updates.append(self._finish_decode(job, drafts[job], output))
-                elif first_token := self._finish_prefill(job, batch.prefills[job], output):
+                    updates.append(self._finish_decode(job, drafts[job], output, sampled.get(job)))
+                elif first_token := self._finish_prefill(job, batch.prefills[job], output, sampled.get(job)):
                     updates.append(first_token)
             except Exception as error:
                 self._scheduler.drop(job)
@@ -203,20 +204,28 @@ class Engine:
                 drafts[job] = draft.pruned(job.limit - len(job.tokens) - 1, branches=self._target.supports_trees)
         return drafts
 
-    def _forward(self, drafts: dict[Job, Draft], prefills: dict[Job, int]) -> list[TargetOutput]:
+    def _forward(
+        self, drafts: dict[Job, Draft], prefills: dict[Job, int]
+    ) -> tuple[dict[Job, TargetOutput], dict[Job, list[int]]]:
+        """Each request's output, and on a GPU the tokens that were sampled there."""
         segments = [_tree_segment(job, draft) for job, draft in drafts.items()]
         segments += [_prefill_segment(job, rows) for job, rows in prefills.items()]
         speculating = [job.speculate for job in (*drafts, *prefills)]
         taps = self._proposer.taps if self._proposer and any(speculating) else ()
         started = time.perf_counter()
-        outputs = self._target.forward(segments, taps)
+        outputs = dict(zip((*drafts, *prefills), self._target.forward(segments, taps), strict=True))
+        sampled = {}
+        if self._target.capabilities.asynchronous:
+            trees = {job: (draft, outputs[job].logits) for job, draft in drafts.items()}
+            ending = [job for job, rows in prefills.items() if rows == job.uncomputed and not job.generated]
+            sampled = sample_on_device(trees | {job: (Draft(), outputs[job].logits[-1:]) for job in ending})
         if self._proposer and all(speculating) and not prefills:
-            if self._target.device.type != "cpu":
-                torch.accelerator.synchronize()
+            if self._target.device.type != "cpu" and not sampled:
+                torch.accelerator.synchronize(self._target.device)
             self._proposer.timed(time.perf_counter() - started)
-        return outputs
+        return outputs, sampled
 
-    def _finish_prefill(self, job: Job, rows: int, output: TargetOutput) -> Update | None:
+    def _finish_prefill(self, job: Job, rows: int, output: TargetOutput, sampled: list[int] | None) -> Update | None:
         """Commit a chunk of the prompt. The last chunk yields the reply's first token."""
         if job.scores_prompt:
             score_prompt(job, output.logits)
@@ -224,16 +233,16 @@ class Engine:
         self._cache.publish(job)
         if job.uncomputed or job.generated:
             return None
-        result = verify(job, Draft(), output.logits[-1:], self._end_tokens)
+        result = verify(job, Draft(), output.logits[-1:], self._end_tokens, sampled)
         if result.finish_reason:
             self._scheduler.finish(job)
         return Update(
             job.id, result.tokens, 0, result.finish_reason, 0, job.cached, result.logprobs, job.prompt_logprobs
         )
 
-    def _finish_decode(self, job: Job, draft: Draft, output: TargetOutput) -> Update:
+    def _finish_decode(self, job: Job, draft: Draft, output: TargetOutput, sampled: list[int] | None) -> Update:
         """Verify the draft, and commit the accepted path."""
-        result = verify(job, draft, output.logits, self._end_tokens)
+        result = verify(job, draft, output.logits, self._end_tokens, sampled)
         self._commit(job, result.rows, output)
         job.isolated = False
         if draft.top_path:
@@ -252,7 +261,7 @@ class Engine:
             features = output.features
             if len(rows) < features.shape[0]:
                 contiguous = rows[-1] == len(rows) - 1
-                features = features[: len(rows)] if contiguous else features[list(rows)]
+                features = features[: len(rows)] if contiguous else features[upload(rows, features.device)]
             self._proposer.observe(job, features)
 
     def _report_failure(self, job: Job, error: Exception) -> None:

@@ -1,12 +1,15 @@
 """Verify a draft: sample tokens one by one, as plain decoding does, for as long as the draft holds them."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Mapping, Sequence
 from typing import Literal, NamedTuple
 
 import numpy as np
+import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
+from dflash2.backends.eager.sampler import UNDECIDED, Draw, can_sample, sample
 from dflash2.core import Draft
 from dflash2.engine.scheduler import Job
 from dflash2.errors import NumericalError
@@ -23,9 +26,33 @@ class Verified(NamedTuple):
     finish_reason: FinishReason | None
 
 
-def verify(job: Job, draft: Draft, logits: Tensor, end_tokens: Collection[int]) -> Verified:
-    """Append the new tokens to `job`. `logits` is [1 + draft tokens, vocab], and its first row is the root's."""
-    host_logits = logits.float().cpu().numpy()
+def sample_on_device(trees: Mapping[Job, tuple[Draft, Tensor]]) -> dict[Job, list[int]]:
+    """The token that would follow each row of each draft, given their logits, in one read from the device.
+
+    Noise depends only on the seed, the position and the token, so a row can be sampled before its path is accepted.
+    Requests that need the logits on the host anyway are left out.
+    """
+    draws: dict[Job, list[Draw]] = {}
+    for job, (draft, _) in trees.items():
+        if can_sample(job.sampler) and job.sampler.params.logprobs is None and not draft.drawn_from:
+            own = draws[job] = [Draw(job.sampler, len(job.tokens))]
+            for parent in draft.parents:
+                own.append(Draw(job.sampler, own[parent + 1].position + 1))
+    if not draws:
+        return {}
+    logits = torch.cat([trees[job][1] for job in draws])
+    tokens = iter(sample(logits, [draw for own in draws.values() for draw in own]).tolist())
+    return {job: [next(tokens) for _ in own] for job, own in draws.items()}
+
+
+def verify(
+    job: Job, draft: Draft, logits: Tensor, end_tokens: Collection[int], sampled: Sequence[int] | None = None
+) -> Verified:
+    """Append the new tokens to `job`. `logits` is [1 + draft tokens, vocab], and its first row is the root's.
+
+    The logits are read only if a token is needed that `sampled`, from `sample_on_device`, does not give.
+    """
+    host_logits = None
     top_logprobs = job.sampler.params.logprobs
     start = len(job.tokens)
     rows = []
@@ -34,11 +61,17 @@ def verify(job: Job, draft: Draft, logits: Tensor, end_tokens: Collection[int]) 
     finish_reason = None
     while node is not None and not finish_reason:
         rows.append(node + 1)
-        row = host_logits[node + 1]
-        _check_finite(row, job.generated)
-        token = next_token(job.sampler, _masked(job, row, end_tokens), len(job.tokens), draft, node)
-        if top_logprobs is not None:
-            logprobs.append(Logprobs.of(row, token, top_logprobs))
+        allowed = _allowed(job, logits.shape[1], end_tokens)
+        token = sampled[node + 1] if sampled and allowed is None else UNDECIDED
+        if token == UNDECIDED:
+            if host_logits is None:
+                host_logits = logits.float().cpu().numpy()
+            row = host_logits[node + 1]
+            _check_finite(row, job.generated)
+            masked = row if allowed is None else np.where(allowed, row, np.float32(-np.inf))
+            token = next_token(job.sampler, masked, len(job.tokens), draft, node)
+            if top_logprobs is not None:
+                logprobs.append(Logprobs.of(row, token, top_logprobs))
         finish_reason = _append(job, token, end_tokens)
         node = draft.child(node, token)
     return Verified(rows, job.tokens[start:], len(rows) - (node is None), logprobs, finish_reason)
@@ -88,14 +121,14 @@ def _check_finite(logits: Floats, generated: int) -> None:
         )
 
 
-def _masked(job: Job, logits: Floats, end_tokens: Collection[int]) -> Floats:
+def _allowed(job: Job, vocab_size: int, end_tokens: Collection[int]) -> NDArray[np.bool_] | None:
     """Ban what the grammar forbids, and the end tokens before `min_tokens`, unless the grammar allows nothing else."""
     allowed = job.constraint.allowed() if job.constraint else None
     if job.generated < job.sampler.params.min_tokens:
-        continuing = np.ones(len(logits), bool) if allowed is None else allowed.copy()
-        continuing[[token for token in end_tokens if token < len(logits)]] = False
+        continuing = np.ones(vocab_size, bool) if allowed is None else allowed.copy()
+        continuing[[token for token in end_tokens if token < vocab_size]] = False
         allowed = continuing if continuing.any() else allowed
-    return logits if allowed is None else np.where(allowed, logits, np.float32(-np.inf))
+    return allowed
 
 
 def _append(job: Job, token: int, end_tokens: Collection[int]) -> FinishReason | None:

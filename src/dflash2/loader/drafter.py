@@ -133,7 +133,13 @@ def build_proposer(
     if drafter and strategy == "chain":
         return drafter.proposer(published=True, rejection=speculation.verification == "rejection")
     fast = drafter.proposer(published=False) if drafter and speculation.drafting else None
-    return AdaptiveProposer(fast, lookup=strategy != "tree", branches=target.supports_trees, width=speculation.width)
+    return AdaptiveProposer(
+        fast,
+        lookup=strategy != "tree",
+        branches=target.supports_trees,
+        width=speculation.width,
+        on_gpu=target.capabilities.asynchronous,
+    )
 
 
 def _drafting_ops(target: Target, *, int8: bool = False) -> Ops:

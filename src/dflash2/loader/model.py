@@ -22,7 +22,7 @@ from dflash2.config.published import (
 from dflash2.errors import DFlash2Error, UnsupportedError, notices
 from dflash2.hub import MODEL_FILES, SMALL_FILES, cached_name, is_local, locate
 from dflash2.loader.drafter import LoadedDrafter, LoadedMtp
-from dflash2.loader.target import can_use_native_kernels, check_before_download, load_target
+from dflash2.loader.target import check_before_download, is_builtin, load_target
 from dflash2.models.mtp import Mtp
 from dflash2.system import trim_heap
 
@@ -202,7 +202,7 @@ class LoadedModel(ModelFiles):
     ) -> None:
         check_before_download(model, choose_device(device), weights, revision)
         super().__init__(model, draft, drafting=drafting, revision=revision)
-        torch_device = choose_device(device, native=can_use_native_kernels(self.checkpoint, backend))
+        torch_device = choose_device(device, native=is_builtin(self.checkpoint, backend))
         self.weights = weights
         self.end_tokens = self.checkpoint.end_tokens()
         if self.tokenizer.end_token is not None:

@@ -5,7 +5,6 @@ from pathlib import Path
 
 import torch
 
-from dflash2.backends.eager.ops import EagerOps
 from dflash2.backends.select import choose_dtype, choose_kv_dtype, choose_ops
 from dflash2.checkpoint.base import Checkpoint, StoredWeights
 from dflash2.checkpoint.folder import FolderCheckpoint
@@ -16,9 +15,6 @@ from dflash2.errors import UnsupportedError, notices
 from dflash2.hub import announced_size
 from dflash2.system import check_fit
 from dflash2.targets.builtin import BuiltinTarget
-from dflash2.targets.compiled import CompiledTarget
-
-COMPILE_VARIABLE = "DFLASH2_COMPILE"
 
 _INT8_BYTES = 1.06  # for each weight, with its share of a scale
 
@@ -34,29 +30,21 @@ def load_target(
 ) -> Target:
     """Before it reads a weight, it refuses a model that does not fit beside a drafter of `drafter_size` bytes."""
     checkpoint = open_checkpoint(model)
-    if not _is_builtin(checkpoint, backend):
+    if not is_builtin(checkpoint, backend):
         assert isinstance(checkpoint, FolderCheckpoint)
         return _load_with_transformers(checkpoint, backend, device, weights, drafter_size, kv_cache_dtype)
 
     files = checkpoint.weights
     dtype = _torch_dtype(files, device)
     kv_dtype = choose_kv_dtype(kv_cache_dtype, device, dtype, quantised=bool(files.quantisation))
-    ops = (
-        EagerOps(device, dtype, kv_dtype)
-        if _compiling()
-        else choose_ops(device, dtype, int8=weights == "int8", kv_dtype=kv_dtype)
-    )
+    ops = choose_ops(device, dtype, int8=weights == "int8", kv_dtype=kv_dtype)
     if ops.capabilities.repacks_weights:
         rounded = weights == "int8" and not files.quantisation
         shrink = _INT8_BYTES / (files.main_dtype() or dtype).itemsize if rounded else 1
         check_fit(device, files.text_size() * shrink, drafter_size)
     else:
         _check_torch_ops(files, device, dtype, weights, drafter_size)
-    return (CompiledTarget if _compiling() else BuiltinTarget)(checkpoint.config, files, ops)
-
-
-def can_use_native_kernels(checkpoint: Checkpoint, backend: str) -> bool:
-    return _is_builtin(checkpoint, backend) and not _compiling()
+    return BuiltinTarget(checkpoint.config, files, ops)
 
 
 def check_before_download(
@@ -67,11 +55,7 @@ def check_before_download(
         check_fit(device, size * (_INT8_BYTES / 2 if weights == "int8" else 1))
 
 
-def _compiling() -> bool:
-    return os.environ.get(COMPILE_VARIABLE) == "1"
-
-
-def _is_builtin(checkpoint: Checkpoint, backend: str) -> bool:
+def is_builtin(checkpoint: Checkpoint, backend: str) -> bool:
     if not isinstance(checkpoint, FolderCheckpoint):
         if backend == "transformers":
             raise UnsupportedError("A GGUF file runs on the builtin backend only. Use backend builtin or auto.")
@@ -107,8 +91,6 @@ def _load_with_transformers(
         raise UnsupportedError(f"{_builtin_obstacle(checkpoint)} Use backend transformers or auto.")
     if backend == "auto" and checkpoint.quantised:  # transformers may need another package, or dequantise the model
         notices.warning("%s Trying the transformers backend.", _builtin_obstacle(checkpoint))
-    if _compiling():
-        notices.warning("%s applies to the builtin backend only, so this model is not compiled.", COMPILE_VARIABLE)
     dtype = _torch_dtype(checkpoint.files, device)
     _check_torch_ops(checkpoint.files, device, dtype, weights, drafter_size)
     if kv_cache_dtype not in ("auto", own := str(dtype).removeprefix("torch.")):

@@ -9,6 +9,7 @@ from torch import Tensor
 from dflash2.backends.base import Function, Ops
 from dflash2.backends.eager.attention import KVCache
 from dflash2.backends.eager.gated_delta import RecurrentStates
+from dflash2.backends.eager.transfer import upload
 from dflash2.checkpoint.base import StoredWeights
 from dflash2.checkpoint.decoder import DecoderWeights
 from dflash2.config.fields import Fields
@@ -72,7 +73,7 @@ class BuiltinTarget(PagedTarget):
         if (taps, decode_only) not in self._graphs:
             self._graphs[taps, decode_only] = self._ops.capture(partial(self._pass, taps, decode_only))
         positions = self._plan([self._place(segment) for segment in segments])
-        tokens = torch.tensor([token for segment in segments for token in segment.tokens], device=self.device)
+        tokens = upload([token for segment in segments for token in segment.tokens], self.device)
         final, *tapped = self._graphs[taps, decode_only](tokens, positions)
 
         sizes = [segment.rows for segment in segments]

@@ -65,7 +65,6 @@ class SharedWeight:
 
 class TransformersTarget(PagedTarget):
     kernels = "torch"
-    capabilities = Capabilities()
     supports_trees = False
     portable_states = False
 
@@ -75,6 +74,7 @@ class TransformersTarget(PagedTarget):
         self._model = model.eval().requires_grad_(False)
         config = model.config.get_text_config(decoder=True)
         self.device: torch.device = model.device
+        self.capabilities = Capabilities(asynchronous=self.device.type != "cpu")
         self.dtype: torch.dtype = model.dtype
         self.kv_dtype = self.dtype
         self.vocab_size: int = config.vocab_size

@@ -12,9 +12,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from dflash2.backends.eager.transfer import upload
 from dflash2.config.model import ModelConfig, Visibility
 from dflash2.core import BLOCK_SIZE, Segment
 from dflash2.errors import DFlash2Error
+
+_MAX_SCORES = 2**27  # heads x rows x keys, in one call of attention
 
 
 class KVCache:
@@ -64,7 +67,7 @@ class KVCache:
             _check_table(segment)
             positions += [segment.start + depth for depth in _depths(segment)]
         self._set_batch(segments)
-        return torch.tensor(positions, device=self.device)
+        return upload(positions, self.device)
 
     def keep_path(self, segment: Segment, rows: Sequence[int]) -> None:
         """Move `rows`, the accepted path of a segment that has been run, to the positions from its start on."""
@@ -80,22 +83,17 @@ class KVCache:
             both.clamp_(torch.finfo(self.dtype).min, torch.finfo(self.dtype).max)
         self._tokens[layer].index_copy_(1, self._slot_mapping, both)
 
-    def gather(self, segment: Segment, first: int = 0) -> Tensor:
-        """[layers, 2, kv_heads, tokens, head_dim]: the keys and values from position `first` to the segment."""
-        return self._tokens[:, :, self._slots_of(segment, torch.arange(first, segment.start))].transpose(2, 3)
-
     def __call__(self, layer: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
         """Store the batch's keys and values, and return attention for its [..., heads, head_dim] queries."""
         self.store(layer, keys, values)
+        visibility = self.config.layers[layer]
         results = []
         for index, rows in enumerate(queries.flatten(0, -3).split([segment.rows for segment in self._segments])):
-            mask = self._mask(index, self.config.layers[layer])
-            cached = self._storage[layer].index_select(1, self._tables[index]).flatten(1, 2)[:, : mask.shape[1]]
-            cached_keys, cached_values = cached.to(rows.dtype).transpose(1, 2)[:, None]
-            result = F.scaled_dot_product_attention(
-                rows.transpose(0, 1)[None], cached_keys, cached_values, mask, enable_gqa=True
-            )
-            results.append(result[0].transpose(0, 1))
+            segment = self._segments[index]
+            first = _first_visible(segment, visibility)
+            blocks = self._storage[layer].index_select(1, self._tables[index][first // BLOCK_SIZE :]).flatten(1, 2)
+            cached = blocks[:, first % BLOCK_SIZE :][:, : segment.start + segment.rows - first].to(rows.dtype)
+            results += _attend(rows, *cached.transpose(1, 2), self._mask(index, visibility))
         return torch.cat(results).reshape(queries.shape)
 
     @property
@@ -129,7 +127,7 @@ class KVCache:
     def _set_batch(self, segments: Sequence[Segment]) -> None:
         self._grow_to(max(max(segment.used_blocks) for segment in segments))
         self._segments = segments
-        self._tables = [torch.tensor(segment.used_blocks, device=self.device) for segment in segments]
+        self._tables = [upload(segment.used_blocks, self.device) for segment in segments]
         self._slot_mapping = torch.cat(
             [self._slots_of(each, each.start + torch.arange(each.rows)) for each in segments]
         )
@@ -141,17 +139,40 @@ class KVCache:
 
     def _slots_of(self, segment: Segment, positions: Tensor) -> Tensor:
         blocks = torch.tensor(segment.used_blocks)[positions // BLOCK_SIZE]
-        return (blocks * BLOCK_SIZE + positions % BLOCK_SIZE).to(self.device)
+        return upload(blocks * BLOCK_SIZE + positions % BLOCK_SIZE, self.device)
 
-    def _mask(self, index: int, visibility: Visibility) -> Tensor:
-        """[rows, start + rows] for a segment: built once in a pass for all layers with the same visibility."""
-        if (index, visibility) not in self._masks:
-            segment = self._segments[index]
-            positions = segment.start + torch.tensor(_depths(segment))
-            tree = tree_mask(segment.parents) if segment.parents else None
-            mask = attention_mask(visibility, positions, torch.arange(segment.start), tree)
-            self._masks[index, visibility] = mask.to(self.device)
-        return self._masks[index, visibility]
+    def _mask(self, index: int, visibility: Visibility) -> Tensor | None:
+        """[rows, visible keys] for a segment, built once in a pass. A lone row sees them all, and needs none."""
+        segment = self._segments[index]
+        if segment.rows > 1 and (index, visibility) not in self._masks:
+            positions = upload(np.add(_depths(segment), segment.start), self.device)
+            context = torch.arange(_first_visible(segment, visibility), segment.start, device=self.device)
+            tree = upload(tree_mask(segment.parents), self.device) if segment.parents else None
+            self._masks[index, visibility] = attention_mask(visibility, positions, context, tree)
+        return self._masks.get((index, visibility))
+
+
+def _attend(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None) -> list[Tensor]:
+    """Attention of [rows, heads, head_dim] queries to [kv_heads, tokens, head_dim], in pieces along the rows.
+
+    The heads that share a KV head are folded into its rows. Given `enable_gqa` and a mask, torch would copy the KV
+    cache for each head and take its slowest kernel. Metal holds all scores of a call, so their number is bounded.
+    """
+    rows, heads, _ = queries.shape
+    group = heads // len(keys)
+    step = max(1, _MAX_SCORES // (heads * keys.shape[1]))
+    pieces = []
+    for first in range(0, rows, step):
+        folded = queries[first : first + step].unflatten(1, (-1, group)).transpose(0, 1).flatten(1, 2)
+        visible = None if mask is None else mask[first : first + step, None].expand(-1, group, -1).flatten(0, 1)
+        out = F.scaled_dot_product_attention(folded[None], keys[None], values[None], visible)
+        pieces.append(out[0].unflatten(1, (-1, group)).transpose(0, 1).flatten(1, 2))
+    return pieces
+
+
+def _first_visible(segment: Segment, visibility: Visibility) -> int:
+    """The position at which the sliding window of the segment's first row begins."""
+    return max(0, segment.start - visibility.window + 1) if visibility.window else 0
 
 
 def attention_mask(

@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from dflash2.backends.eager.attention import check_path, tree_mask
+from dflash2.backends.eager.transfer import upload
 from dflash2.config.model import RecurrentConfig
 from dflash2.core import Segment
 
@@ -35,7 +36,7 @@ class Ancestry(NamedTuple):
         inputs = {-1: [-1, *range(kernel_size - 1)]}
         for row, parent in enumerate(parents):
             inputs[row] = [*inputs[parent][1:], kernel_size - 1 + row]
-        return cls(tree_mask(parents).to(device), torch.tensor(list(inputs.values())[1:], device=device))
+        return cls(upload(tree_mask(parents), device), upload(list(inputs.values())[1:], device))
 
 
 class RecurrentStates:
@@ -95,7 +96,7 @@ class RecurrentStates:
         config = self.config
         journal = self.journals[slot]
         check_path(rows, len(journal))
-        path = torch.tensor(rows, device=self.device)
+        path = upload(rows, self.device)
         self._advance(self.slots[slot], journal, path)
         conv_state, _ = self._unpack_state(self.slots[slot])
         newest = journal[path[max(0, len(rows) - config.kernel_size + 1) :], :, : config.channels]

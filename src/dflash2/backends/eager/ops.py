@@ -29,6 +29,8 @@ class EagerOps(Ops):
         self.device = torch.device(device)
         self.dtype = dtype
         self.kv_dtype = kv_dtype or dtype
+        if self.device.type != "cpu":
+            self.capabilities = self.capabilities._replace(asynchronous=True)
 
     def cast(self, values: Tensor) -> Tensor:
         return values.to(self.device, self.dtype).contiguous()

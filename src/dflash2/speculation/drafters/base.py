@@ -5,16 +5,18 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
+import torch
 from torch import Tensor
 
-from dflash2.backends.eager.attention import KVCache
+from dflash2.backends.base import Ops
+from dflash2.config.model import ModelConfig
 from dflash2.core import Draft, Request, Segment
 from dflash2.errors import notices
 from dflash2.models.drafter import Lattice
 from dflash2.speculation.drafters.pending import PendingStates
-from dflash2.speculation.drafters.select_path import HostLattice, walk
+from dflash2.speculation.drafters.select_path import DeviceWalk, HostLattice, walk
 
-PREFILL_CHUNK = 96  # rows; more would only take more memory
+PREFILL_CHUNK = 96  # rows; on a CPU, more would only take more memory
 _MAX_PENDING_ROWS = 128
 
 
@@ -38,13 +40,23 @@ class LatticeProposer(ABC):
     """
 
     def __init__(
-        self, taps: tuple[int, ...], cache: KVCache, *, state_bytes: int, lookahead: int = 0, rejection: bool
+        self,
+        ops: Ops,
+        backbone: ModelConfig,
+        taps: tuple[int, ...],
+        *,
+        state_bytes: int,
+        lookahead: int = 0,
+        rejection: bool,
     ) -> None:
         self.taps = taps
-        self.storage = cache
+        self.storage = ops.cache(backbone)
         self.lookahead = lookahead
         self._state_bytes = state_bytes
+        self._ops = ops
         self._rejection = rejection
+        self._device_walk = DeviceWalk(ops) if ops.capabilities.asynchronous and not rejection else None
+        self._chunk = ops.capabilities.prefill_chunk if ops.capabilities.asynchronous else PREFILL_CHUNK
         self._contexts: dict[int, _Context] = {}  # by slot
         self._zero_row: Tensor | None = None
         self._warned = False
@@ -87,10 +99,15 @@ class LatticeProposer(ABC):
         return min(length, context.length)
 
     def propose(self, requests: Sequence[Request]) -> list[Draft]:
-        lattices = self.paths(requests) if requests else []
+        if not requests:
+            return []
+        if self._device_walk:
+            paths = self._device_walk(requests, self._caught_up_lattice(requests))
+            self._warn_unless(all(paths))
+            return [Draft.chain(path, drafter=True) if path else Draft() for path in paths]
         return [
             walk(request, lattice, rejection=self._rejection) if lattice else Draft()
-            for request, lattice in zip(requests, lattices, strict=True)
+            for request, lattice in zip(requests, self.paths(requests), strict=True)
         ]
 
     def timed(self, seconds: float) -> None:  # noqa: B027 (not abstract)
@@ -101,16 +118,24 @@ class LatticeProposer(ABC):
 
     def paths(self, requests: Sequence[Request]) -> list[HostLattice | None]:
         """Each request's lattice on the host, or None if its scores are not finite."""
+        lattice = self._caught_up_lattice(requests)
+        candidates, scores = _read_together(lattice) if self._ops.capabilities.asynchronous else lattice
+        lattices = [
+            HostLattice(*own) if np.isfinite(own[1]).all() else None
+            for own in zip(candidates.numpy(), scores.numpy(), strict=True)
+        ]
+        self._warn_unless(all(lattices))
+        return lattices
+
+    def _caught_up_lattice(self, requests: Sequence[Request]) -> Lattice:
         for request in requests:
             self.skip_to(request, len(request.tokens) - 1)
-        candidates, scores = (each.cpu().numpy() for each in self.lattice(requests))
-        lattices = [
-            HostLattice(*own) if np.isfinite(own[1]).all() else None for own in zip(candidates, scores, strict=True)
-        ]
-        if not all(lattices) and not self._warned:
+        return self.lattice(requests)
+
+    def _warn_unless(self, finite: bool) -> None:
+        if not finite and not self._warned:
             notices.warning("The drafter gave scores that are not finite, so those drafts are skipped.")
             self._warned = True
-        return lattices
 
     def _segment(self, request: Request, rows: int) -> Segment:
         """The next rows of its KV cache."""
@@ -123,7 +148,7 @@ class LatticeProposer(ABC):
     def _flush(self, requests: Sequence[Request], held_back: int = 0) -> None:
         """Move pending hidden states into the cache, in chunks that several requests may share."""
         chunk: dict[Request, Tensor] = {}
-        free = PREFILL_CHUNK
+        free = self._chunk
         for request in requests:
             pending = self._contexts[request.slot].pending
             while (rows := min(free, pending.rows - held_back)) > 0:
@@ -132,6 +157,12 @@ class LatticeProposer(ABC):
                 if not free:
                     self._prefill(chunk)
                     chunk = {}
-                    free = PREFILL_CHUNK
+                    free = self._chunk
         if chunk:
             self._prefill(chunk)
+
+
+def _read_together(lattice: Lattice) -> Lattice:
+    """On the host, after one read from the device. Token ids are exact in float32, up to 16 million."""
+    both = torch.cat([lattice.candidates[:, :, None].float(), lattice.scores], 2).cpu()
+    return Lattice(both[:, :, 0].long(), both[:, :, 1:])

@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-import torch
 from torch import Tensor
 
+from dflash2.backends.eager.transfer import upload
 from dflash2.core import LinearMap, Request
 from dflash2.models.drafter import Drafter, Lattice
 from dflash2.speculation.drafters.base import LatticeProposer
@@ -16,7 +16,7 @@ def embed_blocks(drafter: Drafter, embedding: LinearMap, anchors: Sequence[int])
     """[blocks, block_size, hidden]: each anchor, and then mask tokens."""
     config = drafter.config
     masks = [config.mask_token] * (config.block_size - 1)
-    tokens = torch.tensor([[anchor, *masks] for anchor in anchors], device=drafter.ops.device)
+    tokens = upload([[anchor, *masks] for anchor in anchors], drafter.ops.device)
     rows = drafter.ops.cast(embedding.rows(tokens))
     return rows if config.embedding_scale == 1 else rows * config.embedding_scale
 
@@ -24,9 +24,9 @@ def embed_blocks(drafter: Drafter, embedding: LinearMap, anchors: Sequence[int])
 class DFlashProposer(LatticeProposer):
     def __init__(self, drafter: Drafter, embedding: LinearMap, head: DraftHead, *, rejection: bool = False) -> None:
         config = drafter.config
-        cache = drafter.ops.cache(config.backbone)
         state_bytes = drafter.fc.in_features * drafter.ops.dtype.itemsize
-        super().__init__(config.taps, cache, state_bytes=state_bytes, rejection=rejection)
+        super().__init__(drafter.ops, config.backbone, config.taps, state_bytes=state_bytes, rejection=rejection)
+        cache = self.storage
         self._drafter = drafter
         self._embedding = embedding
         self._head = head

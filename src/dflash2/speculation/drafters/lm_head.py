@@ -6,6 +6,8 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from dflash2.backends.base import graphed
+from dflash2.backends.eager.transfer import upload
 from dflash2.core import LinearMap, Request
 from dflash2.models.drafter import Drafter, Lattice
 from dflash2.speculation.drafters.pruned_vocabulary import PrunedVocabulary
@@ -24,14 +26,17 @@ class FullHead:
         self._drafter = drafter
         self._table = table
         self._tokens = tokens
+        self._lattice = graphed(drafter.ops, self._score)
 
     def __call__(self, requests: Sequence[Request], hidden: Tensor) -> Lattice:
+        return Lattice(*self._lattice(hidden, upload([request.tokens[-1] for request in requests], hidden.device)))
+
+    def _score(self, hidden: Tensor, anchors: Tensor) -> Lattice:
         drafter = self._drafter
         hidden = hidden.contiguous()
         logits, candidates = drafter.ops.top_k(drafter.ops.cast(self._table(hidden)), drafter.config.candidates)
         if self._tokens is not None:
             candidates = self._tokens[candidates]
-        anchors = candidates.new_tensor([request.tokens[-1] for request in requests])
         return drafter.lattice(hidden, anchors, candidates, logits)
 
 
@@ -49,7 +54,7 @@ class SteppedHead:
         markov = self._drafter.markov_head
         k = self._drafter.config.candidates
         assert markov
-        previous = torch.tensor([[request.tokens[-1]] * k for request in requests], device=hidden.device)
+        previous = upload([[request.tokens[-1]] * k for request in requests], hidden.device)
         drafted = previous[:, 0].contiguous()
         candidates = []
         scores = []
@@ -57,7 +62,8 @@ class SteppedHead:
             best, entries = drafter.ops.top_k(logits + markov(drafted), k)
             scores.append(logits.gather(1, entries)[:, None] + markov.pair_scores(previous, entries))
             candidates.append(previous := entries if self._tokens is None else self._tokens[entries])
-            drafted = previous.gather(1, select_next(requests, depth, previous, best, rejection=self._rejection))[:, 0]
+            taken = select_next(drafter.ops, requests, depth, previous, best, rejection=self._rejection)
+            drafted = previous.gather(1, taken)[:, 0]
         return Lattice(torch.stack(candidates, 1), torch.stack(scores, 1))
 
 
@@ -79,7 +85,7 @@ class PrunedHead:
         vocabulary = self._vocabulary
         if not vocabulary.update(requests) and self._fallback:
             return self._fallback(requests, hidden)
-        anchors = vocabulary.tokens.new_tensor([vocabulary.entry(request.tokens[-1]) for request in requests])
+        anchors = upload([vocabulary.entry(request.tokens[-1]) for request in requests], hidden.device)
         logits, entries, *pairs = self._top_candidates(hidden, anchors)
         return self._drafter.scored(vocabulary.tokens[entries], logits, pairs[0] if pairs else None)
 

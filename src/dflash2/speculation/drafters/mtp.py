@@ -6,6 +6,8 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
+from dflash2.backends.base import graphed
+from dflash2.backends.eager.transfer import upload
 from dflash2.core import LinearMap, Request, Segment
 from dflash2.models.drafter import Lattice
 from dflash2.models.mtp import Mtp
@@ -34,10 +36,9 @@ class MtpProposer(LatticeProposer):
         pruned: PrunedVocabulary | None = None,
     ) -> None:
         state_bytes = model.backbone.hidden_size * model.ops.dtype.itemsize
-        cache = model.ops.cache(model.backbone)
-        super().__init__((tap,), cache, state_bytes=state_bytes, lookahead=1, rejection=rejection)
+        super().__init__(model.ops, model.backbone, (tap,), state_bytes=state_bytes, lookahead=1, rejection=rejection)
         self._model = model
-        self._ops = model.ops
+        self._step = graphed(model.ops, self._forward)
         self._embedding, self._head = tables
         self._drafts = drafts
         self._pruned = pruned
@@ -57,7 +58,7 @@ class MtpProposer(LatticeProposer):
             candidates.append(tokens)
             scores.append(on_path[:, :, None] * logits[:, None])
             if depth < self._drafts - 1:
-                taken = select_next(requests, depth, tokens, logits, rejection=self._rejection)
+                taken = select_next(self._ops, requests, depth, tokens, logits, rejection=self._rejection)
                 on_path = taken == torch.arange(k, device=taken.device)
                 states = self._run([self._segment(request, 1) for request in requests], states, tokens.gather(1, taken))
         for request in requests:
@@ -73,7 +74,8 @@ class MtpProposer(LatticeProposer):
             pending = self._contexts[request.slot].pending
             states[request] = pending.pop(pending.rows)
             pending.append(states[request][-1:])
-        return self._prefill(states)[[end - 1 for end in accumulate(map(len, states.values()))]]
+        newest = [end - 1 for end in accumulate(map(len, states.values()))]
+        return self._prefill(states)[upload(newest, self._ops.device)]
 
     def _prefill(self, states: dict[Request, Tensor]) -> Tensor:
         segments = []
@@ -83,10 +85,12 @@ class MtpProposer(LatticeProposer):
             segments.append(self._segment(request, len(rows)))
             next_tokens += request.tokens[start : start + len(rows)]
         packed = self._ops.cast(torch.cat(list(states.values())))
-        return self._run(segments, packed, torch.tensor(next_tokens, device=self._ops.device))
+        return self._run(segments, packed, upload(next_tokens, self._ops.device))
 
     def _run(self, segments: list[Segment], states: Tensor, next_tokens: Tensor) -> Tensor:
-        embeddings = self._ops.cast(self._embedding.rows(next_tokens.flatten()))
-        outputs = self._model(states, embeddings, self.storage.plan(segments), self.storage)
+        (outputs,) = self._step(states, next_tokens.flatten(), self.storage.plan(segments))
         self._commit(segments)
         return outputs
+
+    def _forward(self, states: Tensor, next_tokens: Tensor, positions: Tensor) -> list[Tensor]:
+        return [self._model(states, self._ops.cast(self._embedding.rows(next_tokens)), positions, self.storage)]

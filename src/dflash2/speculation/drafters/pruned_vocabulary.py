@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from dflash2.backends.base import Ops
+from dflash2.backends.eager.transfer import upload
 from dflash2.core import LinearMap, Request
 from dflash2.models.modules import Linear
 
@@ -62,7 +63,8 @@ class PrunedVocabulary:
         self._codes_of = codes
         rare = torch.ones(full_head.out_features, dtype=torch.bool).index_fill(0, frequent, False).nonzero()[:, 0]
         self.tokens = torch.cat([frequent, rare[:_DYNAMIC_ENTRIES]]).to(ops.device)
-        self._entries = {token: entry for entry, token in enumerate(self.tokens.tolist())}
+        self._host_tokens: list[int] = self.tokens.tolist()
+        self._entries = {token: entry for entry, token in enumerate(self._host_tokens)}
         self._first_dynamic = self._next_dynamic = len(frequent)
         self._coverage: WeakKeyDictionary[Request, _Coverage] = WeakKeyDictionary()
 
@@ -101,10 +103,11 @@ class PrunedVocabulary:
         fits = self._next_dynamic + len(tokens) <= len(self._entries)
         first = self._next_dynamic if fits else self._first_dynamic
         self._next_dynamic = end = first + len(tokens)
-        for token in self.tokens[first:end].tolist():
+        for token in self._host_tokens[first:end]:
             del self._entries[token]
         self._entries.update(zip(tokens, range(first, end), strict=True))
-        self.tokens[first:end] = self.tokens.new_tensor(tokens)
+        self._host_tokens[first:end] = tokens
+        self.tokens[first:end] = upload(tokens, self._ops.device)
         self._fill(first, end)
 
     def _fill(self, first: int, end: int) -> None:

@@ -3,10 +3,15 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from dflash2.backends.base import Ops
+from dflash2.backends.eager.sampler import UNDECIDED, Draw, gumbel, noise_keys
+from dflash2.backends.eager.transfer import upload
 from dflash2.core import Draft, Request
+from dflash2.models.drafter import Lattice
 from dflash2.sampling import Distribution, Floats, NoiseStream, Tokens, softmax
 
 
@@ -44,15 +49,57 @@ def walk(request: Request, lattice: HostLattice, *, rejection: bool) -> Draft:
     return Draft.chain(tokens, drawn_from if rejection else None, drafter=True)
 
 
+class DeviceWalk:
+    """`walk` with shared noise for a whole batch, so that only the tokens are read back."""
+
+    def __init__(self, ops: Ops) -> None:
+        self._greedy = ops.capture(_follow)
+        self._sampled = ops.capture(lambda tokens, scores, *noise: _follow(tokens, _perturbed(tokens, scores, *noise)))
+
+    def __call__(self, requests: Sequence[Request], lattice: Lattice) -> list[list[int] | None]:
+        """Each request's path, or None if its scores are not finite."""
+        if all(request.sampler.greedy for request in requests):
+            (paths,) = self._greedy(*lattice)
+        else:
+            depths = range(lattice.candidates.shape[1])
+            (paths,) = self._sampled(*lattice, *_noise(requests, depths, lattice.scores.device))
+        return [None if path[0] == UNDECIDED else path for path in paths.tolist()]
+
+
 def select_next(
-    requests: Sequence[Request], depth: int, candidates: Tensor, scores: Tensor, *, rejection: bool
+    ops: Ops, requests: Sequence[Request], depth: int, candidates: Tensor, scores: Tensor, *, rejection: bool
 ) -> Tensor:
     """[requests, 1]: which of [requests, k] candidates `walk` will take. Autoregressive drafters continue from it."""
     if all(request.sampler.greedy for request in requests):
         return scores.argmax(-1, keepdim=True)
+    if ops.capabilities.asynchronous and not rejection:
+        noise = _noise(requests, [depth], scores.device)
+        return _perturbed(candidates[:, None], scores[:, None, None], *noise)[:, 0].argmax(-1)
     rows = zip(requests, candidates.cpu().numpy(), scores.cpu().numpy(), strict=True)
     taken = [[_select(request, depth, tokens, row, rejection)] for request, tokens, row in rows]
     return torch.tensor(taken, device=scores.device)
+
+
+def _noise(requests: Sequence[Request], depths: Sequence[int], device: torch.device) -> tuple[Tensor, Tensor]:
+    """The [requests, depths] keys of the target's noise, and each request's temperature, which is 0 if it is greedy."""
+    draws = [Draw(request.sampler, len(request.tokens) + depth) for request in requests for depth in depths]
+    temperatures = [0 if each.sampler.greedy else each.sampler.params.temperature for each in requests]
+    return noise_keys(draws, device).view(len(requests), -1), upload(np.array(temperatures, np.float32), device)
+
+
+def _perturbed(candidates: Tensor, scores: Tensor, keys: Tensor, temperatures: Tensor) -> Tensor:
+    """A lattice's scores with the noise of each candidate, in units of logits."""
+    return scores + (gumbel(keys[..., None], candidates) * temperatures[:, None, None])[:, :, None]
+
+
+def _follow(candidates: Tensor, scores: Tensor) -> list[Tensor]:
+    """[requests, drafts]: the greedy path's tokens."""
+    first, *later = scores.argmax(-1).unbind(1)
+    taken = [first[:, :1]]
+    for best_after in later:
+        taken.append(best_after.gather(1, taken[-1]))
+    tokens = candidates.gather(2, torch.stack(taken, 1))[..., 0]
+    return [tokens.where(scores.flatten(1).sum(1, keepdim=True).isfinite(), UNDECIDED)]
 
 
 def _select(request: Request, depth: int, candidates: Tokens, scores: Floats, rejection: bool) -> int:

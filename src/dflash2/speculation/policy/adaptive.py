@@ -15,6 +15,7 @@ from dflash2.speculation.policy.cost_model import MAX_ROWS, CostTable
 from dflash2.speculation.policy.width import Ranking
 from dflash2.speculation.tree.acceptance_model import AcceptanceModel
 from dflash2.speculation.tree.candidates import find_candidates
+from dflash2.speculation.tree.chain import AcceptanceRate, Chain
 from dflash2.speculation.tree.tree import Tree
 
 _MIN_TREE_SIZE = 8  # a tree is built with this many nodes, or twice as many as the last pass verified
@@ -37,15 +38,20 @@ class _RequestState:
     acceptance: AcceptanceModel
     max_nodes: int
     index: NgramIndex = field(default_factory=NgramIndex)
-    tree: Tree | None = None  # of the latest pass
+    tree: Tree | Chain | None = None  # of the latest pass
+    rate: AcceptanceRate = field(default_factory=AcceptanceRate)  # for chains
     decoding: bool = False  # its prefill is done
     compute_bound: bool = False
     drafter_budgets: defaultdict[bool, Budget] = field(default_factory=lambda: defaultdict(Budget))
 
     @property
+    def copying(self) -> bool:
+        return self.index.match_length >= _LONG_MATCH
+
+    @property
     def drafter_budget(self) -> Budget:
         """There are two, since the drafter adds much less while the request is copying earlier text."""
-        return self.drafter_budgets[self.index.match_length >= _LONG_MATCH]
+        return self.drafter_budgets[self.copying]
 
     @property
     def probabilities(self) -> list[float]:
@@ -65,6 +71,8 @@ class AdaptiveProposer:
         branches: Whether the target can verify a tree. If not, every draft is a chain.
         width: Give each request this many rows, the root included, as far as it has draft tokens.
             The drafter then runs in every pass, and nothing depends on the clock.
+        on_gpu: The device idles while the host works. So that time counts towards a pass, and the drafter's top path
+            is verified as a chain unless a tree repays the time to build it.
     """
 
     def __init__(
@@ -74,23 +82,26 @@ class AdaptiveProposer:
         lookup: bool = True,
         branches: bool = True,
         width: int | None = None,
+        on_gpu: bool = False,
         clock: Callable[[], float] = time.perf_counter,
     ) -> None:
         self._drafter = drafter
         self._lookup = lookup
         self._branches = branches
         self._width = width
+        self._on_gpu = on_gpu
         self._clock = clock
         self._shared_acceptance = {greedy: AcceptanceModel.prior(greedy=greedy) for greedy in (False, True)}
         self._states: dict[int, _RequestState] = {}
         self._prefilling: set[int] = set()  # slots
-        self._costs = CostTable()
-        self._tree_seconds: dict[bool, deque[float]] = {drafted: deque(maxlen=8) for drafted in (False, True)}
+        self._costs = CostTable(on_gpu=on_gpu)
+        self._recent_seconds: defaultdict[str, deque[float]] = defaultdict(lambda: deque(maxlen=8))  # by kind of work
         self._lookup_budgets: defaultdict[int, Budget] = defaultdict(Budget)  # by the length of the match
+        self._tree_budgets: defaultdict[bool, Budget] = defaultdict(Budget)  # by whether any request is copying
         self._probe_budget = Budget()
-        self._timed = False  # until then, the cost table's seconds are a guess that no budget may be settled with
         # About the latest pass:
         self._rows = 0
+        self._ended_at: float | None = None  # on a GPU
         self._throughput = 1.0  # expected, in tokens per second
         self._compute_bound = False
         self._probe: tuple[int, float] | None = None  # the rows that the cost table advised, and the tokens gained
@@ -134,6 +145,7 @@ class AdaptiveProposer:
             self._drafter.observe(request, features)
 
     def propose(self, requests: Sequence[Request]) -> list[Draft]:
+        started = self._clock() if self._on_gpu else 0
         batch = [self._update(request) for request in requests]
         self._rows = 0
         if not batch:
@@ -142,7 +154,7 @@ class AdaptiveProposer:
             self._build_trees(batch, drafted=self._drafter is not None)
             return [state.draft(len(state.probabilities)) for state in batch]
         self._compute_bound = self._is_compute_bound(batch)
-        drafts = self._fastest_drafts(batch)
+        drafts = self._fastest_drafts(batch, *self._host_seconds(started))
         self._rows = sum(1 + len(draft.tokens) for draft in drafts)
         return drafts
 
@@ -150,7 +162,7 @@ class AdaptiveProposer:
         if not self._rows:
             return
         self._costs.record(self._rows, seconds)
-        self._timed = True
+        self._ended_at = self._clock() if self._on_gpu else None
         if self._probe:
             rows, tokens = self._probe
             advised = self._costs.seconds(rows)
@@ -170,7 +182,7 @@ class AdaptiveProposer:
         state.decoding = True
         self._prefilling.discard(request.slot)
         if state.tree:
-            unexpected_tokens = state.tree.learn(request.tokens[state.tree.paths.start :])
+            unexpected_tokens = state.tree.learn(request.tokens[state.tree.start :])
             state.drafter_budget.correct(unexpected_tokens / self._throughput)
             state.tree = None
         if self._lookup:
@@ -189,17 +201,32 @@ class AdaptiveProposer:
                 state.compute_bound = break_even > _COMPUTE_BOUND_ABOVE
         return any(state.compute_bound for state in batch)
 
-    def _fastest_drafts(self, batch: list[_RequestState]) -> list[Draft]:
-        plain_seconds = self._costs.seconds(len(batch))
+    def _host_seconds(self, started: float) -> tuple[float, float]:
+        """How long the host usually works between two passes, and how much of that it has just spent on learning."""
+        if self._ended_at is None:
+            return 0, 0
+        now = self._clock()
+        return self._usual("between passes", now - self._ended_at), now - started
+
+    def _fastest_drafts(self, batch: list[_RequestState], host_seconds: float, learning_seconds: float) -> list[Draft]:
+        plain_seconds = self._costs.seconds(len(batch)) + host_seconds
         drafted, looked_up = self._choose_sources(batch, plain_seconds / len(batch))
-        drafter_cost = self._build_trees(list(drafted), drafted=True)
-        lookup_cost = self._build_trees(list(looked_up), drafted=False)
+        tree_budget = self._tree_budgets[any(state.copying for state in drafted)] if self._on_gpu and drafted else None
+        if tree_budget and not tree_budget.allows(plain_seconds):
+            tree_budget = None
+            drafter_cost = self._build_chains(list(drafted))
+        else:
+            drafter_cost, merging_seconds = self._build_trees(list(drafted), drafted=True)
+        lookup_cost, _ = self._build_trees(list(looked_up), drafted=False)
 
         ranking = Ranking([state.probabilities for state in batch])
-        overhead = drafter_cost * len(drafted) + lookup_cost * len(looked_up)
+        overhead = host_seconds + drafter_cost * len(drafted) + lookup_cost * len(looked_up)
         count, self._throughput = ranking.fastest(self._costs, overhead)
         if self._compute_bound and self._throughput < _MIN_COMPUTE_BOUND_SPEEDUP * len(batch) / plain_seconds:
             count = 0
+        if tree_budget and self._costs.is_measured:
+            cost = self._usual("merging", (merging_seconds + learning_seconds) / len(drafted)) * len(drafted)
+            tree_budget.settle(self._gain_over_chains(batch, ranking.tokens(count), overhead - cost) + cost, cost)
         nodes = dict(zip(batch, ranking.split(count), strict=True))
         self._settle(drafted, nodes, drafter_cost)
         self._settle(looked_up, nodes, lookup_cost)
@@ -231,23 +258,46 @@ class AdaptiveProposer:
                 looked_up[state] = self._lookup_budgets[match_length]
         return drafted, looked_up
 
-    def _build_trees(self, states: list[_RequestState], *, drafted: bool) -> float:
-        """Give each state its tree, and return the seconds that one such tree usually takes."""
+    def _build_trees(self, states: list[_RequestState], *, drafted: bool) -> tuple[float, float]:
+        """Give each state its tree. Returns the seconds that one usually takes, and those spent after the drafter."""
         if not states:
-            return 0
+            return 0, 0
         started = self._clock()
         requests = [state.request for state in states]
         lattices = self._drafter.paths(requests) if self._drafter and drafted else [None] * len(states)
+        merging = self._clock()
         for state, lattice in zip(states, lattices, strict=True):
             if paths := find_candidates(state.request, state.index, lattice, state.max_nodes):
                 state.tree = Tree(paths, state.acceptance, state.max_nodes, branches=self._branches)
-        recent = self._tree_seconds[drafted]
-        recent.append((self._clock() - started) / len(states))
-        return min(recent)  # the others may include a stall, or the drafter catching up on its context
+        now = self._clock()
+        return self._usual("drafted tree" if drafted else "lookup", (now - started) / len(states)), now - merging
+
+    def _build_chains(self, states: list[_RequestState]) -> float:
+        """Give each state the drafter's top path, and return the seconds that one usually takes."""
+        assert self._drafter
+        started = self._clock()
+        for state, draft in zip(states, self._drafter.propose([state.request for state in states]), strict=True):
+            start = len(state.request.tokens)
+            if path := draft.tokens[: state.request.limit - start - 1]:
+                state.tree = Chain(start, path, state.rate)
+        return self._usual("chain", (self._clock() - started) / len(states))
+
+    def _usual(self, work: str, seconds: float) -> float:
+        """The least of its recent timings. The others may include a stall, or the drafter catching up."""
+        recent = self._recent_seconds[work]
+        recent.append(seconds)
+        return min(recent)
+
+    def _gain_over_chains(self, batch: list[_RequestState], tokens: float, overhead: float) -> float:
+        """How much sooner the trees yield their `tokens` than top paths would, which take `overhead` to draft."""
+        tops = [isinstance(state.tree, Tree) and state.tree.top_probabilities() for state in batch]
+        chains = Ranking([top or state.probabilities for top, state in zip(tops, batch, strict=True)])
+        _, throughput = chains.fastest(self._costs, max(overhead, 0))
+        return tokens / throughput - tokens / self._throughput
 
     def _settle(self, budgets: _Budgets, nodes: dict[_RequestState, int], cost: float) -> None:
         """Credit one source of draft tokens with the time that the nodes which it added are expected to save."""
-        if not budgets or not self._timed:
+        if not budgets or not self._costs.is_measured:
             return
         added = {state: state.tree.added_by_source(nodes[state]) if state.tree else [] for state in budgets}
         rows = len(nodes) + sum(nodes.values())

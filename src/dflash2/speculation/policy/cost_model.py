@@ -6,9 +6,9 @@ from itertools import accumulate, pairwise
 
 MAX_ROWS = 256
 
-# Until they are measured, about 7 rows are nearly free and more cost in proportion. Entry n is from n rows to n + 1.
-_PRIOR_SHAPE = [math.log(math.hypot(7, rows)) for rows in range(1, MAX_ROWS + 1)]
-_PRIOR_STEPS = [0.0, *(after - before for before, after in pairwise(_PRIOR_SHAPE))]
+# Until they are measured, about so many rows are nearly free, and more cost in proportion.
+_FREE_ROWS_ON_CPU = 7
+_FREE_ROWS_ON_GPU = 64
 # These are in log seconds, so 0.1 is about 10%.
 _TIMING_VARIANCE = 0.1**2  # of the difference between two timings
 _STEP_VARIANCE = 0.04  # of the prior's step from 1 row to 2; that from n rows to n + 1 has 1 / n of it
@@ -27,8 +27,13 @@ class CostTable:
     to its variance (a Kalman filter with a diagonal covariance).
     """
 
-    def __init__(self) -> None:
-        self._steps = list(_PRIOR_STEPS)
+    def __init__(self, *, on_gpu: bool = False) -> None:
+        free_rows = _FREE_ROWS_ON_GPU if on_gpu else _FREE_ROWS_ON_CPU
+        shape = [math.log(math.hypot(free_rows, rows)) for rows in range(1, MAX_ROWS + 1)]
+        self._prior = [0.0, *(after - before for before, after in pairwise(shape))]  # entry n: from n rows to n + 1
+        self._steps = list(self._prior)
+        # On a GPU the first pass of a size may compile kernels and capture a graph, so it is not counted.
+        self._cold_sizes = set(range(1, MAX_ROWS + 1) if on_gpu else ())
         self._variances = [_STEP_VARIANCE / max(rows, 1) for rows in range(MAX_ROWS)]
         self._log_shape = list(accumulate(self._steps))  # entry n is for n + 1 rows
         self._log_pace = math.log(0.01)
@@ -36,6 +41,11 @@ class CostTable:
         self._widest = 0  # the most rows in any comparison
         self._last_timed = [0] * (1 + MAX_ROWS)  # by rows, the number of the pass
         self._previous: tuple[int, float] | None = None  # the last pass's rows and log seconds
+
+    @property
+    def is_measured(self) -> bool:
+        """Until then, its seconds are a guess that no budget may be settled with."""
+        return self._passes > 0
 
     @property
     def has_baseline(self) -> bool:
@@ -59,6 +69,9 @@ class CostTable:
 
     def record(self, rows: int, seconds: float) -> None:
         rows = min(rows, MAX_ROWS)
+        if rows in self._cold_sizes:
+            self._cold_sizes.remove(rows)
+            return
         log_seconds = math.log(max(seconds, 1e-9))
         if self._previous and self._previous[0] != rows:
             self._compare(*min(self._previous, (rows, log_seconds)), *max(self._previous, (rows, log_seconds)))
@@ -78,10 +91,10 @@ class CostTable:
             steps[rows] += gain * error
             self._variances[rows] += _DOUBT * error**2 / (wide - narrow) - gain * self._variances[rows]
         if wide >= self._widest:
-            # If the widest passes so far are cheaper than the prior says, as on a GPU, so are wider ones.
+            # If the widest passes so far are cheaper than the prior says, so are wider ones.
             self._widest = wide
-            scale = min(max(sum(steps[wide // 2 : wide]) / sum(_PRIOR_STEPS[wide // 2 : wide]), 0.0), 1.0)
-            steps[wide:] = map(scale.__mul__, _PRIOR_STEPS[wide:])
+            scale = min(max(sum(steps[wide // 2 : wide]) / sum(self._prior[wide // 2 : wide]), 0.0), 1.0)
+            steps[wide:] = map(scale.__mul__, self._prior[wide:])
         self._log_shape = list(accumulate(steps))
 
 

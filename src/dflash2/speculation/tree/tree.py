@@ -23,6 +23,7 @@ class Tree:
 
     def __init__(self, paths: CandidatePaths, model: AcceptanceModel, max_nodes: int, *, branches: bool) -> None:
         self.paths = paths
+        self.start = paths.start
         self._model = model
         tokens = paths.tokens
         count, depth = tokens.shape
@@ -55,6 +56,11 @@ class Tree:
         """The first `count` probabilities. If the drafter ran, those of nodes on lookup's paths are left out."""
         first = self.paths.lookup_paths * self.paths.tokens.shape[1] if self.paths.top_path else 0
         return list(compress(self.probabilities, (self._order[:count] >= first).tolist()))
+
+    def top_probabilities(self) -> list[float]:
+        """The acceptance probabilities along the drafter's top path, if it ran."""
+        top = self.paths.lookup_paths
+        return self._conditional[top : top + 1, : len(self.paths.top_path)].cumprod().tolist()
 
     def outcomes(self, generated: Sequence[int]) -> tuple[NodeIndices, NDArray[np.bool_]]:
         """The nodes whose parents match the `generated` tokens, verified or not, and whether each matches too."""
