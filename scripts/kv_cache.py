@@ -10,10 +10,12 @@ from pathlib import Path
 from typing import Any
 
 from dflash2.bench.agent import session
+from dflash2.chat.request import ChatRequest
 from dflash2.config.options import DEFAULT_MODEL, SamplingParams, Speculation
 from dflash2.config.serving import ServeSettings
 from dflash2.core import BLOCK_SIZE
 from dflash2.data.prompts import Conversation
+from dflash2.replies import Stats
 from dflash2.runner import Runner, load_model
 from dflash2.server.service import Service
 from dflash2.system import resident_bytes
@@ -44,6 +46,24 @@ def conversations(model: str) -> None:
     print(f"Prefilled: {sum(each.prompt_tokens - each.cached_tokens for each in stats):,}")
     print(f"Held: {runner.engine.used_blocks * BLOCK_SIZE:,}")
     print("First tokens:", ", ".join(f"{each.time_to_first_token:.3f} s" for each in stats))
+
+
+def tool_chain(model: str) -> None:
+    """Qwen's templates drop the reasoning of all these calls when the user speaks again."""
+    runner = start(model).runner
+    history = list(chat(runner, 4000, "List the files.").messages)
+
+    def ask() -> Stats:
+        return runner.generate([ChatRequest.from_openai(history)], SHORT)[0].stats
+
+    opening = ask().prompt_tokens
+    for step in range(8):
+        call = {"id": f"c{step}", "type": "function", "function": {"name": "run", "arguments": '{"cmd": "ls"}'}}
+        history.append({"role": "assistant", "reasoning_content": "Look further.", "tool_calls": [call]})
+        history.append({"role": "tool", "tool_call_id": call["id"], "content": f"file{step}.txt " * 15})
+        ask()
+    history += [{"role": "assistant", "content": "Done."}, {"role": "user", "content": "Thanks. Next?"}]
+    print(f"Cached: {ask().cached_tokens:,} of the opening's {opening:,} tokens")
 
 
 def restart(model: str) -> None:
@@ -103,7 +123,7 @@ def fairness(model: str) -> None:
 
 
 if __name__ == "__main__":
-    cases = {case.__name__: case for case in (conversations, restart, memory, fairness)}
+    cases = {case.__name__: case for case in (conversations, tool_chain, restart, memory, fairness)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("case", nargs="+", choices=cases)
     parser.add_argument("--model", default=DEFAULT_MODEL)

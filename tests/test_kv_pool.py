@@ -116,16 +116,18 @@ def test_choices_and_raw_prompts_that_arrive_together_wait_for_the_first(recurre
 
 def test_a_hybrid_resumes_where_the_user_last_spoke_after_a_chain_of_tool_calls():
     engine = cached_engine(checksum_target(recurrent=True), states=12)
+    params = SamplingParams(45)
     history = turn(300, 0)
     spoke = 0
     for question in range(1, 5):
         history += turn(100, question)
-        assert answer(engine, [*history, *OPENING])[0].cached == spoke
+        updates = answer(engine, [*history, *OPENING], params)
+        assert updates[0].cached == spoke
         spoke = len(history)
         with_reasoning = list(history)
-        for call in range(8 * (question != 2)):
-            with_reasoning += [*OPENING, *turn(10, call), *turn(150, call)]
-            answer(engine, [*with_reasoning, *OPENING])
+        for call in range(12 * (question != 2)):  # the template spells the end of each reply differently
+            with_reasoning += [*OPENING, *tokens_of(updates)[:40], *turn(5, call), *turn(150, call)]
+            updates = answer(engine, [*with_reasoning, *OPENING], params)
         history += [*OPENING[:2], *turn(50, question)]
     assert answer(engine, [*turn(300, 0), *turn(9, 9), *OPENING])[0].cached == 301
 

@@ -152,7 +152,8 @@ class Scheduler:
                         places -= 1
                     elif self._cache.can_allocate(job, hit):
                         self._cache.allocate(job, hit)
-                        job.cached = min(job.cached, job.computed) if not job.generated else job.cached
+                        if not job.generated:  # the least, since after preemption it finds its own blocks
+                            job.cached = min(job.cached, job.computed)
                     else:
                         pool_is_full = True
             except Exception as error:

@@ -159,10 +159,11 @@ class KVCacheManager:
         Qwen's templates drop all reasoning since the user last spoke when the user speaks again. So the last turn is
         pinned unless the prompt merely extends an earlier one, as a tool's result does.
         """
-        extends = any(common >= prefix.prompt_length - self.lookahead for prefix, common in hit.common.items())
+        parted = [common for prefix, common in hit.common.items() if common < prefix.prompt_length - self.lookahead]
+        extends = len(parted) < len(hit.common)
         stops = {turn_ends[-1]: not extends, turn_ends[0]: True}
         request.stops = {at: pinned for at, pinned in stops.items() if at > max(request.computed, _MIN_SAVING)}
-        self._stop_near(request, min(max(hit.common.values(), default=0), request.max_hit))
+        self._stop_near(request, min(max(parted, default=0), request.max_hit))
 
     def _stop_near(self, request: CachedRequest, length: int) -> None:
         """Pin a snapshot at `length`, or let one that is due shortly before it serve."""
