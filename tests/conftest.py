@@ -1,4 +1,5 @@
 import functools
+import os
 import shutil
 
 import pytest
@@ -7,6 +8,9 @@ from helpers import tiny
 
 from dflash2.config.training import TrainSettings
 from dflash2.loader.target import load_target
+
+if not torch.cuda.is_available():  # Triton reads this when it is first imported
+    os.environ.setdefault("TRITON_INTERPRET", "1")
 
 
 @pytest.fixture(autouse=True)

@@ -16,6 +16,16 @@ from dflash2.quantisation.packed import PackedMatrix
 Function = Callable[..., Sequence[Tensor]]
 
 
+class Norm(Protocol):
+    """An RMS norm."""
+
+    @property
+    def weight(self) -> Tensor: ...
+    @property
+    def eps(self) -> float: ...
+    def __call__(self, x: Tensor, /) -> Tensor: ...
+
+
 class Ops(Protocol):
     name: str
     capabilities: Capabilities
@@ -66,6 +76,9 @@ class Ops(Protocol):
 
     def rotate(self, x: Tensor, rotation: Tensor) -> Tensor:
         """Applies RoPE to [..., heads, head_dim]. It covers the leading channels, and pairs their two halves."""
+
+    def norm_and_rotate(self, heads: Sequence[Tensor], norms: Sequence[Norm | None], rotation: Tensor) -> list[Tensor]:
+        """`rotate` on each of `heads`, after its norm if it has one. A GPU does queries and keys in one launch."""
 
     def convolve(self, x: Tensor, base: Tensor, dynamic: Tensor, side: int, residual: Tensor | None = None) -> Tensor:
         """Mix each row of [blocks, block_size, hidden] with those before it in its block, and add `residual`.

@@ -9,7 +9,7 @@ from dflash2.backends.base import Ops
 from dflash2.config.drafter import ConvolutionConfig
 from dflash2.config.model import ModelConfig
 from dflash2.models.gated_delta import GatedDeltaNet
-from dflash2.models.modules import Linear, Module, RmsNorm, norm_for, unloaded
+from dflash2.models.modules import Linear, Module, norm_for, unloaded
 
 
 class Attend(Protocol):
@@ -36,21 +36,17 @@ class Attention(Module):
 
     def forward(self, x: Tensor, residual: Tensor | None, rotation: Tensor, attend: Attend) -> Tensor:
         queries, keys, values = self._heads(x, self.q_proj, self.k_proj, self.v_proj)
-        queries = self._norm_and_rope(queries, self.q_norm, rotation)
-        keys = self._norm_and_rope(keys, self.k_norm, rotation)
+        queries, keys = self.ops.norm_and_rotate((queries, keys), (self.q_norm, self.k_norm), rotation)
         out = attend(self.index, queries, keys, values).flatten(-2)
         return self.o_proj(self.ops.gate(out, self.gate_proj(x)) if self.gate_proj else out, residual)
 
     def keys_and_values(self, x: Tensor, rotation: Tensor) -> tuple[Tensor, Tensor]:
         """For tokens that need KV cache entries and no queries: a drafter's context."""
         keys, values = self._heads(x, self.k_proj, self.v_proj)
-        return self._norm_and_rope(keys, self.k_norm, rotation), values
+        return self.ops.norm_and_rotate([keys], [self.k_norm], rotation)[0], values
 
     def _heads(self, x: Tensor, *projections: Linear) -> list[Tensor]:
         return [out.unflatten(-1, (-1, self.head_dim)) for out in self.ops.linear(x, *projections)]
-
-    def _norm_and_rope(self, heads: Tensor, norm: RmsNorm | None, rotation: Tensor) -> Tensor:
-        return self.ops.rotate(norm(heads) if norm else heads, rotation)
 
 
 class Mlp(Module):

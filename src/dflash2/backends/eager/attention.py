@@ -65,7 +65,7 @@ class KVCache:
         positions: list[int] = []
         for segment in segments:
             _check_table(segment)
-            positions += [segment.start + depth for depth in _depths(segment)]
+            positions += [segment.start + depth for depth in depths(segment)]
         self._set_batch(segments)
         return upload(positions, self.device)
 
@@ -145,7 +145,7 @@ class KVCache:
         """[rows, visible keys] for a segment, built once in a pass. A lone row sees them all, and needs none."""
         segment = self._segments[index]
         if segment.rows > 1 and (index, visibility) not in self._masks:
-            positions = upload(np.add(_depths(segment), segment.start), self.device)
+            positions = upload(np.add(depths(segment), segment.start), self.device)
             context = torch.arange(_first_visible(segment, visibility), segment.start, device=self.device)
             tree = upload(tree_mask(segment.parents), self.device) if segment.parents else None
             self._masks[index, visibility] = attention_mask(visibility, positions, context, tree)
@@ -219,7 +219,7 @@ def _check_table(segment: Segment) -> None:
         raise ValueError(f"{segment.rows} rows after {segment.start} do not fit in {len(segment.blocks)} blocks.")
 
 
-def _depths(segment: Segment) -> Sequence[int]:
+def depths(segment: Segment) -> Sequence[int]:
     """Each row's distance from the segment's first. Kernels follow `parents` unchecked, so they are checked here."""
     if segment.parents is None:
         return range(segment.rows)

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from dflash2.backends.base import Function, Ops
+from dflash2.backends.base import Function, Norm, Ops
 from dflash2.backends.eager.attention import KVCache
 from dflash2.backends.eager.gated_delta import RecurrentStates
 from dflash2.backends.eager.packed import BitPackedMatrix
@@ -80,6 +80,9 @@ class EagerOps(Ops):
         pairs = cos.shape[-1]
         first, second, rest = x.split([pairs, pairs, x.shape[-1] - 2 * pairs], -1)
         return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], -1)
+
+    def norm_and_rotate(self, heads: Sequence[Tensor], norms: Sequence[Norm | None], rotation: Tensor) -> list[Tensor]:
+        return [self.rotate(norm(x) if norm else x, rotation) for x, norm in zip(heads, norms, strict=True)]
 
     def convolve(self, x: Tensor, base: Tensor, dynamic: Tensor, side: int, residual: Tensor | None = None) -> Tensor:
         block_size, hidden = x.shape[-2:]

@@ -44,11 +44,17 @@ class BitPackedMatrix(PackedMatrix):
 
     def _pack(self, rows: QuantisedRows) -> QuantisedRows:
         rows = rows.apply(lambda tensor: tensor.view(torch.uint8) if tensor.dtype == torch.float8_e4m3fn else tensor)
-        return rows._replace(codes=pack_bits(rows.codes, self._format.bits))
+        return rows._replace(codes=self._pack_codes(rows.codes))
+
+    def _pack_codes(self, codes: Tensor) -> Tensor:
+        return pack_bits(codes, self._format.bits)
+
+    def _unpack_codes(self, packed: Tensor) -> Tensor:
+        return unpack_bits(packed, self._format.bits)
 
     def _dequantise(self, which: slice | Tensor) -> Tensor:
         rows = self._rows.apply(lambda tensor: tensor[which])
-        codes = unpack_bits(rows.codes, self._format.bits)[:, : self.shape[1]]
+        codes = self._unpack_codes(rows.codes)[:, : self.shape[1]]
         return dequantise(self._format, rows._replace(codes=codes))
 
 

@@ -1,0 +1,170 @@
+"""The paged KV cache on our Triton kernels."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+import triton.language as tl
+from numpy.typing import ArrayLike, NDArray
+from torch import Tensor
+
+from dflash2.backends.cuda.batch import Batch, check_rows, tree_masks
+from dflash2.backends.cuda.kernels import attention as kernels
+from dflash2.backends.cuda.tiling import padded, processors, rows_per_program, tiles, warps
+from dflash2.backends.eager.attention import KVCache, depths
+from dflash2.backends.eager.transfer import upload
+from dflash2.config.model import ModelConfig
+from dflash2.core import BLOCK_SIZE, Segment
+
+_TYPES = {torch.float32: tl.float32, torch.float16: tl.float16, torch.bfloat16: tl.bfloat16}
+_SLAB_BLOCKS = 32  # the fewest that the pool grows by
+_TILE_BYTES = 1 << 14  # of the keys in one step of attention; twice as many of queries
+_MAX_SPLITS = 64
+_KEYS_PER_SPLIT = 64  # the fewest
+
+
+class AttentionPlan(NamedTuple):
+    """The fields of a KV cache's `Batch`."""
+
+    rows: int
+    tile_count: int
+    splits: int  # of each tile's context
+    positions: ArrayLike  # [rows]
+    slot_mapping: ArrayLike  # [rows]: the address of each row's key in the first layer
+    tree_masks: ArrayLike  # [rows]
+    # [tiles, 6]: the segment's place in `block_tables`, start, first row and rows; the tile's range of those rows
+    tiles: ArrayLike
+    block_tables: ArrayLike  # addresses
+
+
+class TritonKVCache(KVCache):
+    """The pool grows by slabs that never move. So growing copies nothing, and captured graphs stay valid."""
+
+    def __init__(self, config: ModelConfig, device: torch.device, dtype: torch.dtype) -> None:
+        super().__init__(config, device, dtype)
+        self.batch = Batch(device)
+        self._rows = 0
+        self._blocks: list[Tensor] = []
+        self._addresses = np.empty(0, np.int64)
+        self._width = config.num_kv_heads * config.head_dim
+        self._group = config.num_heads // config.num_kv_heads
+        self._tile_rows = max(1, 64 // self._group)
+        # A short batch splits its contexts until each processor has two programs.
+        self._programs = min(_MAX_SPLITS, tiles(2 * processors(device), config.num_kv_heads))
+
+    def reserve(self, blocks: int) -> None:
+        if (missing := blocks - len(self._blocks)) > 0:
+            with self._allocating(blocks):
+                slab = torch.empty(
+                    missing, self.block_bytes // self.dtype.itemsize, dtype=self.dtype, device=self.device
+                )
+                self._blocks += slab.unbind()
+            self._addresses = np.append(self._addresses, slab.data_ptr() + np.arange(missing) * self.block_bytes)
+
+    def store(self, layer: int, keys: Tensor, values: Tensor) -> None:
+        rows = min(
+            check_rows(each, self._rows, (self.config.num_kv_heads, self.config.head_dim)) for each in (keys, values)
+        )
+        step = rows_per_program(self._width)
+        kernels.store[tiles(rows, step), 2](
+            self.batch.data,
+            keys.contiguous(),
+            values.contiguous(),
+            layer,
+            KV=_TYPES[self.dtype],
+            WIDTH=self._width,
+            BLOCK_R=step,
+            BLOCK_D=padded(self._width),
+            num_warps=warps(self._width),
+        )
+
+    def __call__(self, layer: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+        config = self.config
+        rows = check_rows(queries, self._rows, (config.num_heads, config.head_dim))
+        self.store(layer, keys, values)
+        out = queries.new_empty(queries.shape)
+        tile_rows = min(rows, self._tile_rows)
+        log_sums = queries.new_empty(self._programs * tile_rows * config.num_heads, dtype=torch.float32)
+        partials = log_sums.new_empty(len(log_sums), config.head_dim)
+        visibility = config.layers[layer]
+        channels = padded(config.head_dim)
+        head_bytes = channels * max(queries.itemsize, self.dtype.itemsize)
+        # A tile has at least one row, so there are enough programs however the rows divide into segments.
+        kernels.attend[max(rows, self._programs), config.num_kv_heads](
+            self.batch.data,
+            queries.contiguous(),
+            out,
+            partials,
+            log_sums,
+            layer,
+            KV=_TYPES[self.dtype],
+            KV_HEADS=config.num_kv_heads,
+            GROUP=self._group,
+            DIM=config.head_dim,
+            CAUSAL=visibility.causal,
+            WINDOW=visibility.window or 0,
+            BLOCK_M=padded(tile_rows * self._group),
+            BLOCK_N=min(64, padded(_TILE_BYTES // head_bytes)),
+            BLOCK_D=channels,
+            num_stages=3 if queries.itemsize == 2 else 1,
+        )
+        splits = 1 << (self._programs - 1).bit_length()
+        step = rows_per_program(splits * channels)
+        kernels.merge[(tiles(rows * config.num_heads, step),)](
+            self.batch.data, out, partials, log_sums, rows, config.num_heads, config.head_dim, splits, step, channels
+        )
+        return out
+
+    def _grow_to(self, block: int) -> None:
+        if block >= len(self._blocks):
+            self.reserve(max(block + 1, len(self._blocks) + _SLAB_BLOCKS))
+
+    def _block(self, block: int) -> Tensor:
+        self._grow_to(block)
+        return self._blocks[block]
+
+    def _set_batch(self, segments: Sequence[Segment]) -> None:
+        tables = [self._table(segment) for segment in segments]
+        query_tiles = []
+        table_start = 0
+        rows = 0
+        for segment, table in zip(segments, tables, strict=True):
+            for start in range(0, segment.rows, self._tile_rows):
+                stop = min(start + self._tile_rows, segment.rows)
+                query_tiles.append((table_start, segment.start, rows, segment.rows, start, stop))
+            table_start += len(table)
+            rows += segment.rows
+        longest = max(segment.start + segment.rows for segment in segments)
+        plan = AttentionPlan(
+            rows=rows,
+            tile_count=len(query_tiles),
+            splits=max(1, min(self._programs // len(query_tiles), longest // _KEYS_PER_SPLIT)),
+            positions=[segment.start + depth for segment in segments for depth in depths(segment)],
+            slot_mapping=np.concatenate(
+                [
+                    self._slots(table, each.start + np.arange(each.rows))
+                    for each, table in zip(segments, tables, strict=True)
+                ]
+            ),
+            tree_masks=[mask for segment in segments for mask in tree_masks(segment)],
+            tiles=query_tiles,
+            block_tables=np.concatenate(tables),
+        )
+        self.batch.fill(plan)
+        self._rows = rows
+
+    def _move_rows(self, segment: Segment, path: Tensor) -> None:
+        moves = np.array([(row, place) for place, row in enumerate(path.tolist()) if row != place])
+        addresses = upload(self._slots(self._table(segment), segment.start + moves), self.device)
+        kernels.move_rows[(2 * len(self.config.layers),)](
+            addresses, len(moves), _TYPES[self.dtype], self._width, padded(self._width), num_warps=warps(self._width)
+        )
+
+    def _table(self, segment: Segment) -> NDArray[np.int64]:
+        blocks = np.asarray(segment.used_blocks)
+        self._grow_to(int(blocks.max()))
+        return self._addresses[blocks]
+
+    def _slots(self, table: NDArray[np.int64], positions: NDArray[np.int64]) -> NDArray[np.int64]:
+        return table[positions // BLOCK_SIZE] + positions % BLOCK_SIZE * (self._width * self.dtype.itemsize)

@@ -1,0 +1,127 @@
+"""The ops on our Triton kernels. A launch depends on shapes alone, and no op reads a value on the host."""
+
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from dflash2.backends.base import Norm
+from dflash2.backends.cuda.attention import TritonKVCache
+from dflash2.backends.cuda.batch import check_rows
+from dflash2.backends.cuda.gated_delta import TritonStates
+from dflash2.backends.cuda.kernels import rowwise as kernels
+from dflash2.backends.cuda.matmul import FEW_ROWS, FusedMatmul, dequantise, dequantised_linear
+from dflash2.backends.cuda.tiling import padded, rows_per_program, tiles, warps
+from dflash2.backends.cuda.weights import Operand, TritonMatrix
+from dflash2.backends.eager.ops import EagerOps
+from dflash2.config.model import ModelConfig, RecurrentConfig
+from dflash2.core import LinearMap
+from dflash2.quantisation.matrix import QuantisedMatrix, Weight
+
+_ELEMENTS = 1024  # in one program of an elementwise kernel
+
+
+class TritonOps(EagerOps):
+    """It runs on a CUDA device, or on the CPU if Triton was imported with TRITON_INTERPRET=1."""
+
+    name = "triton"
+
+    def __init__(self, device: torch.device | str, dtype: torch.dtype, kv_dtype: torch.dtype | None = None) -> None:
+        super().__init__(device, dtype, kv_dtype)
+        self._matmul = FusedMatmul(self.device)
+
+    def load_matrix(self, weight: Weight, *, exact: bool = False) -> Tensor | TritonMatrix:
+        return TritonMatrix(weight, self.device) if isinstance(weight, QuantisedMatrix) else self.cast(weight)
+
+    def cache(self, config: ModelConfig) -> TritonKVCache:
+        return TritonKVCache(config, self.device, self.kv_dtype)
+
+    def states(self, config: RecurrentConfig) -> TritonStates:
+        return TritonStates(config, self.device)
+
+    def linear(self, x: Tensor, *maps: LinearMap, residual: Tensor | None = None) -> list[Tensor]:
+        plain = len(maps) == 1 and residual is None and isinstance(maps[0].weight, Tensor)  # one call of cuBLAS
+        if _has_few_rows(x) and not plain:
+            return self._matmul(x, maps, residual)
+        outputs = [
+            F.linear(x, each.weight, each.bias)
+            if isinstance(each.weight, Tensor)
+            else dequantised_linear(x, Operand.of(each.weight), each.bias)
+            for each in maps
+        ]
+        return outputs if residual is None else [out.add_(residual) for out in outputs]
+
+    def swiglu(self, x: Tensor, gate: LinearMap, up: LinearMap) -> Tensor:
+        if _has_few_rows(x):
+            return self._matmul(x, (gate, up), swiglu=True)[0]
+        gates, ups = self.linear(x, gate, up)
+        return self.gate(ups, gates, silu=True)
+
+    def take_rows(self, table: LinearMap, ids: Tensor) -> Tensor:
+        weight: object = table.weight
+        if not isinstance(weight, TritonMatrix):
+            return super().take_rows(table, ids)
+        rows = dequantise(
+            weight.operand, ids.new_empty(*ids.shape, weight.shape[1], dtype=self.dtype), ids=ids.contiguous()
+        )
+        return rows if weight.inverse_order is None else rows.index_select(-1, weight.inverse_order)
+
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        width = len(weight)
+        rows = check_rows(x, 0, [width])
+        out = x.new_empty(x.shape)
+        step = rows_per_program(width)
+        kernels.rms_norm[(tiles(rows, step),)](
+            x.contiguous(), weight, out, rows, eps, width, step, padded(width), num_warps=warps(width)
+        )
+        return out
+
+    def gate(self, x: Tensor, gates: Tensor, *, silu: bool = False) -> Tensor:
+        out = x.new_empty(x.shape)
+        kernels.gate[_elementwise(x)](x.contiguous(), gates.expand_as(x).contiguous(), out, x.numel(), silu, _ELEMENTS)
+        return out
+
+    def norm_and_rotate(self, heads: Sequence[Tensor], norms: Sequence[Norm | None], rotation: Tensor) -> list[Tensor]:
+        *leading, _, head_dim = heads[0].shape
+        rows = heads[0].shape[:-2].numel()
+        counts = tuple(x.shape[-2] for x in heads)
+        outputs = [x.new_empty(x.shape) for x in heads]
+        step = rows_per_program(4 * head_dim)  # it holds four values for each channel
+        kernels.norm_and_rotate[tiles(rows * max(counts), step), len(heads)](
+            tuple(x.contiguous() for x in heads),
+            tuple(norm.weight if norm else None for norm in norms),
+            tuple(outputs),
+            rotation.expand(*leading, -1).contiguous(),
+            rows,
+            HEADS=counts,
+            EPS=tuple(norm.eps if norm else 0.0 for norm in norms),
+            DIM=head_dim,
+            PAIRS=rotation.shape[-1] // 2,
+            BLOCK_R=step,
+            BLOCK_D=padded(head_dim),
+        )
+        return outputs
+
+    def convolve(self, x: Tensor, base: Tensor, dynamic: Tensor, side: int, residual: Tensor | None = None) -> Tensor:
+        block_size, hidden = x.shape[-2:]
+        taps, groups = dynamic.shape[-2:]
+        out = x.new_empty(x.shape)
+        tensors = (None if each is None else each.contiguous() for each in (x, base, dynamic, residual))
+        kernels.convolve[_elementwise(x)](*tensors, out, x.numel(), side, block_size, taps, hidden, groups, _ELEMENTS)
+        return out
+
+    def pair_scores(self, gates: Tensor, anchors: Tensor, candidates: Tensor, codes: Sequence[Tensor]) -> Tensor:
+        blocks, drafts, k = candidates.shape
+        out = gates.new_empty(blocks, drafts, k, k, dtype=torch.float32)
+        tensors = (each.contiguous() for each in (gates, anchors, candidates, *codes))
+        kernels.pair_scores[(blocks * drafts,)](*tensors, out, drafts, k, gates.shape[-1], padded(k), BLOCK_D=64)
+        return out
+
+
+def _has_few_rows(x: Tensor) -> bool:
+    return 0 < x.shape[:-1].numel() <= FEW_ROWS
+
+
+def _elementwise(x: Tensor) -> tuple[int]:
+    return (tiles(x.numel(), _ELEMENTS),)
