@@ -16,7 +16,7 @@ from dflash2.errors import DFlash2Error, UnsupportedError, first_line
 from dflash2.hub import ADAPTER_CONFIG
 from dflash2.quantisation.matrix import Weight
 
-MERGE_WITH_PEFT = "Merge it with PEFT's merge_and_unload(), and load the saved result"
+_MERGE_WITH_PEFT = "Merge it with PEFT's merge_and_unload(), and load the saved result"
 
 _HEAD = "lm_head.weight"
 _EMBEDDING = "embed_tokens.weight"
@@ -47,11 +47,13 @@ class Adapter:
         self.folder = folder
         self.config = config = Fields.read(folder / ADAPTER_CONFIG)
         if (kind := config.get("peft_type", str, "LORA")) != "LORA":
-            config.fail("peft_type", f"is {quoted(kind)}, and only LORA is merged. {MERGE_WITH_PEFT}", UnsupportedError)
+            config.fail(
+                "peft_type", f"is {quoted(kind)}, and only LORA is merged. {_MERGE_WITH_PEFT}", UnsupportedError
+            )
         for key, value in config.values.items():
             unknown = value and key not in (*_MERGED_KEYS, *_HARMLESS_KEYS)
             if unknown or (key == "init_lora_weights" and value not in _PLAIN_INITIALISATIONS):
-                config.fail(key, f"is {quoted(value)}, which is not implemented. {MERGE_WITH_PEFT}", UnsupportedError)
+                config.fail(key, f"is {quoted(value)}, which is not implemented. {_MERGE_WITH_PEFT}", UnsupportedError)
         weights = folder / "adapter_model.safetensors"
         if not weights.exists():
             raise DFlash2Error(
@@ -96,7 +98,7 @@ class Adapter:
             stored = [name for key in unused for name in self._parts[key].values()]
             raise UnsupportedError(
                 f"The adapter in {self.folder} has tensors that fit none of its base model's: {first_few(stored, 3)}. "
-                f"Check `base_model_name_or_path`. If that is right: {MERGE_WITH_PEFT}."
+                f"Check `base_model_name_or_path`. If that is right: {_MERGE_WITH_PEFT}."
             )
 
     def merged(self, name: str, base: Tensor) -> Tensor:
