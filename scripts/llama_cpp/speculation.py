@@ -1,7 +1,8 @@
 """Benchmark strategy auto beside the fastest of llama-server's settings, on one GGUF file.
 
 A short first benchmark tries plain decoding with flash attention on and off. A second tries n-gram drafting and each
-drafter with the faster of the two. The fastest setting of all then takes turns with dflash2 on the whole sets.
+drafter with the faster of the two. The two fastest settings then take turns with dflash2 on the whole sets, since
+longer replies favour drafting.
 """
 
 from argparse import Namespace
@@ -34,7 +35,7 @@ TRIAL_TOKENS = 96
 
 
 def drafting_settings(drafters: Sequence[Path]) -> Settings:
-    settings: Settings = {"plain": []}
+    settings: Settings = {"no drafting": []}
     for matched, drafted in NGRAM_SIZES:
         sizes = ["--spec-ngram-simple-size-n", matched, "--spec-ngram-simple-size-m", drafted]
         settings[f"{matched}-gram, {drafted} draft tokens"] = ["--spec-type", "ngram-simple", *sizes]
@@ -55,15 +56,15 @@ class Comparison:
         self._loaded = load_model(Speculation("auto"), options.model, options.draft, device="cpu")
         self._plain = Strategy(self._loaded, Speculation("plain"))
 
-    def fastest(self, settings: Settings) -> str:
-        """On the first turn of each set's first prompt."""
+    def ranked(self, settings: Settings) -> list[str]:
+        """The fastest first, on the first turn of each set's first prompt."""
         firsts = {name: [prompts[0]._replace(follow_ups=())] for name, prompts in self._datasets.items()}
         rows = self._run([], settings, firsts, replace(self._params, max_tokens=TRIAL_TOKENS))
-        return max(rows[1:], key=lambda row: row.tokens_per_second or 0).contender
+        return [row.contender for row in sorted(rows[1:], key=lambda row: -(row.speedup or 0))]
 
-    def beside_auto(self, name: str, arguments: list[object]) -> list[Row]:
+    def beside_auto(self, settings: Settings) -> list[Row]:
         auto = Strategy(self._loaded, Speculation("auto"))
-        return self._run([auto], {name: arguments}, self._datasets, self._params)
+        return self._run([auto], settings, self._datasets, self._params)
 
     def _run(
         self,
@@ -101,13 +102,12 @@ def main() -> int:
     options = parser.parse_args()
 
     comparison = Comparison(options)
-    attention = comparison.fastest(FLASH_ATTENTION)
+    attention = comparison.ranked(FLASH_ATTENTION)[0]
     drafting = drafting_settings(options.llama_draft)
-    settings = {name: FLASH_ATTENTION[attention] + arguments for name, arguments in drafting.items()}
-    best = comparison.fastest(settings)
-    _, auto, peer = comparison.beside_auto(f"{best}, {attention}", settings[best])
-    if auto.speedup and peer.speedup:
-        print(f"\nauto runs at {auto.speedup / peer.speedup:.2f}x llama.cpp's fastest setting.")
+    settings = {f"{name}, {attention}": FLASH_ATTENTION[attention] + arguments for name, arguments in drafting.items()}
+    _, auto, *peers = comparison.beside_auto({name: settings[name] for name in comparison.ranked(settings)[:2]})
+    if auto.speedup and (fastest := max(peer.speedup or 0 for peer in peers)):
+        print(f"\nauto runs at {auto.speedup / fastest:.2f}x llama.cpp's fastest setting.")
     return 0
 
 
