@@ -84,11 +84,15 @@ def test_the_tokenizer_in_the_file_does_what_the_original_does(quantised):
     assert open_checkpoint(quantised).end_tokens() == {0, 2}
 
 
+def tokenizer_parts(path):
+    return GgufVocabulary(read_header(path).metadata, 1 << 20).tokenizer_parts()
+
+
 @with_llama_cpp
 @pytest.mark.parametrize("name", ["gpt-2", "llama-bpe", "llama-spm", "qwen2", "qwen35"])
 def test_the_tokenizers_match_the_test_vectors_of_llama_cpp(name):
     path = LLAMA_CPP / "models" / f"ggml-vocab-{name}.gguf"
-    tokenizer = Tokenizer(GgufVocabulary(read_header(path).metadata, 1 << 20).tokenizer_parts())
+    tokenizer = Tokenizer(tokenizer_parts(path))
     texts = Path(f"{path}.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
     for text, line in zip(texts, Path(f"{path}.out").read_text().splitlines(), strict=True):
         expected = list(map(int, line.split()))
@@ -108,11 +112,16 @@ def convert(folder, *options):
 @with_llama_cpp
 @pytest.mark.parametrize("family", ["llama3", "qwen2", "qwen3-yarn", "hybrid"])
 def test_the_real_converters_file_gives_the_logits_of_transformers(load, tmp_path, family):
-    model = tiny.random_model(family, vocab_size=49152)
+    model = tiny.random_model(family, vocab_size=151936 if family == "qwen2" else 49152)
     folder = tmp_path / "model"
     model.save_pretrained(folder)
-    for name in ("tokenizer.json", "tokenizer_config.json"):  # the converter takes only tokenizers that it knows
-        shutil.copy(locate(DEFAULT_MODEL) / name, folder)
+    # The converter takes only tokenizers that it knows, and transformers gives a Qwen2 model Qwen2's splitting rules.
+    if family == "qwen2":
+        tokenizer_parts(LLAMA_CPP / "models/ggml-vocab-qwen2.gguf").backend.save(str(folder / "tokenizer.json"))
+        (folder / "tokenizer_config.json").write_text('{"eos_token": "<|endoftext|>", "chat_template": "Hi"}')
+    else:
+        for name in ("tokenizer.json", "tokenizer_config.json"):
+            shutil.copy(locate(DEFAULT_MODEL) / name, folder)
     if family == "hybrid":
         gguf_files.add_mtp(folder)
     path = convert(folder, "--outtype", "f32")
