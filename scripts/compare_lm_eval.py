@@ -61,7 +61,8 @@ def main() -> int:
         folder = Path(name)
         write_tasks(folder)
         served = evaluate(folder, "local-completions", f"model=any,base_url={options.url}/v1/completions")
-        expected = evaluate(folder, "hf", f"pretrained={options.model},dtype=float32")
+        # Torch's float32 log_softmax is too high by about 1e-5 a token, which adds up over a long text.
+        expected = evaluate(folder, "hf", f"pretrained={options.model},dtype=float32,softmax_dtype=float64")
     pairs = list(zip(served, expected, strict=True))
     gap = max(abs(ours[0] - theirs[0]) for ours, theirs in pairs)
     disagreements = sum(ours[1] != theirs[1] for ours, theirs in pairs)
