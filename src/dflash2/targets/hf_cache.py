@@ -17,7 +17,8 @@ class PagedStorage:
         self.start = 0  # of the current segment
         self._blocks = 0
         self._tensors: dict[tuple[int, int], Tensor] = {}  # by layer and half, [1, heads, tokens, head_dim]
-        self._slot_mapping = torch.empty(0)  # where each position of the current segment's text is stored
+        self._table = torch.empty(0)
+        self._slot_mapping = torch.empty(0)  # where each of the segment's rows is stored, counted in tokens
 
     @property
     def block_bytes(self) -> int:
@@ -46,17 +47,17 @@ class PagedStorage:
 
     def plan(self, segment: Segment, device: torch.device) -> None:
         self._grow_to(max(segment.used_blocks))
-        positions = torch.arange(segment.start + segment.rows)
-        blocks = torch.tensor(segment.used_blocks)[positions // BLOCK_SIZE]
-        self._slot_mapping = (blocks * BLOCK_SIZE + positions % BLOCK_SIZE).to(device)
+        self._table = torch.tensor(segment.used_blocks, device=device)
+        positions = segment.start + torch.arange(segment.rows, device=device)
+        self._slot_mapping = self._table[positions // BLOCK_SIZE] * BLOCK_SIZE + positions % BLOCK_SIZE
         self.start = segment.start
 
     def append(self, layer: int, half: int, rows: Tensor) -> Tensor:
         """Store the segment's keys (half 0) or values, and return them behind those of its context."""
         if (layer, half) not in self._tensors:
             self._tensors[layer, half] = _empty_like(rows, self._blocks)
-        stored = self._tensors[layer, half]
-        return stored.index_copy_(2, self._slot_mapping[self.start :], rows).index_select(2, self._slot_mapping)
+        blocks = self._tensors[layer, half].index_copy_(2, self._slot_mapping, rows).unflatten(2, (-1, BLOCK_SIZE))
+        return blocks.index_select(2, self._table).flatten(2, 3)[:, :, : self.start + rows.shape[2]]
 
     def _grow_to(self, block: int) -> None:
         if block >= self._blocks:
