@@ -90,7 +90,7 @@ def test_chat_keeps_history_colours_drafts_and_survives_a_long_message(folder, c
     asked = []
     stream = LLM.stream
     monkeypatch.setattr(
-        LLM, "stream", lambda self, prompt, params: asked.append(prompt) or stream(self, prompt, params)
+        LLM, "stream", lambda self, prompt, params, **more: asked.append(prompt) or stream(self, prompt, params, **more)
     )
     monkeypatch.setattr(sys, "stdin", io.StringIO(f"one\n\n{'x' * 300}\ntwo\n/clear\n/claer\nthree\n/exit\nfour\n"))
     options = ["--max-tokens", "30", "--frequency-penalty", "-2", "--system", "S", "--color"]
