@@ -108,6 +108,7 @@ class Request:
     blocks: list[int] = field(default_factory=list)  # its block table, for the target and the drafter alike
     computed: int = 0  # the tokens in the target's KV cache
     speculate: bool = True
+    salt: str | None = None  # requests with the same one draft from each other's replies; with None, from no others
 
 
 class Constraint(Protocol):

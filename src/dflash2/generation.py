@@ -56,6 +56,7 @@ class Generation:
         self.params = params
         self.speculate = speculate
         self.cache_salt = cache_salt
+        self.benchmark = False  # as in `Engine.submit`
         self.request_id = -1  # the engine's, once it is submitted
         self.outputs: deque[StepOutput] = deque()
         self.prompt_logprobs: list[TokenLogprob] = []  # complete before the first output

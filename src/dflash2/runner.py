@@ -96,13 +96,14 @@ class Runner:
         cls,
         loaded: LoadedModel,
         speculation: Speculation,
+        proposer: Proposer | None = None,
         *,
         budget: KVBudget | None = None,
         max_requests: int = 16,
         reasoning_effort: Effort | None = None,
     ) -> Self:
-        """With the proposer that a strategy calls for."""
-        proposer = build_proposer(speculation, loaded.target, loaded.drafter_or_mtp)
+        """With the proposer that a strategy calls for, which is built here unless it is given."""
+        proposer = proposer or build_proposer(speculation, loaded.target, loaded.drafter_or_mtp)
         trim_heap()
         runner = cls(loaded, proposer, budget=budget, max_requests=max_requests, reasoning_effort=reasoning_effort)
         runner._runs_drafter = speculation.drafting
@@ -156,6 +157,7 @@ class Runner:
                 constraint=matcher and matcher.copy(),
                 speculate=generation.speculate,
                 cache_salt=generation.cache_salt,
+                benchmark=generation.benchmark,
             )
             self._generations[generation.request_id] = generation
 

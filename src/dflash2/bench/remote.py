@@ -15,6 +15,7 @@ from dflash2.bench.answers import Answer, Difference
 from dflash2.chat.messages import assistant_message
 from dflash2.chat.tools import dump_json, parse_json
 from dflash2.config.options import Effort, SamplingParams
+from dflash2.config.serving import BENCHMARK_HEADER
 from dflash2.core import common_length
 from dflash2.data.prompts import Conversation
 from dflash2.errors import DFlash2Error, first_line
@@ -92,7 +93,8 @@ class Server:
         return body
 
     def _events(self, body: dict[str, Any]) -> Iterator[dict[str, Any]]:
-        request = urllib.request.Request(self._url, json.dumps(body).encode(), {"Content-Type": "application/json"})
+        headers = {"Content-Type": "application/json", BENCHMARK_HEADER: "1"}
+        request = urllib.request.Request(self._url, json.dumps(body).encode(), headers)
         if key := os.environ.get(KEY_VARIABLE):
             request.add_unredirected_header("Authorization", f"Bearer {key}")
         with urllib.request.urlopen(request, timeout=_TIMEOUT) as response:

@@ -17,6 +17,8 @@ from dflash2.config.options import Speculation
 from dflash2.config.serving import KEY_VARIABLE, ServeSettings
 from dflash2.errors import DFlash2Error
 
+_MAX_HISTORY = 100_000_000
+
 
 def add_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument
@@ -67,6 +69,21 @@ def add_arguments(parser: ArgumentParser) -> None:
         default=defaults.max_idle,
         metavar="N",
         help="the conversations that the prefix cache keeps; 0 turns it off (default: %(default)s)",
+    )
+    add(
+        "--lookup-history",
+        type=_history,
+        default=defaults.lookup_history,
+        metavar="N",
+        help="the tokens of earlier replies that lookup drafts from; 0 turns it off (default: %(default)s)",
+    )
+    add("--record", type=_folder, metavar="DIR", help="keep requests and replies here, for `train` and `bench`")
+    add(
+        "--record-gb",
+        type=_gigabytes,
+        default=defaults.record_gb,
+        metavar="X",
+        help="the disk space for --record (default: %(default)s)",
     )
     add(
         "--ignore",
@@ -123,6 +140,12 @@ def _amount(text: str) -> int:
     if not text.isdecimal():
         raise ArgumentTypeError(f"must be a whole number, 0 or more, not {text!r}")
     return int(text)
+
+
+def _history(text: str) -> int:
+    if (tokens := _amount(text)) > _MAX_HISTORY:
+        raise ArgumentTypeError(f"must be at most {_MAX_HISTORY}, not {text}")
+    return tokens
 
 
 def _gigabytes(text: str) -> float:

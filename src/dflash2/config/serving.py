@@ -7,6 +7,8 @@ from pathlib import Path
 from dflash2.config.options import Effort, SamplingParams
 
 KEY_VARIABLE = "DFLASH2_API_KEY"
+# A request with this header is not recorded or learned from, and neither uses nor joins the earlier replies.
+BENCHMARK_HEADER = "X-Dflash2-Benchmark"
 
 
 @dataclass(frozen=True)
@@ -22,6 +24,9 @@ class ServeSettings:
         max_requests: How many replies run at once.
         max_queue: How many more may wait.
         max_idle: How many finished requests keep their KV cache for a next turn.
+        lookup_history: How many tokens of earlier replies lookup drafts from.
+        record: Where requests and replies are kept.
+        record_gb: The most that they may take there.
         ignored: Options of requests to pass over, which would otherwise be refused.
         sampling: What applies where a request says nothing.
         reasoning_effort: Likewise, for reasoning.
@@ -38,6 +43,9 @@ class ServeSettings:
     max_requests: int = 16
     max_queue: int = 64
     max_idle: int = 16
+    lookup_history: int = 500_000
+    record: Path | None = None
+    record_gb: float = 1
     ignored: Collection[str] = ()
     sampling: SamplingParams = field(default_factory=lambda: SamplingParams(max_tokens=16384))
     reasoning_effort: Effort | None = None

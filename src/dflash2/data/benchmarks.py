@@ -1,5 +1,6 @@
 """The prompt sets of a benchmark: the five that DFlash's authors use, and the user's own files."""
 
+import json
 import random
 from collections.abc import Sequence
 from pathlib import Path
@@ -7,6 +8,7 @@ from typing import NamedTuple
 
 from dflash2.data.prompts import Conversation, read_prompts, user_turns
 from dflash2.data.records import SUFFIXES
+from dflash2.data.traffic import recorded_files
 from dflash2.errors import DFlash2Error
 from dflash2.hub import download, expanded
 
@@ -38,8 +40,8 @@ def load_datasets(
     datasets = {}
     for name in names:
         path = expanded(name)
-        if path.is_file():
-            conversations = read_prompts(path, field)
+        if path.is_file() or (path.is_dir() and recorded_files(path)):
+            conversations = read_prompts(path, field) if path.is_file() else _read_recorded(path)
             name = path.name if path.name not in datasets else name
         elif known := _known_name(name):
             name = known
@@ -50,6 +52,12 @@ def load_datasets(
         random.Random(42).shuffle(conversations)
         datasets[name] = conversations[:count]
     return datasets
+
+
+def _read_recorded(folder: Path) -> list[Conversation]:
+    """Each prompt once. A file may end in a line that a server is still writing, or that a kill cut short."""
+    conversations = (each for path in recorded_files(folder) for each in read_prompts(path, skip_bad=True))
+    return list({json.dumps(each[:3]): each for each in conversations}.values())
 
 
 def _known_name(name: str) -> str | None:

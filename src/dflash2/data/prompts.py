@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, TypeGuard
 
 from dflash2.data.messages import needs_the_server, parsed, read_as_the_server, read_turns
 from dflash2.data.records import Record, key_of, read_records
+from dflash2.data.traffic import check_record_version
 from dflash2.errors import DFlash2Error, notices
 from dflash2.text.template import Message
 
@@ -117,6 +118,8 @@ def _find_prompt(record: Record, fields: Sequence[str]) -> tuple[str, Any, dict[
 def _conversation(record: Record, fields: Sequence[str]) -> Conversation | None:
     if isinstance(record.value, DFlash2Error):
         raise record.value
+    if isinstance(record.value, dict):
+        check_record_version(record.value, record.where)
     field, value, row = _find_prompt(record, fields) if isinstance(record.value, dict) else ("", record.value, {})
     if value in (None, []) or (isinstance(value, str) and not _has_text(value)):
         return None

@@ -123,13 +123,15 @@ class Engine:
         constraint: Constraint | None = None,
         speculate: bool = True,
         cache_salt: str = "",
+        benchmark: bool = False,
     ) -> int:
         """Queue a request, and return its id.
 
         Args:
             stops_at: Called with each generated token but a final end token. It says whether the reply stops there.
             on_error: Called with an error that ended this request alone. By default, `step` raises it.
-            cache_salt: Only requests with the same salt share prefixes.
+            cache_salt: Only requests with the same salt share prefixes, and draft from each other's replies.
+            benchmark: Its drafts owe nothing to other replies, and no later draft owes anything to it.
         """
         self.check(prompt, params)
         tokens = list(prompt)
@@ -138,6 +140,7 @@ class Engine:
             limit=min(len(prompt) + params.max_tokens, self.context_length),
             sampler=Sampler(params, prompt, self._target.vocab_size),
             speculate=speculate,
+            salt=None if benchmark else cache_salt,
             id=next(self._ids),
             prompt_length=len(prompt),
             hashes=BlockHashes(tokens, cache_salt, self._cache.lookahead),

@@ -1,6 +1,7 @@
 """How much memory a server may hold, settled before the first request from what each part reports."""
 
 from bisect import bisect_right
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Self
 
@@ -36,9 +37,16 @@ class MemoryPlan:
     states: int
     state_bytes: int
     working_bytes: int  # a pass's buffers, and each running request's n-gram table and pending hidden states
+    other_bytes: Mapping[str, int]  # by what they are for
 
     @classmethod
-    def make(cls, loaded: "LoadedModel", proposer: Proposer | None, settings: ServeSettings) -> Self:
+    def make(
+        cls,
+        loaded: "LoadedModel",
+        proposer: Proposer | None,
+        settings: ServeSettings,
+        other_bytes: Mapping[str, int] = {},
+    ) -> Self:
         target = loaded.target
         if settings.context and settings.context > target.context_length:
             raise DFlash2Error(
@@ -51,7 +59,8 @@ class MemoryPlan:
             buffers = target.pass_bytes(target.capabilities.prefill_chunk, _ROWS_PER_REQUEST * settings.max_requests)
             return buffers + (settings.max_requests * proposer.request_bytes(context) if proposer else 0)
 
-        memory = settings.cache_gb * 1e9 if settings.cache_gb else _default_memory(loaded, working_bytes(wanted))
+        beside_cache = working_bytes(wanted) + sum(other_bytes.values())
+        memory = settings.cache_gb * 1e9 if settings.cache_gb else _default_memory(loaded, beside_cache)
         states = int(min(max(_FEWEST_STATES, memory / 4 // (target.state_bytes(wanted) or 1)), _ENOUGH_STATES))
 
         def needed(context: int) -> float:
@@ -75,13 +84,13 @@ class MemoryPlan:
         table = blocks_for(context + draft_rows(proposer))
         blocks = min(max(table, int((memory - states * state_bytes) // block_bytes)), conversations * (table + 1))
         budget = KVBudget(context, blocks, max(0, states - 1), settings.max_idle)
-        return cls(
-            budget, context, settings.max_requests, blocks, block_bytes, states, state_bytes, working_bytes(context)
-        )
+        sizes = blocks, block_bytes, states, state_bytes, working_bytes(context), other_bytes
+        return cls(budget, context, settings.max_requests, *sizes)
 
     @property
     def total_bytes(self) -> int:
-        return self.blocks * self.block_bytes + self.states * self.state_bytes + self.working_bytes
+        cache_bytes = self.blocks * self.block_bytes + self.states * self.state_bytes
+        return cache_bytes + self.working_bytes + sum(self.other_bytes.values())
 
     def __str__(self) -> str:
         parts = [
@@ -91,6 +100,7 @@ class MemoryPlan:
             and f"{self.states * self.state_bytes / 1e9:.3g} GB of recurrent states "
             f"({self.states} of {self.state_bytes / 1e6:.3g} MB)",
             f"{self.working_bytes / 1e9:.3g} GB of working memory",
+            *(f"{size / 1e9:.3g} GB for {purpose}" for purpose, size in self.other_bytes.items()),
         ]
         return (
             f"Context: {self.context:,} tokens, for {self.requests} requests at once and {self.budget.prefix_entries} "

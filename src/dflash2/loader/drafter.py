@@ -23,6 +23,7 @@ from dflash2.speculation.drafters.pruned_vocabulary import (
     default_frequent_tokens,
     most_frequent_tokens,
 )
+from dflash2.speculation.history import ReplyHistory
 from dflash2.speculation.policy.adaptive import AdaptiveProposer
 
 
@@ -120,7 +121,10 @@ class LoadedMtp:
 
 
 def build_proposer(
-    speculation: Speculation, target: Target, drafter: LoadedDrafter | LoadedMtp | None
+    speculation: Speculation,
+    target: Target,
+    drafter: LoadedDrafter | LoadedMtp | None,
+    history: ReplyHistory | None = None,
 ) -> Proposer | None:
     strategy = speculation.strategy
     if strategy == "plain":
@@ -136,6 +140,7 @@ def build_proposer(
     return AdaptiveProposer(
         fast,
         lookup=strategy != "tree",
+        history=history,
         branches=target.supports_trees,
         width=speculation.width,
         on_gpu=target.capabilities.asynchronous,

@@ -12,13 +12,14 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from dflash2.config.serving import BENCHMARK_HEADER
 from dflash2.generation import StepOutput
 from dflash2.server.apis.base import Body, ResponseWriter
 from dflash2.server.choices import Choice, Delta
 from dflash2.server.errors import ApiError
 from dflash2.server.guard import read_body
 from dflash2.server.request_log import log_replies
-from dflash2.server.service import Service
+from dflash2.server.service import GenerationRequest, Service
 
 _QUIET_SECONDS = 10  # a long prompt or call streams nothing, and clients give up on silence
 _STREAM_HEADERS = [
@@ -42,9 +43,18 @@ class Handler(Response):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         service = self._service
         started = time.perf_counter()
+        http = Request(scope, receive)
+        benchmark = BENCHMARK_HEADER in http.headers
         with service.admission.take(1):
-            writer = await asyncio.to_thread(self._prepare, await read_body(Request(scope, receive)))
-        log = partial(log_replies, scope["path"], writer.choices, started)
+            request, writer = await asyncio.to_thread(self._prepare, await read_body(http), benchmark)
+        await self._respond(writer, scope, receive, send, partial(log_replies, scope["path"], writer.choices, started))
+        if service.traffic and not benchmark:
+            await asyncio.to_thread(service.record, request, [choice.generation for choice in writer.choices])
+
+    async def _respond(
+        self, writer: ResponseWriter[Body], scope: Scope, receive: Receive, send: Send, log: Callable[..., None]
+    ) -> None:
+        service = self._service
         with service.admission.take(len(writer.choices)), contextlib.ExitStack() as cleanup:
             cleanup.callback(asyncio.create_task(self._watch_client(receive)).cancel)
             for choice in writer.choices:
@@ -63,12 +73,12 @@ class Handler(Response):
         log()
         await Response(body, media_type="application/json")(scope, receive, send)
 
-    def _prepare(self, raw: bytes) -> ResponseWriter[Body]:
+    def _prepare(self, raw: bytes, benchmark: bool) -> tuple[GenerationRequest, ResponseWriter[Body]]:
         service = self._service
         body = self._body_type.parse(raw, service.settings.ignored)
-        request = replace(body.request(service), cache_salt=body.cache_salt)
+        request = replace(body.request(service), cache_salt=body.cache_salt, benchmark=benchmark)
         service.admission.check_size(len(request.inputs) * request.n)  # before any prompt is tokenized
-        return body.writer(service, [Choice(*numbered) for numbered in enumerate(service.prepare(request))])
+        return request, body.writer(service, [Choice(*numbered) for numbered in enumerate(service.prepare(request))])
 
     def _deliver(self, choice: Choice, outputs: list[StepOutput] | Exception) -> None:
         """Called on the engine's thread."""

@@ -4,8 +4,10 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from dflash2.chat.request import ChatRequest
 from dflash2.config.options import SamplingParams, Speculation
 from dflash2.config.serving import ServeSettings
+from dflash2.data.traffic import TrafficLog
 from dflash2.generation import Generation
 from dflash2.kv_cache.budget import MemoryPlan
 from dflash2.kv_cache.disk import DiskCache
@@ -16,6 +18,7 @@ from dflash2.runner import Input, Runner
 from dflash2.server.guard import AdmissionLimit
 from dflash2.server.metrics import Metrics
 from dflash2.server.worker import Worker
+from dflash2.speculation.history import ReplyHistory
 
 
 @dataclass(frozen=True)
@@ -27,6 +30,7 @@ class GenerationRequest:
     n: int = 1
     speculate: bool = True
     cache_salt: str = ""
+    benchmark: bool = False
 
 
 class Service:
@@ -34,7 +38,14 @@ class Service:
         self.settings = settings
         self.model = loaded.name
         self.started = int(time.time())
-        self.plan = MemoryPlan.make(loaded, build_proposer(speculation, loaded.target, loaded.drafter_or_mtp), settings)
+        self.traffic = TrafficLog(settings.record, int(settings.record_gb * 1e9)) if settings.record else None
+        other_bytes = {}
+        history = None
+        if settings.lookup_history and speculation.strategy in ("auto", "lookup"):
+            history = ReplyHistory(settings.lookup_history)
+            other_bytes["earlier replies"] = history.nbytes
+        proposer = build_proposer(speculation, loaded.target, loaded.drafter_or_mtp, history)
+        self.plan = MemoryPlan.make(loaded, proposer, settings, other_bytes)
         disk = None
         if settings.cache_dir:
             limit = int(settings.cache_dir_gb * 1e9)
@@ -43,6 +54,7 @@ class Service:
         self.runner = Runner.of(
             loaded,
             speculation,
+            proposer,
             budget=replace(self.plan.budget, disk=disk),
             max_requests=settings.max_requests,
             reasoning_effort=settings.reasoning_effort,
@@ -63,4 +75,17 @@ class Service:
                 generations.append(
                     self.runner.prepare(prompt, seeded, speculate=request.speculate, cache_salt=request.cache_salt)
                 )
+                generations[-1].benchmark = request.benchmark
         return generations
+
+    def record(self, request: GenerationRequest, generations: Sequence[Generation]) -> None:
+        """Write the finished replies among those that `prepare` made. A raw prompt counts as a user's message."""
+        assert self.traffic
+        for index, generation in enumerate(generations):
+            given = request.inputs[index // request.n]
+            if not isinstance(given, ChatRequest):
+                text = self.runner.loaded.tokenizer.decode(generation.prompt.tokens)
+                given = ChatRequest([{"role": "user", "content": text}])
+            if generation.reply:
+                tools = [tool.described() for tool in given.listed_tools]
+                self.traffic.add(self.model, [*given.messages, generation.reply.message], tools)

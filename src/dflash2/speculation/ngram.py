@@ -82,6 +82,9 @@ class NgramIndex:
         counts = self._counts.take(self._buckets(texts, np.arange(_LONGEST, texts.shape[1] + 1)))
         return np.minimum.accumulate(counts, 2)  # only a collision makes an n-gram more common than its suffix
 
+    def close(self) -> None:
+        """Its request has ended."""
+
     def _hash_new_tokens(self) -> None:
         if not self._unhashed:
             return

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from dflash2.core import MAX_DRAFT_NODES, BlockStorage, Draft, Request
 from dflash2.speculation.drafters.base import LatticeProposer
+from dflash2.speculation.history import HistoryIndex, ReplyHistory
 from dflash2.speculation.ngram import NgramIndex, index_bytes
 from dflash2.speculation.policy.budget import Budget
 from dflash2.speculation.policy.cost_model import MAX_ROWS, CostTable
@@ -37,7 +38,7 @@ class _RequestState:
     request: Request
     acceptance: AcceptanceModel
     max_nodes: int
-    index: NgramIndex = field(default_factory=NgramIndex)
+    index: NgramIndex
     tree: Tree | Chain | None = None  # of the latest pass
     rate: AcceptanceRate = field(default_factory=AcceptanceRate)  # for chains
     decoding: bool = False  # its prefill is done
@@ -68,6 +69,7 @@ class AdaptiveProposer:
     """Drafts trees from a drafter, from n-gram lookup, or from both.
 
     Args:
+        history: The earlier replies, for lookup to draft from too.
         branches: Whether the target can verify a tree. If not, every draft is a chain.
         width: Give each request this many rows, the root included, as far as it has draft tokens.
             The drafter then runs in every pass, and nothing depends on the clock.
@@ -80,6 +82,7 @@ class AdaptiveProposer:
         drafter: LatticeProposer | None,
         *,
         lookup: bool = True,
+        history: ReplyHistory | None = None,
         branches: bool = True,
         width: int | None = None,
         on_gpu: bool = False,
@@ -87,6 +90,7 @@ class AdaptiveProposer:
     ) -> None:
         self._drafter = drafter
         self._lookup = lookup
+        self._history = history
         self._branches = branches
         self._width = width
         self._on_gpu = on_gpu
@@ -126,7 +130,8 @@ class AdaptiveProposer:
     def open(self, request: Request) -> None:
         acceptance = AcceptanceModel(self._shared_acceptance[request.sampler.greedy].weights)
         max_nodes = self._width - 1 if self._width else _MIN_TREE_SIZE
-        self._states[request.slot] = _RequestState(request, acceptance, max_nodes)
+        index = HistoryIndex(self._history, request) if self._history and request.salt is not None else NgramIndex()
+        self._states[request.slot] = _RequestState(request, acceptance, max_nodes, index)
         self._prefilling.add(request.slot)
         self._costs.interrupt()
         if self._drafter:
@@ -173,6 +178,7 @@ class AdaptiveProposer:
         self._prefilling.discard(request.slot)
         if state := self._states.pop(request.slot, None):
             self._shared_acceptance[request.sampler.greedy].merge(state.acceptance)
+            state.index.close()
         if self._drafter:
             self._drafter.close(request)
 
