@@ -29,7 +29,7 @@ def parsed(value: object) -> object:
     return value
 
 
-def needs_the_server(items: list[dict[str, Any]], row: Mapping[str, Any]) -> bool:
+def needs_the_server(items: list[Message], row: Mapping[str, Any]) -> bool:
     """Whether they hold more than plain messages: Responses items, Anthropic blocks, pictures or custom tools."""
     return (
         isinstance(row.get("system"), list)
@@ -47,7 +47,7 @@ def read_as_the_server(body: Mapping[str, Any]) -> tuple[list[Message], list[Any
     return list(request.messages), [tool.described() for tool in request.listed_tools]
 
 
-def read_turns(items: list[dict[str, Any]]) -> list[Message]:
+def read_turns(items: list[Message]) -> list[Message]:
     """OpenAI or ShareGPT messages. Calls that have turns of their own join the assistant's message before them."""
     messages: list[Message] = []
     for message in map(_message, items):
@@ -59,8 +59,8 @@ def read_turns(items: list[dict[str, Any]]) -> list[Message]:
     return messages
 
 
-def _message(item: dict[str, Any]) -> dict[str, Any]:
-    item = {key_of(key): value for key, value in item.items() if value is not None}
+def _message(given: Message) -> dict[str, Any]:
+    item = {key_of(key): value for key, value in given.items() if value is not None}
     role = item.pop("from", item.get("role"))
     content = text_of(item.pop("value", item.get("content")))
     if not isinstance(role, str) or content is None:

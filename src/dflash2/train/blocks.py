@@ -1,7 +1,7 @@
 """A training batch: many draft blocks from each of several sequences, run through the drafter in one pass."""
 
 import random
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
 from typing import NamedTuple, Self
@@ -103,20 +103,20 @@ def _attend(
 ) -> tuple[Tensor, Tensor]:
     """Attention for one sequence. The copying loss needs the weights of the first KV head; the others run fused."""
     group = queries.shape[2] // keys.shape[2]
-    kv = keys, values, context_keys, context_values
-    first, weights = _explicit(queries[:, :, :group], *(each[..., 0, :] for each in kv), mask)
+    first_kv = (each[..., 0, :] for each in (keys, values, context_keys, context_values))
+    first, weights = _explicit(queries[:, :, :group], mask, *first_kv)
     if keys.shape[2] == 1:
         return first, weights
-    context = context_keys[:, 1:], context_values[:, 1:]
-    others = queries[:, :, group:], keys[:, :, 1:], values[:, :, 1:], mask
+    context = [context_keys[:, 1:], context_values[:, 1:]]
+    others = queries[:, :, group:], mask, keys[:, :, 1:], values[:, :, 1:]
     # Recomputing is cheap on a GPU, and frees the masks, and the scores too where the device has no fused kernel.
-    run = _fused if queries.is_cpu else partial(checkpoint, _fused, use_reentrant=False)
+    run: Callable[..., Tensor] = _fused if queries.is_cpu else partial(checkpoint, _fused, use_reentrant=False)
     parts = zip(*(each.split(_FUSED_ROWS // queries.shape[1]) for each in others), strict=True)
     return torch.cat([first, torch.cat([run(*part, *context) for part in parts])], 2), weights
 
 
 def _explicit(
-    queries: Tensor, keys: Tensor, values: Tensor, context_keys: Tensor, context_values: Tensor, mask: Tensor
+    queries: Tensor, mask: Tensor, keys: Tensor, values: Tensor, context_keys: Tensor, context_values: Tensor
 ) -> tuple[Tensor, Tensor]:
     """For one KV head: the output, and the mean weights on the context."""
     # Axes: a block, r query row, g query head, d head_dim, c context, j key row in the block.
@@ -131,7 +131,7 @@ def _explicit(
 
 
 def _fused(
-    queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor, context_keys: Tensor, context_values: Tensor
+    queries: Tensor, mask: Tensor, keys: Tensor, values: Tensor, context_keys: Tensor, context_values: Tensor
 ) -> Tensor:
     """All blocks follow the context as one sequence, and the mask keeps each from seeing the others."""
     count, size, heads, _ = queries.shape
@@ -143,8 +143,8 @@ def _fused(
         torch.cat([context, block.flatten(0, 1)]).repeat_interleave(heads // block.shape[2], 1)
         for context, block in ((context_keys, keys), (context_values, values))
     )
-    by_head = (each.transpose(0, 1)[None] for each in (queries.flatten(0, 1), keys, values))
-    output = F.scaled_dot_product_attention(*by_head, attn_mask=mask.to(queries.dtype))
+    q, k, v = (each.transpose(0, 1)[None] for each in (queries.flatten(0, 1), keys, values))
+    output = F.scaled_dot_product_attention(q, k, v, attn_mask=mask.to(queries.dtype))
     return output[0].transpose(0, 1).unflatten(0, (count, size))
 
 

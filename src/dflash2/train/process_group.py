@@ -9,6 +9,8 @@ from torch import Tensor, nn
 from dflash2.backends.select import choose_device
 from dflash2.errors import DFlash2Error, first_line
 
+_SMALL_TENSOR = 1 << 20  # elements
+
 
 class ProcessGroup:
     """Data parallelism: each rank holds the whole target and drafter, and generates its own share of the replies."""
@@ -34,9 +36,16 @@ class ProcessGroup:
         self.max(0)
 
     def average_gradients(self, module: nn.Module) -> None:
-        for parameter in module.parameters() if self.size > 1 else ():
-            assert parameter.grad is not None
-            self.sum(parameter.grad).div_(self.size)
+        """Small tensors travel together, which saves round trips. Large ones go alone, which saves a copy."""
+        if self.size == 1:
+            return
+        gradients = [parameter.grad for parameter in module.parameters() if parameter.grad is not None]
+        small = [each for each in gradients if each.numel() < _SMALL_TENSOR]
+        joined = torch.cat([each.flatten() for each in small])
+        for each in (joined, *(each for each in gradients if each.numel() >= _SMALL_TENSOR)):
+            self.sum(each).div_(self.size)
+        for each, part in zip(small, joined.split([each.numel() for each in small]), strict=True):
+            each.copy_(part.view_as(each))
 
     def close(self) -> None:
         if self.size > 1:
