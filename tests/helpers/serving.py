@@ -91,6 +91,7 @@ class Actor(LLM):
         self._scripts = []
         self._loaded.target.vocab_size = tiny.VOCAB + 4
         self._runner.engine = self.new_engine()
+        self._runner.prompts._context_length = context
 
     @property
     def heard(self):
