@@ -29,6 +29,8 @@ def choose_device(name: str, *, native: bool = True) -> torch.device:
     if device.type == "cuda":
         if device.index and device.index >= (count := torch.cuda.device_count()):
             raise DFlash2Error(f"There is no {name}: torch finds cuda:0 to cuda:{count - 1}. Name one of those.")
+        if device.index is not None:
+            torch.cuda.set_device(device)  # Triton launches on the current device, wherever the tensors are
         # Torch prefers cuDNN's attention on Hopper, which builds a new plan for every context length.
         torch.backends.cuda.enable_cudnn_sdp(False)
     return device
@@ -53,12 +55,27 @@ def choose_kv_dtype(name: str, device: torch.device, dtype: torch.dtype, *, quan
 
 
 def choose_ops(
-    device: torch.device, dtype: torch.dtype, *, int8: bool = False, kv_dtype: torch.dtype | None = None
+    device: torch.device,
+    dtype: torch.dtype,
+    *,
+    int8: bool = False,
+    kv_dtype: torch.dtype | None = None,
+    graphs: bool = True,
 ) -> Ops:
-    """The fastest native kernels that this CPU runs, or else the eager backend in `dtype`, which ignores `int8`."""
+    """The fastest kernels that the device runs, or else the eager backend. Only the CPU's kernels heed `int8`.
+
+    Without `graphs`, CUDA gets the eager backend.
+    """
     use_one_thread_after_fork()
     wanted = os.environ.get(KERNELS_VARIABLE)
-    if device.type != "cpu" or wanted == "torch":
+    if graphs and (wanted == "triton" or (device.type == "cuda" and wanted != "torch")):
+        try:
+            from dflash2.backends.cuda.graph import GraphedOps
+
+            return GraphedOps(device, dtype, kv_dtype)
+        except Exception as error:
+            fall_back(f"The fast CUDA path needs a working Triton ({first_line(error)})")
+    if device.type != "cpu" or wanted in ("torch", "triton"):
         return EagerOps(device, dtype, kv_dtype)
     try:
         from dflash2.backends.cpu.ops import NativeOps, instruction_sets
@@ -73,6 +90,10 @@ def choose_ops(
     if wanted and wanted not in names:
         raise DFlash2Error(f"{KERNELS_VARIABLE} is {wanted!r}. This machine can run: {', '.join(names)}, torch.")
     return NativeOps(wanted or names[0], int8=int8, kv_dtype=kv_dtype)
+
+
+def fall_back(reason: str) -> None:
+    notices.warning("%s, so it runs on slower torch ops. %s=torch takes those at once.", reason, KERNELS_VARIABLE)
 
 
 def _has_native_kernels() -> bool:

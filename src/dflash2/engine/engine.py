@@ -169,7 +169,8 @@ class Engine:
         """Run one pass of the target. If it is interrupted, the running requests are dropped, never left half done."""
         self._stepping = True
         try:
-            return self._run(self._scheduler.schedule())
+            with torch.accelerator.device_index(self._target.device.index):  # each thread has its own current device
+                return self._run(self._scheduler.schedule())
         except BaseException:
             for job in self._scheduler.running:
                 self._scheduler.drop(job)

@@ -12,6 +12,7 @@ from dflash2.checkpoint.mtp import MtpFiles
 from dflash2.config.options import Speculation
 from dflash2.core import Proposer, Target
 from dflash2.errors import DFlash2Error
+from dflash2.loader.self_check import checked_drafter
 from dflash2.models.drafter import Drafter
 from dflash2.models.modules import Linear
 from dflash2.models.mtp import Mtp
@@ -88,7 +89,7 @@ class LoadedDrafter:
     def _load(self, *, int8: bool) -> Drafter:
         model = self._unloaded(int8=int8)
         model.load(self.files.read)
-        return model
+        return checked_drafter(model)
 
 
 class LoadedMtp:
@@ -150,4 +151,4 @@ def build_proposer(
 def _drafting_ops(target: Target, *, int8: bool = False) -> Ops:
     """A drafter's activations can overflow float16."""
     dtype = torch.float32 if target.dtype == torch.float16 else target.dtype
-    return choose_ops(target.device, dtype, int8=int8, kv_dtype=target.kv_dtype)
+    return choose_ops(target.device, dtype, int8=int8, kv_dtype=target.kv_dtype, graphs=target.capabilities.graphs)

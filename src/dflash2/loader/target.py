@@ -13,6 +13,7 @@ from dflash2.config.model import ModelConfig
 from dflash2.core import Target
 from dflash2.errors import UnsupportedError, notices
 from dflash2.hub import announced_size
+from dflash2.loader.self_check import checked_target
 from dflash2.system import check_fit
 from dflash2.targets.builtin import BuiltinTarget
 
@@ -44,7 +45,7 @@ def load_target(
         check_fit(device, files.text_size() * shrink, drafter_size)
     else:
         _check_torch_ops(files, device, dtype, weights, drafter_size)
-    return BuiltinTarget(checkpoint.config, files, ops)
+    return checked_target(BuiltinTarget(checkpoint.config, files, ops))
 
 
 def check_before_download(

@@ -1,6 +1,9 @@
 """The modules that hold weights, and how a checkpoint fills them."""
 
+import copy
 from collections.abc import Callable
+from types import MethodType
+from typing import Self
 
 import torch
 from torch import Tensor, nn
@@ -20,6 +23,12 @@ class Module(nn.Module):
     def __init__(self, ops: Ops) -> None:
         super().__init__()
         self.ops = ops
+
+    def on(self, ops: Ops) -> Self:
+        """A copy that computes with `ops`, which must be able to read these weights. It shares them."""
+        held = (value for each in self.modules() for value in (*vars(each).values(), *each.parameters(recurse=False)))
+        shared = {id(value): value for value in held if isinstance(value, Tensor | PackedMatrix | MethodType)}
+        return copy.deepcopy(self, {**shared, id(self.ops): ops})
 
     def shapes(self) -> dict[str, tuple[int, ...]]:
         """The tensors that `load` asks for."""

@@ -1,7 +1,9 @@
 """Llama, Qwen2, Qwen3 and Qwen3.5 on our own decoder, with the tokens of all requests packed into one pass."""
 
+import copy
 from collections.abc import Sequence
 from functools import partial
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -35,25 +37,21 @@ class BuiltinTarget(PagedTarget):
     portable_states = True
 
     def __init__(self, fields: Fields, files: StoredWeights, ops: Ops) -> None:
-        super().__init__()
-        config = ModelConfig.parse(fields)
+        self._config = config = ModelConfig.parse(fields)
         weights = DecoderWeights(fields, config, files)
-        self._model = LanguageModel(ops, config, tied=weights.tied)
-        weights.check(self._model.shapes())
-        self._model.load(weights.read)
-
-        self.kernels = ops.name
-        self.device = ops.device
-        self.dtype = ops.dtype
-        self.kv_dtype = ops.kv_dtype
+        model = LanguageModel(ops, config, tied=weights.tied)
+        weights.check(model.shapes())
+        model.load(weights.read)
         self.vocab_size = config.vocab_size
         self.context_length = config.max_positions
-        self.capabilities = ops.capabilities
         self.layer_count = config.depth
-        self._ops = ops
-        self.storage = ops.cache(config)
-        self._states = ops.states(config.recurrent) if config.recurrent else None
-        self._graphs: dict[tuple[tuple[int, ...], bool], Function] = {}
+        self._bind(model)
+
+    def on(self, ops: Ops) -> Self:
+        """A target with the same weights and empty caches, which computes with `ops`."""
+        other = copy.copy(self)
+        other._bind(self._model.on(ops))
+        return other
 
     def embedding_and_head(self) -> tuple[LinearMap, LinearMap]:
         return self._model.model.embed_tokens, self._model.head
@@ -71,7 +69,7 @@ class BuiltinTarget(PagedTarget):
         # torch calls. A prefill chunk needs them for its last row only, and runs the head afterwards.
         decode_only = all(segment.parents for segment in segments)
         if (taps, decode_only) not in self._graphs:
-            self._graphs[taps, decode_only] = self._ops.capture(partial(self._pass, taps, decode_only))
+            self._graphs[taps, decode_only] = self.ops.capture(partial(self._pass, taps, decode_only))
         positions = self._plan([self._place(segment) for segment in segments])
         tokens = upload([token for segment in segments for token in segment.tokens], self.device)
         final, *tapped = self._graphs[taps, decode_only](tokens, positions)
@@ -91,6 +89,19 @@ class BuiltinTarget(PagedTarget):
         super().close(slot)
         if self._states:
             del self._states.slots[slot]
+
+    def _bind(self, model: LanguageModel) -> None:
+        super().__init__()
+        self._model = model
+        self.ops = ops = model.ops
+        self.kernels = ops.name
+        self.device = ops.device
+        self.dtype = ops.dtype
+        self.kv_dtype = ops.kv_dtype
+        self.capabilities = ops.capabilities
+        self.storage = ops.cache(self._config)
+        self._states = ops.states(self._config.recurrent) if self._config.recurrent else None
+        self._graphs: dict[tuple[tuple[int, ...], bool], Function] = {}
 
     def _start(self, slot: int, state: Tensor | None) -> None:
         if self._states:

@@ -27,6 +27,8 @@ class EagerOps(Ops):
         kv_dtype: torch.dtype | None = None,
     ) -> None:
         self.device = torch.device(device)
+        if self.device.type == "cuda" and self.device.index is None:  # the current device differs between threads
+            self.device = torch.device("cuda", torch.cuda.current_device())
         self.dtype = dtype
         self.kv_dtype = kv_dtype or dtype
         if self.device.type != "cpu":

@@ -99,7 +99,7 @@ def _follow(candidates: Tensor, scores: Tensor) -> list[Tensor]:
     for best_after in later:
         taken.append(best_after.gather(1, taken[-1]))
     tokens = candidates.gather(2, torch.stack(taken, 1))[..., 0]
-    return [tokens.where(scores.flatten(1).sum(1, keepdim=True).isfinite(), UNDECIDED)]
+    return [tokens.masked_fill(~scores.flatten(1).sum(1, keepdim=True).isfinite(), UNDECIDED)]
 
 
 def _select(request: Request, depth: int, candidates: Tokens, scores: Floats, rejection: bool) -> int:

@@ -276,7 +276,7 @@ class AdaptiveProposer:
             if paths := find_candidates(state.request, state.index, lattice, state.max_nodes):
                 state.tree = Tree(paths, state.acceptance, state.max_nodes, branches=self._branches)
         now = self._clock()
-        return self._usual("drafted tree" if drafted else "lookup", (now - started) / len(states)), now - merging
+        return self._usual("drafter" if drafted else "lookup", (now - started) / len(states)), now - merging
 
     def _build_chains(self, states: list[_RequestState]) -> float:
         """Give each state the drafter's top path, and return the seconds that one usually takes."""
@@ -286,7 +286,8 @@ class AdaptiveProposer:
             start = len(state.request.tokens)
             if path := draft.tokens[: state.request.limit - start - 1]:
                 state.tree = Chain(start, path, state.rate)
-        return self._usual("chain", (self._clock() - started) / len(states))
+        # Among the trees' timings, since the first chain also captures a graph.
+        return self._usual("drafter", (self._clock() - started) / len(states))
 
     def _usual(self, work: str, seconds: float) -> float:
         """The least of its recent timings. The others may include a stall, or the drafter catching up."""

@@ -1,0 +1,126 @@
+"""The check at load: a few passes on the Triton kernels and CUDA graphs must agree with torch ops on the same weights.
+
+These kernels are compiled for the user's own card, driver and model, so that is where they have to be tested.
+"""
+
+import gc
+import random
+from collections.abc import Callable, Iterator
+from typing import Protocol, Self, TypeVar
+
+import torch
+from torch import Tensor
+
+from dflash2.backends.base import Ops
+from dflash2.backends.eager.ops import EagerOps
+from dflash2.backends.select import fall_back
+from dflash2.core import Segment, blocks_for
+from dflash2.errors import first_line
+from dflash2.models.drafter import Drafter
+from dflash2.targets.builtin import BuiltinTarget
+
+PROMPT_LENGTH = 140  # enough for the prefill's own matmul, and for attention to split its context
+_TREE = (-1, 0, 0, 1, 2, 2, 4, 6)
+_PATH = (0, 2, 4, 6)
+# The relative error of a row that rounding explains, after a few layers. Over a whole model it grows, so that is
+# held to a looser bound, which still catches a kernel that only the later layers use.
+_EARLY_LAYERS = 4
+_BFLOAT16_ERROR = 0.06
+_OTHER_ERROR = 0.02
+_WHOLE_MODEL = 6
+
+_Results = Iterator[tuple[str, Tensor, float]]  # each with a name, and a factor on the error that it may have
+
+
+class _Loaded(Protocol):
+    @property
+    def ops(self) -> Ops: ...
+    def on(self, ops: Ops) -> Self: ...
+
+
+_Model = TypeVar("_Model", bound=_Loaded)
+
+
+def checked_target(target: BuiltinTarget) -> BuiltinTarget:
+    return _checked(target, _run_target, "model")
+
+
+def checked_drafter(drafter: Drafter) -> Drafter:
+    return _checked(drafter, _run_drafter, "drafter")
+
+
+def _checked(model: _Model, run: Callable[[_Model], _Results], name: str) -> _Model:
+    """`model` if it passes or needs no check, and otherwise its weights on the eager backend."""
+    ops = model.ops
+    if not ops.capabilities.graphs:
+        return model
+    eager = EagerOps(ops.device, ops.dtype, ops.kv_dtype)
+    try:
+        with torch.inference_mode():
+            fault = _first_mismatch(run(model.on(ops)), run(model.on(eager)), ops.dtype)
+    except Exception as error:
+        fault = f"{type(error).__name__}: {first_line(error)}"
+    gc.collect()  # the copies' caches and graphs, before a server measures the free memory
+    if not fault:
+        return model
+    fall_back(f"The fast CUDA path failed its check on this {name} ({fault})")
+    return model.on(eager)
+
+
+def _first_mismatch(results: _Results, references: _Results, dtype: torch.dtype) -> str | None:
+    limit = _BFLOAT16_ERROR if dtype == torch.bfloat16 else _OTHER_ERROR
+    for (name, result, factor), (_, reference, _) in zip(results, references, strict=True):
+        errors = (result.float() - reference.float()).norm(dim=-1) / (reference.float().norm(dim=-1) + 1e-9)
+        if not (error := float(errors.max())) <= factor * limit:  # which NaN is not
+            return f"{name} differ by {error:.0%}"
+    return None
+
+
+def _run_target(target: BuiltinTarget) -> _Results:
+    """Prefill, a tree, a batch that replays the tree's graph, and a plain step. Each reads what the last committed."""
+    rng = random.Random(0)
+    taps = (min(_EARLY_LAYERS, target.layer_count) - 1,)
+    length = min(PROMPT_LENGTH, target.context_length // 2)
+    long, short = (target.open(length + 2 * len(_TREE)) for _ in range(2))
+    passes: dict[str, list[tuple[int, int, tuple[int, ...] | None, range | tuple[int, ...]]]] = {
+        "prefill": [(long, length, None, range(length)), (short, 3, None, range(3))],
+        "a draft tree": [(long, len(_TREE), _TREE, _PATH)],
+        "a batch": [(short, 4, (-1, 0, 1, 2), range(2)), (long, 3, (-1, 0, 0), (0, 2))],
+        "a plain step": [(long, 1, (-1,), range(1))],
+    }
+    for name, requests in passes.items():
+        segments = [
+            Segment.of(slot, rng.choices(range(target.vocab_size), k=rows), parents)
+            for slot, rows, parents, _ in requests
+        ]
+        for logits, features in target.forward(segments, taps):
+            assert features is not None
+            yield f"hidden states of {name}", features, 1
+            yield f"logits of {name}", logits, _WHOLE_MODEL
+        for slot, *_, path in requests:
+            target.commit(slot, path)
+
+
+def _run_drafter(drafter: Drafter) -> _Results:
+    """Store a context, run one block after it, and score a lattice."""
+    ops = drafter.ops
+    config = drafter.config
+    generator = torch.Generator().manual_seed(0)
+    cache = ops.cache(config.backbone)
+    blocks = range(blocks_for(PROMPT_LENGTH + config.block_size))
+    features = ops.cast(torch.randn(PROMPT_LENGTH, drafter.fc.in_features, generator=generator))
+    positions = cache.plan([Segment(0, PROMPT_LENGTH, blocks=blocks)])
+    for layer, (keys, values) in enumerate(drafter.context(features, positions)):
+        cache.store(layer, keys, values)
+
+    def draft(x: Tensor, positions: Tensor, tokens: Tensor) -> list[Tensor]:
+        hidden = drafter(x, positions, cache)
+        lattice = drafter.lattice(hidden, tokens[:, 0, 0], tokens, torch.zeros_like(tokens))
+        return [hidden, lattice.scores.flatten(1)]
+
+    x = ops.cast(torch.randn(1, config.block_size, config.target_width, generator=generator))
+    tokens = torch.randint(config.backbone.vocab_size, (1, config.block_size, config.candidates), generator=generator)
+    positions = cache.plan([Segment(0, config.block_size, blocks=blocks, start=PROMPT_LENGTH)])
+    hidden, scores = ops.capture(draft)(x, positions[None], tokens.to(ops.device))
+    yield "hidden states", hidden, _WHOLE_MODEL
+    yield "the selector's scores", scores, _WHOLE_MODEL
