@@ -5,20 +5,23 @@ import copy
 import json
 import tempfile
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from statistics import median
-from typing import Any
+from types import SimpleNamespace
+from typing import Any, cast
 
 import torch
 import transformers
 from safetensors.torch import save_file
+from torch import Tensor
 
 from dflash2 import DFlash2Error, SamplingParams
 from dflash2.backends.eager.ops import EagerOps
 from dflash2.backends.select import choose_device
-from dflash2.bench.costs import CONTEXT, pass_costs
+from dflash2.bench.costs import CONTEXT, dummy_prompt, pass_costs
+from dflash2.checkpoint.base import Checkpoint, StoredWeights
 from dflash2.checkpoint.drafter import DrafterFiles
 from dflash2.config.drafter import DrafterConfig
 from dflash2.config.fields import Fields
@@ -29,6 +32,8 @@ from dflash2.errors import notices
 from dflash2.loader.drafter import LoadedDrafter
 from dflash2.loader.target import load_target
 from dflash2.models.drafter import Drafter
+from dflash2.quantisation.formats import Q4_K
+from dflash2.quantisation.matrix import QuantisedMatrix, QuantisedRows, Weight
 from dflash2.system import describe
 
 Config = dict[str, Any]
@@ -50,14 +55,19 @@ QWEN3_5 = QWEN3 | {
     "max_position_embeddings": 262144,
     "rope_parameters": {"rope_type": "default", "rope_theta": 1e7},
 }
+QWEN3_8 = QWEN3_5 | {"hidden_size": 5120, "intermediate_size": 17408}
 HYBRID = {"model_type": "qwen3_5_text", "num_attention_heads": 16, "num_key_value_heads": 4, "head_dim": 256}
 WINDOWED = {"layer_types": ["sliding_attention"] * 5 + ["full_attention"], "use_sliding_window": True}
-TINY = QWEN3 | {"vocab_size": 512, "hidden_size": 64, "intermediate_size": 128, "head_dim": 16}
-# Each target, and its published DFlash drafter. "tiny" is for trying this script out.
+TINY = QWEN3 | {"vocab_size": 512, "hidden_size": 256, "intermediate_size": 256, "head_dim": 8}
+# Each target, and its published DFlash drafter. The tiny ones are for trying this script out.
 PAIRS: dict[str, tuple[Config, Config]] = {
     "tiny": (
         TINY | {"num_hidden_layers": 2, "tie_word_embeddings": True},
         TINY | {"num_hidden_layers": 1, "mask_token_id": 511, "target_layer_ids": [0]},
+    ),
+    "tiny-hybrid": (
+        TINY | HYBRID | {"num_hidden_layers": 4, "linear_num_key_heads": 1, "linear_num_value_heads": 2},
+        TINY | {"num_hidden_layers": 1, "mask_token_id": 511, "target_layer_ids": [0, 2]},
     ),
     "qwen3-4b": (
         QWEN3 | {"num_hidden_layers": 36, "tie_word_embeddings": True},
@@ -74,6 +84,20 @@ PAIRS: dict[str, tuple[Config, Config]] = {
             "target_layer_ids": [*range(1, 30, 4)],
         },
     ),
+    "qwen3.8-27b": (
+        QWEN3_8 | HYBRID | {"num_hidden_layers": 64, "num_attention_heads": 24, "linear_num_value_heads": 48},
+        QWEN3_8
+        | {
+            "num_hidden_layers": 5,
+            "layer_types": ["sliding_attention"] * 5,
+            "use_sliding_window": True,
+            "sliding_window": 2048,
+            "is_causal": False,
+            "block_size": 8,
+            "mask_token_id": 248070,
+            "target_layer_ids": [5, 19, 33, 47, 61],
+        },
+    ),
 }
 VERSIONS: dict[str, Config] = {
     "DFlash": {"architectures": ["DFlashDraftModel"]},
@@ -82,43 +106,109 @@ VERSIONS: dict[str, Config] = {
         "dflash_config": {"conv_kernel_size": 2, "conv_group_size": 16, "selector_rank": 256, "selector_top_k": 16},
     },
 }
+IN_FOUR_BITS = {"tiny-hybrid", "qwen3.8-27b"}
 CYCLES = 24
+_POOL = 1_000_003  # random numbers, which are repeated: drawing billions would take minutes
 
 
-def save_random(folder: Path, config: Config, shapes: Mapping[str, Sequence[int]]) -> Path:
-    """A shard for each tensor, so that one is in memory at a time. Drawing billions of numbers would take minutes."""
+class RandomWeights(StoredWeights):
+    """Tensors that are made as they are read: in bfloat16 on `device`, or with `four_bits`, matrices in Q4_K."""
+
+    def __init__(self, shapes: Mapping[str, Sequence[int]], device: torch.device, *, four_bits: bool = False) -> None:
+        generator = torch.Generator().manual_seed(0)
+        self._shapes = {name: torch.Size(shape) for name, shape in shapes.items()}
+        self._floats = (torch.randn(_POOL, generator=generator) * 0.02).to(device, torch.bfloat16)
+        self._codes = torch.randint(16, (_POOL,), generator=generator, dtype=torch.uint8).repeat(4)
+        # A hybrid stores its other norms' weights less one.
+        self._norms = "linear_attn.norm.weight" if any("linear_attn" in name for name in shapes) else "norm.weight"
+        self.quantisation = "Q4_K" if four_bits else None
+        self.size = self.size_of(shapes)
+
+    @property
+    def names(self) -> Collection[str]:
+        return self._shapes.keys()
+
+    def shape(self, name: str) -> tuple[int, ...]:
+        return tuple(self._shapes[name])
+
+    def dtype(self, name: str) -> torch.dtype:
+        return torch.bfloat16
+
+    def size_of(self, names: Iterable[str]) -> int:
+        bits = {name: Q4_K.bits_per_weight if self._is_quantised(name) else 16 for name in names}
+        return int(sum(self._shapes[name].numel() * each for name, each in bits.items()) / 8)
+
+    def read(self, name: str) -> Weight:
+        shape = self._shapes[name]
+        start = list(self._shapes).index(name) * 7919
+        if self._is_quantised(name):
+            return QuantisedMatrix(Q4_K, (shape[0], shape[1]), lambda *rows: self._rows(start, shape[1], *rows))
+        values = _repeated(self._floats, start, shape.numel()).view(shape).clone()  # to be aligned
+        return values + 1 if name.endswith(self._norms) else values
+
+    def _mismatch(self, faults: str) -> str:
+        return faults
+
+    def _is_quantised(self, name: str) -> bool:
+        return bool(self.quantisation) and len(self._shapes[name]) == 2
+
+    def _rows(self, start: int, inputs: int, first: int, stop: int) -> QuantisedRows:
+        """Centred on zero, and as large as the floats."""
+        rows = stop - first
+        codes = _repeated(self._codes, start + first * inputs, rows * inputs).view(rows, inputs)
+        scales = torch.full((rows, inputs // Q4_K.block_size), 2**-8, dtype=Q4_K.scale_dtype)
+        groups = torch.ones(rows, inputs // 32, dtype=Q4_K.group_dtype)
+        return QuantisedRows(codes, scales, -7.5 * scales, groups, groups)
+
+
+def _repeated(pool: Tensor, start: int, count: int) -> Tensor:
+    start %= _POOL
+    copies = -(-(start + count) // len(pool))
+    return (pool.repeat(copies) if copies > 1 else pool)[start : start + count]
+
+
+def transformers_model(name: str) -> Any:
+    """On the default device."""
+    config = transformers.AutoConfig.for_model(**copy.deepcopy(PAIRS[name][0]))  # it modifies rope_parameters in place
+    return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+
+
+def random_weights(name: str, device: torch.device) -> RandomWeights:
+    with torch.device("meta"):
+        shapes = {key: parameter.shape for key, parameter in transformers_model(name).named_parameters()}
+    return RandomWeights(shapes, device, four_bits=name in IN_FOUR_BITS)
+
+
+def random_target(name: str, device: torch.device, weights: str = "auto") -> Target:
+    checkpoint = SimpleNamespace(config=Fields(PAIRS[name][0], name), weights=random_weights(name, device))
+    return load_target(cast(Checkpoint, checkpoint), "builtin", device, weights)
+
+
+def random_drafter(config: Config, target: Target, folder: Path) -> LoadedDrafter:
+    """It is read from `folder` as it is needed. A shard for each tensor keeps one in memory at a time."""
+    config = config | {"num_target_layers": target.layer_count}
+    shapes = Drafter(EagerOps(), DrafterConfig.parse(Fields(config, "drafter"))).shapes()
+    weights = RandomWeights(shapes, torch.device("cpu"))
     folder.mkdir()
-    pool = (torch.randn(1_000_003, generator=torch.Generator().manual_seed(0)) * 0.02).bfloat16()
-    for name, shape in shapes.items():
-        count = torch.Size(shape).numel()
-        values = pool.repeat(count // len(pool) + 1)[:count].view(*shape).add_(name.endswith("norm.weight"))
-        save_file({name: values}, folder / name)
+    for name in shapes:
+        save_file({name: weights.read_floats(name)}, folder / name)
     (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": {name: name for name in shapes}}))
     (folder / "config.json").write_text(json.dumps(config))
-    return folder
-
-
-def random_target(folder: Path, config: Config, device: torch.device, weights: str) -> Target:
-    with torch.device("meta"):
-        parsed = transformers.AutoConfig.for_model(**copy.deepcopy(config))  # it modifies rope_parameters in place
-        model = transformers.AutoModelForCausalLM.from_config(parsed)
-    shapes = {name: parameter.shape for name, parameter in model.named_parameters()}
-    return load_target(save_random(folder, config, shapes), "builtin", device, weights)
+    return LoadedDrafter(DrafterFiles(folder), target)
 
 
 class TimedChain:
     """Times the drafts and the whole steps of one request under strategy chain."""
 
     def __init__(self, folder: Path, config: Config, target: Target) -> None:
-        config = config | {"num_target_layers": target.layer_count}
-        shapes = Drafter(EagerOps(), DrafterConfig.parse(Fields(config, "drafter"))).shapes()
-        proposer = LoadedDrafter(DrafterFiles(save_random(folder, config, shapes)), target).proposer(published=True)
+        proposer = random_drafter(config, target, folder).proposer(published=True)
         self.drafts: list[float] = []
         self.cycles: list[float] = []
         self._propose = proposer.propose
         proposer.propose = self._timed_propose  # type: ignore[method-assign]
         self._engine = Engine(target, proposer)
-        self._engine.submit(range(min(CONTEXT, target.context_length // 2)), SamplingParams(16 * CYCLES + 2))
+        prompt = dummy_prompt(target, min(CONTEXT, target.context_length // 2))
+        self._engine.submit(prompt, SamplingParams(16 * CYCLES + 2))
         while not self._engine.step():
             pass
         self.drafts.clear()
@@ -136,9 +226,9 @@ class TimedChain:
 
 
 def measure(name: str, device: torch.device, weights: str) -> dict[str, Any]:
-    target_config, drafter_config = PAIRS[name]
+    drafter_config = PAIRS[name][1]
+    target = random_target(name, device, weights)
     with tempfile.TemporaryDirectory(prefix="dflash2-") as scratch:
-        target = random_target(Path(scratch, "target"), target_config, device, weights)
         chains = {each: TimedChain(Path(scratch, each), drafter_config | VERSIONS[each], target) for each in VERSIONS}
     for _ in range(CYCLES):
         for chain in chains.values():
@@ -170,6 +260,11 @@ def report(result: dict[str, Any]) -> str:
     return "\n".join([*lines, f"  Selector and convolution: {result['selector_and_convolution']:.1%} of a cycle"])
 
 
+def ignore_low_acceptance() -> None:
+    """A random drafter is never right."""
+    notices.addFilter(lambda record: "tokens a pass" not in record.getMessage())
+
+
 def main(arguments: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("pairs", nargs="+", choices=PAIRS)
@@ -177,7 +272,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser.add_argument("--weights", choices=CHOICES["weights"], default="auto")
     parser.add_argument("--json", action="store_true", help="print a JSON object for each pair instead")
     options = parser.parse_args(arguments)
-    notices.addFilter(lambda record: "tokens a pass" not in record.getMessage())  # a random drafter is never right
+    ignore_low_acceptance()
     try:
         for name in options.pairs:
             result = measure(name, choose_device(options.device), options.weights)

@@ -2,6 +2,7 @@
 
 import json
 import runpy
+import sys
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,10 +11,15 @@ import torch
 from helpers import tiny
 from helpers.published import NATIVE, parse
 from helpers.requests import text
-from helpers.targets import TAPS, prefill
+from helpers.targets import ROUNDING, TAPS, prefill
+from torch.testing import assert_close
 
+from dflash2 import LLM, DFlash2Error, SamplingParams
+from dflash2.backends.eager import attention
 from dflash2.backends.eager.ops import EagerOps
+from dflash2.backends.select import choose_device
 from dflash2.checkpoint.safetensors import WeightFiles
+from dflash2.cli import main
 from dflash2.config.fields import Fields
 from dflash2.config.model import ModelConfig
 from dflash2.config.published import published_drafter
@@ -38,6 +44,51 @@ def test_a_pass_and_its_commit_read_nothing_back_from_the_device(saved, family):
     assert output.logits.dtype == output.features.dtype == torch.bfloat16
 
 
+@pytest.mark.parametrize("family", ["qwen3-windowed", "llama"])
+def test_eager_attention_suits_the_fused_kernels_and_bounds_its_scores(saved, load, monkeypatch, family):
+    calls = []
+
+    def attend(queries, keys, values, mask):
+        assert queries.shape[:2] == keys.shape[:2]  # no call needs `enable_gqa`
+        calls.append(queries.shape[:3].numel() * keys.shape[2])
+        return usual(queries, keys, values, mask)
+
+    model, folder = saved(family)
+    expected = model(torch.tensor([text(90)])).logits[0, -1]
+    usual = torch.nn.functional.scaled_dot_product_attention
+    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", attend)
+    monkeypatch.setattr(attention, "_MAX_SCORES", 4000)
+    assert_close(prefill(load(folder, "torch"), text(90))[1].logits[0], expected, **ROUNDING)
+    assert 2000 < max(calls) <= 4000
+
+
+def test_a_cuda_device_is_chosen_by_number_and_never_gets_cudnns_attention(monkeypatch):
+    chosen = []
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setattr(torch.cuda, "set_device", chosen.append)
+    assert [choose_device("cuda:1")] == chosen == [torch.device("cuda", 1)]
+    assert not torch.backends.cuda.cudnn_sdp_enabled()
+    with pytest.raises(DFlash2Error, match="cuda:0 to cuda:1"):
+        LLM("unread", device="cuda:2")
+    for name in ("cuda:", "cuda:-1", "cuda:01", "cuda:999", "cpu:1"):
+        with pytest.raises(DFlash2Error, match="device cannot be"):
+            LLM("unread", device=name)
+
+
+def test_the_command_line_takes_a_numbered_device(capsys):
+    assert main(["generate", "Hi", "--device", "cuda:1"]) != 0
+    assert "finds no cuda device" in capsys.readouterr().err
+
+
+def test_without_triton_there_is_one_notice_and_the_eager_path(saved, drafter_folder, monkeypatch, caplog):
+    monkeypatch.setenv("DFLASH2_KERNELS", "triton")
+    monkeypatch.setenv("DFLASH2_COMPILE", "1")  # which no longer does anything
+    monkeypatch.setitem(sys.modules, "dflash2.backends.cuda.graph", None)
+    assert len(LLM(saved("llama")[1], drafter_folder).generate("Hi", SamplingParams(3)).token_ids) == 3
+    assert caplog.text.count("needs a working Triton") == 1
+
+
 @pytest.fixture
 def full_size():
     script = runpy.run_path(str(Path(__file__).parent.parent / "scripts" / "full_size.py"))
@@ -54,6 +105,14 @@ def test_the_full_size_benchmark_has_the_published_sizes(full_size, name, billio
     ours = parse(drafter)
     published = parse(NATIVE[published_drafter(name).removeprefix("z-lab/")][0])
     assert replace(ours, backbone=replace(ours.backbone, max_positions=published.backbone.max_positions)) == published
+
+
+def test_the_27b_has_the_published_size_and_fits_a_24_gb_card(full_size):
+    weights = full_size["random_weights"]("qwen3.8-27b", torch.device("cpu"))
+    assert sum(torch.Size(weights.shape(name)).numel() for name in weights.names) / 1e9 == pytest.approx(26.9, abs=0.05)
+    assert weights.size < 16e9
+    values = weights.read("model.layers.0.linear_attn.in_proj_a.weight").dequantise()
+    assert (float(values.mean()), float(values.std())) == pytest.approx((0, 0.02), abs=0.003)
 
 
 def test_the_full_size_benchmark_times_passes_and_both_drafters(full_size, capsys):

@@ -1,0 +1,200 @@
+"""The figures of scripts/check-gpu, on random weights at a published pair's size. docs/gpu.md explains each."""
+
+import argparse
+import os
+import random
+import tempfile
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from statistics import median
+
+import torch
+from full_size import (
+    IN_FOUR_BITS,
+    PAIRS,
+    VERSIONS,
+    ignore_low_acceptance,
+    random_drafter,
+    random_target,
+    random_weights,
+    transformers_model,
+)
+
+from dflash2 import DFlash2Error, SamplingParams
+from dflash2.backends.eager.ops import EagerOps
+from dflash2.backends.select import choose_device
+from dflash2.bench.costs import CONTEXT, dummy_prompt, pass_costs
+from dflash2.config.drafter import DrafterConfig
+from dflash2.config.fields import Fields
+from dflash2.config.options import CHOICES, Speculation
+from dflash2.config.training import Recipe, TrainSettings
+from dflash2.core import Proposer, Target
+from dflash2.engine.engine import Engine
+from dflash2.loader.drafter import build_proposer
+from dflash2.models.drafter import Drafter
+from dflash2.system import describe, memory_limit
+from dflash2.train.blocks import Blocks, draw_anchors
+from dflash2.train.loss import Objective, micro_batch_size
+from dflash2.train.matmul import TrainingOps
+from dflash2.train.optimiser import Optimiser
+from dflash2.train.recorder import Sample
+
+GREEDY = SamplingParams(4096)
+SAMPLED = replace(GREEDY, temperature=0.7, top_k=20, top_p=0.95, seed=0)
+BLOCK_OF_EIGHT = VERSIONS["DFlash 2"] | {"block_size": 8}
+PUBLISHED_ACCEPTANCE = 4.8
+WIDTHS = (1, 2, 4, 8, 16, 32, 64)
+STEPS = 24
+TRAINING_CONTEXT = 2048
+
+
+def median_seconds(work: Callable[[], object], repeats: int = STEPS) -> float:
+    """`work` must wait for the device. The median leaves out the first calls, which compile and capture."""
+    times = []
+    for _ in range(repeats):
+        started = time.perf_counter()
+        work()
+        times.append(time.perf_counter() - started)
+    return median(times)
+
+
+def bandwidth(device: torch.device) -> float:
+    """Bytes a second, read and written, in copies far larger than any cache."""
+    source, destination = torch.zeros(2, 1 << (22 if device.type == "cpu" else 28), device=device)
+
+    def copies() -> float:
+        for _ in range(10):
+            destination.copy_(source)
+        return float(destination[0])
+
+    return 10 * 2 * source.nbytes / median_seconds(copies, 5)
+
+
+def step_seconds(
+    target: Target, proposer: Proposer | None, params: SamplingParams = GREEDY, requests: int = 1
+) -> float:
+    engine = Engine(target, proposer)
+    ids = [engine.submit(dummy_prompt(target, CONTEXT), params) for _ in range(requests)]
+    while len(engine.step()) < requests:
+        pass
+    seconds = median_seconds(engine.step)
+    for request_id in ids:
+        engine.cancel(request_id)
+    return seconds
+
+
+@torch.inference_mode()
+def transformers_seconds(name: str, device: torch.device) -> float:
+    """A greedy step on its KV cache, without the overhead of `generate`."""
+    with device:
+        model = transformers_model(name).eval()
+    output = model(torch.arange(CONTEXT, device=device)[None], logits_to_keep=1)
+
+    def step() -> None:
+        nonlocal output
+        output = model(output.logits.argmax(-1), past_key_values=output.past_key_values)
+        float(output.logits[0, 0, 0])
+
+    return median_seconds(step)
+
+
+def report_decoding(name: str, target: Target) -> None:
+    weights = random_weights(name, target.device)
+    # A step looks up one row of an embedding table that is not also the LM head.
+    read = weights.size - ("lm_head.weight" in weights.names) * weights.size_of(["model.embed_tokens.weight"])
+    speed = bandwidth(target.device)
+    plain = step_seconds(target, None)
+    print(f"  Bandwidth limit  {speed / read:7.1f} tokens/s: {read / 1e9:.3g} GB of weights at {speed / 1e9:,.0f} GB/s")
+    print(f"  Plain            {1 / plain:7.1f} tokens/s: {read / speed / plain:.0%} of the limit (the aim is 70%)")
+    if name not in IN_FOUR_BITS:
+        print(f"  transformers     {1 / transformers_seconds(name, target.device):7.1f} tokens/s")
+    costs = pass_costs(target, requests=1, widths=WIDTHS)
+    print("  Cost by width   ", ", ".join(f"{cost.tokens}: {cost.relative:.2f}x" for cost in costs))
+
+    with tempfile.TemporaryDirectory(prefix="dflash2-") as scratch:
+        drafter = random_drafter(PAIRS[name][1] | BLOCK_OF_EIGHT, target, Path(scratch, "drafter"))
+        chain = build_proposer(Speculation("chain"), target, drafter)
+        print(f"  A cycle of eight tokens, drafted on {drafter.model.ops.name} kernels (the aim is 1.4 plain steps):")
+    for label, params, requests in (("greedy", GREEDY, 1), ("sampled", SAMPLED, 1), ("16 requests", GREEDY, 16)):
+        cycle = step_seconds(target, chain, params, requests)
+        cost = cycle / step_seconds(target, None, params, requests)
+        print(
+            f"    {label:12} {1e3 * cycle:7.2f} ms, {cost:.2f} plain steps: "
+            f"{PUBLISHED_ACCEPTANCE / cost:.1f}x projected at {PUBLISHED_ACCEPTANCE} tokens a pass"
+        )
+
+
+def report_training(name: str, target: Target) -> None:
+    """Two default steps, since the optimiser's state exists only after the first."""
+    device = target.device
+    stated = PAIRS[name][1] | VERSIONS["DFlash 2"] | {"num_target_layers": target.layer_count}
+    config = DrafterConfig.parse(Fields(stated, "drafter"))
+    recipe = Recipe.default(TrainSettings("model", (), tokens=0), config.target_width, on_cpu=device.type == "cpu")
+    dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
+    tables = target.embedding_and_head()
+    shapes = Drafter(EagerOps(), config, tables[0].rows).shapes()
+    model = Drafter(TrainingOps(device, dtype), config, tables[0].rows)
+    model.load(lambda key: torch.randn(shapes[key], device=device) * 0.02)
+    objective = Objective(model.requires_grad_(), tables, torch.ones(1, device=device), recipe, dtype)
+    optimiser = Optimiser(model, recipe.learning_rate, dtype)
+    length = TRAINING_CONTEXT // (16 if device.type == "cpu" else 1)
+    sizes = (length - 1, model.fc.in_features), (length // 2 - 1, config.target_width)
+    sample = Sample(torch.randint(500, (length,)), length // 2, *(torch.randn(size).bfloat16() for size in sizes))
+    anchored = draw_anchors([sample], recipe.step_sequences, recipe.sequence_anchors, random.Random(0))
+    free = memory_limit(device) - 2 * sum(parameter.nbytes for parameter in model.parameters())
+    size = micro_batch_size(config, recipe, length, free)
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
+    for _ in range(2):
+        started = time.perf_counter()
+        objective.backward(
+            (Blocks.of(anchored[i : i + size], config, device), None) for i in range(0, len(anchored), size)
+        )
+        optimiser.step(1)
+    seconds = time.perf_counter() - started
+    print(f"  A training step of {length:,} tokens of context, in micro-batches of {size}: {seconds:.2f} s")
+    report_peak("A training step, with the target", device)
+
+
+def report_peak(work: str, device: torch.device) -> None:
+    if device.type == "cuda":
+        print(f"  {work}: {torch.cuda.max_memory_allocated(device) / 1e9:.1f} GB at the peak")
+
+
+def report_threads(name: str) -> None:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    target = random_target(name, torch.device("cpu"))
+    print(f"{name} on {target.kernels} kernels, {describe(target.device)['processor']}")
+    for threads in sorted({min(2**power, cores) for power in range(1, 8)}, reverse=True):
+        torch.set_num_threads(threads)
+        single, wide = pass_costs(target, requests=1, widths=(1, 8), context=8, rounds=3)
+        print(f"  {threads:3} threads: {1 / single.seconds:6.1f} tokens/s, and 8 tokens cost {wide.relative:.2f}x")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("pair", choices=PAIRS)
+    parser.add_argument("--device", choices=CHOICES["device"], default="auto")
+    parser.add_argument("--threads", action="store_true", help="time the CPU kernels by their threads instead")
+    options = parser.parse_args()
+    ignore_low_acceptance()
+    if options.threads:
+        report_threads(options.pair)
+        return
+    started = time.perf_counter()
+    target = random_target(options.pair, choose_device(options.device))
+    seconds = time.perf_counter() - started
+    print(f"{options.pair} on {target.kernels} kernels, {describe(target.device)['device']}: loaded in {seconds:.0f} s")
+    report_decoding(options.pair, target)
+    report_training(options.pair, target)
+    if target.device.type == "cuda" and not target.capabilities.graphs and "DFLASH2_KERNELS" not in os.environ:
+        raise DFlash2Error("These are the eager path's figures. The notice above says why.")
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    except (DFlash2Error, torch.OutOfMemoryError) as error:
+        raise SystemExit(f"error: {error}") from None
