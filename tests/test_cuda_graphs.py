@@ -1,5 +1,6 @@
 """The whole CUDA path without a GPU: Triton's interpreter runs the kernels, and a stand-in records and replays them."""
 
+import shutil
 from dataclasses import replace
 from functools import partial
 
@@ -11,7 +12,7 @@ from helpers.triton import DEVICE  # before anything that imports Triton
 
 # isort: split
 from helpers import graphs
-from helpers.drafting import prune_tiny_heads
+from helpers.drafting import make_drafter, prune_tiny_heads
 from helpers.graphs import FakeRecorder, HostWaits, NotCapturableError
 from helpers.requests import text
 from helpers.scripted import run, run_all, tokens_of
@@ -28,6 +29,7 @@ from dflash2.config.options import Speculation
 from dflash2.engine.engine import Engine
 from dflash2.loader import self_check
 from dflash2.loader.drafter import LoadedDrafter, build_proposer
+from dflash2.loader.model import LoadedModel
 from dflash2.loader.target import load_target
 
 CPU = torch.device("cpu")
@@ -120,6 +122,19 @@ def test_a_cycle_waits_for_the_device_twice(recorded, zeros, monkeypatch, name, 
         assert len(updates) == requests
         assert any(update.drafted for update in updates)
         assert len(waits.calls) == 2, waits.calls
+
+
+@pytest.mark.parametrize("kind", ["mtp", "dspark"])
+def test_drafters_that_go_token_by_token_wait_no_more_often(recorded, zeros, saved, tmp_path, kind):
+    model = shutil.copytree(saved("hybrid")[1], tmp_path / "model")
+    draft = make_drafter(kind, model, tmp_path / "drafter")
+    loaded = LoadedModel(model, draft, backend="builtin", device="cpu", drafting=True)
+    engine = Engine(loaded.target, build_proposer(CHAIN, loaded.target, loaded.drafter_or_mtp))
+    engine.submit(text(3), SAMPLED)
+    engine.step()
+    with HostWaits() as waits:
+        assert engine.step()[0].drafted > 3
+    assert len(waits.calls) == 2, waits.calls
 
 
 def test_the_count_sees_logits_that_go_to_the_host(recorded, zeros, one_layer):

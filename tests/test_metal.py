@@ -9,7 +9,7 @@ import pytest
 import torch
 import torchgen
 import yaml
-from helpers import tiny
+from helpers.drafting import make_drafter
 from helpers.quantised import FORMATS, random_matrix
 from helpers.requests import text
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -17,10 +17,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from dflash2 import LLM, SamplingParams
 from dflash2.backends.eager.ops import EagerOps
 from dflash2.backends.select import choose_device
-from dflash2.config.fields import Fields
-from dflash2.config.model import ModelConfig
 from dflash2.models.modules import Linear
-from dflash2.models.mtp import Mtp
 
 COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 ATTENTION = torch.ops.aten.scaled_dot_product_attention.default
@@ -85,27 +82,6 @@ def test_the_log_finds_ops_that_metal_lacks_even_inside_a_composite():
         x.double()
     assert [name for name in log.missing() if "eig" in name] == log.missing() != []
     assert log.in_float64 == {torch.ops.aten.to.dtype}
-
-
-def add_mtp_head(folder):
-    config = ModelConfig.parse(Fields.read(folder / "config.json"))
-    shapes = Mtp(EagerOps(), config).shapes()
-    head = {f"mtp.{name}": torch.randn(shape) * 0.1 for name, shape in shapes.items()}
-    # A checkpoint holds the attention's gates inside its query projection.
-    attention = "mtp.layers.0.self_attn"
-    head[f"{attention}.q_proj.weight"] = torch.cat([head.pop(f"{attention}.{x}_proj.weight") for x in ("q", "gate")])
-    tiny.edit_tensors(folder / "model.safetensors", lambda tensors: tensors.update(head))
-
-
-def make_drafter(kind, model, folder):
-    if kind == "mtp":
-        add_mtp_head(model)
-        return "mtp"
-    if kind == "dspark":
-        own = {"markov_rank": 12, "projector_type": "dspark"}
-        return tiny.save_drafter(folder, tiny.drafter_config(second=False, own=own, architectures=["DSparkDraftModel"]))
-    tiny.save_drafter(folder, tiny.drafter_config(second=kind != "dflash"))
-    return tiny.make_compact(folder) if kind == "compact" else folder
 
 
 DRAFTING = [

@@ -3,10 +3,14 @@
 import torch
 
 from dflash2 import SamplingParams
+from dflash2.backends.eager.ops import EagerOps
 from dflash2.backends.select import choose_ops
 from dflash2.checkpoint.drafter import DrafterFiles
+from dflash2.config.fields import Fields
+from dflash2.config.model import ModelConfig
 from dflash2.core import Request, Segment
 from dflash2.loader.drafter import LoadedDrafter
+from dflash2.models.mtp import Mtp
 from dflash2.sampling import Sampler
 from dflash2.speculation.drafters import pruned_vocabulary
 from helpers import authors, tiny
@@ -50,6 +54,27 @@ def primed(target, proposer, text, chunk=7):
 
 def block_proposer(folder, target, *, published=True):
     return LoadedDrafter(DrafterFiles(folder), target).proposer(published=published)
+
+
+def add_mtp_head(folder):
+    config = ModelConfig.parse(Fields.read(folder / "config.json"))
+    shapes = Mtp(EagerOps(), config).shapes()
+    head = {f"mtp.{name}": torch.randn(shape) * 0.1 for name, shape in shapes.items()}
+    # A checkpoint holds the attention's gates inside its query projection.
+    attention = "mtp.layers.0.self_attn"
+    head[f"{attention}.q_proj.weight"] = torch.cat([head.pop(f"{attention}.{x}_proj.weight") for x in ("q", "gate")])
+    tiny.edit_tensors(folder / "model.safetensors", lambda tensors: tensors.update(head))
+
+
+def make_drafter(kind, model, folder):
+    if kind == "mtp":
+        add_mtp_head(model)
+        return "mtp"
+    if kind == "dspark":
+        own = {"markov_rank": 12, "projector_type": "dspark"}
+        return tiny.save_drafter(folder, tiny.drafter_config(second=False, own=own, architectures=["DSparkDraftModel"]))
+    tiny.save_drafter(folder, tiny.drafter_config(second=kind != "dflash"))
+    return tiny.make_compact(folder) if kind == "compact" else folder
 
 
 def prune_tiny_heads(monkeypatch):
