@@ -1,8 +1,9 @@
-"""The configs of published drafters, at their real sizes."""
+"""The configs of published drafters and their targets, at their real sizes."""
 
 from dflash2.config.drafter import DrafterConfig
 from dflash2.config.fields import Fields
 from dflash2.config.layouts import in_authors_layout
+from dflash2.config.model import ModelConfig
 
 SLIDING = "sliding_attention"
 FULL = "full_attention"
@@ -65,6 +66,16 @@ NATIVE = {
         None,
     ),
 }
+TARGETS = {
+    "Qwen3-4B": stack(2560, 9728, [FULL] * 36, 1e6, model_type="qwen3", vocab_size=151936),
+    "Qwen3.8-27B": stack(5120, 17408, (["linear_attention"] * 3 + [FULL]) * 16, 1e7, 4, vocab_size=248320)
+    | {"model_type": "qwen3_5_text", "num_attention_heads": 24, "head_dim": 256, "linear_num_value_heads": 48},
+}
+
+
+def target(name, layers=None):
+    kinds = TARGETS[name]["layer_types"][:layers]
+    return ModelConfig.parse(Fields(TARGETS[name] | {"layer_types": kinds, "num_hidden_layers": len(kinds)}, name))
 
 
 def parse(config, target=None):

@@ -16,8 +16,9 @@ FEW_ROWS = 128  # with more, a matmul is bound by arithmetic, at which cuBLAS is
 DEQUANTISED_WEIGHTS = 1 << 25  # at once, for cuBLAS
 
 _TILE_OUTPUTS = 64
-_TILE_INPUTS = 256  # the most
-_PROGRAMS_PER_PROCESSOR = 2
+_TILE_INPUTS = 256  # a split has a multiple of these, so it begins with a block of scales
+_STEP_BYTES = 256  # of a row of activations. With more, too few programs would fit on a processor
+_PROGRAMS_PER_PROCESSOR = 4
 _MAX_SPLITS = 8
 _MAX_SHARED_TILES = 1 << 16
 _DEQUANTISED_ROWS = 16  # in one program
@@ -44,15 +45,13 @@ class FusedMatmul:
 
         first_tiles = tuple(accumulate((tiles(each.outputs, _TILE_OUTPUTS) for each in traits), initial=0))
         # A matrix with few outputs splits its inputs too. The number of rows has no say in that.
-        splits = min(_MAX_SPLITS, tiles(self._programs, first_tiles[-1]))
+        splits = min(_MAX_SPLITS, max(1, self._programs // first_tiles[-1]))
         share = tiles(x.shape[-1], splits * _TILE_INPUTS) * _TILE_INPUTS
         tile_rows = min(64, padded(rows))
         grid = first_tiles[-1], tiles(x.shape[-1], share), tiles(rows, tile_rows)
         shared_tiles = grid[0] * grid[2] if swiglu or grid[1] > 1 else 0
         assert shared_tiles <= _MAX_SHARED_TILES
         partials = x.new_empty(shared_tiles * grid[1] * tile_rows * _TILE_OUTPUTS, dtype=torch.float32)
-        # Long steps read whole cache lines of codes. Floats and more rows would not fit in shared memory.
-        long_steps = tile_rows == 16 and all(each.bits for each in traits)
         kernels.matmul[grid](
             tuple(_in_stored_order(x, operand) for operand in operands),
             tuple(operand.tensors for operand in operands),
@@ -69,7 +68,7 @@ class FusedMatmul:
             SHARE=share,
             BLOCK_M=tile_rows,
             BLOCK_N=_TILE_OUTPUTS,
-            BLOCK_K=_TILE_INPUTS * (1 + long_steps) // (x.itemsize * (2 if tile_rows == 64 else 1)),
+            BLOCK_K=_STEP_BYTES // x.itemsize,
             num_stages=3,
         )
         return outputs

@@ -23,7 +23,7 @@ class Traits:
     inputs: int
     bits: int = 0  # none for floats
     low_bits: int = 0  # in the first plane
-    octets: int = 0  # runs of eight codes, with the padding
+    plane_bytes: int = 0  # for each bit of a code
     span: int = 0  # inputs that are known to share a scale and an offset
     spans: int = 0
     block_size: int = 0
@@ -45,7 +45,7 @@ class Traits:
             inputs,
             format.bits,
             low_bits=_planes(format.bits)[0],
-            octets=tiles(inputs, BLOCK_MULTIPLE) * BLOCK_MULTIPLE // 8,
+            plane_bytes=tiles(inputs, BLOCK_MULTIPLE) * BLOCK_MULTIPLE // 8,
             span=span,
             spans=tiles(inputs, span),
             block_size=format.block_size,
@@ -79,7 +79,7 @@ class Operand(NamedTuple):
 
 
 class TritonMatrix(BitPackedMatrix):
-    """A row's codes are one or two bit planes, of 4, 2 or 1 bits, so that no field straddles a word.
+    """A row's codes are one or two bit planes, of 8, 4, 2 or 1 bits, so that no field straddles a word.
 
     The eager backend can compute with it too, which lets it check these kernels on the same weights.
     """
@@ -102,7 +102,7 @@ class TritonMatrix(BitPackedMatrix):
         planes = _planes(self._format.bits)
         low, *high = (
             (plane[..., None] >> self._shifts(bits)).flatten(1) & (2**bits - 1)
-            for plane, bits in zip(packed.split(planes[0] * self.operand.traits.octets, 1), planes, strict=True)
+            for plane, bits in zip(packed.split(planes[0] * self.operand.traits.plane_bytes, 1), planes, strict=True)
         )
         return low | high[0] << planes[0] if high else low
 
@@ -112,5 +112,5 @@ class TritonMatrix(BitPackedMatrix):
 
 def _planes(bits: int) -> list[int]:
     """The bits of a code in each plane, lowest first."""
-    low = 4 if bits >= 4 else 2
+    low = 1 << bits.bit_length() - 1
     return [low, bits - low] if bits > low else [low]

@@ -29,6 +29,8 @@ def store(
     if tl.float16 == KV:  # an infinity would end in NaN
         new = tl.clamp(new, -_LARGEST_FLOAT16, _LARGEST_FLOAT16, tl.PropagateNan.ALL)
     slot = tl.load(batch + tl.load(batch + SLOT_MAPPING) + row, planned, 0).to(tl.pointer_type(KV))
+    if WIDTH % 8 == 0:
+        slot = tl.multiple_of(slot, 16)
     tl.store(slot[:, None] + (2 * layer + tl.program_id(1)) * (_BLOCK_SIZE * WIDTH) + channel, new, inside)
 
 

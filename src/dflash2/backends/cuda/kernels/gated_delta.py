@@ -41,7 +41,8 @@ def convolve(
     state_end = state + layer * SIZES.state + SIZES.conv_state + channel
     sources = batch + tl.load(batch + CONV_INPUTS) + row * SIZES.kernel_size
     total = tl.full([BLOCK_R, BLOCK_D], 0, tl.float32)
-    for tap in tl.static_range(SIZES.kernel_size):
+    taps: tl.constexpr = SIZES.kernel_size
+    for tap in tl.static_range(taps):
         source = tl.load(sources + tap, planned, 0)
         value = tl.load(x + source * SIZES.channels + channel, inside & (source >= 0), 0).to(tl.float32)
         value += tl.load(state_end + source * SIZES.channels, inside & (source < 0), 0)
@@ -99,6 +100,20 @@ def _decays(on_path, log_decay, later):
 
 
 @triton.jit
+def _overlaps(own, exists, their_keys, they_exist, SIZES: tl.constexpr):
+    """The products of a chunk's queries, and of its keys, with some keys. All at once would not fit in registers."""
+    of_queries = tl.full([_CHUNK, _CHUNK], 0, tl.float32)
+    of_keys = tl.full([_CHUNK, _CHUNK], 0, tl.float32)
+    for start in range(0, SIZES.key_dim, 32):
+        k = start + tl.arange(0, 32)[None, :]
+        inside = k < SIZES.key_dim
+        theirs = tl.trans(tl.load(their_keys + k, they_exist & inside, 0))
+        of_queries = tl.dot(tl.load(own + k, exists & inside, 0), theirs, of_queries, "tf32x3")
+        of_keys = tl.dot(tl.load(own + SIZES.keys + k, exists & inside, 0), theirs, of_keys, "tf32x3")
+    return of_queries, of_keys
+
+
+@triton.jit
 def _inverse(system):
     """Of the identity plus `system` below its diagonal, by doubling the inverted blocks along the diagonal."""
     i = tl.arange(0, _CHUNK)[:, None]
@@ -117,6 +132,7 @@ def delta_rule(batch, qkv, raw_beta, out, layer, SIZES: tl.constexpr, BLOCK_K: t
     A chain carries a copy of the state from chunk to chunk. A tree reads its earlier chunks back from the journal.
     """
     key, is_key, value, is_value, cell, is_cell = _head_layout(SIZES, BLOCK_K, BLOCK_V)
+    first_key = tl.program_id(1) // (SIZES.value_heads // SIZES.key_heads) * SIZES.key_dim
     index = tl.arange(0, _CHUNK)
     journal = tl.load(batch + JOURNAL).to(tl.pointer_type(tl.float32)) + layer * SIZES.entry
     stride: tl.constexpr = SIZES.layers * SIZES.entry
@@ -133,8 +149,6 @@ def delta_rule(batch, qkv, raw_beta, out, layer, SIZES: tl.constexpr, BLOCK_K: t
             row = first + start + index
             exists = start + index < rows
             inputs = qkv + row[:, None] * SIZES.channels
-            queries = tl.load(inputs + key, exists[:, None] & is_key, 0)
-            keys = tl.load(inputs + SIZES.keys + key, exists[:, None] & is_key, 0)
             values = tl.load(inputs + 2 * SIZES.keys + value, exists[:, None] & is_value, 0)
             beta = tl.sigmoid(tl.load(raw_beta + row * SIZES.value_heads + tl.program_id(1), exists, 0).to(tl.float32))
             log_decay = tl.load(journal + row * stride + SIZES.log_decays_at + tl.program_id(1), exists, 0)
@@ -147,20 +161,23 @@ def delta_rule(batch, qkv, raw_beta, out, layer, SIZES: tl.constexpr, BLOCK_K: t
             for back in range(0, tl.where(is_chain, 0, start), _CHUNK):
                 earlier = start - _CHUNK - back + index
                 entry = journal + (first + earlier) * stride
-                their_keys = tl.trans(tl.load(entry[:, None] + SIZES.channels + key, is_key, 0))
                 their_deltas = tl.load(entry[:, None] + SIZES.deltas_at + value, is_value, 0)
                 their_log_decay = tl.load(entry + SIZES.log_decays_at + tl.program_id(1))
                 weights, from_start = _decays(ancestors >> earlier[None, :] & 1 != 0, their_log_decay, from_start)
-                overlap = tl.dot(keys, their_keys, input_precision="tf32x3")
-                recalled = tl.dot(weights * overlap, their_deltas, recalled, "tf32x3")
-                overlap = tl.dot(queries, their_keys, input_precision="tf32x3")
-                result = tl.dot(weights * overlap, their_deltas, result, "tf32x3")
+                their_keys = entry[:, None] + SIZES.channels + first_key
+                of_queries, of_keys = _overlaps(inputs + first_key, exists[:, None], their_keys, True, SIZES)
+                recalled = tl.dot(weights * of_keys, their_deltas, recalled, "tf32x3")
+                result = tl.dot(weights * of_queries, their_deltas, result, "tf32x3")
+            keys = tl.load(inputs + SIZES.keys + key, exists[:, None] & is_key, 0)
             recalled += tl.exp(from_start)[:, None] * tl.dot(keys, state, input_precision="tf32x3")
+            queries = tl.load(inputs + key, exists[:, None] & is_key, 0)
             result += tl.exp(from_start)[:, None] * tl.dot(queries, state, input_precision="tf32x3")
 
-            system = beta[:, None] * decay * tl.dot(keys, tl.trans(keys), input_precision="tf32x3")
-            deltas = tl.dot(_inverse(system), beta[:, None] * (values - recalled), input_precision="tf32x3")
-            result = tl.dot(decay * tl.dot(queries, tl.trans(keys), input_precision="tf32x3"), deltas, result, "tf32x3")
+            own = inputs + first_key
+            of_queries, of_keys = _overlaps(own, exists[:, None], own + SIZES.keys, exists[:, None], SIZES)
+            inverse = _inverse(beta[:, None] * decay * of_keys)
+            deltas = tl.dot(inverse, beta[:, None] * (values - recalled), input_precision="tf32x3")
+            result = tl.dot(decay * of_queries, deltas, result, "tf32x3")
             tl.store(
                 out + row[:, None] * SIZES.values + value, result * SIZES.key_dim**-0.5, exists[:, None] & is_value
             )

@@ -7,60 +7,74 @@ A `matrix` is a tuple of pointers: the fields of `QuantisedRows`, or one pointer
 import triton
 import triton.language as tl
 
-_MANTISSA_BITS = tl.constexpr(23)
-_ONE = tl.constexpr(0x3F800000)  # as a float32
+_TINY = tl.constexpr(2.0**-26)
 
 
 @triton.jit
-def _plane(row, octet, inside, BITS: tl.constexpr):
-    """The fields of one bit plane, along the last axis. The eight of an octet make one little-endian integer."""
-    unit: tl.constexpr = tl.uint32 if BITS == 4 else tl.uint16 if BITS == 2 else tl.uint8
-    packed = tl.load(row.to(tl.pointer_type(unit)) + octet, inside, 0).to(tl.uint32)
-    return (packed >> (tl.arange(0, 8) * BITS).to(tl.uint32)[None, None, None, :]) & (2**BITS - 1)
+def _plane(row, word, inside, BITS: tl.constexpr, COUNT: tl.constexpr):
+    """The `COUNT` fields of each little-endian word of a bit plane, along the last axis, and the bit each starts at."""
+    unit: tl.constexpr = tl.uint32 if BITS * COUNT == 32 else tl.uint16 if BITS * COUNT == 16 else tl.uint8
+    packed = tl.load(row.to(tl.pointer_type(unit)) + word, inside, 0).to(tl.int32)
+    start = tl.arange(0, COUNT)[None, None, None, :] * BITS
+    return (packed >> (start & 16)) & (2**BITS - 1 << (start & 15)), start & 15
 
 
 @triton.jit
-def _e4m3(codes):
-    """Ampere has no FP8 type. These bits are a float16 whose exponent is 8 too small."""
-    wide = codes.to(tl.uint32)
-    return ((wide & 0x80) << 8 | (wide & 0x7F) << 7).to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32) * 256
+def _tiny_float(field, start):
+    """The field's value times `_TINY`. Read as a denormal float, it needs neither a shift nor a slow conversion."""
+    return field.to(tl.float32, bitcast=True) * (250 - start << 23).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def _e4m3(top_byte):
+    """Ampere has no FP8 type. With its exponent widened, a code is a float32 that is 2 ** 120 times too small."""
+    return (top_byte >> 4 & ~0x780FFFFF).to(tl.float32, bitcast=True) * 2.0**120
+
+
+@triton.jit
+def _top_byte(values, index, inside):
+    """A byte, at the top of an int32. Loading it as a byte would make Triton choose a slower layout for the product."""
+    return tl.load(values.to(tl.pointer_type(tl.int32)) + (index >> 2), inside, 0) << (
+        24 - (index.to(tl.int32) & 3) * 8
+    )
 
 
 @triton.jit
 def _dequantise(matrix, output, start, TRAITS: tl.constexpr, BLOCK_K: tl.constexpr):
     """[outputs, BLOCK_K] in float32, for the inputs from `start` on. Past the end of a row they are finite."""
-    # The axes are output, span, octet and code. A span is the inputs that share a scale.
+    # The axes are output, span, word and code. A span is the inputs that share a scale.
+    count: tl.constexpr = 4 if TRAITS.bits == 8 else 8
     row = output[:, None, None, None]
     span = start // TRAITS.span + tl.arange(0, BLOCK_K // TRAITS.span)[None, :, None, None]
-    octet = span * (TRAITS.span // 8) + tl.arange(0, TRAITS.span // 8)[None, None, :, None]
+    word = span * (TRAITS.span // count) + tl.arange(0, TRAITS.span // count)[None, None, :, None]
     inside = (span < TRAITS.spans) | (TRAITS.inputs % BLOCK_K == 0)
-    planes = matrix[0] + row * (TRAITS.octets * TRAITS.bits)
-    codes = _plane(planes, octet, inside, TRAITS.low_bits)
-    if TRAITS.bits > TRAITS.low_bits:
-        high = _plane(planes + TRAITS.octets * TRAITS.low_bits, octet, inside, TRAITS.bits - TRAITS.low_bits)
-        codes |= high << TRAITS.low_bits
 
     block = row * TRAITS.blocks + span // (TRAITS.block_size // TRAITS.span)
     scale = tl.load(matrix[1] + block, inside, 0).to(tl.float32)
     offset = tl.load(matrix[2] + block, inside, 0).to(tl.float32) if matrix[2] is not None else 0.0
     if matrix[3] is not None:
-        group_scale = tl.load(matrix[3] + row * TRAITS.spans + span, inside, 0)
-        scale *= _e4m3(group_scale) if TRAITS.e4m3_groups else group_scale.to(tl.float32)
+        group_scale = _top_byte(matrix[3], row * TRAITS.spans + span, inside)
+        scale *= _e4m3(group_scale) if TRAITS.e4m3_groups else (group_scale >> 24).to(tl.float32)
     if matrix[4] is not None:
-        offset *= tl.load(matrix[4] + row * TRAITS.spans + span, inside, 0).to(tl.float32)
+        offset *= (_top_byte(matrix[4], row * TRAITS.spans + span, inside) >> 24).to(tl.float32)
     if TRAITS.zero_points:
         offset *= -scale
 
+    planes = matrix[0] + row * (TRAITS.plane_bytes * TRAITS.bits)
+    codes, bit = _plane(planes, word, inside, TRAITS.low_bits, count)
     if TRAITS.e4m3_codes:
-        weights = _e4m3(codes) * scale
-    elif TRAITS.table_step:
-        half = tl.where(codes < 8, tl.full([], TRAITS.table_low, tl.int64), tl.full([], TRAITS.table_high, tl.int64))
-        weights = (half >> ((codes & 7) * 8).to(tl.int64)).to(tl.int8).to(tl.float32) * (scale * TRAITS.table_step)
+        weights = _e4m3(codes << (24 - bit)) * scale
+    elif TRAITS.table_step > 0:
+        half = tl.where(codes >> bit < 8, tl.full([], TRAITS.table_low, tl.int64), TRAITS.table_high)
+        level = (half >> (codes >> bit & 7) * 8).to(tl.int32) << 24 >> 24
+        weights = level.to(tl.float32) * (scale * TRAITS.table_step)
     else:
-        # A code at the top of the mantissa of 1.0 gives 1 + code / levels. That is faster than a conversion.
-        levels: tl.constexpr = 2**TRAITS.bits
-        fraction = (codes << (_MANTISSA_BITS - TRAITS.bits) | _ONE).to(tl.float32, bitcast=True)
-        weights = fraction * (scale * levels) + (offset - scale * (levels + TRAITS.zero))
+        levels = _tiny_float(codes, bit)
+        if TRAITS.bits > TRAITS.low_bits:
+            planes += TRAITS.plane_bytes * TRAITS.low_bits
+            high, bit = _plane(planes, word, inside, TRAITS.bits - TRAITS.low_bits, count)
+            levels += _tiny_float(high, bit - TRAITS.low_bits)
+        weights = levels * (scale * (1 / _TINY)) + (offset - scale * TRAITS.zero)
     return tl.reshape(weights, [output.shape[0], BLOCK_K])
 
 
