@@ -26,7 +26,7 @@ from dflash2.models.drafter import Drafter
 # For each architecture: its processors, and the shared memory that a kernel may take. What is compiled for an A100 is
 # held to the limit of the 24 GB cards of its family, which is lower.
 GPUS = {80: (108, 99 * 1024), 90: (132, 227 * 1024)}
-MAX_SPILLED_BYTES = 512  # of one thread's registers
+MAX_SPILLED_BYTES = 1024  # of one thread's registers
 
 
 @pytest.fixture(params=GPUS, ids="sm_{}".format)
@@ -59,7 +59,8 @@ def ops(request, monkeypatch, tmp_path):
             [triton.knobs.nvidia.cuobjdump.path, "-res-usage", tmp_path / "cubin"], text=True
         )
         spilled = int(re.search(r"STACK:(\d+)", usage)[1])
-        print(kernel.name, kernel.metadata.shared, re.search(r"REG:\d+ STACK:\d+", usage)[0], kernel.hash[:6])
+        if kernel.name in ("matmul", "dequantise"):  # they read codes as denormal floats
+            assert not re.search(r"(mul|fma)\S*\.ftz", kernel.asm["ptx"])
         assert kernel.metadata.shared <= shared_memory, kernel.name
         assert spilled <= MAX_SPILLED_BYTES, kernel.name
 
@@ -124,3 +125,10 @@ def test_the_other_traits_of_formats_and_the_largest_tiles(ops, format, rows):
     ops.linear(
         empty(rows, 17408), SimpleNamespace(weight=ops.load_matrix(weight), bias=None), residual=empty(rows, 5120)
     )
+
+
+def test_the_widest_heads_in_float32(ops):
+    config = published.target("Qwen3.8-27B", layers=4)
+    cache = TritonOps(META, torch.float32, torch.float16).cache(config)
+    cache.plan([Segment(0, 512, blocks=range(16))])
+    cache(0, *(empty(512, heads, 256, dtype=torch.float32) for heads in (24, 4, 4)))

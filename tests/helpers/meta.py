@@ -4,6 +4,7 @@ import torch
 
 from dflash2.quantisation import formats
 from dflash2.quantisation.matrix import QuantisedMatrix
+from dflash2.quantisation.packed import PackedMatrix
 from helpers.quantised import random_rows
 
 META = torch.device("meta")
@@ -26,7 +27,7 @@ def loaded(model, *, quantised):
     depth = 1 + max(map(_layer, shapes))
 
     def read(name):
-        if not quantised or len(shapes[name]) != 2:
+        if not quantised or len(shapes[name]) != 2 or name.endswith("codebook"):
             return torch.empty(shapes[name], dtype=torch.bfloat16, device=META)
         layer = _layer(name)
         favoured = not depth // 8 <= layer < 7 * depth // 8 or (layer - depth // 8) % 3 == 2
@@ -40,3 +41,8 @@ def loaded(model, *, quantised):
 
 def _layer(name):
     return int(name.partition("layers.")[2].partition(".")[0] or 0)
+
+
+def held_bytes(model):
+    packed = [module.weight for module in model.modules() if isinstance(getattr(module, "weight", None), PackedMatrix)]
+    return sum(weight.nbytes for weight in [*packed, *model.parameters()])

@@ -1,10 +1,16 @@
 """Importing this skips a test module where Triton is absent. Without a GPU, kernels run in Triton's interpreter."""
 
+import dataclasses
 import os
 
 import pytest
 
-pytest.importorskip("triton")
+interpreter = pytest.importorskip("triton.runtime.interpreter")
 
 DEVICE = "cpu" if os.environ.get("TRITON_INTERPRET") == "1" else "cuda"
 on_device = [pytest.mark.gpu] if DEVICE == "cuda" else []  # a module's `pytestmark`
+
+if DEVICE == "cpu":
+    # It would repeat all integer arithmetic in 64 bits, for an assertion that it then skips.
+    _builder = interpreter.interpreter_builder
+    _builder.options = dataclasses.replace(_builder.options, sanitize_overflow=False)

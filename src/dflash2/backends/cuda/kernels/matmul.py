@@ -154,9 +154,10 @@ def matmul(
     element = tl.arange(0, BLOCK_N)[:, None] + tl.arange(0, BLOCK_M)[None, :] * BLOCK_N
     for i in tl.static_range(len(TRAITS)):
         if (tl.program_id(0) >= TILES[i]) & (tl.program_id(0) < TILES[i + 1]):
+            traits: tl.constexpr = TRAITS[i]
             output = (tl.program_id(0) - TILES[i]) * BLOCK_N + tl.arange(0, BLOCK_N)
-            exists = output < TRAITS[i].outputs
-            total = _product(inputs[i], matrices[i], row, rows, output, TRAITS[i], SHARE, BLOCK_K)
+            exists = output < traits.outputs
+            total = _product(inputs[i], matrices[i], row, rows, output, traits, SHARE, BLOCK_K)
             if biases[i] is not None:
                 total += tl.load(biases[i] + output, exists & (tl.program_id(1) == 0), 0)[:, None]
 
@@ -177,7 +178,7 @@ def matmul(
                             partial + TILES[1] * SPLITS * size, wanted, size, SPLITS
                         )
 
-            index = row[None, :] * TRAITS[i].outputs + output[:, None]
+            index = row[None, :] * traits.outputs + output[:, None]
             inside = exists[:, None] & wanted & last
             if residual is not None:
                 total += tl.load(residual + index, inside, 0)
