@@ -127,7 +127,11 @@ def test_the_other_traits_of_formats_and_the_largest_tiles(ops, format, rows):
     )
 
 
-def test_the_widest_heads_in_float32(ops):
+def test_the_largest_tiles_in_float32(ops):
+    """The drafter of a float16 target computes in float32."""
+    ops.swiglu(
+        empty(128, 5120, dtype=torch.float32), *[SimpleNamespace(weight=empty(17408, 5120).float(), bias=None)] * 2
+    )
     config = published.target("Qwen3.8-27B", layers=4)
     cache = TritonOps(META, torch.float32, torch.float16).cache(config)
     cache.plan([Segment(0, 512, blocks=range(16))])

@@ -12,6 +12,7 @@ from helpers.triton import DEVICE, on_device
 from torch.testing import assert_close
 
 from dflash2.backends.cuda import matmul
+from dflash2.backends.cuda.attention import AttentionPlan
 from dflash2.backends.cuda.ops import TritonOps
 from dflash2.backends.eager.gated_delta import DeltaWeights
 from dflash2.backends.eager.ops import EagerOps
@@ -154,7 +155,7 @@ def attention_config(seen, heads=6, kv_heads=2, head_dim=24):
 )
 @pytest.mark.parametrize("split", [False, True])
 def test_attention_over_random_trees_and_block_tables(seen, split):
-    """One short segment splits its context, and three do not. The second pass reads the paths that the first kept."""
+    """A lone segment splits its context. The second pass reads the paths that the first kept."""
     rng = random.Random(f"{seen}{split}")
     dtype, kv_dtype = rng.choice([(torch.float32, torch.float32), (torch.float32, torch.float16), (HALF, HALF)])
     config = attention_config(seen, *rng.choice([(6, 2, 24), (4, 1, 16), (2, 2, 32)]))
@@ -176,6 +177,7 @@ def test_attention_over_random_trees_and_block_tables(seen, split):
         heads = config.num_heads, config.num_kv_heads, config.num_kv_heads
         inputs = [randn(sum(sizes), each, config.head_dim).to(dtype) for each in heads]
         assert_close(*(cache.plan(segments) for cache in caches))
+        assert not split or caches[0].batch.data[AttentionPlan._fields.index("splits")] > 1
         actual = caches[0](1, *map(with_padding, inputs))
         close(actual, with_padding(caches[1](1, *(each.float() for each in inputs))).nan_to_num(0), dtype)
         for index, segment in enumerate(segments):

@@ -19,7 +19,8 @@ from dflash2.core import BLOCK_SIZE, Segment
 
 _TYPES = {torch.float32: tl.float32, torch.float16: tl.float16, torch.bfloat16: tl.bfloat16}
 _SLAB_BLOCKS = 32  # the fewest that the pool grows by
-_TILE_BYTES = 1 << 14  # of the keys in one step of attention; twice as many of queries
+_TILE_BYTES = 1 << 14  # of the keys in one step of attention
+_TILE_QUERIES = 64  # that share one reading of a KV head
 _MAX_SPLITS = 64
 _KEYS_PER_SPLIT = 64  # the fewest
 
@@ -49,7 +50,7 @@ class TritonKVCache(KVCache):
         self._addresses = np.empty(0, np.int64)
         self._width = config.num_kv_heads * config.head_dim
         self._group = config.num_heads // config.num_kv_heads
-        self._tile_rows = max(1, 64 // self._group)
+        self._tile_rows = max(1, _TILE_QUERIES // self._group)
         # A short batch splits its contexts until each processor has two programs.
         self._programs = min(_MAX_SPLITS, tiles(2 * processors(device), config.num_kv_heads))
 

@@ -78,6 +78,12 @@ class TritonStates(RecurrentStates):
         self._head_grid = config.value_heads, tiles(config.value_dim, _VALUE_CHANNELS)
         self._head_constants = self._sizes, padded(config.key_dim), _VALUE_CHANNELS
 
+    def new_journal(self, rows: int) -> Tensor:
+        """The old one goes first. A prefill chunk's takes gigabytes, and a full card cannot hold two."""
+        self.journals = {}
+        self._journal = torch.empty(0)
+        return super().new_journal(rows)
+
     def __call__(self, layer: int, x: Tensor, dt: Tensor, beta: Tensor, weights: DeltaWeights) -> Tensor:
         config = self.config
         rows = check_rows(x, self._rows, [config.channels])
