@@ -85,6 +85,14 @@ def add_arguments(parser: ArgumentParser) -> None:
         metavar="X",
         help="the disk space for --record (default: %(default)s)",
     )
+    add("--learn", type=_folder, metavar="DIR", help="train the drafter on the traffic while idle, and keep it here")
+    add(
+        "--learn-gb",
+        type=_gigabytes,
+        default=defaults.learn_gb,
+        metavar="X",
+        help="the memory for the hidden states that --learn trains on (default: %(default)s)",
+    )
     add(
         "--ignore",
         dest="ignored",
@@ -104,6 +112,8 @@ def run(options: Namespace) -> int:
     settings = ServeSettings(**{field.name: given[field.name] for field in fields(ServeSettings)})
     if settings.cache_dir and not settings.max_idle:
         raise DFlash2Error("--cache-dir keeps the prefix cache, which --max-idle 0 turns off. Leave one out.")
+    if settings.learn and settings.record and settings.learn.resolve().is_relative_to(settings.record.resolve()):
+        raise DFlash2Error("`train` reads all that is in the folder of --record. Give --learn a folder outside it.")
     speculation = Speculation(options.strategy, options.verification, options.width)
     loading = {
         name: given[name] for name in ("model", "draft", "revision", "backend", "device", "weights", "kv_cache_dtype")

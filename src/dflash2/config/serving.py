@@ -27,6 +27,8 @@ class ServeSettings:
         lookup_history: How many tokens of earlier replies lookup drafts from.
         record: Where requests and replies are kept.
         record_gb: The most that they may take there.
+        learn: Where the drafter that learns from the traffic is kept.
+        learn_gb: The memory for the hidden states that it learns from.
         ignored: Options of requests to pass over, which would otherwise be refused.
         sampling: What applies where a request says nothing.
         reasoning_effort: Likewise, for reasoning.
@@ -46,6 +48,8 @@ class ServeSettings:
     lookup_history: int = 500_000
     record: Path | None = None
     record_gb: float = 1
+    learn: Path | None = None
+    learn_gb: float = 2
     ignored: Collection[str] = ()
     sampling: SamplingParams = field(default_factory=lambda: SamplingParams(max_tokens=16384))
     reasoning_effort: Effort | None = None

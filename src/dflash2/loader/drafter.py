@@ -1,9 +1,11 @@
 """Load a drafter for a target, and build the proposer that a strategy calls for."""
 
 import math
+from collections.abc import Iterator, Mapping
 from functools import cached_property
 
 import torch
+from torch import Tensor
 
 from dflash2.backends.base import Ops
 from dflash2.backends.select import choose_ops
@@ -40,7 +42,8 @@ class LoadedDrafter:
         # Some families' configs have other keys for these sizes, so they can be checked only now.
         sizes = {"hidden_size": self.head.in_features, "vocab_size": self.head.out_features}
         files.check_target(sizes | {"num_hidden_layers": target.layer_count})
-        files.check(self._unloaded(int8=False).shapes())
+        self.shapes = self._unloaded(int8=False).shapes()
+        files.check(self.shapes)
         self._frequent_tokens = files.frequent_tokens()
 
     @cached_property
@@ -55,6 +58,15 @@ class LoadedDrafter:
         """
         model, head = (self.model, self._full_head(self.model, rejection)) if published else self._fast
         return DFlashProposer(model, self.embedding, head, rejection=rejection)
+
+    def overwrite(self, weights: Mapping[str, Tensor], ranking: Tensor, *, published: bool) -> Iterator[None]:
+        """Give such proposers new weights, and a pruned head a new `ranking` of tokens. Yields after each tensor."""
+        model, head = (self.model, None) if published else self._fast
+        for name, weight in weights.items():
+            model.overwrite(name, weight)
+            yield
+        if isinstance(head, PrunedHead):
+            head.refill(ranking)
 
     @cached_property
     def _fast(self) -> tuple[Drafter, DraftHead]:

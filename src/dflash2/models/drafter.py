@@ -23,6 +23,11 @@ class Lattice(NamedTuple):
     scores: Tensor  # [blocks, drafts, k before, k]; at the first position every row follows the anchor
 
 
+def feeds_cache(name: str) -> bool:
+    """Whether `Drafter.context` uses the parameter of this name."""
+    return not {"fc", "hidden_norm", "k_proj", "v_proj", "k_norm"}.isdisjoint(name.split("."))
+
+
 class Drafter(Module):
     """`embed` looks up the target's embeddings. With it, the selector is that of the compact layout."""
 

@@ -52,6 +52,17 @@ class Module(nn.Module):
             delattr(module, name)  # or torch would let only another parameter take its place
             setattr(module, name, nn.Parameter(value, requires_grad=False) if isinstance(value, Tensor) else value)
 
+    @torch.inference_mode()
+    def overwrite(self, path: str, stored: Tensor) -> None:
+        """Change a loaded parameter in place, so that graph captures stay valid."""
+        owner, _, name = path.rpartition(".")
+        module = self.get_submodule(owner)
+        assert isinstance(module, Module)
+        if isinstance(module, Linear) and name == "weight":
+            self.ops.put_rows(module, 0, stored)
+        else:
+            getattr(module, name).copy_(module.convert(name, stored))
+
     def load_weight(self, name: str, stored: Weight) -> Tensor | PackedMatrix:
         """Only the matrix of a `Linear` stays quantised. Other tensors are small, and are used as floats."""
         return self.convert(name, stored if isinstance(stored, Tensor) else stored.dequantise())

@@ -17,6 +17,7 @@ import uvicorn
 from dflash2.config.options import Speculation
 from dflash2.config.serving import ServeSettings
 from dflash2.errors import DFlash2Error, first_line, notices
+from dflash2.learn.folder import LearnFolder
 from dflash2.runner import load_model
 from dflash2.server.app import build_app
 from dflash2.server.connection import Connection
@@ -67,6 +68,8 @@ class Server:
         thread.start()
         self._service.worker.run()
         thread.join()
+        if self._service.learning:
+            self._service.learning.close()
 
     def stop(self) -> None:
         """Take no new requests, and finish those under way. A second call drops them."""
@@ -85,6 +88,9 @@ def serve(settings: ServeSettings, speculation: Speculation, model_options: Mapp
     with bind(settings.host, settings.port) as listener:  # before loading, which may take minutes
         if not settings.api_key and not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
             notices.warning("Anyone who can reach %s can use this server. Set --api-key.", settings.host)
+        if settings.learn and LearnFolder(settings.learn).has_drafter:
+            notices.warning("Going on from the drafter in %s. To start afresh, delete that folder.", settings.learn)
+            model_options = {**model_options, "draft": settings.learn}
         service = Service(load_model(speculation, **model_options), speculation, settings)
         with suppress(DFlash2Error):  # built on first use, it would hold the GIL and stall every stream
             service.runner.vocabulary()

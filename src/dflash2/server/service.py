@@ -1,7 +1,7 @@
 """What the APIs share: one model, its runner and the runner's thread."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from dflash2.chat.request import ChatRequest
@@ -11,6 +11,7 @@ from dflash2.data.traffic import TrafficLog
 from dflash2.generation import Generation
 from dflash2.kv_cache.budget import MemoryPlan
 from dflash2.kv_cache.disk import DiskCache
+from dflash2.learn.loop import IdleLearning
 from dflash2.loader.drafter import build_proposer
 from dflash2.loader.identity import kv_identity
 from dflash2.loader.model import LoadedModel
@@ -38,6 +39,7 @@ class Service:
         self.settings = settings
         self.model = loaded.name
         self.started = int(time.time())
+        self.learning = IdleLearning(loaded, speculation, settings) if settings.learn else None
         self.traffic = TrafficLog(settings.record, int(settings.record_gb * 1e9)) if settings.record else None
         other_bytes = {}
         history = None
@@ -45,6 +47,9 @@ class Service:
             history = ReplyHistory(settings.lookup_history)
             other_bytes["earlier replies"] = history.nbytes
         proposer = build_proposer(speculation, loaded.target, loaded.drafter_or_mtp, history)
+        if proposer and self.learning:
+            proposer = self.learning.observing(proposer)
+            other_bytes["learning"] = self.learning.peak_bytes()
         self.plan = MemoryPlan.make(loaded, proposer, settings, other_bytes)
         disk = None
         if settings.cache_dir:
@@ -59,7 +64,7 @@ class Service:
             max_requests=settings.max_requests,
             reasoning_effort=settings.reasoning_effort,
         )
-        self.worker = Worker(self.runner, self.metrics)
+        self.worker = Worker(self.runner, self.metrics, self._learn if self.learning else None)
         self.admission = AdmissionLimit(settings.max_requests + settings.max_queue)
 
     def prepare(self, request: GenerationRequest) -> list[Generation]:
@@ -77,6 +82,11 @@ class Service:
                 )
                 generations[-1].benchmark = request.benchmark
         return generations
+
+    def _learn(self, has_task: Callable[[], bool]) -> None:
+        """A request counts from its first byte on, so that learning does not hold up tokenizing it either."""
+        assert self.learning
+        self.learning.run(lambda: self.admission.taken > 0 or has_task())
 
     def record(self, request: GenerationRequest, generations: Sequence[Generation]) -> None:
         """Write the finished replies among those that `prepare` made. A raw prompt counts as a user's message."""

@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 
 from dflash2.generation import Generation, StepOutput
 from dflash2.runner import Runner
@@ -12,8 +12,10 @@ from dflash2.server.metrics import Metrics
 
 # Waking another thread takes a core from the kernels, so the outputs of quick steps are delivered several at a time.
 _DELIVERY_SECONDS = 0.04
+_IDLE_SECONDS = 1.0  # an agent's next request often comes sooner
 
 Deliver = Callable[[list[StepOutput] | Exception], object]
+IdleWork = Callable[[Callable[[], bool]], None]  # it returns as soon as its argument says that a task waits
 
 
 @dataclass
@@ -24,7 +26,8 @@ class _Subscriber:
 
 
 class Worker:
-    def __init__(self, runner: Runner, metrics: Metrics) -> None:
+    def __init__(self, runner: Runner, metrics: Metrics, idle_work: IdleWork | None = None) -> None:
+        self._idle_work = idle_work
         self._runner = runner
         self._metrics = metrics
         self._inbox: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
@@ -53,10 +56,18 @@ class Worker:
                 for generation in self._runner.step():
                     self._publish(generation)
                 self._metrics.preemptions.inc(self._runner.engine.preemptions - preemptions)
-            elif task := self._inbox.get():
+            elif task := self._next_task():
                 task()
             else:
                 return
+
+    def _next_task(self) -> Callable[[], None] | None:
+        while self._idle_work:
+            try:
+                return self._inbox.get(timeout=_IDLE_SECONDS)
+            except Empty:
+                self._idle_work(lambda: not self._inbox.empty())
+        return self._inbox.get()
 
     def _submit(self, generation: Generation, deliver: Deliver) -> None:
         self._subscribers[generation] = _Subscriber(deliver)

@@ -80,8 +80,7 @@ class HistoryIndex(NgramIndex):
     def __init__(self, history: ReplyHistory, request: Request) -> None:
         super().__init__()
         assert request.salt is not None
-        digest = hashlib.sha256(request.salt.encode(errors="surrogatepass")).digest()
-        self._salt = int.from_bytes(digest[:8], signed=True)
+        self._salt = salt_hash(request.salt)
         self._history = history
         self._text = request.tokens
         self._reply_start = len(request.tokens)
@@ -109,6 +108,10 @@ class HistoryIndex(NgramIndex):
 
     def close(self) -> None:
         self._history.add(self._salt, self._text, self._reply_start)
+
+
+def salt_hash(salt: str) -> int:
+    return int.from_bytes(hashlib.sha256(salt.encode(errors="surrogatepass")).digest()[:8], signed=True)
 
 
 def _window(tokens: Sequence[int]) -> list[int]:

@@ -5,7 +5,7 @@ import math
 import random
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
@@ -18,13 +18,14 @@ from dflash2.data.prompts import Conversation
 from dflash2.errors import DFlash2Error, notices
 from dflash2.loader.model import LoadedModel
 from dflash2.system import memory_limit, resident_bytes
-from dflash2.train.blocks import Blocks, draw_anchors
+from dflash2.train.blocks import draw_anchors
 from dflash2.train.budget import Budget
 from dflash2.train.carry import Carry
 from dflash2.train.data import Prompts, read_data
 from dflash2.train.default_config import default_config
 from dflash2.train.evaluate import acceptance_length
-from dflash2.train.loss import Objective, loss_vocabulary, micro_batch_size
+from dflash2.train.loss import Objective, micro_batch_size
+from dflash2.train.matmul import fastest_dtype
 from dflash2.train.optimiser import Optimiser, rate_factor
 from dflash2.train.process_group import ProcessGroup
 from dflash2.train.recorder import Sample
@@ -109,7 +110,7 @@ class Trainer:
         # The initial drafter is part of the seed, so that a run with --init does not repeat its predecessor's prompts.
         self._seed = f"{settings.seed} {initial.fingerprint() if initial else ''}"
         self._buffer = ReplayBuffer(self._rollouts, self._prompts, recipe, group, self._seed)
-        self._dtype = _fastest_dtype(loaded.target.device)
+        self._dtype = fastest_dtype(loaded.target.device)
         self._state = State()
         self._token_counts = torch.zeros(parsed.backbone.vocab_size, dtype=torch.int64)
         self._held_out: list[Sample] = []
@@ -254,19 +255,13 @@ class Trainer:
     def _step(self, progress: float) -> None:
         state = self._state
         recipe = self._recipe
-        device = self._loaded.target.device
         started = time.monotonic()
         rng = random.Random(f"{self._seed} step {state.step} rank {self._group.rank}")
         anchored = draw_anchors(self._buffer.samples, recipe.step_sequences, recipe.sequence_anchors, rng)
         generator = torch.Generator().manual_seed(rng.getrandbits(62))
-
-        def micro_batches() -> Iterator[tuple[Blocks, torch.Tensor | None]]:
-            for start in range(0, len(anchored), self._micro_batch):
-                blocks = Blocks.of(anchored[start : start + self._micro_batch], self._parsed, device)
-                yield blocks, loss_vocabulary(blocks, self._token_counts, recipe.loss_tokens, generator)
-
+        micro_batches = self._objective.micro_batches(anchored, self._micro_batch, self._token_counts, generator)
         try:
-            losses = self._objective.backward(micro_batches())
+            losses = self._objective.backward(micro_batches)
         except torch.OutOfMemoryError:
             raise DFlash2Error(
                 f"A training step ran out of memory with --micro-batch {self._micro_batch}. Repeat the command with a "
@@ -354,13 +349,3 @@ def _nothing_to_learn(skipped: Mapping[str, int]) -> DFlash2Error:
         f"There is nothing to learn from. Of the first prompts, {_listed(skipped)}. "
         "Check the data, or raise --max-length."
     )
-
-
-def _fastest_dtype(device: torch.device) -> torch.dtype:
-    """bfloat16 for matmuls where the hardware has it. Weights and their updates stay in float32."""
-    if device.type == "cpu":
-        capabilities = torch.cpu.get_capabilities()
-        native = capabilities.get("avx512_bf16") or capabilities.get("amx_bf16")
-    else:
-        native = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-    return torch.bfloat16 if native else torch.float32

@@ -1,6 +1,6 @@
 """The objective: match the target's own distribution at every draft position, with and without the selector."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 
 import torch
@@ -11,7 +11,7 @@ from dflash2.config.drafter import DrafterConfig
 from dflash2.config.training import Recipe
 from dflash2.core import LinearMap
 from dflash2.models.drafter import Drafter
-from dflash2.train.blocks import Blocks, run_blocks
+from dflash2.train.blocks import Anchored, Blocks, run_blocks
 from dflash2.train.copying import copying_score
 from dflash2.train.matmul import linear
 
@@ -35,13 +35,19 @@ def loss_vocabulary(blocks: Blocks, counts: Tensor, size: int | None, generator:
 
 def micro_batch_size(config: DrafterConfig, recipe: Recipe, context: int, free_bytes: float) -> int:
     """How many sequences of `context` tokens run in one forward and backward pass."""
+    fitting = (0.8 * free_bytes - _LOSS_BYTES) // (step_bytes(config, recipe, context) - _LOSS_BYTES)
+    saturating = _SATURATING_ROWS // (recipe.sequence_anchors * config.block_size)
+    return int(max(1, min(fitting, saturating, recipe.step_sequences)))
+
+
+def step_bytes(config: DrafterConfig, recipe: Recipe, context: int) -> int:
+    """The activations of a micro-batch of one sequence."""
     backbone = config.backbone
     rows = recipe.sequence_anchors * config.block_size
     attention = backbone.num_heads * backbone.head_dim
     row_bytes = len(backbone.layers) * (56 * backbone.hidden_size + 8 * backbone.intermediate_size + 16 * attention)
     token_bytes = 8 * len(config.taps) * config.target_width
-    fitting = (0.8 * free_bytes - _LOSS_BYTES) // (rows * row_bytes + context * token_bytes)
-    return int(max(1, min(fitting, _SATURATING_ROWS // rows, recipe.step_sequences)))
+    return _LOSS_BYTES + rows * row_bytes + context * token_bytes
 
 
 class Objective:
@@ -61,6 +67,14 @@ class Objective:
         self._recipe = recipe
         self._dtype = dtype
 
+    def micro_batches(
+        self, anchored: Sequence[Anchored], size: int, token_counts: Tensor, generator: torch.Generator
+    ) -> Iterator[tuple[Blocks, Tensor | None]]:
+        """For `backward`, of `size` sequences each."""
+        for start in range(0, len(anchored), size):
+            blocks = Blocks.of(anchored[start : start + size], self._drafter.config, self._drafter.ops.device)
+            yield blocks, loss_vocabulary(blocks, token_counts, self._recipe.loss_tokens, generator)
+
     def backward(self, micro_batches: Iterable[tuple[Blocks, Tensor | None]]) -> Tensor:
         """Set the drafter's gradients. Returns [3]: the backbone's cross-entropy, the selector's, and the copying loss.
 
@@ -68,8 +82,9 @@ class Objective:
         """
         totals = torch.stack([self._accumulate(*each) for each in micro_batches]).sum(0)
         for parameter in self._drafter.parameters():
-            assert parameter.grad is not None
-            parameter.grad /= totals[-1]
+            if parameter.requires_grad:
+                assert parameter.grad is not None
+                parameter.grad /= totals[-1]
         return totals[:-1] / totals[-1]
 
     def _accumulate(self, blocks: Blocks, vocabulary: Tensor | None) -> Tensor:

@@ -9,6 +9,16 @@ from dflash2.backends.eager.ops import EagerOps
 from dflash2.core import LinearMap
 
 
+def fastest_dtype(device: torch.device) -> torch.dtype:
+    """bfloat16 for matmuls where the hardware has it. Weights and their updates stay in float32."""
+    if device.type == "cpu":
+        capabilities = torch.cpu.get_capabilities()
+        native = capabilities.get("avx512_bf16") or capabilities.get("amx_bf16")
+    else:
+        native = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+    return torch.bfloat16 if native else torch.float32
+
+
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`F.linear` in the type of `x`. Unlike autocast, it keeps no cast copy of the weight for the backward pass."""
     result = _Matmul.apply(x.flatten(0, -2), weight).view(*x.shape[:-1], -1)

@@ -1,7 +1,7 @@
 """Muon for the matrices and AdamW for the rest, with their state as plain tensors."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import torch
 from torch import Tensor, nn
@@ -25,9 +25,10 @@ class Muon(torch.optim.Optimizer):
         self._dtype = dtype
 
     @torch.no_grad()
-    def step(self) -> None:  # type: ignore[override]
+    def step(self, between: Callable[[], None] = lambda: None) -> None:  # type: ignore[override]
         (group,) = self.param_groups
         for parameter in group["params"]:
+            between()
             momentum = self.state[parameter].setdefault("momentum", torch.zeros_like(parameter))
             direction = parameter.grad.lerp(momentum.lerp_(parameter.grad, 0.05), 0.95)
             rows, columns = parameter.shape
@@ -49,7 +50,7 @@ class Muon(torch.optim.Optimizer):
 
 class Optimiser:
     def __init__(self, model: nn.Module, learning_rate: float, dtype: torch.dtype) -> None:
-        self._parameters = dict(model.named_parameters())
+        self._parameters = {name: value for name, value in model.named_parameters() if value.requires_grad}
         self._learning_rate = learning_rate
         embeddings = {name for name in self._parameters if "codebook" in name or "markov" in name}
         matrices = {name for name, value in self._parameters.items() if value.ndim == 2} - embeddings
@@ -58,14 +59,19 @@ class Optimiser:
         self._adam = torch.optim.AdamW(rest, betas=(0.9, 0.95), weight_decay=0)
         self._optimiser_of = {name: self._muon if name in matrices else self._adam for name in self._parameters}
 
-    def step(self, factor: float) -> bool:
-        """Apply and clear the gradients. If they are not finite, touch nothing and return False."""
+    def step(self, factor: float, between: Callable[[], None] = lambda: None) -> bool:
+        """Apply and clear the gradients. If they are not finite, touch nothing and return False.
+
+        `between` is called before each matrix, and may raise to end the step there.
+        """
         finite = bool(nn.utils.clip_grad_norm_(self._parameters.values(), 1.0).isfinite())
         for optimiser, share in ((self._muon, 1), (self._adam, 0.25)):
             optimiser.param_groups[0]["lr"] = self._learning_rate * share * factor
-            if finite:
-                optimiser.step()
-            optimiser.zero_grad()
+        if finite:
+            self._muon.step(between)
+            self._adam.step()
+        self._muon.zero_grad()
+        self._adam.zero_grad()
         return finite
 
     def tensors(self) -> dict[str, Tensor]:

@@ -1,6 +1,7 @@
 """Turns the hidden states of the target's passes into training samples."""
 
 from dataclasses import dataclass, field
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -17,6 +18,15 @@ class Sample(Transcript):
     # The target's final states, [reply tokens - 1, hidden], from the reply's first token on. Through the
     # LM head they give the soft label of each next token, and they take far less memory than logits would.
     finals: Tensor
+
+    @classmethod
+    def of(cls, tokens: Tensor, reply_start: int, states: Tensor, hidden: int) -> Self:
+        """`states` is [tokens - 1, (taps + 1) * hidden], and ends with the final states."""
+        return cls(tokens, reply_start, states[:, :-hidden].contiguous(), states[reply_start:, -hidden:].contiguous())
+
+    @property
+    def nbytes(self) -> int:
+        return self.features.nbytes + self.finals.nbytes
 
 
 class _StatesByBlock:
@@ -115,5 +125,4 @@ class Recorder(NullProposer):
         recording.states.clear()
         start = recording.reply_start - recording.first
         tokens = torch.tensor(recording.tokens[recording.first : recording.length + 1])
-        hidden = self._hidden_size
-        return Sample(tokens, start, states[:, :-hidden].contiguous(), states[start:, -hidden:].contiguous())
+        return Sample.of(tokens, start, states, self._hidden_size)

@@ -52,5 +52,5 @@ class ReplayBuffer:
         return (self._group.sum(squares / sum(map(len, replies))) / self._group.size).sqrt()
 
     def _overfull(self) -> bool:
-        size = sum(sample.features.nbytes + sample.finals.nbytes for sample in self.samples)
+        size = sum(sample.nbytes for sample in self.samples)
         return len(self.rounds) > self._recipe.buffer_rounds or size > self._recipe.buffer_bytes

@@ -17,7 +17,7 @@ from dflash2.loader.model import LoadedModel
 from dflash2.models.drafter import Drafter
 from dflash2.train.matmul import TrainingOps
 
-_FREQUENT_TOKENS = 12_000
+FREQUENT_TOKENS = 12_000
 # With these at zero, each sublayer, the dynamic convolution, the selector and a Markov head start as no-ops.
 _ZERO_INITIALISED = tuple(
     f"{name}.weight" for name in ("o_proj", "down_proj", "kernel_projection", "successor_projection", "markov_w2")
@@ -47,7 +47,7 @@ class Student:
         self._config = config
         self._initial = initial
         fingerprints = loaded.tokenizer.fingerprint(), loaded.checkpoint.fingerprint()
-        self._trained_for = TrainedFor(loaded.name, *fingerprints, settings.reasoning_effort, settings.revision)
+        self.trained_for = TrainedFor(loaded.name, *fingerprints, settings.reasoning_effort, settings.revision)
         embedding, _ = loaded.target.embedding_and_head()
         inherited = (
             Drafter(EagerOps(), initial.config, embedding.rows if initial.compact else None).shapes() if initial else {}
@@ -104,5 +104,5 @@ class Student:
         if self._initial and (earlier := self._initial.frequent_tokens()) is not None:
             earlier = earlier[earlier < len(rank)]
             rank[earlier] += torch.linspace(0.9, 0.1, len(earlier), dtype=torch.float64)
-        frequent = rank.sort(descending=True, stable=True).indices[:_FREQUENT_TOKENS]
-        write_drafter(folder, self._config, parameters, frequent, self._trained_for)
+        frequent = rank.sort(descending=True, stable=True).indices[:FREQUENT_TOKENS]
+        write_drafter(folder, self._config, parameters, frequent, self.trained_for)

@@ -89,6 +89,9 @@ class PrunedHead:
         logits, entries, *pairs = self._top_candidates(hidden, anchors)
         return self._drafter.scored(vocabulary.tokens[entries], logits, pairs[0] if pairs else None)
 
+    def refill(self, ranking: Tensor) -> None:
+        self._vocabulary.refill(ranking)
+
     def _score(self, hidden: Tensor, anchors: Tensor) -> list[Tensor]:
         ops = self._drafter.ops
         selector = self._drafter.candidate_selector

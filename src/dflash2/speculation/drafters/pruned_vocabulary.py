@@ -61,19 +61,27 @@ class PrunedVocabulary:
         self._ops = ops
         self._full_head = full_head
         self._codes_of = codes
-        rare = torch.ones(full_head.out_features, dtype=torch.bool).index_fill(0, frequent, False).nonzero()[:, 0]
-        self.tokens = torch.cat([frequent, rare[:_DYNAMIC_ENTRIES]]).to(ops.device)
-        self._host_tokens: list[int] = self.tokens.tolist()
-        self._entries = {token: entry for entry, token in enumerate(self._host_tokens)}
-        self._first_dynamic = self._next_dynamic = len(frequent)
+        self._first_dynamic = len(frequent)
         self._coverage: WeakKeyDictionary[Request, _Coverage] = WeakKeyDictionary()
 
-        size = len(self.tokens)
+        size = min(len(frequent) + _DYNAMIC_ENTRIES, full_head.out_features)
+        self.tokens = torch.empty(size, dtype=torch.int64, device=ops.device)
         self.codes = torch.empty(2, size, rank, dtype=torch.bfloat16, device=ops.device)
         self.head = Linear(ops, full_head.in_features, size)
         self.head.load(lambda _: torch.zeros((), dtype=torch.bfloat16).expand(size, full_head.in_features))
-        for first in range(0, size, _LOAD_CHUNK):
-            self._fill(first, min(first + _LOAD_CHUNK, size))
+        self.refill(frequent)
+
+    @torch.inference_mode()
+    def refill(self, ranking: Tensor) -> None:
+        """Compute every entry anew, in place. The frequent tokens are now the first of `ranking`."""
+        frequent = ranking[: self._first_dynamic]
+        rare = torch.ones(self._full_head.out_features, dtype=torch.bool).index_fill(0, frequent, False).nonzero()[:, 0]
+        self.tokens.copy_(torch.cat([frequent, rare[:_DYNAMIC_ENTRIES]]))
+        self._host_tokens: list[int] = self.tokens.tolist()
+        self._entries = {token: entry for entry, token in enumerate(self._host_tokens)}
+        self._next_dynamic = self._first_dynamic
+        for first in range(0, len(self.tokens), _LOAD_CHUNK):
+            self._fill(first, min(first + _LOAD_CHUNK, len(self.tokens)))
 
     def update(self, requests: Sequence[Request]) -> bool:
         """Add the requests' new tokens, and return whether the entries cover their text well enough to draft it.
