@@ -27,8 +27,8 @@ from dflash2.config.drafter import DrafterConfig
 from dflash2.config.fields import Fields
 from dflash2.config.options import CHOICES
 from dflash2.core import Draft, Request, Target
+from dflash2.engine.acceptance_monitor import acceptance_notices
 from dflash2.engine.engine import Engine
-from dflash2.errors import notices
 from dflash2.loader.drafter import LoadedDrafter
 from dflash2.loader.target import load_target
 from dflash2.models.drafter import Drafter
@@ -262,7 +262,7 @@ def report(result: dict[str, Any]) -> str:
 
 def ignore_low_acceptance() -> None:
     """A random drafter is never right."""
-    notices.addFilter(lambda record: "tokens a pass" not in record.getMessage())
+    acceptance_notices.disabled = True
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

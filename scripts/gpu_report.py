@@ -85,19 +85,13 @@ def step_seconds(
     return seconds
 
 
-@torch.inference_mode()
 def transformers_seconds(name: str, device: torch.device) -> float:
-    """A greedy step on its KV cache, without the overhead of `generate`."""
+    """For each token of a greedy `generate`."""
     with device:
         model = transformers_model(name).eval()
-    output = model(torch.arange(CONTEXT, device=device)[None], logits_to_keep=1)
-
-    def step() -> None:
-        nonlocal output
-        output = model(output.logits.argmax(-1), past_key_values=output.past_key_values)
-        float(output.logits[0, 0, 0])
-
-    return median_seconds(step)
+    prompt = torch.arange(16, device=device)[None]
+    options = {"attention_mask": torch.ones_like(prompt), "max_new_tokens": STEPS, "eos_token_id": None}
+    return median_seconds(lambda: model.generate(prompt, **options).tolist(), 3) / STEPS
 
 
 def report_decoding(name: str, target: Target) -> None:

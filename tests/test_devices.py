@@ -24,7 +24,7 @@ from dflash2.config.fields import Fields
 from dflash2.config.model import ModelConfig
 from dflash2.config.published import published_drafter
 from dflash2.core import Segment
-from dflash2.errors import notices
+from dflash2.engine.acceptance_monitor import acceptance_notices
 from dflash2.models.decoder import LanguageModel
 from dflash2.targets.builtin import BuiltinTarget
 
@@ -93,7 +93,7 @@ def test_without_triton_there_is_one_notice_and_the_eager_path(saved, drafter_fo
 def full_size():
     script = runpy.run_path(str(Path(__file__).parent.parent / "scripts" / "full_size.py"))
     yield script["main"].__globals__
-    notices.filters.clear()
+    acceptance_notices.disabled = False
 
 
 @pytest.mark.parametrize(("name", "billions"), [("qwen3-4b", 4.02), ("qwen3.5-4b", 4.21)])

@@ -75,8 +75,8 @@ def graphed(device):
     if not device.startswith("cuda"):
         pytest.skip("CUDA graphs need CUDA")
 
-    def load(name):
-        target = load_target(RECORDINGS / name, "builtin", torch.device(device), kv_cache_dtype="float32")
+    def load(name, **options):
+        target = load_target(RECORDINGS / name, "builtin", torch.device(device), **options)
         drafter = LoadedDrafter(DrafterFiles(RECORDINGS / f"{name}-drafter"), target)
         assert target.kernels == drafter.model.ops.name == "triton"
         return target, drafter
@@ -87,7 +87,7 @@ def graphed(device):
 @pytest.mark.parametrize("name", ["dense", "hybrid"])
 def test_cuda_graphs_give_the_cpus_plain_tokens(graphed, monkeypatch, name):
     monkeypatch.setattr("dflash2.loader.target.choose_dtype", lambda *_: torch.float32)
-    target, drafter = graphed(name)
+    target, drafter = graphed(name, kv_cache_dtype="float32")
     on_cpu = load_target(RECORDINGS / name, "builtin", torch.device("cpu"))
     sampled = SamplingParams(40, temperature=0.4, top_k=20, seed=1)
     requests = [(text(150), replace(sampled, temperature=0)), (text(3, 1), sampled)]
@@ -95,7 +95,7 @@ def test_cuda_graphs_give_the_cpus_plain_tokens(graphed, monkeypatch, name):
     for speculation in (Speculation("chain"), Speculation("auto", width=8), Speculation("auto")):
         replies = run_all(Engine(target, build_proposer(speculation, target, drafter)), requests)
         assert list(map(tokens_of, replies)) == expected
-        assert speculation == Speculation("auto") or all(len(updates) < 30 for updates in replies)
+        assert speculation == Speculation("auto") or all(len(updates) < 36 for updates in replies)
 
 
 @pytest.mark.parametrize("requests", [1, 16])

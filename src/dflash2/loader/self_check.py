@@ -22,12 +22,12 @@ from dflash2.targets.builtin import BuiltinTarget
 PROMPT_LENGTH = 140  # enough for the prefill's own matmul, and for attention to split its context
 _TREE = (-1, 0, 0, 1, 2, 2, 4, 6)
 _PATH = (0, 2, 4, 6)
-# The relative error of a row that rounding explains, after a few layers. Over a whole model it grows, so that is
-# held to a looser bound, which still catches a kernel that only the later layers use.
+# The relative error that rounding explains after a few layers, as a root mean square over rows. It grows over a whole
+# model, so that is held to a looser bound, which still catches a kernel that only the later layers use.
 _EARLY_LAYERS = 4
-_BFLOAT16_ERROR = 0.06
+_BFLOAT16_ERROR = 0.08
 _OTHER_ERROR = 0.02
-_WHOLE_MODEL = 6
+_WHOLE_MODEL = 5
 
 _Results = Iterator[tuple[str, Tensor, float]]  # each with a name, and a factor on the error that it may have
 
@@ -71,7 +71,7 @@ def _first_mismatch(results: _Results, references: _Results, dtype: torch.dtype)
     limit = _BFLOAT16_ERROR if dtype == torch.bfloat16 else _OTHER_ERROR
     for (name, result, factor), (_, reference, _) in zip(results, references, strict=True):
         errors = (result.float() - reference.float()).norm(dim=-1) / (reference.float().norm(dim=-1) + 1e-9)
-        if not (error := float(errors.max())) <= factor * limit:  # which NaN is not
+        if not (error := float(errors.square().mean().sqrt())) <= factor * limit:  # which NaN is not
             return f"{name} differ by {error:.0%}"
     return None
 

@@ -93,7 +93,8 @@ class KVCache:
             first = _first_visible(segment, visibility)
             blocks = self._storage[layer].index_select(1, self._tables[index][first // BLOCK_SIZE :]).flatten(1, 2)
             cached = blocks[:, first % BLOCK_SIZE :][:, : segment.start + segment.rows - first].to(rows.dtype)
-            results += _attend(rows, *cached.transpose(1, 2), self._mask(index, visibility))
+            cached_keys, cached_values = cached.transpose(1, 2)
+            results += _attend(rows, cached_keys, cached_values, self._mask(index, visibility))
         return torch.cat(results).reshape(queries.shape)
 
     @property
