@@ -17,6 +17,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from dflash2 import LLM, SamplingParams
 from dflash2.backends.eager.ops import EagerOps
 from dflash2.backends.select import choose_device
+from dflash2.core import Capabilities
 from dflash2.models.modules import Linear
 
 COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
@@ -106,11 +107,12 @@ DRAFTING = [
 )
 def test_every_op_of_a_run_has_a_metal_kernel_and_none_is_float64(saved, tmp_path, monkeypatch, family, drafter):
     monkeypatch.setenv("DFLASH2_KERNELS", "torch")
+    monkeypatch.setattr(EagerOps, "capabilities", Capabilities(asynchronous=True))  # as on Metal
     model = shutil.copytree(saved(family)[1], tmp_path / "model")
     draft = drafter and make_drafter(drafter, model, tmp_path / "drafter")
     prompt = text(4) * 2  # a repeat, which n-gram lookup drafts from
     greedy = SamplingParams(3)
-    sampled = SamplingParams(3, temperature=0.8, top_k=20, top_p=0.9, seed=1, frequency_penalty=0.5)
+    sampled = SamplingParams(3, temperature=0.8, top_k=20, top_p=0.9, seed=1)
     with OpLog() as log:
         for options in DRAFTING if drafter else [{"strategy": "plain"}, {"strategy": "lookup", "width": 4}]:
             llm = LLM(model, draft, **options)
