@@ -77,8 +77,8 @@ def step_seconds(
 ) -> float:
     engine = Engine(target, proposer)
     ids = [engine.submit(dummy_prompt(target, CONTEXT), params) for _ in range(requests)]
-    while len(engine.step()) < requests:
-        pass
+    if not any(len(engine.step()) == requests for _ in range(8 * requests)):
+        raise DFlash2Error(f"{requests} requests do not fit on this device at once.")
     seconds = median_seconds(engine.step)
     for request_id in ids:
         engine.cancel(request_id)
@@ -149,12 +149,8 @@ def report_training(name: str, target: Target) -> None:
         optimiser.step(1)
     seconds = time.perf_counter() - started
     print(f"  A training step of {length:,} tokens of context, in micro-batches of {size}: {seconds:.2f} s")
-    report_peak("A training step, with the target", device)
-
-
-def report_peak(work: str, device: torch.device) -> None:
     if device.type == "cuda":
-        print(f"  {work}: {torch.cuda.max_memory_allocated(device) / 1e9:.1f} GB at the peak")
+        print(f"  Its peak memory, with the target: {torch.cuda.max_memory_allocated(device) / 1e9:.1f} GB")
 
 
 def report_threads(name: str) -> None:
