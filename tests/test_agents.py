@@ -472,3 +472,14 @@ def test_a_printed_command_hands_its_agent_the_url_as_text(agent, tmp_path, caps
     assert (f"{url}\n" if agent == "claude" else f"{url}/v1") in given
     assert ("4096" in given) == (agent in ("claude", "codex", "opencode"))
     assert "secret" not in command
+
+
+def test_commands_without_a_context_come_with_a_note(caplog):
+    assert main(["agents"]) == 0
+    assert "Add --context" in caplog.text
+
+
+def test_an_option_of_another_engine_is_refused_with_its_equivalent(server):
+    status, answer = server("Hi").send(CHAT, {"model": "any", "messages": HI, "n_predict": 5})[:2]
+    assert status == 400
+    assert "For `n_predict`, use `max_tokens`." in str(answer)

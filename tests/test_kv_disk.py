@@ -70,10 +70,22 @@ def test_past_the_limit_the_ends_of_the_oldest_prompts_go_and_other_files_stay(t
     assert sum(path.stat().st_size for path in (tmp_path / "kv").iterdir()) == 3 * BLOCK_FILE + len("Mine")
 
 
+def test_a_folder_that_is_deleted_in_use_fills_again(tmp_path):
+    target = checksum_target()
+    folder = tmp_path / "cache"
+    engine = cached_engine(target, disk=DiskCache(folder, 10**6, "", target))
+    answer(engine, PROMPT, PARAMS)
+    shutil.rmtree(folder)
+    answer(engine, PROMPT, PARAMS)
+    assert (folder / "kv").stat().st_mode & 0o777 == 0o700
+    assert after_restart(folder) == 288
+
+
 def test_a_folder_that_cannot_be_written_costs_one_note_and_no_reply(tmp_path, caplog):
     target = checksum_target()
     engine = cached_engine(target, disk=DiskCache(tmp_path, 10**6, "", target))
     shutil.rmtree(tmp_path / "kv")
+    (tmp_path / "kv").touch()
     assert [answer(engine, PROMPT, PARAMS)[0].cached for _ in range(2)] == [0, len(PROMPT) - 1]
     assert caplog.text.count("cannot be written") == 1
 

@@ -154,6 +154,7 @@ def test_a_salt_keeps_clients_apart_on_every_api(saved):
                 assert client.send(path, body | {"model": "any", "cache_salt": salt})[0] == 200
                 hits.append(client.metric("dflash2_cached_tokens_total") > before)
             assert hits == [False, False, True]
+            assert client.send(path, body | {"model": "any", "cache_salt": ""})[0] == 400
 
 
 def test_without_a_prefix_cache_nothing_is_shared_or_kept():

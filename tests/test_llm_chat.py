@@ -205,3 +205,8 @@ def test_min_tokens_and_ignore_eos(actor, right, options, text, tokens, reason):
 def test_bad_chat_options_are_named(actor, prompt, options, message):
     with pytest.raises(DFlash2Error, match=message):
         next(actor("taught").stream(prompt, **options))
+
+
+def test_openais_wrapper_is_not_taken_for_a_schema():
+    with pytest.raises(DFlash2Error, match="the schema itself"):
+        SamplingParams(json_schema={"name": "answer", "schema": SCHEMA})

@@ -31,7 +31,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
         command.set_defaults(run=module.run)
     options, extra = parser.parse_known_args(arguments)
     if extra:
-        hint = "see the command's --help" if extra[0].startswith("-") else "put text of several words in quotes"
+        hint = "name a model with --model, and put text of several words in quotes"
+        if extra[0].startswith("-"):
+            hint = "see the command's --help"
         parser.error(f"unrecognized arguments: {printable(' '.join(extra))}; {hint}")
 
     return run_command(lambda: options.run(options))

@@ -9,6 +9,7 @@ from urllib.parse import urlsplit
 
 from dflash2.cli.arguments import count
 from dflash2.config.serving import KEY_VARIABLE, ServeSettings
+from dflash2.errors import notices
 
 _KEY = f'"${{{KEY_VARIABLE}:-none}}"'  # the shell fills it in, so it is never printed
 # The server answers to any name. To one that they do not know, agents send plain tools, which suit an open model best.
@@ -87,6 +88,8 @@ def run(options: Namespace) -> int:
     chosen = [_AGENTS[options.agent]] if options.agent else _AGENTS.values()
     commands = (f"# {title}\n" + " \\\n  ".join(lines(options.url, options.context)) for title, lines in chosen)
     print("\n\n".join(commands))
+    if not options.context:
+        notices.warning("Add --context with the one that the server states, or agents compact their history too late.")
     return 0
 
 

@@ -124,6 +124,9 @@ class SamplingParams:
             self._check("seed", int, lambda _: True, "a whole number or None")
         if self.json_schema is not None:
             self._check("json_schema", Mapping, lambda _: True, 'a mapping, such as {"type": "object"}')
+            # Unknown keywords constrain nothing, so OpenAI's wrapper around a schema would allow any JSON.
+            wanted = 'the schema itself, which here is under the key "schema"'
+            self._check("json_schema", Mapping, lambda given: "schema" not in given or "type" in given, wanted)
         for name in ("logprobs", "prompt_logprobs"):
             if getattr(self, name) is not None:
                 self._check(name, int, lambda n: 0 <= n <= MAX_LOGPROBS, f"a whole number from 0 to {MAX_LOGPROBS}")

@@ -52,15 +52,14 @@ class DiskCache:
         self._state_bytes = target.state_bytes(1)
         self._warned = False
         try:
-            for each in (folder, self.folder):
-                each.mkdir(0o700, parents=True, exist_ok=True)
+            self._make_folder()
             self.folder.chmod(0o700)
             found = {path.name: path.stat() for path in self.folder.iterdir() if _NAME.fullmatch(path.name)}
         except OSError as error:
             raise DFlash2Error(f"--cache-dir {folder} cannot be used ({error.strerror}). Name another.") from None
         # The size of each file, of any model, least recently used first.
         self._sizes = {name: found[name].st_size for name in sorted(found, key=lambda name: found[name].st_mtime_ns)}
-        self._make_room(0)
+        self._evict_for(0)
 
     def restore(self, pool: BlockPool, prefix: Prefix, limit: int) -> Snapshot | None:
         """Extend a new prefix to at most `limit` tokens. Returns a hybrid's snapshot at the new length."""
@@ -90,23 +89,28 @@ class DiskCache:
         length = max((each.length for each in snapshots), default=0) if self._state_bytes else prefix.length
         files = [*self._blocks(prefix, 0, length), *(self._snapshot(prefix, each.length, each) for each in snapshots)]
         sizes = {}
-        room = self.limit
+        free = self.limit
         for file in sorted(files, key=lambda file: file.length):
             size = _HEADER.size + pool.block_bytes + (self._state_bytes if file.snapshot else 0)
-            if (room := room - size) >= 0:
+            if (free := free - size) >= 0:
                 sizes[file] = size
-        stored = {file for file in sizes if self._sizes.pop(file.name, None) == sizes[file]}
-        self._make_room(sum(sizes.values()))
+        listed = {file for file in sizes if self._sizes.pop(file.name, None) == sizes[file]}
+        self._evict_for(sum(sizes.values()))
         self._sizes |= {file.name: sizes[file] for file in reversed(sizes)}  # so that the end is evicted first
         for file in reversed(sizes):
             try:
-                if file not in stored:
+                if file not in listed or not (self.folder / file.name).exists():
+                    self._make_folder()  # deleting it is the way to clear the cache
                     state = [file.snapshot.state.cpu().flatten().view(torch.uint8)] if file.snapshot else []
                     self._write(file.name, state + pool.read(_last_block(prefix, file.length)))
                 os.utime(self.folder / file.name, ns=(time.time_ns(),) * 2)
             except OSError as error:
                 self._delete(file.name)
                 self._warn(f"cannot be written ({error.strerror})")
+
+    def _make_folder(self) -> None:
+        for each in (self.folder.parent, self.folder):
+            each.mkdir(0o700, parents=True, exist_ok=True)
 
     def _blocks(self, prefix: Prefix, start: int, end: int) -> Iterator[_File]:
         """The full blocks that end after `start`, and at or before `end`."""
@@ -144,7 +148,7 @@ class DiskCache:
             file.write(_header(name, parts))
             file.writelines(part.numpy().data for part in parts)
 
-    def _make_room(self, size: int) -> None:
+    def _evict_for(self, size: int) -> None:
         excess = sum(self._sizes.values()) + size - self.limit
         while excess > 0:
             oldest = next(iter(self._sizes))

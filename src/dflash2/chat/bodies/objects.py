@@ -100,6 +100,17 @@ def joined(blocks: Iterable[TextBlock | MediaBlock]) -> str:
     return "\n".join(block.text for block in blocks)
 
 
+# Options of vLLM and llama.cpp, with what serves here.
+_EQUIVALENTS = {
+    "guided_json": "`response_format`",
+    "structured_outputs": "`response_format`",
+    "json_schema": "`response_format`",
+    "n_predict": "`max_tokens`",
+    "prompt_logprobs": "`echo` with `logprobs`, in text completions",
+    "repeat_penalty": "`repetition_penalty`",
+}
+
+
 def _refusal(error: ValidationError) -> FieldError:
     """Of a union's several complaints, the deepest is the one about the form that was meant."""
     faults = error.errors(include_url=False)
@@ -110,6 +121,7 @@ def _refusal(error: ValidationError) -> FieldError:
         names = [str(each["loc"][0])[:100] for each in faults if each["type"] == "extra_forbidden"][:16]
         verb, them = ("are", "them") if names[1:] else ("is", "it")
         message = f"`{'`, `'.join(names)}` {verb} not supported. Leave {them} out."
+        message += "".join(f" For `{each}`, use {_EQUIVALENTS[each]}." for each in names if each in _EQUIVALENTS)
     elif fault["type"] == "none_required":
         message = f"`{name}` is not supported. Leave it out."
     elif fault["type"] == "missing":

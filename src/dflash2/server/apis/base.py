@@ -65,7 +65,7 @@ class Body(ApiObject, ABC):
 
     model: str = ""  # any name means the one model
     stream: bool = False
-    cache_salt: Annotated[str, Field(max_length=1024)] = ""
+    cache_salt: Annotated[str, Field(min_length=1, max_length=1024)] = ""
     temperature: float | None = None
     top_p: Annotated[float, AfterValidator(lambda p: p or _LEAST_TOP_P)] | None = None
     top_k: Annotated[int, AfterValidator(lambda k: 0 if k == -1 else k)] | None = None

@@ -13,7 +13,7 @@ from dflash2.server.errors import Json
 
 OPENAI_HINTS = (
     *("user", "metadata", "store", "safety_identifier", "service_tier"),
-    *("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options"),
+    *("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options", "cache_prompt"),
 )
 
 
