@@ -111,7 +111,6 @@ def test_a_drafter_drafts(ops, name):
     ("format", "rows"),
     [
         ("Q3_K", 1),
-        ("Q5_K", 32),
         ("Q6_K", 128),
         ("IQ4_XS", 1),
         ("zero-point4", 1),

@@ -20,7 +20,7 @@ from dflash2.core import BLOCK_SIZE, Segment
 _TYPES = {torch.float32: tl.float32, torch.float16: tl.float16, torch.bfloat16: tl.bfloat16}
 _SLAB_BLOCKS = 32  # the fewest that the pool grows by
 _TILE_BYTES = 1 << 14  # of the keys in one step of attention
-_TILE_QUERIES = 64  # that share one reading of a KV head
+_QUERY_BYTES = 128  # in one channel of the queries that share a reading of a KV head
 _MAX_SPLITS = 64
 _KEYS_PER_SPLIT = 64  # the fewest
 
@@ -42,7 +42,7 @@ class AttentionPlan(NamedTuple):
 class TritonKVCache(KVCache):
     """The pool grows by slabs that never move. So growing copies nothing, and captured graphs stay valid."""
 
-    def __init__(self, config: ModelConfig, device: torch.device, dtype: torch.dtype) -> None:
+    def __init__(self, config: ModelConfig, device: torch.device, dtype: torch.dtype, query_dtype: torch.dtype) -> None:
         super().__init__(config, device, dtype)
         self.batch = Batch(device)
         self._rows = 0
@@ -50,7 +50,7 @@ class TritonKVCache(KVCache):
         self._addresses = np.empty(0, np.int64)
         self._width = config.num_kv_heads * config.head_dim
         self._group = config.num_heads // config.num_kv_heads
-        self._tile_rows = max(1, _TILE_QUERIES // self._group)
+        self._tile_rows = max(1, _QUERY_BYTES // query_dtype.itemsize // self._group)
         # A short batch splits its contexts until each processor has two programs.
         self._programs = min(_MAX_SPLITS, tiles(2 * processors(device), config.num_kv_heads))
 
@@ -108,6 +108,7 @@ class TritonKVCache(KVCache):
             BLOCK_M=padded(tile_rows * self._group),
             BLOCK_N=min(64, padded(_TILE_BYTES // head_bytes)),
             BLOCK_D=channels,
+            num_warps=4 if head_bytes <= 512 else 8,
             num_stages=3 if queries.itemsize == 2 else 1,
         )
         splits = 1 << (self._programs - 1).bit_length()

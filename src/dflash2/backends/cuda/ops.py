@@ -35,7 +35,7 @@ class TritonOps(EagerOps):
         return TritonMatrix(weight, self.device) if isinstance(weight, QuantisedMatrix) else self.cast(weight)
 
     def cache(self, config: ModelConfig) -> TritonKVCache:
-        return TritonKVCache(config, self.device, self.kv_dtype)
+        return TritonKVCache(config, self.device, self.kv_dtype, self.dtype)
 
     def states(self, config: RecurrentConfig) -> TritonStates:
         return TritonStates(config, self.device)
