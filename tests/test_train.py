@@ -405,3 +405,9 @@ def test_two_processes_train_one_drafter(settings, tmp_path):
     metrics = [json.loads(line) for line in (tmp_path / "out/metrics.jsonl").read_text().splitlines()]
     assert metrics[0]["tokens"] == 2 * 48 * 20
     assert metrics[-1]["acceptance"] > 2
+
+
+def test_several_processes_cannot_name_one_gpu(monkeypatch):
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    with pytest.raises(DFlash2Error, match="would share cuda:1"):
+        ProcessGroup("cuda:1")

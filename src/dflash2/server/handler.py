@@ -116,7 +116,7 @@ class Handler(Response):
                 delta = await self._next_delta()
                 events = writer.events(delta) if delta else writer.keep_alive()
                 if delta and delta.outputs[0].update.prompt_logprobs:  # megabytes, which would stall other streams
-                    events = await asyncio.to_thread(list[str], events)
+                    events = await asyncio.to_thread(list, events)
                 await write(events)
             log()
             await write(writer.closing(), last=True)

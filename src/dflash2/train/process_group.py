@@ -19,8 +19,12 @@ class ProcessGroup:
         self.size = int(os.environ.get("WORLD_SIZE", 1))
         self.rank = int(os.environ.get("RANK", 0))
         self.is_main = self.rank == 0
+        if self.size > 1 and device.startswith("cuda:"):
+            raise DFlash2Error(
+                f"All {self.size} processes would share {device}. Use --device cuda, with CUDA_VISIBLE_DEVICES."
+            )
         on_cuda = choose_device(device).type == "cuda"
-        if on_cuda:
+        if device in ("auto", "cuda") and on_cuda:
             torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)))
         if self.size > 1:
             dist.init_process_group("cpu:gloo,cuda:nccl" if on_cuda else "gloo")
