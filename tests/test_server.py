@@ -347,7 +347,7 @@ def test_the_command_states_its_plan_serves_and_drains_on_sigterm(folders, plain
         [*command, "--device", "cpu", "--max-tokens", "200"], stderr=subprocess.PIPE, text=True
     ) as process:
         try:
-            assert process.stderr.readline().startswith("Context: 256 tokens. KV cache: at most")
+            assert re.match("Context: 256 tokens.* at most .* GB of KV cache", process.stderr.readline())
             client = Client(re.search(r"http://127\.0\.0\.1:\d+", process.stderr.readline())[0])
             assert client.send("/health")[0] == 200
             chunks = client.chat(stream=True)

@@ -104,7 +104,7 @@ class MemoryPlan:
         ]
         return (
             f"Context: {self.context:,} tokens, for {self.requests} requests at once and {self.budget.prefix_entries} "
-            f"cached conversations.\nMemory beside the weights: at most {self.total_bytes / 1e9:.3g} GB, which is "
+            f"cached conversations. Memory beside the weights: at most {self.total_bytes / 1e9:.3g} GB, which is "
             f"{', '.join(part for part in parts if part)}."
         )
 
