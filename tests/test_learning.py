@@ -7,20 +7,24 @@ from statistics import fmean
 
 import pytest
 import torch
+from helpers import tiny
 from helpers.serving import serving, wait_until
 
 from dflash2 import LLM, DFlash2Error, SamplingParams
-from dflash2.checkpoint.drafter import DrafterFiles
+from dflash2.checkpoint.drafter import DrafterFiles, write_drafter
 from dflash2.config.options import Speculation
 from dflash2.config.serving import ServeSettings
 from dflash2.config.training import DrafterSizes, Recipe, TrainSettings
 from dflash2.data.prompts import user_turns
-from dflash2.learn import learner, loop, observer, rehearsal
+from dflash2.learn import loop, observer, rehearsal
 from dflash2.learn.buffer import SampleBuffer
 from dflash2.learn.folder import LearnFolder
+from dflash2.learn.learner import Learner
+from dflash2.loader.drafter import LoadedDrafter
 from dflash2.runner import load_model
 from dflash2.server import run, worker
 from dflash2.server.service import Service
+from dflash2.speculation.replay import replay
 from dflash2.train.default_config import default_config
 from dflash2.train.recorder import Sample
 from dflash2.train.rollouts import Rollouts
@@ -34,9 +38,8 @@ CHAIN = Speculation("chain")
 
 @pytest.fixture(autouse=True)
 def _short_rounds(monkeypatch):
-    monkeypatch.setattr(loop, "_ROUND_STEPS", 20)
+    monkeypatch.setattr(loop, "_ROUND_STEPS", [20])
     monkeypatch.setattr(loop, "_REUSE", 2)
-    monkeypatch.setattr(learner, "_RATE_SHARE", 1)
     monkeypatch.setattr(Recipe, "default", lambda *_, **__: Recipe(0.03, step_sequences=4))
     monkeypatch.setattr(rehearsal, "REPLY_TOKENS", 16)
     monkeypatch.setattr(rehearsal, "prompts", lambda: [user_turns(f"General {i}") for i in range(5)])
@@ -77,6 +80,11 @@ def apart(service, prompts):
     generations = [service.runner.prepare(prompt, PARAMS, cache_salt="apart") for prompt in prompts]
     list(service.runner.complete(generations))
     return [generation.result() for generation in generations]
+
+
+def rollouts(loaded, prompt, tokens):
+    settings = TrainSettings("any", (), tokens=0, reply_tokens=tokens)
+    return Rollouts(loaded, loaded.drafter_files.config.taps, settings, 1).generate([prompt], None, bool)[0]
 
 
 def tokens_and_passes(replies):
@@ -149,10 +157,7 @@ def test_samples_are_those_of_training_also_after_a_cache_hit_and_in_pieces(star
     (reply,) = runner.generate([prompt], SamplingParams(24))
     assert reply.stats.cached_tokens > 20
 
-    settings = TrainSettings("any", (), tokens=0, reply_tokens=24)
-    (whole,), _ = Rollouts(runner.loaded, runner.loaded.drafter_files.config.taps, settings, 1).generate(
-        [prompt], None, bool
-    )
+    (whole,) = rollouts(runner.loaded, prompt, 24)
     assert len(buffer.training) > 1
     assert torch.equal(buffer.training[-1].tokens, whole.tokens)
     assert torch.equal(buffer.training[-1].features, whole.features)
@@ -234,3 +239,32 @@ def test_refusals(start, drafter_folder, tmp_path):
     (folder / "learn.json").write_text(json.dumps({"format_version": 2}))
     with pytest.raises(DFlash2Error, match="upgrade"):
         LearnFolder(folder)
+
+
+@pytest.mark.parametrize("kernels", [tiny.NATIVE[0], "torch"])
+@pytest.mark.parametrize("architecture", ["dflash", "dflash2", "dspark"])
+def test_each_kind_of_drafter_takes_a_step_and_a_swap(predictable, tmp_path, monkeypatch, architecture, kernels):
+    """DFlash 2 has the authors' codebooks here."""
+    monkeypatch.setenv("DFLASH2_KERNELS", kernels)
+    config = default_config(load_model(Speculation("plain"), predictable["llama"]), DrafterSizes(architecture, 1))
+    loaded = load_model(CHAIN, predictable["llama"], tiny.save_drafter(tmp_path / "drafter", config))
+    drafter = loaded.drafter
+    samples = rollouts(loaded, user_turns("Hi"), 8)
+    student = Learner(loaded)
+    student.step(samples, samples, torch.ones(tiny.VOCAB), 1, bool)
+    proposer = drafter.proposer(published=True)
+
+    def scores(proposer):
+        return torch.stack(
+            [
+                torch.from_numpy(step.paths.scores.copy())
+                for step in replay(proposer, samples, PARAMS, every_anchor=True)
+            ]
+        )
+
+    before = scores(proposer)
+    list(drafter.overwrite(dict(student.weights()), torch.arange(tiny.VOCAB), published=True))
+    write_drafter(tmp_path, config, dict(student.weights(frozen=True)), torch.arange(tiny.VOCAB), student.trained_for)
+    reloaded = LoadedDrafter(DrafterFiles(tmp_path), loaded.target).proposer(published=True)
+    assert torch.equal(scores(proposer), scores(reloaded))
+    assert not torch.equal(scores(proposer), before)

@@ -17,7 +17,6 @@ from dflash2.train.optimiser import Optimiser
 from dflash2.train.recorder import Sample
 from dflash2.train.student import Student
 
-_RATE_SHARE = 1.0  # of the learning rate of `train --init`
 _REHEARSAL_SHARE = 0.25  # of a step's sequences
 
 
@@ -52,7 +51,7 @@ class Learner:
             parameter.requires_grad_(not (feeds_cache(name) or name.startswith("head_projection")))
         self._trained = {name: parameter for name, parameter in self._parameters.items() if parameter.requires_grad}
         self.trained_names = list(self._trained)
-        self._optimiser = Optimiser(student.model, _RATE_SHARE * recipe.learning_rate, dtype)
+        self._optimiser = Optimiser(student.model, recipe.learning_rate, dtype)
         tables = loaded.target.embedding_and_head()
         self._objective = Objective(student.model, tables, student.feature_scale, recipe, dtype)
         self._rng = random.Random(0)

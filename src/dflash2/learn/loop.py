@@ -4,6 +4,7 @@ from collections.abc import Callable, Generator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
+from itertools import chain, repeat
 from typing import NamedTuple
 
 import torch
@@ -23,7 +24,7 @@ from dflash2.speculation.replay import Transcript, replay
 from dflash2.train.optimiser import rate_factor
 from dflash2.train.student import FREQUENT_TOKENS
 
-_ROUND_STEPS = 96
+_ROUND_STEPS = (32, 64, 96)  # the last one repeats. The first are short, since the first steps gain the most
 _MIN_ROUND_STEPS = 16
 _REUSE = 6  # anchors trained for each token served
 _MIN_HELD_OUT = 4  # replies
@@ -111,8 +112,8 @@ class IdleLearning:
     def _learn(self) -> Work:
         yield from self._wait_for_traffic()
         general = yield from rehearsal.rehearse(self._loaded, self._files.config, self._settings.reasoning_effort)
-        while True:
-            yield from self._train(general)
+        for steps in chain(_ROUND_STEPS, repeat(_ROUND_STEPS[-1])):
+            yield from self._train(general, min(steps, self._steps_due()))
             yield from self._swap_if_better(general)
             yield from self._wait_for_traffic()
 
@@ -129,8 +130,7 @@ class IdleLearning:
         self._trained_anchors = max(self._trained_anchors, _REUSE * (buffer.added_anchors - buffered))
         return (_REUSE * buffer.added_anchors - self._trained_anchors) // self._learner.anchors_a_step
 
-    def _train(self, general: rehearsal.Rehearsal) -> Work:
-        steps = min(self._steps_due(), _ROUND_STEPS)
+    def _train(self, general: rehearsal.Rehearsal, steps: int) -> Work:
         frequencies = self._frequencies()
         step = 0
         while step < steps and self._buffer.training:
