@@ -97,8 +97,10 @@ class IdleLearning:
     def run(self, interrupted: Callable[[], bool]) -> None:
         """Learn until `interrupted`, or until the traffic so far has been used up. The next call goes on from there."""
         self._interrupted = interrupted
+        if interrupted():
+            return
         try:
-            for _ in () if interrupted() else self._work:
+            for _ in self._work:
                 if self._waiting or interrupted():
                     return
         except Exception as error:
