@@ -15,6 +15,6 @@ def write_atomically(path: Path, content: bytes | str) -> None:
             os.fsync(file.fileno())
         partial.replace(path)
     except OSError as error:
-        raise DFlash2Error(f"{path} cannot be written ({error.strerror}). Make room and run this again.") from None
+        raise DFlash2Error(f"{path} cannot be written ({error.strerror}). Free disk space and try again.") from None
     finally:
         partial.unlink(missing_ok=True)

@@ -41,7 +41,7 @@ class KVCache:
         self._masks: dict[tuple[int, Visibility], Tensor] = {}
 
     def reserve(self, blocks: int) -> None:
-        """Make room for the block ids below `blocks`. On a CPU, a block takes memory only once it is written."""
+        """Allocate the block ids below `blocks`. On a CPU, a block takes memory only once it is written."""
         old = self._storage
         if blocks > old.shape[2]:
             with self._allocating(blocks):
