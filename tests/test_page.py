@@ -71,6 +71,8 @@ def test_it_chats_colours_compares_and_keeps_text_as_text(page, actor):
     actor.says = f"ab{MARKUP}"[:52]
     fetched = []
     page.on("request", lambda request: fetched.append(request.url))
+    timed = []
+    page.on("request", lambda request: timed.append("x-dflash2-benchmark" in request.headers))
     with serving(actor, api_key="clé €") as client:
         page.goto(client.url)
         expect(page.get_by_role("alert")).to_contain_text("needs an API key. Enter below")
@@ -103,6 +105,7 @@ def test_it_chats_colours_compares_and_keeps_text_as_text(page, actor):
         send(page, "x" * (4069 - len(actor.tokenizer.encode(actor.heard))))  # leaves room for 3 tokens
         expect(page.locator(".verdict").last).to_contain_text("context is full. Press Clear")
         assert all(url.startswith(client.url) for url in fetched)
+        assert timed[-1]
 
 
 def test_stop_and_escape_keep_the_half_reply_and_a_double_click_does_not_stop(page, actor):

@@ -6,7 +6,7 @@ const SERVER_DOWN = "The server does not answer. Check that dflash2 serve is run
 async function call(path, options = {}) {
   const key = $("key").value.trim();
   const keyBytes = String.fromCharCode(...new TextEncoder().encode(key));  // a header cannot hold other characters
-  const headers = {"Content-Type": "application/json", "Authorization": `Bearer ${keyBytes}`};
+  const headers = {"Content-Type": "application/json", "Authorization": `Bearer ${keyBytes}`, ...options.headers};
   const response = await fetch(path, {...options, headers}).catch(() => null);
   if (response?.ok) return response;
   const error = await response?.json().then(body => body.error, () => null);  // a proxy answers in HTML
@@ -23,8 +23,9 @@ async function call(path, options = {}) {
 }
 
 // Yields an event for each pass, and a last one with the `finish` reason.
-async function* generate(request, signal) {
-  const response = await call("page/chat", {method: "POST", body: JSON.stringify(request), signal});
+async function* generate(request, comparing, signal) {
+  const headers = comparing ? {"X-Dflash2-Benchmark": "1"} : {};  // or a repeated question would be drafted from its last reply
+  const response = await call("page/chat", {method: "POST", headers, body: JSON.stringify(request), signal});
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
   let held = "";
   for (;;) {

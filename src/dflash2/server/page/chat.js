@@ -17,7 +17,7 @@ async function ask(question) {
   try {
     for (const lane of turn.lanes) {  // one after the other: at once, they would share their passes
       if (following) lane.follow();
-      for await (const event of generate({...request, speculate: lane.speculate}, running.signal)) {
+      for await (const event of generate({...request, speculate: lane.speculate}, turn.lanes.length > 1, running.signal)) {
         following = lane.followed;
         lane.add(event);
         if (following) lane.follow();
