@@ -1,8 +1,10 @@
 """The whole CUDA path without a GPU: Triton's interpreter runs the kernels, and a stand-in records and replays them."""
 
+import gc
 import shutil
 from dataclasses import replace
 from functools import partial
+from unittest.mock import MagicMock, call
 
 import pytest
 import torch
@@ -137,6 +139,22 @@ def test_drafters_that_go_token_by_token_wait_no_more_often(recorded, zeros, sav
     assert len(waits.calls) == 2, waits.calls
 
 
+@pytest.mark.parametrize(("kind", "kernels"), [("dflash2", "triton"), ("mtp", "torch")])
+def test_a_float16_target_takes_drafts_from_a_float32_drafter(
+    recorded, zeros, saved, tmp_path, monkeypatch, kind, kernels
+):
+    """As most AWQ and GPTQ checkpoints run on a GPU. The drafter shares their LM head."""
+    monkeypatch.setenv("DFLASH2_KERNELS", kernels)
+    monkeypatch.setattr("dflash2.loader.target.choose_dtype", lambda *_: torch.float16)
+    model = shutil.copytree(saved("hybrid")[1], tmp_path / "model")
+    draft = make_drafter(kind, model, tmp_path / "drafter")
+    loaded = LoadedModel(model, draft, backend="builtin", device="cpu", drafting=True)
+    engine = Engine(loaded.target, build_proposer(CHAIN, loaded.target, loaded.drafter_or_mtp))
+    engine.submit(text(3), GREEDY)
+    engine.step()
+    assert engine.step()[0].drafted > 3
+
+
 def test_the_count_sees_logits_that_go_to_the_host(recorded, zeros, one_layer):
     engine = Engine(load(one_layer), None)
     for seed in range(3):
@@ -189,6 +207,36 @@ def test_the_stand_in_keeps_the_addresses_that_it_recorded():
     assert lax(torch.ones(1)) == [1]
     with pytest.raises(NotCapturableError, match="changed"):
         strict(torch.ones(1))
+
+
+@pytest.fixture
+def cuda(monkeypatch):
+    """A mock of `torch.cuda`, which also notes when the workspaces of cuBLAS are cleared."""
+    cuda = MagicMock()
+    for name in ("CUDAGraph", "current_stream", "stream", "empty_cache"):
+        monkeypatch.setattr(torch.cuda, name, getattr(cuda, name))
+    monkeypatch.setattr(torch._C, "_cuda_clearCublasWorkspaces", cuda.clear_workspaces, raising=False)
+    monkeypatch.setattr(graph, "_capture_stream", lambda _: MagicMock())
+    return cuda
+
+
+def test_a_capture_gets_all_free_memory_and_a_cublas_workspace_of_its_own(cuda):
+    graph.Recorder(CPU)(cuda.step)
+    names = [name.removeprefix("CUDAGraph().") for name, *_ in cuda.mock_calls if "stream" not in name]
+    before = ["step", "CUDAGraph", "clear_workspaces", "empty_cache"]
+    assert names == [*before, "capture_begin", "step", "capture_end", "clear_workspaces"]
+
+
+def test_later_captures_do_not_join_the_pool_of_one_that_failed(cuda):
+    cuda.CUDAGraph.side_effect = _, first, second = [MagicMock() for _ in range(3)]
+    record = graph.Recorder(CPU)
+    with pytest.raises(torch.OutOfMemoryError):
+        record(MagicMock(side_effect=[[], torch.OutOfMemoryError]))
+    assert gc.isenabled()
+    record(list)
+    record(list)
+    pools = [each.capture_begin.call_args for each in (first, second)]
+    assert pools == [call(pool, capture_error_mode="thread_local") for pool in (None, first.pool())]
 
 
 def plant_wrong_norm(monkeypatch):

@@ -23,8 +23,10 @@ from dflash2.cli import main
 from dflash2.config.fields import Fields
 from dflash2.config.model import ModelConfig
 from dflash2.config.published import published_drafter
+from dflash2.config.serving import ServeSettings
 from dflash2.core import Segment
 from dflash2.engine.acceptance_monitor import acceptance_notices
+from dflash2.kv_cache.budget import MemoryPlan
 from dflash2.models.decoder import LanguageModel
 from dflash2.targets.builtin import BuiltinTarget
 
@@ -87,6 +89,16 @@ def test_without_triton_there_is_one_notice_and_the_eager_path(saved, drafter_fo
     monkeypatch.setitem(sys.modules, "dflash2.backends.cuda.graph", None)
     assert len(LLM(saved("llama")[1], drafter_folder).generate("Hi", SamplingParams(3)).token_ids) == 3
     assert caplog.text.count("needs a working Triton") == 1
+
+
+def test_the_memory_plan_leaves_a_fifth_of_a_nearly_full_card(saved, monkeypatch):
+    """A hybrid's journal takes most of what the weights leave."""
+    loaded = LLM(saved("hybrid")[1], strategy="plain")._loaded
+    free = 1.6 * MemoryPlan.make(loaded, None, ServeSettings()).working_bytes
+    loaded.target.device = torch.device("cuda")
+    monkeypatch.setattr("dflash2.kv_cache.budget.memory_limit", lambda _: free)
+    plan = MemoryPlan.make(loaded, None, ServeSettings())
+    assert plan.total_bytes == pytest.approx(0.8 * free, abs=plan.block_bytes)
 
 
 @pytest.fixture

@@ -98,6 +98,17 @@ def test_cuda_graphs_give_the_cpus_plain_tokens(graphed, monkeypatch, name):
         assert speculation == Speculation("auto") or all(len(updates) < 36 for updates in replies)
 
 
+def test_a_graph_that_calls_cublas_outlives_another(graphed):
+    ops = graphed("dense")[0].ops
+    x = ops.cast(torch.ones(8, 1 << 16) / 256)  # so long that cuBLAS splits the sums, in its workspace
+    dropped, kept = (ops.capture(lambda x: [x @ x.T]) for _ in range(2))
+    dropped(x)
+    kept(x)
+    del dropped
+    torch.cuda.empty_cache()
+    assert kept(x)[0].tolist() == [[1] * 8] * 8
+
+
 @pytest.mark.parametrize("requests", [1, 16])
 @pytest.mark.parametrize("name", ["dense", "hybrid"])
 def test_a_cycle_in_bfloat16_waits_for_the_device_twice(graphed, name, requests):

@@ -59,8 +59,8 @@ class MemoryPlan:
             buffers = target.pass_bytes(target.capabilities.prefill_chunk, _ROWS_PER_REQUEST * settings.max_requests)
             return buffers + (settings.max_requests * proposer.request_bytes(context) if proposer else 0)
 
-        beside_cache = working_bytes(wanted) + sum(other_bytes.values())
-        memory = settings.cache_gb * 1e9 if settings.cache_gb else _default_memory(loaded, beside_cache)
+        beside_cache = working_bytes(wanted), sum(other_bytes.values())
+        memory = settings.cache_gb * 1e9 if settings.cache_gb else _default_memory(loaded, *beside_cache)
         states = int(min(max(_FEWEST_STATES, memory / 4 // (target.state_bytes(wanted) or 1)), _ENOUGH_STATES))
 
         def needed(context: int) -> float:
@@ -109,8 +109,10 @@ class MemoryPlan:
         )
 
 
-def _default_memory(loaded: "LoadedModel", working_bytes: int) -> float:
+def _default_memory(loaded: "LoadedModel", working_bytes: int, other_bytes: int) -> float:
     device = loaded.target.device
     free = memory_limit(device) - ((resident_bytes() or 0) if device.type == "cpu" else 0)
     share = min(max(0, free), 1e15) * _FREE_MEMORY_SHARE.get(device.type, 0.5)
-    return max(share - working_bytes, share / 2)
+    memory = max(share - working_bytes - other_bytes, share / 2)
+    # What a card has beyond the share is needed for activations and CUDA graphs, so a pass cannot borrow from it.
+    return min(memory, max(0, share - working_bytes)) if device.type == "cuda" else memory

@@ -6,8 +6,9 @@ its number of rows, and one of 16 rows serves a tree of 16, two chains of 8 and 
 
 import gc
 import threading
-from collections.abc import Callable, Sequence
-from functools import cache, cached_property, partial
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache, partial
 from typing import NamedTuple
 
 import torch
@@ -41,33 +42,21 @@ class Recorder:
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
+        # The others join its memory pool. Torch refuses the pool of a capture that failed.
+        self._first: torch.cuda.CUDAGraph | None = None
 
     def __call__(self, step: Step) -> Graph:
-        """`step` must be safe to run twice. A first run compiles its kernels and gives cuBLAS its workspace."""
+        """`step` must be safe to run twice. A first run compiles its kernels and starts cuBLAS."""
+        step()
         graph = torch.cuda.CUDAGraph()
-        current = torch.cuda.current_stream(self.device)
-        stream = _capture_stream(self.device)
-        # `torch.cuda.graph` would empty the allocator's cache each time, in the middle of someone's reply.
-        with _CAPTURING, torch.cuda.stream(stream):
-            stream.wait_stream(current)
-            collecting = gc.isenabled()
+        with _ready_to_capture(self.device):
+            graph.capture_begin(self._first.pool() if self._first else None, capture_error_mode="thread_local")
             try:
-                step()
-                gc.disable()  # freeing another graph during a capture is an error
-                graph.capture_begin(self._pool, capture_error_mode="thread_local")
-                try:
-                    outputs = step()
-                finally:
-                    graph.capture_end()
+                outputs = step()
             finally:
-                current.wait_stream(stream)
-                if collecting:
-                    gc.enable()
+                graph.capture_end()
+        self._first = self._first or graph
         return Graph(outputs, graph.replay)
-
-    @cached_property
-    def _pool(self) -> "torch.cuda._POOL_HANDLE":
-        return torch.cuda.graph_pool_handle()
 
 
 class GraphedFunction:
@@ -95,7 +84,30 @@ class GraphedFunction:
         return [output[:count] for output in graph.outputs]
 
 
+@contextmanager
+def _ready_to_capture(device: torch.device) -> Iterator[None]:
+    """On a stream of its own, since the default stream cannot be captured.
+
+    cuBLAS keeps a workspace for each stream, and torch 2.13 frees it with any graph of that stream, while others still
+    use it. With the workspaces cleared, a capture takes one from its own pool, which lives as long as the graph.
+    """
+    current = torch.cuda.current_stream(device)
+    stream = _capture_stream(device)
+    with _CAPTURING, torch.cuda.stream(stream):
+        collecting = gc.isenabled()
+        try:
+            gc.disable()  # freeing another graph during a capture is an error
+            torch._C._cuda_clearCublasWorkspaces()
+            torch.cuda.empty_cache()  # a capture can neither use the allocator's cache nor release it
+            stream.wait_stream(current)
+            yield
+        finally:
+            if collecting:
+                gc.enable()
+            torch._C._cuda_clearCublasWorkspaces()
+            current.wait_stream(stream)
+
+
 @cache
 def _capture_stream(device: torch.device) -> torch.cuda.Stream:
-    """The default stream cannot be captured. There is one other, since cuBLAS keeps a workspace for each."""
     return torch.cuda.Stream(device)

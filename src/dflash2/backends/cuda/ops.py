@@ -41,6 +41,7 @@ class TritonOps(EagerOps):
         return TritonStates(config, self.device)
 
     def linear(self, x: Tensor, *maps: LinearMap, residual: Tensor | None = None) -> list[Tensor]:
+        x = x.to(self.dtype)
         plain = len(maps) == 1 and residual is None and isinstance(maps[0].weight, Tensor)  # one call of cuBLAS
         if _has_few_rows(x) and not plain:
             return self._matmul(x, maps, residual)

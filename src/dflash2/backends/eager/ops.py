@@ -113,4 +113,4 @@ def _loaded(weight: Tensor | PackedMatrix) -> Tensor | BitPackedMatrix:
 
 def _matmul(x: Tensor, weight: Tensor | PackedMatrix, bias: Tensor | None) -> Tensor:
     weight = _loaded(weight)
-    return F.linear(x, weight, bias) if isinstance(weight, Tensor) else weight.linear(x, bias)
+    return F.linear(x.to(weight.dtype), weight, bias) if isinstance(weight, Tensor) else weight.linear(x, bias)
