@@ -127,7 +127,7 @@ def test_the_other_traits_of_formats_and_the_largest_tiles(ops, format, rows):
 
 
 def test_the_largest_tiles_in_float32(ops):
-    """The drafter of a float16 target computes in float32."""
+    """A model that is stored in float32 computes in it."""
     ops.swiglu(
         empty(128, 5120, dtype=torch.float32), *[SimpleNamespace(weight=empty(17408, 5120).float(), bias=None)] * 2
     )

@@ -27,6 +27,7 @@ from dflash2.config.serving import ServeSettings
 from dflash2.core import Segment
 from dflash2.engine.acceptance_monitor import acceptance_notices
 from dflash2.kv_cache.budget import MemoryPlan
+from dflash2.loader.drafter import _drafting_ops
 from dflash2.models.decoder import LanguageModel
 from dflash2.targets.builtin import BuiltinTarget
 
@@ -89,6 +90,13 @@ def test_without_triton_there_is_one_notice_and_the_eager_path(saved, drafter_fo
     monkeypatch.setitem(sys.modules, "dflash2.backends.cuda.graph", None)
     assert len(LLM(saved("llama")[1], drafter_folder).generate("Hi", SamplingParams(3)).token_ids) == 3
     assert caplog.text.count("needs a working Triton") == 1
+
+
+@pytest.mark.parametrize(("has_bfloat16", "dtype"), [(True, torch.bfloat16), (False, torch.float32)])
+def test_a_float16_targets_drafter_keeps_its_stored_size_if_the_card_can(monkeypatch, has_bfloat16, dtype):
+    monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda including_emulation: has_bfloat16)
+    target = EagerOps("cuda:0", torch.float16)
+    assert _drafting_ops(target).dtype == dtype
 
 
 def test_the_memory_plan_leaves_a_fifth_of_a_nearly_full_card(saved, monkeypatch):

@@ -57,7 +57,7 @@ class Ops(Protocol):
     def linear(self, x: Tensor, *maps: LinearMap, residual: Tensor | None = None) -> list[Tensor]:
         """Each of up to three maps applied to `x`, plus `residual`. Their formats may differ.
 
-        `x` may be in another type: a float16 target's LM head is given its drafter's float32 hidden states.
+        `x` may be in another type: a float16 target's LM head is given hidden states in its drafter's type.
         """
 
     def swiglu(self, x: Tensor, gate: LinearMap, up: LinearMap) -> Tensor:

@@ -161,6 +161,9 @@ def build_proposer(
 
 
 def _drafting_ops(target: Target, *, int8: bool = False) -> Ops:
-    """A drafter's activations can overflow float16."""
-    dtype = torch.float32 if target.dtype == torch.float16 else target.dtype
+    """A drafter's activations can overflow float16. In float32 its weights take twice their stored size."""
+    dtype = target.dtype
+    if dtype == torch.float16:
+        has_bfloat16 = target.device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+        dtype = torch.bfloat16 if has_bfloat16 else torch.float32
     return choose_ops(target.device, dtype, int8=int8, kv_dtype=target.kv_dtype, graphs=target.capabilities.graphs)
