@@ -174,7 +174,9 @@ class TransformersTarget(PagedTarget):
         if state.cache is None:
             state.tokens += segment.tokens[: len(rows)]
         elif state.recording:  # also if every token was accepted, since `crop` frees the recorded states
-            state.cache.crop(len(rows) - segment.rows)
+            for layer in state.cache.layers:
+                if not _is_paged(layer):  # a paged one stays empty, which transformers 5.17 cannot crop
+                    layer.crop(len(rows) - segment.rows)
 
     def _forward(self, segment: Segment, taps: tuple[int, ...]) -> TargetOutput:
         state = self._states[segment.slot]
@@ -203,8 +205,7 @@ class TransformersTarget(PagedTarget):
         self.storage.plan(segment, self.device)
         paged = copy.copy(cache)
         paged.layers = [
-            PagedLayer(self.storage, index) if type(layer) is transformers.DynamicLayer else layer
-            for index, layer in enumerate(cache.layers)
+            PagedLayer(self.storage, index) if _is_paged(layer) else layer for index, layer in enumerate(cache.layers)
         ]
         return paged
 
@@ -250,6 +251,10 @@ class TransformersTarget(PagedTarget):
             return None
         kinds = sorted({type(layer).__name__ for layer in layers})
         return f"its layers, {' and '.join(kinds)}, give other logits after a rejected draft token"
+
+
+def _is_paged(layer: Any) -> bool:
+    return type(layer) is transformers.DynamicLayer
 
 
 def _model_class(folder: Path) -> Any:
