@@ -299,7 +299,7 @@ def test_the_plan_counts_the_drafter_and_names_the_context_that_fits(saved, draf
 @pytest.mark.parametrize("backend", ["builtin", "transformers"])
 def test_the_plan_is_what_a_full_hybrid_holds(saved, backend):
     llm = LLM(saved("hybrid")[1], strategy="lookup", backend=backend, width=2)
-    service = Service(llm._loaded, llm._speculation, ServeSettings(cache_gb=0.0003, max_requests=2))
+    service = Service(llm._loaded, llm._speculation, ServeSettings(cache_gb=0.0003, max_requests=2, lookup_history=0))
     plan = service.plan
     engine = service.runner.engine
     assert 0.9 < (plan.total_bytes - plan.working_bytes) / 0.0003e9 <= 1
