@@ -82,6 +82,12 @@ def test_chain_takes_the_passes_that_the_authors_loop_takes(llm, model, tmp_path
     assert reply.stats.passes == len(passes) < 30
 
 
+def test_a_stray_file_beside_the_bundled_drafters_is_passed_over(tmp_path, monkeypatch):
+    (tmp_path / ".DS_Store").touch()
+    monkeypatch.setattr("dflash2.loader.model.BUNDLED", shutil.copytree(BUNDLED, tmp_path / BUNDLED.name))
+    assert LLM(device="cpu")._loaded.drafter_files.path == tmp_path / BUNDLED.name
+
+
 def test_a_copy_of_the_model_finds_the_bundled_drafter(tmp_path):
     folder = shutil.copytree(locate(DEFAULT_MODEL), tmp_path / "copy", copy_function=lambda a, b: Path(b).symlink_to(a))
     assert LLM(folder, device="cpu")._loaded.draft_name == "bundled"

@@ -137,8 +137,8 @@ class ModelFiles:
     def _bundled_drafter(self) -> DrafterFiles | None:
         """The one for a model with this tokenizer, width and depth."""
         sizes = self.config.text_model().values
-        for folder in sorted(BUNDLED.parent.iterdir()):
-            files = DrafterFiles(folder, self.config)
+        for config in sorted(BUNDLED.parent.glob("*/config.json")):
+            files = DrafterFiles(config.parent, self.config)
             if "hidden_size" in sizes and not files.mismatches(sizes) and self._has_tokenizer_of(files):
                 return files
         return None
