@@ -163,6 +163,18 @@ class Capabilities(NamedTuple):
     graphs: bool = False  # `capture` makes CUDA graphs, which may hold any torch op that reads nothing back
 
 
+class Sparsity(NamedTuple):
+    """How a mixture of experts routes its rows. The defaults describe a dense model."""
+
+    experts: int = 1  # in a layer
+    active: int = 1  # for each row
+    share: float = 0  # of the weights that a pass of one row reads, the part that is in routed experts
+
+    def experts_read(self, rows: int) -> float:
+        """In one layer, if rows choose independently. Each is read once, however many rows use it."""
+        return self.experts * (1 - (1 - self.active / self.experts) ** rows)
+
+
 class Target(Protocol):
     """The model whose output is promised. `forward` is tentative, and one `commit` for each segment follows it."""
 
@@ -174,6 +186,7 @@ class Target(Protocol):
     vocab_size: int
     layer_count: int
     context_length: int
+    sparsity: Sparsity
     supports_trees: bool
     portable_states: bool  # a snapshot is one float32 tensor, so it can be stored
     allocator: BlockAllocator
