@@ -138,6 +138,17 @@ class RecurrentConfig:
 
 
 @dataclass(frozen=True)
+class ExpertsConfig:
+    """A mixture of experts (MoE), which takes the place of a layer's MLP."""
+
+    count: int
+    active: int  # the experts that each token is routed to
+    intermediate_size: int
+    renormalise: bool  # `norm_topk_prob`: the weights of a token's experts sum to one
+    shared_size: int | None = None  # the intermediate size of an expert that every token uses, behind a sigmoid gate
+
+
+@dataclass(frozen=True)
 class ModelConfig:
     vocab_size: int
     hidden_size: int
