@@ -175,6 +175,9 @@ class Sparsity(NamedTuple):
         return self.experts * (1 - (1 - self.active / self.experts) ** rows)
 
 
+DENSE = Sparsity()
+
+
 class Target(Protocol):
     """The model whose output is promised. `forward` is tentative, and one `commit` for each segment follows it."""
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from torch import Tensor
 
-from dflash2.core import MAX_DRAFT_NODES, BlockStorage, Draft, Request
+from dflash2.core import DENSE, MAX_DRAFT_NODES, BlockStorage, Draft, Request, Sparsity
 from dflash2.speculation.drafters.base import LatticeProposer
 from dflash2.speculation.history import HistoryIndex, ReplyHistory
 from dflash2.speculation.ngram import NgramIndex, index_bytes
@@ -73,6 +73,7 @@ class AdaptiveProposer:
         branches: Whether the target can verify a tree. If not, every draft is a chain.
         width: Give each request this many rows, the root included, as far as it has draft tokens.
             The drafter then runs in every pass, and nothing depends on the clock.
+        sparsity: The target's experts, which make a row dearer.
         on_gpu: The device idles while the host works. So that time counts towards a pass, and the drafter's top path
             is verified as a chain unless a tree repays the time to build it.
     """
@@ -85,6 +86,7 @@ class AdaptiveProposer:
         history: ReplyHistory | None = None,
         branches: bool = True,
         width: int | None = None,
+        sparsity: Sparsity = DENSE,
         on_gpu: bool = False,
         clock: Callable[[], float] = time.perf_counter,
     ) -> None:
@@ -98,7 +100,7 @@ class AdaptiveProposer:
         self._shared_acceptance = {greedy: AcceptanceModel.prior(greedy=greedy) for greedy in (False, True)}
         self._states: dict[int, _RequestState] = {}
         self._prefilling: set[int] = set()  # slots
-        self._costs = CostTable(on_gpu=on_gpu)
+        self._costs = CostTable(sparsity, on_gpu=on_gpu)
         self._recent_seconds: defaultdict[str, deque[float]] = defaultdict(lambda: deque(maxlen=8))  # by kind of work
         self._lookup_budgets: defaultdict[int, Budget] = defaultdict(Budget)  # by the length of the match
         self._tree_budgets: defaultdict[bool, Budget] = defaultdict(Budget)  # by whether any request is copying

@@ -4,6 +4,8 @@ import math
 from collections.abc import Iterable, Iterator
 from itertools import accumulate, pairwise
 
+from dflash2.core import DENSE, Sparsity
+
 MAX_ROWS = 256
 
 # Until they are measured, about so many rows are nearly free, and more cost in proportion.
@@ -27,9 +29,9 @@ class CostTable:
     to its variance (a Kalman filter with a diagonal covariance).
     """
 
-    def __init__(self, *, on_gpu: bool = False) -> None:
+    def __init__(self, sparsity: Sparsity = DENSE, *, on_gpu: bool = False) -> None:
         free_rows = _FREE_ROWS_ON_GPU if on_gpu else _FREE_ROWS_ON_CPU
-        shape = [math.log(math.hypot(free_rows, rows)) for rows in range(1, MAX_ROWS + 1)]
+        shape = [math.log(_prior_cost(rows, free_rows, sparsity)) for rows in range(1, MAX_ROWS + 1)]
         self._prior = [0.0, *(after - before for before, after in pairwise(shape))]  # entry n: from n rows to n + 1
         self._steps = list(self._prior)
         # On a GPU the first pass of a size may compile kernels and capture a graph, so it is not counted.
@@ -96,6 +98,16 @@ class CostTable:
             scale = min(max(sum(steps[wide // 2 : wide]) / sum(self._prior[wide // 2 : wide]), 0.0), 1.0)
             steps[wide:] = map(scale.__mul__, self._prior[wide:])
         self._log_shape = list(accumulate(steps))
+
+
+def _prior_cost(rows: int, free_rows: int, sparsity: Sparsity) -> float:
+    """A matmul takes about the longer of two times: to read its weights, and to compute its rows.
+
+    Dense weights are read once. With experts, each further row brings in some that no other row uses.
+    """
+    dense = math.hypot(free_rows, rows)
+    routed = math.hypot(free_rows * sparsity.experts_read(rows) / sparsity.active, rows)
+    return dense + sparsity.share * (routed - dense)
 
 
 def _clip(value: float, limit: float) -> float:
