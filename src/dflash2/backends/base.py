@@ -26,6 +26,17 @@ class Norm(Protocol):
     def __call__(self, x: Tensor, /) -> Tensor: ...
 
 
+class Experts(Protocol):
+    """SwiGLU MLPs without biases. Each map holds the outputs of expert 0, then those of expert 1, and so on."""
+
+    @property
+    def gate_proj(self) -> LinearMap: ...
+    @property
+    def up_proj(self) -> LinearMap: ...
+    @property
+    def down_proj(self) -> LinearMap: ...
+
+
 class Ops(Protocol):
     name: str
     capabilities: Capabilities
@@ -63,16 +74,28 @@ class Ops(Protocol):
     def swiglu(self, x: Tensor, gate: LinearMap, up: LinearMap) -> Tensor:
         """silu(gate(x)) * up(x)."""
 
+    def experts(
+        self, x: Tensor, logits: Tensor, experts: Experts, k: int, *, normalise: bool, residual: Tensor | None = None
+    ) -> Tensor:
+        """The weighted sum of each row's top `k` experts by the router's `logits` [..., experts], plus `residual`.
+
+        The weights are a float32 softmax over all the logits, or with `normalise`, over the top `k`.
+        """
+
     def take_rows(self, table: LinearMap, ids: Tensor) -> Tensor:
         """[..., inputs]: an embedding lookup."""
 
     def put_rows(self, table: LinearMap, first: int, rows: Tensor) -> None:
         """Overwrites rows from `first` on. The table holds floats, or a format that `quantise` can round to."""
 
-    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor: ...
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float, residual: Tensor | None = None) -> Tensor:
+        """`residual` is added after the norm."""
+
+    def soft_cap(self, x: Tensor, scale: float, cap: float) -> Tensor:
+        """cap * tanh(x * scale / cap), or x * scale if `cap` is 0."""
 
     def gate(self, x: Tensor, gates: Tensor, *, silu: bool = False) -> Tensor:
-        """`x` times the sigmoid of `gates`, or their SiLU."""
+        """`x` times the sigmoid of `gates`, or their SiLU. There is a gate for each value, or one for each row."""
 
     def rotation(self, positions: Tensor, frequencies: Tensor, scale: float) -> Tensor:
         """[..., head_dim]: the cosines, then the sines, of each position's angles."""
@@ -80,8 +103,10 @@ class Ops(Protocol):
     def rotate(self, x: Tensor, rotation: Tensor) -> Tensor:
         """Applies RoPE to [..., heads, head_dim]. It covers the leading channels, and pairs their two halves."""
 
-    def norm_and_rotate(self, heads: Sequence[Tensor], norms: Sequence[Norm | None], rotation: Tensor) -> list[Tensor]:
-        """`rotate` on each of `heads`, after its norm if it has one. A GPU does queries and keys in one launch."""
+    def norm_and_rotate(
+        self, heads: Sequence[Tensor], norms: Sequence[Norm | None], rotation: Tensor | None
+    ) -> list[Tensor]:
+        """Each of `heads` through its norm and through `rotate`, where given. A GPU does them in one launch."""
 
     def convolve(self, x: Tensor, base: Tensor, dynamic: Tensor, side: int, residual: Tensor | None = None) -> Tensor:
         """Mix each row of [blocks, block_size, hidden] with those before it in its block, and add `residual`.

@@ -21,6 +21,7 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor
 
+from dflash2.errors import UnsupportedError
 from dflash2.quantisation.formats import E4M3_LEVELS, Format
 
 _CHUNK_WEIGHTS = 1 << 21  # few enough to stay in the processor's caches while they are unpacked
@@ -150,6 +151,36 @@ class QuantisedMatrix:
 
 Weight = Tensor | QuantisedMatrix
 """What a checkpoint holds under one name."""
+
+
+def concatenate(parts: Sequence[Weight]) -> Weight:
+    """Matrices of one shape, one below the other. Quantised ones are read only when the result is."""
+    first = parts[0]
+    if not all(_same_form(first, part) for part in parts):
+        raise UnsupportedError(
+            "The experts of a layer differ in shape, in quantisation or in their order of inputs (GPTQ's desc_act). "
+            "Use a copy in which they are quantised alike, such as a GGUF file."
+        )
+    if isinstance(first, Tensor):
+        return torch.cat([part for part in parts if isinstance(part, Tensor)])
+    readers = [part.read for part in parts if isinstance(part, QuantisedMatrix)]
+    size = len(first)
+
+    def read(start: int, stop: int) -> QuantisedRows:
+        firsts = range(start - start % size, stop, size)
+        return QuantisedRows.join([readers[at // size](max(start - at, 0), min(stop - at, size)) for at in firsts])
+
+    return replace(first, shape=(len(parts) * size, first.shape[1]), read=read)
+
+
+def _same_form(first: Weight, second: Weight) -> bool:
+    if isinstance(first, Tensor) or isinstance(second, Tensor):
+        return isinstance(first, Tensor) and isinstance(second, Tensor) and first.shape == second.shape
+    if first.input_order is None or second.input_order is None:
+        same_order = first.input_order is second.input_order
+    else:
+        same_order = torch.equal(first.input_order, second.input_order)
+    return same_order and first.format == second.format and first.shape == second.shape
 
 
 def rows_per_chunk(inputs: int) -> int:

@@ -74,6 +74,34 @@ class FusedMatmul:
         return outputs
 
 
+def grouped_linear(x: Tensor, stacked: LinearMap, order: Tensor, bounds: Tensor) -> Tensor:
+    """[choices, an expert's outputs]. Expert `e` has the choices `order[bounds[e] : bounds[e + 1]]`.
+
+    A choice is one row's use of one expert. Each row of `x` is the input of as many consecutive choices.
+    """
+    operand = Operand.of(stacked.weight)
+    rows = check_rows(x, 0, [operand.traits.inputs])
+    count = len(bounds) - 1
+    outputs = operand.traits.outputs // count
+    out = x.new_empty(len(order), outputs)
+    kernels.grouped_matmul[tiles(outputs, _TILE_OUTPUTS), 1, count](
+        _in_stored_order(x, operand),
+        operand.tensors,
+        order,
+        bounds,
+        out,
+        rows,
+        TRAITS=operand.traits,
+        OUTPUTS=outputs,
+        CHOICES=len(order) // rows,
+        BLOCK_M=min(64, padded(tiles(len(order), count))),
+        BLOCK_N=_TILE_OUTPUTS,
+        BLOCK_K=_STEP_BYTES // x.itemsize,
+        num_stages=3,
+    )
+    return out
+
+
 def dequantised_linear(x: Tensor, operand: Operand, bias: Tensor | None) -> Tensor:
     """cuBLAS on a few outputs at a time, so that a matrix is never whole in floats."""
     outputs = operand.traits.outputs

@@ -6,15 +6,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from dflash2.backends.base import Norm
+from dflash2.backends.base import Experts, Norm
 from dflash2.backends.cuda.attention import TritonKVCache
 from dflash2.backends.cuda.batch import check_rows
 from dflash2.backends.cuda.gated_delta import TritonStates
 from dflash2.backends.cuda.kernels import rowwise as kernels
-from dflash2.backends.cuda.matmul import FEW_ROWS, FusedMatmul, dequantise, dequantised_linear
+from dflash2.backends.cuda.matmul import FEW_ROWS, FusedMatmul, dequantise, dequantised_linear, grouped_linear
 from dflash2.backends.cuda.tiling import padded, rows_per_program, tiles, warps
 from dflash2.backends.cuda.weights import Operand, TritonMatrix
-from dflash2.backends.eager.ops import EagerOps
+from dflash2.backends.eager.ops import EagerOps, combine, route
 from dflash2.config.model import ModelConfig, RecurrentConfig
 from dflash2.core import LinearMap
 from dflash2.quantisation.matrix import QuantisedMatrix, Weight
@@ -59,6 +59,17 @@ class TritonOps(EagerOps):
         gates, ups = self.linear(x, gate, up)
         return self.gate(ups, gates, silu=True)
 
+    def experts(
+        self, x: Tensor, logits: Tensor, experts: Experts, k: int, *, normalise: bool, residual: Tensor | None = None
+    ) -> Tensor:
+        weights, chosen = route(logits, k, normalise=normalise)
+        in_order, order = chosen.flatten().sort(stable=True)
+        bounds = torch.searchsorted(in_order, torch.arange(logits.shape[-1] + 1, device=x.device))
+        gates = grouped_linear(x, experts.gate_proj, order, bounds)
+        ups = grouped_linear(x, experts.up_proj, order, bounds)
+        outputs = grouped_linear(self.gate(ups, gates, silu=True), experts.down_proj, order, bounds)
+        return combine(outputs.view(*chosen.shape, -1), weights, residual)
+
     def take_rows(self, table: LinearMap, ids: Tensor) -> Tensor:
         weight: object = table.weight
         if not isinstance(weight, TritonMatrix):
@@ -68,13 +79,16 @@ class TritonOps(EagerOps):
         )
         return rows if weight.inverse_order is None else rows.index_select(-1, weight.inverse_order)
 
-    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float, residual: Tensor | None = None) -> Tensor:
         width = len(weight)
         rows = check_rows(x, 0, [width])
+        if residual is not None:
+            check_rows(residual, rows, [width])
+            residual = residual.contiguous()
         out = x.new_empty(x.shape)
         step = rows_per_program(width)
         kernels.rms_norm[(tiles(rows, step),)](
-            x.contiguous(), weight, out, rows, eps, width, step, padded(width), num_warps=warps(width)
+            x.contiguous(), weight, residual, out, rows, eps, width, step, padded(width), num_warps=warps(width)
         )
         return out
 
@@ -83,7 +97,11 @@ class TritonOps(EagerOps):
         kernels.gate[_elementwise(x)](x.contiguous(), gates.expand_as(x).contiguous(), out, x.numel(), silu, _ELEMENTS)
         return out
 
-    def norm_and_rotate(self, heads: Sequence[Tensor], norms: Sequence[Norm | None], rotation: Tensor) -> list[Tensor]:
+    def norm_and_rotate(
+        self, heads: Sequence[Tensor], norms: Sequence[Norm | None], rotation: Tensor | None
+    ) -> list[Tensor]:
+        if rotation is None:
+            return super().norm_and_rotate(heads, norms, None)
         *leading, _, head_dim = heads[0].shape
         rows = heads[0].shape[:-2].numel()
         counts = tuple(x.shape[-2] for x in heads)

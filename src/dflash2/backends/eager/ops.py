@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from dflash2.backends.base import Function, Norm, Ops
+from dflash2.backends.base import Experts, Function, Norm, Ops
 from dflash2.backends.eager.attention import KVCache
 from dflash2.backends.eager.gated_delta import RecurrentStates
 from dflash2.backends.eager.packed import BitPackedMatrix
@@ -57,6 +57,20 @@ class EagerOps(Ops):
         gates, ups = self.linear(x, gate, up)
         return F.silu(gates) * ups
 
+    def experts(
+        self, x: Tensor, logits: Tensor, experts: Experts, k: int, *, normalise: bool, residual: Tensor | None = None
+    ) -> Tensor:
+        weights, chosen = route(logits, k, normalise=normalise)
+        count = logits.shape[-1]
+        outputs = x.new_empty(*chosen.shape, x.shape[-1])
+        for expert in chosen.unique().tolist():
+            users = (chosen == expert).nonzero(as_tuple=True)
+            rows = x[users[:-1]]
+            gates = _expert_matmul(rows, experts.gate_proj, expert, count)
+            ups = _expert_matmul(rows, experts.up_proj, expert, count)
+            outputs[users] = _expert_matmul(F.silu(gates) * ups, experts.down_proj, expert, count)
+        return combine(outputs, weights, residual)
+
     def take_rows(self, table: LinearMap, ids: Tensor) -> Tensor:
         weight = _loaded(table.weight)
         return F.embedding(ids, weight) if isinstance(weight, Tensor) else weight.take_rows(ids).to(self.dtype)
@@ -67,8 +81,12 @@ class EagerOps(Ops):
         else:
             table.weight.data[first : first + len(rows)] = rows
 
-    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
-        return weight * F.rms_norm(x.float(), weight.shape, eps=eps).to(x.dtype)
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float, residual: Tensor | None = None) -> Tensor:
+        out = weight * F.rms_norm(x.float(), weight.shape, eps=eps).to(x.dtype)
+        return out if residual is None else out.to(x.dtype) + residual
+
+    def soft_cap(self, x: Tensor, scale: float, cap: float) -> Tensor:
+        return torch.tanh(x * (scale / cap)) * cap if cap else x * scale
 
     def gate(self, x: Tensor, gates: Tensor, *, silu: bool = False) -> Tensor:
         return x * (F.silu(gates) if silu else gates.sigmoid())
@@ -83,8 +101,11 @@ class EagerOps(Ops):
         first, second, rest = x.split([pairs, pairs, x.shape[-1] - 2 * pairs], -1)
         return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], -1)
 
-    def norm_and_rotate(self, heads: Sequence[Tensor], norms: Sequence[Norm | None], rotation: Tensor) -> list[Tensor]:
-        return [self.rotate(norm(x) if norm else x, rotation) for x, norm in zip(heads, norms, strict=True)]
+    def norm_and_rotate(
+        self, heads: Sequence[Tensor], norms: Sequence[Norm | None], rotation: Tensor | None
+    ) -> list[Tensor]:
+        normed = [norm(x) if norm else x for x, norm in zip(heads, norms, strict=True)]
+        return normed if rotation is None else [self.rotate(x, rotation) for x in normed]
 
     def convolve(self, x: Tensor, base: Tensor, dynamic: Tensor, side: int, residual: Tensor | None = None) -> Tensor:
         block_size, hidden = x.shape[-2:]
@@ -103,6 +124,27 @@ class EagerOps(Ops):
     def top_k(self, x: Tensor, k: int) -> tuple[Tensor, Tensor]:
         values, indices = x.topk(k)
         return values, indices
+
+
+def route(logits: Tensor, k: int, *, normalise: bool) -> tuple[Tensor, Tensor]:
+    """The float32 weights and the ids of each row's experts, both [..., k]."""
+    top, chosen = logits.float().topk(k)
+    return top.softmax(-1) if normalise else logits.float().softmax(-1).gather(-1, chosen), chosen
+
+
+def combine(outputs: Tensor, weights: Tensor, residual: Tensor | None) -> Tensor:
+    """The weighted sum of the experts' `outputs` [..., k, hidden], plus `residual`."""
+    total = (outputs * weights[..., None]).sum(-2).to(outputs.dtype)
+    return total if residual is None else total + residual
+
+
+def _expert_matmul(x: Tensor, stacked: LinearMap, expert: int, count: int) -> Tensor:
+    size = stacked.out_features // count
+    outputs = range(expert * size, (expert + 1) * size)
+    weight = _loaded(stacked.weight)
+    if isinstance(weight, Tensor):
+        return F.linear(x, weight[outputs.start : outputs.stop])
+    return weight.linear(x, None, outputs)
 
 
 def _loaded(weight: Tensor | PackedMatrix) -> Tensor | BitPackedMatrix:

@@ -22,11 +22,13 @@ class BitPackedMatrix(PackedMatrix):
     def nbytes(self) -> int:
         return sum(tensor.nbytes for tensor in self._rows if tensor is not None)
 
-    def linear(self, x: Tensor, bias: Tensor | None) -> Tensor:
+    def linear(self, x: Tensor, bias: Tensor | None, outputs: range | None = None) -> Tensor:
+        """With `outputs`, only those rows of the matrix are used."""
+        outputs = outputs or range(self.shape[0])
         if self.input_order is not None:
             x = x.index_select(-1, self.input_order)
         step = rows_per_chunk(self.shape[1]) * (1 if x.is_cpu else _GPU_CHUNKS_AT_ONCE)
-        chunks = (self._dequantise(slice(start, start + step)) for start in range(0, self.shape[0], step))
+        chunks = (self._dequantise(slice(start, min(start + step, outputs.stop))) for start in outputs[::step])
         out = torch.cat([F.linear(x, chunk.to(x.dtype)) for chunk in chunks], -1)
         return out if bias is None else out + bias
 

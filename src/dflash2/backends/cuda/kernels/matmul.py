@@ -183,3 +183,32 @@ def matmul(
             if residual is not None:
                 total += tl.load(residual + index, inside, 0)
             tl.store(outputs[i] + index, total, inside)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def grouped_matmul(
+    x,
+    matrix,
+    order,
+    bounds,
+    out,
+    rows,
+    TRAITS: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    CHOICES: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+):
+    """Grid: (tiles of an expert's outputs, 1, experts). The programs of an expert that no row chose end at once."""
+    expert = tl.program_id(2)
+    output = tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N)
+    first = tl.load(bounds + expert)
+    end = tl.load(bounds + expert + 1)
+    while first < end:
+        position = first + tl.arange(0, BLOCK_M)
+        choice = tl.load(order + position, position < end, rows * CHOICES)
+        total = _product(x, matrix, choice // CHOICES, rows, expert * OUTPUTS + output, TRAITS, TRAITS.inputs, BLOCK_K)
+        inside = (position[None, :] < end) & (output[:, None] < OUTPUTS)
+        tl.store(out + choice[None, :] * OUTPUTS + output[:, None], total, inside)
+        first += BLOCK_M

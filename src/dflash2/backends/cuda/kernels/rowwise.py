@@ -5,14 +5,17 @@ import triton.language as tl
 
 
 @triton.jit(do_not_specialize=["rows"])
-def rms_norm(x, weight, out, rows, eps, WIDTH: tl.constexpr, BLOCK_R: tl.constexpr, BLOCK_D: tl.constexpr):
+def rms_norm(x, weight, residual, out, rows, eps, WIDTH: tl.constexpr, BLOCK_R: tl.constexpr, BLOCK_D: tl.constexpr):
     row = tl.program_id(0).to(tl.int64) * BLOCK_R + tl.arange(0, BLOCK_R)[:, None]
     channel = tl.arange(0, BLOCK_D)[None, :]
     inside = (row < rows) & (channel < WIDTH)
     values = tl.load(x + row * WIDTH + channel, inside, 0).to(tl.float32)
     weights = tl.load(weight + channel, channel < WIDTH).to(tl.float32)
     scale = tl.rsqrt(tl.sum(values * values, 1)[:, None] / WIDTH + eps)
-    tl.store(out + row * WIDTH + channel, values * scale * weights, inside)
+    result = values * scale * weights
+    if residual is not None:
+        result += tl.load(residual + row * WIDTH + channel, inside, 0)
+    tl.store(out + row * WIDTH + channel, result, inside)
 
 
 @triton.jit(do_not_specialize=["rows"])
