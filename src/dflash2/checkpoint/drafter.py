@@ -23,7 +23,12 @@ from dflash2.errors import DFlash2Error, UnsupportedError
 from dflash2.quantisation.matrix import Weight
 
 BUNDLED = Path(__file__).parent.parent / "bundled" / "smollm2-135m-instruct"
-BUNDLED_TARGET_NORMS = "3eb9c869067fc677"  # the `norm_fingerprint` of its target, which quantised copies share
+# From the `fingerprint` of each bundled drafter's target to its `norm_fingerprint`, which quantised copies share.
+BUNDLED_TARGET_NORMS = {
+    "417885b7d8cf94ae": "3eb9c869067fc677",  # SmolLM2-135M-Instruct
+    "e45b431a72fd0e18": "12ced43fdff49251",  # SmolLM2-360M-Instruct
+    "e74dd55482c10ddf": "2bdbe68e5ddfb28b",  # SmolLM2-1.7B-Instruct
+}
 COMPACT_VERSION = 2  # only a drafter that was carried over needs it; any other is written as version 1
 
 _FREQUENT = "frequent_tokens"

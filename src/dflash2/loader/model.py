@@ -181,8 +181,9 @@ class ModelFiles:
             return False
         if any(is_copy_of(name, drafter.trained_for.name) for name in self._names()):
             return True
+        norms = BUNDLED_TARGET_NORMS.get(drafter.trained_for.weights)
         try:
-            return drafter.path == BUNDLED and self.checkpoint.weights.norm_fingerprint() == BUNDLED_TARGET_NORMS
+            return norms is not None and self.checkpoint.weights.norm_fingerprint() == norms
         except UnsupportedError:  # a quantisation that only transformers reads
             return False
 
