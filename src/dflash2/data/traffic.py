@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from dflash2.errors import DFlash2Error, notices
+from dflash2.private_files import open_private
 from dflash2.text.template import Message
 
 RECORD_VERSION = 1
@@ -72,7 +73,7 @@ class TrafficLog:
             oldest.unlink(missing_ok=True)
             del self._sizes[oldest]
         written = self._path if self._path.exists() else self._folder / _PARTIAL
-        with open(written, "ab" if written == self._path else "wb", opener=_open_for_owner) as file:
+        with open_private(written, "ab" if written == self._path else "wb") as file:
             file.write(line)
         written.replace(self._path)
 
@@ -80,7 +81,3 @@ class TrafficLog:
         if problem not in self._problems:
             self._problems.add(problem)
             notices.warning("Some replies are not recorded in %s: %s.", self._folder, problem)
-
-
-def _open_for_owner(path: str, flags: int) -> int:
-    return os.open(path, flags, 0o600)

@@ -18,6 +18,7 @@ from dflash2.core import BLOCK_SIZE, Target
 from dflash2.errors import DFlash2Error, notices
 from dflash2.kv_cache.pool import BlockPool
 from dflash2.kv_cache.prefix import Prefix, Snapshot
+from dflash2.private_files import open_private
 
 _MAGIC = b"dflash2-kv"
 _VERSION = 1
@@ -144,7 +145,7 @@ class DiskCache:
 
     def _write(self, name: str, parts: list[Tensor]) -> None:
         """A file that a kill cuts short fails its checksum, so it needs neither a rename nor a sync."""
-        with open(self.folder / name, "wb", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
+        with open_private(self.folder / name, "wb") as file:
             file.write(_header(name, parts))
             file.writelines(part.numpy().data for part in parts)
 
