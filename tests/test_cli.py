@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 from helpers import tiny
 
-from dflash2 import LLM, SamplingParams
+from dflash2 import LLM, DFlash2Error, SamplingParams
 from dflash2.cli import main
 
 
@@ -139,3 +139,12 @@ def test_escape_codes_from_files_are_spelled_out_in_errors_and_notes(model_folde
     assert main(["generate", "Hi", "--model", str(folder)]) == 1
     printed = capsys.readouterr().err
     assert re.fullmatch(r"note: [ -~]*red\\x1b\[31m[ -~]*\nerror: [ -~]*\\x1b]0;title\\x07[ -~]*\n", printed)
+
+
+@pytest.mark.parametrize("device", ["cuda:x", "cuda:N"])
+def test_a_misspelt_device_is_told_how_to_number_one(device, capsys):
+    with pytest.raises(SystemExit):
+        main(["generate", "Hi", "--device", device])
+    assert "cuda:N" in capsys.readouterr().err.rpartition("choose from")[2]
+    with pytest.raises(DFlash2Error, match="cuda, cuda:N, mps"):
+        LLM("unread", device=device)

@@ -13,17 +13,18 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 class _Devices(tuple[str, ...]):
-    """Any CUDA device may also be named by its number, as in "cuda:1"."""
+    """Help and errors list "cuda:N", which stands for a CUDA device's number, as in "cuda:1"."""
 
     def __contains__(self, name: object) -> bool:
-        return super().__contains__(name) or bool(re.fullmatch("cuda:(0|[1-9][0-9]?)", str(name)))
+        numbered = re.fullmatch("cuda:(0|[1-9][0-9]?)", str(name))
+        return bool(numbered) or (name != "cuda:N" and super().__contains__(name))
 
 
 # The first value of each option is its default.
 CHOICES = {
     "strategy": ("auto", "chain", "tree", "lookup", "plain"),
     "backend": ("auto", "builtin", "transformers"),
-    "device": _Devices(("auto", "cpu", "cuda", "mps")),
+    "device": _Devices(("auto", "cpu", "cuda", "cuda:N", "mps")),
     "weights": ("auto", "int8"),
     "kv_cache_dtype": ("auto", "float16", "float32"),
     "verification": ("noise", "rejection"),
