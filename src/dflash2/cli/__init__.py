@@ -19,7 +19,7 @@ _COMMANDS = {
 }
 
 
-def main(arguments: Sequence[str] | None = None) -> int:
+def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="dflash2", description="DFlash 2 speculative decoding: the same output, sooner."
     )
@@ -29,6 +29,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         module.add_arguments(command)
         command.set_defaults(run=module.run)
+    return parser
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = build_parser()
     options, extra = parser.parse_known_args(arguments)
     if extra:
         hint = "name a model with --model, and put text of several words in quotes"
