@@ -43,13 +43,13 @@ class LLM:
 
     Args:
         model: A hub name, a folder, a GGUF file, or a hub name with a GGUF tag, as in "owner/name:Q4_K_M".
-        draft: A drafter, named like a model, or "bundled", or "mtp" for the model's own MTP head.
-            By default, the drafter known for this model; failing that, its MTP head; or else lookup alone.
+        draft: A drafter, named like a model, "bundled" for the one shipped for a SmolLM2 model, or "mtp" for the
+            model's MTP head. By default, the bundled or published drafter, or else the MTP head, or else lookup alone.
         strategy: "auto" grows a tree of draft tokens from the drafter and from lookup, as wide as pays. "tree"
             uses no lookup, and "lookup" no drafter. "chain" is the published algorithm and nothing else,
             and "plain" does not speculate. All give the same output.
-        backend: "builtin" is our decoder for Llama and Qwen2 to Qwen3.8, and "transformers" runs any causal
-            language model. "auto" takes the first where it can.
+        backend: "builtin" is our decoder for Llama, Qwen2 to Qwen3.8 (dense or with experts) and Muse Glimmer.
+            "transformers" runs any causal language model. "auto" takes the first where it can.
         device: "cpu", "cuda", "cuda:1" and so on, "mps", or "auto" for the best one present.
         weights: "auto" runs the target's weights exactly as stored. "int8" quantises them at load: a
             slightly different and faster model, on the native CPU kernels only.

@@ -15,7 +15,7 @@ class Stats:
         passes: Target passes after prefill.
         acceptance_length: Tokens a pass, the target's own included: (tokens - 1) / passes, since the first
             token comes from prefill. 1.0 if there was no pass.
-        kernels: What ran the target: "avx2", "avx512", "avx512bw", "neon", "portable" or "torch".
+        kernels: What ran the target: "avx2", "avx512", "avx512bw", "neon", "portable", "triton" or "torch".
         prompt_tokens: The prompt's length.
         time_to_first_token: Seconds from the call to the first token.
         decode_seconds: Seconds from the first token to the last.

@@ -69,7 +69,7 @@ _AGENTS: dict[str, tuple[str, Callable[[str, int | None], list[str]]]] = {
 def add_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument
     defaults = ServeSettings()
-    add("agent", nargs="?", choices=_AGENTS, help="print only this one's (default: all)")
+    add("agent", nargs="?", choices=_AGENTS, help="print only this agent's command (default: all)")
     add(
         "--url",
         type=_server_url,

@@ -8,13 +8,16 @@ from dflash2.config.options import CHOICES, DEFAULT_MODEL, EFFORTS, SamplingPara
 from dflash2.hub import expanded
 
 _MODEL_HELP = {
-    "strategy": "auto grows trees from the drafter and lookup, tree and lookup from one of them; "
-    "chain is the published algorithm alone; plain does not speculate",
-    "backend": "our own decoder (Llama, Qwen2 to Qwen3.8), or transformers for any model",
-    "device": "where to run; cuda:1 is the second CUDA device",
-    "weights": "auto runs the weights exactly as stored; int8 is a slightly different and faster model",
+    "strategy": "auto verifies a draft tree from the drafter and n-gram lookup; tree uses only the drafter, and lookup "
+    "only n-grams; chain is the published algorithm; plain does not speculate",
+    "backend": "builtin runs Llama, Qwen2 to Qwen3.8 (dense or with experts) and Muse Glimmer; transformers runs any "
+    "causal language model, more slowly; auto takes builtin where it can",
+    "device": "auto takes CUDA if there is one; N is a CUDA device's number, as in cuda:1",
+    "weights": "auto runs the weights exactly as stored; int8 quantises them at load, which is faster and changes the "
+    "output slightly",
     "kv_cache_dtype": "auto is 16 bits for a quantised checkpoint and on a GPU, and otherwise float32",
-    "verification": "noise gives exactly the tokens of plain decoding; rejection is the published rule, for chain",
+    "verification": "noise gives plain decoding's tokens for the same seed; rejection is the published rejection "
+    "sampling, for --strategy chain only",
 }
 _SAMPLING_HELP = {
     "temperature": "0 takes the likeliest token",
@@ -63,8 +66,11 @@ def add_model_arguments(parser: ArgumentParser, *, draft: bool = True, strategie
     )
     group.add_argument("--revision", metavar="REF", help="a hub branch, tag or commit of the model (default: main)")
     if draft:
-        known = "default: the one known for the model"
-        group.add_argument("--draft", help=f"a drafter, named like a model, or `bundled`, or `mtp` ({known})")
+        group.add_argument(
+            "--draft",
+            help="a drafter's hub name, folder or .gguf file; `bundled` for the one shipped for a SmolLM2 model; `mtp` "
+            "for the model's MTP head (default: the bundled or published drafter, or else the MTP head)",
+        )
     for name, choices in CHOICES.items():
         if not strategies and name in ("strategy", "verification"):
             continue
@@ -81,7 +87,12 @@ def add_model_arguments(parser: ArgumentParser, *, draft: bool = True, strategie
             "--width", type=count, nargs="+", default=[], metavar="N", help="also run auto at these fixed widths"
         )
     elif strategies:
-        group.add_argument("--width", type=count, metavar="N", help="tokens in a pass (default: what measures fastest)")
+        group.add_argument(
+            "--width",
+            type=count,
+            metavar="N",
+            help="the most tokens that a pass verifies for each request (default: what measures fastest)",
+        )
 
 
 def add_reasoning_argument(parser: ArgumentParser) -> None:
@@ -111,7 +122,7 @@ def add_sampling_arguments(
             metavar="N" if isinstance(default, int) else "X",
             help=f"{text} (default: {default:g})",
         )
-    group.add_argument("--seed", type=int, metavar="N", help="makes a sampled reply repeatable")
+    group.add_argument("--seed", type=int, metavar="N", help="make a sampled reply repeatable")
     group.add_argument(
         "--stop",
         action="append",

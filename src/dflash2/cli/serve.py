@@ -39,8 +39,13 @@ def add_arguments(parser: ArgumentParser) -> None:
         metavar="NAME",
         help="a name besides localhost by which clients may call the server; may be repeated",
     )
-    add("--context", type=count, metavar="N", help="the most tokens in a request (default: all that the model takes)")
-    add("--cache-gb", type=_gigabytes, metavar="X", help="the memory for KV caches (default: a share of what is free)")
+    add("--context", type=count, metavar="N", help="the most tokens of prompt and reply (default: all that fits)")
+    add(
+        "--cache-gb",
+        type=_gigabytes,
+        metavar="X",
+        help="the memory for the KV cache (default: a share of what is free)",
+    )
     add("--cache-dir", type=_folder, metavar="DIR", help="keep the prefix cache in this folder across restarts")
     add(
         "--cache-dir-gb",
