@@ -43,6 +43,9 @@ struct Matmul {
   const float* bias;      // [outputs], or null
   const float* residual;  // [rows, outputs], or null
   float* out;             // [rows, outputs]
+  // The rows of the matrix that it multiplies: all of them, or those of one expert.
+  Index outputs = matrix.outputs;
+  Index first_output = 0;
 };
 
 // Up to three matmuls, in any formats, shared among the threads as one job.
@@ -56,6 +59,49 @@ struct Linear {
 struct SwiGlu {
   Matmul gate;
   Matmul up;
+};
+
+// The choices that fell on one expert, once they are sorted.
+struct ExpertRows {
+  int64_t expert;
+  int64_t first_row;
+  int64_t rows;
+};
+
+// Which experts each row runs. `sort_choices` fills the last three fields.
+struct Routes {
+  Index experts;
+  Index k;
+  const int64_t* choices;  // [rows, k]: the experts, best first
+  int64_t* places;         // [rows, k]: each choice's row in the sorted order
+  ExpertRows* groups;      // one for each expert that was chosen
+  int64_t* group_count;
+};
+
+// Copies each row, of floats or of rounded activations, to the place of each of its choices.
+struct Dispatch {
+  Routes routes;
+  const uint8_t* x;
+  uint8_t* out;
+  Index row_bytes;
+};
+
+// One matmul, or the gate and the up matmul of a SwiGLU, of each sorted row with its own expert.
+struct ExpertMatmul {
+  Routes routes;
+  Matmul matmuls[2];  // each matrix holds the outputs of one expert after another
+  int count;
+};
+
+// Sums each row's experts, weighted by the softmax of the router's logits.
+struct Combine {
+  Routes routes;
+  const float* logits;    // [rows, experts]
+  const float* x;         // [rows * k, width], sorted
+  const float* residual;  // or null
+  float* out;
+  Index width;
+  bool normalise;  // the softmax covers only the chosen experts
 };
 
 // Rounds activations to int8, in the form in which a matmul with this matrix reads them.
@@ -131,6 +177,16 @@ struct RmsNorm {
   float* out;
   Index width;
   float eps;
+  const float* residual;  // added after the norm, or null
+};
+
+// cap * tanh(x * scale / cap), or x * scale if the cap is 0.
+struct SoftCap {
+  const float* x;
+  float* out;
+  Index width;
+  float scale;
+  float cap;
 };
 
 // RoPE's cosines, then sines, of each row's position times each frequency.
@@ -249,6 +305,7 @@ struct Gate {
   float* out;
   Index width;
   bool silu;
+  bool per_row;  // one gate for each row
 };
 
 // The shape of a model's Gated DeltaNet layers.
@@ -299,11 +356,16 @@ struct Kernels {
   Index format_count;
   Kernel<Linear> linear;
   Kernel<SwiGlu> swiglu;
+  Kernel<Routes> sort_choices;
+  Kernel<Dispatch> dispatch;
+  Kernel<ExpertMatmul> expert_matmul;
+  Kernel<Combine> combine;
   Kernel<Quantise> quantise;
   Kernel<Gather> gather;
   Kernel<TakeRows> take_rows;
   Kernel<Repack> repack;
   Kernel<RmsNorm> rms_norm;
+  Kernel<SoftCap> soft_cap;
   Kernel<Rotation> rotation;
   Kernel<Rotate> rotate;
   Kernel<Convolve> convolve;

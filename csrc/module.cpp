@@ -50,6 +50,17 @@ void add_linear(Program& self, Index rows_each, const std::vector<MatmulFields>&
   self.add(self.kernels.linear, rows_each, args);
 }
 
+void add_expert_matmul(Program& self, Index rows_each, const Routes& routes, const std::vector<MatmulFields>& matmuls) {
+  if (matmuls.empty() || matmuls.size() > 2) throw nb::value_error("an expert has one matmul, or a gate and an up");
+  ExpertMatmul args{routes};
+  for (const MatmulFields& fields : matmuls) args.matmuls[args.count++] = to_matmul(fields);
+  self.add(self.kernels.expert_matmul, rows_each, args);
+}
+
+void init_routes(Routes* self, Index experts, Index k, Address choices, Address places, Address groups, Address count) {
+  new (self) Routes{experts, k, (int64_t*)choices, (int64_t*)places, (ExpertRows*)groups, (int64_t*)count};
+}
+
 const Format& find_format(const Kernels& kernels, const char* name) {
   for (Index i = 0; i < kernels.format_count; ++i)
     if (std::strcmp(kernels.formats[i].name, name) == 0) return kernels.formats[i];
@@ -102,6 +113,7 @@ NB_MODULE(_kernels, module) {
       .def_prop_ro("activation_bytes", [](const Matrix& self) { return activation_bytes(self); })
       .def("set_panels", [](Matrix& self, Address panels) { self.panels = reinterpret_cast<uint8_t*>(panels); });
 
+  nb::class_<Routes>(module, "Routes").def("__init__", init_routes);
   nb::class_<KVShape>(module, "KVShape").def(nb::init<Index, Index, bool>());
   nb::class_<DeltaSizes>(module, "DeltaSizes").def(nb::init<Index, Index, Index, Index, Index, Index>());
 
@@ -113,12 +125,17 @@ NB_MODULE(_kernels, module) {
   program.def(nb::init<const Kernels&>())
       .def("run", &Program::run, nb::call_guard<nb::gil_scoped_release>())
       .def("linear", add_linear)
-      .def("swiglu", add_swiglu);
+      .def("swiglu", add_swiglu)
+      .def("expert_matmul", add_expert_matmul);
+  bind<Routes>(program, "sort_choices", &Kernels::sort_choices);
+  bind<Routes, Raw, uint8_t*, Index>(program, "dispatch", &Kernels::dispatch);
+  bind<Routes, In, In, In, Out, Index, bool>(program, "combine", &Kernels::combine);
   bind<Matrix, In, void*>(program, "quantise", &Kernels::quantise);
   bind<In, const int64_t*, Out, Index>(program, "gather", &Kernels::gather);
   bind<Matrix, Index, Raw, Raw, Raw, Raw, Raw>(program, "repack", &Kernels::repack);
   bind<Matrix, const int64_t*, Out>(program, "take_rows", &Kernels::take_rows);
-  bind<In, In, Out, Index, float>(program, "rms_norm", &Kernels::rms_norm);
+  bind<In, In, Out, Index, float, In>(program, "rms_norm", &Kernels::rms_norm);
+  bind<In, Out, Index, float, float>(program, "soft_cap", &Kernels::soft_cap);
   bind<const int64_t*, In, Out, Index, float>(program, "rotation", &Kernels::rotation);
   bind<In, In, Out, Index, Index, Index>(program, "rotate", &Kernels::rotate);
   bind<In, In, In, In, Out, Index, Index, Index, Index>(program, "convolve", &Kernels::convolve);
@@ -128,7 +145,7 @@ NB_MODULE(_kernels, module) {
   bind<const Batch*, In, In, Index, KVShape>(program, "store", &Kernels::store);
   bind<const void*, const int64_t*, Index, Index, KVShape>(program, "keep", &Kernels::keep);
   bind<const Batch*, In, Out, Index, KVShape, Index, Index, bool, int>(program, "attend", &Kernels::attend);
-  bind<In, In, Out, Index, bool>(program, "gate", &Kernels::gate);
+  bind<In, In, Out, Index, bool, bool>(program, "gate", &Kernels::gate);
   bind<const Batch*, Out const*, In, In, In, In, In, In, Out, Index, DeltaSizes>(program, "recur", &Kernels::recur);
   bind<Out, Out, const int64_t*, DeltaSizes>(program, "advance", &Kernels::advance);
 }

@@ -47,6 +47,29 @@ std::vector<Floats> run_all(const Kernels& kernels, Index rows) {
 
   Program program(kernels);
   std::deque<std::vector<uint8_t>> buffers;
+  // The 45 outputs are 5 experts, of which each row runs 2.
+  constexpr Index kExperts = 5;
+  constexpr Index kActive = 2;
+  constexpr Index kExpertOutputs = kOutputs / kExperts;
+  std::vector<int64_t> choices(kRows * kActive);
+  std::vector<int64_t> places(kRows * kActive);
+  std::vector<ExpertRows> groups(kExperts);
+  int64_t group_count;
+  const Routes routes{kExperts, kActive, choices.data(), places.data(), groups.data(), &group_count};
+  program.add(kernels.top_k, 1, {y.data(), out(kActive), choices.data(), kExperts, kActive});
+  program.add(kernels.sort_choices, 1, routes);
+  Floats sorted_outputs(kRows * kActive * kExpertOutputs);
+  const auto add_experts = [&](const Matrix& matrix, const void* input) {
+    const Index bytes = activation_bytes(matrix);
+    uint8_t* sorted = buffers.emplace_back(rows * kActive * bytes).data();
+    program.add(kernels.dispatch, 1, {routes, static_cast<const uint8_t*>(input), sorted, bytes});
+    const Matmul matmul{matrix, sorted, nullptr, nullptr, sorted_outputs.data()};
+    for (const int count : {1, 2}) {
+      program.add(kernels.expert_matmul, 1, {routes, {matmul, matmul}, count});
+      program.add(kernels.combine, 1,
+                  {routes, y.data(), matmul.out, x.data(), out(kExpertOutputs), kExpertOutputs, count == 1});
+    }
+  };
   const auto add_matmuls = [&](const Matrix& matrix) {
     const void* input = x.data();
     if (rounds_activations(matrix)) {
@@ -57,6 +80,7 @@ std::vector<Floats> run_all(const Kernels& kernels, Index rows) {
     program.add(kernels.linear, 1, {{{matrix, input, y.data(), y.data(), out(kOutputs)}}, 1});
     program.add(kernels.swiglu, 1, {{matrix, input, nullptr, nullptr, out(kOutputs)}, {matrix, input, y.data()}});
     program.add(kernels.take_rows, 1, {matrix, ids.data(), out(kWidth)});
+    add_experts(matrix, input);
   };
   void* const float_panels[] = {singles.data(), brains.data(), halves.data()};
   for (int i = 0; i < 3; ++i)
@@ -82,7 +106,8 @@ std::vector<Floats> run_all(const Kernels& kernels, Index rows) {
   std::vector<int64_t> order(kWidth);
   for (int64_t& input : order) input = random() % kWidth;
   program.add(kernels.gather, 1, {x.data(), order.data(), out(kWidth), kWidth});
-  program.add(kernels.rms_norm, 1, {x.data(), y.data(), out(kWidth), kWidth, 1e-5f});
+  program.add(kernels.rms_norm, 1, {x.data(), y.data(), out(kWidth), kWidth, 1e-5f, y.data()});
+  program.add(kernels.soft_cap, 1, {x.data(), out(kWidth), kWidth, 3.f, 2.f});
   program.add(kernels.rotation, 1, {ids.data(), y.data(), out(kHeadDim), kHeadDim / 2, 1.f});
   program.add(kernels.rotate, 1, {x.data(), y.data(), out(kWidth), kHeads, kHeadDim / 2});
   program.add(kernels.convolve, 1, {x.data(), weights.data(), y.data(), y.data(), out(kWidth), 7, 2, kWidth, 3});
@@ -124,6 +149,7 @@ std::vector<Floats> run_all(const Kernels& kernels, Index rows) {
   const float* a = x.data();
   const float* b = y.data();
   program.add(kernels.gate, 1, {a, b, out(kWidth), kWidth, true});
+  program.add(kernels.gate, 1, {a, b, out(kWidth), kWidth, false, true});
   const float* kernel = weights.data();
   program.add(kernels.recur, 1, {&states, &journal_address, a, b, b, kernel, rates.data(), b, out(36), 0, sizes});
   program.run(rows, 2);

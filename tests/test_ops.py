@@ -118,11 +118,19 @@ def test_norm_and_rotary(ops, width):
     x = torch.randn(7, 3, width) * 30
     weight = torch.randn(width)
     assert_close(ops.rms_norm(x, weight, 1e-5), TORCH.rms_norm(x, weight, 1e-5))
+    assert_close(ops.rms_norm(x, weight, 1e-5, x), TORCH.rms_norm(x, weight, 1e-5) + x)
     positions = torch.randint(200_000, (7,))
     frequencies = torch.rand(width // 2)
     rotation = TORCH.rotation(positions, frequencies, 1.2)
     assert_close(ops.rotation(positions, frequencies, 1.2), rotation)
     assert_close(ops.rotate(x, rotation), TORCH.rotate(x, rotation))
+
+
+@pytest.mark.parametrize("cap", [0, 20])
+def test_logits_are_scaled_and_capped(ops, cap):
+    x = torch.logspace(-6, 6, 3 * 3001).view(3, -1) * torch.randn(3001).sign()
+    assert_close(ops.soft_cap(x, 0.2, cap), TORCH.soft_cap(x.double(), 0.2, cap).float(), rtol=1e-6, atol=0)
+    assert ops.soft_cap(x * torch.nan, 0.2, cap).isnan().all()
 
 
 @pytest.mark.parametrize(("taps", "group_size"), [(1, 4), (2, 16), (3, 6), (7, 48)])

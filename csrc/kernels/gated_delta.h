@@ -13,7 +13,7 @@ DFLASH2_INLINE Vec sigmoid(Vec x) { return 1.f / (1.f + exp(-x)); }
 
 void gate(const Gate& args, Index row) {
   for (Index i = row * args.width, end = i + args.width; i < end; i += kLanes) {
-    const Vec gates = load(args.gates + i, end - i);
+    const Vec gates = args.per_row ? splat(args.gates[row]) : load(args.gates + i, end - i);
     const Vec open = sigmoid(gates);
     store(args.out + i, load(args.x + i, end - i) * (args.silu ? gates * open : open), end - i);
   }

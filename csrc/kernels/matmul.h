@@ -6,7 +6,7 @@
 namespace dflash2 {
 namespace {
 
-Index panel_count(const Matrix& matrix) { return ceil_div(matrix.outputs, kPanel); }
+Index panel_count(const Matmul& matmul) { return ceil_div(matmul.first_output % kPanel + matmul.outputs, kPanel); }
 
 const uint8_t* panel_at(const Matrix& matrix, Index panel) {
   return matrix.panels + panel * matrix.format->panel_bytes(matrix);
@@ -32,10 +32,17 @@ struct PanelMatmul {
   const Index tile_rows = integers ? format.integer_tile_rows : kTileRows;
   const Index row_bytes = activation_bytes(matrix);
   const Index bytes = format.panel_bytes(matrix);
-  const Index width = least(kPanel, matrix.outputs - panel * kPanel);  // only the last panel can fall short
+  const uint8_t* const weights = matrix.panels + (matmul.first_output / kPanel + panel) * bytes;
+  // An expert's first panel may begin with another expert's outputs, and any last panel may fall short.
+  const Index skipped = panel ? 0 : matmul.first_output % kPanel;
+  const Index first = panel ? panel * kPanel - matmul.first_output % kPanel : 0;
+  const Index width = least(kPanel - skipped, matmul.outputs - first);
 
   // Where a row's outputs start, in `out` and in `residual`.
-  Index at(Index row) const { return row * matrix.outputs + panel * kPanel; }
+  Index at(Index row) const { return row * matmul.outputs + first; }
+
+  // A vector of a row's sums, from output `i` of this panel on.
+  Vec read(const float* sums, Index i) const { return load(sums + skipped + i, width - i); }
 
   // Another core may hold these lines. Ask for them first, and they arrive while the sums are made.
   void prefetch_outputs(const RowTile& tile) const {
@@ -48,14 +55,13 @@ struct PanelMatmul {
   // The tile's sums plus the bias. A single tile streams the panel from memory, and prefetches just ahead of itself.
   // Several tiles reread it from the cache, and each prefetches its share of the next panel.
   void multiply(const RowTile& tile, Sums& sums) const {
-    const uint8_t* weights = matrix.panels + panel * bytes;
     const Index ahead = tile.count == 1 ? kPrefetchDistance : bytes + bytes * tile.index / tile.count;
     const void* x = static_cast<const char*>(matmul.x) + tile.first_row * row_bytes;
     const Tile args{matrix, weights, x, tile.rows, sums[0], weights + ahead, tile.count};
     integers ? format.integer_tile(args) : format.float_tile(args);
     if (!matmul.bias) return;
     for (Index row = 0; row < tile.rows; ++row)
-      for (Index i = 0; i < width; ++i) sums[row][i] += matmul.bias[panel * kPanel + i];
+      for (Index i = 0; i < width; ++i) sums[row][skipped + i] += matmul.bias[first + i];
   }
 };
 
@@ -72,14 +78,14 @@ DFLASH2_INLINE void for_each_tile(Index rows, Index tile_rows, Function function
 // An item is one panel.
 Index linear_items(const Linear& args, Index) {
   Index panels = 0;
-  for (int i = 0; i < args.count; ++i) panels += panel_count(args.matmuls[i].matrix);
+  for (int i = 0; i < args.count; ++i) panels += panel_count(args.matmuls[i]);
   return panels;
 }
 
 // The matmul that an item belongs to. The item becomes a panel of that matmul.
 const Matmul& locate(const Linear& args, Index& item) {
   const Matmul* matmul = args.matmuls;
-  for (; item >= panel_count(matmul->matrix); ++matmul) item -= panel_count(matmul->matrix);
+  for (; item >= panel_count(*matmul); ++matmul) item -= panel_count(*matmul);
   return *matmul;
 }
 
@@ -88,9 +94,8 @@ const void* linear_stream(const Linear& args, Index item) {
   return panel_at(matmul.matrix, item);
 }
 
-void linear(const Linear& args, Index rows, Index item) {
-  const Matmul& matmul = locate(args, item);
-  const PanelMatmul panel{matmul, item};
+void linear_panel(const Matmul& matmul, Index rows, Index index) {
+  const PanelMatmul panel{matmul, index};
   for_each_tile(rows, panel.tile_rows, [&](const RowTile& tile) {
     alignas(64) Sums sums;
     panel.prefetch_outputs(tile);
@@ -98,7 +103,7 @@ void linear(const Linear& args, Index rows, Index item) {
     for (Index row = 0; row < tile.rows; ++row) {
       const Index at = panel.at(tile.first_row + row);
       for (Index i = 0; i < panel.width; i += kLanes) {
-        Vec value = load(sums[row] + i);
+        Vec value = panel.read(sums[row], i);
         if (matmul.residual) value += load(matmul.residual + at + i, panel.width - i);
         store(matmul.out + at + i, value, panel.width - i);
       }
@@ -106,7 +111,12 @@ void linear(const Linear& args, Index rows, Index item) {
   });
 }
 
-Index swiglu_items(const SwiGlu& args, Index) { return panel_count(args.gate.matrix); }
+void linear(const Linear& args, Index rows, Index item) {
+  const Matmul& matmul = locate(args, item);
+  linear_panel(matmul, rows, item);
+}
+
+Index swiglu_items(const SwiGlu& args, Index) { return panel_count(args.gate); }
 
 const void* swiglu_stream(const SwiGlu& args, Index panel) { return panel_at(args.gate.matrix, panel); }
 
@@ -122,8 +132,8 @@ void swiglu(const SwiGlu& args, Index rows, Index panel) {
     for (Index row = 0; row < tile.rows; ++row) {
       float* out = args.gate.out + gate.at(tile.first_row + row);
       for (Index i = 0; i < gate.width; i += kLanes) {
-        const Vec value = load(gates[row] + i);
-        store(out + i, value / (1.f + exp(-value)) * load(ups[row] + i), gate.width - i);
+        const Vec value = gate.read(gates[row], i);
+        store(out + i, value / (1.f + exp(-value)) * up.read(ups[row], i), gate.width - i);
       }
     }
   });

@@ -17,8 +17,24 @@ void rms_norm(const RmsNorm& args, Index row) {
     squares = fma(value, value, squares);
   }
   const float scale = 1 / __builtin_sqrtf(sum(squares) / width + args.eps);
-  for (Index i = 0; i < width; i += kLanes)
-    store(args.out + row * width + i, load(x + i, width - i) * scale * load(args.weight + i, width - i), width - i);
+  for (Index i = 0; i < width; i += kLanes) {
+    Vec value = load(x + i, width - i) * scale * load(args.weight + i, width - i);
+    if (args.residual) value += load(args.residual + row * width + i, width - i);
+    store(args.out + row * width + i, value, width - i);
+  }
+}
+
+constexpr Index kSoftCapValues = 4096;  // in an item, so that threads share even one row of logits
+
+Index soft_cap_items(const SoftCap& args, Index rows) { return ceil_div(rows * args.width, kSoftCapValues); }
+
+void soft_cap(const SoftCap& args, Index rows, Index item) {
+  const Index end = least(rows * args.width, (item + 1) * kSoftCapValues);
+  const float scale = args.cap ? args.scale / args.cap : args.scale;
+  for (Index i = item * kSoftCapValues; i < end; i += kLanes) {
+    const Vec value = load(args.x + i, end - i) * scale;
+    store(args.out + i, args.cap ? tanh(value) * args.cap : value, end - i);
+  }
 }
 
 void gather(const Gather& args, Index row) {

@@ -2,6 +2,7 @@
 #include "attention.h"
 #include "gated_delta.h"
 #include "matmul.h"
+#include "moe.h"
 #include "rowwise.h"
 
 #define DFLASH2_QUOTE(name) #name
@@ -16,11 +17,16 @@ constexpr Kernels DFLASH2_ISA = {
     kFormats.kCount,
     {linear_items, linear, linear_stream},
     {swiglu_items, swiglu, swiglu_stream},
+    {one_item, sort_choices},
+    by_rows<Dispatch, dispatch, 2>(),
+    {expert_items, expert_matmul},
+    by_rows<Combine, combine, 1>(),
     by_rows<Quantise, quantise, 2>(),
     by_rows<Gather, gather, 2>(),
     by_rows<TakeRows, take_row, 1>(),
     by_rows<Repack, repack, kPanel>(),
     by_rows<RmsNorm, rms_norm, 3>(),
+    {soft_cap_items, soft_cap},
     by_rows<Rotation, rotation, 16>(),
     by_rows<Rotate, rotate, 3>(),
     by_rows<Convolve, convolve, 4>(),

@@ -339,5 +339,16 @@ DFLASH2_INLINE Vec exp(Vec x) {
   return select(negligible, Vec{}, series * (Vec)(((Bits)shifted + 127) << 23));
 }
 
+// Near zero it takes a Taylor series, since there 1 - e^-2x loses its digits.
+DFLASH2_INLINE Vec tanh(Vec x) {
+  const Vec decay = exp(-2.f * magnitude(x));
+  const Vec far = (Vec)((Bits)((1.f - decay) / (1.f + decay)) | ((Bits)x & 0x80000000));
+  constexpr float kTerms[] = {-17.f / 315, 2.f / 15, -1.f / 3, 1.f};
+  Vec series = splat(62.f / 2835);
+  DFLASH2_UNROLL
+  for (float term : kTerms) series = fma(series, x * x, splat(term));
+  return select((Bits)(magnitude(x) < 0.25f), series * x, far);
+}
+
 }  // namespace
 }  // namespace dflash2

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from dflash2 import _kernels
-from dflash2.backends.base import Function
+from dflash2.backends.base import Experts, Function
 from dflash2.backends.cpu.arena import Arena
 from dflash2.backends.cpu.attention import NativeKVCache
 from dflash2.backends.cpu.gated_delta import NativeStates
@@ -68,22 +68,56 @@ class NativeOps(EagerOps):
         self._launch("swiglu", x.shape[:-1], _matmul(gate, gate_input, out), _matmul(up, up_input, out))
         return out
 
+    def experts(
+        self, x: Tensor, logits: Tensor, experts: Experts, k: int, *, normalise: bool, residual: Tensor | None = None
+    ) -> Tensor:
+        *rows, hidden = x.shape
+        count = experts.down_proj.out_features // hidden
+        _check_shape(logits, (*rows, count))
+        _check_shape(residual, x.shape)
+        # `routes` holds only addresses, so these buffers must stay referenced until the last launch.
+        choices = self.top_k(logits, k)[1]
+        tables = [self._launch.empty(*rows, size, dtype=torch.int64) for size in (k, 3 * k, 1)]
+        routes = _kernels.Routes(count, k, *(address(each, torch.int64) for each in (choices, *tables)))
+        self._launch("sort_choices", rows, routes)
+
+        gate_and_up = experts.gate_proj, experts.up_proj
+        forms = self._matmul_inputs(x, gate_and_up)
+        in_order = {form: self._dispatch(form, routes, k) for form in set(forms)}
+        inner = self._expert_matmul([in_order[form] for form in forms], gate_and_up, routes, count)
+        down = (experts.down_proj,)
+        outputs = self._expert_matmul(self._matmul_inputs(inner, down), down, routes, count)
+
+        out = self._launch.empty(*x.shape)
+        _check_shape(outputs, (*rows, k, hidden))
+        tensors = address(logits), address(outputs), address(residual), address(out)
+        self._launch("combine", rows, routes, *tensors, hidden, normalise)
+        return out
+
     def take_rows(self, table: LinearMap, ids: Tensor) -> Tensor:
         matrix = _repacked(table)
         out = self._launch.empty(*ids.shape, table.in_features)
         self._launch("take_rows", ids.shape, matrix.native, address(ids, torch.int64), address(out))
         return self._gather(out, matrix.inverse_order)
 
-    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float, residual: Tensor | None = None) -> Tensor:
         _check_shape(weight, x.shape[-1:])
+        _check_shape(residual, x.shape)
         out = self._launch.empty(*x.shape)
-        self._launch("rms_norm", x.shape[:-1], address(x), address(weight), address(out), x.shape[-1], eps)
+        tensors = address(x), address(weight), address(out)
+        self._launch("rms_norm", x.shape[:-1], *tensors, x.shape[-1], eps, address(residual))
+        return out
+
+    def soft_cap(self, x: Tensor, scale: float, cap: float) -> Tensor:
+        out = self._launch.empty(*x.shape)
+        self._launch("soft_cap", x.shape[:-1], address(x), address(out), x.shape[-1], scale, cap)
         return out
 
     def gate(self, x: Tensor, gates: Tensor, *, silu: bool = False) -> Tensor:
-        _check_shape(gates, x.shape)
+        per_row = gates.shape[-1] == 1
+        _check_shape(gates, (*x.shape[:-1], 1) if per_row else x.shape)
         out = self._launch.empty(*x.shape)
-        self._launch("gate", x.shape[:-1], address(x), address(gates), address(out), x.shape[-1], silu)
+        self._launch("gate", x.shape[:-1], address(x), address(gates), address(out), x.shape[-1], silu, per_row)
         return out
 
     def rotation(self, positions: Tensor, frequencies: Tensor, scale: float) -> Tensor:
@@ -143,6 +177,22 @@ class NativeOps(EagerOps):
             inputs.append(forms[key])
         return inputs
 
+    def _dispatch(self, x: Tensor, routes: _kernels.Routes, k: int) -> Tensor:
+        """[..., k, width]: a copy of each row for each of its choices, sorted by expert through the whole tensor."""
+        *rows, width = x.shape
+        out = self._launch.empty(*rows, k, width, dtype=x.dtype)
+        self._launch("dispatch", rows, routes, address(x, x.dtype), address(out, x.dtype), width * x.itemsize)
+        return out
+
+    def _expert_matmul(
+        self, inputs: Sequence[Tensor], maps: Sequence[LinearMap], routes: _kernels.Routes, count: int
+    ) -> Tensor:
+        """Each sorted row through its own expert of one map, or through the SwiGLU of two."""
+        out = self._launch.empty(*inputs[0].shape[:-1], maps[0].out_features // count)
+        matmuls = [_matmul(each, x, out, experts=count) for each, x in zip(maps, inputs, strict=True)]
+        self._launch("expert_matmul", out.shape[:-2], routes, matmuls)
+        return out
+
     def _gather(self, x: Tensor, order: Tensor | None) -> Tensor:
         if order is None:
             return x
@@ -166,11 +216,11 @@ def _repacked(linear: LinearMap) -> RepackedMatrix:
 
 
 def _matmul(
-    linear: LinearMap, x: Tensor, out: Tensor, residual: Tensor | None = None
+    linear: LinearMap, x: Tensor, out: Tensor, residual: Tensor | None = None, *, experts: int = 1
 ) -> tuple[_kernels.Matrix, int, int, int, int]:
     """The fields of a `Matmul` in csrc/kernels.h."""
     matrix = _repacked(linear).native
-    _check_shape(out, (*x.shape[:-1], linear.out_features))
+    _check_shape(out, (*x.shape[:-1], linear.out_features // experts))
     _check_shape(residual, out.shape)
     x_dtype = torch.uint8 if matrix.activation_type else torch.float32
     return matrix, address(x, x_dtype), address(linear.bias), address(residual), address(out)
