@@ -38,7 +38,8 @@ def linear(ops, weight):
 def one_by_one(ops, x, logits, k, weights):
     """The same sum from the dense matmuls, which round activations as the experts' do."""
     count = logits.shape[1]
-    mlps = [[linear(ops, each) for each in mlp] for mlp in zip(*(w.split([len(w) // count] * count) for w in weights))]
+    parts = [each.split([len(each) // count] * count) for each in weights]
+    mlps = [[linear(ops, each) for each in mlp] for mlp in zip(*parts, strict=True)]
     outputs = torch.stack([down(ops.swiglu(x, gate, up)) for gate, up, down in mlps], 1)
     top, chosen = logits.topk(k)
     return (outputs.take_along_dim(chosen[..., None], 1) * top.softmax(-1)[..., None]).sum(1)
