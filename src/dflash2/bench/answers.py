@@ -43,9 +43,13 @@ class Answer:
 
     @property
     def loops(self) -> bool:
-        """Whether over 30% of its 8-grams are repeats. Such text inflates any drafter's acceptance."""
-        ngrams = [tuple(self.token_ids[i : i + _LOOP_NGRAM]) for i in range(len(self.token_ids) - _LOOP_NGRAM + 1)]
-        return len(ngrams) - len(set(ngrams)) > _LOOP_SHARE * len(ngrams)
+        return is_looping(self.token_ids)
+
+
+def is_looping(tokens: list[int]) -> bool:
+    """Whether over 30% of a reply's 8-grams are repeats. Such text inflates any drafter's acceptance."""
+    ngrams = [tuple(tokens[i : i + _LOOP_NGRAM]) for i in range(len(tokens) - _LOOP_NGRAM + 1)]
+    return len(ngrams) - len(set(ngrams)) > _LOOP_SHARE * len(ngrams)
 
 
 def explain_difference(

@@ -42,10 +42,13 @@ def run_trials(
     others: Sequence[Client],
     datasets: Mapping[str, Sequence[Conversation]],
     params: SamplingParams,
+    *,
+    warmed_up: bool = False,
 ) -> Iterator[Trial]:
     """Later turns continue from the baseline's replies. A prompt that is too long for the baseline is skipped."""
     clients = [baseline, *others]
-    warm_up(clients, params)
+    if not warmed_up:
+        warm_up(clients, params)
     trials = 0
     for dataset, conversations in datasets.items():
         for index, opening in enumerate(conversations):
