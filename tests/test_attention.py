@@ -10,7 +10,8 @@ from torch.testing import assert_close
 
 from dflash2.backends.cpu.ops import NativeOps
 from dflash2.backends.eager.ops import EagerOps
-from dflash2.config.model import ModelConfig, RotaryConfig, Visibility
+from dflash2.config.layers import LayerSpec, Visibility
+from dflash2.config.model import ModelConfig, RotaryConfig
 from dflash2.core import BLOCK_SIZE, Segment
 
 BACKENDS = [*tiny.NATIVE, "torch"]
@@ -21,7 +22,7 @@ KV_HEADS = 2
 
 def new_cache(backend, dtype, head_dim, seen=Visibility()):  # noqa: B008 (frozen)
     """Of two layers. The tests use the second."""
-    layers = (Visibility(), seen)
+    layers = (LayerSpec(), LayerSpec(seen.causal, seen.window))
     config = ModelConfig(1, 1, 1, HEADS, KV_HEADS, head_dim, 1e-5, 1, RotaryConfig(1), layers, *[False] * 4)
     return (EagerOps(kv_dtype=dtype) if backend == "torch" else NativeOps(backend, kv_dtype=dtype)).cache(config)
 

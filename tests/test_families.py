@@ -1,25 +1,35 @@
-"""Qwen3.5 and Muse Glimmer, saved as they are published, from loading to a trained drafter."""
+"""Hybrids, mixtures of experts and Muse Glimmer, saved as they are published, from loading to a trained drafter."""
 
 import itertools
+import json
 
 import pytest
 import torch
+import transformers
 from helpers import tiny
+from helpers.drafting import primed
 from helpers.loading import prompt_ids, refused
+from helpers.mtp import save_with_mtp
 from helpers.requests import answer, text
 from helpers.scripted import Scripted, right_for, run, run_all, tokens_of
 from helpers.serving import HI, serving
 from helpers.targets import check_every_rejection
 from helpers.training import train
+from safetensors.torch import load_file
 
 from dflash2 import LLM, SamplingParams
+from dflash2.config.fields import Fields
+from dflash2.config.model import ModelConfig
 from dflash2.config.training import TrainSettings
 from dflash2.core import Draft
 from dflash2.engine.engine import Engine
 from dflash2.kv_cache.prefix_cache import KVBudget
+from dflash2.targets.builtin import BuiltinTarget
+from dflash2.targets.hf import TransformersTarget
 
 BEST = tiny.NATIVE[0]
-BACKENDS = [("qwen3.5", BEST), ("qwen3.5", "torch"), ("qwen3.5", "transformers"), ("muse", "transformers")]
+PUBLISHED = ["qwen3.5", "qwen3.5-experts", "qwen3-moe", "muse"]
+BACKENDS = [*itertools.product(PUBLISHED, [BEST, "torch"]), ("qwen3.5", "transformers"), ("muse", "transformers")]
 GREEDY = SamplingParams(13)
 
 
@@ -42,12 +52,36 @@ def test_speculation_gives_what_transformers_generates_after_any_two_rejections(
     assert [update.accepted for update in updates[1:]] == pattern
 
 
-@pytest.mark.parametrize(("family", "backend"), [("qwen3.5", "builtin"), ("qwen3.5", "transformers"), ("muse", "auto")])
+@pytest.mark.parametrize("kernels", [BEST, "torch"])
+@pytest.mark.parametrize("family", PUBLISHED)
+def test_requests_that_share_a_prefix_and_draft_trees_get_what_transformers_generates(saved, load, family, kernels):
+    model, folder = saved(family)
+    opening = text(64)
+    prompts = [opening + text(3 + i, i + 1) for i in range(2)]
+    texts = [prompt + generated(model, prompt, 13) for prompt in prompts]
+
+    def tree(request):
+        """Three right tokens, each the second child of the one before, and then a wrong one."""
+        whole = next((each for each in texts if each[: len(request.tokens)] == request.tokens), [])
+        a, b, c, d = [*whole[len(request.tokens) :], 0, 0, 0, 0][:4]
+        return Draft([a ^ 1, a, b, b ^ 1, b, c ^ 1, c, d ^ 1], [-1, -1, 0, 1, 1, 4, 4, 6])
+
+    engine = Engine(load(folder, kernels), Scripted(tree), budget=KVBudget(prefix_entries=2), prefill_rows=32)
+    answer(engine, [*opening, 7])
+    for prompt, whole, updates in zip(prompts, texts, run_all(engine, [(p, GREEDY) for p in prompts]), strict=True):
+        assert prompt + tokens_of(updates) == whole
+        assert updates[0].cached >= 32
+        assert [update.accepted for update in updates[1:]] == [3, 3, 3]
+
+
+@pytest.mark.parametrize(
+    ("family", "backend"), [("qwen3.5-experts", "builtin"), ("qwen3.5", "transformers"), ("muse", "builtin")]
+)
 def test_a_drafter_trained_for_seconds_is_accepted_far_above_chance(tmp_path, family, backend):
     model = tiny.random_model(family, tie_word_embeddings=False)
     # The next token is to depend mostly on the last.
     for name, parameter in model.named_parameters():
-        if name.endswith(("o_proj.weight", "out_proj.weight", "down_proj.weight")):
+        if name.endswith(("o_proj.weight", "out_proj.weight", "down_proj.weight", "experts.down_proj")):
             parameter.mul_(0.003)
         elif family == "muse" and name.endswith(
             ("post_attention_layernorm.weight", "post_feedforward_layernorm.weight")
@@ -65,6 +99,11 @@ def test_a_drafter_trained_for_seconds_is_accepted_far_above_chance(tmp_path, fa
     assert len(set(reply.token_ids)) > 4
     assert outcome.acceptance["before"] < 1.2
     assert reply.stats.acceptance_length > 2.5
+    pruned = LLM(folder, tmp_path / "out", strategy="tree", width=6, backend=backend).generate(
+        prompt, SamplingParams(20)
+    )
+    assert pruned.token_ids == reply.token_ids
+    assert pruned.stats.acceptance_length > 2
 
 
 @pytest.mark.parametrize("family", ["qwen3.5", "muse"])
@@ -95,10 +134,57 @@ def test_vision_towers_and_multi_token_heads_are_left_out(saved, load, tmp_path)
     refused("missing: model.language_model.layers.1.linear_attn.dt_bias", tmp_path)
 
 
-@pytest.mark.parametrize("weights", ["auto", "int8"])
-def test_a_hybrid_gives_each_request_its_solo_reply(saved, drafter_folder, weights):
-    llm = LLM(saved("hybrid")[1], drafter_folder, weights=weights, width=6)  # or else acceptance would follow the clock
-    plain = LLM(saved("hybrid")[1], strategy="plain", weights=weights)
+@pytest.mark.parametrize("family", ["qwen3-moe", "qwen3.5-experts"])
+def test_fused_experts_give_the_same_model_as_a_tensor_for_each(saved, load, tmp_path, family):
+    model, folder = saved(family)
+    tiny.save_model(tmp_path, model, save_original_format=False)
+    assert any(name.endswith("experts.gate_up_proj") for name in load_file(tmp_path / "model.safetensors"))
+    assert any(".experts.5.up_proj." in name for name in load_file(folder / "model.safetensors"))
+    check_every_rejection(load(tmp_path), model)
+
+
+def test_the_mtp_head_of_a_hybrid_with_experts_drafts_by_its_formula(saved, tmp_path):
+    model = saved("qwen3.5-experts")[0]
+    head = save_with_mtp(tmp_path, model)
+    loaded = LLM(tmp_path, kv_cache_dtype="float32")._loaded
+    proposer = loaded.drafter_or_mtp.proposer(published=True)
+    request = primed(loaded.target, proposer, text(20))
+    assert list(proposer.propose([request])[0].tokens) == head.drafts(model, request, 7)
+
+
+@pytest.mark.parametrize("family", ["qwen3-moe", "muse"])
+def test_tensors_that_only_transformers_accepts_send_the_model_there(saved, tmp_path, caplog, family):
+    model, folder = saved(family)
+    assert isinstance(LLM(folder)._loaded.target, BuiltinTarget)
+    path = tiny.save_model(tmp_path, model) / "model.safetensors"
+    tiny.edit_tensors(path, lambda tensors: tensors.update({"value_head.weight": torch.ones(1, tiny.HIDDEN)}))
+    llm = LLM(tmp_path)
+    assert isinstance(llm._loaded.target, TransformersTarget)
+    assert "value_head.weight" in caplog.text
+    assert llm.generate(text(3), GREEDY).token_ids == generated(model, text(3), 13)
+    refused("unexpected: value_head.weight", tmp_path, backend="builtin")
+
+
+@pytest.mark.parametrize("model_type", ["qwen3_moe", "qwen3_5_text", "qwen3_5_moe_text", "muse_glimmer_text"])
+def test_a_config_of_sizes_alone_has_the_defaults_of_transformers(model_type):
+    whole = json.loads(transformers.AutoConfig.for_model(model_type).to_json_string(use_diff=False))
+    sizes = {key: whole.get(key) for key in ("model_type", *tiny.SIZES) if key != "num_key_value_heads"}
+    assert ModelConfig.parse(Fields(sizes, "sizes")) == ModelConfig.parse(Fields(whole, "whole"))
+
+
+def test_the_cost_model_learns_what_share_of_a_pass_is_experts(saved, load):
+    model, folder = saved("qwen3-moe")
+    sizes = {name: each.numel() for name, each in model.named_parameters() if "embed_tokens" not in name}
+    routed = sum(size for name, size in sizes.items() if ".experts." in name)
+    assert load(folder).sparsity == pytest.approx((6, 2, routed / 3 / (sum(sizes.values()) - routed * 2 / 3)))
+
+
+@pytest.mark.parametrize(
+    ("family", "weights"), [("hybrid", "auto"), ("hybrid-experts", "int8"), ("qwen3-moe", "auto"), ("muse", "int8")]
+)
+def test_each_request_gets_its_solo_reply(saved, drafter_folder, family, weights):
+    llm = LLM(saved(family)[1], drafter_folder, weights=weights, width=6)  # or else acceptance would follow the clock
+    plain = LLM(saved(family)[1], strategy="plain", weights=weights)
     prompts = [text(3 + 60 * i, i) for i in range(3)]
     params = SamplingParams(40, 0.7, seed=1, frequency_penalty=-2)
     replies = llm.batch(prompts, params)

@@ -105,6 +105,27 @@ def test_an_adapter_is_merged_by_pefts_formula(saved, load, tmp_path, kind, kern
     assert_computes(load(save_adapter(tmp_path, saved("llama")[1], tensors, **config), kernels), model)
 
 
+@pytest.mark.parametrize("family", ["muse", "qwen3.5-experts"])
+def test_an_adapter_merges_into_attention_gates_and_shared_experts(saved, load, tmp_path, family):
+    model = copy.deepcopy(saved(family)[0])
+    module = "self_attn.gate_proj" if family == "muse" else "mlp.shared_expert.up_proj"
+    tensors = adapt(model, f"model.language_model.layers.1.{module}", 6 / 4)
+    assert_computes(load(save_adapter(tmp_path, saved(family)[1], tensors)), model)
+
+
+def test_an_adapter_on_one_expert_is_merged_and_one_on_the_stacked_experts_is_refused(saved, load, tmp_path):
+    model = copy.deepcopy(saved("qwen3-moe")[0])
+    a = torch.randn(4, 20)
+    b = torch.randn(tiny.HIDDEN, 4)
+    model.model.layers[1].mlp.experts.down_proj[:] += 6 / 4 * b @ a
+    parts = {"lora_A.weight": a, "lora_B.weight": b}
+    tensors = {f"model.layers.1.mlp.experts.{i}.down_proj.{n}": x.clone() for i in range(6) for n, x in parts.items()}
+    assert_computes(load(save_adapter(tmp_path, saved("qwen3-moe")[1], tensors)), model)
+    tiny.edit_json(tmp_path / "adapter_config.json", target_parameters=["mlp.experts.down_proj"])
+    with pytest.raises(DFlash2Error, match=r"`target_parameters` is.*merge_and_unload"):
+        LLM(tmp_path)
+
+
 def test_an_adapter_beside_its_base_is_merged_into_it(saved, load, model_folder, caplog):
     model = copy.deepcopy(saved("llama")[0])
     base = ModelFiles(model_folder, None, drafting=False).checkpoint.fingerprint()

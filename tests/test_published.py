@@ -20,7 +20,7 @@ from dflash2.backends.eager.ops import EagerOps
 from dflash2.checkpoint.drafter import DrafterFiles
 from dflash2.cli import main
 from dflash2.config.fields import Fields
-from dflash2.config.model import Visibility
+from dflash2.config.layers import LayerSpec
 from dflash2.config.published import DRAFTERS, published_drafter
 from dflash2.config.training import TrainSettings
 from dflash2.loader.drafter import LoadedDrafter
@@ -57,7 +57,7 @@ def test_the_published_muse_assistant_has_the_tensors_of_its_transformers_class(
     theirs["hidden_norm.weight"] = theirs.pop("encoder.output_norm_enc.weight")
     ours = parse(config.to_dict(), MUSE_TARGET)
     assert Drafter(EagerOps(), ours).shapes() == theirs
-    assert (ours.backbone.layers, list(ours.taps), ours.logit_cap) == ((Visibility(False, 2048),) * 5, MUSE_TAPS, 20)
+    assert (ours.backbone.layers, list(ours.taps), ours.logit_cap) == ((LayerSpec(False, 2048),) * 5, MUSE_TAPS, 20)
 
 
 @pytest.mark.parametrize("key", ["rope_parameters", "rms_norm_eps", "sliding_window", "num_key_value_heads"])
@@ -95,9 +95,37 @@ def test_a_muse_assistant_drafts_what_its_transformers_class_does(saved, load, t
     block = model.get_input_embeddings().weight[torch.tensor([[text[-1], 259, 259, 259, 259]])]
     hidden = assistant(block, torch.cat([states[1], states[3]], -1), use_cache=False).last_hidden_state
     logits, candidates = (4 * torch.tanh(model.lm_head(hidden[:, 1:]) * 0.7 / 4)).topk(16)
-    ours = lattice(tmp_path, folder, load(folder, "transformers"), text)
-    assert_close((ours.candidates, ours.scores[:, :, 0]), (candidates, logits), rtol=1e-4, atol=1e-4)
+    for kernels in (tiny.NATIVE[0], "transformers"):
+        ours = lattice(tmp_path, folder, load(folder, kernels), text)
+        assert_close((ours.candidates, ours.scores[:, :, 0]), (candidates, logits), rtol=1e-4, atol=1e-4)
     refused("is a drafter", tmp_path)
+
+
+def test_a_dflash2_drafter_for_muse_reads_the_bare_embedding_and_caps_its_own_logits(saved, load, tmp_path):
+    model, folder = saved("muse")
+    tiny.save_drafter(tmp_path, tiny.drafter_config(own={"output_multiplier": 0.7, "final_logit_softcapping": 4.0}))
+    text = torch.randint(tiny.VOCAB, (20,)).tolist()
+    logits, path, _ = authors_block(authors.load(tmp_path), model, text)
+    target = load(folder)
+    proposer = LoadedDrafter(DrafterFiles(tmp_path), target).proposer(published=True)
+    request = primed(target, proposer, text)
+    assert torch.equal(proposer.lattice([request]).candidates[0], logits.topk(16).indices)
+    assert list(proposer.propose([request])[0].tokens) == path.tolist()
+
+
+@pytest.mark.parametrize(
+    ("model_type", "stated", "scale"),
+    [
+        ("gemma4_text", {}, tiny.HIDDEN**0.5),
+        ("gemma4_text", {"input_embedding_scale": 1.0}, 1),
+        ("gemma4_text", {"dflash2": {"format_version": 1}}, 1),
+        ("gpt_oss", {}, 1),
+    ],
+)
+def test_a_published_gemma_drafter_sees_embeddings_with_gemmas_scale(tmp_path, model_type, stated, scale):
+    tiny.save_drafter(tmp_path, tiny.drafter_config(**stated))
+    target = Fields({"text_config": {"model_type": model_type}}, "config.json")
+    assert DrafterFiles(tmp_path, target).config.embedding_scale == scale
 
 
 def as_speculators(source, folder, tensors=(), **changes):
@@ -289,13 +317,17 @@ def test_a_model_that_will_not_fit_is_not_downloaded(hub, container, tmp_path, m
         ("Qwen3 8B", "Qwen/Qwen3-8B"),
         ("Qwen3-8B.i1-Q5_K_M.gguf", "Qwen/Qwen3-8B"),
         ("RedHatAI/Meta-Llama-3.1-8B-Instruct-quantized.w4a16", "meta-llama/Llama-3.1-8B-Instruct"),
+        ("unsloth/gpt-oss-20b-BF16", "openai/gpt-oss-20b"),
+        ("RedHatAI/gemma-4-31b-it-FP8-dynamic", "google/gemma-4-31B-it"),
+        ("google/gemma-4-31B", None),
+        ("muse-glimmer-30B-kquant-17gb.gguf", "meta-models/Muse-Glimmer-30B"),
         ("Qwen3-4B-Base-GGUF", None),
         ("Qwen3-4B-Instruct-2507-Q4_K_M.gguf", None),
         ("Tiny-Qwen3-4B-GGUF", None),
     ],
 )
 def test_the_name_of_a_quantised_copy_leads_to_the_drafter_of_its_original(name, original):
-    assert published_drafter(name) == DRAFTERS.get(original)
+    assert published_drafter(name) == (original and DRAFTERS[original])
 
 
 def test_a_drafter_tells_whether_it_was_trained_with_thinking_off(hub, model_folder, drafter_folder):

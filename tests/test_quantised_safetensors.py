@@ -24,6 +24,7 @@ from dflash2.quantisation.packed import PackedMatrix
 from dflash2.targets.hf import TransformersTarget
 
 BEST = tiny.NATIVE[0]
+EXPERT_SIZES = {"num_experts": 4, "moe_intermediate_size": 64, "shared_expert_intermediate_size": 64}
 
 
 @pytest.mark.parametrize("name", SCHEMES)
@@ -167,6 +168,45 @@ def test_a_model_matches_transformers_on_its_dequantised_weights_and_stays_quant
         matrices = [getattr(module, "weight", None) for module in target._model.modules()]
         held = sum(each.nbytes for each in matrices if isinstance(each, PackedMatrix | torch.Tensor))
         assert held < 1.25 * weights.text_size()
+
+
+def quantise_experts(tmp_path, scheme, **by_suffix):
+    """A hybrid with experts, quantised as it is published, and transformers' model of the same values."""
+    original = tiny.random_model("qwen3.5-experts", **files.HYBRID_SIZES, **EXPERT_SIZES)
+    for parameter in original.parameters():
+        parameter.mul_(0.3 if parameter.ndim > 1 else 1)
+    floats = tiny.save_model(tmp_path / "floats", original)
+    unquantised = dict.fromkeys(["gate", "shared_expert_gate", "in_proj_a", "in_proj_b"])
+    choose = by_layer(scheme, **unquantised | by_suffix)
+    folder = quantise_folder(floats, tmp_path / "quantised", SCHEMES[scheme].config, choose)
+    return folder, type(original).from_pretrained(floats).requires_grad_(False)
+
+
+def as_switch_mlp(tensors):
+    for name in [name for name in tensors if ".experts.0." in name]:
+        parts = [tensors.pop(name.replace("experts.0", f"experts.{i}")) for i in range(4)]
+        tensors[name.replace("experts.0", "switch_mlp")] = torch.stack(parts)
+    as_mlx_lm_converts_it(tensors)
+
+
+@pytest.mark.parametrize("scheme", ["awq", "gptq4", "fp8-block", "ct-int4-group", "modelopt-nvfp4", "mlx4"])
+def test_quantised_experts_match_transformers_on_their_dequantised_weights(tmp_path, load, scheme):
+    routers = {"gate": "mlx4", "shared_expert_gate": "mlx4"} if scheme == "mlx4" else {}
+    folder, model = quantise_experts(tmp_path, scheme, **routers)
+    if scheme == "mlx4":
+        tiny.edit_tensors(folder / "model.safetensors", as_switch_mlp)
+    tokens = text(12)
+    expected = model(torch.tensor([tokens])).logits[0]
+    for kernels, tolerance in (("torch", 1e-4), (BEST, 0.05)):  # the kernels round activations to 8 bits
+        target = load(folder, kernels)
+        (output,) = target.forward([Segment.of(target.open(12), tokens, range(-1, 11))], ())
+        assert ((output.logits - expected).norm(dim=1) / expected.norm(dim=1)).median() < tolerance
+        assert isinstance(target._model.model.layers[0].mlp.experts.down_proj.weight, PackedMatrix)
+
+
+def test_experts_that_each_reorder_their_inputs_are_refused_by_name(tmp_path):
+    folder, _ = quantise_experts(tmp_path, "ct-int4-actorder")
+    refused(r"experts.gate_proj.weight cannot be loaded", folder, backend="builtin")
 
 
 @pytest.mark.parametrize("name", MODELS)

@@ -78,14 +78,18 @@ def test_mlx_dequantises_as_we_do(tmp_path, name):
     assert_close(our_values(tmp_path, stored, SCHEMES[name].config), theirs, rtol=0, atol=1e-6)
 
 
-@pytest.mark.parametrize(("family", "recipe"), [("qwen3.5", "mixed_3_6"), ("hybrid", None), ("qwen3", None)])
+@pytest.mark.parametrize(
+    ("family", "recipe"), [("qwen3.5", "mixed_3_6"), ("hybrid", None), ("qwen3", None), ("qwen3-moe", None)]
+)
 def test_a_model_that_mlx_lm_converted_gives_mlx_lms_logits(tmp_path, load, family, recipe):
     mx = pytest.importorskip("mlx.core")
     mlx_lm = pytest.importorskip("mlx_lm")
-    sizes = files.SIZES | ({} if family == "qwen3" else {"linear_key_head_dim": 32, "linear_value_head_dim": 32})
+    sizes = files.SIZES | {"moe_intermediate_size": 64, "linear_key_head_dim": 32, "linear_value_head_dim": 32}
     source = tiny.save_model(tmp_path / "floats", tiny.random_model(family, **sizes))
     if family == "hybrid":
         tiny.edit_json(source / "config.json", model_type="qwen3_5")
+    if family == "qwen3-moe":  # as Qwen publishes it
+        tiny.edit_json(source / "config.json", num_experts=6, rope_theta=10_000)
     mlx_lm.convert(str(source), str(tmp_path / "mlx"), quantize=True, dtype="float32", quant_predicate=recipe)
     tokens = text(12)
     theirs = torch.tensor(np.array(mlx_lm.load(str(tmp_path / "mlx"))[0](mx.array([tokens]))[0]))

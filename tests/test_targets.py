@@ -10,7 +10,7 @@ from helpers.targets import ROUNDING, TAPS, assert_matches, chain, check_every_r
 from torch.testing import assert_close
 
 from dflash2.backends.eager.attention import attention_mask, tree_mask
-from dflash2.config.model import Visibility
+from dflash2.config.layers import Visibility
 from dflash2.core import Segment
 from dflash2.errors import DFlash2Error
 from dflash2.loader.target import load_target
@@ -21,7 +21,7 @@ CPU = torch.device("cpu")
 
 
 @pytest.mark.parametrize("kernels", tiny.KERNELS)
-@pytest.mark.parametrize("family", [*tiny.BUILTIN_FAMILIES, "qwen3.5"])
+@pytest.mark.parametrize("family", [*tiny.BUILTIN_FAMILIES, *tiny.EXPERT_FAMILIES, *tiny.WITH_VISION])
 def test_our_decoder_matches_transformers_after_any_rejection(saved, load, family, kernels):
     model, folder = saved(family)
     target = load(folder, kernels)
@@ -52,7 +52,7 @@ def test_a_cache_that_cannot_rewind_is_named_and_takes_the_exact_slow_path(saved
 
 
 @pytest.mark.parametrize("kernels", tiny.KERNELS)
-@pytest.mark.parametrize("family", ["llama", "qwen3-windowed", "hybrid"])
+@pytest.mark.parametrize("family", ["llama", "qwen3-windowed", "hybrid", "qwen3-moe", "hybrid-experts", "muse"])
 def test_every_path_of_a_tree_gives_the_logits_of_that_text_alone(saved, load, family, kernels):
     model, folder = saved(family)
     target = load(folder, kernels)
@@ -73,7 +73,7 @@ def test_every_path_of_a_tree_gives_the_logits_of_that_text_alone(saved, load, f
 
 
 @pytest.mark.parametrize("kernels", tiny.NATIVE)
-@pytest.mark.parametrize("family", ["llama", "qwen3", "qwen3-windowed", "hybrid", "hybrid-unusual"])
+@pytest.mark.parametrize("family", ["llama", "qwen3", "qwen3-windowed", "hybrid-unusual", "hybrid-experts", "muse"])
 def test_native_logits_are_batch_invariant(saved, load, family, kernels):
     target = load(saved(family)[1], kernels)
     rng = random.Random(0)

@@ -16,7 +16,8 @@ from dflash2.backends.cuda.attention import AttentionPlan
 from dflash2.backends.cuda.ops import TritonOps
 from dflash2.backends.eager.gated_delta import DeltaWeights
 from dflash2.backends.eager.ops import EagerOps
-from dflash2.config.model import ModelConfig, RecurrentConfig, RotaryConfig, Visibility
+from dflash2.config.layers import LayerSpec, Visibility
+from dflash2.config.model import ModelConfig, RecurrentConfig, RotaryConfig
 from dflash2.core import BLOCK_SIZE, Segment, blocks_for
 from dflash2.models.decoder import LanguageModel
 from dflash2.models.drafter import Drafter
@@ -145,7 +146,8 @@ def test_the_selectors_scores(ops, k, rank):
 
 
 def attention_config(seen, heads=6, kv_heads=2, head_dim=24):
-    return ModelConfig(1, 1, 1, heads, kv_heads, head_dim, 1e-5, 1, RotaryConfig(1), (Visibility(), seen), *[False] * 4)
+    layers = (LayerSpec(), LayerSpec(seen.causal, seen.window))
+    return ModelConfig(1, 1, 1, heads, kv_heads, head_dim, 1e-5, 1, RotaryConfig(1), layers, *[False] * 4)
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ import copy
 
 import torch
 from transformers.models.qwen3_5 import modeling_qwen3_5 as qwen
+from transformers.models.qwen3_5_moe.modeling_qwen3_5_moe import Qwen3_5MoeDecoderLayer
 
 from dflash2.sampling import NoiseStream
 from helpers import tiny
@@ -28,7 +29,8 @@ class ReferenceMtp(torch.nn.Module):
         config.layer_types = ["full_attention"] * config.num_hidden_layers
         self.fc = torch.nn.Linear(2 * size, size, bias=False)
         self.pre_fc_norm_embedding, self.pre_fc_norm_hidden, self.norm = (qwen.Qwen3_5RMSNorm(size) for _ in range(3))
-        self.layers = torch.nn.ModuleList([qwen.Qwen3_5DecoderLayer(config, 0)])
+        layer = Qwen3_5MoeDecoderLayer if "moe" in config.model_type else qwen.Qwen3_5DecoderLayer
+        self.layers = torch.nn.ModuleList([layer(config, 0)])
         self.requires_grad_(False)
         for parameter in self.parameters():
             parameter.copy_(torch.randn_like(parameter) * 0.15)

@@ -42,6 +42,8 @@ _WINDOWED = {"use_sliding_window": True, "sliding_window": 6, "max_window_layers
 _ORIGINAL = {"original_max_position_embeddings": 64, "rope_theta": 5000.0, "factor": 4.0}
 _HYBRID = {"head_dim": 32, "linear_key_head_dim": 8, "linear_value_head_dim": 8}
 _HYBRID |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
+_EXPERTS = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 20}
+_HYBRID_EXPERTS = _HYBRID | _EXPERTS | {"shared_expert_intermediate_size": 24}
 BUILTIN_FAMILIES = {
     "llama": ("llama", {"tie_word_embeddings": True}),
     "llama-biases": ("llama", {"attention_bias": True, "mlp_bias": True}),
@@ -62,20 +64,18 @@ BUILTIN_FAMILIES = {
         | {"rope_parameters": {"rope_type": "yarn", "partial_rotary_factor": 0.5} | _ORIGINAL},
     ),
 }
+EXPERT_FAMILIES = {
+    "qwen3-moe": ("qwen3_moe", _EXPERTS | {"head_dim": 16, "norm_topk_prob": True}),
+    "qwen3-moe-unusual": (
+        "qwen3_moe",
+        _EXPERTS | _WINDOWED | {"decoder_sparse_step": 2, "mlp_only_layers": [3], "attention_bias": True},
+    ),
+    "hybrid-experts": ("qwen3_5_moe_text", _HYBRID_EXPERTS),
+}
 OTHER_FAMILIES = {
     "gpt2": ("gpt2", {}),
     "gemma2": ("gemma2", {"head_dim": 16, "sliding_window": 6}),
     "mistral": ("mistral", {"sliding_window": 6}),
-    "hybrid-experts": (
-        "qwen3_5_moe_text",
-        _HYBRID
-        | {
-            "num_experts": 4,
-            "num_experts_per_tok": 2,
-            "moe_intermediate_size": 16,
-            "shared_expert_intermediate_size": 16,
-        },
-    ),
     "llama-linear-rope": ("llama", {"rope_parameters": {"rope_type": "linear", "factor": 2.0, "rope_theta": 1e4}}),
 }
 
@@ -88,17 +88,19 @@ WITH_VISION = {
         _HYBRID | {"tie_word_embeddings": True},
         {"vision_config": _VISION | {"out_hidden_size": HIDDEN}},
     ),
+    "qwen3.5-experts": ("qwen3_5_moe", _HYBRID_EXPERTS, {"vision_config": _VISION | {"out_hidden_size": HIDDEN}}),
     "muse": (
         "muse_glimmer",
         {"head_dim": 16, "sliding_window": 6, "output_multiplier": 0.7, "final_logit_softcapping": 4.0},
         {"vision_config": _VISION, "out_hidden_size": 64, "projector_hidden_size": 16},
     ),
 }
+_FAMILIES = BUILTIN_FAMILIES | EXPERT_FAMILIES | OTHER_FAMILIES | WITH_VISION
 
 
 def random_model(family, seed=0, **overrides):
     """Weights large enough that every token of the context moves the logits."""
-    model_type, settings, *vision = (BUILTIN_FAMILIES | OTHER_FAMILIES | WITH_VISION).get(family, (family, {}))
+    model_type, settings, *vision = _FAMILIES.get(family, (family, {}))
     settings = SIZES | {"eos_token_id": END, "bos_token_id": None, "pad_token_id": None} | settings | overrides
     if vision:
         tied = settings.get("tie_word_embeddings", False)

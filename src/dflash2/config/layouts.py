@@ -30,7 +30,7 @@ def in_authors_layout(fields: Fields, target: Fields) -> Fields:
     elif fields.values.get("model_type") == MUSE_ASSISTANT:
         values = _from_muse_assistant(fields)
     else:
-        return fields
+        return _with_gemma_scale(fields, target)
     borrowed = {key: target.values.get(key) for key in ("vocab_size", *LOGIT_KEYS)}
     borrowed["num_target_layers"] = target.values.get("num_hidden_layers")
     sliding = "sliding_attention" in Fields(values, fields.source).get("layer_types", list, [])
@@ -38,10 +38,18 @@ def in_authors_layout(fields: Fields, target: Fields) -> Fields:
 
 
 def from_gguf(fields: Fields, target: Fields) -> Fields:
-    """A GGUF drafter does not record its target's depth. If `target` lacks it too, it follows from the taps."""
+    """A GGUF drafter does not record its target's depth. If `target` lacks it too, it follows from the taps.
+
+    Muse Glimmer's assistant is converted without its mask and without the scale and cap of its logits.
+    """
     taps = fields.section("dflash_config").get("target_layer_ids", list, [0])
     depth = target.get("num_hidden_layers", int, max(taps) + 2)
-    return Fields(fields.values | {"num_target_layers": depth}, fields.source)
+    values = fields.values | {"num_target_layers": depth}
+    if target.get("model_type", str, "").startswith("muse_glimmer"):
+        stated = fields.with_section("dflash_config").values
+        implied = {"is_causal": False} | {key: target.values.get(key) for key in LOGIT_KEYS}
+        values |= {key: value for key, value in implied.items() if key not in stated}
+    return Fields(values, fields.source)
 
 
 def with_vocab_size(fields: Fields, size: int) -> Fields:
@@ -59,6 +67,18 @@ def with_settings(fields: Fields, changes: Mapping[str, Any]) -> Fields:
     top = {key: value for key, value in changes.items() if key in fields.values or key not in nested}
     nested = Fields({key: changes.get(key, value) for key, value in nested.items()}, fields.source).values
     return Fields(fields.values | top | {"dflash_config": nested}, fields.source)
+
+
+def _with_gemma_scale(fields: Fields, target: Fields) -> Fields:
+    """The authors' Gemma drafters state no scale, and their MLX loop and llama.cpp give them Gemma's own.
+
+    A drafter that was trained here has a `dflash2` key, and sees the bare table.
+    """
+    stated = fields.with_section("dflash_config").values
+    is_gemma = target.get("model_type", str, "").startswith("gemma")
+    if not is_gemma or "input_embedding_scale" in stated or "dflash2" in stated:
+        return fields
+    return with_settings(fields, {"input_embedding_scale": fields.positive("hidden_size", int) ** 0.5})
 
 
 def _from_muse_assistant(fields: Fields) -> dict[str, Any]:

@@ -1,10 +1,14 @@
 """The architecture of a decoder, from its config.json. A drafter's layers are described in the same way."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
+from functools import cached_property
 from typing import Any, Self
 
+from dflash2.config.families import Family, NormKind, family_of
 from dflash2.config.fields import Fields, is_kind, quoted
+from dflash2.config.layers import LayerSpec, Visibility, expert_count
 from dflash2.errors import UnsupportedError
 
 
@@ -40,6 +44,9 @@ class RotaryConfig:
     @classmethod
     def parse(cls, fields: Fields, *, partial: bool = False) -> Self:
         positions = fields.positive("max_position_embeddings", int)
+        if partial and "partial_rotary_factor" in fields.section("rope_parameters").values:
+            # transformers also saves its default at the top level, and does not use that
+            fields = Fields(fields.values | {"partial_rotary_factor": None}, fields.source)
         fields = fields.with_section("rope_scaling").with_section("rope_parameters")
         share = fields.positive("partial_rotary_factor", float, 0.25 if partial else 1)
         if share > 1 or (share < 1 and not partial):
@@ -93,14 +100,6 @@ class RotaryConfig:
 
 
 @dataclass(frozen=True)
-class Visibility:
-    """A layer's attention mask: whether it is causal, and its sliding window, in positions."""
-
-    causal: bool = True
-    window: int | None = None
-
-
-@dataclass(frozen=True)
 class RecurrentConfig:
     """A hybrid's Gated DeltaNet layers."""
 
@@ -112,15 +111,12 @@ class RecurrentConfig:
     kernel_size: int
 
     @classmethod
-    def parse(cls, fields: Fields) -> Self | None:
-        count = fields.positive("num_hidden_layers", int)
-        interval = fields.positive("full_attention_interval", int, 4)
-        usual = ["linear_attention" if layer % interval else "full_attention" for layer in range(1, count + 1)]
-        kinds = _layer_types(fields, "linear_attention") or usual
-        if "full_attention" not in kinds:
-            fields.fail("layer_types", "has no full_attention, which is not implemented", UnsupportedError)
+    def parse(cls, fields: Fields, layers: Sequence[LayerSpec]) -> Self | None:
+        indices = tuple(index for index, layer in enumerate(layers) if layer.mixer == "gated_delta")
+        if not indices:
+            return None
         config = cls(
-            layers=tuple(layer for layer, kind in enumerate(kinds) if kind == "linear_attention"),
+            layers=indices,
             key_heads=fields.positive("linear_num_key_heads", int, 16),
             value_heads=fields.positive("linear_num_value_heads", int, 32),
             key_dim=fields.positive("linear_key_head_dim", int, 128),
@@ -129,7 +125,7 @@ class RecurrentConfig:
         )
         if config.value_heads % config.key_heads:
             fields.fail("linear_num_key_heads", f"must divide the {config.value_heads} value heads")
-        return config if config.layers else None
+        return config
 
     @property
     def channels(self) -> int:
@@ -147,117 +143,116 @@ class ExpertsConfig:
     renormalise: bool  # `norm_topk_prob`: the weights of a token's experts sum to one
     shared_size: int | None = None  # the intermediate size of an expert that every token uses, behind a sigmoid gate
 
+    @classmethod
+    def parse(cls, fields: Fields, *, shared: bool) -> Self:
+        count = expert_count(fields)
+        active = fields.positive("num_experts_per_tok", int, 8)
+        if active > count:
+            fields.fail("num_experts_per_tok", f"is {active}, more than the {count} experts")
+        return cls(
+            count,
+            active,
+            intermediate_size=fields.positive("moe_intermediate_size", int),
+            renormalise=fields.get("norm_topk_prob", bool, False),
+            shared_size=fields.positive("shared_expert_intermediate_size", int, 512) if shared else None,
+        )
+
 
 @dataclass(frozen=True)
 class ModelConfig:
     vocab_size: int
     hidden_size: int
-    intermediate_size: int
+    intermediate_size: int  # of an MLP; 0 if every layer has experts
     num_heads: int
     num_kv_heads: int
     head_dim: int
     norm_eps: float
     max_positions: int
     rotary: RotaryConfig
-    layers: tuple[Visibility, ...]  # the attention layers
+    layers: tuple[LayerSpec, ...]
     qk_norm: bool
     qkv_bias: bool
     output_bias: bool
     mlp_bias: bool
-    gated_attention: bool = False
-    centred_norms: bool = False  # a norm multiplies by 1 + weight
+    query_scale: float | None = None  # if the QK norms have no weights: a factor on the normed queries
+    attention_gate: str | None = None  # `Family` explains these three
+    centred_norms: tuple[NormKind, ...] = ()
+    normed_embedding: bool = False
+    logit_scale: float = 1
+    logit_cap: float | None = None
     recurrent: RecurrentConfig | None = None
+    experts: ExpertsConfig | None = None
 
     @property
     def depth(self) -> int:
-        return len(self.layers) + (len(self.recurrent.layers) if self.recurrent else 0)
+        return len(self.layers)
+
+    @cached_property
+    def attention_layers(self) -> tuple[Visibility, ...]:
+        """The masks of the layers that have a KV cache."""
+        return tuple(Visibility(layer.causal, layer.window) for layer in self.layers if layer.mixer == "attention")
 
     @classmethod
     def parse(cls, fields: Fields) -> Self:
-        """Read a Llama, Qwen2, Qwen3 or Qwen3.5 config, with the defaults that transformers gives each."""
-        family = fields.get("model_type", str)
-        hybrid = family in ("qwen3_5", "qwen3_5_text")
-        if family not in ("llama", "qwen2", "qwen3") and not hybrid:
-            fields.fail("model_type", f"is {family!r}, not llama, qwen2, qwen3 or qwen3_5", UnsupportedError)
-        fields = _hybrid_fields(fields) if hybrid else fields
-        if (activation := fields.get("hidden_act", str, "silu")) != "silu":
-            fields.fail("hidden_act", f"is {activation!r}; only silu is implemented", UnsupportedError)
+        """Read the config.json of any family in `FAMILIES`."""
+        family = family_of(fields)
+        stated = fields.text_model() if family.multimodal else fields
+        fields = Fields({**family.defaults, **stated.values, **family.fixed}, fields.source)
+        if (activation := fields.get(family.activation_key, str, "silu")) != "silu":
+            fields.fail(family.activation_key, f"is {activation!r}; only silu is implemented", UnsupportedError)
 
         hidden_size = fields.positive("hidden_size", int)
         heads = fields.positive("num_attention_heads", int)
         kv_heads = fields.positive("num_key_value_heads", int, heads)
         if heads % kv_heads:
             fields.fail("num_key_value_heads", f"is {kv_heads}, and must divide the {heads} attention heads")
-        head_dim = fields.positive("head_dim", int, 128 if family == "qwen3" else hidden_size // heads)
+        head_dim = fields.positive("head_dim", int, hidden_size // heads)
         if head_dim % 2:
             fields.fail("head_dim", f"must be even, not {head_dim}")
 
-        rotary = RotaryConfig.parse(fields, partial=hybrid)
+        rotary = _rotary(fields, family, head_dim)
         positions = fields.positive("max_position_embeddings", int)
         if isinstance(rotary.scaling, YarnScaling):
             positions = max(positions, int(rotary.scaling.factor * rotary.scaling.original_positions))
-        if int(head_dim * rotary.share) % 2 or head_dim * rotary.share < 2:
-            fields.fail("partial_rotary_factor", "must leave an even number of channels for RoPE", UnsupportedError)
-        if rotary.divisors and 2 * len(rotary.divisors) != int(head_dim * rotary.share):
-            fields.fail("frequency_divisors", "must have one number for each RoPE frequency")
-        recurrent = RecurrentConfig.parse(fields) if hybrid else None
-        attention_layers = fields.positive("num_hidden_layers", int) - (len(recurrent.layers) if recurrent else 0)
-        windows = [None] * attention_layers if hybrid or family == "llama" else _windows(fields)
-        attention_bias = family != "qwen2" and fields.get("attention_bias", bool, False)
+        layers = tuple(family.layer_specs(fields))
+        feed_forwards = {layer.feed_forward for layer in layers}
+        attention_bias = fields.get("attention_bias", bool, False)
         return cls(
             vocab_size=fields.positive("vocab_size", int),
             hidden_size=hidden_size,
-            intermediate_size=fields.positive("intermediate_size", int),
+            intermediate_size=fields.positive("intermediate_size", int) if "mlp" in feed_forwards else 0,
             num_heads=heads,
             num_kv_heads=kv_heads,
             head_dim=head_dim,
             norm_eps=fields.positive("rms_norm_eps", float, 1e-6),
             max_positions=positions,
             rotary=rotary,
-            layers=tuple(Visibility(window=window) for window in windows),
-            qk_norm=hybrid or family == "qwen3",
-            qkv_bias=attention_bias or family == "qwen2",
+            layers=layers,
+            qk_norm=family.qk_norm is not None,
+            qkv_bias=attention_bias or family.qkv_bias,
             output_bias=attention_bias,
-            mlp_bias=family == "llama" and fields.get("mlp_bias", bool, False),
-            gated_attention=hybrid,
-            centred_norms=hybrid,
-            recurrent=recurrent,
+            mlp_bias=family.mlp_bias and fields.get("mlp_bias", bool, False),
+            query_scale=fields.positive("qk_scale_factor", float) if family.qk_norm == "weightless" else None,
+            attention_gate=family.attention_gate,
+            centred_norms=family.centred_norms,
+            normed_embedding=family.normed_embedding,
+            logit_scale=fields.positive("output_multiplier", float) if family.capped_logits else 1,
+            logit_cap=fields.positive("final_logit_softcapping", float) if family.capped_logits else None,
+            recurrent=RecurrentConfig.parse(fields, layers),
+            experts=ExpertsConfig.parse(fields, shared=family.shared_expert) if "experts" in feed_forwards else None,
         )
+
+
+def _rotary(fields: Fields, family: Family, head_dim: int) -> RotaryConfig:
+    rotary = RotaryConfig.parse(fields, partial=family.partial_rope)
+    channels = int(head_dim * rotary.share)
+    if channels % 2 or channels < 2:
+        fields.fail("partial_rotary_factor", "must leave an even number of channels for RoPE", UnsupportedError)
+    if rotary.divisors and 2 * len(rotary.divisors) != channels:
+        fields.fail("frequency_divisors", "must have one number for each RoPE frequency")
+    return rotary
 
 
 def _magnitude(factor: float, weight: float = 1) -> float:
     """YaRN's scale on queries and keys."""
     return 1 + 0.1 * weight * math.log(max(factor, 1))
-
-
-def _hybrid_fields(fields: Fields) -> Fields:
-    text = fields.text_model()
-    values = {"head_dim": 256, "num_key_value_heads": 4} | text.values
-    if "partial_rotary_factor" in text.section("rope_parameters").values:
-        values.pop("partial_rotary_factor", None)  # transformers saves its default here, and does not use it
-    return Fields(values, fields.source)
-
-
-def _layer_types(fields: Fields, other: str) -> list[str] | None:
-    """Each layer's kind, if they are listed: full attention, or the `other`."""
-    count = fields.positive("num_hidden_layers", int)
-    kinds = fields.optional("layer_types", list)
-    if kinds is not None and len(kinds) != count:
-        fields.fail("layer_types", f"has {len(kinds)} entries, and needs one for each of the {count} layers")
-    for kind in kinds or ():
-        if kind not in ("full_attention", other):
-            fields.fail("layer_types", f"holds {kind!r}, which is not implemented", UnsupportedError)
-    return kinds
-
-
-def _windows(fields: Fields) -> list[int | None]:
-    """Each layer's sliding window, or None where it attends to everything."""
-    sliding = fields.get("use_sliding_window", bool, False)
-    window = fields.positive("sliding_window", int) if sliding and "sliding_window" in fields.values else None
-    kinds = _layer_types(fields, "sliding_attention")
-    if kinds is None:
-        first = fields.get("max_window_layers", int, 28)
-        return [window if layer >= first else None for layer in range(fields.get("num_hidden_layers", int))]
-    if window is None and "sliding_attention" in kinds:
-        fields.fail("layer_types", "has sliding layers; also set `use_sliding_window` and `sliding_window`")
-    return [window if kind == "sliding_attention" else None for kind in kinds]

@@ -19,6 +19,11 @@ DRAFTERS = {
     "Qwen/Qwen3-Coder-30B-A3B-Instruct": "z-lab/Qwen3-Coder-30B-A3B-DFlash",
     "Qwen/Qwen3-Coder-Next": "z-lab/Qwen3-Coder-Next-DFlash",
     "meta-llama/Llama-3.1-8B-Instruct": "z-lab/LLaMA3.1-8B-Instruct-DFlash-UltraChat",
+    "openai/gpt-oss-20b": "z-lab/gpt-oss-20b-DFlash",
+    "openai/gpt-oss-120b": "z-lab/gpt-oss-120b-DFlash",
+    "google/gemma-4-12B-it": "z-lab/gemma4-12B-it-DFlash",
+    "google/gemma-4-26B-A4B-it": "z-lab/gemma-4-26B-A4B-it-DFlash",
+    "google/gemma-4-31B-it": "z-lab/gemma-4-31B-it-DFlash",
 }
 # For each tokenizer, known by the sizes of its embedding tables: the models to carry a drafter over from, by width.
 _RELATIVES = {
@@ -32,8 +37,8 @@ _THINKING_OFF = ("z-lab/Qwen3-4B-DFlash-b16", "z-lab/Qwen3-8B-DFlash-b16")
 
 # What quantisers append to a model's name, in any number and order.
 _COPY_SUFFIXES = re.compile(
-    r"([-.](gguf|awq|gptq|mlx|bnb|dwq|ud|i1|mtp|dynamic|block|quantized|unsloth|(nv|mx)?fp\d+|b?f\d\d|int\d|\d-?bits?"
-    r"|w\da\d+|g\d+|i?q\d(-[0-9a-z]{1,3})*|\d{5}-of-\d{5}))+$"
+    r"([-.](gguf|awq|gptq|mlx|bnb|dwq|ud|i1|mtp|dynamic|block|quantized|unsloth|kquant|\d+gb"
+    r"|(nv|mx)?fp\d+|b?f\d\d|int\d|\d-?bits?|w\da\d+|g\d+|i?q\d(-[0-9a-z]{1,3})*|\d{5}-of-\d{5}))+$"
 )
 
 

@@ -157,6 +157,7 @@ def build_proposer(
         branches=target.supports_trees,
         width=speculation.width,
         on_gpu=target.capabilities.asynchronous,
+        sparsity=target.sparsity,
     )
 
 

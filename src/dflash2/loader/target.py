@@ -31,21 +31,23 @@ def load_target(
 ) -> Target:
     """Before it reads a weight, it refuses a model that does not fit beside a drafter of `drafter_size` bytes."""
     checkpoint = open_checkpoint(model)
-    if not is_builtin(checkpoint, backend):
-        assert isinstance(checkpoint, FolderCheckpoint)
-        return _load_with_transformers(checkpoint, backend, device, weights, drafter_size, kv_cache_dtype)
-
-    files = checkpoint.weights
-    dtype = _torch_dtype(files, device)
-    kv_dtype = choose_kv_dtype(kv_cache_dtype, device, dtype, quantised=bool(files.quantisation))
-    ops = choose_ops(device, dtype, int8=weights == "int8", kv_dtype=kv_dtype)
-    if ops.capabilities.repacks_weights:
-        rounded = weights == "int8" and not files.quantisation
-        shrink = _INT8_BYTES / (files.main_dtype() or dtype).itemsize if rounded else 1
-        check_fit(device, files.text_size() * shrink, drafter_size)
+    if is_builtin(checkpoint, backend):
+        try:
+            return _load_builtin(checkpoint, device, weights, drafter_size, kv_cache_dtype)
+        except UnsupportedError as error:  # only now known: the layout of its tensors
+            if backend != "auto" or weights == "int8" or not isinstance(checkpoint, FolderCheckpoint):
+                raise
+            obstacle: str | None = str(error)
     else:
-        _check_torch_ops(files, device, dtype, weights, drafter_size)
-    return checked_target(BuiltinTarget(checkpoint.config, files, ops))
+        assert isinstance(checkpoint, FolderCheckpoint)
+        obstacle = _builtin_obstacle(checkpoint)
+    _check_transformers_reads(checkpoint, obstacle)
+    if backend == "builtin":
+        raise UnsupportedError(f"{obstacle} Use backend transformers or auto.")
+    # Other families go without saying. For a quantised model, transformers may need a package, or dequantise it.
+    if backend == "auto" and (checkpoint.quantised or not _builtin_obstacle(checkpoint)):
+        notices.warning("%s Trying the transformers backend.", obstacle)
+    return _load_with_transformers(checkpoint, device, weights, drafter_size, kv_cache_dtype)
 
 
 def check_before_download(
@@ -64,34 +66,35 @@ def is_builtin(checkpoint: Checkpoint, backend: str) -> bool:
     return backend != "transformers" and _builtin_obstacle(checkpoint) is None
 
 
-def _builtin_obstacle(checkpoint: FolderCheckpoint) -> UnsupportedError | None:
+def _builtin_obstacle(checkpoint: FolderCheckpoint) -> str | None:
     """Why our own decoder cannot run the model, if it cannot."""
     try:
         ModelConfig.parse(checkpoint.config)
         _ = checkpoint.weights
     except UnsupportedError as error:
-        return error
+        return str(error)
     return None
 
 
-def _load_with_transformers(
-    checkpoint: FolderCheckpoint,
-    backend: str,
-    device: torch.device,
-    weights: str,
-    drafter_size: int,
-    kv_cache_dtype: str,
+def _load_builtin(
+    checkpoint: Checkpoint, device: torch.device, weights: str, drafter_size: int, kv_cache_dtype: str
 ) -> Target:
-    if checkpoint.adapter and checkpoint.quantised:
-        raise UnsupportedError(
-            f"The adapter's base model is quantised with {checkpoint.quant_method}, and cannot be merged into on the "
-            "transformers backend. Set `base_model_name_or_path` in adapter_config.json to the unquantised model."
-        )
-    _check_transformers_reads(checkpoint)
-    if backend == "builtin":
-        raise UnsupportedError(f"{_builtin_obstacle(checkpoint)} Use backend transformers or auto.")
-    if backend == "auto" and checkpoint.quantised:  # transformers may need another package, or dequantise the model
-        notices.warning("%s Trying the transformers backend.", _builtin_obstacle(checkpoint))
+    files = checkpoint.weights
+    dtype = _torch_dtype(files, device)
+    kv_dtype = choose_kv_dtype(kv_cache_dtype, device, dtype, quantised=bool(files.quantisation))
+    ops = choose_ops(device, dtype, int8=weights == "int8", kv_dtype=kv_dtype)
+    if ops.capabilities.repacks_weights:
+        rounded = weights == "int8" and not files.quantisation
+        shrink = _INT8_BYTES / (files.main_dtype() or dtype).itemsize if rounded else 1
+        check_fit(device, files.text_size() * shrink, drafter_size)
+    else:
+        _check_torch_ops(files, device, dtype, weights, drafter_size)
+    return checked_target(BuiltinTarget(checkpoint.config, files, ops))
+
+
+def _load_with_transformers(
+    checkpoint: FolderCheckpoint, device: torch.device, weights: str, drafter_size: int, kv_cache_dtype: str
+) -> Target:
     dtype = _torch_dtype(checkpoint.files, device)
     _check_torch_ops(checkpoint.files, device, dtype, weights, drafter_size)
     if kv_cache_dtype not in ("auto", own := str(dtype).removeprefix("torch.")):
@@ -105,11 +108,16 @@ def _load_with_transformers(
     return TransformersTarget.load(checkpoint.model_folder, device, dtype, checkpoint.adapter)
 
 
-def _check_transformers_reads(checkpoint: FolderCheckpoint) -> None:
+def _check_transformers_reads(checkpoint: FolderCheckpoint, obstacle: str | None) -> None:
     """transformers skips a quantisation that it does not know, and loads the codes as if they were weights."""
     if not checkpoint.quantised:
         checkpoint.refuse_undeclared_quantisation()
         return
+    if checkpoint.adapter:
+        raise UnsupportedError(
+            f"The adapter's base model is quantised with {checkpoint.quant_method}, and cannot be merged into on the "
+            "transformers backend. Set `base_model_name_or_path` in adapter_config.json to the unquantised model."
+        )
     from transformers.quantizers.auto import AUTO_QUANTIZATION_CONFIG_MAPPING
 
     settings = checkpoint.quantization_config.values if checkpoint.quantization_config else {}
@@ -117,7 +125,7 @@ def _check_transformers_reads(checkpoint: FolderCheckpoint) -> None:
     if bitsandbytes or settings.get("quant_method") in AUTO_QUANTIZATION_CONFIG_MAPPING:
         return
     problem = f"cannot read weights that are quantised with {checkpoint.quant_method}"
-    if obstacle := _builtin_obstacle(checkpoint):
+    if obstacle:
         raise UnsupportedError(f"{obstacle} The transformers backend is no help: it {problem}.")
     raise UnsupportedError(f"The transformers backend {problem}. Use backend builtin or auto.")
 

@@ -1,11 +1,11 @@
-"""The Llama, Qwen2, Qwen3 and Qwen3.5 decoder, with its LM head."""
+"""The decoder of every family in `config/families.py`, with its LM head."""
 
 from torch import Tensor, nn
 
 from dflash2.backends.base import Ops
 from dflash2.config.model import ModelConfig
 from dflash2.models.layer import Attend, Layer
-from dflash2.models.modules import Linear, Module, norm_for
+from dflash2.models.modules import Linear, Module, RmsNorm, norm_for
 from dflash2.models.rotary import Rotary
 
 
@@ -13,13 +13,16 @@ class Decoder(Module):
     def __init__(self, ops: Ops, config: ModelConfig) -> None:
         super().__init__(ops)
         self.embed_tokens = Linear(ops, config.hidden_size, config.vocab_size)
+        self.embed_norm = RmsNorm(ops, config.hidden_size, config.norm_eps) if config.normed_embedding else None
         self.rotary = Rotary(ops, config)
         self.layers = nn.ModuleList(Layer(ops, config, index) for index in range(config.depth))
-        self.norm = norm_for(ops, config, config.hidden_size)
+        self.norm = norm_for(ops, config, "final")
 
     def forward(self, tokens: Tensor, positions: Tensor, attend: Attend, taps: tuple[int, ...]) -> list[Tensor]:
         """The final hidden states, then the output of each layer in `taps`, all [tokens, hidden]."""
         x = self.embed_tokens.rows(tokens)
+        if self.embed_norm:
+            x = self.embed_norm(x)
         rotation = self.rotary(positions)
         states = {}
         for index, layer in enumerate(self.layers):
@@ -34,9 +37,16 @@ class Decoder(Module):
 class LanguageModel(Module):
     def __init__(self, ops: Ops, config: ModelConfig, *, tied: bool) -> None:
         super().__init__(ops)
+        self._config = config
         self.model = Decoder(ops, config)
         self.lm_head = None if tied else Linear(ops, config.hidden_size, config.vocab_size)
 
     @property
     def head(self) -> Linear:
         return self.lm_head or self.model.embed_tokens
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """A drafter borrows the bare `head`, and its own config says how to scale and cap the result."""
+        config = self._config
+        logits = self.head(hidden)
+        return self.ops.soft_cap(logits, config.logit_scale, config.logit_cap) if config.logit_cap else logits

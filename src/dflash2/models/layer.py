@@ -10,6 +10,7 @@ from dflash2.config.drafter import ConvolutionConfig
 from dflash2.config.model import ModelConfig
 from dflash2.models.gated_delta import GatedDeltaNet
 from dflash2.models.modules import Linear, Module, norm_for, unloaded
+from dflash2.models.moe import SparseMoe
 
 
 class Attend(Protocol):
@@ -19,9 +20,10 @@ class Attend(Protocol):
 
 
 class Attention(Module):
-    def __init__(self, ops: Ops, config: ModelConfig, index: int) -> None:
+    def __init__(self, ops: Ops, config: ModelConfig, index: int, *, rope: bool) -> None:
         super().__init__(ops)
         self.index = index
+        self.rope = rope
         self.head_dim = config.head_dim
         hidden = config.hidden_size
         q_size = config.num_heads * config.head_dim
@@ -29,14 +31,16 @@ class Attention(Module):
         self.q_proj = Linear(ops, hidden, q_size, bias=config.qkv_bias)
         self.k_proj = Linear(ops, hidden, kv_size, bias=config.qkv_bias)
         self.v_proj = Linear(ops, hidden, kv_size, bias=config.qkv_bias)
-        self.gate_proj = Linear(ops, hidden, q_size, bias=config.qkv_bias) if config.gated_attention else None
+        gate_bias = config.qkv_bias and config.attention_gate == "q_proj"
+        self.gate_proj = Linear(ops, hidden, q_size, bias=gate_bias) if config.attention_gate else None
         self.o_proj = Linear(ops, q_size, hidden, bias=config.output_bias)
-        self.q_norm = norm_for(ops, config, config.head_dim) if config.qk_norm else None
-        self.k_norm = norm_for(ops, config, config.head_dim) if config.qk_norm else None
+        self.q_norm = norm_for(ops, config, "head") if config.qk_norm else None
+        self.k_norm = norm_for(ops, config, "head") if config.qk_norm else None
 
     def forward(self, x: Tensor, residual: Tensor | None, rotation: Tensor, attend: Attend) -> Tensor:
         queries, keys, values = self._heads(x, self.q_proj, self.k_proj, self.v_proj)
-        queries, keys = self.ops.norm_and_rotate((queries, keys), (self.q_norm, self.k_norm), rotation)
+        norms = self.q_norm, self.k_norm
+        queries, keys = self.ops.norm_and_rotate((queries, keys), norms, rotation if self.rope else None)
         out = attend(self.index, queries, keys, values).flatten(-2)
         return self.o_proj(self.ops.gate(out, self.gate_proj(x)) if self.gate_proj else out, residual)
 
@@ -78,23 +82,44 @@ class Convolution(Module):
 class Layer(Module):
     def __init__(self, ops: Ops, config: ModelConfig, index: int, convolution: ConvolutionConfig | None = None) -> None:
         super().__init__(ops)
-        self.input_layernorm = norm_for(ops, config, config.hidden_size)
+        spec = config.layers[index]
+        # Each kind of mixer has its own cache, and is numbered among its own kind.
+        number = sum(earlier.mixer == spec.mixer for earlier in config.layers[:index])
+        self.input_layernorm = norm_for(ops, config, "layer")
         self.attention_conv = Convolution(ops, config.hidden_size, convolution) if convolution else None
-        # Each kind of layer has its own cache, and is numbered among its own kind.
-        recurrent = config.recurrent.layers if config.recurrent else ()
-        earlier = sum(layer < index for layer in recurrent)
-        self.linear_attn = GatedDeltaNet(ops, config, earlier) if index in recurrent else None
-        self.self_attn = None if self.linear_attn else Attention(ops, config, index - earlier)
-        self.post_attention_layernorm = norm_for(ops, config, config.hidden_size)
+        self.linear_attn = GatedDeltaNet(ops, config, number) if spec.mixer == "gated_delta" else None
+        self.self_attn = Attention(ops, config, number, rope=spec.rope) if spec.mixer == "attention" else None
+        # In Llama's names this is the MLP's input norm. In a layer with post-norms it norms attention's output.
+        self.post_attention_layernorm = norm_for(ops, config, "layer", spec.post_norm_eps)
         self.mlp_conv = Convolution(ops, config.hidden_size, convolution) if convolution else None
-        self.mlp = Mlp(ops, config)
+        self.mlp = _experts(ops, config) if spec.feed_forward == "experts" else Mlp(ops, config)
+        self._post_norms = spec.post_norm_eps is not None
+        if self._post_norms:
+            self.pre_feedforward_layernorm = norm_for(ops, config, "layer")
+            self.post_feedforward_layernorm = norm_for(ops, config, "layer", spec.post_norm_eps)
 
     def forward(self, x: Tensor, rotation: Tensor, attend: Attend) -> Tensor:
         """`x` is [tokens, hidden], or [blocks, block_size, hidden], which the convolution needs."""
         mixer = self.self_attn or self.linear_attn
         assert mixer is not None
+        if self._post_norms:
+            x = self.post_attention_layernorm(mixer(self.input_layernorm(x), None, rotation, attend), x)
+            return self.post_feedforward_layernorm(self.mlp(self.pre_feedforward_layernorm(x), None), x)
         x = (self.attention_conv or _directly)(mixer, self.input_layernorm(x), x, rotation, attend)
         return (self.mlp_conv or _directly)(self.mlp, self.post_attention_layernorm(x), x)
+
+
+def _experts(ops: Ops, config: ModelConfig) -> SparseMoe:
+    assert config.experts
+    return SparseMoe(
+        ops,
+        config.hidden_size,
+        num_experts=config.experts.count,
+        top_k=config.experts.active,
+        expert_size=config.experts.intermediate_size,
+        shared_size=config.experts.shared_size or 0,
+        normalise=config.experts.renormalise,
+    )
 
 
 def _directly(sublayer: Callable[..., Tensor], x: Tensor, residual: Tensor, *arguments: object) -> Tensor:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from dflash2.backends.base import Ops
+from dflash2.config.families import NormKind
 from dflash2.config.model import ModelConfig
 from dflash2.quantisation.matrix import Weight
 from dflash2.quantisation.packed import PackedMatrix
@@ -106,19 +107,28 @@ class RmsNorm(Module):
         self.weight = unloaded(width)
         self.eps = eps
 
-    def forward(self, x: Tensor) -> Tensor:
-        return self.ops.rms_norm(x, self.weight, self.eps)
+    def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        return self.ops.rms_norm(x, self.weight, self.eps, residual)
 
 
-class CentredRmsNorm(RmsNorm):
-    """The checkpoint stores its weight minus one. The one is added in float32: half precision would round the sum."""
+class Float32RmsNorm(RmsNorm):
+    """For a weight that is computed at load, and that half precision would round."""
 
     def convert(self, name: str, stored: Tensor) -> Tensor:
-        return (1 + stored.float()).to(self.ops.device)
+        return stored.float().to(self.ops.device)
 
-    def forward(self, x: Tensor) -> Tensor:
-        return super().forward(x).to(x.dtype)
+    def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        return super().forward(x, residual).to(x.dtype)
 
 
-def norm_for(ops: Ops, config: ModelConfig, width: int) -> RmsNorm:
-    return (CentredRmsNorm if config.centred_norms else RmsNorm)(ops, width, config.norm_eps)
+class CentredRmsNorm(Float32RmsNorm):
+    """The checkpoint stores its weight minus one."""
+
+    def convert(self, name: str, stored: Tensor) -> Tensor:
+        return 1 + super().convert(name, stored)
+
+
+def norm_for(ops: Ops, config: ModelConfig, kind: NormKind, eps: float | None = None) -> RmsNorm:
+    width = config.head_dim if kind == "head" else config.hidden_size
+    plain = Float32RmsNorm if kind == "head" and config.query_scale else RmsNorm
+    return (CentredRmsNorm if kind in config.centred_norms else plain)(ops, width, eps or config.norm_eps)

@@ -1,4 +1,4 @@
-"""The multi-token prediction (MTP) head of Qwen3.5 and Qwen3.8: one more layer, stored with the model."""
+"""The multi-token prediction (MTP) head of Qwen3.5 to Qwen3.8: one more layer, stored with the model."""
 
 from dataclasses import replace
 
@@ -6,7 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from dflash2.backends.base import Ops
-from dflash2.config.model import ModelConfig, Visibility
+from dflash2.config.layers import LayerSpec
+from dflash2.config.model import ModelConfig
 from dflash2.models.layer import Attend, Layer
 from dflash2.models.modules import Linear, Module, norm_for
 from dflash2.models.rotary import Rotary
@@ -15,13 +16,14 @@ from dflash2.models.rotary import Rotary
 class Mtp(Module):
     def __init__(self, ops: Ops, target: ModelConfig) -> None:
         super().__init__(ops)
-        self.backbone = backbone = replace(target, layers=(Visibility(),), recurrent=None)
-        self.pre_fc_norm_embedding = norm_for(ops, backbone, backbone.hidden_size)
-        self.pre_fc_norm_hidden = norm_for(ops, backbone, backbone.hidden_size)
+        layer = LayerSpec(feed_forward=target.layers[-1].feed_forward)
+        self.backbone = backbone = replace(target, layers=(layer,), recurrent=None)
+        self.pre_fc_norm_embedding = norm_for(ops, backbone, "layer")
+        self.pre_fc_norm_hidden = norm_for(ops, backbone, "layer")
         self.fc = Linear(ops, 2 * backbone.hidden_size, backbone.hidden_size)
         self.rotary = Rotary(ops, backbone)
         self.layers = nn.ModuleList([Layer(ops, backbone, 0)])
-        self.norm = norm_for(ops, backbone, backbone.hidden_size)
+        self.norm = norm_for(ops, backbone, "final")
 
     def forward(self, states: Tensor, embeddings: Tensor, positions: Tensor, attend: Attend) -> Tensor:
         """Predict the next hidden states from the final `states` and the `embeddings` of the tokens after them."""

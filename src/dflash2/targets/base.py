@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from dflash2.core import BlockAllocator, Segment, State, blocks_for
+from dflash2.core import DENSE, BlockAllocator, Segment, State, blocks_for
 from dflash2.kv_cache.pool import LowestFirstAllocator
 
 
@@ -17,6 +17,8 @@ class Slot:
 
 
 class PagedTarget(ABC):
+    sparsity = DENSE
+
     def __init__(self) -> None:
         self.allocator: BlockAllocator = LowestFirstAllocator()
         self.slots: dict[int, Slot] = {}

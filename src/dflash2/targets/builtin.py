@@ -1,6 +1,7 @@
-"""Llama, Qwen2, Qwen3 and Qwen3.5 on our own decoder, with the tokens of all requests packed into one pass."""
+"""A model on our own decoder, with the tokens of all requests packed into one pass."""
 
 import copy
+import math
 from collections.abc import Sequence
 from functools import partial
 from typing import Self
@@ -15,8 +16,8 @@ from dflash2.backends.eager.transfer import upload
 from dflash2.checkpoint.base import StoredWeights
 from dflash2.checkpoint.decoder import DecoderWeights
 from dflash2.config.fields import Fields
-from dflash2.config.model import ModelConfig
-from dflash2.core import LinearMap, Segment, TargetOutput
+from dflash2.config.model import ExpertsConfig, ModelConfig
+from dflash2.core import LinearMap, Segment, Sparsity, TargetOutput
 from dflash2.models.decoder import LanguageModel
 from dflash2.targets.base import PagedTarget
 
@@ -45,6 +46,8 @@ class BuiltinTarget(PagedTarget):
         self.vocab_size = config.vocab_size
         self.context_length = config.max_positions
         self.layer_count = config.depth
+        if config.experts:
+            self.sparsity = _sparsity(model, config.experts)
         self._bind(model)
 
     def on(self, ops: Ops) -> Self:
@@ -60,9 +63,13 @@ class BuiltinTarget(PagedTarget):
         return self._states.state_bytes if self._states else 0
 
     def pass_bytes(self, prefill_rows: int, decode_rows: int) -> int:
-        """Logits, and a hybrid's journal. Activations are small beside them, since all layers share their buffers."""
-        journal = (prefill_rows + decode_rows) * self._states.journal_row_bytes if self._states else 0
-        return journal + decode_rows * self.vocab_size * self.dtype.itemsize
+        """Logits, a hybrid's journal and the experts' outputs. Other activations are small, since layers share them."""
+        config = self._config
+        rows = prefill_rows + decode_rows
+        values = decode_rows * self.vocab_size * (2 if config.logit_cap else 1)
+        if experts := config.experts:
+            values += rows * experts.active * (experts.intermediate_size + config.hidden_size)
+        return values * self.dtype.itemsize + (rows * self._states.journal_row_bytes if self._states else 0)
 
     def forward(self, segments: Sequence[Segment], taps: tuple[int, ...]) -> list[TargetOutput]:
         # A decode step needs logits for every row, so its captured graph includes the LM head, which saves
@@ -79,7 +86,7 @@ class BuiltinTarget(PagedTarget):
         logits = _split(final, sizes)
         if not decode_only:
             scored = [rows if segment.parents else rows[-1:] for segment, rows in zip(segments, logits, strict=True)]
-            logits = _split(self._model.head(torch.cat(scored)), [len(rows) for rows in scored])
+            logits = _split(self._model.logits(torch.cat(scored)), [len(rows) for rows in scored])
         return [TargetOutput(*pair) for pair in zip(logits, features, strict=True)]
 
     def snapshot(self, slot: int) -> Tensor | None:
@@ -120,7 +127,15 @@ class BuiltinTarget(PagedTarget):
     def _pass(self, taps: tuple[int, ...], with_head: bool, tokens: Tensor, positions: Tensor) -> list[Tensor]:
         cache = _HybridCache(self.storage, self._states) if self._states else self.storage
         hidden, *tapped = self._model.model(tokens, positions, cache, taps)
-        return [self._model.head(hidden) if with_head else hidden, *tapped]
+        return [self._model.logits(hidden) if with_head else hidden, *tapped]
+
+
+def _sparsity(model: LanguageModel, experts: ExpertsConfig) -> Sparsity:
+    sizes = {name: math.prod(shape) for name, shape in model.shapes().items()}
+    routed = sum(size for name, size in sizes.items() if ".experts." in name)
+    looked_up = sizes["model.embed_tokens.weight"] if model.lm_head else 0
+    active = routed * experts.active / experts.count
+    return Sparsity(experts.count, experts.active, share=active / (active + sum(sizes.values()) - routed - looked_up))
 
 
 def _split(rows: Tensor, sizes: list[int]) -> Sequence[Tensor]:

@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 from dflash2.backends.eager.attention import attention_mask
 from dflash2.config.drafter import DrafterConfig
-from dflash2.config.model import Visibility
+from dflash2.config.layers import Visibility
 from dflash2.core import LinearMap
 from dflash2.models.drafter import Drafter
 from dflash2.train.recorder import Sample

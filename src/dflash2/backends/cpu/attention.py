@@ -24,7 +24,7 @@ class NativeKVCache(KVCache):
     def __init__(self, config: ModelConfig, launcher: Launcher, dtype: torch.dtype) -> None:
         super().__init__(config, torch.device("cpu"), dtype)
         channels = 2 * config.head_dim + -config.head_dim % BLOCK_SIZE  # values are padded to whole matrices
-        self._heads = len(config.layers) * config.num_kv_heads
+        self._heads = len(config.attention_layers) * config.num_kv_heads
         self.block_bytes = self._heads * channels * BLOCK_SIZE * dtype.itemsize
         self.layout = self.layout.replace("torch", launcher.kernels.name, 1)
         self._launch = launcher
@@ -46,7 +46,7 @@ class NativeKVCache(KVCache):
         self._check_heads(self.config.num_heads, queries)
         self.store(layer, keys, values)
         out = self._launch.empty(*queries.shape)
-        visibility = self.config.layers[layer]
+        visibility = self.config.attention_layers[layer]
         arguments = (self._plan.address, address(queries), address(out), layer, self._shape, self.config.num_heads)
         for stage in _STAGES:
             self._launch("attend", queries.shape[:-2], *arguments, visibility.window or 0, visibility.causal, stage)

@@ -88,7 +88,7 @@ class TritonKVCache(KVCache):
         tile_rows = min(rows, self._tile_rows)
         log_sums = queries.new_empty(self._programs * tile_rows * config.num_heads, dtype=torch.float32)
         partials = log_sums.new_empty(len(log_sums), config.head_dim)
-        visibility = config.layers[layer]
+        visibility = config.attention_layers[layer]
         channels = padded(config.head_dim)
         head_bytes = channels * max(queries.itemsize, self.dtype.itemsize)
         # A tile has at least one row, so there are enough programs however the rows divide into segments.
@@ -159,7 +159,7 @@ class TritonKVCache(KVCache):
     def _move_rows(self, segment: Segment, path: Tensor) -> None:
         moves = np.array([(row, place) for place, row in enumerate(path.tolist()) if row != place])
         addresses = upload(self._slots(self._table(segment), segment.start + moves), self.device)
-        kernels.move_rows[(2 * len(self.config.layers),)](
+        kernels.move_rows[(2 * len(self.config.attention_layers),)](
             addresses, len(moves), _TYPES[self.dtype], self._width, padded(self._width), num_warps=warps(self._width)
         )
 

@@ -13,7 +13,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from dflash2.backends.eager.transfer import upload
-from dflash2.config.model import ModelConfig, Visibility
+from dflash2.config.layers import Visibility
+from dflash2.config.model import ModelConfig
 from dflash2.core import BLOCK_SIZE, Segment
 from dflash2.errors import DFlash2Error
 
@@ -32,7 +33,9 @@ class KVCache:
         self.config = config
         self.device = device
         self.dtype = dtype
-        self.block_bytes = len(config.layers) * 2 * BLOCK_SIZE * config.num_kv_heads * config.head_dim * dtype.itemsize
+        self.block_bytes = (
+            len(config.attention_layers) * 2 * BLOCK_SIZE * config.num_kv_heads * config.head_dim * dtype.itemsize
+        )
         self.layout = f"torch-{str(dtype).removeprefix('torch.')}-v1"
         self._storage = self._new_storage(0)
         self._segments: Sequence[Segment] = ()
@@ -86,7 +89,7 @@ class KVCache:
     def __call__(self, layer: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
         """Store the batch's keys and values, and return attention for its [..., heads, head_dim] queries."""
         self.store(layer, keys, values)
-        visibility = self.config.layers[layer]
+        visibility = self.config.attention_layers[layer]
         results = []
         for index, rows in enumerate(queries.flatten(0, -3).split([segment.rows for segment in self._segments])):
             segment = self._segments[index]
@@ -103,7 +106,7 @@ class KVCache:
         return self._storage.flatten(2, 3)
 
     def _new_storage(self, blocks: int) -> Tensor:
-        shape = len(self.config.layers), 2, blocks, BLOCK_SIZE, self.config.num_kv_heads, self.config.head_dim
+        shape = len(self.config.attention_layers), 2, blocks, BLOCK_SIZE, self.config.num_kv_heads, self.config.head_dim
         return torch.empty(shape, device=self.device, dtype=self.dtype)
 
     @contextmanager

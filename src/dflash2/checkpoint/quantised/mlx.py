@@ -1,5 +1,6 @@
 """MLX's affine quantisation, `scales * code + biases`, and what mlx-lm changes in a Qwen3.5 model as it converts it."""
 
+import math
 import re
 from collections.abc import Collection, Iterable
 
@@ -38,21 +39,23 @@ def mlx_reader(settings: Fields) -> Reader:
 
 
 def _affine_matrix(layer: StoredLayer, settings: Fields) -> StoredMatrix:
-    """`weight` is [outputs, words]. An embedding is stored in the same way."""
+    """`weight` is [outputs, words]. An embedding is stored in the same way, and experts with a leading axis."""
     if (mode := settings.get("mode", str, "affine")) != "affine":
         settings.fail("mode", f"is {mode!r}, and of MLX's only affine is implemented. {ANOTHER_COPY}", UnsupportedError)
     bits = settings.positive("bits", int, _DEFAULT_BITS)
     group_size = settings.positive("group_size", int, _DEFAULT_GROUP_SIZE)
-    outputs, groups = layer.expect_matrix("scales", FLOATS)
+    stacked = ".switch_mlp." in layer.path
+    *rows, groups = layer.expect("scales", FLOATS) if stacked else layer.expect_matrix("scales", FLOATS)
+    outputs = math.prod(rows)
     inputs = groups * group_size
     format = layer.format(formats.affine, bits, group_size, layer.float_type("scales"))
-    layer.expect("weight", ["U32"], (outputs, inputs * bits // 32))
-    layer.expect("biases", [layer.stored_type("scales") or ""], (outputs, groups))
+    layer.expect("weight", ["U32"], (*rows, inputs * bits // 32))
+    layer.expect("biases", [layer.stored_type("scales") or ""], (*rows, groups))
 
     def load() -> QuantisedMatrix:
-        packed = layer.read("weight").view(torch.int32)
-        scales = layer.read("scales")
-        biases = layer.read("biases")
+        packed = layer.read("weight").view(torch.int32).view(outputs, -1)
+        scales = layer.read("scales").view(outputs, groups)
+        biases = layer.read("biases").view(outputs, groups)
 
         def read(start: int, stop: int) -> QuantisedRows:
             return QuantisedRows(unpack_bits(packed[start:stop], bits, inputs), scales[start:stop], biases[start:stop])
@@ -65,9 +68,9 @@ def _affine_matrix(layer: StoredLayer, settings: Fields) -> StoredMatrix:
 class MlxWeights(StoredWeights):
     """An MLX checkpoint's tensors as transformers stores them.
 
-    mlx-lm gives the language model another prefix. In a Qwen3.5 model it also stores each convolution as
-    [channels, kernel_size, 1], and adds 1 to the weights of the norms. Like mlx-lm, we tell that it did both from
-    the convolutions' shape, and leave out an MTP head, whose norms may or may not have been changed.
+    mlx-lm gives the language model another prefix, and calls the experts `switch_mlp`. In a Qwen3.5 model it also
+    stores each convolution as [channels, kernel_size, 1], and adds 1 to the weights of the norms. Like mlx-lm, we
+    tell that it did both from the convolutions' shape, and leave out an MTP head, whose norms may have been changed.
     """
 
     def __init__(self, weights: StoredWeights) -> None:
@@ -106,6 +109,7 @@ class MlxWeights(StoredWeights):
 
 
 def _transformers_name(name: str) -> str:
+    name = name.replace(".switch_mlp.", ".experts.")
     if name.startswith("language_model.model."):
         return "model.language_model." + name.removeprefix("language_model.model.")
     return name.removeprefix("language_model.")
