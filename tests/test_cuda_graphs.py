@@ -18,7 +18,7 @@ from helpers.drafting import make_drafter, prune_tiny_heads
 from helpers.graphs import FakeRecorder, HostWaits, NotCapturableError
 from helpers.requests import text
 from helpers.scripted import run, run_all, tokens_of
-from helpers.targets import chain
+from helpers.targets import TAPS, assert_matches, chain, prefill
 from torch.utils._pytree import tree_map_only
 from triton.runtime.interpreter import InterpretedFunction
 
@@ -28,6 +28,7 @@ from dflash2.backends.cuda.attention import TritonKVCache
 from dflash2.backends.cuda.graph import GraphedFunction, GraphedOps
 from dflash2.checkpoint.drafter import DrafterFiles
 from dflash2.config.options import Speculation
+from dflash2.core import Segment
 from dflash2.engine.engine import Engine
 from dflash2.loader import self_check
 from dflash2.loader.drafter import LoadedDrafter, build_proposer
@@ -103,6 +104,25 @@ def test_chains_and_trees_give_the_tokens_of_plain_decoding(recorded, unchecked,
         assert all(sum(update.accepted for update in updates) >= 4 for updates in replies)
         assert replies == run_all(Engine(eager, proposer_for(name, eager, speculation)), requests)
     assert sum(trace.replays for trace in recorded) > 1.5 * len(recorded)
+
+
+@pytest.mark.interpreted
+@pytest.mark.parametrize("family", ["muse", "qwen3-moe", "hybrid-experts"])
+def test_every_path_of_a_tree_has_the_logits_of_transformers(recorded, unchecked, saved, family):
+    """The second pass replays the first one's graph, after a commit of the later branch."""
+    model, folder = saved(family)
+    target = load(folder)
+    assert target.kernels == "triton"
+    context = text(7)
+    slot, _ = prefill(target, context)
+    for seed in (1, 2):
+        tokens = text(4, seed)
+        (output,) = target.forward([Segment.of(slot, tokens, (-1, 0, 0, 2))], TAPS)
+        for path in ([0, 1], [0, 2, 3]):
+            assert_matches(model, context + [tokens[row] for row in path], output, path)
+        target.commit(slot, path)
+        context += [tokens[row] for row in path]
+    assert recorded[-1].replays == 2
 
 
 @pytest.mark.parametrize("requests", [1, 16])
