@@ -65,26 +65,31 @@ def write_card(folder: Path, settings: TrainSettings, outcome: Outcome, results:
     }
     recipe = {key: getattr(settings, key) for key in _RECIPE_SETTINGS}
     thinking = _WITHOUT_THINKING if settings.reasoning_effort == "none" else ""
+    replies = "the data's replies, or else the target's" if settings.existing_replies else "the target's replies"
     card = f"""\
 # A {_TITLES.get(config["architectures"][0], "DSpark")} drafter
 
-Trained with dflash2 on replies that its target generated.{thinking}
-DFlash and DFlash 2 are the work of Z Lab and Inco AI.
+A draft model for speculative decoding, trained with dflash2. It changes its target's speed, not its output.{thinking}
 
 {_block(usage(settings, folder))}
+
+`dflash2 export` converts it for vLLM, SGLang and llama.cpp. DFlash and DFlash 2 are the work of Z Lab and Inco AI.
 
 ## Results
 
 {chr(10).join(f"- {line}" for line in results)}
 
+"Tokens a pass" is the acceptance length: the tokens that each forward pass of the target yields, 1 without drafts.
+
 ![Loss and held-out acceptance over the run](curve.png)
 
 ## Training
 
-{outcome.parameters / 1e6:.1f}M parameters in {config["num_hidden_layers"]} layers. {state.step:,} steps over \
-{state.anchors:,} anchors and {state.written_tokens:,} reply tokens, in {state.seconds / 60:.1f} minutes on {machine}: \
-{state.written_tokens / state.writing_seconds:.0f} tokens generated a second, and \
-{state.anchors / (state.stepping_seconds or 1):.0f} anchors trained a second.
+- Size: {outcome.parameters / 1e6:.1f}M parameters in {config["num_hidden_layers"]} layers.
+- Data: {state.written_tokens:,} tokens of {replies}, at {state.written_tokens / state.writing_seconds:.0f} a second.
+- Steps: {state.step:,}, over {state.anchors:,} draft blocks, at \
+{state.anchors / (state.stepping_seconds or 1):.0f} blocks a second.
+- Time: {state.seconds / 60:.1f} minutes on {machine}.
 
 {_block(json.dumps(sources | recipe | asdict(outcome.recipe), indent=2, ensure_ascii=False))}
 """
