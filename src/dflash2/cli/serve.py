@@ -39,7 +39,7 @@ def add_arguments(parser: ArgumentParser) -> None:
         metavar="NAME",
         help="a name besides localhost by which clients may call the server; may be repeated",
     )
-    add("--context", type=count, metavar="N", help="the most tokens of prompt and reply (default: all that fits)")
+    add("--context", type=count, metavar="N", help="the most tokens of prompt and reply (default: all that fit)")
     add(
         "--cache-gb",
         type=_gigabytes,
@@ -73,7 +73,7 @@ def add_arguments(parser: ArgumentParser) -> None:
         type=_amount,
         default=defaults.max_idle,
         metavar="N",
-        help="the conversations that the prefix cache keeps; 0 turns it off (default: %(default)s)",
+        help="the finished conversations that the prefix cache keeps; 0 turns it off (default: %(default)s)",
     )
     add(
         "--lookup-history",
@@ -104,7 +104,7 @@ def add_arguments(parser: ArgumentParser) -> None:
         action="append",
         default=[],
         metavar="OPTION",
-        help="ignore this option of requests, such as text.verbosity, instead of refusing it; may be repeated",
+        help="ignore this option of requests; dots reach inside one, as in output_config.effort; may be repeated",
     )
     add_reasoning_argument(parser)
     add_model_arguments(parser)

@@ -51,8 +51,8 @@ def add_arguments(parser: ArgumentParser) -> None:
         help="learn from the data's own replies, which is faster than new ones",
     )
     add("--temperature", type=float, metavar="X", help="of the replies trained on (default: 0)")
-    add("--learning-rate", type=float, metavar="X", help="Muon's (default: by the model's width)")
-    add("--reuse", type=float, metavar="X", help="anchors trained for each token generated (default: 1)")
+    add("--learning-rate", type=float, metavar="X", help="of the Muon optimiser (default: by the model's width)")
+    add("--reuse", type=float, metavar="X", help="draft blocks trained on for each token generated (default: 1)")
     add("--micro-batch", type=count, metavar="N", help="sequences in one backward pass (default: by the free memory)")
     add("--seed", type=int, metavar="N", help="of the initial weights and the order of the data (default: 0)")
 
@@ -60,7 +60,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--architecture", choices=ARCHITECTURES, help="dflash2 (default), or a baseline to compare it with")
     add("--layers", type=count, metavar="N", help="its depth")
     add("--mlp-size", type=count, metavar="N", help="the width of each layer's MLP")
-    add("--block-size", type=count, metavar="N", help="the anchor and the draft tokens")
+    add("--block-size", type=count, metavar="N", help="the draft tokens of a pass, plus one")
     add("--taps", type=int, nargs="+", metavar="LAYER", help="the target layers that it reads, counted from 0")
     add("--window", type=count, metavar="N", help="the sliding window of the drafter's attention")
     add("--mask-token", type=int, metavar="ID", help="the token that stands in for those to be drafted")
