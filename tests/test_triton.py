@@ -22,6 +22,7 @@ from dflash2.core import BLOCK_SIZE, Segment, blocks_for
 from dflash2.models.decoder import LanguageModel
 from dflash2.models.drafter import Drafter
 from dflash2.models.modules import RmsNorm
+from dflash2.models.moe import StackedMlps
 
 pytestmark = on_device
 EAGER = EagerOps(DEVICE)
@@ -103,6 +104,24 @@ def test_joined_matmuls_mix_formats_with_biases_residuals_and_swiglu(rows, dtype
     close(ops.linear(x, ours[1], residual=residual)[0], EAGER.linear(x.float(), theirs[1], residual=residual)[0], dtype)
 
 
+@pytest.mark.parametrize(("rows", "dtype"), [(1, HALF), (21, torch.float32)])
+def test_experts_mix_formats_and_ignore_padding(rows, dtype):
+    ops = TritonOps(DEVICE, dtype)
+    weights = {
+        "gate_proj": random_matrix(FORMATS["Q4_K"], 4 * 40, 72, torch.randperm(72)),
+        "up_proj": torch.randn(4 * 40, 72) / 8,
+        "down_proj": random_matrix(FORMATS["Q6_K"], 4 * 72, 40),
+    }
+    ours, theirs = (StackedMlps(each, 4, 72, 40) for each in (ops, EAGER))
+    for experts in (ours, theirs):
+        experts.load(lambda name: weights[name.removesuffix(".weight")])
+    x = ops.cast(randn(rows, 72))
+    logits = randn(rows, 4) + torch.tensor([0, 9, -9, 0], device=DEVICE)  # one expert has every row, and one has none
+    padded = with_padding(x)
+    actual = ops.experts(padded, with_padding(logits), ours, 2, normalise=False, residual=padded)
+    close(actual[:rows], EAGER.experts(x.float(), logits, theirs, 2, normalise=False, residual=x.float()), dtype)
+
+
 def test_rows_are_replaced_and_looked_up_in_shuffled_columns(ops):
     ours, theirs = maps(ops, random_matrix(FORMATS["Q8_0"], 20, 64, torch.randperm(64)))
     new = randn(3, 64)
@@ -116,6 +135,7 @@ def test_norms_and_gates(ops, dtype):
     x, gates = (30 * randn(2, 3, 7, 200)).to(dtype)
     weight = randn(200)
     close(ops.rms_norm(x, weight, 0.5), EAGER.rms_norm(x.float(), weight, 0.5), dtype)
+    close(ops.rms_norm(x, weight, 0.5, gates / 30), EAGER.rms_norm(x.float(), weight, 0.5) + gates / 30, dtype)
     for silu in (False, True):
         close(ops.gate(x, gates / 9, silu=silu), EAGER.gate(x.float(), (gates / 9).float(), silu=silu), dtype)
 
