@@ -152,6 +152,24 @@ def test_a_gguf_file_finds_the_drafter_of_its_original(hub, contents, drafter_fo
     assert ModelFiles(contents.write(tmp_path / file), None, drafting=True).draft_name == "z-lab/Qwen3-4B-DFlash-b16"
 
 
+@pytest.mark.parametrize(
+    ("family", "file", "name", "drafter"),
+    [
+        ("muse", "muse-glimmer-30B-kquant-17gb.gguf", None, "z-lab/Muse-Glimmer-30B-DFlash2"),
+        ("muse", "model.gguf", "Muse Glimmer Hf", "z-lab/Muse-Glimmer-30B-DFlash2"),
+        ("qwen3-moe", "Qwen_Qwen3-30B-A3B-Q4_K_M.gguf", None, "RedHatAI/Qwen3-30B-A3B-speculator.dflash"),
+        ("hybrid-experts", "Qwen3.6-35B-A3B-UD-Q4_K_XL.gguf", None, "z-lab/Qwen3.6-35B-A3B-DFlash"),
+    ],
+)
+def test_the_files_of_larger_families_find_their_drafters(
+    hub, saved, drafter_folder, tmp_path, family, file, name, drafter
+):
+    shutil.copytree(drafter_folder, hub.root / drafter)
+    contents = gguf_files.of_model(saved(family)[1])
+    contents.metadata["general.name"] = name
+    assert ModelFiles(contents.write(tmp_path / file), None, drafting=True).draft_name == drafter
+
+
 def test_the_base_model_of_a_card_leads_to_its_drafter(hub, model_folder, drafter_folder):
     shutil.copytree(drafter_folder, hub.root / "z-lab/Qwen3-4B-DFlash-b16")
     (model_folder / "README.md").write_text("---\nbase_model:\n- Qwen/Qwen3-4B\n---\n")
@@ -203,6 +221,24 @@ def test_another_type_is_refused_by_name_with_a_file_to_take(contents, tmp_path)
 def test_metadata_that_is_foreign_or_wrong_names_its_key(contents, tmp_path, metadata, message):
     contents.metadata |= metadata
     refused(message, contents.write(tmp_path / "model.gguf"))
+
+
+@pytest.mark.parametrize(
+    ("family", "keys", "message"),
+    [
+        ("qwen3-moe", {"expert_used_count": 7}, "expert_used_count` must be from 1 to 6, not 7"),
+        ("qwen3-moe", {"expert_count": 2**30}, "expert_count` must be from 1 to 4,096"),
+        ("qwen3-moe", {"expert_count": 12, "expert_feed_forward_length": 10}, r"is \[6, 20, 48\], not \[120, 48\]"),
+        ("qwen3-moe", {"expert_gating_func": 2}, "expert_gating_func` is not implemented"),
+        ("qwen3-moe", {"expert_group_count": 2}, "expert_group_count` is not implemented"),
+        ("qwen3-moe", {"expert_weights_scale": 2.5}, "expert_weights_scale` is not implemented"),
+        ("hybrid-experts", {"expert_shared_feed_forward_length": None}, "shared_feed_forward_length` is missing"),
+        ("muse", {"attention.sliding_window_pattern": [True]}, "pattern` has 1 entries for 4 layers"),
+        ("muse", {"logit_scale": None}, "logit_scale` is missing"),
+    ],
+)
+def test_a_familys_own_metadata_is_checked(saved, tmp_path, family, keys, message):
+    refused(message, gguf_files.of_model(saved(family)[1]).set(keys).write(tmp_path / "model.gguf"))
 
 
 def test_an_unknown_tensor_is_refused(saved, drafter_folder, tmp_path):

@@ -8,7 +8,9 @@ import gguf
 import numpy as np
 import torch
 from safetensors.torch import load_file
+from torch.testing import assert_close
 
+from dflash2.checkpoint.formats import open_checkpoint
 from helpers import tiny
 
 Type = gguf.GGMLQuantizationType
@@ -32,8 +34,22 @@ TYPES = ["F32", "F16", "BF16", *SCALE_OFFSETS]
 # Every matrix's rows are whole blocks of 256, and a block of `out_proj` spans several value heads.
 WIDE = {"hidden_size": 256, "intermediate_size": 256, "num_attention_heads": 4, "head_dim": 64}
 WIDE_HYBRID = WIDE | {"linear_num_value_heads": 8, "linear_value_head_dim": 32}
+WIDE_EXPERTS = {"num_experts": 4, "moe_intermediate_size": 256, "shared_expert_intermediate_size": 256}
 
-_ARCHITECTURES = {"llama": "llama", "qwen2": "qwen2", "qwen3": "qwen3", "qwen3_5_text": "qwen35"}
+_ARCHITECTURES = {
+    "qwen3_moe": "qwen3moe",
+    "qwen3_5": "qwen35",
+    "qwen3_5_moe": "qwen35moe",
+    "muse_glimmer": "muse-glimmer",
+}
+# The released `gguf` package does not know Muse Glimmer. Its other tensors are named as Qwen3's.
+_MUSE_NAMES = {
+    "self_attn.gate_proj.weight": "attn_gate.weight",
+    "post_attention_layernorm.weight": "post_attention_norm.weight",
+    "pre_feedforward_layernorm.weight": "ffn_norm.weight",
+    "post_feedforward_layernorm.weight": "post_ffw_norm.weight",
+}
+_KEPT_FLOAT = re.compile("conv1d|_conv_base|ffn_gate_inp")
 _MTP_NAMES = {
     "fc": "eh_proj",
     "pre_fc_norm_embedding": "enorm",
@@ -62,15 +78,28 @@ class Contents:
         self.metadata |= {f"{self.architecture}.{key}": value for key, value in values.items()}
         return self
 
+    def join(self, whole, *parts):
+        """Join these tensors of each block along their outputs."""
+        for name in [name for name in self.tensors if f".{parts[0]}." in name]:
+            values = [self.tensors.pop(name.replace(parts[0], part)) for part in parts]
+            self.tensors[name.replace(parts[0], whole)] = np.concatenate(values, int(values[0].ndim == 3))
+        return self
+
+    def fused(self):
+        """As with the converter's --fuse-qkv and --fuse-gate-up-exps."""
+        self.join("attn_qkv", "attn_q", "attn_k", "attn_v")
+        return self.join("ffn_gate_up_exps", "ffn_gate_exps", "ffn_up_exps")
+
     def quantise(self, types, *, random=False):
         """Give the matrices these types in turn. `gguf` can round to only some types; the others must be `random`."""
-        names = [name for name, values in self.tensors.items() if values.ndim == 2 and "conv1d" not in name]
+        names = [name for name, values in self.tensors.items() if values.ndim > 1 and not _KEPT_FLOAT.search(name)]
         for index, name in enumerate(names):
             kind = types[index % len(types)]
             values = self.tensors[name]
             if random and kind in SCALE_OFFSETS:
-                self.tensors[name] = kind, random_blocks(kind, values.shape, index, values.std())
-            elif values.shape[1] % gguf.GGML_QUANT_SIZES[Type[kind]][0] == 0:
+                blocks = random_blocks(kind, (values[..., 0].size, values.shape[-1]), index, values.std())
+                self.tensors[name] = kind, blocks.reshape(*values.shape[:-1], -1)
+            elif values.shape[-1] % gguf.GGML_QUANT_SIZES[Type[kind]][0] == 0:
                 self.tensors[name] = kind, gguf.quantize(values, Type[kind])
         return self
 
@@ -118,8 +147,9 @@ def add_mtp(folder):
     """Give a saved hybrid a random MTP head."""
 
     def add(tensors):
-        hidden = len(tensors["model.norm.weight"])
-        last = f"model.layers.{tiny.LAYERS - 1}."
+        body = "model." if "model.norm.weight" in tensors else "model.language_model."
+        hidden = len(tensors[f"{body}norm.weight"])
+        last = f"{body}layers.{tiny.LAYERS - 1}."
         tensors |= {name.replace(last, "mtp.layers.0."): t * 0.9 for name, t in tensors.items() if last in name}
         tensors |= {f"mtp.{name}.weight": torch.randn(hidden) * 0.1 for name in _MTP_NAMES}
         tensors["mtp.fc.weight"] = torch.randn(hidden, 2 * hidden) * 0.1
@@ -128,31 +158,69 @@ def add_mtp(folder):
     return folder
 
 
+def text_tensors(folder):
+    """The language model's tensors, with each projection of a layer's experts as [experts, outputs, inputs]."""
+    stored = load_file(folder / "model.safetensors")
+    tensors = {}
+    for name in sorted(stored, key=len):  # expert 9 before expert 10
+        if re.search(r"vision|visual", name):
+            continue
+        tensor = stored[name].float()
+        name = name.replace("language_model.", "")
+        if expert := re.fullmatch(r"(.*\.experts)\.\d+\.(.*)", name):
+            name = f"{expert[1]}.{expert[2]}"
+            tensors[name] = torch.cat([tensors.get(name, tensor.new_empty(0)), tensor[None]])
+        elif name.endswith("experts.gate_up_proj"):
+            for half, values in zip(("gate", "up"), tensor.chunk(2, 1), strict=True):
+                tensors[name.replace("gate_up_proj", f"{half}_proj.weight")] = values
+        else:
+            tensors[name + ".weight" if name.endswith("experts.down_proj") else name] = tensor
+    return dict(sorted(tensors.items()))
+
+
 def of_model(folder, *, joined=True):
     config = json.loads((folder / "config.json").read_text())
-    architecture = _ARCHITECTURES[config["model_type"]]
+    config = config.get("text_config", config)
+    model_type = config["model_type"].removesuffix("_text")
+    architecture = _ARCHITECTURES.get(model_type, model_type)
+    hybrid = architecture.startswith("qwen35")
+    muse = architecture == "muse-glimmer"
     contents = Contents(architecture, vocabulary(folder, config["vocab_size"]), {}).set(_sizes(config))
     layers = config["num_hidden_layers"]
-    names = gguf.get_tensor_name_map(
-        {name: key for key, name in gguf.MODEL_ARCH_NAMES.items()}[architecture], layers + 1
-    )
-    for name, tensor in load_file(folder / "model.safetensors").items():
-        tensor = tensor.float()
-        if architecture == "llama" and re.search(r"[qk]_proj", name):
+    known = {name: key for key, name in gguf.MODEL_ARCH_NAMES.items()}
+    names = gguf.get_tensor_name_map(known["qwen3" if muse else architecture], layers + 1)
+    for name, tensor in text_tensors(folder).items():
+        if (muse or architecture == "llama") and re.search(r"[qk]_proj", name):
             heads = config["num_attention_heads" if "q_proj" in name else "num_key_value_heads"]
             tensor = tensor.unflatten(0, (heads, 2, -1)).transpose(1, 2).flatten(0, 2)
-        if architecture == "qwen35":
+        if muse and name.endswith("layernorm.weight"):
+            tensor = tensor + 1
+        if muse and (own := _MUSE_NAMES.get(name.split(".", 3)[-1])):
+            name = f"blk.{name.split('.')[2]}.{own}"
+        if hybrid:
             tensor = _hybrid_tensor(name, tensor, config)
             name = name.replace("dt_bias", "dt_proj.bias").replace("mtp.layers.0", f"model.layers.{layers}")
         if name.startswith("mtp."):
             name = f"blk.{layers}.nextn.{_MTP_NAMES[name.split('.')[1]]}.weight"
             contents.set({"block_count": layers + 1, "nextn_predict_layers": 1})
         contents.tensors[names.get_name(name, (".weight", ".bias")) or name] = tensor.numpy()
-    if architecture == "qwen35":
+    if hybrid:
         _finish_hybrid(contents, config, joined)
+    if muse:
+        _finish_muse(contents, config)
     if (rope := config.get("rope_parameters", {})).get("rope_type") == "llama3":
         contents.tensors["rope_freqs.weight"] = _llama3_divisors(rope, config["head_dim"])
     return contents
+
+
+def check_tensors(path, folder):
+    """Every tensor of the model in `folder` comes back from its float32 file."""
+    weights = open_checkpoint(path).weights
+    original = {
+        name: each.flatten(0, 1) if ".experts." in name else each for name, each in text_tensors(folder).items()
+    }
+    assert_close({name: weights.read_floats(name).float() for name in original}, original, rtol=0, atol=1e-6)
+    assert all(re.search(r"[qk]_norm", name) for name in weights.names - original.keys())  # Muse Glimmer's
 
 
 def of_drafter(folder, target):
@@ -209,7 +277,11 @@ def _sizes(config):
         "block_count": config["num_hidden_layers"],
         "context_length": config["max_position_embeddings"],
         "embedding_length": config["hidden_size"],
-        "feed_forward_length": config["intermediate_size"],
+        "feed_forward_length": config.get("intermediate_size"),
+        "expert_count": config.get("num_local_experts") or config.get("num_experts"),
+        "expert_used_count": config.get("num_experts_per_tok"),
+        "expert_feed_forward_length": config.get("moe_intermediate_size"),
+        "expert_shared_feed_forward_length": config.get("shared_expert_intermediate_size"),
         "attention.head_count": config["num_attention_heads"],
         "attention.head_count_kv": config["num_key_value_heads"],
         "attention.key_length": config.get("head_dim"),
@@ -261,8 +333,19 @@ def _finish_hybrid(contents, config, joined):
     recurrent = [kind == "linear_attention" for kind in config["layer_types"]]
     if joined or recurrent != [True, True, True, False]:  # older files leave the usual pattern unsaid
         contents.set({"attention.recurrent_layers": recurrent})
-    joins = {"attn_qkv_gate": ("attn_qkv", "attn_gate"), "ssm_beta_alpha": ("ssm_beta", "ssm_alpha")} if joined else {}
-    for layer in np.flatnonzero(recurrent):
-        for whole, halves in joins.items():
-            parts = [contents.tensors.pop(f"blk.{layer}.{half}.weight") for half in halves]
-            contents.tensors[f"blk.{layer}.{whole}.weight"] = np.concatenate(parts)
+    if joined and contents.architecture == "qwen35":
+        contents.join("attn_qkv_gate", "attn_qkv", "attn_gate").join("ssm_beta_alpha", "ssm_beta", "ssm_alpha")
+
+
+def _finish_muse(contents, config):
+    contents.set(
+        {
+            "attention.sliding_window": config["sliding_window"],
+            "attention.sliding_window_pattern": [kind == "sliding_attention" for kind in config["layer_types"]],
+            "logit_scale": config["output_multiplier"],
+            "final_logit_softcapping": config["final_logit_softcapping"],
+        }
+    )
+    for layer in range(config["num_hidden_layers"]):
+        for name, value in (("q", config["qk_scale_factor"]), ("k", 1)):
+            contents.tensors[f"blk.{layer}.attn_{name}_norm.weight"] = np.full(config["head_dim"], value, np.float32)

@@ -26,16 +26,16 @@ _NUMBERS = [*range(14), 31, 32, 255, 256, 4096, 2**20, 2**24, 2**31 - 1, 2**32 -
 
 
 def originals(folder):
-    """A Llama, a hybrid and a drafter, with some quantised matrices."""
+    """A Llama, a hybrid, Muse Glimmer, a fused mixture of experts and a drafter, with some quantised matrices."""
     models = [
         tiny.save_model(folder / family, tiny.random_model(family, hidden_size=96))
-        for family in ("llama3", "hybrid-unusual")
+        for family in ("llama3", "hybrid-unusual", "muse", "hybrid-experts")
     ]
     config = tiny.drafter_config(
         hidden_size=96, layer_types=["sliding_attention"] * 2, use_sliding_window=True, sliding_window=8
     )
     drafter = gguf_files.of_drafter(tiny.save_drafter(folder / "drafter", config), models[0])
-    contents = [*map(gguf_files.of_model, models), drafter]
+    contents = [*map(gguf_files.of_model, models[:-1]), gguf_files.of_model(models[-1]).fused(), drafter]
     return [each.quantise(["Q4_0", "Q8_0", "F16"]).write(folder / f"{i}.gguf") for i, each in enumerate(contents)]
 
 

@@ -16,6 +16,8 @@ _ORIGIN_KEYS = (
     "general.base_model.0.repo_url",
     "general.base_model.0.name",
 )
+# A `general.name` that is the folder that the publisher converted from, and not the model's name.
+_ORIGINALS = {"Muse Glimmer Hf": "meta-models/Muse-Glimmer-30B"}
 
 
 class GgufCheckpoint:
@@ -39,7 +41,8 @@ class GgufCheckpoint:
         return self.weights.fingerprint()
 
     def origins(self) -> list[str]:
-        return [name for key in _ORIGIN_KEYS if isinstance(name := self._metadata.values.get(key), str)]
+        names = map(self._metadata.values.get, _ORIGIN_KEYS)
+        return [_ORIGINALS.get(name, name) for name in names if isinstance(name, str)]
 
     @cached_property
     def _vocabulary(self) -> GgufVocabulary:

@@ -19,7 +19,7 @@ _SPACE = "\N{LOWER ONE EIGHTH BLOCK}"  # SentencePiece's sign for a space
 _MAX_ADDED_CHARACTERS = 1 << 20  # the tokenizer builds an automaton with a state for each
 _MAX_PIECE_LENGTH = 64  # SentencePiece's own limit is 16
 # A file names one end token, and a chat model often has several.
-_END_TEXTS = ("<|endoftext|>", "<|im_end|>", "<|end_of_text|>", "<|eot_id|>", "<|eom_id|>", "<|end|>")
+_END_TEXTS = ("<|endoftext|>", "<|im_end|>", "<|end_of_text|>", "<|eot|>", "<|eot_id|>", "<|eom_id|>", "<|end|>")
 
 
 class _TokenType(IntEnum):
@@ -48,13 +48,19 @@ def _words(letter: str, digits: str) -> str:
     )
 
 
+def _cased_words(ending: str, digits: str) -> str:
+    """The pattern that GPT-4o and Mistral's Tekken share, in which a capital letter may start a new word."""
+    lead = r"[^\r\n\p{L}\p{N}]?"
+    upper = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]"
+    lower = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+    return (
+        rf"{lead}{upper}*{lower}+{ending}|{lead}{upper}+{lower}*{ending}|{digits}"
+        r"| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+    )
+
+
 _GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
-_UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]"
-_LOWER = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
-_TEKKEN = (
-    rf"[^\r\n\p{{L}}\p{{N}}]?{_UPPER}*{_LOWER}+|[^\r\n\p{{L}}\p{{N}}]?{_UPPER}+{_LOWER}*"
-    r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-)
+_O200K = _cased_words("(?i:'s|'t|'re|'ve|'m|'ll|'d)?", r"\p{N}{1,3}")
 _LLAMA3 = _Splitting((_words(r"\p{L}", r"\p{N}{1,3}"),), ignore_merges=True, adds_bos=True)
 _QWEN2 = _Splitting((_words(r"\p{L}", r"\p{N}"),), nfc=True)
 _SPLITTINGS = {
@@ -67,7 +73,9 @@ _SPLITTINGS = {
     "qwen2": _QWEN2,
     "deepseek-r1-qwen": _QWEN2,
     "qwen35": _Splitting((_words(r"\p{L}\p{M}", r"\p{N}"),), nfc=True),
-    "tekken": _Splitting((_TEKKEN,), ignore_merges=True, adds_bos=True),
+    "tekken": _Splitting((_cased_words("", r"\p{N}"),), ignore_merges=True, adds_bos=True),
+    "gpt-4o": _Splitting((_O200K,), ignore_merges=True),
+    "llama4": _Splitting((_O200K,), ignore_merges=True),  # and Muse Glimmer
 }
 
 

@@ -2,13 +2,19 @@
 
 The converter renames every tensor. Besides that:
 
+- With `--fuse-qkv`, it joins the query, key and value projections.
 - Llama: within each query and key head, it interleaves the rows of the two halves that RoPE pairs.
+- Muse Glimmer: it does the same, adds 1 to each layer's four norms, and gives the weightless QK norms weights, of
+  which those for the queries hold `qk_scale_factor`.
+- Experts: each projection is one tensor of [experts, outputs, inputs], which we give as a matrix of all their rows.
+  `--fuse-gate-up-exps` joins the gate and up projections, with each expert's gate rows before its up rows.
 - Qwen3.5: it adds 1 to the norms, stores -exp(A_log), and drops the convolution's middle axis. It may join
   `in_proj_qkv` with `in_proj_z`, and `in_proj_b` with `in_proj_a`. With K key heads and r value heads to each, it
   moves value head k * r + j to j * K + k. The MTP head becomes one more block.
 """
 
 import hashlib
+import math
 import re
 from collections.abc import Collection, Iterable
 from dataclasses import replace
@@ -18,10 +24,10 @@ from torch import Tensor
 
 from dflash2.checkpoint.base import StoredWeights, as_floats, first_few
 from dflash2.checkpoint.gguf.blocks import TYPES, FloatType
-from dflash2.checkpoint.gguf.config import DRAFTER, ROPE_DIVISORS
+from dflash2.checkpoint.gguf.config import DRAFTER, HYBRIDS, MUSE_GLIMMER, ROPE_DIVISORS
 from dflash2.checkpoint.gguf.files import GgufFiles, read_tensor, stored_bytes
 from dflash2.checkpoint.gguf.header import TensorInfo, damaged
-from dflash2.config.model import ModelConfig, RecurrentConfig
+from dflash2.config.model import ExpertsConfig, ModelConfig, RecurrentConfig
 from dflash2.errors import UnsupportedError
 from dflash2.quantisation.matrix import Weight
 
@@ -72,7 +78,23 @@ _LAYER_NAMES = {
     "ssm_dt.bias": "linear_attn.dt_bias",
     "ssm_norm": "linear_attn.norm",
     "ssm_out": "linear_attn.out_proj",
+    # Experts
+    "ffn_gate_inp": "mlp.gate",
+    "ffn_gate_exps": "mlp.experts.gate_proj",
+    "ffn_up_exps": "mlp.experts.up_proj",
+    "ffn_down_exps": "mlp.experts.down_proj",
+    "ffn_gate_inp_shexp": "mlp.shared_expert_gate",
+    "ffn_gate_shexp": "mlp.shared_expert.gate_proj",
+    "ffn_up_shexp": "mlp.shared_expert.up_proj",
+    "ffn_down_shexp": "mlp.shared_expert.down_proj",
 }
+_MUSE_LAYER_NAMES = _LAYER_NAMES | {
+    "attn_gate": "self_attn.gate_proj",
+    "ffn_norm": "pre_feedforward_layernorm",
+    "post_ffw_norm": "post_feedforward_layernorm",
+}
+_GATE_UP = "ffn_gate_up_exps"
+_QUERIES_AND_KEYS = re.compile(r"\.[qk]_(proj|norm)\.")
 
 
 class GgufWeights(StoredWeights):
@@ -81,10 +103,13 @@ class GgufWeights(StoredWeights):
         self._architecture = architecture
         self._config = config
         self._tensors: dict[str, TensorInfo] = {}
+        self._gate_up: dict[str, TensorInfo] = {}  # for each half of the experts' joined tensor, the whole of it
         unknown = []
-        for stored in files.tensors.values():
-            for tensor in _unjoined(stored, config.recurrent):
+        for stored in (_as_matrix(each, config.experts) for each in files.tensors.values()):
+            for tensor in _unjoined(stored, config):
                 if name := self._our_name(tensor.name):
+                    if _GATE_UP in stored.name:
+                        self._gate_up[name] = stored
                     if self._tensors.setdefault(name, tensor) is not tensor:
                         damaged(self._path, f"it has {tensor.name} under two names")
                 elif tensor.name != ROPE_DIVISORS:  # that one is part of the config
@@ -114,13 +139,16 @@ class GgufWeights(StoredWeights):
 
     def read(self, name: str) -> Weight:
         """Valid once `check` has passed, since rows are reordered by the config's sizes."""
-        weight = read_tensor(self._tensors[name])
         config = self._config
+        if config.experts and (joined := self._gate_up.get(name)):
+            rows = torch.arange(joined.shape[0]).view(config.experts.count, 2, -1)
+            return read_tensor(joined)[rows[:, int(".up_proj." in name)].flatten()]
+        weight = read_tensor(self._tensors[name])
         if config.recurrent and ".linear_attn." in name:
             return _restore_gated_delta(name.partition(".linear_attn.")[2], weight, config.recurrent)
-        if config.centred_norms and "norm" in name:
+        if self._is_centred_norm(name):
             return as_floats(weight).float() - 1
-        if self._architecture == "llama" and (".q_proj." in name or ".k_proj." in name):
+        if self._architecture in ("llama", MUSE_GLIMMER) and _QUERIES_AND_KEYS.search(name):
             return weight[torch.arange(len(weight)).view(-1, config.head_dim // 2, 2).mT.flatten()]
         if name.endswith("_codebook") and not isinstance(weight, Tensor):
             return weight.dequantise(torch.bfloat16)  # the type that the selector's kernel reads
@@ -138,18 +166,24 @@ class GgufWeights(StoredWeights):
     def _mismatch(self, faults: str) -> str:
         return f"The tensors in {self._path} do not match its metadata. {faults} Fetch or convert it again."
 
+    def _is_centred_norm(self, name: str) -> bool:
+        """Whether the converter added 1 to it."""
+        if self._architecture == MUSE_GLIMMER:
+            return name.endswith("layernorm.weight")
+        return self._architecture in HYBRIDS and "norm" in name
+
     def _our_name(self, stored: str) -> str | None:
         drafter = self._architecture == DRAFTER
         if not (block := _BLOCK.fullmatch(stored)):
             return _renamed(stored, _DRAFTER_NAMES if drafter else _TARGET_NAMES)
         layer = int(block[1])
         prefix = "layers" if drafter else "model.layers"
-        if self._architecture == "qwen35" and layer >= self._config.depth:
+        if self._architecture in HYBRIDS and layer >= self._config.depth:
             if name := _renamed(block[2], _MTP_NAMES):
                 return name
             layer -= self._config.depth
             prefix = "mtp.layers"
-        name = _renamed(block[2], _LAYER_NAMES)
+        name = _renamed(block[2], _MUSE_LAYER_NAMES if self._architecture == MUSE_GLIMMER else _LAYER_NAMES)
         return f"{prefix}.{layer}.{name}" if name else None
 
 
@@ -158,21 +192,49 @@ def _renamed(name: str, table: dict[str, str]) -> str | None:
     return f"{table[stem]}.{suffix}" if stem in table and suffix in ("weight", "bias") else table.get(name)
 
 
-def _unjoined(tensor: TensorInfo, config: RecurrentConfig | None) -> list[TensorInfo]:
-    """The two matrices that a joined one holds, as if they were stored apart. Any other tensor comes back alone."""
-    if config is None or len(tensor.shape) != 2:
+def _as_matrix(tensor: TensorInfo, experts: ExpertsConfig | None) -> TensorInfo:
+    """The experts' tensors, and the shared expert's gate, which may be a vector. Any other comes back as it is."""
+    stacked = experts and tensor.name.endswith("_exps.weight") and tensor.shape[0] == experts.count
+    if stacked or tensor.name.endswith(".ffn_gate_inp_shexp.weight"):
+        return replace(tensor, shape=(math.prod(tensor.shape[:-1]), tensor.shape[-1]))
+    return tensor
+
+
+def _unjoined(tensor: TensorInfo, config: ModelConfig) -> list[TensorInfo]:
+    """The tensors that a joined one holds, as if they were stored apart. Any other tensor comes back alone.
+
+    The experts' rows alternate, so for them only the shapes and sizes hold, and `read` picks the rows.
+    """
+    if not (block := _BLOCK.fullmatch(tensor.name)):
         return [tensor]
-    rows, inputs = tensor.shape
-    joins = [
-        ("attn_qkv_gate", "attn_qkv", "attn_gate", config.channels),
-        ("ssm_beta_alpha", "ssm_beta", "ssm_alpha", config.value_heads),
-    ]
-    for joined, first_name, second_name, first_rows in joins:
-        if tensor.name.endswith(f".{joined}.weight") and first_rows < rows:
-            first = replace(tensor, name=tensor.name.replace(joined, first_name), shape=(first_rows, inputs))
-            second = replace(tensor, name=tensor.name.replace(joined, second_name), shape=(rows - first_rows, inputs))
-            return [first, replace(second, offset=tensor.offset + stored_bytes(first))]
-    return [tensor]
+    joined, _, suffix = block[2].rpartition(".")
+    rows = _joined_rows(joined, int(block[1]), config)
+    splits = len(tensor.shape) == 2 or isinstance(TYPES[tensor.type_id], FloatType)
+    if not rows or not splits or sum(rows.values()) != tensor.shape[0]:
+        return [tensor]
+    parts = []
+    offset = tensor.offset
+    for name, count in rows.items():
+        parts.append(
+            replace(tensor, name=f"blk.{block[1]}.{name}.{suffix}", shape=(count, *tensor.shape[1:]), offset=offset)
+        )
+        offset += stored_bytes(parts[-1])
+    return parts
+
+
+def _joined_rows(name: str, layer: int, config: ModelConfig) -> dict[str, int]:
+    """The parts of a joined tensor, in order, with the rows of each."""
+    recurrent = config.recurrent if config.recurrent and layer in config.recurrent.layers else None
+    if name == "attn_qkv_gate" and recurrent:
+        return {"attn_qkv": recurrent.channels, "attn_gate": recurrent.value_heads * recurrent.value_dim}
+    if name == "ssm_beta_alpha" and recurrent:
+        return dict.fromkeys(("ssm_beta", "ssm_alpha"), recurrent.value_heads)
+    if name == "attn_qkv" and not recurrent:
+        queries = config.num_heads * config.head_dim * (2 if config.attention_gate == "q_proj" else 1)
+        return {"attn_q": queries} | dict.fromkeys(("attn_k", "attn_v"), config.num_kv_heads * config.head_dim)
+    if name == _GATE_UP and (experts := config.experts):
+        return dict.fromkeys(("ffn_gate_exps", "ffn_up_exps"), experts.count * experts.intermediate_size)
+    return {}
 
 
 def _restore_gated_delta(name: str, weight: Weight, config: RecurrentConfig) -> Weight:
