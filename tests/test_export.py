@@ -1,6 +1,7 @@
 """An export says the same thing to every engine, or is refused."""
 
 import json
+import re
 import shlex
 import shutil
 import signal
@@ -11,6 +12,7 @@ from unittest.mock import Mock
 import pytest
 import torch
 import transformers
+import yaml
 from helpers import authors, tiny
 from helpers.drafting import VARIANTS, WINDOW, YARN, authors_block, block_proposer, primed
 from helpers.training import disk_full, serve_from_hub, signal_handler
@@ -22,8 +24,10 @@ from dflash2.checkpoint.formats import open_checkpoint
 from dflash2.cli import main
 from dflash2.config.options import DEFAULT_MODEL
 from dflash2.export import layout
+from dflash2.export.engines import ENGINES
 from dflash2.export.layout import Exporter
 from dflash2.hub import locate
+from dflash2.loader import model as loader
 
 FEW = {"selector_top_k": 4}  # llama.cpp needs a hidden size of k * (k + 1)
 SLIDING = {"layer_types": ["sliding_attention"] * 2, **WINDOW}
@@ -51,7 +55,8 @@ def trained_for(drafter, model, **more):
         "tokenizer": checkpoint.tokenizer().fingerprint(),
         "weights": checkpoint.fingerprint(),
     }
-    tiny.edit_json(drafter / "config.json", dflash2={"target": target | more})
+    ours = json.loads((drafter / "config.json").read_text()).get("dflash2", {})
+    tiny.edit_json(drafter / "config.json", dflash2=ours | {"target": target | more})
     return drafter
 
 
@@ -118,12 +123,80 @@ def test_the_commands_count_drafts_as_each_engine_does(export, saved, tmp_path):
     out = tmp_path / "it's $(here)"
     status, printed, _ = export(tiny.drafter_config(own=FEW | {"block_size": 8}), "--out", out)
     commands = [line for line in printed.splitlines() if line and not line.startswith("#")]
-    vllm, sglang, _, _, llama_cpp = map(shlex.split, commands)
+    vllm, sglang, _, _, llama_cpp, tensorrt_llm = map(shlex.split, commands)
     assert (status, vllm[:3]) == (0, ["vllm", "serve", str(saved("llama")[1])])
     assert json.loads(vllm[-1]) == {"method": "dflash", "model": str(out), "num_speculative_tokens": 7}
     assert sglang[-4:] == ["--speculative-draft-model-path", str(out), "--speculative-num-draft-tokens", "8"]
     assert llama_cpp[4:9] == [str(out / "drafter.gguf"), "--spec-type", "draft-dflash2", "--spec-draft-n-max", "7"]
+    assert tensorrt_llm == ["trtllm-serve", str(saved("llama")[1]), "--config", str(out / "tensorrt-llm.yaml")]
     assert all(f"\n    {command}\n" in (out / "README.md").read_text() for command in commands)
+
+
+def test_settings_files_name_the_export_from_any_working_directory(export, saved, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    out = Path('a: #b "c" \\ \N{ROCKET}')
+    config = tiny.drafter_config(own={"block_size": 8}, is_causal=False, **SLIDING)
+    status, printed, _ = export(config, "--out", out, "--engine", "tensorrt-llm", "omlx", family="qwen3.5")
+    tensorrt_llm, omlx = (shlex.split(line) for line in printed.splitlines() if line and not line.startswith("#"))
+    assert status == 0
+    assert yaml.safe_load(Path(tensorrt_llm[-1]).read_bytes()) == {
+        "max_batch_size": 8,
+        "max_seq_len": saved("qwen3.5")[0].config.get_text_config().max_position_embeddings,
+        "speculative_config": {
+            "decoding_type": "DFlash",
+            "speculative_model": str(tmp_path / out),
+            "max_draft_len": 7,
+            "attention_backend": "VANILLA",
+        },
+    }
+    assert json.loads(Path(omlx[-1].removeprefix("@")).read_bytes()) == {
+        "dflash_enabled": True,
+        "dflash_draft_model": str(tmp_path / out),
+        "dflash_block_size": 8,
+        "mtp_enabled": False,
+        "vlm_mtp_enabled": False,
+    }
+    assert all(word in " ".join(omlx) and f"# {word} stands for" in printed for word in ("MODEL_ID", "API_KEY"))
+
+
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "mlp", "engine", "gpus"),
+    [
+        (20, 5, 64, "vllm", "2, 4 or 8"),
+        (24, 6, 64, "sglang", "4 or 8"),
+        (4, 2, 64, "tensorrt-llm", "8"),
+        (8, 8, 66, "vllm", "4 or 8"),
+        (8, 2, 64, "vllm", None),
+        (20, 5, 64, "llama.cpp", None),
+    ],
+)
+def test_sizes_that_do_not_divide_over_gpus_get_a_warning(export, tmp_path, heads, kv_heads, mlp, engine, gpus):
+    sizes = {"num_attention_heads": heads, "num_key_value_heads": kv_heads, "intermediate_size": mlp}
+    status, _, errors = export(tiny.drafter_config(own=FEW, **sizes), "--engine", engine)
+    assert status == 0
+    for text in (errors, (tmp_path / "out" / "README.md").read_text()):
+        assert re.findall("tensor parallelism over (.*) GPUs", text) == ([gpus] if gpus else [])
+
+
+def test_a_carried_drafter_that_is_bundled_is_exported_for_vllm_alone(export, saved, tmp_path, monkeypatch):
+    model, folder = saved("qwen3")
+    config = tiny.drafter_config(own=FEW, hidden_size=32, dflash2={"target_hidden_size": tiny.HIDDEN})
+    source = tiny.save_drafter(tmp_path / "source", config)
+    stored = {name: each.float() for name, each in load_file(source / "model.safetensors").items()}
+    trained_for(shutil.copytree(source, tmp_path / "bundled" / "carried"), folder)
+    first = tiny.save_drafter(tmp_path / "bundled" / "another", tiny.drafter_config(num_target_layers=9))
+    monkeypatch.setattr(loader, "BUNDLED", first)
+
+    for name, engine in list(ENGINES.items())[1:]:
+        status, _, errors = export("bundled", "--engine", name, family="qwen3")
+        assert status == 1
+        assert f"{engine.title} cannot run this drafter: it is not known to take a drafter with a `target_h" in errors
+    status, printed, _ = export("bundled", family="qwen3")
+    assert (status, re.findall("# (.*)", printed)) == (0, ["vLLM"])
+    assert {path.name for path in (tmp_path / "out").iterdir()} == {"README.md", "config.json", "model.safetensors"}
+    head = load_file(tmp_path / "out" / "model.safetensors")["lm_head.weight"]
+    expected = model.lm_head.weight @ stored["head_projection.weight"]
+    torch.testing.assert_close(head.float(), expected, rtol=0.01, atol=0.01)
 
 
 @pytest.mark.parametrize(
@@ -138,6 +211,19 @@ def test_the_commands_count_drafts_as_each_engine_does(export, saved, tmp_path):
         ("llama.cpp", "is_causal", VARIANTS["causal-window-then-full"], "llama"),
         ("llama.cpp", "attention_bias", tiny.drafter_config(own=FEW, attention_bias=True), "llama"),
         ("llama.cpp", "rope_type", tiny.drafter_config(own=FEW, **LLAMA3), "llama"),
+        ("tensorrt-llm", "qwen2", tiny.drafter_config(), "qwen2"),
+        ("tensorrt-llm", "muse_glimmer", tiny.drafter_config(), "muse"),
+        ("tensorrt-llm", "input_embedding_scale", VARIANTS["scaled"], "llama"),
+        ("tensorrt-llm", "output_multiplier", tiny.drafter_config(own={"output_multiplier": 0.5}), "llama"),
+        ("tensorrt-llm", "softcapping", tiny.drafter_config(own={"final_logit_softcapping": 20.0}), "llama"),
+        ("tensorrt-llm", "selector_top_k", tiny.drafter_config(own={"selector_top_k": 1}), "llama"),
+        ("tensorrt-llm", "is_causal", tiny.drafter_config(second=False, is_causal=False, **SLIDING), "llama"),
+        ("tensorrt-llm", "rope_type", tiny.drafter_config(**LLAMA3), "llama"),
+        ("omlx", "`model_type` is llama", tiny.drafter_config(), "llama"),
+        ("omlx", "truncate", tiny.drafter_config(rope_parameters=YARN | {"truncate": False}), "qwen3"),
+        ("omlx", "attention_bias", tiny.drafter_config(attention_bias=True), "qwen3.5"),
+        ("omlx", "is_causal", tiny.drafter_config(is_causal=True), "qwen3.5"),
+        ("omlx", "embedding_scale", tiny.drafter_config(second=False, own={"input_embedding_scale": 2}), "qwen3.5"),
     ],
 )
 def test_what_the_chosen_engine_lacks_is_refused_by_name(export, tmp_path, engine, named, config, family):
@@ -155,7 +241,7 @@ def test_without_a_choice_an_engine_that_cannot_run_it_gets_a_note_and_no_comman
 
 def test_a_drafter_that_no_engine_can_run_is_refused(export):
     status, _, errors = export(tiny.drafter_config(own={"target_layer_ids": [3]}))
-    assert (status, errors.count("the last layer, 3")) == (1, 3)
+    assert (status, errors.count("the last layer, 3")) == (1, 5)
 
 
 @pytest.mark.parametrize("family", ["qwen3.5", "muse"])
@@ -248,6 +334,7 @@ def test_the_revision_is_fetched_and_is_in_every_command(export, model_folder, t
     assert export(trained_for(drafter, model_folder, name="me/model", revision=stored), *given, family=None)[0] == 0
     card = (tmp_path / "out" / "README.md").read_text()
     assert all(f"{start} me/model --revision v2" in card for start in ("vllm serve", "--model-path", "hf download"))
+    assert "trtllm-serve me/model --hf_revision v2" in card
 
 
 @pytest.mark.parametrize("effort", ["none", "high"])

@@ -54,7 +54,7 @@ def check_speculation(model, *drafts):
 
 def test_a_quantised_copy_finds_the_bundled_drafter_and_accepts_its_drafts(quantised, tmp_path, caplog):
     assert ModelFiles(quantised, None, drafting=True).draft_name == "bundled"
-    assert main(["export", "--out", str(tmp_path / "out")]) == 0
+    assert main(["export", "--out", str(tmp_path / "out"), "--engine", "llama.cpp"]) == 0
     drafter = gguf_files.of_drafter(tmp_path / "out", locate(DEFAULT_MODEL)).quantise(["Q4_0"])
     check_speculation(quantised, None, drafter.write(tmp_path / "drafter.gguf"))
     assert not caplog.messages

@@ -88,7 +88,7 @@ def test_a_drafter_learns_from_a_gguf_and_is_exported_for_it(original, quantised
     assert conversion[3:5] == ["--target-model-dir", "TARGET_FOLDER"]
     assert "# TARGET_FOLDER stands for" in printed
     assert server[:3] == ["llama-server", "-m", str(path)]
-    assert errors.count("target in GGUF format (give --model") == 2
+    assert errors.count("target in GGUF format (give --model") == 4
 
 
 @pytest.mark.parametrize(("name", "quantised_tables"), [("awq", False), ("mlx4", True)])

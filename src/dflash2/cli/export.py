@@ -1,4 +1,4 @@
-"""Write a drafter in the authors' layout, for vLLM, SGLang and llama.cpp."""
+"""Write a drafter in the authors' layout, for vLLM, SGLang, llama.cpp, TensorRT-LLM and oMLX."""
 
 import sys
 from argparse import ArgumentParser, Namespace

@@ -1,1 +1,1 @@
-"""A drafter in the authors' layout, for vLLM, SGLang and llama.cpp."""
+"""A drafter in the authors' layout, for vLLM, SGLang, llama.cpp, TensorRT-LLM and oMLX."""

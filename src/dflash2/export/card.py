@@ -28,7 +28,7 @@ def commands(
     """
     if launch.quantisation == "gguf" and target_path:
         launch = replace(launch, target_gguf=target_path)
-    steps = {name: [ENGINES[name].command(launch)] for name in engines}
+    steps = {name: [*_comments(ENGINES[name].placeholders), ENGINES[name].command(launch)] for name in engines}
     if "llama.cpp" in steps:
         steps["llama.cpp"][:0] = _gguf_conversions(launch, target_path, converter, converted=converted)
     return steps
@@ -57,8 +57,11 @@ def _gguf_conversions(
         conversions.append([str(folder), "--outfile", TARGET_GGUF])
     elif launch.target_gguf == Path(TARGET_GGUF):  # the converter reads only some quantised folders
         placeholders[TARGET_GGUF] = "a GGUF file of the model"
-    comments = [f"# {name} stands for {meaning}." for name, meaning in placeholders.items()]
-    return comments + [shlex.join([*program, *arguments]) for arguments in conversions]
+    return _comments(placeholders) + [shlex.join([*program, *arguments]) for arguments in conversions]
+
+
+def _comments(placeholders: Mapping[str, str]) -> list[str]:
+    return [f"# {name} stands for {meaning}." for name, meaning in placeholders.items()]
 
 
 def source_files(folder: Path) -> dict[str, Path]:
@@ -77,6 +80,7 @@ def card(
     steps: Mapping[str, list[str]],
     obstacles: Mapping[str, str],
     *,
+    warning: str | None,
     has_source_card: bool,
     without_thinking: bool,
 ) -> str:
@@ -87,9 +91,11 @@ def card(
         f"It speeds up this model{shared}:",
         _block(launch.target),
         f"It has {len(config.backbone.layers)} layers, reads the model's layers {sorted(config.taps)}, and drafts "
-        f"{config.block_size - 1} tokens a pass. Only SGLang also counts the token before them.",
+        f"{config.block_size - 1} tokens a pass. SGLang and oMLX also count the token before them.",
         "It was exported with dflash2. DFlash and DFlash 2 are the work of Z Lab and Inco AI.",
     ]
+    if warning:
+        sections.append(warning)
     if without_thinking:
         sections.append("It was trained with thinking off, so fewer draft tokens are accepted while the model reasons.")
     if has_source_card:

@@ -17,7 +17,7 @@ from dflash2.config.options import DEFAULT_MODEL
 from dflash2.errors import DFlash2Error, UnsupportedError, first_line, notices
 from dflash2.export import gguf
 from dflash2.export.card import card, commands, source_files
-from dflash2.export.engines import ENGINES, Launch
+from dflash2.export.engines import ENGINES, Launch, tensor_parallel_warning
 from dflash2.export.layout import Exporter, read_embedding, read_head
 from dflash2.loader.model import MTP, ModelFiles, named_target
 
@@ -49,6 +49,8 @@ def export(
         )
     obstacles = _obstacles(launch)
     engines = _choose_engines(obstacles, required, converting=bool(converter))
+    split = any(ENGINES[name].tensor_parallel for name in engines)
+    warning = tensor_parallel_warning(source.config.backbone) if split else None
 
     embed = None
     head = None
@@ -62,17 +64,24 @@ def export(
         exporter.check(folder)
         if converter:
             gguf.convert(converter, folder, files.fetch_weights())
+        for engine in engines:
+            for name, content in ENGINES[engine].files.items():
+                (folder / name).write_text(content(launch), "utf-8", "replace")
         kept = source_files(source.path)
         for name, path in kept.items():
             shutil.copyfile(path, folder / name)
         # A card may be published, so it does not give the path of this machine's hub cache.
         steps = commands(launch, engines, files.checkpoint.path if files.local else None, converted=bool(converter))
         without_thinking = files.drafter_trained_without_thinking
-        text = card(launch, steps, obstacles, has_source_card=bool(kept), without_thinking=without_thinking)
+        text = card(
+            launch, steps, obstacles, warning=warning, has_source_card=bool(kept), without_thinking=without_thinking
+        )
         (folder / "README.md").write_text(text, "utf-8", "replace")
     if not required:
         for obstacle in obstacles.values():
             notices.warning("%s", obstacle)
+    if warning:
+        notices.warning("%s", warning)
     target_path = files.checkpoint.path if files.whole else None
     return commands(launch, engines, target_path, converted=bool(converter), converter=converter)
 
@@ -110,6 +119,9 @@ def _launch(files: ModelFiles, drafter: DrafterFiles, out: Path) -> Launch:
         target=str(checkpoint.path) if files.local else files.name,
         revision=files.revision,
         family=files.config.get("model_type", str, ""),
+        context_length=files.config.text_model().get(
+            "max_position_embeddings", int, drafter.config.backbone.max_positions
+        ),
         quantisation=checkpoint.quant_method if isinstance(checkpoint, FolderCheckpoint) else "gguf",
     )
 
