@@ -1,10 +1,12 @@
 """The config of a drafter to be trained: sized for its target and device, and loadable by other engines."""
 
 import math
+from pathlib import Path
 from typing import Any
 
 from dflash2.checkpoint.drafter import DrafterFiles
 from dflash2.config.drafter import ARCHITECTURES
+from dflash2.config.fields import Fields
 from dflash2.config.layouts import LOGIT_KEYS
 from dflash2.config.training import DrafterSizes
 from dflash2.errors import UnsupportedError
@@ -35,14 +37,31 @@ def default_config(loaded: LoadedModel, sizes: DrafterSizes, initial: DrafterFil
     return config | {"architectures": [ARCHITECTURES[architecture]], "dflash_config": dflash}
 
 
+def default_heads(hidden: int) -> dict[str, int]:
+    """Heads that are together about as wide as the model, and that divide over 2, 4 or 8 GPUs."""
+    head_dim = 64 if hidden < 2048 else 128
+    fitting = hidden // head_dim
+    if fitting < 4:  # a toy model
+        heads, kv_heads = max(1, min(fitting, 2)), 1
+    else:
+        heads = min(32, (fitting + 4) // 8 * 8)
+        kv_heads = 4 if heads <= 16 else 8
+    return {"num_attention_heads": heads, "num_key_value_heads": kv_heads, "head_dim": head_dim}
+
+
+def stored_heads(run: Path) -> dict[str, int]:
+    """The heads that a run began with. No option sets them, and earlier releases had other defaults."""
+    config = Fields.read(run / "config.json", required=False)
+    keys = ("num_attention_heads", "num_key_value_heads", "head_dim")
+    return {key: config.positive(key, int) for key in keys if key in config.values}
+
+
 def _backbone(loaded: LoadedModel, sizes: DrafterSizes) -> dict[str, Any]:
     target = loaded.target
     head = loaded.target.embedding_and_head()[1]
     hidden = head.in_features
     on_cpu = target.device.type == "cpu"
     layers = sizes.layers or (2 if on_cpu else 3 if hidden < 2048 else 5)
-    head_dim = 64 if hidden < 2048 else 128
-    heads = max(1, min(32, hidden // head_dim))
     mask_token = loaded.tokenizer.idle_token(head.out_features) if sizes.mask_token is None else sizes.mask_token
     dflash = {
         "block_size": sizes.block_size or 8,
@@ -57,9 +76,7 @@ def _backbone(loaded: LoadedModel, sizes: DrafterSizes) -> dict[str, Any]:
         "hidden_size": hidden,
         "intermediate_size": sizes.mlp_size or 64 * math.ceil(hidden * (1.75 if on_cpu else 3.25) / 64),
         "num_hidden_layers": layers,
-        "num_attention_heads": heads,
-        "num_key_value_heads": max(n for n in range(1, max(1, heads // 3) + 1) if heads % n == 0),
-        "head_dim": head_dim,
+        **default_heads(hidden),
         "num_target_layers": target.layer_count,
         "rms_norm_eps": 1e-6,
         "rope_parameters": {"rope_type": "default", "rope_theta": 100_000},

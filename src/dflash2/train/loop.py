@@ -22,7 +22,7 @@ from dflash2.train.blocks import draw_anchors
 from dflash2.train.budget import Budget
 from dflash2.train.carry import Carry
 from dflash2.train.data import Prompts, read_data
-from dflash2.train.default_config import default_config
+from dflash2.train.default_config import default_config, stored_heads
 from dflash2.train.evaluate import acceptance_length
 from dflash2.train.loss import Objective, micro_batch_size
 from dflash2.train.matmul import fastest_dtype
@@ -88,6 +88,8 @@ class Trainer:
         if not initial and group.is_main and (related := loaded.related_drafter()):
             notices.warning("Starting from nothing takes hours. With --init auto, %s gives a head start.", related)
         self._config = default_config(loaded, settings.shape, initial)
+        if folder.stored("model") and not initial:  # the run is being resumed
+            self._config |= stored_heads(folder.path)
         if carry:
             self._config = carry.config(self._config, loaded, settings.shape.taps)
         self._parsed = parsed = DrafterConfig.parse(Fields(self._config, "The drafter's sizes"))
