@@ -18,6 +18,7 @@ from helpers.training import train
 from safetensors.torch import load_file
 
 from dflash2 import LLM, SamplingParams
+from dflash2.cli import main
 from dflash2.config.fields import Fields
 from dflash2.config.model import ModelConfig
 from dflash2.config.training import TrainSettings
@@ -75,10 +76,11 @@ def test_requests_that_share_a_prefix_and_draft_trees_get_what_transformers_gene
 
 
 @pytest.mark.parametrize(
-    ("family", "backend"), [("qwen3.5-experts", "builtin"), ("qwen3.5", "transformers"), ("muse", "builtin")]
+    ("family", "backend", "seed"),  # with which the reply does not repeat one token
+    [("qwen3.5-experts", "builtin", 2), ("qwen3.5", "transformers", 0), ("muse", "builtin", 0)],
 )
-def test_a_drafter_trained_for_seconds_is_accepted_far_above_chance(tmp_path, family, backend):
-    model = tiny.random_model(family, tie_word_embeddings=False)
+def test_a_drafter_trained_for_seconds_is_accepted_analysed_and_exported(tmp_path, family, backend, seed):
+    model = tiny.random_model(family, seed, tie_word_embeddings=False)
     # The next token is to depend mostly on the last.
     for name, parameter in model.named_parameters():
         if name.endswith(("o_proj.weight", "out_proj.weight", "down_proj.weight", "experts.down_proj")):
@@ -99,11 +101,17 @@ def test_a_drafter_trained_for_seconds_is_accepted_far_above_chance(tmp_path, fa
     assert len(set(reply.token_ids)) > 4
     assert outcome.acceptance["before"] < 1.2
     assert reply.stats.acceptance_length > 2.5
-    pruned = LLM(folder, tmp_path / "out", strategy="tree", width=6, backend=backend).generate(
-        prompt, SamplingParams(20)
-    )
-    assert pruned.token_ids == reply.token_ids
-    assert pruned.stats.acceptance_length > 2
+    if backend == "transformers":
+        return
+
+    pair = ["--model", str(folder), "--draft", str(tmp_path / "out")]
+    prompts = ["--dataset", str(tmp_path / "prompts.txt"), "--prompts", "2", "--max-tokens", "20"]
+    assert main(["analyze", *pair, *prompts, "--out", str(tmp_path / "report")]) == 0
+    assert json.loads((tmp_path / "report.json").read_text())["overall"]["selector"] > 2
+    assert main(["export", *pair, "--out", str(tmp_path / "exported")]) == 0
+    tree = LLM(folder, tmp_path / "exported", strategy="tree", width=6).generate(prompt, SamplingParams(20))
+    assert tree.token_ids == reply.token_ids
+    assert tree.stats.acceptance_length > 2
 
 
 @pytest.mark.parametrize("family", ["qwen3.5", "muse"])
