@@ -13,7 +13,7 @@ from helpers.scripted import run, run_all, tokens_of
 from dflash2 import LLM, DFlash2Error, SamplingParams
 from dflash2.checkpoint.drafter import DrafterFiles
 from dflash2.config.options import Speculation
-from dflash2.core import Draft, Request
+from dflash2.core import Draft, Request, Sparsity
 from dflash2.engine.engine import Engine
 from dflash2.loader.drafter import LoadedDrafter, build_proposer
 from dflash2.loader.target import load_target
@@ -156,6 +156,30 @@ def test_it_comes_near_the_best_fixed_width_on_any_machine(cost, skill):
         return World(novel(1500), lambda *_: skill, cost, **options).speedup()
 
     assert speedup() > 0.93 * max(1, *(speedup(width=width) for width in (2, 4, 6, 8)))
+
+
+def with_experts(skill, draft_seconds, **options):
+    """The speedups of six short replies on a target like Qwen3-30B-A3B, where a second row costs half a pass."""
+    sparsity = Sparsity(128, 8, share=0.57)
+
+    def cost(rows):
+        return max(0.43, rows / 10) + 0.57 * sparsity.experts_read(rows) / 8
+
+    world = World(novel(128), lambda *_: skill, cost, sparsity=sparsity, **options)
+    world.draft_seconds = draft_seconds
+    for _ in range(6):
+        world.now = 0
+        yield world.speedup()
+
+
+@pytest.mark.parametrize("draft_seconds", [0.15, 0.5])
+@pytest.mark.parametrize("skill", [0, 0.5])
+def test_on_experts_a_drafter_that_does_not_pay_costs_little_even_in_the_first_reply(skill, draft_seconds):
+    assert min(with_experts(skill, draft_seconds)) > 0.97
+
+
+def test_on_experts_a_good_drafter_pays():
+    assert statistics.harmonic_mean(with_experts(0.95, 0.15)) > 1.25
 
 
 def test_under_load_the_drafts_shrink_and_the_drafter_is_skipped():

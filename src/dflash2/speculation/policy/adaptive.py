@@ -22,6 +22,7 @@ from dflash2.speculation.tree.tree import Tree
 _MIN_TREE_SIZE = 8  # a tree is built with this many nodes, or twice as many as the last pass verified
 _LONG_MATCH = 5  # tokens; a request with a lookup match this long is copying
 _PROBE_COST = 0.02  # of a pass; it spaces out the probes that the cost table finds free
+_TRUST_RATE = 0.01  # of the moving average, over decode steps, of whether the drafter ran
 
 _MIN_COMPUTE_BOUND_BATCH = 4
 _SHORT_PREFILL = 512  # tokens; a request with no more left is about to join the batch
@@ -39,11 +40,11 @@ class _RequestState:
     acceptance: AcceptanceModel
     max_nodes: int
     index: NgramIndex
+    drafter_budgets: dict[bool, Budget]
     tree: Tree | Chain | None = None  # of the latest pass
     rate: AcceptanceRate = field(default_factory=AcceptanceRate)  # for chains
     decoding: bool = False  # its prefill is done
     compute_bound: bool = False
-    drafter_budgets: defaultdict[bool, Budget] = field(default_factory=lambda: defaultdict(Budget))
 
     @property
     def copying(self) -> bool:
@@ -105,6 +106,8 @@ class AdaptiveProposer:
         self._lookup_budgets: defaultdict[int, Budget] = defaultdict(Budget)  # by the length of the match
         self._tree_budgets: defaultdict[bool, Budget] = defaultdict(Budget)  # by whether any request is copying
         self._probe_budget = Budget()
+        # A new request spends less on trying a drafter that has not been paying. With experts, it is less likely to.
+        self._drafter_trust = 1 - sparsity.share
         # About the latest pass:
         self._rows = 0
         self._ended_at: float | None = None  # on a GPU
@@ -133,7 +136,8 @@ class AdaptiveProposer:
         acceptance = AcceptanceModel(self._shared_acceptance[request.sampler.greedy].weights)
         max_nodes = self._width - 1 if self._width else _MIN_TREE_SIZE
         index = HistoryIndex(self._history, request) if self._history and request.salt is not None else NgramIndex()
-        self._states[request.slot] = _RequestState(request, acceptance, max_nodes, index)
+        budgets = {copying: Budget(self._drafter_trust) for copying in (False, True)}
+        self._states[request.slot] = _RequestState(request, acceptance, max_nodes, index, budgets)
         self._prefilling.add(request.slot)
         self._costs.interrupt()
         if self._drafter:
@@ -229,7 +233,8 @@ class AdaptiveProposer:
 
         ranking = Ranking([state.probabilities for state in batch])
         overhead = host_seconds + drafter_cost * len(drafted) + lookup_cost * len(looked_up)
-        count, self._throughput = ranking.fastest(self._costs, overhead)
+        # Beside a guess at the pass's time, the overhead could seem so large that any number of rows would pay.
+        count, self._throughput = ranking.fastest(self._costs, overhead if self._costs.is_measured else 0)
         if self._compute_bound and self._throughput < _MIN_COMPUTE_BOUND_SPEEDUP * len(batch) / plain_seconds:
             count = 0
         if tree_budget and self._costs.is_measured:
@@ -249,8 +254,9 @@ class AdaptiveProposer:
         self._probe = len(batch) + count, ranking.tokens(probed) - ranking.tokens(count)
         drafts = list(map(_RequestState.draft, batch, ranking.split(probed)))
         empty = [index for index, draft in enumerate(drafts) if not draft.tokens]
-        for index in empty[: max(0, probed - ranking.size)]:  # any token will do for a timing
-            drafts[index] = Draft.chain(batch[index].request.tokens[-1:])
+        for index in empty[: max(0, probed - ranking.size)]:
+            tokens = batch[index].request.tokens  # any will do for a timing, but the last would choose its experts again
+            drafts[index] = Draft.chain([tokens[len(tokens) // 2]])
         return drafts
 
     def _choose_sources(self, batch: list[_RequestState], seconds: float) -> tuple[_Budgets, _Budgets]:
@@ -264,6 +270,8 @@ class AdaptiveProposer:
                 drafted[state] = state.drafter_budget
             elif match_length >= shortest_match and self._lookup_budgets[match_length].allows(seconds):
                 looked_up[state] = self._lookup_budgets[match_length]
+            if not (self._compute_bound or state.copying):
+                self._drafter_trust += _TRUST_RATE * ((state in drafted) - self._drafter_trust)
         return drafted, looked_up
 
     def _build_trees(self, states: list[_RequestState], *, drafted: bool) -> tuple[float, float]:

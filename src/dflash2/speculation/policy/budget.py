@@ -11,10 +11,11 @@ class Budget:
     """Work that saves more time than it takes stays in credit, and runs in every pass.
 
     Other work is soon overdrawn. It is tried again once a small allowance has repaid its loss, so the less it lost,
-    the sooner that is.
+    the sooner that is. `trust`, from 0 to 1, scales the balance that it starts with.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, trust: float = 1) -> None:
+        self._trust = trust
         self._seconds: float | None = None  # unknown until the work has run once
         self._cost = 0.0
 
@@ -28,7 +29,7 @@ class Budget:
     def settle(self, saved: float, cost: float) -> None:
         """Book one run. The balance is capped, so that work which stops paying is dropped within a few runs."""
         self._cost = cost
-        balance = _INITIAL_BALANCE * cost if self._seconds is None else self._seconds
+        balance = self._trust * _INITIAL_BALANCE * cost if self._seconds is None else self._seconds
         self._seconds = min(balance + saved - cost, _MAX_BALANCE * cost)
 
     def correct(self, saved: float) -> None:
