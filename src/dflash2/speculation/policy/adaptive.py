@@ -255,7 +255,7 @@ class AdaptiveProposer:
         drafts = list(map(_RequestState.draft, batch, ranking.split(probed)))
         empty = [index for index, draft in enumerate(drafts) if not draft.tokens]
         for index in empty[: max(0, probed - ranking.size)]:
-            tokens = batch[index].request.tokens  # any will do for a timing, but the last would choose its experts again
+            tokens = batch[index].request.tokens  # any will do for a timing, but the last would reuse its experts
             drafts[index] = Draft.chain([tokens[len(tokens) // 2]])
         return drafts
 
