@@ -197,10 +197,20 @@ def test_quantised_experts_match_transformers_on_their_dequantised_weights(tmp_p
         tiny.edit_tensors(folder / "model.safetensors", as_switch_mlp)
     tokens = text(12)
     expected = model(torch.tensor([tokens])).logits[0]
-    for kernels, tolerance in (("torch", 1e-4), (BEST, 0.05)):  # the kernels round activations to 8 bits
+
+    def error(logits):
+        """The median, since rounding may send a row to another expert."""
+        return ((logits - expected).norm(dim=1) / expected.norm(dim=1)).median()
+
+    # The kernels round the inputs of quantised layers to 8 bits, and how much that costs depends on the model.
+    for path, module in model.named_modules():
+        if path.endswith(("_proj", "_qkv", "_z", ".experts")):
+            module.register_forward_pre_hook(lambda _, inputs: (rounded_to_bytes(inputs[0]), *inputs[1:]))
+    rounding = error(model(torch.tensor([tokens])).logits[0])
+    for kernels, tolerance in (("torch", 1e-4), (BEST, 1.5 * rounding)):
         target = load(folder, kernels)
         (output,) = target.forward([Segment.of(target.open(12), tokens, range(-1, 11))], ())
-        assert ((output.logits - expected).norm(dim=1) / expected.norm(dim=1)).median() < tolerance
+        assert error(output.logits) < tolerance
         assert isinstance(target._model.model.layers[0].mlp.experts.down_proj.weight, PackedMatrix)
 
 
