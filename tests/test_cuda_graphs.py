@@ -34,6 +34,7 @@ from dflash2.loader import self_check
 from dflash2.loader.drafter import LoadedDrafter, build_proposer
 from dflash2.loader.model import LoadedModel
 from dflash2.loader.target import load_target
+from dflash2.models.moe import SparseMoe
 
 CPU = torch.device("cpu")
 GREEDY = SamplingParams(12, ignore_eos=True)
@@ -261,7 +262,7 @@ def test_later_captures_do_not_join_the_pool_of_one_that_failed(cuda):
 
 def plant_wrong_norm(monkeypatch):
     usual = GraphedOps.rms_norm
-    monkeypatch.setattr(GraphedOps, "rms_norm", lambda ops, x, weight, _: usual(ops, x, weight, 0.01))
+    monkeypatch.setattr(GraphedOps, "rms_norm", lambda ops, x, weight, _, *rest: usual(ops, x, weight, 0.01, *rest))
 
 
 def plant_chains_for_trees(monkeypatch):
@@ -311,6 +312,28 @@ def test_a_planted_fault_gives_one_notice_and_the_eager_path(
     assert fault in notice
     monkeypatch.setenv("DFLASH2_KERNELS", "torch")
     assert tokens == LLM(one_layer, strategy="plain", device="cpu").generate("Hi", GREEDY).token_ids
+
+
+@pytest.mark.interpreted
+def test_the_check_of_experts_passes_a_tied_router_and_catches_a_wrong_sum(recorded, tmp_path, monkeypatch, caplog):
+    model = tiny.random_model("qwen3-moe", num_hidden_layers=1, num_key_value_heads=1)
+    model.model.layers[0].mlp.gate.weight.zero_()
+    folder = tiny.save_model(tmp_path, model)
+    forward = SparseMoe.forward
+
+    def with_other_rounding(moe, x, residual):
+        if moe.ops.name == "torch":
+            return forward(moe, x, residual)
+        logits = moe.gate(x) + 1e-6 * x[:, : moe.gate.out_features]
+        return moe.ops.experts(x, logits, moe.experts, moe.top_k, normalise=True, residual=residual)
+
+    monkeypatch.setattr(SparseMoe, "forward", with_other_rounding)
+    assert load(folder).kernels == "triton"
+    assert notices_in(caplog) == []
+    usual = GraphedOps.experts
+    monkeypatch.setattr(GraphedOps, "experts", lambda *args, normalise, **rest: usual(*args, normalise=False, **rest))
+    assert load(folder).kernels == "torch"
+    assert "of prefill differ" in notices_in(caplog)[0]
 
 
 @pytest.mark.interpreted

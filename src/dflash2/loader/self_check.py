@@ -3,10 +3,11 @@
 These kernels are compiled for the user's own card, driver and model, so that is where they have to be tested.
 """
 
+import copy
 import gc
 import random
 from collections.abc import Callable, Iterator
-from typing import Protocol, Self, TypeVar
+from typing import Any, Protocol, Self, TypeVar
 
 import torch
 from torch import Tensor
@@ -57,7 +58,7 @@ def _checked(model: _Model, run: Callable[[_Model], _Results], name: str) -> _Mo
     eager = EagerOps(ops.device, ops.dtype, ops.kv_dtype)
     try:
         with torch.inference_mode():
-            fault = _first_mismatch(run(model.on(ops)), run(model.on(eager)), ops.dtype)
+            fault = _first_mismatch(run(model.on(_fixed_routing(ops))), run(model.on(_fixed_routing(eager))), ops.dtype)
     except Exception as error:
         fault = f"{type(error).__name__}: {first_line(error)}"
     gc.collect()  # the copies' caches and graphs, before a server measures the free memory
@@ -65,6 +66,22 @@ def _checked(model: _Model, run: Callable[[_Model], _Results], name: str) -> _Mo
         return model
     fall_back(f"The fast CUDA path failed its check on this {name} ({fault})")
     return model.on(eager)
+
+
+def _fixed_routing(ops: Ops) -> Ops:
+    """A copy of `ops` in which a row's place in the pass decides its experts.
+
+    Where a router nearly ties, rounding alone picks another expert, and that changes a row as much as a fault would.
+    """
+
+    def experts(x: Tensor, logits: Tensor, *arguments: Any, **options: Any) -> Tensor:
+        rows, count = logits.shape
+        ranks = (torch.arange(count, device=x.device) + torch.arange(rows, device=x.device)[:, None]) % count
+        return ops.experts(x, (ranks / -4).to(logits.dtype), *arguments, **options)
+
+    fixed = copy.copy(ops)
+    vars(fixed)["experts"] = experts
+    return fixed
 
 
 def _first_mismatch(results: _Results, references: _Results, dtype: torch.dtype) -> str | None:
