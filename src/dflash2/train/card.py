@@ -73,7 +73,7 @@ A draft model for speculative decoding, trained with dflash2. It changes its tar
 
 {_block(usage(settings, folder))}
 
-`dflash2 export` converts it for vLLM, SGLang and llama.cpp. DFlash and DFlash 2 are the work of Z Lab and Inco AI.
+`dflash2 export` converts it for other engines, such as vLLM. DFlash and DFlash 2 are the work of Z Lab and Inco AI.
 
 ## Results
 
