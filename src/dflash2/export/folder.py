@@ -132,7 +132,8 @@ def _choose_engines(obstacles: Mapping[str, str], required: Collection[str], *, 
     asked = [name for name in ENGINES if not required or name in must_work]
     engines = [name for name in asked if name not in obstacles]
     if refusals := [obstacles[name] for name in asked if name in obstacles and (name in must_work or not engines)]:
-        fix = "Leave that engine out" if engines else "Run it with dflash2, or train one without that setting"
+        able = " or ".join(["dflash2", *(engine.title for name, engine in ENGINES.items() if name not in obstacles)])
+        fix = "Leave that engine out" if engines else f"Run it with {able}, or train one without that setting"
         raise UnsupportedError(f"{' '.join(refusals)} {fix}.")
     return engines
 
