@@ -30,6 +30,7 @@ from dflash2.runner import load_model
 _TOKENS = 512
 _LOGIT_RANGE = 16  # llama-perplexity stores logits this far below the largest
 _LEVELS = 65535
+_CHUNK_ROW = re.compile(r"(\S+) ± +\S+ +\S+ ± +\S+ % +(\S+) ± +\S+ %")  # its KL divergence, Δp and same top token
 
 
 def divergence(inputs: Inputs) -> Iterator[dict[str, dict[str, Any]]]:
@@ -45,10 +46,11 @@ def divergence(inputs: Inputs) -> Iterator[dict[str, dict[str, Any]]]:
         figures = {OURS: ours}
         if inputs.llama_cpp:
             for setting in FLASH_ATTENTION:
-                arguments = ["-fa", setting, "-c", len(tokens), "--kl-divergence", "--kl-divergence-base", base]
+                sizes = ["-c", len(tokens), "-b", len(tokens)]
+                arguments = ["-fa", setting, *sizes, "--kl-divergence", "--kl-divergence-base", base]
                 command = inputs.llama_cpp.command("llama-perplexity", path, *arguments)
                 output = output_of(command, errors=True)
-                if not (found := re.search(r"Mean +KLD: +(\S+).*Same top p: +(\S+)", output, re.DOTALL)):
+                if not (found := _CHUNK_ROW.search(output)):
                     raise failure(command, output)
                 theirs = KLDivergence(ours.tokens, float(found[1]), float(found[2]) / 100)
                 figures[f"{PEER}, flash attention {setting}"] = theirs

@@ -1,8 +1,9 @@
 """Plain decoding and `auto` beside the fastest of llama-server's settings, on one GGUF file."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from functools import partial
+from itertools import product
 from statistics import fmean
 from typing import Any
 
@@ -14,6 +15,8 @@ from dflash2.bench.remote import Server
 from dflash2.bench.trials import WARM_UP
 from dflash2.data.prompts import Conversation
 from dflash2.text.tokenizer import Tokenizer
+
+Arguments = Sequence[object]  # of llama-server
 
 PEER = "llama.cpp"
 DRAFT_MODEL = "135M Q8_0"
@@ -27,45 +30,47 @@ def beside_llama_cpp(inputs: Inputs) -> Iterator[dict[str, Any]]:
         for requests in take_turns(inputs, plain, [auto], inputs.datasets(), inputs.params()):
             yield {"requests": requests}
         return
-    # Each set's first prompt after those that are measured.
-    prompts = [each[PROMPTS] for each in inputs.datasets(PROMPTS + 1).values()]
-    speed = partial(_tokens_per_second, inputs, loaded.tokenizer)
-    attention = max(FLASH_ATTENTION, key=lambda setting: speed(prompts[:2], ["-fa", setting]))
+    # From every other set, the first prompt after those that are measured.
+    prompts = [each[PROMPTS] for each in inputs.datasets(PROMPTS + 1).values()][:: 5 if inputs.quick else 2]
+    speeds = _trial(inputs, loaded.tokenizer, {each: ["-fa", each] for each in FLASH_ATTENTION}, prompts[:2])
+    attention = max(speeds, key=speeds.__getitem__)
     settings = {name: ["-fa", attention, *arguments] for name, arguments in _drafting_settings(inputs).items()}
-    trial = {name: speed(prompts, arguments) for name, arguments in settings.items()}
-    fastest = max(trial, key=trial.__getitem__)
+    speeds = _trial(inputs, loaded.tokenizer, settings, prompts)
+    fastest = max(speeds, key=speeds.__getitem__)
     with _server(inputs, loaded.tokenizer, settings[fastest]) as server:
         for requests in take_turns(inputs, plain, [auto, server], inputs.datasets(), inputs.params()):
-            yield {"requests": requests, "flash_attention": attention, "trial": trial, "fastest": fastest}
+            yield {"requests": requests, "flash_attention": attention, "trial": speeds, "fastest": fastest}
 
 
-def _drafting_settings(inputs: Inputs) -> dict[str, list[object]]:
+def _drafting_settings(inputs: Inputs) -> dict[str, Arguments]:
     """llama.cpp's matmuls take rows in fours, so drafts have three or seven tokens."""
-
-    def ngram(matched: int, drafted: int) -> list[object]:
-        sizes = ["--spec-ngram-simple-size-n", matched, "--spec-ngram-simple-size-m", drafted]
-        return ["--spec-type", "ngram-simple", *sizes]
-
-    draft_model = ["--spec-type", "draft-simple", "-md", inputs.path(DRAFT_MODEL)]
+    lookup = ["--spec-ngram-simple-size-n", 4, "--spec-ngram-simple-size-m", 7]
+    draft_model = ["-md", inputs.path(DRAFT_MODEL), "--spec-draft-n-max", 3]
     return {
-        "no drafting": [],
-        "3-gram lookup of 3 tokens": ngram(3, 3),
-        "4-gram lookup of 7 tokens": ngram(4, 7),
-        "the 135M drafting 3 tokens": [*draft_model, "--spec-draft-n-max", 3],
+        "No drafting": [],
+        "4-gram lookup of 7 tokens": ["--spec-type", "ngram-simple", *lookup],
+        "The 135M drafting 3 tokens": ["--spec-type", "draft-simple", *draft_model],
+        "Both": ["--spec-type", "ngram-simple,draft-simple", *lookup, *draft_model],
     }
 
 
-def _tokens_per_second(
-    inputs: Inputs, tokenizer: Tokenizer, prompts: Sequence[Conversation], arguments: Sequence[object]
-) -> float:
-    with _server(inputs, tokenizer, arguments) as server:
-        server.answer(WARM_UP, inputs.params(8))
-        answers = [server.answer(prompt, inputs.params(TRIAL_TOKENS)) for prompt in prompts]
-    return 1 / fmean(answer.decode_seconds / (answer.tokens - 1) for answer in answers if answer.tokens > 1)
+def _trial(
+    inputs: Inputs, tokenizer: Tokenizer, settings: Mapping[str, Arguments], prompts: Sequence[Conversation]
+) -> dict[str, float]:
+    """Each setting's tokens a second. They take turns on each prompt."""
+    with ExitStack() as stack:
+        servers = {name: stack.enter_context(_server(inputs, tokenizer, each)) for name, each in settings.items()}
+        for server in servers.values():
+            server.answer(WARM_UP, inputs.params(4))
+        times: dict[str, list[float]] = {name: [] for name in servers}
+        for prompt, name in product(prompts, servers):
+            answer = servers[name].answer(prompt, inputs.params(TRIAL_TOKENS))
+            times[name].append(answer.decode_seconds / max(answer.tokens - 1, 1))
+    return {name: 1 / fmean(seconds) for name, seconds in times.items()}
 
 
 @contextmanager
-def _server(inputs: Inputs, tokenizer: Tokenizer, arguments: Sequence[object]) -> Iterator[Server]:
+def _server(inputs: Inputs, tokenizer: Tokenizer, arguments: Arguments) -> Iterator[Server]:
     assert inputs.llama_cpp
     with inputs.llama_cpp.server(inputs.path(HEADLINE), "-c", 2048, *arguments) as url:
         server = Server(url, "model", partial(tokenizer.encode, framed=False))

@@ -11,7 +11,7 @@ from peer import LlamaCpp, output_of
 
 from dflash2.config.options import SamplingParams, Speculation
 from dflash2.data.benchmarks import KNOWN, load_datasets
-from dflash2.data.prompts import Conversation
+from dflash2.data.prompts import Conversation, user_turns
 from dflash2.errors import DFlash2Error
 from dflash2.hub import locate
 from dflash2.loader.model import LoadedModel
@@ -78,7 +78,10 @@ class Inputs:
         return loaded
 
     def datasets(self, count: int = PROMPTS) -> Datasets:
-        return load_datasets(list(KNOWN), count, folder=self.data_dir)
+        datasets = load_datasets(list(KNOWN), count, folder=self.data_dir)
+        if not self.quick:
+            return datasets
+        return {name: [user_turns(each.messages[-1]["content"][:24]) for each in datasets[name]] for name in datasets}
 
     def length(self, tokens: int) -> int:
         return min(tokens, 12) if self.quick else tokens

@@ -1,4 +1,4 @@
-"""Every part of a run, the most important first."""
+"""Every part of a run, in order."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -9,9 +9,9 @@ import passes
 import serving
 from acceptance import acceptance
 from divergence import divergence
+from exported import mlx_loop
 from headline import beside_llama_cpp
 from inputs import EXPERTS, HEADLINE, RANDOM_LAYERS, Inputs
-from mlx_loop import mlx_loop
 
 
 class Part(NamedTuple):
@@ -26,22 +26,23 @@ def _on(model: str, measure: Callable[..., Iterator[Any]], share: float, **optio
 
 PARTS = {
     "headline": Part(beside_llama_cpp, 580, HEADLINE),
-    "acceptance-1.7B": _on(HEADLINE, acceptance, 280),
-    "acceptance-360M": _on("360M", acceptance, 190),
-    "acceptance-135M": _on("135M", acceptance, 80),
-    "decoding-1.7B": _on("1.7B", decoding.against_plain, 200),
-    "decoding-360M": _on("360M", decoding.against_plain, 100),
-    "decoding-135M": _on("135M", decoding.against_plain, 80, names=("lookup", "chain", "tree", "auto")),
-    **{model: _on(model, passes.costs, 60) for model in RANDOM_LAYERS},
-    "experts": Part(decoding.experts, 70, EXPERTS),
-    "mlx": Part(mlx_loop, 60),
+    "decoding-1.7B": _on("1.7B", decoding.against_plain, 220),
+    "decoding-360M": _on("360M", decoding.against_plain, 120),
+    "decoding-135M": _on("135M", decoding.against_plain, 70, names=("lookup", "chain", "tree", "auto")),
+    **{model: _on(model, passes.costs, 70) for model in RANDOM_LAYERS},
+    "experts": Part(decoding.experts, 80, EXPERTS),
     "gguf": _on(HEADLINE, passes.costs, 30),
-    "concurrency": Part(serving.concurrency, 50),
-    "prefix-caching": Part(serving.prefix_caching, 20),
-    "temperature-0.7": _on("135M", decoding.against_plain, 20, temperature=0.7),
-    "temperature-1.5": _on("135M", decoding.against_plain, 20, temperature=1.5),
+    "concurrency": Part(serving.concurrency, 60),
+    "prefix-caching": Part(serving.prefix_caching, 25),
+    "temperature-0.7": _on("135M", decoding.against_plain, 25, temperature=0.7),
+    "temperature-1.5": _on("135M", decoding.against_plain, 25, temperature=1.5),
     "special-cases": Part(decoding.special_cases, 20),
-    "int8": Part(decoding.int8, 30),
-    "long-context": Part(passes.long_context, 100, HEADLINE),
+    "int8": Part(decoding.int8, 40),
+    "long-context": Part(passes.long_context, 70, HEADLINE),
+    # The rest time nothing.
     "divergence": Part(divergence, 50, HEADLINE),
+    "mlx": Part(mlx_loop, 60),
+    "acceptance-135M": _on("135M", acceptance, 90),
+    "acceptance-360M": _on("360M", acceptance, 170),
+    "acceptance-1.7B": _on(HEADLINE, acceptance, 255),
 }

@@ -74,6 +74,7 @@ class LlamaCpp:
             port = probe.getsockname()[1]
         url = f"http://127.0.0.1:{port}"
         settings = ["--host", "127.0.0.1", "--port", port, "-np", 1, "--jinja", "--no-cache-prompt", "--cache-ram", 0]
+        settings += ["--load-mode", "none"]  # mapped weights could be paged out while it waits for its turn
         command = self.command("llama-server", model, *settings, *arguments)
         with tempfile.NamedTemporaryFile() as log, subprocess.Popen(command, stdout=log, stderr=log) as process:
             try:

@@ -19,7 +19,7 @@ from store import Origin, Result
 from dflash2.cli.terminal import print_error, run_command
 from dflash2.errors import DFlash2Error
 
-_GRACE_SECONDS = 90  # a part that takes twice its time, and this much more, is stopped
+_GRACE_SECONDS = 300  # a part that takes twice its time, and this much more, is stopped
 
 
 def pending(

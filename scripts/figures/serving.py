@@ -26,7 +26,7 @@ def concurrency(inputs: Inputs) -> Iterator[list[dict[str, Any]]]:
     plain, auto = strategies(inputs.load("135M"), "plain", "auto")
     datasets = inputs.datasets(max(_LEVELS) // 2)
     prompts = [*datasets["gsm8k"], *datasets["mbpp"]]
-    levels = measure_throughput(plain, [auto], prompts, inputs.params(), _LEVELS, repeats=1 if inputs.quick else 2)
+    levels = measure_throughput(plain, [auto], prompts, inputs.params(128), _LEVELS, repeats=1 if inputs.quick else 2)
     yield [asdict(row) for rows in levels for row in rows]
 
 
