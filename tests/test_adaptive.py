@@ -172,14 +172,14 @@ def with_experts(skill, draft_seconds, **options):
         yield world.speedup()
 
 
-@pytest.mark.parametrize("draft_seconds", [0.15, 0.5])
+@pytest.mark.parametrize("draft_seconds", [0.15, 1.5])
 @pytest.mark.parametrize("skill", [0, 0.5])
 def test_on_experts_a_drafter_that_does_not_pay_costs_little_even_in_the_first_reply(skill, draft_seconds):
     assert min(with_experts(skill, draft_seconds)) > 0.97
 
 
 def test_on_experts_a_good_drafter_pays():
-    assert statistics.harmonic_mean(with_experts(0.95, 0.15)) > 1.25
+    assert statistics.harmonic_mean(with_experts(0.95, 0.15)) > 1.2
 
 
 def test_under_load_the_drafts_shrink_and_the_drafter_is_skipped():

@@ -107,7 +107,7 @@ class AdaptiveProposer:
         self._tree_budgets: defaultdict[bool, Budget] = defaultdict(Budget)  # by whether any request is copying
         self._probe_budget = Budget()
         # A new request spends less on trying a drafter that has not been paying. With experts, it is less likely to.
-        self._drafter_trust = 1 - sparsity.share
+        self._drafter_trust = 0.0 if sparsity.share else 1.0
         # About the latest pass:
         self._rows = 0
         self._ended_at: float | None = None  # on a GPU
@@ -264,9 +264,11 @@ class AdaptiveProposer:
         drafted = {}
         looked_up = {}
         shortest_match = _LONG_MATCH if self._compute_bound else 1
+        # A run before the first timing is charged to no budget.
+        may_draft = self._drafter and not self._compute_bound and (self._costs.is_measured or self._drafter_trust)
         for state in batch:
             match_length = state.index.match_length
-            if self._drafter and not self._compute_bound and state.drafter_budget.allows(seconds):
+            if may_draft and state.drafter_budget.allows(seconds):
                 drafted[state] = state.drafter_budget
             elif match_length >= shortest_match and self._lookup_budgets[match_length].allows(seconds):
                 looked_up[state] = self._lookup_budgets[match_length]
