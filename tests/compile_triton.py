@@ -22,6 +22,7 @@ from dflash2.backends.cuda.ops import TritonOps
 from dflash2.core import Segment
 from dflash2.models.decoder import LanguageModel
 from dflash2.models.drafter import Drafter
+from dflash2.models.moe import SparseMoe
 
 # For each architecture: its processors, and the shared memory that a kernel may take. What is compiled for an A100 is
 # held to the limit of the 24 GB cards of its family, which is lower.
@@ -124,6 +125,17 @@ def test_the_other_traits_of_formats_and_the_largest_tiles(ops, format, rows):
     ops.linear(
         empty(rows, 17408), SimpleNamespace(weight=ops.load_matrix(weight), bias=None), residual=empty(rows, 5120)
     )
+
+
+@pytest.mark.parametrize("quantised", [False, True])
+def test_the_experts_of_qwen3_30b_a3b(ops, quantised):
+    experts = loaded(SparseMoe(ops, 2048, num_experts=128, top_k=8, expert_size=768), quantised=quantised)
+    for rows in (1, 512):
+        experts(empty(rows, 2048), empty(rows, 2048))
+
+
+def test_the_norm_before_the_residual_of_muse_glimmer(ops):
+    ops.rms_norm(empty(8, 6656), empty(6656), 1e-5, empty(8, 6656))
 
 
 def test_the_largest_tiles_in_float32(ops):

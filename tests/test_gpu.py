@@ -56,7 +56,7 @@ def check_replies(llm, expected):
     assert max(reply.stats.acceptance_length for reply in replies) > 1.2
 
 
-@pytest.mark.parametrize("family", ["qwen3", "qwen3.5"])
+@pytest.mark.parametrize("family", ["qwen3", "qwen3.5", "muse", "qwen3-moe", "hybrid-experts"])
 def test_our_decoder_gives_the_cpus_plain_tokens(load_on_device, family):
     check_replies(*load_on_device(family, backend="builtin"))
 
@@ -96,6 +96,20 @@ def test_cuda_graphs_give_the_cpus_plain_tokens(graphed, monkeypatch, name):
         replies = run_all(Engine(target, build_proposer(speculation, target, drafter)), requests)
         assert list(map(tokens_of, replies)) == expected
         assert speculation == Speculation("auto") or all(len(updates) < 36 for updates in replies)
+
+
+@pytest.mark.parametrize("family", ["muse", "qwen3-moe", "hybrid-experts"])
+def test_cuda_graphs_verify_lookups_trees_in_the_other_families(saved, device, family):
+    if not device.startswith("cuda"):
+        pytest.skip("CUDA graphs need CUDA")
+    folder = saved(family)[1]
+    target = load_target(folder, "builtin", torch.device(device), kv_cache_dtype="float32")
+    assert target.kernels == "triton"
+    on_cpu = load_target(folder, "builtin", torch.device("cpu"))
+    requests = [(text(150), PARAMS), (text(3, 1), PARAMS)]
+    replies = run_all(Engine(target, build_proposer(Speculation("lookup", width=8), target, None)), requests)
+    assert list(map(tokens_of, replies)) == [tokens_of(run(on_cpu, None, *request)) for request in requests]
+    assert all(len(updates) < 36 for updates in replies)
 
 
 def test_a_graph_that_calls_cublas_outlives_another(graphed):
