@@ -39,13 +39,11 @@ struct Matrix {
 
 struct Matmul {
   Matrix matrix;
-  const void* x;          // [rows, inputs] floats, or what `quantise` made of them for this matrix
-  const float* bias;      // [outputs], or null
-  const float* residual;  // [rows, outputs], or null
-  float* out;             // [rows, outputs]
-  // The rows of the matrix that it multiplies: all of them, or those of one expert.
-  Index outputs = matrix.outputs;
-  Index first_output = 0;
+  const void* x;           // [rows, inputs] floats, or what `quantise` made of them for this matrix
+  const float* bias;       // [outputs], or null
+  const float* residual;   // [rows, outputs], or null
+  float* out;              // [rows, outputs]
+  Index first_output = 0;  // in the panels, where the matrix is one expert of many
 };
 
 // Up to three matmuls, in any formats, shared among the threads as one job.

@@ -6,7 +6,9 @@
 namespace dflash2 {
 namespace {
 
-Index panel_count(const Matmul& matmul) { return ceil_div(matmul.first_output % kPanel + matmul.outputs, kPanel); }
+Index panel_count(const Matmul& matmul) {
+  return ceil_div(matmul.first_output % kPanel + matmul.matrix.outputs, kPanel);
+}
 
 const uint8_t* panel_at(const Matrix& matrix, Index panel) {
   return matrix.panels + panel * matrix.format->panel_bytes(matrix);
@@ -36,10 +38,10 @@ struct PanelMatmul {
   // An expert's first panel may begin with another expert's outputs, and any last panel may fall short.
   const Index skipped = panel ? 0 : matmul.first_output % kPanel;
   const Index first = panel ? panel * kPanel - matmul.first_output % kPanel : 0;
-  const Index width = least(kPanel - skipped, matmul.outputs - first);
+  const Index width = least(kPanel - skipped, matrix.outputs - first);
 
   // Where a row's outputs start, in `out` and in `residual`.
-  Index at(Index row) const { return row * matmul.outputs + first; }
+  Index at(Index row) const { return row * matrix.outputs + first; }
 
   // A vector of a row's sums, from output `i` of this panel on.
   Vec read(const float* sums, Index i) const { return load(sums + skipped + i, width - i); }

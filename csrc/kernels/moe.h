@@ -35,16 +35,16 @@ void dispatch(const Dispatch& args, Index row) {
 
 // The part of a matmul with stacked experts that belongs to one of them.
 Matmul of_expert(Matmul matmul, const Routes& routes, const ExpertRows& group) {
-  matmul.outputs /= routes.experts;
-  matmul.first_output = group.expert * matmul.outputs;
+  matmul.matrix.outputs /= routes.experts;
+  matmul.first_output = group.expert * matmul.matrix.outputs;
   matmul.x = static_cast<const char*>(matmul.x) + group.first_row * activation_bytes(matmul.matrix);
-  matmul.out += group.first_row * matmul.outputs;
+  matmul.out += group.first_row * matmul.matrix.outputs;
   return matmul;
 }
 
 // At most. An expert that starts inside a panel may reach into one more.
 Index panels_per_expert(const ExpertMatmul& args) {
-  const Index outputs = args.matmuls[0].outputs / args.routes.experts;
+  const Index outputs = args.matmuls[0].matrix.outputs / args.routes.experts;
   return ceil_div(outputs, kPanel) + (outputs % kPanel != 0);
 }
 
