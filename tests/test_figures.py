@@ -146,6 +146,19 @@ def test_replayed_acceptance_is_that_of_decoding_with_chain(script, tmp_path, mo
     assert max(length for _, length in decoded) > 1.5
 
 
+@pytest.mark.real
+def test_strategies_that_take_turns_pass_by_pass_give_one_reply(script, tmp_path, monkeypatch):
+    inputs = script("inputs").Inputs(tmp_path, quick=True)
+    loaded = inputs.load("135M")
+    monkeypatch.setattr(type(inputs), "load", lambda *_: loaded)
+    monkeypatch.setattr(type(inputs), "datasets", lambda _: {"gsm8k": [user_turns("Count from one to twenty.")]})
+    (requests,) = script("experts").experts(inputs)
+    plain, auto = requests[0]["answers"].values()
+    assert plain["token_ids"] == auto["token_ids"]
+    assert plain["passes"] == plain["tokens"] - 1 == 11
+    assert "| 1 of 1 |" in script("tables").experts({"experts": requests})
+
+
 def test_costs_set_our_medians_against_llama_cpps_better_setting(script, saved, tmp_path):
     passes = script("passes")
     rounds = {

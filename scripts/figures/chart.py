@@ -56,7 +56,8 @@ def draw(headline: Mapping[str, Any], origin: Origin) -> str:
         axes.set_yticks([])
         axes.margins(x=0.01, y=0.22)
         axes.spines[["left", "top", "right"]].set_visible(False)
-        figure.supxlabel(f"{len(requests)} greedy requests, {origin}", x=0.006, ha="left", fontsize=8.5, wrap=True)
+        caption = f"Speedups are over the first bar. {len(requests)} greedy requests, {origin}."
+        figure.supxlabel(caption, x=0.006, ha="left", fontsize=8.5, wrap=True)
         file = io.StringIO()
         figure.savefig(file, format="svg", transparent=True, metadata={"Date": None, "Creator": None})
     return file.getvalue()

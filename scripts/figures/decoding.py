@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from typing import Any
 
-from inputs import EXPERTS, Datasets, Inputs
+from inputs import Datasets, Inputs
 
 from dflash2.bench.answers import Answer
 from dflash2.bench.clients import Client, Strategy
@@ -68,12 +68,6 @@ def against_plain(
 ) -> Iterator[Requests]:
     plain, *others = strategies(inputs.load(model), "plain", *names)
     yield from take_turns(inputs, plain, others, inputs.datasets(), inputs.params(temperature=temperature))
-
-
-def experts(inputs: Inputs) -> Iterator[Requests]:
-    """The prompts make no difference to random weights. With one set's, the rounds are short."""
-    plain, auto = strategies(inputs.load(EXPERTS), "plain", "auto")
-    yield from take_turns(inputs, plain, [auto], {"gsm8k": inputs.datasets()["gsm8k"]}, inputs.params(128))
 
 
 def special_cases(inputs: Inputs) -> Iterator[Requests]:

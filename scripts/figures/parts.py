@@ -9,6 +9,7 @@ import passes
 import serving
 from acceptance import acceptance
 from divergence import divergence
+from experts import experts
 from exported import mlx_loop
 from headline import beside_llama_cpp
 from inputs import EXPERTS, HEADLINE, RANDOM_LAYERS, Inputs
@@ -29,8 +30,8 @@ PARTS = {
     "decoding-1.7B": _on("1.7B", decoding.against_plain, 220),
     "decoding-360M": _on("360M", decoding.against_plain, 120),
     "decoding-135M": _on("135M", decoding.against_plain, 70, names=("lookup", "chain", "tree", "auto")),
-    **{model: _on(model, passes.costs, 70) for model in RANDOM_LAYERS},
-    "experts": Part(decoding.experts, 80, EXPERTS),
+    **{model: _on(model, passes.costs, 80) for model in RANDOM_LAYERS},
+    "experts": Part(experts, 90, EXPERTS),
     "gguf": _on(HEADLINE, passes.costs, 30),
     "concurrency": Part(serving.concurrency, 60),
     "prefix-caching": Part(serving.prefix_caching, 25),
@@ -44,5 +45,5 @@ PARTS = {
     "mlx": Part(mlx_loop, 60),
     "acceptance-135M": _on("135M", acceptance, 90),
     "acceptance-360M": _on("360M", acceptance, 170),
-    "acceptance-1.7B": _on(HEADLINE, acceptance, 255),
+    "acceptance-1.7B": _on(HEADLINE, acceptance, 245),
 }

@@ -5,6 +5,7 @@ from statistics import fmean
 from typing import Any
 
 from decoding import STORED, Requests, summary
+from experts import DATASET
 from headline import PEER
 from inputs import EXPERTS, SIZES
 from passes import CONTEXT, LONG_CONTEXT, OURS, PREFILL, WIDTHS
@@ -187,7 +188,7 @@ def large_models(data: Data) -> str:
 
 
 def experts(data: Data) -> str:
-    return _auto_against_plain("Random weights", [(_LARGE_MODELS[EXPERTS], data.get("experts"), "gsm8k")])
+    return _auto_against_plain("Random weights", [(_LARGE_MODELS[EXPERTS], data.get("experts"), DATASET)])
 
 
 def mlx(data: Data) -> str:
