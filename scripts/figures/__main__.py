@@ -53,7 +53,8 @@ def measure(options: argparse.Namespace, folder: Path) -> list[str]:
     if options.prepare:
         run.prepare(parts, inputs)
         return []
-    origin = Origin.here(options.machine, llama_cpp and (options.llama_version or llama_cpp.commit()))
+    version = (options.llama_version or llama_cpp.commit()) if llama_cpp else None
+    origin = Origin.here(options.machine, version)
     names = run.pending(parts, store.load(folder), origin, redo=options.redo, mix=options.mix)
     parts = {name: parts[name] for name in names}
     inputs.datasets()  # so that a wrong --data-dir is refused at once

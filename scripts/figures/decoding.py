@@ -5,7 +5,7 @@ import fnmatch
 import inspect
 import shutil
 import string
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict
 from typing import Any
 
@@ -23,7 +23,7 @@ from dflash2.loader.model import LoadedModel
 Requests = list[dict[str, Any]]  # trials, as they are saved
 
 STORED = "stored weights"
-_EDITED = [colorsys.rgb_to_hsv, string.capwords, fnmatch.filter, shutil.copyfileobj]
+_EDITED: list[Callable[..., object]] = [colorsys.rgb_to_hsv, string.capwords, fnmatch.filter, shutil.copyfileobj]
 _LANGUAGES = [
     "请介绍一下中国的四大发明。",
     "Расскажи, почему небо голубое.",
