@@ -259,7 +259,7 @@ def drafter(model: Model, target_layers: int) -> tuple[Metadata, list[Spec]]:
     """It keeps all its layers. With fewer layers in the target, its taps move closer together, and may merge."""
     hidden = model.hidden
     taps = sorted({min(tap * target_layers // model.layers, target_layers - 2) for tap in model.taps})
-    metadata = model.drafter_metadata | {
+    metadata: Metadata = model.drafter_metadata | {
         "target_layers": [tap + 1 for tap in taps],
         "attention.sliding_window": 2048,
         "attention.sliding_window_pattern": [True] * DRAFTER_LAYERS,
