@@ -1,8 +1,7 @@
-"""Copy a trained drafter into the package, with its matrices rounded to int8."""
+"""Copy a trained drafter into the package, with its matrices rounded to int8. Its card is left as it is."""
 
 import argparse
 import json
-import shutil
 from pathlib import Path
 
 from safetensors.torch import load_file, save
@@ -18,8 +17,6 @@ def bundle(source: Path, folder: Path) -> None:
     folder.mkdir(exist_ok=True)
     (folder / "compact.safetensors").write_bytes(save(tensors, {"format": "pt"}))
     (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
-    if (source / "README.md").exists():
-        shutil.copy(source / "README.md", folder)
 
 
 if __name__ == "__main__":
