@@ -21,6 +21,7 @@ from dflash2.sampling import Sampler
 from dflash2.speculation.drafters.select_path import HostLattice
 from dflash2.speculation.policy import adaptive
 from dflash2.speculation.policy.adaptive import AdaptiveProposer
+from dflash2.speculation.policy.cost_model import CostTable
 from dflash2.speculation.tree.candidates import find_candidates
 from dflash2.speculation.tree.tree import Tree
 
@@ -236,8 +237,13 @@ def test_a_long_copy_goes_past_the_block_and_spares_the_drafter():
 
 
 @pytest.mark.parametrize("seed", range(12))
-def test_no_width_strategy_batch_or_weights_changes_the_output(saved, drafter_folder, seed):
+def test_no_width_strategy_batch_or_weights_changes_the_output(saved, drafter_folder, monkeypatch, seed):
     rng = random.Random(seed)
+    # Passes are booked as memory-bound. By the clock, a busy machine can rightly make `auto` stop drafting.
+    noise, record = random.Random(seed), CostTable.record
+    monkeypatch.setattr(
+        CostTable, "record", lambda self, rows, _: record(self, rows, noise.uniform(0.9, 1.1) + rows / 30)
+    )
     folder = saved(rng.choice(["llama", "qwen3-windowed"]))[1]
     weights = ("auto", "int8")[seed % 2]
     target = load_target(folder, "builtin", torch.device("cpu"), weights)
