@@ -13,7 +13,7 @@ from helpers.loading import refused
 
 from dflash2 import LLM, DFlash2Error, SamplingParams
 from dflash2.backends.select import choose_dtype
-from dflash2.checkpoint.drafter import BUNDLED, DrafterFiles
+from dflash2.checkpoint.drafter import BUNDLED, BUNDLED_TARGET_NORMS, DrafterFiles
 from dflash2.checkpoint.safetensors import WeightFiles
 from dflash2.config.drafter import DrafterConfig
 from dflash2.config.fields import Fields
@@ -88,8 +88,13 @@ def test_the_frequent_tokens_must_be_different_real_tokens(tmp_path, tokens):
         DrafterFiles(folder).frequent_tokens()
 
 
-def test_the_bundled_drafter_stays_small():
-    assert sum(path.stat().st_size for path in BUNDLED.iterdir()) < 25e6
+def test_the_bundled_drafters_stay_small():
+    assert sum(path.stat().st_size for path in BUNDLED.parent.glob("*/*")) < 48e6
+
+
+def test_each_bundled_drafter_knows_its_targets_quantised_copies():
+    targets = [DrafterFiles(path.parent).trained_for for path in BUNDLED.parent.glob("*/config.json")]
+    assert {target.weights for target in targets} == set(BUNDLED_TARGET_NORMS)
 
 
 @pytest.mark.parametrize("backend", ["builtin", "transformers"])
