@@ -16,7 +16,7 @@ install() {
         fi
         "$python" -m venv "$venv" >&2
     fi
-    echo "Installing into $venv. The first time takes a few minutes." >&2
+    echo "Installing into $venv. The first time takes a few minutes: $venv/install.log shows how far it is." >&2
     if ! (cd "$root" && "$venv/bin/python" -m pip install -c constraints.txt "$@") >"$venv/install.log" 2>&1; then
         tail -n 20 "$venv/install.log" >&2
         echo "error: The installation failed. All of pip's output is in $venv/install.log." >&2

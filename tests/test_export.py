@@ -189,8 +189,8 @@ def test_a_carried_drafter_that_is_bundled_is_exported_for_vllm_alone(export, sa
 
     for name, engine in list(ENGINES.items())[1:]:
         status, _, errors = export("bundled", "--engine", name, family="qwen3")
-        assert (status, "Run it with dflash2 or vLLM," in errors) == (1, True)
-        assert f"{engine.title} cannot run this drafter: it is not known to take a drafter with a `target_h" in errors
+        assert (status, "Run it with dflash2 or vLLM." in errors) == (1, True)
+        assert f"{engine.title} cannot run this drafter: it is not known to take one that was carried over" in errors
     status, printed, _ = export("bundled", family="qwen3")
     assert (status, re.findall("# (.*)", printed)) == (0, ["vLLM"])
     assert {path.name for path in (tmp_path / "out").iterdir()} == {"README.md", "config.json", "model.safetensors"}

@@ -59,7 +59,10 @@ def _last_layer(launch: Launch) -> Iterator[str]:
 def _obstacles_outside_vllm(launch: Launch) -> Iterator[str]:
     yield from _last_layer(launch)
     if launch.config.carried:
-        yield "it is not known to take a drafter with a `target_hidden_size` and its own embeddings and LM head"
+        yield (
+            "it is not known to take one that was carried over from another model, which has a `target_hidden_size` "
+            "and its own embeddings and LM head (one trained without --init has neither)"
+        )
     scaling = launch.config.backbone.rotary.scaling
     if isinstance(scaling, YarnScaling) and not (scaling.has_usual_attention and scaling.truncate):
         yield "its YaRN is known to match ours only with the default `attention_factor` and `truncate`"

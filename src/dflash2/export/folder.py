@@ -133,7 +133,7 @@ def _choose_engines(obstacles: Mapping[str, str], required: Collection[str], *, 
     engines = [name for name in asked if name not in obstacles]
     if refusals := [obstacles[name] for name in asked if name in obstacles and (name in must_work or not engines)]:
         able = " or ".join(["dflash2", *(engine.title for name, engine in ENGINES.items() if name not in obstacles)])
-        fix = "Leave that engine out" if engines else f"Run it with {able}, or train one without that setting"
+        fix = "Leave that engine out" if engines else f"Run it with {able}"
         raise UnsupportedError(f"{' '.join(refusals)} {fix}.")
     return engines
 

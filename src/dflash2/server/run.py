@@ -91,7 +91,8 @@ def serve(settings: ServeSettings, speculation: Speculation, model_options: Mapp
         if settings.learn and LearnFolder(settings.learn).has_drafter:
             notices.warning("Going on from the drafter in %s. To start afresh, delete that folder.", settings.learn)
             model_options = {**model_options, "draft": settings.learn}
-        service = Service(load_model(speculation, **model_options), speculation, settings)
+        loaded = load_model(speculation, **model_options)
+        service = Service(loaded, speculation, settings)
         with suppress(DFlash2Error):  # built on first use, it would hold the GIL and stall every stream
             service.runner.vocabulary()
         server = Server(service, listener)
@@ -103,7 +104,8 @@ def serve(settings: ServeSettings, speculation: Speculation, model_options: Mapp
 
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, stop)
-        print(f"{service.plan}\nServing {service.model} at {server.url}", file=sys.stderr, flush=True)
+        drafter = f"Drafter: {loaded.draft_name or 'none'}."
+        print(f"{service.plan} {drafter}\nServing {service.model} at {server.url}", file=sys.stderr, flush=True)
         gc.freeze()  # or each full collection would scan torch and the model, and stall every stream
         server.run()
 
