@@ -104,6 +104,17 @@ def headline_data(sets):
     return {"requests": requests, "flash_attention": "on", "trial": {"lookup": 20}, "fastest": "lookup"}
 
 
+def test_llama_cpp_gets_the_flash_attention_setting_that_is_faster_over_all_requests(script):
+    def request(dataset, **seconds):
+        answers = {name: asdict(Answer("", list(range(101)), 101, 50, 0.1, each)) for name, each in seconds.items()}
+        return {"dataset": dataset, "prompt_ids": [0], "answers": answers}
+
+    requests = [request("gsm8k", plain=1, on=4, off=5), request("mbpp", plain=1, on=9, off=5)]
+    run = script("headline").with_faster_attention(requests)
+    assert run["flash_attention"] == "off"
+    assert [each["answers"]["llama.cpp"]["decode_seconds"] for each in run["requests"]] == [5, 5]
+
+
 def test_the_pages_get_the_results_and_keep_no_older_figure(script, origin, tmp_path):
     pages = script("pages")
     (tmp_path / "docs").mkdir()

@@ -7,11 +7,12 @@ from itertools import product
 from statistics import fmean
 from typing import Any
 
-from decoding import strategies, take_turns
+from decoding import Requests, strategies, summary, take_turns
 from inputs import HEADLINE, PROMPTS, Inputs
 from peer import FLASH_ATTENTION
 
 from dflash2.bench.remote import Server
+from dflash2.bench.summary import ALL
 from dflash2.bench.trials import WARM_UP
 from dflash2.data.prompts import Conversation
 from dflash2.text.tokenizer import Tokenizer
@@ -32,14 +33,24 @@ def beside_llama_cpp(inputs: Inputs) -> Iterator[dict[str, Any]]:
         return
     # From every other set, the first prompt after those that are measured.
     prompts = [each[PROMPTS] for each in inputs.datasets(PROMPTS + 1).values()][:: 5 if inputs.quick else 2]
-    speeds = _trial(inputs, loaded.tokenizer, {each: ["-fa", each] for each in FLASH_ATTENTION}, prompts[:2])
-    attention = max(speeds, key=speeds.__getitem__)
-    settings = {name: ["-fa", attention, *arguments] for name, arguments in _drafting_settings(inputs).items()}
+    settings = _drafting_settings(inputs)
     speeds = _trial(inputs, loaded.tokenizer, settings, prompts)
     fastest = max(speeds, key=speeds.__getitem__)
-    with _server(inputs, loaded.tokenizer, settings[fastest]) as server:
-        for requests in take_turns(inputs, plain, [auto, server], inputs.datasets(), inputs.params()):
-            yield {"requests": requests, "flash_attention": attention, "trial": speeds, "fastest": fastest}
+    # Whether flash attention pays depends on the length of the context, so the requests themselves decide.
+    with ExitStack() as stack:
+        servers = [
+            stack.enter_context(_server(inputs, loaded.tokenizer, each, ["-fa", each, *settings[fastest]]))
+            for each in FLASH_ATTENTION
+        ]
+        for requests in take_turns(inputs, plain, [auto, *servers], inputs.datasets(), inputs.params()):
+            yield with_faster_attention(requests) | {"trial": speeds, "fastest": fastest}
+
+
+def with_faster_attention(requests: Requests) -> dict[str, Any]:
+    """The peer's answers are those of the flash attention setting that was faster over all the requests."""
+    attention = max(FLASH_ATTENTION, key=lambda each: summary(requests, each)[ALL].tokens_per_second or 0)
+    requests = [each | {"answers": each["answers"] | {PEER: each["answers"][attention]}} for each in requests]
+    return {"requests": requests, "flash_attention": attention}
 
 
 def _drafting_settings(inputs: Inputs) -> dict[str, Arguments]:
@@ -59,7 +70,7 @@ def _trial(
 ) -> dict[str, float]:
     """Each setting's tokens a second. They take turns on each prompt."""
     with ExitStack() as stack:
-        servers = {name: stack.enter_context(_server(inputs, tokenizer, each)) for name, each in settings.items()}
+        servers = {name: stack.enter_context(_server(inputs, tokenizer, name, each)) for name, each in settings.items()}
         for server in servers.values():
             server.answer(WARM_UP, inputs.params(4))
         times: dict[str, list[float]] = {name: [] for name in servers}
@@ -70,9 +81,9 @@ def _trial(
 
 
 @contextmanager
-def _server(inputs: Inputs, tokenizer: Tokenizer, arguments: Arguments) -> Iterator[Server]:
+def _server(inputs: Inputs, tokenizer: Tokenizer, name: str, arguments: Arguments) -> Iterator[Server]:
     assert inputs.llama_cpp
     with inputs.llama_cpp.server(inputs.path(HEADLINE), "-c", 2048, *arguments) as url:
         server = Server(url, "model", partial(tokenizer.encode, framed=False))
-        server.name = PEER
+        server.name = name
         yield server

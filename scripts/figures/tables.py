@@ -98,7 +98,8 @@ def headline(data: Data) -> str:
             [f"**{name}**" if name == run["fastest"] else name, _number(rate)] for name, rate in run["trial"].items()
         ]
         notes[0] += f" {peer[ALL].equal} of llama.cpp's have the same text as ours, and {peer[ALL].looping} loop."
-        notes.append(table([f"llama-server in the trial, flash attention {run['flash_attention']}", "Tokens/s"], trial))
+        notes[0] += f" It was faster with flash attention {run['flash_attention']}."
+        notes.append(table(["llama-server in the trial", "Tokens/s"], trial))
     return "\n\n".join([table(header, rows.values()), *notes])
 
 
