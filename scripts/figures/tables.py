@@ -159,7 +159,7 @@ def _costs(columns: Mapping[str, Mapping[str, Mapping[str, float]]]) -> str:
     def cell(engines: Mapping[str, Mapping[str, float]], key: str, unit: float) -> str:
         ours = engines[OURS][key]
         if not (theirs := engines[PEER].get(key)):
-            return str(ours) if key in ("layers", "timings") else _number(ours / unit)
+            return f"{ours:.0f}" if key in ("layers", "timings") else _number(ours / unit)
         ratio = "" if key in ("load", "memory") else f" (**{_times(theirs / ours)}**)"
         return f"{_number(ours / unit)}, {_number(theirs / unit)}{ratio}"
 
