@@ -146,7 +146,9 @@ def test_a_relative_is_chosen_by_vocabulary_and_width():
 def test_it_is_exported_for_vllm_with_tables_of_its_own(relative, carried, tmp_path, capsys):
     arguments = ["export", "--draft", str(carried[0]), "--out", str(tmp_path / "out")]
     assert main([*arguments, "--engine", "sglang"]) == 1
-    assert "SGLang cannot run this drafter: it is not known to take a drafter with a" in capsys.readouterr().err
+    assert (
+        "SGLang cannot run this drafter: it is not known to take one that was carried over" in capsys.readouterr().err
+    )
     assert main(arguments) == 0
     assert capsys.readouterr().out.count("#") == 1
 
