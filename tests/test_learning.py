@@ -3,12 +3,14 @@
 import itertools
 import json
 import threading
+from dataclasses import replace
 from statistics import fmean
 
 import pytest
 import torch
 from helpers import tiny
 from helpers.serving import serving, wait_until
+from helpers.training import train
 
 from dflash2 import LLM, DFlash2Error, SamplingParams
 from dflash2.checkpoint.drafter import DrafterFiles, write_drafter
@@ -126,6 +128,24 @@ def test_acceptance_rises_in_place_and_on_disk_while_replies_and_caches_stay(sta
     assert restarted.runner.generate([long_prompt], PARAMS)[0].stats.cached_tokens >= 64
     assert restarted.learning._folder.retained == service.learning._folder.retained > 1
     assert {path.stat().st_mode & 0o777 for path in (folder, *folder.iterdir())} == {0o700, 0o600}
+
+
+@pytest.mark.parametrize("speculation", [CHAIN, Speculation("tree", width=6)], ids=["chain", "tree"])
+def test_a_carried_drafter_learns_too(start, predictable, drafter_folder, tmp_path, speculation):
+    model = str(predictable["llama"])
+    (tmp_path / "prompts.txt").write_text("\n".join(TRAFFIC))
+    settings = TrainSettings(model, (str(tmp_path / "prompts.txt"),), tokens=0, reply_tokens=24)
+    train(replace(settings, init=str(drafter_folder), init_model=model), tmp_path / "carried")
+    service = start(speculation, tmp_path / "carried")
+    assert service.runner.loaded.drafter.model.head_projection
+    before = apart(service, UNSEEN)
+    service.runner.generate(TRAFFIC, PARAMS)
+    service.learning.run(bool)
+    tokens, passes = tokens_and_passes(before)
+    for learned in (service, start(speculation, tmp_path / "learned")):
+        tokens_after, passes_after = tokens_and_passes(apart(learned, UNSEEN))
+        assert tokens_after == tokens
+        assert 1.2 * sum(passes_after) < sum(passes)
 
 
 @pytest.mark.parametrize("bar", ["_MIN_GAIN", "_MIN_RETAINED"])
