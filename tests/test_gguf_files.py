@@ -122,6 +122,15 @@ def test_only_the_chosen_file_is_fetched_and_it_is_found_again_offline(hub, name
     assert locate(name, drafter=drafter) == path
 
 
+def test_a_name_that_the_hub_lacks_may_be_a_mistyped_folder(hub, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "runs").mkdir()
+    hub.online = False
+    for name in ("my-draftr", "runs/my-draftr"):
+        refused(f"there is no folder {name} here", name)
+    refused(r"or name a local folder\.$", "me/absent")
+
+
 def test_a_hub_file_runs_unless_it_is_absent_or_too_large(hub, saved, contents, tmp_path, monkeypatch):
     contents.write(hub.root / "me/m" / "m-F32.gguf")
     refused(r"no GGUF model with the tag Q4_K_M\. Name one as me/m:TAG.*: m-F32.gguf", "me/m:Q4_K_M")

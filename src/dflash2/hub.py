@@ -64,6 +64,8 @@ def locate(
         )
     if not isinstance(name, str) or not _HUB_NAME.fullmatch(source):
         raise DFlash2Error(f"There is no folder {name}. Name an existing folder, or a hub model as owner/name.")
+    if Path(source).parent.is_dir():  # it may as well be a mistyped path as a hub name
+        otherwise += f" (there is no folder {source} here)"
 
     if tag is None and not source.upper().endswith("-GGUF"):
         folder = download(source, "model", list(files), ignore=["*/*"], otherwise=otherwise, revision=revision)
