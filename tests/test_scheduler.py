@@ -80,5 +80,7 @@ def test_generate_shows_the_prefills_progress_on_a_terminal_only(saved, capsys, 
     assert main(command) == 0
     shown = capsys.readouterr()
     assert shown.out == piped.out
+    assert shown.err.startswith("Loading ")
+    assert "Loading" not in piped.err
     assert shown.err.split("\r\x1b[K")[1:3] == ["Prefill: 96 of 200 tokens", "Prefill: 192 of 200 tokens"]
     assert shown.err.split("\r\x1b[K")[3].startswith("[2 tokens")

@@ -10,10 +10,9 @@ from dflash2.cli.arguments import (
     add_model_arguments,
     add_reasoning_argument,
     add_sampling_arguments,
-    model_options,
     sampling_params,
 )
-from dflash2.cli.printing import add_color_argument, print_reply, stream_with_progress
+from dflash2.cli.printing import add_color_argument, load_llm, print_reply, stream_with_progress
 from dflash2.cli.terminal import print_error
 from dflash2.errors import ContextLengthError, DFlash2Error
 
@@ -30,10 +29,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(options: Namespace) -> int:
     params = sampling_params(options)
-
-    from dflash2.llm import LLM
-
-    llm = LLM(**model_options(options))
+    llm = load_llm(options)
     opening = [{"role": "system", "content": options.system}] if options.system else []
     # A model that cannot chat should fail now, before the user has typed anything.
     llm.tokenizer.render([*opening, {"role": "user", "content": "Hi"}])

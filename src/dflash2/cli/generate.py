@@ -4,16 +4,19 @@ import json
 import sys
 from argparse import ArgumentParser, Namespace
 from dataclasses import asdict
+from typing import TYPE_CHECKING
 
 from dflash2.cli.arguments import (
     add_model_arguments,
     add_reasoning_argument,
     add_sampling_arguments,
-    model_options,
     sampling_params,
 )
-from dflash2.cli.printing import add_color_argument, print_reply, stream_with_progress
+from dflash2.cli.printing import add_color_argument, load_llm, print_reply, stream_with_progress
 from dflash2.errors import DFlash2Error, notices
+
+if TYPE_CHECKING:
+    from dflash2.llm import Prompt
 
 _JSON_KEYS = ("text", "token_ids", "finish_reason", "stats", "content", "reasoning")
 
@@ -40,9 +43,7 @@ def run(options: Namespace) -> int:
     if options.raw and options.reasoning_effort:
         raise DFlash2Error("--reasoning-effort works through the chat template, which --raw skips. Leave one out.")
 
-    from dflash2.llm import LLM, Prompt
-
-    llm = LLM(**model_options(options))
+    llm = load_llm(options)
     templated = llm.tokenizer.template is not None
     if not templated and not options.raw:
         notices.warning("This model has no chat template, so it continues the prompt as raw text.")

@@ -1,12 +1,13 @@
 """A streamed reply on the terminal."""
 
 import sys
-from argparse import ArgumentParser
+from argparse import ArgumentParser, Namespace
 from collections.abc import Generator, Iterable
 from contextlib import closing
 from typing import TYPE_CHECKING
 
-from dflash2.cli.terminal import without_controls
+from dflash2.cli.arguments import model_options
+from dflash2.cli.terminal import printable, without_controls
 
 if TYPE_CHECKING:
     from dflash2.config.options import SamplingParams
@@ -20,6 +21,16 @@ _CLEAR_LINE = "\r\x1b[K"
 
 def add_color_argument(parser: ArgumentParser) -> None:
     parser.add_argument("--color", "--colour", action="store_true", help="show accepted draft tokens in green")
+
+
+def load_llm(options: Namespace) -> "LLM":
+    """A large model takes minutes to load, so a terminal is told why it waits."""
+    if sys.stderr.isatty():
+        print(f"Loading {printable(options.model)}.", file=sys.stderr)
+
+    from dflash2.llm import LLM
+
+    return LLM(**model_options(options))
 
 
 def stream_with_progress(llm: "LLM", prompt: "Prompt", params: "SamplingParams") -> Generator["Piece", None, None]:
