@@ -15,7 +15,7 @@ from dflash2.models.drafter import Drafter
 from dflash2.models.modules import Linear
 from dflash2.train import loss
 from dflash2.train.blocks import Blocks, draw_anchors
-from dflash2.train.loss import Objective, micro_batch_size
+from dflash2.train.loss import LossVocabulary, Objective, micro_batch_size
 from dflash2.train.matmul import TrainingOps
 from dflash2.train.recorder import Sample
 
@@ -39,6 +39,21 @@ def parts(config, recipe, device, dtype, length):
 
 def micro_batches(anchored, size, config, device):
     return ((Blocks.of(anchored[i : i + size], config, device), None) for i in range(0, len(anchored), size))
+
+
+def test_the_sampled_softmax_estimates_the_whole_one():
+    generator = torch.Generator().manual_seed(0)
+    counts = torch.randint(50, (30_000,), generator=generator)
+    logits = torch.randn(len(counts), generator=generator)
+    present = counts.argsort()[:6].view(2, 3)  # the rarest
+    estimates = []
+    for _ in range(20):
+        sampled = LossVocabulary.draw(present, counts, 2000, generator)
+        assert len(sampled.tokens) < 2600
+        assert (counts[sampled.tokens] >= 47).sum() == (counts >= 47).sum() < 2000
+        estimates.append(sampled.log_softmax(logits[sampled.tokens])[torch.searchsorted(sampled.tokens, present)])
+    torch.testing.assert_close(torch.stack(estimates).mean(0), logits.log_softmax(0)[present], rtol=0, atol=0.06)
+    assert LossVocabulary.draw(present, counts, len(counts), generator) is None
 
 
 def test_chunks_and_micro_batches_change_no_gradient(monkeypatch):

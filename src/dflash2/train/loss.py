@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
+from typing import NamedTuple, Self
 
 import torch
 import torch.nn.functional as F
@@ -15,22 +16,40 @@ from dflash2.train.blocks import Anchored, Blocks, run_blocks
 from dflash2.train.copying import copying_score
 from dflash2.train.matmul import linear
 
-_RANDOM_TOKENS = 300  # negatives, which keep the logits of rare tokens from drifting upwards
+_ZIPF_SCALE = 150  # a rare token is sampled with this probability, divided by its rank in frequency
 _CHUNK_LOGITS = 3 << 24  # the loss is computed over this many at a time
 _LOSS_BYTES = 6 * 4 * _CHUNK_LOGITS
 _SATURATING_ROWS = 2048  # a micro-batch with more rows takes more memory, and is no faster
 _HEAD_ROWS_AT_ONCE = 4096
 
 
-def loss_vocabulary(blocks: Blocks, counts: Tensor, size: int | None, generator: torch.Generator) -> Tensor | None:
-    """The sorted tokens of a sampled softmax: the `size` most frequent, random ones, and those of the batch.
+class LossVocabulary(NamedTuple):
+    """The tokens of a sampled softmax. For a small model, the whole LM head would cost more than the rest of a step."""
 
-    For a small model, the whole LM head would cost more than all the rest of a step. None stands for all tokens.
-    """
-    if size is None or size >= len(counts):
-        return None
-    others = torch.cat([counts.topk(size).indices, torch.randint(len(counts), (_RANDOM_TOKENS,), generator=generator)])
-    return torch.cat([others.to(blocks.tokens.device), blocks.tokens.flatten()]).unique()
+    tokens: Tensor  # sorted
+    log_weights: Tensor | None = None  # each token counts as so many in the softmax's denominator
+
+    @classmethod
+    def draw(cls, present: Tensor, counts: Tensor, size: int | None, generator: torch.Generator) -> Self | None:
+        """The tokens that are `present` in the batch, the `size` most frequent, and a sample of the rest.
+
+        Without the weights, a rare token would be scored mostly when it is right, and its logit would drift upwards.
+        None stands for all tokens.
+        """
+        if size is None or size >= len(counts):
+            return None
+        ranked = counts.argsort(descending=True, stable=True)  # ties go by id, which is roughly by frequency
+        chances = torch.ones(len(counts))
+        chances[ranked[size:]] = (_ZIPF_SCALE / torch.arange(size, len(counts))).clamp(max=1)
+        chances[present.cpu()] = 1
+        tokens = (torch.rand(len(counts), generator=generator) < chances).nonzero()[:, 0]
+        return cls(tokens.to(present.device), -chances[tokens].log().to(present.device))
+
+    def log_softmax(self, logits: Tensor) -> Tensor:
+        """From these tokens' logits, an estimate of their log probabilities among all tokens."""
+        if self.log_weights is None:
+            return logits.log_softmax(-1)
+        return (logits + self.log_weights).log_softmax(-1) - self.log_weights
 
 
 def micro_batch_size(config: DrafterConfig, recipe: Recipe, context: int, free_bytes: float) -> int:
@@ -69,17 +88,14 @@ class Objective:
 
     def micro_batches(
         self, anchored: Sequence[Anchored], size: int, token_counts: Tensor, generator: torch.Generator
-    ) -> Iterator[tuple[Blocks, Tensor | None]]:
+    ) -> Iterator[tuple[Blocks, LossVocabulary | None]]:
         """For `backward`, of `size` sequences each."""
         for start in range(0, len(anchored), size):
             blocks = Blocks.of(anchored[start : start + size], self._drafter.config, self._drafter.ops.device)
-            yield blocks, loss_vocabulary(blocks, token_counts, self._recipe.loss_tokens, generator)
+            yield blocks, LossVocabulary.draw(blocks.tokens, token_counts, self._recipe.loss_tokens, generator)
 
-    def backward(self, micro_batches: Iterable[tuple[Blocks, Tensor | None]]) -> Tensor:
-        """Set the drafter's gradients. Returns [3]: the backbone's cross-entropy, the selector's, and the copying loss.
-
-        Each micro-batch comes with its `loss_vocabulary`.
-        """
+    def backward(self, micro_batches: Iterable[tuple[Blocks, LossVocabulary | None]]) -> Tensor:
+        """Set the drafter's gradients. Returns [3]: the backbone's loss, the selector's, and the copying loss."""
         totals = torch.stack([self._accumulate(*each) for each in micro_batches]).sum(0)
         for parameter in self._drafter.parameters():
             if parameter.requires_grad:
@@ -87,19 +103,19 @@ class Objective:
                 parameter.grad /= totals[-1]
         return totals[:-1] / totals[-1]
 
-    def _accumulate(self, blocks: Blocks, vocabulary: Tensor | None) -> Tensor:
+    def _accumulate(self, blocks: Blocks, vocabulary: LossVocabulary | None) -> Tensor:
         """[4]: the three losses as weighted sums over the draft positions, and the sum of the weights.
 
         Each chunk of logits is differentiated as far as the hidden states and freed, before the next is computed.
         """
         hidden, attention = run_blocks(self._drafter, self._embedding, blocks, self._feature_scale)
         if vocabulary is None:
-            vocabulary = torch.arange(self._head.out_features, device=hidden.device)
+            vocabulary = LossVocabulary(torch.arange(self._head.out_features, device=hidden.device))
             head_rows = self._whole_head
         else:
-            head_rows = self._head.rows(vocabulary).to(self._dtype)
+            head_rows = self._head.rows(vocabulary.tokens).to(self._dtype)
         leaf = hidden.detach().requires_grad_()
-        size = max(1, _CHUNK_LOGITS // (len(vocabulary) * hidden.shape[1]))
+        size = max(1, _CHUNK_LOGITS // (len(head_rows) * hidden.shape[1]))
         losses = []
         weights = []
         for start in range(0, len(hidden), size):
@@ -114,10 +130,11 @@ class Objective:
         return torch.stack([*torch.stack(losses).sum(0), copying.detach(), torch.cat(weights).sum()])
 
     def _cross_entropies(
-        self, hidden: Tensor, blocks: Blocks, chunk: slice, vocabulary: Tensor, head_rows: Tensor
+        self, hidden: Tensor, blocks: Blocks, chunk: slice, sampled: LossVocabulary, head_rows: Tensor
     ) -> tuple[Tensor, Tensor]:
         """[2] for the backbone and the selector, and the [blocks, drafts] weights of the positions."""
         drafter = self._drafter
+        vocabulary = sampled.tokens
         tokens = blocks.tokens[chunk]
         true_indices = torch.searchsorted(vocabulary, tokens)
         bias = None if self._head.bias is None else self._head.bias[vocabulary].to(hidden)
@@ -128,7 +145,7 @@ class Objective:
         logits = drafter.shaped(linear(states.to(head_rows), head_rows, bias))
         if markov := drafter.markov_head:  # like the selector, it is teacher-forced with the previous token
             logits = logits + linear(markov.markov_w1.rows(tokens[:, :-1]), markov.markov_w2.rows(vocabulary))
-        log_probs = logits.log_softmax(-1)
+        log_probs = sampled.log_softmax(logits)
         del logits
         confidence = log_probs.detach().gather(-1, true_indices[:, 1:, None])[..., 0].exp()
         weights = _position_weights(confidence, blocks.valid[chunk])
