@@ -49,7 +49,7 @@ class Service:
         proposer = build_proposer(speculation, loaded.target, loaded.drafter_or_mtp, history)
         if proposer and self.learning:
             proposer = self.learning.observing(proposer)
-            other_bytes["learning"] = self.learning.peak_bytes()
+            other_bytes["learning (--learn-gb limits its samples)"] = self.learning.peak_bytes()
         self.plan = MemoryPlan.make(loaded, proposer, settings, other_bytes)
         disk = None
         if settings.cache_dir:
