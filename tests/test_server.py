@@ -341,14 +341,15 @@ def test_a_port_in_use_is_refused_before_any_model_is_loaded(client, capsys):
     assert "Choose another --port" in capsys.readouterr().err
 
 
-def test_the_command_states_its_plan_serves_and_drains_on_sigterm(folders, plain):
+def test_the_command_states_its_plan_serves_and_drains_on_sigterm(folders, plain, tmp_path):
     command = [sys.executable, "-m", "dflash2", "serve", "--port", "0", "--model", folders[0], "--strategy", "lookup"]
     with subprocess.Popen(
-        [*command, "--device", "cpu", "--max-tokens", "200"], stderr=subprocess.PIPE, text=True
+        [*command, "--device", "cpu", "--max-tokens", "200", "--record", tmp_path], stderr=subprocess.PIPE, text=True
     ) as process:
         try:
             assert re.match("Context: 256 tokens.* at most .* GB of KV cache", process.stderr.readline())
             client = Client(re.search(r"http://127\.0\.0\.1:\d+", process.stderr.readline())[0])
+            assert f"recorded in {tmp_path}" in process.stderr.readline()
             assert client.send("/health")[0] == 200
             chunks = client.chat(stream=True)
             process.send_signal(signal.SIGTERM)

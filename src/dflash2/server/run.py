@@ -106,6 +106,10 @@ def serve(settings: ServeSettings, speculation: Speculation, model_options: Mapp
             signal.signal(number, stop)
         drafter = f"Drafter: {loaded.draft_name or 'none'}."
         print(f"{service.plan} {drafter}\nServing {service.model} at {server.url}", file=sys.stderr, flush=True)
+        if settings.record:
+            notices.warning("Requests and replies are recorded in %s, in the clear.", settings.record)
+        if settings.learn:
+            notices.warning("The drafter learns from traffic while idle, and is saved in %s.", settings.learn)
         gc.freeze()  # or each full collection would scan torch and the model, and stall every stream
         server.run()
 
