@@ -134,8 +134,13 @@ def test_a_run_that_is_stopped_at_once_or_learns_nothing_says_so(settings, tmp_p
     ("before", "after", "advice"), [(3.0, 2.8, "keep that one"), (1.01, 1.0, "too little"), (3.0, 2.999, "3.00 after.")]
 )
 def test_the_findings_say_when_a_run_made_its_drafter_worse(before, after, advice):
-    outcome = Outcome(State(step=1), None, {}, 0, [], {"before": before, "after": after})
+    outcome = Outcome(State(step=1), None, {}, 0, [], {"before": before, "after": after}, 5000)
     assert advice in findings(outcome, {}, 0)[-1]
+
+
+def test_the_findings_say_when_they_rest_on_few_tokens():
+    outcome = Outcome(State(step=1), None, {}, 0, [], {"before": 2.04, "after": 2.15}, 55)
+    assert "only 55 tokens" in findings(outcome, {}, 0)[1]
 
 
 def test_changed_settings_or_data_are_flagged(settings, tmp_path):

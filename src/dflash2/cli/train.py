@@ -114,7 +114,7 @@ def _related_drafter(settings: TrainSettings) -> str | None:
 
     files = ModelFiles(settings.model, None, drafting=False, whole=False, revision=settings.revision)
     if related := files.related_drafter():
-        notices.warning("Starting from `--init %s`.", related)
+        notices.warning("`--init auto` chose this drafter to start from: %s.", related)
     else:
         notices.warning("No drafter is known for a model with this tokenizer, so this one starts from nothing.")
     return related

@@ -14,6 +14,7 @@ _TITLES = {"DFlash2DraftModel": "DFlash 2", "DFlashDraftModel": "DFlash"}
 # Acceptance lengths: an untrained drafter stays below the first, and one below the second does not pay for its time.
 _UNTRAINED = 1.05
 _USEFUL = 1.15
+_FEW_TOKENS = 1000  # an acceptance length on fewer is mostly noise
 _TOO_SHORT = "That is too little to help yet. Train on with --init, a larger budget and thousands of prompts."
 _NO_STEP = "The run took no training step, so this is the drafter as it starts. Give it a larger budget."
 _WORSE = (
@@ -41,8 +42,10 @@ def findings(outcome: Outcome, speedups: Mapping[str, float], requests: int) -> 
         return [_NO_STEP]
     acceptance = ", ".join(f"{length:.2f} {when}" for when, length in outcome.acceptance.items())
     speed = ", ".join(f"{ratio:.2f}x with strategy {name}" for name, ratio in speedups.items())
+    rough = f"That is rough, since their replies had only {outcome.held_out_tokens} tokens. `bench` measures more."
     return [
         f"Tokens a pass on {len(outcome.held_out)} held-out prompts (chain, greedy): {acceptance}.",
+        *([rough] if outcome.held_out_tokens < _FEW_TOKENS else []),
         *([f"Decode speed against plain decoding, on {requests} of them: {speed}."] if speedups else []),
         *(_advice(outcome.acceptance["before"], outcome.acceptance["after"]) if outcome.state.step else [_NO_STEP]),
     ]

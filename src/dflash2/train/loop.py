@@ -53,6 +53,7 @@ class Outcome:
     parameters: int
     held_out: list[Conversation]  # without those that were skipped
     acceptance: dict[str, float]  # "before", "after" and, if it has one, "without selector". Empty if untrained
+    held_out_tokens: int  # in the replies that `acceptance` was measured on, which a time budget may cut short
 
 
 class Trainer:
@@ -339,7 +340,8 @@ class Trainer:
         parameters = sum(parameter.numel() for parameter in self._student.model.parameters())
         held_out = [each for each in self._prompts.held_out if self._rollouts.accepts(each)]
         held_out = [each._replace(follow_ups=()) for each in held_out]  # a later turn may be refused
-        return Outcome(state, self._recipe, self._config, parameters, held_out, acceptance)
+        tokens = sum(sample.anchors for sample in self._held_out)
+        return Outcome(state, self._recipe, self._config, parameters, held_out, acceptance, tokens)
 
 
 def _listed(skipped: Mapping[str, int]) -> str:
