@@ -20,7 +20,7 @@ from dflash2 import SamplingParams
 from dflash2.analysis.attention import block_shares
 from dflash2.analysis.diagnosis import diagnose
 from dflash2.analysis.recall import Record, new_text_hits, recall, transcribe
-from dflash2.analysis.report import _cycles, render
+from dflash2.analysis.report import _cycles
 from dflash2.analysis.run import analyse
 from dflash2.checkpoint.drafter import BUNDLED, DrafterFiles
 from dflash2.cli import main
@@ -249,10 +249,11 @@ def test_a_drafter_trained_without_thinking_is_named_if_replies_reason(
     assert ("trained without thinking" in causes(results)) == (effort == "low")
 
 
-def test_released_results_still_print_and_render(capsys):
-    results = json.loads((Path(__file__).parent / "compat/v0.1.0/analysis.json").read_text())
-    assert [finding.cause for finding in diagnose(results)] == [finding["cause"] for finding in results["diagnosis"]]
-    assert results["draft"] in render(results)
+def test_names_cannot_steer_the_terminal(trained, tmp_path, capsys):
+    model, draft, _ = trained
+    assert main(["analyze", f"--model={model}", f"--draft={draft}", "--prompts=1", f"--out={tmp_path / 'a'}"]) == 0
+    results = json.loads((tmp_path / "a.json").read_text())
+    results["diagnosis"] = [{"cause": "a", "evidence": "b", "next_step": "c"}]
     results["by_set"][0]["dataset"] = results["diagnosis"][0]["evidence"] = results["model"] = "name\x1b[2J"
     print_analysis(results)
     assert capsys.readouterr().out.count(r"name\x1b[2J") == 3

@@ -9,7 +9,6 @@ import sys
 import threading
 from dataclasses import replace
 from http.server import BaseHTTPRequestHandler, HTTPServer
-from pathlib import Path
 
 import huggingface_hub
 import pyarrow
@@ -33,7 +32,6 @@ from dflash2.bench.trials import Trial, run_trials
 from dflash2.checkpoint.formats import open_checkpoint
 from dflash2.cli import main
 from dflash2.cli.results import save
-from dflash2.cli.tables import print_results
 from dflash2.config.options import Speculation
 from dflash2.core import Draft
 from dflash2.data.benchmarks import load_datasets
@@ -545,9 +543,3 @@ def test_the_revision_is_fetched_and_recorded(model_folder, tmp_path, monkeypatc
     assert main(["bench", "--model=owner/name", "--revision=v2", "--strategy=plain", "--costs", f"--out={out}"]) == 0
     assert json.loads(out.read_text())["revision"] == "v2"
     assert "owner/name at v2" in capsys.readouterr().out
-
-
-@pytest.mark.parametrize("name", ["bench", "concurrency"])
-def test_released_results_still_print(name, capsys):
-    print_results(json.loads((Path(__file__).parent / f"compat/v0.1.0/{name}.json").read_text()))
-    assert "Speedup" in capsys.readouterr().out

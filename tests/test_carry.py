@@ -22,7 +22,7 @@ from dflash2.loader import model as loader
 from dflash2.train.carry import Carry
 
 ROOT = Path(__file__).parent.parent
-RECORDINGS = ROOT / "tests" / "compat" / "v0.1.0"  # with a tiny model and its trained drafter
+RECORDINGS = ROOT / "tests" / "compat" / "21d8ff3"  # with a tiny model and its trained drafter
 OLD = RECORDINGS / "dense"
 DRAFTER = RECORDINGS / "dense-drafter"
 PROMPTS = [[{"role": "user", "content": text}] for text in ("Hi", "Why so?", "Count to 9")]

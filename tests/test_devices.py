@@ -86,7 +86,6 @@ def test_the_command_line_takes_a_numbered_device(capsys):
 
 def test_without_triton_there_is_one_notice_and_the_eager_path(saved, drafter_folder, monkeypatch, caplog):
     monkeypatch.setenv("DFLASH2_KERNELS", "triton")
-    monkeypatch.setenv("DFLASH2_COMPILE", "1")  # which no longer does anything
     monkeypatch.setitem(sys.modules, "dflash2.backends.cuda.graph", None)
     assert len(LLM(saved("llama")[1], drafter_folder).generate("Hi", SamplingParams(3)).token_ids) == 3
     assert caplog.text.count("needs a working Triton") == 1

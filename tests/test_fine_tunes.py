@@ -21,7 +21,7 @@ QUERIES = "model.layers.1.self_attn.q_proj"
 DOWN = "model.layers.2.mlp.down_proj"
 EMBEDDING = "model.embed_tokens"
 TOKENS = [1, 2, 3, 77, 5]
-RECORDINGS = Path(__file__).parent / "compat" / "v0.1.0"  # with a tiny model and its trained drafter
+RECORDINGS = Path(__file__).parent / "compat" / "21d8ff3"  # with a tiny model and its trained drafter
 
 
 def save_adapter(folder, base, tensors, **config):

@@ -64,7 +64,8 @@ def test_int8_matmuls_are_those_of_the_rounded_weights_and_activations(name, row
     assert ((stored - weight).abs() <= weight.abs().amax(1, keepdim=True) / 240).all()
 
     groups = torch.nn.functional.pad(x, (0, -inputs % 32)).view(rows, -1, 32)
-    steps = groups.abs().view(rows, -1, 16, 2).sum(-1).amax(-1, keepdim=True) / 127
+    pair_sums = groups.view(rows, -1, 16, 2).sum(-1)
+    steps = torch.cat([groups, pair_sums], -1).abs().amax(-1, keepdim=True) / 127
     rounded = ((groups * (1 / steps)).nan_to_num(0).round() * steps).flatten(1)[:, :inputs]
     expected = rounded @ stored.T + bias
     assert_close(table(x, residual), expected + residual, rtol=1e-5, atol=1e-4)

@@ -16,7 +16,7 @@ COMPLETIONS = "/v1/completions"
 
 @pytest.fixture(scope="module")
 def client(saved):
-    with serving(LLM(saved("llama")[1], strategy="lookup", device="cpu"), ignored=["echo"]) as client:
+    with serving(LLM(saved("llama")[1], strategy="lookup", device="cpu")) as client:
         yield client
 
 

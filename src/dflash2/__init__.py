@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from dflash2.llm import LLM
     from dflash2.replies import Piece, Reply, Stats, TokenLogprob, ToolCall
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "LLM",
     "ContextLengthError",

@@ -1,5 +1,4 @@
-"""What was released keeps working: today's code against recordings of commit 21d8ff3, version 0.1.0.
+"""Files that users stored with a release still open. Each release's files are in a folder named for its commit.
 
-The suite uses only the public surface, so no refactoring needs to touch it. A failure means that the code must change,
-and never that the recordings must. `record.py` made them, and says how they hold on every processor.
+A failure means that the code must change, and never that the files must. `record.py` writes a release's files.
 """

@@ -1,9 +1,11 @@
-"""Where the recordings are, and how today's values are compared with them."""
+"""Where the stored files are, and how JSON files are compared with them."""
 
 import json
 from pathlib import Path
 
-RECORDINGS = Path(__file__).parent / "v0.1.0"
+RELEASES = Path(__file__).parent
+# Two tiny models with trained drafters, which other tests use too.
+RECORDINGS = RELEASES / "21d8ff3"
 
 
 def recorded(name):

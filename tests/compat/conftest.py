@@ -2,16 +2,11 @@ import shutil
 
 import pytest
 
-from .common import RECORDINGS
-
-
-@pytest.fixture(autouse=True)
-def _no_settings_from_outside(monkeypatch):
-    for name in ("DFLASH2_KERNELS", "DFLASH2_COMPILE", "DFLASH2_API_KEY", "DFLASH2_URL_KEY"):
-        monkeypatch.delenv(name, raising=False)
+from .common import RELEASES
 
 
 @pytest.fixture
-def in_a_copy(tmp_path, monkeypatch):
-    """Work in a copy of the recordings. What the release stored refers to its model and data by relative paths."""
-    monkeypatch.chdir(shutil.copytree(RECORDINGS, tmp_path / "recordings"))
+def in_release(tmp_path, monkeypatch):
+    """Enter a copy of a release's folder. Its files refer to their model and data by relative paths."""
+    copy = shutil.copytree(RELEASES, tmp_path / "releases")
+    return lambda commit: monkeypatch.chdir(copy / commit)

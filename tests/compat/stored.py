@@ -1,4 +1,4 @@
-"""The commands whose files are recorded. Each runs in the folder of the recordings."""
+"""The commands whose files are stored. Each runs in a release's folder."""
 
 import json
 import runpy
@@ -13,6 +13,16 @@ RESULTS = {
     "concurrency": f"bench {_MEASURE} --concurrency 1 2",
     "analysis": f"analyze {_MEASURE}",
 }
+
+DENSE, HYBRID = "../21d8ff3/dense", "../21d8ff3/hybrid"
+SERVE = [f"--model={DENSE}", "--device=cpu", "--cache-gb=0.1"]
+LONG_PROMPT = {"prompt": "The quick brown fox jumps over the lazy dog. " * 2, "max_tokens": 8}
+
+
+def carry(out):
+    """Carry the dense model's drafter over to the hybrid, and train on."""
+    flags = f"--model={HYBRID} --init={DENSE}-drafter --init-model={DENSE} --data=../21d8ff3/prompts.jsonl"
+    return main(f"train {flags} --out={out} --tokens=24000 --reply-tokens=32 --device=cpu".split())
 
 
 def train(model, out):

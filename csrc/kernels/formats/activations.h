@@ -40,8 +40,7 @@ struct ActivationGroup {
 
   static DFLASH2_INLINE Vec limited(Vec x) {
     if (Within == Limit::each) return magnitude(x);
-    if (Within == Limit::pair_sums) return larger(magnitude(x), magnitude(x + swap_neighbours(x)));
-    return magnitude(x) + swap_neighbours(magnitude(x));
+    return larger(magnitude(x), magnitude(x + swap_neighbours(x)));
   }
 
   DFLASH2_INLINE void choose_scale(const float* x) {

@@ -11,9 +11,8 @@ enum class GroupTerms { none, int8, nibbles, e4m3 };
 
 // What the scale of a group of activations keeps within 127. Products with 8-bit weights need a limit on neighbours.
 enum class Limit {
-  each,        // |a|
-  pair_sums,   // |a|, |b| and |a + b|
-  pair_sizes,  // |a| + |b|: coarser than it need be, but int8 models must keep their output
+  each,       // |a|
+  pair_sums,  // |a|, |b| and |a + b|
 };
 
 // The level of each 4-bit code, or all zeros.
@@ -48,7 +47,7 @@ constexpr int kWideRows = least(kInt4TileRows, kInt8TileRows);
 // clang-format off
 constexpr Traits kTraits[] = {
   // name        bits group centre table       group terms          offsets  limit              tile rows
-  {"int8",       8,   32,   128,   {},         GroupTerms::none,    false,   Limit::pair_sizes, kInt8TileRows},
+  {"int8",       8,   32,   128,   {},         GroupTerms::none,    false,   Limit::pair_sums,  kInt8TileRows},
   {"symmetric4", 4,   32,   8,     {},         GroupTerms::none,    false,   Limit::each,       kInt4TileRows},
   {"symmetric5", 5,   32,   16,    {},         GroupTerms::none,    false,   Limit::each,       kInt4TileRows},
   {"symmetric8", 8,   16,   128,   {},         GroupTerms::none,    false,   Limit::pair_sums,  kWideRows},

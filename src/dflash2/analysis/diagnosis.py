@@ -83,7 +83,7 @@ def _drafter_findings(results: Results) -> Iterator[Finding]:
 
 def _thinking_findings(results: Results) -> Iterator[Finding]:
     # Results from before these two keys were added lack them.
-    if results.get("trained_without_thinking") and results.get("replies_with_reasoning"):
+    if results["trained_without_thinking"] and results["replies_with_reasoning"]:
         yield Finding(
             "trained without thinking",
             f"The drafter was trained with thinking off, and the model reasons in {results['replies_with_reasoning']} "
@@ -154,14 +154,14 @@ def _cost_findings(results: Results) -> Iterator[Finding]:
 def _train(results: Results, *more: str, anew: bool = False) -> str:
     """A command to paste. It ends its sentence, with no full stop that could be copied along."""
     init = None if anew or results["draft"] == MTP else results["draft"]
-    files = results.get("prompt_files")
+    files = results["prompt_files"]
     options = {
         "--model": results["model"],
-        "--revision": results.get("revision"),
-        "--reasoning-effort": results.get("reasoning_effort"),
+        "--revision": results["revision"],
+        "--reasoning-effort": results["reasoning_effort"],
         "--init": init,
         "--out": f"{Path(init).name}-tuned" if init else "new-drafter",
-        "--field": results.get("field"),
+        "--field": results["field"],
     }
     given = [word for flag, value in options.items() if value for word in (flag, value)]
     command = shlex.join(["dflash2", "train", *given, *more, "--data", *(files or ["prompts.jsonl"])])

@@ -20,7 +20,7 @@ _CLEAR_LINE = "\r\x1b[K"
 
 
 def add_color_argument(parser: ArgumentParser) -> None:
-    parser.add_argument("--color", "--colour", action="store_true", help="show accepted draft tokens in green")
+    parser.add_argument("--color", action="store_true", help="show accepted draft tokens in green")
 
 
 def load_llm(options: Namespace) -> "LLM":

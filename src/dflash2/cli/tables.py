@@ -67,7 +67,7 @@ def print_results(results: Results) -> None:
         headings = ["Turn", "Run", "Cached\ntokens", "First\ntoken", "Against\nturn 1", "Tokens/s", "Equal"]
         printer.table(headings, map(_turn_cells, rows), labels=2)
     if divergence := results["distance"]:
-        reference = "the dequantised weights in float32" if results.get("quantised") else "the stored weights"
+        reference = "the dequantised weights in float32" if results["quantised"] else "the stored weights"
         printer.line(
             f"Against {reference}, over {divergence['tokens']:,} tokens: "
             f"KL divergence {divergence['kl_divergence']:.2g}, "
@@ -88,9 +88,8 @@ def count_faults(results: Results) -> int:
 
 def _print_heading(printer: _Printer, results: Results) -> None:
     machine = results["machine"]
-    # Results from before these two keys were added lack them.
-    revision = f" at {results['revision']}" if results.get("revision") else ""
-    effort = f", reasoning effort: {results['reasoning_effort']}" if results.get("reasoning_effort") else ""
+    revision = f" at {results['revision']}" if results["revision"] else ""
+    effort = f", reasoning effort: {results['reasoning_effort']}" if results["reasoning_effort"] else ""
     printer.line(f"{results['model']}{revision}, drafter: {results['draft'] or 'none'}{effort}")
     printer.line(
         f"{machine['processor']}, threads: {machine['threads']}, {machine['device']}, {results['kernels']} kernels"

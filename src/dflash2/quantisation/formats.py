@@ -131,5 +131,5 @@ IQ4_XS = Format("iq4_xs", 4, 256, group_size=32, table=_IQ4_LEVELS)
 # A reader looks up the file's codebook, and gives each signed odd number n as the code (n + 15) / 2.
 IQ3_S = Format("iq3_s", 4, 256, group_size=32, table=tuple(range(-15, 16, 2)))
 
-# What `--weights int8` rounds to: Q8_0's values, multiplied with coarser activations and faster.
+# What `--weights int8` rounds to: Q8_0's values, multiplied faster with a scale for 32 activations in place of 16.
 INT8 = replace(Q8_0, kernel="int8")

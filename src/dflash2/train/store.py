@@ -17,16 +17,8 @@ from dflash2.checkpoint.atomic import write_atomically
 from dflash2.config.fields import Fields
 from dflash2.errors import DFlash2Error, notices
 
-RUN_VERSION = 1
+RUN_VERSION = 2
 _KEPT_CHECKPOINTS = 2
-# A run from before these options existed ran without them.
-_LATER_SETTINGS = {
-    "init_model": None,
-    "existing_replies": False,
-    "revision": None,
-    "reasoning_effort": None,
-    "kv_cache_dtype": "auto",
-}
 
 
 @dataclass
@@ -77,8 +69,8 @@ class RunFolder:
             raise DFlash2Error(f"{self.path} cannot be written ({error.strerror}). Use another --out.") from None
         self._read_record()  # another run may have begun or finished here while this one loaded its model
         now = json.loads(json.dumps(settings))
-        before = _LATER_SETTINGS | self._record.get("settings", dict, {})
-        # Any other setting that was added or removed between releases does not count as changed.
+        before = _upgraded_settings(self._record)
+        # A setting that was added or removed between releases does not count as changed.
         changed = [
             f"{key} was {_shown(was)}, and is now {_shown(now[key])}"
             for key, was in before.items()
@@ -110,7 +102,7 @@ class RunFolder:
                     metadata = file.metadata() or {}
                     tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (not a dict)
                 checksum = _checksum(metadata["state"], tensors)
-                # A checkpoint of release 0.1.0 has no checksum.
+                # A run of version 1 may have no checksum.
                 if metadata.get("crc32", checksum) == checksum:
                     return State(**json.loads(metadata["state"])), tensors
             notices.warning("%s is damaged, so the run resumes from the checkpoint before it.", path)
@@ -136,6 +128,16 @@ class RunFolder:
 
     def _checkpoints(self) -> list[Path]:
         return sorted(self._run.glob("step-*.safetensors"), reverse=True)
+
+
+def _upgraded_settings(record: Fields) -> dict[str, Any]:
+    """The settings of a run of any version, as the current version records them."""
+    settings = dict(record.get("settings", dict, {}))
+    if record.get("format_version", int, 1) == 1:
+        settings.pop("data fingerprint", None)  # it hashed messages and tools as the file spelled them
+        unset = dict.fromkeys(["init_model", "revision", "reasoning_effort", "chat_template"])
+        settings = unset | {"existing_replies": False, "kv_cache_dtype": "auto"} | settings
+    return settings
 
 
 def _checksum(progress: str, tensors: Mapping[str, Tensor]) -> str:

@@ -1,8 +1,8 @@
 """OpenAI's /v1/completions: raw text or token ids, without the chat template."""
 
 from collections import Counter
-from collections.abc import Collection, Sequence
-from typing import Annotated, ClassVar, Literal, Self, cast
+from collections.abc import Sequence
+from typing import Annotated, ClassVar, Literal, cast
 
 from pydantic import Field
 
@@ -27,11 +27,6 @@ class CompletionBody(ListBody):
     echo: bool = False
     best_of: Literal[1] = 1
     suffix: Literal[""] = ""
-
-    @classmethod
-    def read(cls, given: Json, ignored: Collection[str]) -> Self:
-        """Launch scripts may still have `--ignore echo`. With it, lm-eval would report wrong scores in silence."""
-        return super().read(given, [option for option in ignored if option != "echo"])
 
     @property
     def prompts(self) -> list[str | list[int]]:
