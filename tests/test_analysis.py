@@ -130,6 +130,8 @@ def made_up(contexts, chain=None, temperature=0, auto=1):
         "draft": "runs/d",
         "attention_in_block": [[0.5]] * 4,
         "matched": True,
+        "trained_without_thinking": False,
+        **dict.fromkeys(["prompt_files", "field", "revision", "reasoning_effort"]),
         "sampling": {"temperature": temperature},
         "controls": [{"shift": 0, "acceptance": 2, "new_text_recall": 0.4}],
         "overall": figures(mean),

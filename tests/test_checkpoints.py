@@ -273,10 +273,10 @@ def test_integer_buffers_and_quantisers_that_transformers_knows_are_left_to_it(s
     mask = {"transformer.h.0.attn.bias": torch.ones(1, 1, 4, 4, dtype=torch.uint8)}
     tiny.edit_tensors(folder / "model.safetensors", lambda stored: stored.update(mask))
     assert isinstance(load(folder, "transformers"), TransformersTarget)
-    monkeypatch.setattr(TransformersTarget, "load", lambda *_: "handed over")
+    monkeypatch.setattr(TransformersTarget, "load", lambda *_: torch.zeros(1))
     for settings in ({"quant_method": "bitsandbytes", "load_in_4bit": True}, {"quant_method": "mxfp4"}):
         tiny.edit_json(folder / "config.json", quantization_config=settings)
-        assert load(folder, "transformers") == "handed over"
+        assert load(folder, "transformers").dtype == torch.float32
 
 
 @pytest.mark.parametrize("error", [OSError(errno.EDQUOT, "Quota"), RuntimeError("IO Error: No space left on device")])

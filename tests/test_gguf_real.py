@@ -142,7 +142,7 @@ def save_for_converter(folder, family, **sizes):
 @pytest.mark.parametrize(
     ("family", "fused"),
     [
-        *((family, False) for family in ("llama3", "qwen2", "qwen3-yarn", "hybrid", "qwen3-moe", "muse")),
+        *((family, False) for family in ("llama3", "smollm3", "qwen2", "qwen3-yarn", "hybrid", "qwen3-moe", "muse")),
         *((family, True) for family in ("llama-biases", "qwen3.5-experts")),
     ],
 )

@@ -187,3 +187,27 @@ def test_the_attention_mask_is_its_definition_for_trees_and_for_blocks_over_a_lo
         Visibility(causal, window), torch.tensor(positions), torch.tensor(context), tree_mask(parents)
     )
     assert mask.tolist() == expected
+
+
+@pytest.mark.parametrize("family", ["llama-biases", "llama", "gemma2", "hybrid"])
+def test_the_transformers_backend_computes_in_float32_without_widening_the_weights(family, tmp_path):
+    model = tiny.random_model(family, hidden_size=144, intermediate_size=256).bfloat16()
+    folder = tiny.save_model(tmp_path, model)
+    target = load_target(folder, "transformers", torch.device("cpu"))
+    held = [each.matrix.weight if hasattr(each, "matrix") else each for each in target._model.parameters()]
+    assert sum(each.nbytes for each in held) < 1.3 * (folder / "model.safetensors").stat().st_size
+    tokens = list(range(5, 25))
+    expected = type(model).from_pretrained(folder, dtype=torch.float32)(torch.tensor([tokens])).logits[0]
+    with torch.inference_mode():
+        (output,) = target.forward([Segment.of(target.open(20), tokens, range(-1, 19))], ())
+    assert_close(output.logits, expected, rtol=1e-3, atol=1e-3)
+    embedding, head = target.embedding_and_head()
+    assert torch.equal(embedding.rows(torch.arange(4)), model.get_input_embeddings().weight[:4].float())
+    assert torch.equal(head.weight + 0, model.get_output_embeddings().weight.float())
+
+
+def test_fused_experts_stay_in_their_stored_type_on_the_transformers_backend(tmp_path, caplog):
+    folder = tiny.save_model(tmp_path, tiny.random_model("gpt-oss").bfloat16())
+    assert load_target(folder, "auto", torch.device("cpu")).dtype == torch.bfloat16
+    assert "`model_type` is 'gpt_oss'" in caplog.text
+    assert "runs on the transformers backend" in caplog.text

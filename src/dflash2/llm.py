@@ -48,7 +48,7 @@ class LLM:
         strategy: "auto" grows a tree of draft tokens from the drafter and from lookup, as wide as pays. "tree"
             uses no lookup, and "lookup" no drafter. "chain" is the published algorithm and nothing else,
             and "plain" does not speculate. All give the same output.
-        backend: "builtin" is our decoder for Llama, Qwen2 to Qwen3.8 (dense or with experts) and Muse Glimmer.
+        backend: "builtin" is our decoder for Llama, SmolLM3, Qwen2 to Qwen3.8 and Muse Glimmer.
             "transformers" runs any causal language model. "auto" takes the first where it can.
         device: "cpu", "cuda", "cuda:1" and so on, "mps", or "auto" for the best one present.
         weights: "auto" runs the target's weights exactly as stored. "int8" quantises them at load: a

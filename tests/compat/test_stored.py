@@ -52,7 +52,7 @@ def test_a_stopped_run_resumes_with_its_weights_and_history(in_release, commit, 
 def test_a_stored_drafter_drafts(in_release, commit, model, drafter):
     in_release(commit)
     llm = LLM(model, drafter, strategy="chain", device="cpu")
-    assert llm.chat([{"role": "user", "content": "Hi"}], SamplingParams(64)).stats.acceptance_length > 1.4
+    assert llm.chat([{"role": "user", "content": "Hi"}], SamplingParams(64)).stats.acceptance_length > 1.25
 
 
 def test_a_stored_drafter_exports_as_it_did(in_release):

@@ -51,6 +51,8 @@ BUILTIN_FAMILIES = {
         "llama",
         {"rope_parameters": {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0} | _ORIGINAL},
     ),
+    "smollm3": ("smollm3", {}),
+    "smollm3-windowed": ("smollm3", {"no_rope_layers": [0, 1, 0, 1], "use_sliding_window": True, "sliding_window": 6}),
     "qwen2": ("qwen2", {}),
     "qwen3": ("qwen3", {"head_dim": 40}),
     "qwen3-yarn": ("qwen3", {"head_dim": 16, "rope_parameters": {"rope_type": "yarn"} | _ORIGINAL}),

@@ -127,7 +127,7 @@ def sections(results: Results) -> Iterator[Section]:
 
 
 def _new_text(row: Results) -> str:
-    count = f" of {row['new_tokens']:,}" if row["new_tokens"] else ""
+    count = f" of {row['new_tokens']:,}" if row.get("new_tokens") else ""
     return _percent(row["new_text_recall"]) + count
 
 

@@ -39,10 +39,12 @@ class DecoderWeights:
     def __init__(self, fields: Fields, config: ModelConfig, files: StoredWeights) -> None:
         self._config = config
         self._files = files
-        self._other_layouts = family_of(fields).other_layouts
+        family = family_of(fields)
+        self._other_layouts = family.other_layouts
         nested = "model.language_model."
         self._prefix = nested if any(name.startswith(nested) for name in files.names) else "model."
-        self.tied = any(each.get("tie_word_embeddings", bool, False) for each in (fields, fields.text_model()))
+        usual = family.defaults.get("tie_word_embeddings", False)
+        self.tied = any(each.get("tie_word_embeddings", bool, usual) for each in (fields, fields.text_model()))
         # Some tied checkpoints store the head as well. As in transformers, one that differs is used.
         if self.tied and _HEAD in files.names and self._stored(_EMBEDDING) in files.names:
             self.tied = _same_values(self.read(_HEAD), self.read(_EMBEDDING))

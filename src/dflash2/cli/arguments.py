@@ -10,7 +10,7 @@ from dflash2.hub import expanded
 _MODEL_HELP = {
     "strategy": "auto verifies a draft tree from the drafter and n-gram lookup; tree uses only the drafter, and lookup "
     "only n-grams; chain is the published algorithm; plain does not speculate",
-    "backend": "builtin runs Llama, Qwen2 to Qwen3.8 (dense or with experts) and Muse Glimmer; transformers runs any "
+    "backend": "builtin runs Llama, SmolLM3, Qwen2 to Qwen3.8 and Muse Glimmer; transformers runs any "
     "causal language model, more slowly; auto takes builtin where it can",
     "device": "auto takes CUDA if there is one; N is a CUDA device's number, as in cuda:1",
     "weights": "auto runs the weights exactly as stored; int8 quantises them at load, which is faster and changes the "

@@ -45,6 +45,9 @@ _QWEN3_5 = Family(
 
 FAMILIES = {
     "llama": Family(layers.llama_layers, mlp_bias=True),
+    "smollm3": Family(
+        layers.smollm3_layers, defaults={"num_key_value_heads": 4, "tie_word_embeddings": True}, mlp_bias=True
+    ),
     "qwen2": Family(layers.qwen_layers, fixed={"attention_bias": False}, qkv_bias=True),
     "qwen3": Family(layers.qwen_layers, defaults={"head_dim": 128}, qk_norm="learned"),
     "qwen3_moe": Family(

@@ -79,6 +79,23 @@ def muse_layers(fields: Fields) -> list[LayerSpec]:
     ]
 
 
+def smollm3_layers(fields: Fields) -> list[LayerSpec]:
+    """Every `no_rope_layer_interval`th layer has no RoPE. Despite its name, `no_rope_layers` is 1 where there is."""
+    depth = _depth(fields)
+    interval = fields.positive("no_rope_layer_interval", int, 4)
+    ropes = fields.get("no_rope_layers", list, [(index + 1) % interval for index in range(depth)])[:depth]
+    if len(ropes) != depth or not all(isinstance(each, int) for each in ropes):
+        fields.fail("no_rope_layers", f"must hold 0 or 1 for each of the {depth} layers, not {quoted(ropes)}")
+    window = _qwen_window(fields)
+    sliding = _layers_of_type(fields, "sliding_attention", [at for at in range(depth) if window and not ropes[at]])
+    if any(sliding) and not window:
+        fields.fail("layer_types", "has sliding layers; also set `use_sliding_window` and `sliding_window`")
+    return [
+        LayerSpec(window=window if slides else None, rope=bool(rope))
+        for slides, rope in zip(sliding, ropes, strict=True)
+    ]
+
+
 def expert_count(fields: Fields) -> int:
     """Qwen publishes `num_experts`, and transformers saves it as `num_local_experts`."""
     return fields.get("num_local_experts" if "num_local_experts" in fields.values else "num_experts", int)

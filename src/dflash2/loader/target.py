@@ -44,9 +44,8 @@ def load_target(
     _check_transformers_reads(checkpoint, obstacle)
     if backend == "builtin":
         raise UnsupportedError(f"{obstacle} Use backend transformers or auto.")
-    # Other families go without saying. For a quantised model, transformers may need a package, or dequantise it.
-    if backend == "auto" and (checkpoint.quantised or not _builtin_obstacle(checkpoint)):
-        notices.warning("%s Trying the transformers backend.", obstacle)
+    if backend == "auto":
+        notices.warning("%s So the model runs on the transformers backend, which is slower.", obstacle)
     return _load_with_transformers(checkpoint, device, weights, drafter_size, kv_cache_dtype)
 
 
@@ -95,17 +94,22 @@ def _load_builtin(
 def _load_with_transformers(
     checkpoint: FolderCheckpoint, device: torch.device, weights: str, drafter_size: int, kv_cache_dtype: str
 ) -> Target:
-    dtype = _torch_dtype(checkpoint.files, device)
-    _check_torch_ops(checkpoint.files, device, dtype, weights, drafter_size)
-    if kv_cache_dtype not in ("auto", own := str(dtype).removeprefix("torch.")):
+    files = checkpoint.files
+    stored = None if checkpoint.quantised else files.main_dtype()
+    dtype = stored or _torch_dtype(files, device)
+    _check_torch_ops(files, device, dtype, weights, drafter_size)
+    ops = choose_ops(device, torch.float32) if device.type == "cpu" and stored and stored.itemsize == 2 else None
+    native = ops if ops and ops.capabilities.repacks_weights else None
+
+    from dflash2.targets.hf import TransformersTarget  # importing transformers takes seconds
+
+    target = TransformersTarget.load(checkpoint.model_folder, device, dtype, checkpoint.adapter, native)
+    if kv_cache_dtype not in ("auto", own := str(target.dtype).removeprefix("torch.")):
         raise UnsupportedError(
             f"The transformers backend keeps this model's KV cache in {own}, not {kv_cache_dtype}. "
             "Use kv_cache_dtype auto."
         )
-
-    from dflash2.targets.hf import TransformersTarget  # importing transformers takes seconds
-
-    return TransformersTarget.load(checkpoint.model_folder, device, dtype, checkpoint.adapter)
+    return target
 
 
 def _check_transformers_reads(checkpoint: FolderCheckpoint, obstacle: str | None) -> None:

@@ -14,6 +14,7 @@ import torch.nn.functional as F
 import transformers
 from torch import Tensor, nn
 
+from dflash2.backends.base import Ops
 from dflash2.checkpoint.base import OTHER_PARTS
 from dflash2.checkpoint.lora import Adapter
 from dflash2.checkpoint.safetensors import WeightFiles
@@ -22,6 +23,7 @@ from dflash2.errors import DFlash2Error, UnsupportedError, first_line, notices
 from dflash2.system import use_one_thread_after_fork
 from dflash2.targets.base import PagedTarget
 from dflash2.targets.hf_cache import PagedLayer, PagedStorage
+from dflash2.targets.hf_matrices import NativeMatrix, compute_in_float32
 
 _DEFAULT_CONTEXT_LENGTH = 1 << 20  # for a config that states none
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
@@ -45,7 +47,7 @@ class SharedWeight:
     def __init__(self, module: nn.Module | None, role: str) -> None:
         if not (
             isinstance(module, nn.Linear | nn.Embedding)
-            and type(module.weight.data) is Tensor
+            and type(module.weight.data) in (Tensor, NativeMatrix)
             and module.weight.dtype in _FLOATS
         ):
             raise UnsupportedError(
@@ -57,7 +59,7 @@ class SharedWeight:
         self.out_features, self.in_features = self.weight.shape
 
     def __call__(self, hidden: Tensor) -> Tensor:
-        return F.linear(hidden.to(self.weight), self.weight, self.bias)
+        return F.linear(hidden.to(self.weight.device, self.weight.dtype), self.weight, self.bias)
 
     def rows(self, ids: Tensor) -> Tensor:
         return F.embedding(ids, self.weight)
@@ -106,8 +108,14 @@ class TransformersTarget(PagedTarget):
 
     @classmethod
     def load(
-        cls, folder: Path, device: torch.device, dtype: torch.dtype, adapter: Adapter | None = None
+        cls,
+        folder: Path,
+        device: torch.device,
+        dtype: torch.dtype,
+        adapter: Adapter | None = None,
+        native: Ops | None = None,
     ) -> "TransformersTarget":
+        """The weights are loaded in `dtype`. With `native` ops, the model then computes in float32 if it can."""
         log = transformers.logging
         verbosity = log.get_verbosity()
         progress = log.is_progress_bar_enabled()
@@ -137,7 +145,10 @@ class TransformersTarget(PagedTarget):
         for name, _ in list(model.base_model.named_children()):
             if OTHER_PARTS.match(f"{name}."):
                 setattr(model.base_model, name, None)
-        target = cls(model.to(device))
+        model.to(device)
+        if native:
+            compute_in_float32(model, native)
+        target = cls(model)
         _warn_if_dequantised(folder, model)  # only now, since some quantisers unpack in the first forward pass
         return target
 

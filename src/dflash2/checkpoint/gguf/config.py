@@ -15,6 +15,7 @@ ROPE_DIVISORS = "rope_freqs.weight"
 # From `general.architecture` to `model_type`. A drafter's layers are Qwen3's.
 MODEL_TYPES = {
     "llama": "llama",
+    "smollm3": "smollm3",
     "qwen2": "qwen2",
     "qwen3": "qwen3",
     "qwen3moe": "qwen3_moe",

@@ -69,7 +69,7 @@ _SPLITTINGS = {
     "llama-bpe": _LLAMA3,
     "llama3": _LLAMA3,
     "llama-v3": _LLAMA3,
-    "smaug-bpe": _Splitting(_LLAMA3.patterns),
+    "smaug-bpe": _Splitting(_LLAMA3.patterns, ignore_merges=True),  # and SmolLM3
     "qwen2": _QWEN2,
     "deepseek-r1-qwen": _QWEN2,
     "qwen35": _Splitting((_words(r"\p{L}\p{M}", r"\p{N}"),), nfc=True),

@@ -148,7 +148,7 @@ class GgufWeights(StoredWeights):
             return _restore_gated_delta(name.partition(".linear_attn.")[2], weight, config.recurrent)
         if self._is_centred_norm(name):
             return as_floats(weight).float() - 1
-        if self._architecture in ("llama", MUSE_GLIMMER) and _QUERIES_AND_KEYS.search(name):
+        if self._architecture in ("llama", "smollm3", MUSE_GLIMMER) and _QUERIES_AND_KEYS.search(name):
             return weight[torch.arange(len(weight)).view(-1, config.head_dim // 2, 2).mT.flatten()]
         if name.endswith("_codebook") and not isinstance(weight, Tensor):
             return weight.dequantise(torch.bfloat16)  # the type that the selector's kernel reads
