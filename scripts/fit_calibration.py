@@ -82,7 +82,7 @@ def main() -> None:
     for temperature in (0, 0.7):
         found: list[tuple[Floats, Floats]] = []
         generations = [
-            runner.prepare(prompt, SamplingParams(temperature=temperature, seed=seed))
+            runner.prepare(prompt, SamplingParams(512, temperature=temperature, seed=seed))
             for seed, prompt in enumerate(prompts)
         ]
         list(runner.complete(generations))

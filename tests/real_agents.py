@@ -111,7 +111,7 @@ class Session:
 def session(model_folder, tmp_path, capsys, caplog):
     caplog.set_level(logging.INFO, "dflash2")
     actor = real_actor(model_folder, "qwen3_8", context=CONTEXT)
-    with serving(actor, api_key="dummy") as client, socket.socket() as proxy:
+    with serving(actor, api_keys=["dummy"]) as client, socket.socket() as proxy:
         proxy.bind(("127.0.0.1", 0))  # it never listens, so it refuses every connection
         yield Session(client, tmp_path, f"http://127.0.0.1:{proxy.getsockname()[1]}", capsys)
     refusals = [line for line in caplog.get_records("call") if "error=" in line.message and "426" not in line.message]

@@ -265,7 +265,7 @@ def test_a_server_gets_the_tools_and_no_prompt_that_is_too_long(saved, server, c
     tools = [{"type": "function", "function": {"name": "f"}}]
     benchmark = Benchmark([], SamplingParams(4), urls=[server.url], model=saved("llama")[1])
     trials = list(
-        benchmark.run({"set": [HI, user_turns("x" * 300), user_turns("x" * 10**6), HI._replace(tools=[{"name": "f"}])]})
+        benchmark.run({"set": [HI, user_turns("x" * 300), user_turns("x" * 10**6), HI._replace(tools=tools)]})
     )
     assert [each.prompt for each in trials] == [0, 3]
     assert [body.get("tools") for *_, body in server.requests] == [None, None, tools]
@@ -502,7 +502,7 @@ def test_a_tools_grammar_applies_as_in_the_library(reasoner):
     benchmark = Benchmark([], params, model=reasoner, reasoning_effort="none")
     (found,) = benchmark.run({"set": [HI._replace(tools=tools)]})
     assert found.answers["plain"].text.startswith("<tool_call>\n<function=")
-    with pytest.raises(DFlash2Error, match=r"A prompt of broken cannot be used\. Tool 1"):
+    with pytest.raises(DFlash2Error, match=r"A prompt of broken cannot be used\. `tools.0.type` is missing"):
         list(benchmark.run({"broken": [HI._replace(tools=[{}])]}))
 
 

@@ -38,7 +38,7 @@ def test_only_the_server_and_grammars_need_their_libraries(saved, drafter_folder
     """GPU images often have torch and transformers and no network, and scripts/check-gpu must run there."""
     program = """
 import sys
-sys.modules.update(dict.fromkeys(["fastapi", "starlette", "uvicorn", "pydantic", "pydantic_core", "llguidance"]))
+sys.modules.update(dict.fromkeys(["fastapi", "starlette", "uvicorn", "llguidance"]))
 import dflash2.analysis.run, dflash2.bench.benchmark, dflash2.train.loop
 from dflash2.cli import main
 sys.exit(main(["generate", "Hi", "--model", sys.argv[1], "--draft", sys.argv[2], "--device=cpu", "--max-tokens=4"]))

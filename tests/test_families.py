@@ -130,9 +130,7 @@ def test_a_server_answers_as_transformers_does(saved, drafter_folder, family):
 
 
 def test_vision_towers_and_multi_token_heads_are_left_out(saved, load, tmp_path):
-    assert not [
-        name for name, _ in load(saved("muse")[1], "transformers")._model.named_parameters() if "vision" in name
-    ]
+    assert not [name for name, _ in load(saved("muse")[1], "transformers").model.named_parameters() if "vision" in name]
     model = saved("qwen3.5")[0]
     path = tiny.save_model(tmp_path, model) / "model.safetensors"
     tiny.edit_tensors(path, lambda tensors: tensors.update({"mtp.layers.0.mlp.up_proj.weight": torch.ones(2, 2)}))

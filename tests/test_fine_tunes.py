@@ -126,11 +126,14 @@ def test_an_adapter_on_one_expert_is_merged_and_one_on_the_stacked_experts_is_re
         LLM(tmp_path)
 
 
-def test_an_adapter_beside_its_base_is_merged_into_it(saved, load, model_folder, caplog):
+def test_an_adapter_is_merged_into_the_weights_beside_it_only_if_it_names_them(saved, load, model_folder):
     model = copy.deepcopy(saved("llama")[0])
     base = ModelFiles(model_folder, None, drafting=False).checkpoint.fingerprint()
-    assert_computes(load(save_adapter(model_folder, "/elsewhere/base", plain(model)[0])), model)
-    assert "merged into the weights beside it" in caplog.text
+    save_adapter(model_folder, saved("llama")[1], plain(model)[0])
+    with pytest.raises(DFlash2Error, match=r"may hold it already.*remove adapter_config.json"):
+        load(model_folder)
+    tiny.edit_json(model_folder / "adapter_config.json", base_model_name_or_path=".")
+    assert_computes(load(model_folder), model)
     assert ModelFiles(model_folder, None, drafting=False).checkpoint.fingerprint() != base
 
 

@@ -49,7 +49,7 @@ def test_a_reply_longer_than_the_ring_keeps_its_start():
 
 @pytest.mark.parametrize("temperature", [0, 1])
 def test_a_repeated_reply_is_drafted_within_its_salt(llm, temperature):
-    runner = Service(llm._loaded, llm._speculation, ServeSettings()).runner
+    runner = Service(llm._loaded, llm._speculation, ServeSettings(lookup_history=1000)).runner
     params = SamplingParams(64, temperature, seed=1, ignore_eos=True, repetition_penalty=2)
 
     def passes(salt):
@@ -69,7 +69,7 @@ def test_a_benchmark_neither_uses_earlier_replies_nor_leaves_any(llm):
         reply = client.chat(max_tokens=64, temperature=1, seed=1, extra_body={"ignore_eos": True})
         return reply.usage.completion_tokens_details.accepted_prediction_tokens
 
-    with serving(llm) as client:
+    with serving(llm, lookup_history=1000) as client:
         bench = Server(client.url, "any", llm.tokenizer.encode)
         before = bench.answer(user_turns("Hi"), params)
         assert accepted(client) < 20

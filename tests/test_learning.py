@@ -171,9 +171,9 @@ def test_samples_are_those_of_training_also_after_a_cache_hit_and_in_pieces(star
     private[1].benchmark = True
     list(runner.complete(private))
     assert not buffer.training
-    runner.generate([user_turns("The same opening, and one end")], PARAMS)
+    runner.generate([user_turns("The same long opening of both, and one end")], PARAMS)
     buffer.training.clear()
-    prompt = user_turns("The same opening, and another")
+    prompt = user_turns("The same long opening of both, and another")
     (reply,) = runner.generate([prompt], SamplingParams(24))
     assert reply.stats.cached_tokens > 20
 

@@ -11,14 +11,13 @@ import tracemalloc
 from pathlib import Path
 
 import pytest
-from helpers.chat_formats import FAMILIES
 from helpers.serving import CHAT, HI, Actor, serving, wait_until
 from pydantic import ValidationError
 
 from dflash2 import DFlash2Error
 from dflash2.chat import schemas
 from dflash2.chat.grammar import Grammar
-from dflash2.chat.tool_formats import format_of
+from dflash2.chat.tool_formats.tagged import QwenXmlFormat
 from dflash2.chat.tools import Tool
 from dflash2.server import connection, json_body
 from dflash2.server.app import _APIS
@@ -97,7 +96,9 @@ def test_strings_are_counted_and_repaired_as_a_parser_reads_them(seed):
 def test_schemas_with_too_many_properties_are_refused_before_they_are_compiled(client, monkeypatch, tools, properties):
     schema = {"properties": {"a": {"properties": dict.fromkeys(map(str, range(properties)), True)}}}
     functions = [{"name": f"f{number}", "input_schema": schema, "strict": True} for number in range(tools)]
-    monkeypatch.setattr(client.service.runner.prompts, "_encode", lambda _: [1])  # they would not fit in the context
+    monkeypatch.setattr(
+        client.service.runner.prompts, "_encode", lambda _: ([1], "")
+    )  # they would not fit in the context
     status, text = client.send("/v1/messages", {"messages": HI, "tools": functions})
     assert (status, "too many properties" in text) == (400, True)
 
@@ -109,7 +110,7 @@ def test_a_schema_that_repeats_a_costly_reference_takes_bounded_work(client, mon
     merged = schemas._merged
     monkeypatch.setattr(schemas, "_merged", lambda *both: steps.append(1) or merged(*both))
     with pytest.raises(DFlash2Error, match="too many alternatives"):
-        format_of(FAMILIES["qwen3.5"].template).call_rule(Grammar(client.service.runner.vocabulary()), tool)
+        QwenXmlFormat("", "", ()).call_rule(Grammar(client.service.runner.vocabulary()), tool)
     assert tool.choices("0", {"1": "a"})  # as a reply is parsed
     assert len(steps) < 50_000
 

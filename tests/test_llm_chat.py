@@ -56,7 +56,7 @@ def test_a_reply_is_split_into_reasoning_content_and_calls(actor, name):
     for reply in (streamed, llm.chat(HI, params, tools=[WEATHER]), llm.batch([HI], params, tools=[WEATHER])[0]):
         assert (reply.content, reply.reasoning) == (TEXT, THOUGHT if family.thought else "")
         assert [(call.name, call.arguments) for call in reply.tool_calls] == CALLS[: len(family.calls)]
-        assert reply.text == llm.tokenizer.decode(reply.token_ids)
+        assert reply.text == llm.tokenizer.decode(reply.token_ids[:-1], llm.tokenizer.special_tokens)
         assert reply.stats.acceptance_length > 4
     assert "".join(piece.content for piece in pieces) == streamed.content
     assert "".join(piece.reasoning for piece in pieces) == streamed.reasoning
@@ -191,14 +191,14 @@ def test_min_tokens_and_ignore_eos(actor, right, options, text, tokens, reason):
 @pytest.mark.parametrize(
     ("prompt", "options", "message"),
     [
-        (HI, {"tools": [{"name": "f"}]}, "Tool 1 must be a function"),
-        (HI, {"tools": WEATHER}, "tools must be a list"),
-        (HI, {"tool_choice": "weather"}, "tool_choice cannot be 'weather'"),
+        (HI, {"tools": [{"function": {}}]}, "`tools.0.function.*name` is missing"),
+        (HI, {"tools": WEATHER}, "`tools` must be a list"),
+        (HI, {"tool_choice": "weather"}, "`tool_choice` cannot be 'weather'"),
         (HI, {"tool_choice": "required"}, "Add that tool"),
         (HI, {"reasoning_effort": "huge"}, "cannot be 'huge'.*minimal"),
         (HI, {"reasoning_effort": "high"}, "which this model cannot do"),
-        (HI, {"chat_template_kwargs": "x"}, "must be a mapping"),
-        ([{"role": "assistant", "tool_calls": ["f"]}], {}, "tool_calls of message 1"),
+        (HI, {"chat_template_kwargs": "x"}, "must be an object"),
+        ([{"role": "assistant", "tool_calls": ["f"]}], {}, "`messages.0.tool_calls.0` must be an object"),
         ("raw", {"tools": [WEATHER]}, "tools applies to a list of messages"),
     ],
 )

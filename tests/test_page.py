@@ -73,7 +73,7 @@ def test_it_chats_colours_compares_and_keeps_text_as_text(page, actor):
     page.on("request", lambda request: fetched.append(request.url))
     timed = []
     page.on("request", lambda request: timed.append("x-dflash2-benchmark" in request.headers))
-    with serving(actor, api_key="clé €") as client:
+    with serving(actor, api_keys=["clé €"]) as client:
         page.goto(client.url)
         expect(page.get_by_role("alert")).to_contain_text("needs an API key. Enter below")
         page.get_by_label("API key").fill("other")

@@ -1,6 +1,7 @@
 """Users' prompt files, as people really save them."""
 
 import csv
+import gzip
 import json
 
 import pyarrow
@@ -9,7 +10,9 @@ import pytest
 
 from dflash2 import DFlash2Error
 from dflash2.data import records
+from dflash2.data.benchmarks import load_datasets
 from dflash2.data.prompts import read_prompts
+from dflash2.train.data import read_data
 
 A = "Café, or tea?"
 B = "Sort a list"
@@ -34,7 +37,7 @@ FILES = {
     "tabs.tsv": f"prompt\tid\n{A}\t1\n{B}\t2\n",
     "spaced.csv": f'id, prompt\n1, "{A}"\n2, {B}\n',
     "counts.csv": f'turns,prompt\n1,"{A}"\n2,{B}\n',
-    "names.csv": f'user,message\nAnn Lee,"{A}"\nbob,{B}\n',
+    "names.csv": f'user,message\nann,"{A}"\nbob,{B}\n',
     "ids.jsonl": "\n".join(json.dumps({"conversation": "c-7", "question": 3, "text": text}) for text in (A, B)),
     "cells.csv": f'messages\n"[{{""role"": ""user"", ""content"": ""{A}""}}]"\n"{[{"role": "user", "content": B}]}"',
     "columns.json": json.dumps({"id": {"0": 1, "1": 2}, "prompt": {"0": A, "1": B}}),
@@ -55,7 +58,7 @@ def texts(conversations):
 
 @pytest.mark.parametrize(
     ("encoding", "newline"),
-    [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n"), ("utf-16-be", "\n"), ("cp1252", "\r")],
+    [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n"), ("utf-16-be", "\n"), ("utf-32", "\r")],
 )
 @pytest.mark.parametrize("name", FILES)
 def test_every_form_gives_the_same_prompts(tmp_path, name, encoding, newline):
@@ -81,8 +84,7 @@ def test_history_system_text_and_context_are_kept(tmp_path):
 def test_bare_functions_count_as_tools(tmp_path):
     tools = [{"name": "f"}, {"type": "function", "function": {"name": "g"}}]
     (conversation,) = read(tmp_path, "rows.jsonl", json.dumps({"prompt": A, "tools": json.dumps(tools)}))
-    assert conversation.tools == tools  # a stopped training run has their fingerprint
-    assert conversation.openai_tools == [{"type": "function", "function": {"name": name}} for name in "fg"]
+    assert [tool["function"]["name"] for tool in conversation.tools] == ["f", "g"]
 
 
 def test_quoted_cells_and_a_named_column(tmp_path):
@@ -106,18 +108,61 @@ def test_empty_prompts_are_counted(tmp_path, caplog):
         ("quote.csv", 'prompt\n"To be", is from?\nHi', ['"To be", is from?', "Hi"]),
         ("joined.csv", "\ufeffprompt\nHi\n\ufeffprompt\nYo\n", ["Hi", "Yo"]),
         ("symbols.txt", "Simplify (p↔q)∧(r↔q)", ["Simplify (p↔q)∧(r↔q)"]),
-        ("german.txt", "Was heißt „groß“ auf Englisch?\n".encode("cp1252"), ["Was heißt „groß“ auf Englisch?"]),
+        ("short.csv", "prompt,text\nHi,A longer text.\nYo,And another.", ["Hi", "Yo"]),
+        ("asks.txt", "What does <|im_start|>user mean?", ["What does <|im_start|>user mean?"]),
     ],
 )
 def test_text_that_looks_like_structure_stays_text(tmp_path, name, content, expected):
     assert texts(read(tmp_path, name, content)) == expected
 
 
-def test_a_column_that_was_chosen_among_several_is_named(tmp_path, caplog):
-    read(tmp_path, "plain.csv", FILES["commas.csv"])
-    assert not caplog.text
-    read(tmp_path, "names.csv", FILES["names.csv"])
-    assert "read from `message`" in caplog.text
+def test_two_columns_of_text_are_never_settled_by_skipping_rows(tmp_path):
+    (tmp_path / "rows.csv").write_text("question,text\n42,A note.\nWhy?,Another note.")
+    with pytest.raises(DFlash2Error, match="--field"):
+        read_prompts(tmp_path / "rows.csv", skip_bad=True)
+    assert texts(read_prompts(tmp_path / "rows.csv", "question")) == ["42", "Why?"]
+
+
+def test_alpacas_history_and_system_prompt(tmp_path):
+    row = {"instruction": A, "input": "", "output": B, "text": "All of it.", "history": [["Q", "R"]]}
+    (conversation,) = read(tmp_path, "rows.json", json.dumps([row | {"system_prompt": "S"}]))
+    said = [(each["role"], each["content"]) for each in (*conversation.messages, conversation.reply)]
+    assert said == [("system", "S"), ("user", "Q"), ("assistant", "R"), ("user", A), ("assistant", B)]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "<|im_start|>user\n{}<|im_end|>\n<|im_start|>assistant\n{}<|im_end|>\n",
+        "<|begin_of_text|><|start_header_id|>user<|end_header_id|>\n\n{}<|eot_id|>"
+        "<|start_header_id|>assistant<|end_header_id|>\n\n{}<|eot_id|>",
+        "<bos><start_of_turn>user\n{}<end_of_turn>\n<start_of_turn>model\n{}<end_of_turn>",
+        "<|user|>\n{}</s>\n<|assistant|>\n{}</s>",
+        "<s>[INST] {} [/INST] {} </s>",
+        "### Human: {}### Assistant: {}",
+    ],
+)
+def test_a_rendered_chat_is_split_into_its_messages(tmp_path, text):
+    (conversation,) = read(tmp_path, "rows.jsonl", json.dumps({"text": text.format(A, B)}))
+    assert (conversation.messages, conversation.reply["content"]) == ([{"role": "user", "content": A}], B)
+
+
+def test_a_folder_is_read_without_its_manifests_and_caches(tmp_path):
+    for name, text in [("data-00000-of-00001.arrow", A), ("cache-1f.arrow", "cached")]:
+        table = pyarrow.table({"prompt": [text]})
+        with pyarrow.ipc.new_stream(tmp_path / name, table.schema) as writer:
+            writer.write_table(table)
+    (tmp_path / "more.jsonl.gz").write_bytes(gzip.compress(json.dumps({"prompt": B}).encode()))
+    for name in ("dataset_info.json", "state.json"):
+        (tmp_path / name).write_text('{"_data_files": [{"filename": "data-00000-of-00001.arrow"}]}')
+    assert texts(read_data([str(tmp_path)], None)) == [A, B]
+    assert sorted(texts(load_datasets([str(tmp_path)], 9)[tmp_path.name])) == [A, B]
+
+
+def test_the_limit_applies_to_what_a_compressed_file_holds(tmp_path, monkeypatch):
+    monkeypatch.setattr(records, "MAX_FILE_BYTES", 1 << 20)
+    with pytest.raises(DFlash2Error, match="limit is 1 MB"):
+        read(tmp_path, "rows.txt.gz", gzip.compress(b"a\n" * (1 << 20)))
 
 
 @pytest.mark.parametrize("field", ["log.body.messages", "Log.Body", "log.body.messages.0.content"])
@@ -155,6 +200,16 @@ def test_broken_rows_are_not_scanned_again_and_again(tmp_path, monkeypatch):
         ("headless.csv", "1,Sort a list\n2,Add\n", "no header.*--field"),
         ("unquoted.csv", f"id,prompt\n1,ok\n2,{A}\n", "line 3 has 3 cells under 2.*double quotes"),
         ("quotes.csv", 'id,prompt\n1,"open\n2,b\n', "line 2.*quotes"),
+        ("stray.txt", "Hi\n你好\n".encode() + b"It\x92s", "line 3, is not valid UTF-8.*0x92"),
+        ("marked.txt", b"\xef\xbb\xbfHi\n\x92", "line 2, is not valid UTF-8"),
+        ("half.txt", "Hi\nYo\n".encode("utf-16") + b"\0\xd8a\0", "line 3, is not valid UTF-16"),
+        ("late.csv", "id,said,type\n1,Why?,faq\n2,How?,question\n3,Sing,task", "no header.*--field"),
+        ("index.csv", ",said\n0,question\n1,Sing", "no header.*--field"),
+        ("single.csv", "said\nquestion\nSing", "no header.*--field"),
+        ("two.csv", "question,text\nWhy?,Because of this.", "`question` and `text`.*--field"),
+        ("indented.json", '[\n  "a",\n  "b"\n  "c"\n]', "line 4.*broken"),
+        ("history.json", '[{"instruction": "a", "history": ["b"]}]', "`history` must list pairs"),
+        ("cut.jsonl.gz", gzip.compress(b'{"prompt": "a"}')[:-5], "cannot be read"),
         ("empty.txt", "\n", "no prompts"),
         ("sheet.xlsx", b"PK\x03\x04\x14\0\0\0", "not text"),
         ("cut.parquet", b"PAR1", "not a whole Parquet file"),
@@ -247,4 +302,4 @@ def test_an_agents_trace_reads_alike_in_every_shape(tmp_path, shape):
     assert [call["function"] for call in conversation.messages[2]["tool_calls"]] == [
         _CALL | {"arguments": {"cmd": "ls"}}
     ]
-    assert [tool["function"] for tool in conversation.openai_tools] == [_FUNCTION]
+    assert [tool["function"] for tool in conversation.tools] == [_FUNCTION]

@@ -165,7 +165,7 @@ def test_a_model_matches_transformers_on_its_dequantised_weights_and_stays_quant
     assert (output.logits - expected).norm() < 1.5 * (rounded - expected).norm()
 
     for target in (eager, native):
-        matrices = [getattr(module, "weight", None) for module in target._model.modules()]
+        matrices = [getattr(module, "weight", None) for module in target.model.modules()]
         held = sum(each.nbytes for each in matrices if isinstance(each, PackedMatrix | torch.Tensor))
         assert held < 1.25 * weights.text_size()
 
@@ -211,7 +211,7 @@ def test_quantised_experts_match_transformers_on_their_dequantised_weights(tmp_p
         target = load(folder, kernels)
         (output,) = target.forward([Segment.of(target.open(12), tokens, range(-1, 11))], ())
         assert error(output.logits) < tolerance
-        assert isinstance(target._model.model.layers[0].mlp.experts.down_proj.weight, PackedMatrix)
+        assert isinstance(target.model.model.layers[0].mlp.experts.down_proj.weight, PackedMatrix)
 
 
 def test_experts_that_each_reorder_their_inputs_are_refused_by_name(tmp_path):

@@ -11,6 +11,7 @@ import transformers
 from helpers.scripted import FunctionTarget, Scripted, run, run_all, tokens_of
 
 from dflash2 import DFlash2Error, SamplingParams
+from dflash2.config import options
 from dflash2.core import Draft
 from dflash2.engine.engine import Engine
 from dflash2.sampling import NoiseStream, Sampler
@@ -29,6 +30,7 @@ FILTERS = {
 
 
 def exact(logits, params):
+    params = params.with_defaults(options.GREEDY)
     processors = [transformers.TemperatureLogitsWarper(params.temperature), transformers.TopPLogitsWarper(params.top_p)]
     processors.insert(1, transformers.TopKLogitsWarper(params.top_k or len(logits)))
     processors.append(transformers.MinPLogitsWarper(params.min_p))
@@ -135,7 +137,7 @@ def test_penalties_count_accepted_drafts_and_never_rejected_ones(penalty, expect
 @pytest.mark.parametrize(
     "bad",
     [
-        *({"max_tokens": value} for value in (0, 2.5, None, True)),
+        *({"max_tokens": value} for value in (0, 2.5, True)),
         *({"temperature": value} for value in (-1, float("nan"), "hot")),
         *({"stop": value} for value in ("", [""], [1], 5, ["x"] * 65)),
         *({"top_p": 0}, {"top_p": 1.1}, {"top_k": -1}, {"min_p": 2}, {"seed": "1"}),

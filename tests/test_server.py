@@ -207,7 +207,7 @@ def test_probes_and_wrong_base_urls(client):
 
 def test_a_key_loses_its_line_end_and_may_not_be_blank(monkeypatch, capsys):
     keys = []
-    monkeypatch.setattr("dflash2.server.run.serve", lambda settings, *_: keys.append(settings.api_key))
+    monkeypatch.setattr("dflash2.server.run.serve", lambda settings, *_: keys.extend(settings.api_keys or [None]))
     monkeypatch.setenv("DFLASH2_API_KEY", "one\n")
     assert main(["serve"]) == main(["serve", "--api-key", "two\r\n"]) == 0
     monkeypatch.setenv("DFLASH2_API_KEY", "\n")
@@ -227,7 +227,7 @@ def test_unknown_paths_and_large_bodies(client):
 
 def test_only_known_hosts_origins_and_keys_pass(plain):
     key = {"Authorization": "Bearer key"}
-    with serving(plain, api_key="key", allowed_hosts=["Box.test", "https://proxy.test:8443/"]) as client:
+    with serving(plain, api_keys=["key"], allowed_hosts=["Box.test", "https://proxy.test:8443/"]) as client:
         for headers, status in [
             ({}, 401),
             ({"Authorization": "Bearer kéy"}, 401),
@@ -348,6 +348,8 @@ def test_the_command_states_its_plan_serves_and_drains_on_sigterm(folders, plain
     ) as process:
         try:
             assert re.match("Context: 256 tokens.* at most .* GB of KV cache", process.stderr.readline())
+            assert "greedy, up to 200 tokens" in process.stderr.readline()
+            assert "Tool calls: JSON in <tool_call> tags, explained in the system" in process.stderr.readline()
             client = Client(re.search(r"http://127\.0\.0\.1:\d+", process.stderr.readline())[0])
             assert f"recorded in {tmp_path}" in process.stderr.readline()
             assert client.send("/health")[0] == 200
@@ -363,8 +365,7 @@ def test_a_second_signal_drops_requests_without_a_traceback(folders):
     command = [sys.executable, "-m", "dflash2", "serve", "--port", "0", "--model", folders[0], "--strategy", "plain"]
     with subprocess.Popen([*command, "--device", "cpu"], stderr=subprocess.PIPE, text=True) as process:
         try:
-            process.stderr.readline()
-            client = Client(re.search(r"http://127\.0\.0\.1:\d+", process.stderr.readline())[0])
+            client = Client(next(line for line in process.stderr if line.startswith("Serving")).split()[-1])
             # A body that never arrives keeps its request under way.
             with contextlib.closing(client.connect(CHAT, "{", {"content-length": "99"})):
                 assert client.send("/health")[0] == 200

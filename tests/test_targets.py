@@ -146,7 +146,7 @@ def test_older_rope_config_keys_and_a_stored_copy_of_a_tied_head(tmp_path, load)
 def test_weights_are_held_once_in_their_stored_type(tmp_path, load):
     sizes = {"vocab_size": 1024, "hidden_size": 192, "intermediate_size": 256}
     folder = tiny.save_model(tmp_path, tiny.random_model("llama", **sizes).bfloat16())
-    held = sum(module.weight.nbytes for module in load(folder)._model.modules() if hasattr(module, "weight"))
+    held = sum(module.weight.nbytes for module in load(folder).model.modules() if hasattr(module, "weight"))
     assert held == pytest.approx((folder / "model.safetensors").stat().st_size, rel=0.01)
 
 
@@ -194,7 +194,7 @@ def test_the_transformers_backend_computes_in_float32_without_widening_the_weigh
     model = tiny.random_model(family, hidden_size=144, intermediate_size=256).bfloat16()
     folder = tiny.save_model(tmp_path, model)
     target = load_target(folder, "transformers", torch.device("cpu"))
-    held = [each.matrix.weight if hasattr(each, "matrix") else each for each in target._model.parameters()]
+    held = [each.matrix.weight if hasattr(each, "matrix") else each for each in target.model.parameters()]
     assert sum(each.nbytes for each in held) < 1.3 * (folder / "model.safetensors").stat().st_size
     tokens = list(range(5, 25))
     expected = type(model).from_pretrained(folder, dtype=torch.float32)(torch.tensor([tokens])).logits[0]

@@ -155,7 +155,7 @@ def test_templates_render_as_in_transformers(tmp_path, place):
     [
         ("{{ raise_exception('Roles must alternate') }}", "Roles must alternate"),
         ("{{ messages.__class__.__mro__ }}", "unsafe"),
-        ("{% for %}", "template failed"),
+        ("{% for %}", "not valid Jinja .line 1"),
         (None, "no chat template"),
     ],
 )

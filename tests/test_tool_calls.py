@@ -311,13 +311,11 @@ def test_several_calls_and_text_between_and_after_them(model):
         "gptoss": f"<|end|>{_NEXT}<|channel|>commentary<|message|>Next.<|end|>{_NEXT}",
     }.get(model.name, "\n\nNext.\n")
     reply = model.written(*LS) + model.real.join + model.written(*HELLO) + text + model.written(*LS)
-    assert model.parts(reply + text.removesuffix(_NEXT).rstrip()) == [
-        LS,
-        HELLO,
-        ("text", "Next."),
-        LS,
-        ("text", "Next."),
-    ]
+    parts = model.parts(reply + text.removesuffix(_NEXT).rstrip())
+    if model.name == "llama3_1":  # it has no marker, so JSON between two texts is a quotation
+        assert parts == [LS, HELLO, ("text", f"Next.\n{model.written(*LS)}\n\nNext.")]
+    else:
+        assert parts == [LS, HELLO, ("text", "Next."), LS, ("text", "Next.")]
     assert model.parts(reply, parallel_calls=False) == [LS]
 
 
@@ -536,11 +534,12 @@ def test_a_history_keeps_each_of_several_calls_with_its_result(model):
     history = [*HI, {"role": "assistant", "content": "Two.", "reasoning_content": "Ponder.", "tool_calls": calls}]
     history += [{"role": "tool", "tool_call_id": each, "content": f"result {each}"} for each in "ba"]
     prompt = model.prompt([RUN], history)
-    text = model.tokenizer.decode(prompt.tokens, prompt.markers)
+    text = model.tokenizer.decode(prompt.tokens, model.tokenizer.special_tokens)
     text = text[text.index("Hi") :]
     assert text.rindex("first") < text.index("result a")
     assert text.rindex("second") < text.index("result b")
-    assert ("Ponder." in text) == bool(model.real.lead)
+    assert "Two." in text
+    assert ("Ponder." in text) == (model.name != "llama3_1")
 
 
 @pytest.mark.parametrize(

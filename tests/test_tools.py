@@ -8,7 +8,7 @@ import pytest
 from helpers.chat_formats import CALLS, FAMILIES, HI, SCHEMA, TEXT, THOUGHT, Model, split
 
 from dflash2 import DFlash2Error
-from dflash2.chat.messages import read_messages
+from dflash2.chat.bodies.chat import read_chat
 from dflash2.chat.reasoning import Reasoning
 from dflash2.chat.tools import Tool
 
@@ -35,7 +35,7 @@ def test_a_reply_splits_alike_whole_by_character_and_cut_anywhere(model):
     prompt = model.prompt([WEATHER])
     reply = model.family.reply
     assert prompt.matcher is None
-    assert model.tokenizer.decode(model.tokenizer.encode(reply), prompt.markers) == reply
+    assert model.tokenizer.decode(model.tokenizer.encode(reply), model.tokenizer.special_tokens) == reply
     for pieces in [list(reply), *([reply[:at], reply[at:]] for at in range(len(reply)))]:
         assert split(prompt, pieces) == meaning(model.family)
 
@@ -109,9 +109,9 @@ def test_a_template_without_tools_is_taught_them(models):
     model = models("taught")
     call = {"id": "1", "function": {"name": "clock", "arguments": {}}}
     results = [{"role": "tool", "content": time} for time in ("noon", "one")]
-    rules = read_messages([{"role": "system", "content": "Be brief."}, {"role": "developer", "content": "Be kind."}])
+    rules = [{"role": "system", "content": "Be brief."}, {"role": "developer", "content": "Be kind."}]
     history = [*rules, *HI, {"role": "assistant", "content": "", "tool_calls": [call]}, *results]
-    text = model.tokenizer.decode(model.prompt([CLOCK], history).tokens)
+    text = model.tokenizer.decode(model.prompt([CLOCK], read_chat(history).messages).tokens)
     assert text.startswith('system\nBe brief.\n\nBe kind.\n\nYou can call these tools:\n{"name": "clock"')
     assert text.endswith(
         'assistant\n<tool_call>\n{"name": "clock", "arguments": {}}\n</tool_call>user\n'

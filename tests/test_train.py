@@ -34,10 +34,10 @@ from safetensors.torch import load_file
 
 from dflash2 import LLM, DFlash2Error, SamplingParams
 from dflash2.bench.benchmark import Benchmark
+from dflash2.chat.renderer import ChatRenderer
 from dflash2.checkpoint.drafter import DrafterFiles
 from dflash2.cli import main
 from dflash2.data.prompts import user_turns
-from dflash2.text.template import ChatTemplate
 from dflash2.train.card import findings
 from dflash2.train.data import Prompts
 from dflash2.train.loop import Outcome, Trainer
@@ -286,9 +286,10 @@ def test_a_run_from_before_an_option_existed_does_not_resume_with_it(tmp_path):
     folder = RunFolder(tmp_path)
     folder.claim({"seed": 0})
     folder.save(State(step=3), {"counts": torch.ones(2)})
+    tiny.edit_json(tmp_path / "run/run.json", format_version=1, settings={"seed": 0, "data fingerprint": "old"})
     with pytest.raises(DFlash2Error, match="revision was not set, and is now v2; reasoning_effort was not set, and"):
         folder.claim({"seed": 0, "revision": "v2", "reasoning_effort": "none"})
-    folder.claim({"seed": 0, "revision": None, "reasoning_effort": None})
+    folder.claim({"seed": 0, "data fingerprint": "new", "revision": None, "reasoning_effort": None})
     folder.release()
 
 
@@ -297,8 +298,10 @@ def test_the_revision_and_the_effort_are_used_and_recorded(few_prompts, tmp_path
     tiny.save_tokenizer(model, template=THINKING_TEMPLATE)
     serve_from_hub(monkeypatch, model, "v2")
     rendered = []
-    render = ChatTemplate.render
-    monkeypatch.setattr(ChatTemplate, "render", lambda *given: rendered.append(render(*given)) or rendered[-1])
+    render = ChatRenderer.render
+    monkeypatch.setattr(
+        ChatRenderer, "render", lambda *given, **how: rendered.append(render(*given, **how)) or rendered[-1]
+    )
     out = tmp_path / "out"
     options = ["--revision", "v2", "--reasoning-effort", "none"]
     assert main(command(replace(few_prompts, model="me/model"), out, *options, *ONE_STEP)) == 0

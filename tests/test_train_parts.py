@@ -1,11 +1,13 @@
 """What a training step is made of: prompts, samples, blocks and the first weights."""
 
 import json
+import re
 from dataclasses import replace
 
 import pytest
 import torch
 from helpers import tiny
+from helpers.chat_formats import FAMILIES
 from helpers.scripted import run, tokens_of
 from helpers.training import THINKING_TEMPLATE, serve_from_hub
 from torch.testing import assert_close
@@ -80,17 +82,14 @@ def test_each_turn_of_an_agent_log_sees_what_a_server_would_give_it(model_folder
     (tmp_path / "log.jsonl").write_text(
         json.dumps({"messages": messages, "tools": [{"type": "function", "function": {"name": "f"}}]})
     )
-    template = (
-        "{{ tools[0].function.name }}{% for m in messages %}<start>{{ m.reasoning_content }}{{ m.content }}"
-        "{% for c in m.tool_calls %}{{ c.function.arguments.x }}{% endfor %}{% endfor %}:"
-        '{# The format of calls is detected by these words: <tool_call> "arguments" #}'
-    )
-    tiny.save_tokenizer(model_folder, template=template)
+    tiny.save_tokenizer(model_folder, template=FAMILIES["qwen3"].template)
+    tiny.edit_json(model_folder / "config.json", max_position_embeddings=512)
     loaded = load_on_cpu(model_folder)
     (conversation,) = read_data([str(tmp_path / "log.jsonl")], None)
     samples = sorted(generate(loaded, list(turns(conversation)))[0], key=lambda sample: sample.reply_start)
-    expected = ["f<start>Go:", "f<start>Go<start>hm1<start>42:"]
-    assert [s.tokens[: s.reply_start].tolist() for s in samples] == list(map(loaded.tokenizer.encode, expected))
+    first, second = (loaded.tokenizer.decode(each.tokens[: each.reply_start].tolist()) for each in samples)
+    assert re.fullmatch(r'tools\n.*"name": "f".*user\nGoassistant\n', first)
+    assert second == first + 'hm<tool_call>{"name": "f", "arguments": {"x": 1}}</tool_call>tool\n42assistant\n'
 
     # The last anchor predicts the reply's last token, an end token if it has one, and nothing after it.
     sample = samples[1]
@@ -121,7 +120,9 @@ def test_bad_rows_are_counted_and_named_by_line(tmp_path, caplog):
     (tmp_path / "a.jsonl").write_text('{"prompt": "one"}\n{"prompt": "cut\n{"task": 1}\n{"prompt": "two"}\n')
     (tmp_path / "b.csv").write_text("id,prompt\n1,a, b\n2,three\n")
     assert read_data([str(tmp_path)], None) == [user_turns("one"), user_turns("two"), user_turns("three")]
-    assert all(words in caplog.text for words in ("Bad rows skipped: 2", "on line 2", "a.jsonl, line 3", "csv, line 2"))
+    assert all(
+        words in caplog.text for words in ("Bad rows skipped: 2", "a.jsonl, line 2", "a.jsonl, line 3", "csv, line 2")
+    )
     with pytest.raises(DFlash2Error, match="no file"):
         read_data(["data/absent.jsonl"], None)
 

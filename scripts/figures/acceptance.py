@@ -22,7 +22,7 @@ def acceptance(inputs: Inputs, model: str) -> Iterator[list[dict[str, Any]]]:
     assert loaded.drafter
     proposer = loaded.drafter.proposer(published=True)
     params = inputs.params()
-    settings = TrainSettings(loaded.name, (), tokens=0, reply_tokens=params.max_tokens)
+    settings = TrainSettings(loaded.name, (), tokens=0, reply_tokens=params.max_tokens or 256)
     rollouts = Rollouts(loaded, proposer.taps, settings, _BATCH)
     encoder = Runner(loaded, None)
     records = []

@@ -195,6 +195,10 @@ class Target(Protocol):
     allocator: BlockAllocator
 
     @property
+    def model(self) -> torch.nn.Module:
+        """What holds its weights."""
+
+    @property
     def storage(self) -> BlockStorage: ...
 
     def state_bytes(self, length: int) -> int:

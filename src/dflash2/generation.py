@@ -4,7 +4,7 @@ import json
 import secrets
 import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Collection
 from dataclasses import replace
 from functools import partial
 from itertools import islice
@@ -46,6 +46,7 @@ class Generation:
         prompt: Prompt,
         params: SamplingParams,
         tokenizer: Tokenizer,
+        end_tokens: Collection[int],
         kernels: str,
         started: float,
         *,
@@ -70,10 +71,11 @@ class Generation:
         self._pieces: list[Piece] = []
         self._arguments: list[str] = []  # the JSON so far of the call that is being written
 
-        # `Reply.text` has no special tokens, while the parser may need some (Muse Glimmer's). Only then do two
-        # detokenizers run: the first is for the text, and the last for the parser.
-        shown = [(), prompt.markers] if prompt.markers & tokenizer.special_tokens else [()]
-        self._detokenizers = [Detokenizer(partial(tokenizer.decode, keep=keep), params.stop_strings) for keep in shown]
+        # A special token that the parser does not know stays in the text, so that nothing the model wrote is lost.
+        hidden = {token for token in end_tokens if tokenizer.decode([token], [token]) not in params.stop_strings}
+        decode = partial(tokenizer.decode, keep=tokenizer.special_tokens - hidden)
+        after = tokenizer.encode("a", framed=False) if prompt.continued else ()
+        self._detokenizer = Detokenizer(decode, params.stop_strings, after)
         self._parsed: list[_Parsed] = []
 
     @property
@@ -83,12 +85,12 @@ class Generation:
     @property
     def stop_string(self) -> str | None:
         """The one that ended the reply."""
-        return next((each.stop_string for each in self._detokenizers if each.stop_string), None)
+        return self._detokenizer.stop_string
 
     def stops_at(self, token: int) -> bool:
         """The engine calls this for each token as it is sampled, so that nothing is generated past the end."""
         may_stop = len(self._parsed) >= self.params.min_tokens
-        self._parsed.append(self._parse([each.push(token, may_stop=may_stop) for each in self._detokenizers]))
+        self._parsed.append(self._parse(self._detokenizer.push(token, may_stop=may_stop)))
         return self.stop_string is not None or (may_stop and self._parser.done)
 
     def fail(self, error: Exception) -> None:
@@ -108,7 +110,7 @@ class Generation:
             self._pieces.append(self._piece(parsed, token, index < update.accepted, logprob))
             fragments.append(parsed.fragments)
         pieces = self._pieces[start:]
-        reply = self._reply(update.finish_reason, update.cached) if update.finish_reason else None
+        reply = self._reply(update.finish_reason, update.reported_cached) if update.finish_reason else None
         if reply:
             pieces[-1] = replace(pieces[-1], reply=reply)
             self._pieces.clear()
@@ -126,16 +128,15 @@ class Generation:
         assert self.reply
         return self.reply
 
-    def _parse(self, texts: Sequence[str]) -> _Parsed:
-        """`texts` has what each detokenizer released."""
+    def _parse(self, text: str) -> _Parsed:
         was_reasoning = self._parser.in_reasoning
-        fragments = self._parser.feed(texts[-1])
-        return _Parsed(texts[0], fragments, was_reasoning or self._parser.in_reasoning)
+        fragments = self._parser.feed(text)
+        return _Parsed(text, fragments, was_reasoning or self._parser.in_reasoning)
 
     def _parse_last(self, position: int, finish_reason: FinishReason) -> _Parsed:
         """The reply's last token releases all that was held back. An end token has not been through `stops_at`."""
-        own = self._parsed[position] if position < len(self._parsed) else self._parse([""])
-        rest = self._parse([each.flush() for each in self._detokenizers])
+        own = self._parsed[position] if position < len(self._parsed) else self._parse("")
+        rest = self._parse(self._detokenizer.flush())
         fragments = [*own.fragments, *rest.fragments, *self._parser.finish(cut_off=finish_reason == "length")]
         return _Parsed(own.text + rest.text, fragments, own.in_reasoning)
 

@@ -12,7 +12,7 @@ from typing import Any, Self, TypedDict, Unpack, cast
 
 import torch
 
-from dflash2.chat.messages import needs_conversion
+from dflash2.chat.bodies.chat import read_chat
 from dflash2.chat.request import ChatRequest
 from dflash2.config.options import DEFAULT_MODEL, Effort, SamplingParams, Speculation
 from dflash2.errors import DFlash2Error
@@ -60,6 +60,7 @@ class LLM:
         reasoning_effort: The default for the chats that give none. By default, the chat template decides.
         kv_cache_dtype: "float16" halves the KV cache, which makes long contexts faster and changes the output slightly.
             "auto" takes 16 bits for a quantised checkpoint and on a GPU, and otherwise "float32".
+        chat_template: A Jinja file, to use in place of the model's chat template.
     """
 
     def __init__(
@@ -76,6 +77,7 @@ class LLM:
         revision: str | None = None,
         reasoning_effort: Effort | None = None,
         kv_cache_dtype: str = "auto",
+        chat_template: Location | None = None,
     ) -> None:
         self._speculation = speculation = Speculation(strategy, verification, width)
         loaded = load_model(
@@ -87,6 +89,7 @@ class LLM:
             weights=weights,
             kv_cache_dtype=kv_cache_dtype,
             revision=revision,
+            chat_template=chat_template,
         )
         self._tokenizer = loaded.tokenizer
         self._open_runner: Runner | None = Runner.of(
@@ -100,13 +103,13 @@ class LLM:
 
     def generate(self, prompt: str | Sequence[int], params: SamplingParams | None = None) -> Reply:
         """Continue raw text or token ids."""
-        return self._runner.generate([_as_input(prompt, {})], _checked(params))[0]
+        return self._runner.generate([_as_input(prompt, {})], self._params(params))[0]
 
     def chat(
         self, messages: Sequence[Message], params: SamplingParams | None = None, **options: Unpack[ChatOptions]
     ) -> Reply:
         """Answer a conversation, rendered by the model's chat template."""
-        return self._runner.generate([_chat_request(messages, options)], _checked(params))[0]
+        return self._runner.generate([_chat_request(messages, options)], self._params(params))[0]
 
     def stream(
         self,
@@ -204,11 +207,16 @@ class LLM:
     def _loaded(self) -> LoadedModel:
         return self._runner.loaded
 
+    def _params(self, params: SamplingParams | None) -> SamplingParams:
+        if not isinstance(params, SamplingParams | None):
+            raise DFlash2Error(f"params must be a SamplingParams, not {type(params).__name__}.")
+        return (params or SamplingParams()).with_defaults(self._loaded.sampling)
+
     def _prepare(self, prompt: Prompt, params: SamplingParams | None, options: ChatOptions) -> Generation:
-        return self._runner.prepare(_as_input(prompt, options), _checked(params))
+        return self._runner.prepare(_as_input(prompt, options), self._params(params))
 
     async def _astream(self, given: Input, params: SamplingParams | None) -> AsyncGenerator[Piece, None]:
-        generation = await asyncio.to_thread(self._runner.prepare, given, _checked(params))
+        generation = await asyncio.to_thread(self._runner.prepare, given, self._params(params))
         steps = self._runner.stream(generation)
         thread = _engine_thread(os.getpid())
         try:
@@ -251,17 +259,7 @@ def _chat_request(messages: Sequence[Message], options: ChatOptions) -> ChatRequ
             f"Unexpected keyword {unknown[0]!r}. Sampling options go in SamplingParams, "
             f"and the keywords are: {', '.join(ChatOptions.__annotations__)}."
         )
-    if needs_conversion(messages, options.get("tools"), options.get("tool_choice")):
-        from dflash2.chat.bodies.chat import ChatConversation  # other chats do without pydantic
-
-        return ChatConversation.validated({"messages": list(messages), **options}).chat
-    return ChatRequest.from_openai(messages, **options)
-
-
-def _checked(params: SamplingParams | None) -> SamplingParams:
-    if not isinstance(params, SamplingParams | None):
-        raise DFlash2Error(f"params must be a SamplingParams, not {type(params).__name__}.")
-    return params or SamplingParams()
+    return read_chat(messages, **options)
 
 
 @contextmanager

@@ -23,6 +23,7 @@ from dflash2.loader.drafter import build_proposer
 from dflash2.loader.model import LoadedModel, Location
 from dflash2.replies import Piece, Reply
 from dflash2.system import trim_heap
+from dflash2.text.tokenizer import Tokenizer
 
 # A chat, a conversation from a prompt file, raw text, token ids, or a prompt that is built already.
 Input = ChatRequest | Conversation | Prompt | str | Sequence[int]
@@ -41,6 +42,7 @@ def load_model(
     weights: str = "auto",
     kv_cache_dtype: str = "auto",
     revision: str | None = None,
+    chat_template: Location | None = None,
 ) -> LoadedModel:
     """Load a model, and its drafter if `speculation` runs one. `LLM` describes the arguments."""
     check_choices(backend=backend, device=device, weights=weights, kv_cache_dtype=kv_cache_dtype)
@@ -52,6 +54,7 @@ def load_model(
         weights=weights,
         kv_cache_dtype=kv_cache_dtype,
         revision=revision,
+        chat_template=chat_template,
         drafting=speculation.drafting,
     )
     if speculation.strategy == "auto" and not loaded.drafter_or_mtp:
@@ -119,9 +122,10 @@ class Runner:
         if isinstance(given, Prompt):
             return given
         if isinstance(given, Conversation):
-            request = ChatRequest.from_openai(given.messages, given.openai_tools)
+            request = given.request()
             if self.loaded.tokenizer.template is None:  # a base model gets the messages as bare text
                 return self.prompts.raw("\n\n".join(message["content"] for message in request.messages), schema)
+            _refuse_rendered_chat(request, self.loaded.tokenizer)
             given = request
         return self.prompts.chat(given, schema) if isinstance(given, ChatRequest) else self.prompts.raw(given, schema)
 
@@ -138,6 +142,7 @@ class Runner:
             prompt,
             params,
             self.loaded.tokenizer,
+            self.loaded.end_tokens,
             self.loaded.target.kernels,
             started,
             speculate=speculate,
@@ -259,6 +264,17 @@ class Runner:
             yield
         finally:
             self._lock.release()
+
+
+def _refuse_rendered_chat(request: ChatRequest, tokenizer: Tokenizer) -> None:
+    """The reader of prompt files splits chats in the usual templates into messages. This catches the model's own."""
+    text = request.messages[0]["content"].lstrip()
+    marker = next((each for each in tokenizer.added_tokens if each[:1] in "<[" and text.startswith(each)), None)
+    if marker and len(request.messages) == 1 and tokenizer.added_tokens[marker] in tokenizer.special_tokens:
+        raise DFlash2Error(
+            f"A prompt begins with the marker {marker}, so a chat template was applied to it already. "
+            "Give it as messages, or name another column with --field."
+        )
 
 
 def _note_thinking_mismatch(loaded: LoadedModel) -> None:

@@ -60,10 +60,14 @@ class Sampler:
 
     def __init__(self, params: SamplingParams, prompt: Sequence[int], vocab_size: int) -> None:
         self.params = params
-        self.greedy = params.temperature < _GREEDY_BELOW
+        self.temperature = params.temperature or 0.0
+        self.greedy = self.temperature < _GREEDY_BELOW
+        self.top_k = params.top_k or 0
+        self.top_p = params.top_p or 1.0
+        self.log_min_p = math.log(params.min_p) if params.min_p else -math.inf
         self._seed = _splitmix64(secrets.randbits(64) if params.seed is None else params.seed % 2**64)
         self._counts: Floats | None = None
-        if params.repetition_penalty != 1 or params.presence_penalty or params.frequency_penalty:
+        if params.repetition_penalty not in (None, 1) or params.presence_penalty or params.frequency_penalty:
             self._counts = np.zeros(vocab_size, np.float32)
             self._prompt = np.unique(prompt)
         self._biases: Floats | None = None
@@ -97,7 +101,7 @@ class Sampler:
         pair = np.array([first, second])
         scores = self._penalised(logits)[pair]
         if not self.greedy:
-            scores = scores + self.params.temperature * self.gumbel(NoiseStream.TOKEN, position, pair)
+            scores = scores + self.temperature * self.gumbel(NoiseStream.TOKEN, position, pair)
         return float(abs(scores[0] - scores[1]))
 
     def distribution(self, logits: Floats) -> Distribution:
@@ -121,7 +125,7 @@ class Sampler:
     def centred_gumbel(self, start: int, tokens: Tokens) -> Floats:
         """The noise that the target will add to [..., positions] tokens from `start` on, scaled and centred on zero."""
         keys = np.array([self.key(NoiseStream.TOKEN, start + step) for step in range(tokens.shape[-1])], np.uint64)
-        return (_gumbel(_uniform(keys, tokens)) - np.euler_gamma) * min(1, self.params.temperature)
+        return (_gumbel(_uniform(keys, tokens)) - np.euler_gamma) * min(1, self.temperature)
 
     def _noise(self, position: int, token: int) -> float:
         """`gumbel` for one token, without the cost of arrays."""
@@ -148,22 +152,22 @@ class Sampler:
         logits = logits.copy()
         generated = self._counts.nonzero()[0]
         seen = np.concatenate([self._prompt, generated])
-        logits[seen] *= np.where(logits[seen] > 0, 1 / params.repetition_penalty, params.repetition_penalty)
-        logits[generated] -= params.presence_penalty + params.frequency_penalty * self._counts[generated]
+        repetition = params.repetition_penalty or 1
+        logits[seen] *= np.where(logits[seen] > 0, 1 / repetition, repetition)
+        logits[generated] -= (params.presence_penalty or 0) + (params.frequency_penalty or 0) * self._counts[generated]
         return logits
 
     def _scores_and_cutoff(self, logits: Floats) -> tuple[Floats, float]:
         """Logits over temperature, with the best at zero, and the lowest score that passes the filters."""
-        params = self.params
         logits = self._penalised(logits)
-        scores = (logits - logits.max()) / np.float32(params.temperature)
-        cutoff = math.log(params.min_p) if params.min_p else -math.inf
+        scores = (logits - logits.max()) / np.float32(self.temperature)
+        cutoff = self.log_min_p
         best = scores
-        if 0 < params.top_k < len(scores):
-            best = scores[scores >= np.partition(scores, -params.top_k)[-params.top_k]]
+        if 0 < self.top_k < len(scores):
+            best = scores[scores >= np.partition(scores, -self.top_k)[-self.top_k]]
             cutoff = max(cutoff, best.min())
-        if params.top_p < 1:
-            cutoff = max(cutoff, _top_p_cutoff(best, params.top_p))
+        if self.top_p < 1:
+            cutoff = max(cutoff, _top_p_cutoff(best, self.top_p))
         return scores, cutoff
 
 

@@ -93,14 +93,24 @@ FAMILIES = {
         ],
     ),
     "llama3": Family(
-        "{# ipython #}" + _TOOLS + _OPENING + _EACH_CALL + '{"parameters": {{ c.function.arguments }}}' + _CLOSING,
+        "{% if tools %}Environment: ipython{% endif %}"
+        + _TOOLS
+        + _OPENING
+        + _EACH_CALL
+        + '{"parameters": {{ c.function.arguments | tojson }}}'
+        + _CLOSING,
         {"special": ["<|python_tag|>"]},
         "",
         TEXT,
         [f'{{"name": "weather", "parameters": {_JSON[0]}}}'],
     ),
     "muse": Family(
-        "Strength: {{ reasoning_strength }}" + _TOOLS + _OPENING + _EACH_CALL + "<atem:invoke {{ c }}>" + _CLOSING,
+        "Strength: {{ reasoning_strength }}"
+        + _TOOLS
+        + _OPENING
+        + _EACH_CALL
+        + "<atem:invoke {{ c | tojson }}>"
+        + _CLOSING,
         {"special": ["<|start|>", "<|message|>", "<|eom|>"]},
         f" to=self<|message|>{THOUGHT}<|eom|><|start|>assistant",
         f" to=user<|message|>{TEXT}",
@@ -145,7 +155,7 @@ class Model:
             allowed = np.flatnonzero(matcher.allowed()).tolist()
             tokens += rng.choices(allowed, [30 if token > 255 else 1 for token in allowed])
             matcher.advance(tokens[-1])
-        return self.tokenizer.decode(tokens, prompt.markers)
+        return self.tokenizer.decode(tokens[:-1], self.tokenizer.special_tokens)
 
 
 def split(prompt, pieces, *, cut_off=False):

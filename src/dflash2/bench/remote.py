@@ -79,17 +79,17 @@ class Server:
         body |= {"stream": True, "stream_options": {"include_usage": True}}
         # Not every server knows these, so they are sent only when set.
         optional = {
-            "tools": conversation.openai_tools,
+            "tools": conversation.tools,
             "stop": params.stop_strings,
             "reasoning_effort": self._reasoning_effort,
             "min_tokens": params.min_tokens,
             "ignore_eos": params.ignore_eos,
         }
         body |= {name: value for name, value in optional.items() if value}
-        if params.temperature:  # without these, some servers filter by their own defaults
+        # A server fills what a request leaves out with its own defaults, or the model's.
+        if params.temperature:
             body |= {"top_k": params.top_k, "min_p": params.min_p}
-        if params.repetition_penalty != 1:  # vLLM's name, and llama.cpp's
-            body |= dict.fromkeys(["repetition_penalty", "repeat_penalty"], params.repetition_penalty)
+        body |= dict.fromkeys(["repetition_penalty", "repeat_penalty"], params.repetition_penalty)  # vLLM, llama.cpp
         return body
 
     def _events(self, body: dict[str, Any]) -> Iterator[dict[str, Any]]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from dflash2.bench.answers import Answer
 from dflash2.bench.clients import Client, Strategy
-from dflash2.config.options import SamplingParams
+from dflash2.config.options import GREEDY, SamplingParams
 from dflash2.data.prompts import Conversation, user_turns
 from dflash2.errors import ContextLengthError, DFlash2Error, notices
 
@@ -27,7 +27,8 @@ class Trial:
 
 
 def seeded(params: SamplingParams) -> SamplingParams:
-    """Sampled replies can be compared only under one seed."""
+    """With every setting stated, and with a seed, since sampled replies can be compared only under one."""
+    params = params.with_defaults(GREEDY)
     return replace(params, seed=secrets.randbits(31)) if params.seed is None else params
 
 

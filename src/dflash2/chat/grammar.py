@@ -118,7 +118,7 @@ class Grammar:
         """Exactly this text, in which a marker that has a token of its own is that token."""
         markers = self._vocabulary.markers
         pieces = [""]
-        for piece in re.split(r"(<[^<>]*>)", text):
+        for piece in re.split(r"(<[^<>]*>|\[/?[A-Z_]+\])", text):
             if piece in markers:
                 pieces += [piece, ""]
             else:

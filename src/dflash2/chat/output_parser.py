@@ -10,7 +10,7 @@ from typing import Literal, NamedTuple
 
 from dflash2.chat.call_writer import CallWriter
 from dflash2.chat.scanner import MalformedError, Reading, Scanner
-from dflash2.chat.tool_formats import ToolFormat
+from dflash2.chat.tool_formats.base import ToolFormat
 from dflash2.chat.tools import Tool
 
 _FENCE = "```"
@@ -44,7 +44,7 @@ class OutputParser:
         self._scanner = Scanner()
         self._output = _Output(self._scanner)
         self._reading = None
-        if form and (form.reasons or tools):
+        if form and (form.has_think_tags or tools):
             self._reading = _ReplyReader(form, tools, self._output).read(self._scanner)
             self.feed(reply_start)
             self._output.end_prompt()
@@ -77,7 +77,7 @@ class _Output:
 
     def __init__(self, scanner: Scanner) -> None:
         self.in_reasoning = False
-        self.at_line_start = True
+        self.has_text = False
         self._scanner = scanner
         self._prompt_end = 0
         self._fragments: list[Fragment] = []
@@ -90,13 +90,13 @@ class _Output:
         text = text.lstrip() if self._after_marker else text
         if certain := text.rstrip():
             self._fragments.append(Fragment("reasoning" if self.in_reasoning else "text", self._take_space() + certain))
-            self._after_marker = self.at_line_start = False
-        self._space.append(space := text[len(certain) :])
-        self.at_line_start |= "\n" in space
+            self._after_marker = False
+            self.has_text |= not self.in_reasoning
+        self._space.append(text[len(certain) :])
 
     def marker(self) -> None:
         self._space.clear()
-        self._after_marker = self.at_line_start = True
+        self._after_marker = True
 
     def add(self, fragment: Fragment) -> None:
         self._fragments.append(fragment)
@@ -179,25 +179,26 @@ class _ReplyReader:
         while found := (yield from scanner.until(stops, output.prose)):
             if found in header_starts and (yield from scanner.ahead(self._format.read_header(scanner))):
                 return
-            marked = found == self._format.call_marker
             if found not in self._openers:
                 in_code ^= found == _FENCE
                 output.prose(scanner.skip(len(found)))
-            elif not output.in_reasoning and (marked or (output.at_line_start and not in_code)):
-                yield from self._read_call(scanner, marked=marked)
+            elif found == self._format.call_marker and not (output.in_reasoning or in_code):
+                yield from self._read_call(scanner, marked=True)
+            elif not (self._format.marks_calls or output.in_reasoning or output.has_text):
+                yield from self._read_call(scanner, marked=False)  # Llama's calls need no marker if they open the reply
             else:
                 yield from self._read_last_calls(scanner)
 
     def _read_call(self, scanner: Scanner, *, marked: bool) -> Reading[None]:
         start = scanner.position
-        call = CallWriter(self._tools if marked else self._unmarked_tools, self._stream)
+        call = CallWriter(self._tools, self._stream)
         if (yield from self._is_call(scanner, call, marked=marked)):
             self._accept(call)
         else:
             self._reject(scanner, start, call, marked=marked)
 
     def _read_last_calls(self, scanner: Scanner) -> Reading[None]:
-        """Calls in reasoning, and unmarked ones in mid-line or in code, count only if the reply ends with them."""
+        """Calls that are unmarked, in reasoning or in a code block count only if the reply ends with them."""
         start = scanner.position
         calls = []
         while opener := (yield from scanner.peek(*self._openers)):

@@ -34,12 +34,9 @@ def known_efforts(template: ChatTemplate) -> list[Effort]:
     if not any(variable in template.source for variable in EFFORT_VARIABLES):
         return []
 
-    def render(effort: str) -> str | None:
+    def render(effort: str) -> str:
         variables = {"enable_thinking": True} | dict.fromkeys(EFFORT_VARIABLES, effort)
-        try:
-            return template.render([{"role": "user", "content": "Hi"}], None, variables)
-        except DFlash2Error:
-            return None
+        return template.probe([{"role": "user", "content": "Hi"}], None, variables)
 
     def is_named(effort: str) -> bool:
         return f"'{effort}'" in template.source or f'"{effort}"' in template.source

@@ -3,13 +3,11 @@
 import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, Self
+from typing import Any, Literal
 
 from dflash2.chat.grammar import check_schema
-from dflash2.chat.messages import forced_tool_name, read_messages, read_tools
 from dflash2.chat.reasoning import Reasoning
 from dflash2.chat.tools import Tool
-from dflash2.config.options import Effort
 from dflash2.errors import DFlash2Error
 from dflash2.text.template import Message
 
@@ -43,32 +41,6 @@ class ChatRequest:
     deferred_tools: Collection[str] = ()
     ending: Literal["new_reply", "inside_message", "after_message"] = "new_reply"
     only_functions: bool = True
-
-    @classmethod
-    def from_openai(
-        cls,
-        messages: Sequence[Message],
-        tools: Sequence[Mapping[str, Any]] | None = None,
-        *,
-        tool_choice: str | Mapping[str, Any] | None = "auto",
-        parallel_tool_calls: bool = True,
-        reasoning_effort: Effort | None = None,
-        chat_template_kwargs: Mapping[str, Any] | None = None,
-    ) -> Self:
-        """From the fields of a chat completions request."""
-        if not isinstance(chat_template_kwargs, Mapping | None):
-            raise DFlash2Error('chat_template_kwargs must be a mapping, such as {"enable_thinking": False}.')
-        forced_tool = None if tool_choice in (None, "auto", "none", "required") else forced_tool_name(tool_choice)
-        required = forced_tool is not None or tool_choice == "required"
-        return cls(
-            read_messages(messages),
-            read_tools(tools),
-            tool_choice="required" if required else "none" if tool_choice == "none" else "auto",
-            forced_tool=forced_tool,
-            parallel_calls=parallel_tool_calls,
-            reasoning=Reasoning.at(reasoning_effort, "reasoning_effort"),
-            template_variables=chat_template_kwargs or {},
-        )
 
     def __post_init__(self) -> None:
         if len(self.tools) > MAX_TOOLS:

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+import pydantic_core
+
 from dflash2.chat.grammar import Grammar
 from dflash2.chat.schemas import Schema, TooManyAlternativesError, alternatives, listed, properties, step_budget
 from dflash2.errors import DFlash2Error
@@ -18,10 +20,13 @@ class Tool:
     parameters: Schema
     strict: bool = False
 
-    def described(self) -> dict[str, Any]:
-        """As chat templates expect it."""
+    def described(self, *, with_strict: bool = False) -> dict[str, Any]:
+        """As chat templates expect it, or `with_strict` as a request gives it."""
         function = {"name": self.name, "description": self.description, "parameters": self.parameters}
-        return {"type": "function", "function": function}
+        return {
+            "type": "function",
+            "function": function | {"strict": True} if with_strict and self.strict else function,
+        }
 
     def json_arguments(self, grammar: Grammar) -> str:
         return grammar.json({**self.parameters, "type": "object"}, strict=self.strict)
@@ -76,8 +81,6 @@ def string_pattern(tool: Tool, name: str, schema: Schema) -> str:
 
 def parse_json(text: str, otherwise: object = None) -> Any:
     """Strict JSON, which unlike Python's has no NaN, lone surrogate or endless depth."""
-    import pydantic_core  # only a request with tools needs it
-
     try:
         return pydantic_core.from_json(text, allow_inf_nan=False)
     except (ValueError, TypeError):

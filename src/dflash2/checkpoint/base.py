@@ -106,6 +106,9 @@ class Checkpoint(Protocol):
     def end_tokens(self) -> set[int]:
         """The tokens that end a reply, besides the tokenizer's own."""
 
+    def generation_config(self) -> Fields:
+        """With the keys of a generation_config.json. It is empty if the files recommend nothing."""
+
     def fingerprint(self) -> str:
         """Identifies these very weights. A fine-tune or a quantised copy has another."""
 

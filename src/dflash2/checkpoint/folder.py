@@ -10,8 +10,8 @@ from dflash2.checkpoint.lora import Adapter, MergedWeights
 from dflash2.checkpoint.quantised.weights import read_quantised
 from dflash2.checkpoint.safetensors import WeightFiles
 from dflash2.config.fields import Fields, is_kind
-from dflash2.errors import DFlash2Error, UnsupportedError, notices
-from dflash2.hub import ADAPTER_CONFIG, base_models, is_local, locate
+from dflash2.errors import DFlash2Error, UnsupportedError
+from dflash2.hub import ADAPTER_CONFIG, base_models, expanded, is_local, locate
 from dflash2.text.tokenizer import Tokenizer
 
 _QUANTISER_TENSOR = re.compile(
@@ -80,9 +80,13 @@ class FolderCheckpoint:
     def tokenizer(self) -> Tokenizer:
         return Tokenizer(self.path)
 
+    def generation_config(self) -> Fields:
+        """An adapter's own comes before its base's."""
+        own = Fields.read(self.path / "generation_config.json", required=False)
+        return own if own.values else Fields.read(self.model_folder / "generation_config.json", required=False)
+
     def end_tokens(self) -> set[int]:
-        generation = Fields.read(self.model_folder / "generation_config.json", required=False)
-        for fields in (generation, self.config, self.config.section("text_config")):
+        for fields in (self.generation_config(), self.config, self.config.section("text_config")):
             if (stated := fields.values.get("eos_token_id")) is not None:
                 tokens = stated if isinstance(stated, list) else [stated]
                 if not all(is_kind(token, int) for token in tokens):
@@ -107,7 +111,7 @@ class FolderCheckpoint:
 
 
 class AdapterCheckpoint(FolderCheckpoint):
-    """A folder with a LoRA adapter. `model_folder` is its base: the weights beside it, or else the one it names."""
+    """A folder with a LoRA adapter. `model_folder` is the base model that it names."""
 
     adapter: Adapter
 
@@ -138,14 +142,15 @@ class AdapterCheckpoint(FolderCheckpoint):
         return [self.adapter.config.get("base_model_name_or_path", str, ""), *super().bases()]
 
     def _locate_base(self, path: Path) -> Path:
-        if any(path.glob("model.safetensors*")):
-            notices.warning(
-                "The adapter in %s is merged into the weights beside it. If those hold it already, remove %s.",
-                path,
-                ADAPTER_CONFIG,
-            )
-            return path
         config = self.adapter.config
+        name = config.get("base_model_name_or_path", str, "")
+        if any(path.glob("model.safetensors*")):
+            if name and path.resolve() in (expanded(name).resolve(), (path / name).resolve()):
+                return path
+            raise DFlash2Error(
+                f"{path} has both an adapter and whole weights, which may hold it already. If they do, remove "
+                f'{ADAPTER_CONFIG}. If they are its base, set `base_model_name_or_path` in that file to ".".'
+            )
         name = config.get("base_model_name_or_path", str)
         try:
             base = locate(name, revision=None if is_local(name) else config.optional("revision", str))

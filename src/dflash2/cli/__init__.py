@@ -35,6 +35,8 @@ def build_parser() -> argparse.ArgumentParser:
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = build_parser()
     options, extra = parser.parse_known_args(arguments)
+    if "prompt" in options and len(extra) == 1 and _is_text_and_stdin(*options.prompt, *extra):
+        options.prompt.append(extra.pop())  # argparse takes no optional second word after a flag
     if extra:
         hint = "name a model with --model, and put text of several words in quotes"
         if extra[0].startswith("-"):
@@ -42,3 +44,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         parser.error(f"unrecognized arguments: {printable(' '.join(extra))}; {hint}")
 
     return run_command(lambda: options.run(options))
+
+
+def _is_text_and_stdin(*words: str) -> bool:
+    return words.count("-") == 1 and not words[-1].startswith("--")

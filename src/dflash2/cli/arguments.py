@@ -4,7 +4,7 @@ from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from dataclasses import fields
 from typing import Any, Literal
 
-from dflash2.config.options import CHOICES, DEFAULT_MODEL, EFFORTS, SamplingParams
+from dflash2.config.options import CHOICES, DEFAULT_MODEL, EFFORTS, GREEDY, SamplingParams
 from dflash2.hub import expanded
 
 _MODEL_HELP = {
@@ -65,6 +65,7 @@ def add_model_arguments(parser: ArgumentParser, *, draft: bool = True, strategie
         help="a hub name, a folder, a .gguf file or owner/name:Q4_K_M (default: %(default)s)",
     )
     group.add_argument("--revision", metavar="REF", help="a hub branch, tag or commit of the model (default: main)")
+    group.add_argument("--chat-template", metavar="FILE", help="a Jinja file, in place of the model's chat template")
     if draft:
         group.add_argument(
             "--draft",
@@ -105,24 +106,29 @@ def add_reasoning_argument(parser: ArgumentParser) -> None:
 
 
 def add_sampling_arguments(
-    parser: ArgumentParser, max_tokens: int = SamplingParams.max_tokens, title: str = "sampling"
+    parser: ArgumentParser, max_tokens: int | None = None, *, title: str = "sampling", greedy: bool = False
 ) -> None:
+    """With `greedy` the defaults are fixed, as a measurement needs. Without, they are the model's own."""
     group = parser.add_argument_group(title)
     group.add_argument(
-        "--max-tokens", type=count, default=max_tokens, metavar="N", help="the longest reply (default: %(default)s)"
+        "--max-tokens",
+        type=count,
+        default=max_tokens,
+        metavar="N",
+        help=f"the longest reply (default: {max_tokens or 'until the model stops or its context is full'})",
     )
     group.add_argument("--min-tokens", type=int, default=0, metavar="N", help="the shortest reply (default: 0)")
     group.add_argument("--ignore-eos", action="store_true", help="go on after an end token, up to --max-tokens")
     for name, text in _SAMPLING_HELP.items():
-        default = getattr(SamplingParams, name)
+        neutral = GREEDY[name]
         group.add_argument(
             f"--{name.replace('_', '-')}",
-            type=type(default),
-            default=default,
-            metavar="N" if isinstance(default, int) else "X",
-            help=f"{text} (default: {default:g})",
+            type=type(neutral),
+            default=neutral if greedy else None,
+            metavar="N" if isinstance(neutral, int) else "X",
+            help=f"{text} (default: {neutral:g})" if greedy else f"{text} (default: the model's own, or {neutral:g})",
         )
-    group.add_argument("--seed", type=int, metavar="N", help="make a sampled reply repeatable")
+    group.add_argument("--seed", type=int, metavar="N", help="make a sampled reply repeatable; -1 is a random seed")
     group.add_argument(
         "--stop",
         action="append",
@@ -132,7 +138,7 @@ def add_sampling_arguments(
 
 
 def model_options(options: Namespace) -> dict[str, Any]:
-    names = ("model", "revision", "draft", "width", "reasoning_effort", *CHOICES)
+    names = ("model", "revision", "draft", "width", "reasoning_effort", "chat_template", *CHOICES)
     return {name: getattr(options, name) for name in names if name in options}
 
 

@@ -57,7 +57,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--json", action="store_true", help="print the results as JSON instead of tables")
     add_model_arguments(parser, strategies="+")
     add_reasoning_argument(parser)
-    add_sampling_arguments(parser, max_tokens=256)
+    add_sampling_arguments(parser, max_tokens=256, greedy=True)
 
 
 def run(options: Namespace) -> int:

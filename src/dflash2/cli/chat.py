@@ -6,6 +6,7 @@ import re
 import sys
 from argparse import ArgumentParser, Namespace
 
+from dflash2.cli import stdin
 from dflash2.cli.arguments import (
     add_model_arguments,
     add_reasoning_argument,
@@ -32,7 +33,7 @@ def run(options: Namespace) -> int:
     llm = load_llm(options)
     opening = [{"role": "system", "content": options.system}] if options.system else []
     # A model that cannot chat should fail now, before the user has typed anything.
-    llm.tokenizer.render([*opening, {"role": "user", "content": "Hi"}])
+    llm.tokenizer.template_for(None).probe([{"role": "user", "content": "Hi"}])
     if isinstance(sys.stdin, io.TextIOWrapper):
         sys.stdin.reconfigure(errors="surrogateescape")  # so that bad bytes cost one message, not the conversation
     print(_HELP, file=sys.stderr)
@@ -64,7 +65,7 @@ def _read_line() -> str:
 
             readline.parse_and_bind("set enable-bracketed-paste on")  # pasted lines make one message
     try:
-        return input("\n> " if interactive else "").strip()
+        return (input("\n> ") if interactive else stdin.read_line()).strip()
     except EOFError:
         return "/exit"
     except KeyboardInterrupt:

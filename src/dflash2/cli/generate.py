@@ -1,11 +1,11 @@
 """Stream one reply."""
 
 import json
-import sys
 from argparse import ArgumentParser, Namespace
 from dataclasses import asdict
 from typing import TYPE_CHECKING
 
+from dflash2.cli import stdin
 from dflash2.cli.arguments import (
     add_model_arguments,
     add_reasoning_argument,
@@ -22,7 +22,9 @@ _JSON_KEYS = ("text", "token_ids", "finish_reason", "stats", "content", "reasoni
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("prompt", help="the user's message, or - to read it from standard input")
+    parser.add_argument(
+        "prompt", nargs=1, help='the user\'s message, or - for standard input; "TEXT" - joins both, in that order'
+    )
     parser.add_argument("--raw", action="store_true", help="continue the text as it is, without the chat template")
     parser.add_argument(
         "--json",
@@ -37,7 +39,9 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(options: Namespace) -> int:
     params = sampling_params(options)
-    text = sys.stdin.buffer.read().decode("utf-8-sig", "surrogateescape") if options.prompt == "-" else options.prompt
+    text = "\n\n".join(stdin.read_all() if part == "-" else part for part in options.prompt)
+    if "-" not in options.prompt and stdin.may_hold_text():
+        notices.warning("The prompt does not include standard input. To add what is piped in, put - after the prompt.")
     if not text:
         raise DFlash2Error("The prompt is empty. Write a message between the quotes.")
     if options.raw and options.reasoning_effort:

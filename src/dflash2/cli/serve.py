@@ -28,8 +28,9 @@ def add_arguments(parser: ArgumentParser) -> None:
     add(
         "--api-key",
         type=_key,
+        nargs="+",
         metavar="KEY",
-        help=f"require this key of clients (default: the variable {KEY_VARIABLE})",
+        help=f"require one of these keys of clients; each has caches of its own (default: the variable {KEY_VARIABLE})",
     )
     add(
         "--allow-host",
@@ -80,7 +81,8 @@ def add_arguments(parser: ArgumentParser) -> None:
         type=_history,
         default=defaults.lookup_history,
         metavar="N",
-        help="the tokens of earlier replies that lookup drafts from; 0 turns it off (default: %(default)s)",
+        help="let lookup draft from this many tokens of earlier replies, such as 500000; a client can then test "
+        "guesses about the replies to others with its key (default: %(default)s)",
     )
     add("--record", type=_folder, metavar="DIR", help="keep requests and replies here, for `train` and `bench`")
     add(
@@ -108,21 +110,22 @@ def add_arguments(parser: ArgumentParser) -> None:
     )
     add_reasoning_argument(parser)
     add_model_arguments(parser)
-    add_sampling_arguments(parser, defaults.sampling.max_tokens, "sampling, where a request does not say")
+    add_sampling_arguments(parser, defaults.sampling.max_tokens, title="sampling, where a request does not say")
 
 
 def run(options: Namespace) -> int:
     given: dict[str, Any] = vars(options) | {"sampling": sampling_params(options)}
-    given["api_key"] = options.api_key or _key_of_environment()
+    given["api_keys"] = options.api_key or _keys_of_environment()
     settings = ServeSettings(**{field.name: given[field.name] for field in fields(ServeSettings)})
     if settings.cache_dir and not settings.max_idle:
         raise DFlash2Error("--cache-dir keeps the prefix cache, which --max-idle 0 turns off. Leave one out.")
     if settings.learn and settings.record and settings.learn.resolve().is_relative_to(settings.record.resolve()):
         raise DFlash2Error("`train` reads all that is in the folder of --record. Give --learn a folder outside it.")
+    if settings.learn and len(set(settings.api_keys)) > 1:
+        raise DFlash2Error("--learn trains one drafter on all traffic, so the keys would not be kept apart. Give one.")
     speculation = Speculation(options.strategy, options.verification, options.width)
-    loading = {
-        name: given[name] for name in ("model", "draft", "revision", "backend", "device", "weights", "kv_cache_dtype")
-    }
+    names = ("model", "draft", "revision", "backend", "device", "weights", "kv_cache_dtype", "chat_template")
+    loading = {name: given[name] for name in names}
 
     from dflash2.server.run import serve
 
@@ -137,11 +140,11 @@ def _key(text: str) -> str:
     return text.strip()
 
 
-def _key_of_environment() -> str | None:
+def _keys_of_environment() -> list[str]:
     key = os.environ.get(KEY_VARIABLE)
     if key and not key.strip():
         raise DFlash2Error(f"{KEY_VARIABLE} is blank. Give a key, or unset it.")
-    return key.strip() if key else None
+    return [key.strip()] if key else []
 
 
 def _folder(text: str) -> Path:

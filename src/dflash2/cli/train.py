@@ -150,7 +150,7 @@ def _measure_speedups(
         return {}, 0
     end = min(budget.elapsed() + _MAX_BENCHMARK_SECONDS, budget.seconds)
     params = SamplingParams(settings.reply_tokens)
-    names = ("model", "revision", "backend", "device", "weights", "kv_cache_dtype", "reasoning_effort")
+    names = ("model", "revision", "backend", "device", "weights", "kv_cache_dtype", "reasoning_effort", "chat_template")
     options = {name: getattr(settings, name) for name in names}
     benchmark = Benchmark(["auto", "lookup"], params, draft=folder, **options)
     acceptance_notices.disabled = True  # its list of likely causes would contradict the findings

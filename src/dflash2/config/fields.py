@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, NoReturn, Self, TypeVar
 
 from dflash2.errors import DFlash2Error, first_line
+from dflash2.files import decode_text
 
 T = TypeVar("T")
 
@@ -47,7 +48,7 @@ class Fields:
     @classmethod
     def read(cls, path: Path, *, required: bool = True) -> Self:
         try:
-            values = json.loads(path.read_bytes())
+            values = json.loads(decode_text(path.read_bytes(), path))
         except (FileNotFoundError, NotADirectoryError):
             if not required:
                 return cls({}, str(path))
@@ -58,6 +59,8 @@ class Fields:
             ) from None
         except OSError as error:
             raise DFlash2Error(f"{path} cannot be read ({error.strerror}). Check it and its permissions.") from None
+        except DFlash2Error:
+            raise
         except (ValueError, RecursionError) as error:
             raise DFlash2Error(
                 f"{path} cannot be read as JSON ({first_line(error)}). Repair it or fetch it again."

@@ -1,13 +1,14 @@
 """What a user chooses: how a model runs, and how a reply is sampled."""
 
+import math
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, Literal, get_args
+from dataclasses import dataclass, replace
+from typing import Any, Literal, Self, get_args
 
 from dflash2.config.drafter import MAX_BLOCK_SIZE
-from dflash2.config.fields import is_kind
-from dflash2.errors import DFlash2Error
+from dflash2.config.fields import Fields, is_kind
+from dflash2.errors import DFlash2Error, notices
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -36,6 +37,16 @@ EFFORTS: tuple[Effort, ...] = get_args(Effort)  # from the least reasoning to th
 MAX_STOPS = 64
 MAX_STOP_LENGTH = 1024
 MAX_LOGPROBS = 20
+# The sampling settings that a model's files may give, each with the value at which it has no effect.
+GREEDY: Mapping[str, Any] = {
+    "temperature": 0.0,
+    "top_p": 1.0,
+    "top_k": 0,
+    "min_p": 0.0,
+    "repetition_penalty": 1.0,
+    "presence_penalty": 0.0,
+    "frequency_penalty": 0.0,
+}
 
 
 def check_choices(**chosen: object) -> None:
@@ -73,13 +84,16 @@ class Speculation:
 class SamplingParams:
     """How one reply is drawn. Biases apply first, then penalties, temperature, top-k, top-p and min-p.
 
+    A temperature, filter or penalty that is None comes from the model's files. If they lack it too, the reply is
+    greedy, and that filter or penalty is off.
+
     Attributes:
-        max_tokens: The most tokens to generate. A reply also ends when the model's context is full.
+        max_tokens: The most tokens to generate. A reply also ends when the model stops, or its context is full.
         temperature: 0 takes the likeliest token every time.
         top_p: Keep the fewest likeliest tokens whose probabilities reach this sum.
         top_k: Keep this many of the likeliest tokens; 0 keeps all.
         min_p: Drop tokens less likely than this fraction of the likeliest.
-        seed: Makes a sampled reply repeatable. None picks a new one for each reply.
+        seed: Makes a sampled reply repeatable. None or -1 picks a new one for each reply.
         stop: A string or several. The text ends before the first one that appears.
         repetition_penalty: Divides the positive logits, and multiplies the negative ones, of tokens
             in the prompt or the reply.
@@ -93,16 +107,16 @@ class SamplingParams:
         prompt_logprobs: Like `logprobs`, for each token of the prompt but the first. The prefix cache is not used.
     """
 
-    max_tokens: int = 512
-    temperature: float = 0.0
-    top_p: float = 1.0
-    top_k: int = 0
-    min_p: float = 0.0
+    max_tokens: int | None = None
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    min_p: float | None = None
     seed: int | None = None
     stop: str | Sequence[str] | None = ()
-    repetition_penalty: float = 1.0
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
+    repetition_penalty: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
     logit_bias: Mapping[int, float] | None = None
     json_schema: Mapping[str, Any] | None = None
     logprobs: int | None = None
@@ -112,7 +126,8 @@ class SamplingParams:
 
     def __post_init__(self) -> None:
         self._check("max_tokens", int, lambda n: n >= 1, "a whole number, 1 or more")
-        self._check("min_tokens", int, lambda n: 0 <= n <= self.max_tokens, f"from 0 to max_tokens, {self.max_tokens}")
+        most = self.max_tokens or math.inf
+        self._check("min_tokens", int, lambda n: 0 <= n <= most, f"from 0 to max_tokens, {self.max_tokens}")
         self._check("ignore_eos", bool, lambda _: True, "True or False")
         self._check("temperature", float, lambda t: 0 <= t <= 1000, "a number from 0 to 1000")
         self._check("top_p", float, lambda p: 0 < p <= 1, "above 0 and at most 1")
@@ -121,18 +136,17 @@ class SamplingParams:
         self._check("repetition_penalty", float, lambda r: 0.001 <= r <= 1000, "a number from 0.001 to 1000")
         for name in ("presence_penalty", "frequency_penalty"):
             self._check(name, float, lambda p: abs(p) <= 1000, "a number from -1000 to 1000")
-        if self.seed is not None:
-            self._check("seed", int, lambda _: True, "a whole number or None")
+        self._check("seed", int, lambda _: True, "a whole number or None")
+        if self.seed == -1:  # as in llama.cpp and vLLM
+            object.__setattr__(self, "seed", None)
         if self.json_schema is not None:
             self._check("json_schema", Mapping, lambda _: True, 'a mapping, such as {"type": "object"}')
             # Unknown keywords constrain nothing, so OpenAI's wrapper around a schema would allow any JSON.
             wanted = 'the schema itself, which here is under the key "schema"'
             self._check("json_schema", Mapping, lambda given: "schema" not in given or "type" in given, wanted)
         for name in ("logprobs", "prompt_logprobs"):
-            if getattr(self, name) is not None:
-                self._check(name, int, lambda n: 0 <= n <= MAX_LOGPROBS, f"a whole number from 0 to {MAX_LOGPROBS}")
-        if self.logit_bias is not None:
-            self._check("logit_bias", Mapping, _are_biases, "a mapping from token ids to numbers from -1000 to 1000")
+            self._check(name, int, lambda n: 0 <= n <= MAX_LOGPROBS, f"a whole number from 0 to {MAX_LOGPROBS}")
+        self._check("logit_bias", Mapping, _are_biases, "a mapping from token ids to numbers from -1000 to 1000")
         if not isinstance(self.stop, str | Sequence | None) or not all(
             isinstance(stop, str) and 0 < len(stop) <= MAX_STOP_LENGTH for stop in self.stop_strings
         ):
@@ -146,10 +160,33 @@ class SamplingParams:
     def stop_strings(self) -> tuple[str, ...]:
         return (self.stop,) if isinstance(self.stop, str) else tuple(self.stop or ())
 
+    def with_defaults(self, defaults: Mapping[str, Any]) -> Self:
+        """With the fields that are None taken from `defaults`."""
+        return replace(self, **{name: value for name, value in defaults.items() if getattr(self, name) is None})
+
     def _check(self, name: str, kind: type, allowed: Callable[[Any], bool], expected: str) -> None:
         value = getattr(self, name)
+        if value is None and getattr(SamplingParams, name) is None:
+            return
         if not is_kind(value, kind) or not allowed(value):
             raise DFlash2Error(f"{name} must be {expected}, not {value!r:.80}.")
+
+
+def recommended_sampling(generation_config: Fields) -> dict[str, Any]:
+    """The sampling settings in a generation_config.json. One that is out of range is left out, with a note."""
+    stated = {name: value for name, value in generation_config.values.items() if name in GREEDY}
+    if stated.get("top_k") == -1:  # vLLM's and llama.cpp's way to say that there is no limit
+        stated["top_k"] = 0
+    for name, value in list(stated.items()):
+        try:
+            SamplingParams(**{name: value})
+        except DFlash2Error as error:
+            notices.warning("%s: %s It is ignored.", generation_config.source, error)
+            del stated[name]
+    samples = generation_config.values.get("do_sample", bool(stated.keys() & {"top_p", "top_k", "min_p"}) or None)
+    if samples is False:
+        return stated | {"temperature": 0.0}
+    return {"temperature": 1.0} | stated if samples else stated
 
 
 def _are_biases(biases: Mapping[Any, Any]) -> bool:

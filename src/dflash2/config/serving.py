@@ -15,7 +15,7 @@ BENCHMARK_HEADER = "X-Dflash2-Benchmark"
 class ServeSettings:
     """
     Attributes:
-        api_key: If set, every request but those for /health and the page must bear it.
+        api_keys: If there are any, every request but those for /health and the page must bear one.
         allowed_hosts: The names, besides localhost and addresses, by which clients may call the server.
         context: The most tokens in one request. By default, as many as the model and the memory allow.
         cache_gb: The memory for the KV pool and a hybrid's recurrent states. By default, a share of what is free.
@@ -30,13 +30,13 @@ class ServeSettings:
         learn: Where the drafter that learns from the traffic is kept.
         learn_gb: The memory for the hidden states that it learns from.
         ignored: Options of requests to pass over, which would otherwise be refused.
-        sampling: What applies where a request says nothing.
+        sampling: What applies where a request says nothing. The model's own settings fill its gaps.
         reasoning_effort: Likewise, for reasoning.
     """
 
     host: str = "127.0.0.1"
     port: int = 8000
-    api_key: str | None = None
+    api_keys: Collection[str] = ()
     allowed_hosts: Collection[str] = ()
     context: int | None = None
     cache_gb: float | None = None
@@ -45,7 +45,7 @@ class ServeSettings:
     max_requests: int = 16
     max_queue: int = 64
     max_idle: int = 16
-    lookup_history: int = 500_000
+    lookup_history: int = 0
     record: Path | None = None
     record_gb: float = 1
     learn: Path | None = None

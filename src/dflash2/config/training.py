@@ -45,6 +45,7 @@ class TrainSettings:
     micro_batch: int | None = None  # the sequences in one forward and backward pass
     existing_replies: bool = False  # learn from the data's own replies by prefill, where it has them
     kv_cache_dtype: str = "auto"
+    chat_template: str | None = None
 
     def __post_init__(self) -> None:
         if (self.minutes is None) == (self.tokens is None):

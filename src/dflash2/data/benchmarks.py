@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from dflash2.data.prompts import Conversation, read_prompts, user_turns
-from dflash2.data.records import SUFFIXES
+from dflash2.data.records import data_files
 from dflash2.data.traffic import recorded_files
 from dflash2.errors import DFlash2Error
 from dflash2.hub import download, expanded
@@ -40,8 +40,10 @@ def load_datasets(
     datasets = {}
     for name in names:
         path = expanded(name)
-        if path.is_file() or (path.is_dir() and recorded_files(path)):
-            conversations = read_prompts(path, field) if path.is_file() else _read_recorded(path)
+        files = data_files(path) if path.is_dir() and not _known_name(name) else [path] * path.is_file()
+        if files and (path.is_file() or not any(_known_name(file.stem) for file in files)):
+            read = (each for file in files for each in read_prompts(file, field))
+            conversations = _read_recorded(path) if recorded_files(path) else list(read)
             name = path.name if path.name not in datasets else name
         elif known := _known_name(name):
             name = known
@@ -74,9 +76,7 @@ def _read_known(name: str, folder: Path | None) -> list[Conversation]:
         folder = download(known.repository, "dataset", [known.files], otherwise=otherwise)
         paths = sorted(folder.glob(known.files))
     else:
-        paths = [
-            path for path in sorted(folder.glob("*")) if path.suffix in SUFFIXES and _known_name(path.stem) == name
-        ][:1]
+        paths = [path for path in data_files(folder) if _known_name(path.name.partition(".")[0]) == name][:1]
     if not paths:
         raise DFlash2Error(f"{folder} has no file for {name}. Pass --data-dir with a folder that holds {name}.jsonl.")
     return [

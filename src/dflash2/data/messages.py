@@ -1,26 +1,29 @@
-"""The messages of a data set, from the formats that trainers and request logs use, as chat templates take them."""
+"""The ways in which data sets spell a conversation, restated as the messages of a request."""
 
 import ast
 import json
-from collections.abc import Mapping
+import re
 from contextlib import suppress
 from typing import Any
 
-from dflash2.chat.messages import needs_conversion
 from dflash2.data.records import key_of
-from dflash2.errors import DFlash2Error
-from dflash2.text.template import Message, text_of
 
 _ROLES = {
-    "human": "user",
-    "developer": "system",
-    **dict.fromkeys(("gpt", "bot", "model"), "assistant"),
-    **dict.fromkeys(("observation", "function", "function_response", "tool_response"), "tool"),
+    **dict.fromkeys(("human", "inst"), "user"),
+    **dict.fromkeys(("gpt", "bot", "model", "/inst"), "assistant"),
+    **dict.fromkeys(("observation", "function_response", "tool_response", "ipython"), "tool"),
 }
-_CALL_ROLES = ("function_call", "tool_call")  # such a turn's text is a call, or a list of calls
+# How the usual chat templates begin a turn: ChatML, Llama 3, Gemma, Zephyr and Phi, Mistral, and Guanaco.
+_TURN = re.compile(
+    r"<\|im_start\|>(\w+)|<\|start_header_id\|>(\w+)<\|end_header_id\|>|<start_of_turn>(\w+)"
+    r"|<\|(system|user|assistant)\|>|\[(/?INST)\]|### (Human|Assistant):"
+)
+_ENDS = re.compile(
+    r"(\s|</?s>|<bos>|<eos>|<end_of_turn>|<\|(im_end|eot_id|end|endoftext|(begin|end)_of_text)\|>){0,64}\Z"
+)
 
 
-def parsed(value: object) -> object:
+def parsed(value: object) -> Any:
     """A list or an object that was stored as a string: in JSON, or as Python prints it, which pandas writes to CSV."""
     if isinstance(value, str):
         for parse in (json.loads, ast.literal_eval):
@@ -29,55 +32,38 @@ def parsed(value: object) -> object:
     return value
 
 
-def needs_the_server(items: list[Message], row: Mapping[str, Any]) -> bool:
-    """Whether they hold more than plain messages: Responses items, Anthropic blocks, pictures or custom tools."""
-    return (
-        isinstance(row.get("system"), list)
-        or needs_conversion(row.get("tools"))
-        or any("type" in item and "role" not in item and "from" not in item for item in items)
-        or any(isinstance(item.get("content"), list) and text_of(item["content"]) is None for item in items)
+def rendered_turns(text: str) -> list[dict[str, Any]] | None:
+    """The messages of a chat to which a template was applied already. None for any other text."""
+    if not (turns := list(_TURN.finditer(text))) or not _ENDS.match(text[: turns[0].start()]):
+        return None
+    contents = (
+        text[turn.end() : end] for turn, end in zip(turns, [*map(re.Match.start, turns[1:]), None], strict=True)
     )
+    return [
+        {"role": turn[turn.lastindex or 0], "content": _ENDS.sub("", content).strip()}
+        for turn, content in zip(turns, contents, strict=True)
+    ]
 
 
-def read_as_the_server(body: Mapping[str, Any]) -> tuple[list[Message], list[Any]]:
-    """The messages and tools of a request to any of its APIs."""
-    from dflash2.chat.bodies import read_body  # only this needs pydantic
-
-    request = read_body({key: value for key, value in body.items() if value})
-    return list(request.messages), [tool.described() for tool in request.listed_tools]
-
-
-def read_turns(items: list[Message]) -> list[Message]:
-    """OpenAI or ShareGPT messages. Calls that have turns of their own join the assistant's message before them."""
-    messages: list[Message] = []
-    for message in map(_message, items):
-        if message["role"] in _CALL_ROLES:
-            reply = messages.pop() if messages and messages[-1]["role"] == "assistant" else {}
-            calls = [*reply.get("tool_calls", ()), *_calls(message["content"])]
-            message = {"role": "assistant", "content": "", **reply, "tool_calls": calls}
+def as_messages(items: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """ShareGPT's keys and roles become OpenAI's. A turn that is a call joins the assistant's message before it."""
+    messages: list[dict[str, Any]] = []
+    for item in items:
+        renamed = {"from": "role", "value": "content"}
+        message = {renamed.get(key_of(key), key_of(key)): value for key, value in item.items() if value is not None}
+        if isinstance(role := message.get("role"), str):
+            message = {"content": ""} | message | {"role": _ROLES.get(key_of(role), key_of(role))}
+        if calls := message.pop("function_call", None) or message.pop("tool_calls", None):
+            message["tool_calls"] = _wrapped(calls)
+        if message.get("role") in ("function_call", "tool_call"):
+            reply = messages.pop() if messages and messages[-1].get("role") == "assistant" else {"role": "assistant"}
+            message = reply | {"tool_calls": [*reply.get("tool_calls", ()), *_wrapped(message["content"])]}
         messages.append(message)
     return messages
 
 
-def _message(given: Message) -> dict[str, Any]:
-    item = {key_of(key): value for key, value in given.items() if value is not None}
-    role = item.pop("from", item.get("role"))
-    content = text_of(item.pop("value", item.get("content")))
-    if not isinstance(role, str) or content is None:
-        raise DFlash2Error("every message needs a `role`, and text as its `content`.")
-    if calls := item.pop("function_call", None) or item.get("tool_calls"):
-        item["tool_calls"] = _calls(calls)
-    return item | {"role": _ROLES.get(key_of(role), key_of(role)), "content": content}
-
-
-def _calls(stored: object) -> list[dict[str, Any]]:
+def _wrapped(calls: object) -> list[Any]:
     """From a call or a list of them, with or without the `function` wrapper, and in JSON text at any level."""
-    stored = parsed(stored) or []
-    calls = []
-    for each in map(parsed, stored if isinstance(stored, list) else [stored]):
-        call = each if isinstance(each, dict) and "function" in each else {"type": "function", "function": each}
-        function = parsed(call["function"])
-        if not isinstance(function, dict) or not isinstance(function.get("name"), str):
-            raise DFlash2Error(f"a tool call needs a `name` and `arguments`, and this one is {each!r:.60}.")
-        calls.append(call | {"function": function | {"arguments": parsed(function.get("arguments", {}))}})
-    return calls
+    listed = map(parsed, calls if isinstance(calls := parsed(calls), list) else [calls])
+    wrapped = (each if isinstance(each, dict) and "function" in each else {"function": each} for each in listed)
+    return [each | {"function": parsed(each["function"])} for each in wrapped]

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from dflash2.errors import DFlash2Error, notices
-from dflash2.private_files import open_private
+from dflash2.files import open_private
 from dflash2.text.template import Message
 
 RECORD_VERSION = 1

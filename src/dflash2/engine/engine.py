@@ -10,10 +10,10 @@ import torch
 
 from dflash2.backends.eager.transfer import upload
 from dflash2.config.options import SamplingParams
-from dflash2.core import Constraint, Draft, Proposer, Segment, Target, TargetOutput
+from dflash2.core import BLOCK_SIZE, Constraint, Draft, Proposer, Segment, Target, TargetOutput
 from dflash2.engine.acceptance_monitor import AcceptanceMonitor
 from dflash2.engine.scheduler import Batch, Job, Scheduler
-from dflash2.engine.verify import FinishReason, sample_on_device, score_prompt, verify
+from dflash2.engine.verify import FinishReason, Verified, sample_on_device, score_prompt, verify
 from dflash2.errors import ContextLengthError, DFlash2Error
 from dflash2.kv_cache.manager import KVCacheManager
 from dflash2.kv_cache.prefix import BlockHashes
@@ -33,6 +33,12 @@ class Update:
     cached: int = 0  # the prompt tokens that came from the prefix cache
     logprobs: Sequence[Logprobs] = ()  # for each token, if asked for
     prompt_logprobs: Sequence[Logprobs] = ()  # in the first update, if asked for: from the prompt's second token on
+    continued: int = 0  # as in `Hit`
+
+    @property
+    def reported_cached(self) -> int:
+        """Whole blocks, or a whole earlier prompt. An exact count would confirm guesses about it, token by token."""
+        return max(self.cached - self.cached % BLOCK_SIZE, min(self.cached, self.continued))
 
 
 def _raise(error: Exception) -> NoReturn:
@@ -137,7 +143,7 @@ class Engine:
         tokens = list(prompt)
         job = Job(
             tokens,
-            limit=min(len(prompt) + params.max_tokens, self.context_length),
+            limit=min(len(prompt) + (params.max_tokens or self.context_length), self.context_length),
             sampler=Sampler(params, prompt, self._target.vocab_size),
             speculate=speculate,
             salt=None if benchmark else cache_salt,
@@ -240,9 +246,7 @@ class Engine:
         result = verify(job, Draft(), output.logits[-1:], self._end_tokens, sampled)
         if result.finish_reason:
             self._scheduler.finish(job)
-        return Update(
-            job.id, result.tokens, 0, result.finish_reason, 0, job.cached, result.logprobs, job.prompt_logprobs
-        )
+        return _update(job, result, drafted=0, prompt_logprobs=job.prompt_logprobs)
 
     def _finish_decode(self, job: Job, draft: Draft, output: TargetOutput, sampled: list[int] | None) -> Update:
         """Verify the draft, and commit the accepted path."""
@@ -253,10 +257,7 @@ class Engine:
             self._monitor.record(draft.top_path, result.tokens)
         if result.finish_reason:
             self._scheduler.finish(job)
-        drafted = len(draft.tokens)
-        return Update(
-            job.id, result.tokens, result.accepted, result.finish_reason, drafted, job.cached, result.logprobs
-        )
+        return _update(job, result, drafted=len(draft.tokens))
 
     def _commit(self, job: Job, rows: Sequence[int], output: TargetOutput) -> None:
         self._target.commit(job.slot, rows)
@@ -282,6 +283,11 @@ class Engine:
         while self._failures:
             job, error = self._failures.pop(0)
             job.on_error(error)
+
+
+def _update(job: Job, result: Verified, *, drafted: int, prompt_logprobs: Sequence[Logprobs] = ()) -> Update:
+    outcome = result.tokens, result.accepted, result.finish_reason
+    return Update(job.id, *outcome, drafted, job.cached, result.logprobs, prompt_logprobs, job.continued)
 
 
 def _prefill_segment(job: Job, rows: int) -> Segment:

@@ -25,6 +25,7 @@ class Job(CachedRequest):
     on_error: Callable[[Exception], object]
     constraint: Constraint | None
     cached: int  # prompt tokens that came from the prefix cache
+    continued: int = 0  # as in `Hit`
     prompt_logprobs: list[Logprobs] = field(default_factory=list)
     isolated: bool = False  # it was in a pass that failed, so it runs alone until it has decoded once
 
@@ -152,8 +153,9 @@ class Scheduler:
                         places -= 1
                     elif self._cache.can_allocate(job, hit):
                         self._cache.allocate(job, hit)
-                        if not job.generated:  # the least, since after preemption it finds its own blocks
-                            job.cached = min(job.cached, job.computed)
+                        # The smallest hit counts: after preemption a request hits its own blocks.
+                        if not job.generated and job.computed < job.cached:
+                            job.cached, job.continued = job.computed, hit.continued
                     else:
                         pool_is_full = True
             except Exception as error:

@@ -16,9 +16,9 @@ from torch import Tensor
 
 from dflash2.core import BLOCK_SIZE, Target
 from dflash2.errors import DFlash2Error, notices
+from dflash2.files import open_private
 from dflash2.kv_cache.pool import BlockPool
 from dflash2.kv_cache.prefix import Prefix, Snapshot
-from dflash2.private_files import open_private
 
 _MAGIC = b"dflash2-kv"
 _VERSION = 1

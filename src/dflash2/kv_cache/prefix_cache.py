@@ -37,6 +37,7 @@ class Hit(NamedTuple):
     blocks: list[int]  # those that hold them. The last may be partly filled, or go on with other tokens
     snapshots: list[Snapshot]  # the last is at `length`
     common: dict[Prefix, int]  # the tokens that each cached prefix has in common with the prompt, computed or not
+    continued: int = 0  # the leading tokens of the hit that are the whole of an earlier prompt, or of it and its reply
 
 
 class PrefixCache:
@@ -63,7 +64,9 @@ class PrefixCache:
             if self._recurrent:
                 length = snapshots[-1].length if snapshots else 0
             if (length, len(snapshots)) > (best.length, len(best.snapshots)):
-                best = Hit(length, prefix.blocks[: blocks_for(length)], snapshots, common)
+                ends = (prefix.history_length, prefix.prompt_length - 1, prefix.prompt_length, prefix.length)
+                continued = max((end for end in ends if prefix.history_length <= end <= length), default=0)
+                best = Hit(length, prefix.blocks[: blocks_for(length)], snapshots, common, continued)
         return best
 
     def fits(self, hit: Hit, blocks: int) -> bool:

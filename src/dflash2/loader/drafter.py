@@ -59,6 +59,10 @@ class LoadedDrafter:
         model, head = (self.model, self._full_head(self.model, rejection)) if published else self._fast
         return DFlashProposer(model, self.embedding, head, rejection=rejection)
 
+    def served(self, *, published: bool) -> Drafter:
+        """The model that such a proposer runs."""
+        return self.model if published else self._fast[0]
+
     def overwrite(self, weights: Mapping[str, Tensor], ranking: Tensor, *, published: bool) -> Iterator[None]:
         """Give such proposers new weights, and a pruned head a new `ranking` of tokens. Yields after each tensor."""
         model, head = (self.model, None) if published else self._fast
@@ -111,17 +115,17 @@ class LoadedMtp:
     _FAST_DRAFTS = 3  # each draft token takes a pass of its own
 
     def __init__(self, files: MtpFiles, target: Target) -> None:
-        self._model = Mtp(_drafting_ops(target), files.target)
+        self.model = Mtp(_drafting_ops(target), files.target)
         self._target = target
-        self.backbone = self._model.backbone
-        self._model.load(files.read)
+        self.backbone = self.model.backbone
+        self.model.load(files.read)
 
     def proposer(self, *, published: bool, rejection: bool = False) -> MtpProposer:
         target = self._target
         drafts = self.drafts if published else self._FAST_DRAFTS
         pruned = None if published else self._pruned
         return MtpProposer(
-            self._model, target.embedding_and_head(), target.layer_count - 1, drafts, rejection=rejection, pruned=pruned
+            self.model, target.embedding_and_head(), target.layer_count - 1, drafts, rejection=rejection, pruned=pruned
         )
 
     @cached_property

@@ -1,30 +1,43 @@
 """What a stored KV cache must have been computed with, to be used again."""
 
+import hashlib
 import json
-import zlib
+import sys
+from collections.abc import Iterator
+from importlib.metadata import distributions
+from operator import attrgetter
 from pathlib import Path
+
+import torch
+from torch import Tensor, nn
 
 import dflash2
 from dflash2.config.options import Speculation
-from dflash2.loader.drafter import LoadedDrafter
 from dflash2.loader.model import LoadedModel
 from dflash2.models.drafter import feeds_cache
-
-_WEIGHT_SUFFIXES = (".safetensors", ".gguf")
+from dflash2.quantisation.packed import PackedMatrix
 
 
 def kv_identity(loaded: LoadedModel, speculation: Speculation) -> str:
-    """The model, its drafter, and every setting that changes a bit of their KV caches.
+    """The weights as they are in memory, the code that runs them, and every setting that changes a bit of a KV cache.
 
-    A fingerprint only samples the weights, so the sizes and times of their files count too.
+    The files cannot stand in for the weights: an adapter's config or its base may change, or a file during the load.
     """
     target = loaded.target
+    weights: list[object] = [target.model]
     drafter = loaded.drafter
+    if drafter and speculation.drafting:  # `serve --learn` changes its other weights, and the cache stays valid
+        served = drafter.served(published=speculation.strategy == "chain")
+        weights += [attrgetter(name)(served) for name in drafter.shapes if feeds_cache(name)]
+    elif loaded.drafter_or_mtp and speculation.drafting:
+        weights.append(loaded.drafter_or_mtp.model)
+    digest = hashlib.sha256()
+    for tensor in _tensors(weights):
+        digest.update(tensor.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data)
     return json.dumps(
         [
-            dflash2.__version__,
-            [loaded.checkpoint.fingerprint(), _file_stamps(loaded.checkpoint.path), loaded.config.values],
-            drafter and [_cache_weights_checksum(drafter), drafter.files.config],
+            [digest.hexdigest(), loaded.config.values, drafter and drafter.files.config],
+            [_build(), torch.__version__, target.kernels],
             [type(loaded.drafter_or_mtp).__name__, speculation.strategy, loaded.weights],
             [type(target).__name__, target.device.type, target.dtype, target.storage.layout],
         ],
@@ -33,15 +46,21 @@ def kv_identity(loaded: LoadedModel, speculation: Speculation) -> str:
     )
 
 
-def _cache_weights_checksum(drafter: LoadedDrafter) -> int:
-    """Of the weights that make its KV cache. `serve --learn` changes only the others."""
-    checksum = 0
-    for name in filter(feeds_cache, drafter.shapes):
-        checksum = zlib.crc32(drafter.files.read_floats(name).float().contiguous().numpy().data, checksum)
-    return checksum
+def _tensors(value: object) -> Iterator[Tensor]:
+    """All that a module, a packed matrix or a container holds, in whatever layout its backend chose."""
+    if isinstance(value, Tensor) and not hasattr(value, "matrix"):
+        yield value
+    elif isinstance(value, Tensor | nn.Module | PackedMatrix):  # a tensor with a `matrix` only wraps that
+        yield from _tensors(vars(value))
+    elif isinstance(value, dict | list | tuple):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _tensors(item)
 
 
-def _file_stamps(checkpoint: Path) -> list[tuple[int, int]]:
-    paths = sorted(checkpoint.iterdir()) if checkpoint.is_dir() else [checkpoint]
-    stats = [path.stat() for path in paths if path.suffix in _WEIGHT_SUFFIXES]
-    return [(stat.st_size, stat.st_mtime_ns) for stat in stats]
+def _build() -> str:
+    """A hash of this package's source and of its compiled kernels, and the versions of the libraries that compute."""
+    files = sorted(Path(dflash2.__file__).parent.rglob("*.py"))
+    if extension := getattr(sys.modules.get("dflash2._kernels"), "__file__", None):
+        files.append(Path(extension))
+    versions = [each.version for name in ("transformers", "triton") for each in distributions(name=name)]
+    return hashlib.sha256(b"".join(map(Path.read_bytes, files))).hexdigest() + str(versions)

@@ -11,6 +11,7 @@ from dflash2.checkpoint.folder import FolderCheckpoint
 from dflash2.checkpoint.formats import open_checkpoint
 from dflash2.checkpoint.mtp import MtpFiles, has_mtp
 from dflash2.config.layouts import is_drafter
+from dflash2.config.options import recommended_sampling
 from dflash2.config.published import (
     drafter_of_base,
     drafter_of_relative,
@@ -20,7 +21,7 @@ from dflash2.config.published import (
     trained_without_thinking,
 )
 from dflash2.errors import DFlash2Error, UnsupportedError, notices
-from dflash2.hub import MODEL_FILES, SMALL_FILES, cached_name, is_local, locate
+from dflash2.hub import MODEL_FILES, SMALL_FILES, cached_name, expanded, is_local, locate
 from dflash2.loader.drafter import LoadedDrafter, LoadedMtp
 from dflash2.loader.target import check_before_download, is_builtin, load_target
 from dflash2.models.mtp import Mtp
@@ -200,14 +201,19 @@ class LoadedModel(ModelFiles):
         weights: str = "auto",
         kv_cache_dtype: str = "auto",
         revision: str | None = None,
+        chat_template: Location | None = None,
     ) -> None:
         check_before_download(model, choose_device(device), weights, revision)
         super().__init__(model, draft, drafting=drafting, revision=revision)
+        if chat_template is not None:
+            self.tokenizer.use_template(expanded(chat_template))
         torch_device = choose_device(device, native=is_builtin(self.checkpoint, backend))
         self.weights = weights
+        self.sampling = recommended_sampling(self.checkpoint.generation_config())
         self.end_tokens = self.checkpoint.end_tokens()
         if self.tokenizer.end_token is not None:
             self.end_tokens.add(self.tokenizer.end_token)
+        self.end_tokens |= self.tokenizer.turn_end(self.end_tokens)
         files = self.drafter_files
         mtp = self._find_mtp(asked=draft is not None) if drafting and not files else None
         drafter_size = files.size if files else mtp.size if mtp else 0

@@ -49,7 +49,8 @@ def build_app(service: Service) -> FastAPI:
         app.post(path)(_endpoint(service, kind))
     for path, answer in _TOKEN_ROUTES.items():
         app.post(path)(_token_endpoint(service, answer))
-    page = jinja2.Environment(loader=jinja2.PackageLoader("dflash2.server", "page")).get_template("index.html").render()
+    templates = jinja2.Environment(loader=jinja2.PackageLoader("dflash2.server", "page"))
+    page = templates.get_template("index.html").render(sampling=service.sampling)
     page_headers = {"Content-Security-Policy": _policy(page), "X-Content-Type-Options": "nosniff"}
 
     @app.get("/v1/responses")

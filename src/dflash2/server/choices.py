@@ -84,7 +84,7 @@ class Choice:
             self.steps += 1
             self.first_step_time = self.first_step_time or output.time
             self.last_step_time = output.time
-            self.cached = output.update.cached
+            self.cached = output.update.reported_cached
             self.reply = output.pieces[-1].reply
             if self.prompt_only:
                 continue

@@ -1,10 +1,11 @@
 """What every request passes first: authentication, the checks on Host and Origin, and the size limits."""
 
 import asyncio
+import hashlib
 import ipaddress
 import re
 import secrets
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 
 from starlette.datastructures import Headers
@@ -17,6 +18,7 @@ from dflash2.server.metrics import Metrics
 from dflash2.server.request_log import log_refusal
 
 MAX_BODY = 8 << 20
+KEY_SALT = "dflash2.key_salt"  # in a request's scope: what keeps the caches of its API key apart from the others'
 _BODY_SECONDS = 30
 _OPEN_PATHS = ("/", "/health")
 
@@ -26,7 +28,7 @@ class Guard:
 
     def __init__(self, app: ASGIApp, settings: ServeSettings, metrics: Metrics) -> None:
         self._app = app
-        self._key = settings.api_key
+        self._keys = settings.api_keys
         self._metrics = metrics
         allowed = (re.sub("^https?://|/.*", "", name.lower()) for name in settings.allowed_hosts)  # a URL will do
         self._hosts = {"localhost", settings.host.lower(), *map(_name_of, allowed)}
@@ -35,8 +37,9 @@ class Guard:
         try:
             headers = Headers(scope=scope)
             self._check_site(headers)
-            if self._key and scope["path"] not in _OPEN_PATHS:
-                _check_key(headers, self._key)
+            scope[KEY_SALT] = ""
+            if self._keys and scope["path"] not in _OPEN_PATHS:
+                scope[KEY_SALT] = hashlib.sha256(_offered_key(headers, self._keys)).hexdigest()
             await self._app(scope, receive, send)
         except ClientDisconnect:
             pass
@@ -98,12 +101,13 @@ async def read_body(request: Request) -> bytes:
     return bytes(body)
 
 
-def _check_key(headers: Headers, key: str) -> None:
+def _offered_key(headers: Headers, keys: Collection[str]) -> bytes:
     scheme, _, token = headers.get("authorization", "").partition(" ")
-    offered = token if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")
-    if not any(secrets.compare_digest(each.encode("latin-1"), key.encode()) for each in offered):
-        message = "The API key is missing or wrong. Send it as `Authorization: Bearer KEY` or `x-api-key: KEY`."
-        raise ApiError(401, message, code="invalid_api_key")
+    for offered in (token if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")):
+        if any(secrets.compare_digest(offered.encode("latin-1"), key.encode()) for key in keys):
+            return offered.encode("latin-1")
+    message = "The API key is missing or wrong. Send it as `Authorization: Bearer KEY` or `x-api-key: KEY`."
+    raise ApiError(401, message, code="invalid_api_key")
 
 
 def _name_of(host: str) -> str:

@@ -17,7 +17,7 @@ from dflash2.generation import StepOutput
 from dflash2.server.apis.base import Body, ResponseWriter
 from dflash2.server.choices import Choice, Delta
 from dflash2.server.errors import ApiError
-from dflash2.server.guard import read_body
+from dflash2.server.guard import KEY_SALT, read_body
 from dflash2.server.request_log import log_replies
 from dflash2.server.service import GenerationRequest, Service
 
@@ -46,7 +46,7 @@ class Handler(Response):
         http = Request(scope, receive)
         benchmark = BENCHMARK_HEADER in http.headers
         with service.admission.take(1):
-            request, writer = await asyncio.to_thread(self._prepare, await read_body(http), benchmark)
+            request, writer = await asyncio.to_thread(self._prepare, await read_body(http), scope[KEY_SALT], benchmark)
         await self._respond(writer, scope, receive, send, partial(log_replies, scope["path"], writer.choices, started))
         if service.traffic and not benchmark:
             await asyncio.to_thread(service.record, request, [choice.generation for choice in writer.choices])
@@ -73,10 +73,10 @@ class Handler(Response):
         log()
         await Response(body, media_type="application/json")(scope, receive, send)
 
-    def _prepare(self, raw: bytes, benchmark: bool) -> tuple[GenerationRequest, ResponseWriter[Body]]:
+    def _prepare(self, raw: bytes, key_salt: str, benchmark: bool) -> tuple[GenerationRequest, ResponseWriter[Body]]:
         service = self._service
         body = self._body_type.parse(raw, service.settings.ignored)
-        request = replace(body.request(service), cache_salt=body.cache_salt, benchmark=benchmark)
+        request = replace(body.request(service), cache_salt=key_salt + body.cache_salt, benchmark=benchmark)
         service.admission.check_size(len(request.inputs) * request.n)  # before any prompt is tokenized
         return request, body.writer(service, [Choice(*numbered) for numbered in enumerate(service.prepare(request))])
 

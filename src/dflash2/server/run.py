@@ -86,7 +86,7 @@ class Server:
 def serve(settings: ServeSettings, speculation: Speculation, model_options: Mapping[str, Any]) -> None:
     """Serve until SIGTERM or Ctrl-C."""
     with bind(settings.host, settings.port) as listener:  # before loading, which may take minutes
-        if not settings.api_key and not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
+        if not settings.api_keys and not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
             notices.warning("Anyone who can reach %s can use this server. Set --api-key.", settings.host)
         if settings.learn and LearnFolder(settings.learn).has_drafter:
             notices.warning("Going on from the drafter in %s. To start afresh, delete that folder.", settings.learn)
@@ -95,6 +95,7 @@ def serve(settings: ServeSettings, speculation: Speculation, model_options: Mapp
         service = Service(loaded, speculation, settings)
         with suppress(DFlash2Error):  # built on first use, it would hold the GIL and stall every stream
             service.runner.vocabulary()
+        description = service.describe()
         server = Server(service, listener)
 
         def stop(*_: object) -> None:
@@ -104,8 +105,7 @@ def serve(settings: ServeSettings, speculation: Speculation, model_options: Mapp
 
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, stop)
-        drafter = f"Drafter: {loaded.draft_name or 'none'}."
-        print(f"{service.plan} {drafter}\nServing {service.model} at {server.url}", file=sys.stderr, flush=True)
+        print(f"{description}\nServing {service.model} at {server.url}", file=sys.stderr, flush=True)
         if settings.record:
             notices.warning("Requests and replies are recorded in %s, in the clear.", settings.record)
         if settings.learn:

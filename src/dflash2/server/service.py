@@ -5,9 +5,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from dflash2.chat.request import ChatRequest
-from dflash2.config.options import SamplingParams, Speculation
+from dflash2.config.options import GREEDY, SamplingParams, Speculation
 from dflash2.config.serving import ServeSettings
 from dflash2.data.traffic import TrafficLog
+from dflash2.errors import DFlash2Error, notices
 from dflash2.generation import Generation
 from dflash2.kv_cache.budget import MemoryPlan
 from dflash2.kv_cache.disk import DiskCache
@@ -38,6 +39,7 @@ class Service:
     def __init__(self, loaded: LoadedModel, speculation: Speculation, settings: ServeSettings) -> None:
         self.settings = settings
         self.model = loaded.name
+        self.sampling = settings.sampling.with_defaults({**GREEDY, **loaded.sampling})
         self.started = int(time.time())
         self.learning = IdleLearning(loaded, speculation, settings) if settings.learn else None
         self.traffic = TrafficLog(settings.record, int(settings.record_gb * 1e9)) if settings.record else None
@@ -67,6 +69,21 @@ class Service:
         self.worker = Worker(self.runner, self.metrics, self._learn if self.learning else None)
         self.admission = AdmissionLimit(settings.max_requests + settings.max_queue)
 
+    def describe(self) -> str:
+        """What a request gets if it does not say, for the start of the log."""
+        values = {name: getattr(self.sampling, name) for name in GREEDY}
+        changed = [f"{name} {value:g}" for name, value in values.items() if value != GREEDY[name]]
+        settings = ", ".join(changed if values["temperature"] else ["greedy", *changed])
+        try:
+            tools = f"Tool calls: {self.runner.prompts.describe_tool_format()}."
+        except DFlash2Error as error:
+            notices.warning("%s", error)
+            tools = "Chats will be refused."
+        return (
+            f"{self.plan} Drafter: {self.runner.loaded.draft_name or 'none'}.\n"
+            f"Sampling, unless a request says otherwise: {settings}, up to {self.sampling.max_tokens} tokens.\n{tools}"
+        )
+
     def prepare(self, request: GenerationRequest) -> list[Generation]:
         """Everything that can be refused is refused here, before a response begins."""
         params = request.params
@@ -76,7 +93,7 @@ class Service:
         for given in request.inputs:
             prompt = self.runner.prompt(given, params)
             for choice in range(request.n):
-                seeded = params if params.seed is None else replace(params, seed=params.seed + choice)
+                seeded = params if params.seed is None else replace(params, seed=(params.seed + choice) % 2**64)
                 generations.append(
                     self.runner.prepare(prompt, seeded, speculate=request.speculate, cache_salt=request.cache_salt)
                 )

@@ -53,11 +53,11 @@ class BuiltinTarget(PagedTarget):
     def on(self, ops: Ops) -> Self:
         """A target with the same weights and empty caches, which computes with `ops`."""
         other = copy.copy(self)
-        other._bind(self._model.on(ops))
+        other._bind(self.model.on(ops))
         return other
 
     def embedding_and_head(self) -> tuple[LinearMap, LinearMap]:
-        return self._model.model.embed_tokens, self._model.head
+        return self.model.model.embed_tokens, self.model.head
 
     def state_bytes(self, length: int) -> int:
         return self._states.state_bytes if self._states else 0
@@ -86,7 +86,7 @@ class BuiltinTarget(PagedTarget):
         logits = _split(final, sizes)
         if not decode_only:
             scored = [rows if segment.parents else rows[-1:] for segment, rows in zip(segments, logits, strict=True)]
-            logits = _split(self._model.logits(torch.cat(scored)), [len(rows) for rows in scored])
+            logits = _split(self.model.logits(torch.cat(scored)), [len(rows) for rows in scored])
         return [TargetOutput(*pair) for pair in zip(logits, features, strict=True)]
 
     def snapshot(self, slot: int) -> Tensor | None:
@@ -99,7 +99,7 @@ class BuiltinTarget(PagedTarget):
 
     def _bind(self, model: LanguageModel) -> None:
         super().__init__()
-        self._model = model
+        self.model = model
         self.ops = ops = model.ops
         self.kernels = ops.name
         self.device = ops.device
@@ -126,8 +126,8 @@ class BuiltinTarget(PagedTarget):
 
     def _pass(self, taps: tuple[int, ...], with_head: bool, tokens: Tensor, positions: Tensor) -> list[Tensor]:
         cache = _HybridCache(self.storage, self._states) if self._states else self.storage
-        hidden, *tapped = self._model.model(tokens, positions, cache, taps)
-        return [self._model.logits(hidden) if with_head else hidden, *tapped]
+        hidden, *tapped = self.model.model(tokens, positions, cache, taps)
+        return [self.model.logits(hidden) if with_head else hidden, *tapped]
 
 
 def _sparsity(model: LanguageModel, experts: ExpertsConfig) -> Sparsity:

@@ -73,7 +73,7 @@ class TransformersTarget(PagedTarget):
     def __init__(self, model: Any) -> None:
         super().__init__()
         use_one_thread_after_fork()
-        self._model = model.eval().requires_grad_(False)
+        self.model = model.eval().requires_grad_(False)
         config = model.config.get_text_config(decoder=True)
         self.device: torch.device = model.device
         self.capabilities = Capabilities(asynchronous=self.device.type != "cpu")
@@ -153,8 +153,8 @@ class TransformersTarget(PagedTarget):
         return target
 
     def embedding_and_head(self) -> tuple[LinearMap, LinearMap]:
-        embedding = SharedWeight(self._model.get_input_embeddings(), "embedding")
-        head = SharedWeight(self._model.get_output_embeddings(), "output head")
+        embedding = SharedWeight(self.model.get_input_embeddings(), "embedding")
+        head = SharedWeight(self.model.get_output_embeddings(), "output head")
         return embedding, head
 
     def state_bytes(self, length: int) -> int:
@@ -176,7 +176,7 @@ class TransformersTarget(PagedTarget):
         del self._states[slot]
 
     def _start(self, slot: int, state: _State | None) -> None:
-        cache = transformers.DynamicCache(config=self._model.config) if self._caching and not state else None
+        cache = transformers.DynamicCache(config=self.model.config) if self._caching and not state else None
         self._states[slot] = copy.deepcopy(state) or _State(cache)
 
     def _keep(self, segment: Segment, rows: Sequence[int]) -> None:
@@ -207,7 +207,7 @@ class TransformersTarget(PagedTarget):
                 state.cache.activate_past_recording(**states)
                 state.recording = True
             options[self._cache_argument] = self._paged(state.cache, segment)
-        output = self._model(torch.tensor([tokens], device=self.device), use_cache=self._caching, **options)
+        output = self.model(torch.tensor([tokens], device=self.device), use_cache=self._caching, **options)
         features = torch.cat([output.hidden_states[tap + 1][0, -rows:] for tap in taps], 1) if taps else None
         return TargetOutput(output.logits[0, -logit_rows:], features)
 
@@ -251,7 +251,7 @@ class TransformersTarget(PagedTarget):
             self.commit(slot, range(2))
             cached = self.forward([Segment.of(slot, tokens[7:], [-1])], ())[0].logits[0].float()
             kept = torch.tensor([tokens[:5] + tokens[7:]], device=self.device)
-            fresh = self._model(kept, use_cache=False).logits[0, -1].float()
+            fresh = self.model(kept, use_cache=False).logits[0, -1].float()
         except Exception as error:  # of any kind: the path without a cache does not run the code that failed
             return first_line(error)
         finally:

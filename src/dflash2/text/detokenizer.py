@@ -9,13 +9,14 @@ _MAX_CHARACTER_TOKENS = 4  # UTF-8 takes at most four bytes
 class Detokenizer:
     """Holds back half a character, and anything that may turn out to begin a stop string."""
 
-    def __init__(self, decode: Callable[[Sequence[int]], str], stops: Sequence[str]) -> None:
+    def __init__(self, decode: Callable[[Sequence[int]], str], stops: Sequence[str], after: Sequence[int] = ()) -> None:
+        """If the text continues `after` some tokens, it keeps the leading space that SentencePiece would strip."""
         self.stop_string: str | None = None  # the one that was found
         self._decode = decode
         self._stops = stops
         # How a token decodes can depend on those before it, so the window starts with tokens that are decoded already.
-        self._window: list[int] = []
-        self._decoded_tokens = 0
+        self._window: list[int] = list(after)
+        self._decoded_tokens = len(after)
         self._held = ""  # whole characters that may be the start of a stop string
         self._incomplete = ""  # text that ends in half a character
 

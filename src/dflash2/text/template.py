@@ -1,84 +1,127 @@
-"""A model's chat template, rendered in Jinja's sandbox the way transformers renders it."""
+"""A model's chat template. It is a program from the model's files, so it runs in a process of its own, with limits."""
 
 import json
+import os
+import subprocess
+import sys
 from collections.abc import Mapping, Sequence
-from datetime import datetime
-from functools import cached_property
-from typing import Any, NoReturn
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from queue import LifoQueue
+from typing import Any
 
-import jinja2
-from jinja2.ext import Extension, loopcontrols
-from jinja2.nodes import Node
-from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
-
-from dflash2.errors import DFlash2Error, first_line
+from dflash2.errors import ContextLengthError, DFlash2Error, first_line
 
 Message = Mapping[str, Any]
 
+_MAX_BYTES = 400_000_000
+_MAX_REQUEST_CHARACTERS = 1 << 25
+_SECONDS = 4
+_SECONDS_A_MESSAGE = 0.01  # some real templates take quadratic time
+_MAX_SECONDS = 30
+_PROCESSES = 4  # at most; a second one starts only if the first is busy
+
+
+class TemplateError(DFlash2Error):
+    """The template refused these messages, or failed on them."""
+
+
+class BrokenTemplateError(DFlash2Error):
+    """The template has a syntax error, or ran past its limits."""
+
 
 class ChatTemplate:
-    def __init__(self, source: str, special_tokens: Mapping[str, str]) -> None:
+    def __init__(self, source: str, special_tokens: Mapping[str, str], name: str = "The model's chat template") -> None:
         self.source = source
+        self.name = name
         self._special_tokens = special_tokens
+        self._fault: str | None = None
 
     def render(
         self, messages: Sequence[Message], tools: list[Any] | None = None, variables: Mapping[str, Any] | None = None
     ) -> str:
         """The conversation as text. Unless `add_generation_prompt` is a false variable, it opens the next reply."""
-        check_messages(messages)
-        messages = [{**message, "content": text_of(message.get("content"))} for message in messages]
-        own = {"messages": messages, "tools": tools, "documents": None}
-        try:
-            return self._template.render(
-                {"add_generation_prompt": True, **(variables or {}), **self._special_tokens, **own}
+        given = {"add_generation_prompt": True, "documents": None, **(variables or {}), **self._special_tokens}
+        seconds = min(_SECONDS + _SECONDS_A_MESSAGE * len(messages), _MAX_SECONDS)
+        answer = _run(self.source, given | {"messages": messages, "tools": tools}, seconds)
+        advice = "Give another with --chat-template."
+        if answer is None:
+            raise BrokenTemplateError(
+                f"{self.name} was stopped, since it took over {seconds:.0f} seconds or {_MAX_BYTES // 10**6} MB, "
+                f"or wrote far more than it was given. {advice}"
             )
-        except Exception as error:  # a template is a program, and can fail like any other
-            raise DFlash2Error(
-                f"The model's chat template failed on these messages: {first_line(error)}. "
-                "Check their roles, order and content."
-            ) from None
+        if "text" in answer:
+            return answer["text"]
+        cause = first_line(ValueError(answer["error"]))
+        if answer.get("syntax"):
+            raise BrokenTemplateError(f"{self.name} is not valid Jinja ({cause}). {advice}")
+        raise TemplateError(f"{self.name} failed on these messages: {cause}. Check their roles, order and content.")
 
-    @cached_property
-    def _template(self) -> jinja2.Template:
-        environment = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
-        )
-        environment.filters["tojson"] = lambda value, **options: json.dumps(value, **{"ensure_ascii": False} | options)
-        helpers = {"raise_exception": _refuse, "strftime_now": lambda pattern: datetime.now().strftime(pattern)}
-        return environment.from_string(self.source, helpers)
-
-
-def text_of(content: object) -> str | None:
-    """A message's content as one string, or None if it holds anything but text."""
-    if isinstance(content, list) and all(isinstance(p, Mapping) and isinstance(p.get("text"), str) for p in content):
-        return "\n".join(part["text"] for part in content)
-    return "" if content is None else content if isinstance(content, str) else None
-
-
-def check_messages(messages: Sequence[Message]) -> None:
-    example = '{"role": "user", "content": "Hi"}'
-    if isinstance(messages, str) or not isinstance(messages, Sequence) or not messages:
-        raise DFlash2Error(f"Messages must be a list with at least one entry, such as [{example}].")
-    for number, message in enumerate(messages, 1):
-        if not (
-            isinstance(message, Mapping)
-            and isinstance(message.get("role"), str)
-            and text_of(message.get("content")) is not None
-            and ("content" in message or message.get("tool_calls"))
-        ):
-            raise DFlash2Error(f"Message {number} needs a role, and text as its content, such as {example}.")
+    def probe(
+        self, messages: Sequence[Message], tools: list[Any] | None = None, variables: Mapping[str, Any] | None = None
+    ) -> str:
+        """Render a short conversation of our own. It is "" if the template refuses. A broken one is not run again."""
+        if self._fault:
+            raise BrokenTemplateError(self._fault)
+        try:
+            return self.render(messages, tools, variables)
+        except TemplateError:
+            return ""
+        except BrokenTemplateError as error:
+            self._fault = str(error)
+            raise
 
 
-class _GenerationTag(Extension):
-    """`{% generation %}` marks the assistant's text for training, and renders as its body."""
+def _run(source: str, variables: Mapping[str, Any], seconds: float) -> dict[str, Any] | None:
+    """The sandbox's answer, or None if it ended at a limit."""
+    try:
+        values = json.dumps(variables, default=dict)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise DFlash2Error(f"The messages are not JSON ({first_line(error)}). Use dicts, lists and text.") from None
+    if len(values) > _MAX_REQUEST_CHARACTERS:
+        raise ContextLengthError(f"The messages take over {_MAX_REQUEST_CHARACTERS >> 20} MiB. Shorten the prompt.")
+    limits = {"source": source, "seconds": seconds, "characters": 4 * len(values) + (1 << 20)}
+    request = f'{json.dumps(limits)[:-1]}, "variables": {values}}}\n'
+    idle = _idle_processes(os.getpid())
+    process = idle.get()
+    answer = b""
+    try:
+        if process is None or process.poll() is not None:
+            process = _start()
+        assert process.stdin
+        assert process.stdout
+        with suppress(BrokenPipeError):
+            process.stdin.write(request.encode())
+            process.stdin.flush()
+            answer = process.stdout.readline()
+    finally:
+        if process and not answer.endswith(b"\n"):  # also after Ctrl-C, since its next answer would be this one's
+            process.kill()
+            process.wait()
+        idle.put(process)
+    return json.loads(answer) if answer.endswith(b"\n") else None
 
-    tags = {"generation"}  # noqa: RUF012 (Jinja's own declaration)
 
-    def parse(self, parser: Parser) -> list[Node]:
-        next(parser.stream)
-        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+@cache
+def _idle_processes(parent: int) -> "LifoQueue[subprocess.Popen[bytes] | None]":
+    """None stands for one that has not been started. A forked child has its own."""
+    idle: LifoQueue[subprocess.Popen[bytes] | None] = LifoQueue()
+    for _ in range(_PROCESSES):
+        idle.put(None)
+    return idle
 
 
-def _refuse(message: str) -> NoReturn:
-    raise jinja2.TemplateError(message)
+def _start() -> "subprocess.Popen[bytes]":
+    """It ends when its input does. In a session of its own, it does not get the terminal's Ctrl-C."""
+    process = subprocess.Popen(
+        [sys.executable, "-S", "-P", Path(__file__).with_name("sandbox.py"), str(_MAX_BYTES)],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.DEVNULL,
+        env=os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))},
+        start_new_session=True,
+    )
+    if not (process.stdout and process.stdout.readline()):
+        raise RuntimeError(f"{sys.executable} could not start the process that renders chat templates.")
+    return process

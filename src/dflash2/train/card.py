@@ -29,6 +29,7 @@ def usage(settings: TrainSettings, folder: Path) -> str:
     options = {
         "--model": settings.model,
         "--revision": settings.revision,
+        "--chat-template": settings.chat_template,
         "--reasoning-effort": settings.reasoning_effort,
         "--draft": str(folder),
     }

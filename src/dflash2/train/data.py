@@ -10,11 +10,11 @@ from itertools import accumulate
 from pathlib import Path
 
 from dflash2.data.prompts import Conversation, read_prompts
-from dflash2.data.records import SUFFIXES
+from dflash2.data.records import SUFFIXES, data_files, suffix_of
 from dflash2.errors import DFlash2Error, notices
 from dflash2.hub import download, expanded
 
-_HUB_FILES = [f"*train*{suffix}" for suffix in (".parquet", ".jsonl", ".json", ".csv")]
+_HUB_FILES = [f"*train*{suffix}" for suffix in (".parquet", ".jsonl", ".json", ".csv", ".jsonl.gz", ".json.gz")]
 _TURNS_TOGETHER = 8
 _SPLIT = re.compile(r"(?<![a-z])(?:(train)(?:ing)?|test|val|valid|validation|dev|eval)(?![a-z])")
 
@@ -29,10 +29,10 @@ def _files(name: str) -> list[Path]:
         return [path]
     on_hub = not path.is_dir()
     if on_hub:
-        if path.suffix.lower() in SUFFIXES or name.count("/") != 1 or name.startswith((".", "/")):
+        if suffix_of(path) in SUFFIXES or name.count("/") != 1 or name.startswith((".", "/")):
             raise DFlash2Error(f"There is no file {name}. Name a file or a folder of prompts, or a hub data set.")
         path = download(name, "dataset", _HUB_FILES, otherwise="name a local file")
-    files = [file for file in sorted(path.rglob("*")) if file.suffix.lower() in SUFFIXES and file.is_file()]
+    files = data_files(path)
     in_training = {file: _in_training_split(file.relative_to(path)) for file in files}
     if on_hub:  # its cached snapshot also holds whatever was fetched for other purposes
         files = [file for file in files if in_training[file]]

@@ -83,6 +83,7 @@ class Trainer:
             weights=settings.weights,
             kv_cache_dtype=settings.kv_cache_dtype,
             revision=settings.revision,
+            chat_template=settings.chat_template,
             drafting=bool(settings.init) and not carry,
         )
         self._initial = initial = carry.files if carry else loaded.drafter_files

@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from itertools import pairwise
 
-from dflash2.chat.request import ChatRequest
 from dflash2.config.options import SamplingParams
 from dflash2.config.training import TrainSettings
 from dflash2.core import common_length
@@ -121,7 +120,7 @@ class Rollouts:
         """The tokens of the conversation and its existing reply, as the chat template writes them."""
         if not (conversation.reply and self._runner.loaded.tokenizer.template):
             return None
-        request = ChatRequest.from_openai([*conversation.messages, conversation.reply], conversation.openai_tools)
+        request = conversation._replace(messages=[*conversation.messages, conversation.reply]).request()
         return self._runner.prompts.tokens(replace(request, ending="after_message"))
 
 

@@ -25,7 +25,7 @@ class Draw(NamedTuple):
 
 def can_sample(sampler: Sampler) -> bool:
     """Penalties depend on the accepted path, which only the host knows."""
-    return not sampler.adjusts_logits and (sampler.greedy or sampler.params.top_k < CANDIDATES)
+    return not sampler.adjusts_logits and (sampler.greedy or sampler.top_k < CANDIDATES)
 
 
 def sample(logits: Tensor, draws: Sequence[Draw]) -> Tensor:
@@ -65,7 +65,7 @@ def _sample_rows(logits: Tensor, best: Tensor, likeliest: Tensor, draws: Sequenc
     scores = (logits.float() - best).div_(temperature)
     tokens = torch.arange(logits.shape[1], device=logits.device).expand_as(logits)
     undecided = None
-    truncated = [each.params.top_k > 0 or each.params.top_p < 1 for each in samplers if not each.greedy]
+    truncated = [each.top_k > 0 or each.top_p < 1 for each in samplers if not each.greedy]
     if any(truncated):
         candidates = logits.topk(min(CANDIDATES, logits.shape[1])).indices
         lowest, undecided = _lowest_kept(scores, scores.gather(1, candidates), top_k.long(), top_p)
@@ -81,10 +81,9 @@ def _sample_rows(logits: Tensor, best: Tensor, likeliest: Tensor, draws: Sequenc
 
 
 def _settings(sampler: Sampler) -> tuple[float, ...]:
-    params = sampler.params
     if sampler.greedy:
         return 1, 0, 0, 1, True
-    return params.temperature, math.log(params.min_p) if params.min_p else -math.inf, params.top_k, params.top_p, False
+    return sampler.temperature, sampler.log_min_p, sampler.top_k, sampler.top_p, False
 
 
 def _lowest_kept(scores: Tensor, candidates: Tensor, top_k: Tensor, top_p: Tensor) -> tuple[Tensor, Tensor]:

@@ -1,4 +1,4 @@
-"""The conversation in a request body of each API, validated and converted to a `ChatRequest`. It needs pydantic."""
+"""The conversation in a request body of each API, validated and converted to a `ChatRequest`."""
 
 from collections.abc import Mapping
 from typing import Any

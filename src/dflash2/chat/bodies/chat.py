@@ -1,12 +1,14 @@
-"""The conversation in OpenAI's chat completions."""
+"""The conversation in OpenAI's chat completions, which is also how the library and prompt files give one."""
 
+from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AliasChoices, Field, model_validator
+from pydantic import AliasChoices, BeforeValidator, ConfigDict, Field, model_validator
 
 from dflash2.chat.bodies.base import ApiConversation, refuse_new_media
 from dflash2.chat.bodies.objects import ApiObject, Content, Json, joined
 from dflash2.chat.bodies.toolbox import Custom, Definition, Function
+from dflash2.chat.grammar import MAX_SCHEMA_DEPTH
 from dflash2.chat.messages import assistant_message, past_tool_call
 from dflash2.chat.reasoning import Reasoning
 from dflash2.chat.request import ChatRequest
@@ -33,10 +35,15 @@ class PastToolCall(ApiObject):
 
 
 class ApiMessage(ApiObject):
-    role: Literal["system", "developer", "user", "assistant", "tool"]
+    """Its other keys, such as `name`, go on to the chat template."""
+
+    model_config = ConfigDict(extra="allow")
+
+    role: Annotated[str, Field(pattern=r"^[\w-]{1,64}$")]
     content: Content = Field(default_factory=list)
     reasoning_content: str = Field("", validation_alias=AliasChoices("reasoning_content", "reasoning"))
     tool_calls: list[PastToolCall] = Field(default_factory=list)
+    function_call: PastCall | None = None  # the older form of one call, whose result has the role `function`
     tool_call_id: str = ""
 
     @model_validator(mode="after")
@@ -48,11 +55,20 @@ class ApiMessage(ApiObject):
 
     def message(self) -> Json:
         text = joined(self.content)
-        if self.role == "assistant":
-            return assistant_message(text, self.reasoning_content, [each.call() for each in self.tool_calls])
-        if self.role == "tool":
-            return {"role": "tool", "content": text, "tool_call_id": self.tool_call_id}
-        return {"role": "user" if self.role == "user" else "system", "content": text}
+        role = {"developer": "system", "function": "tool"}.get(self.role, self.role)
+        message = {"role": role, "content": text}
+        if role == "assistant":
+            older = [PastToolCall(function=self.function_call)] if self.function_call else []
+            message = assistant_message(text, self.reasoning_content, [each.call() for each in self.tool_calls + older])
+        elif role == "tool":
+            message["tool_call_id"] = self.tool_call_id
+        return message | (self.model_extra or {})
+
+
+class OpenAiMessage(ApiMessage):
+    """Over HTTP, a role that OpenAI's API lacks is more likely a mistake than a template's own."""
+
+    role: Literal["system", "developer", "user", "assistant", "tool", "function"]
 
 
 class FunctionTool(ApiObject):
@@ -71,7 +87,14 @@ class CustomTool(ApiObject):
         return self.custom.define()
 
 
-Tools = list[Annotated[FunctionTool | CustomTool, Field(discriminator="type")]]
+def _typed(tool: object) -> object:
+    """Data sets often list bare functions, and some clients leave out the type."""
+    if isinstance(tool, dict) and "name" in tool and tool.get("type", "function") == "function":
+        tool = {"function": tool} | tool
+    return {"type": "function"} | tool if isinstance(tool, dict) and "function" in tool else tool
+
+
+Tools = list[Annotated[FunctionTool | CustomTool, Field(discriminator="type"), BeforeValidator(_typed)]]
 
 
 class Allowed(ApiObject):
@@ -84,7 +107,7 @@ class AllowedTools(ApiObject):
     allowed_tools: Allowed
 
 
-NamedChoice = Annotated[FunctionTool | CustomTool | AllowedTools, Field(discriminator="type")]
+NamedChoice = Annotated[FunctionTool | CustomTool | AllowedTools, Field(discriminator="type"), BeforeValidator(_typed)]
 
 
 class ChatConversation(ApiConversation):
@@ -93,7 +116,7 @@ class ChatConversation(ApiConversation):
     tool_choice: Literal["auto", "none", "required"] | NamedChoice = "auto"
     parallel_tool_calls: bool = True
     reasoning_effort: Effort | None = None
-    chat_template_kwargs: dict[str, bool | int | str] = Field(default_factory=dict)
+    chat_template_kwargs: Json = Field(default_factory=dict)
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
 
@@ -127,3 +150,17 @@ class ChatConversation(ApiConversation):
         if self.messages[-1].tool_calls:
             raise FieldError(f"`{name}` cannot continue a message that has tool calls. Leave one out.", name)
         return "inside_message"
+
+
+def read_chat(messages: object, **options: object) -> ChatRequest:
+    """From Python values. The `options` are the other fields of `ChatConversation`."""
+    return ChatConversation.validated(_as_json({"messages": messages, **options})).chat
+
+
+def _as_json(value: object, depth: int = 0) -> Any:
+    """With any mapping as a dict, and any sequence as a list."""
+    if isinstance(value, str | bytes) or depth > MAX_SCHEMA_DEPTH:
+        return value
+    if isinstance(value, Mapping):
+        return {key: _as_json(item, depth + 1) for key, item in value.items()}
+    return [_as_json(item, depth + 1) for item in value] if isinstance(value, Sequence) else value

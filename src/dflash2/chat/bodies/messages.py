@@ -198,7 +198,7 @@ def is_anthropic(body: Mapping[str, Any]) -> bool:
     blocks = [block for message in _objects(body.get("messages")) for block in _objects(message.get("content"))]
     return (
         "system" in body
-        or any("name" in tool for tool in _objects(body.get("tools")))
+        or any("input_schema" in tool for tool in _objects(body.get("tools")))
         or any(block.get("type") in _OWN_BLOCKS for block in blocks)
     )
 

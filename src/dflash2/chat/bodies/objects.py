@@ -90,7 +90,11 @@ class MediaBlock(ApiObject):
 def as_blocks(content: object) -> object:
     if not isinstance(content, str | list):
         raise ValueError("give text, or a list of blocks")
-    return [{"type": "text", "text": content}] if isinstance(content, str) else content
+    blocks = (
+        {"text": each} if isinstance(each, str) else each
+        for each in ([content] if isinstance(content, str) else content)
+    )
+    return [{"type": "text"} | each if isinstance(each, dict) and "text" in each else each for each in blocks]
 
 
 Content = Annotated[list[Annotated[TextBlock | MediaBlock, Field(discriminator="type")]], BeforeValidator(as_blocks)]
@@ -107,7 +111,6 @@ _EQUIVALENTS = {
     "json_schema": "`response_format`",
     "n_predict": "`max_tokens`",
     "prompt_logprobs": "`echo` with `logprobs`, in text completions",
-    "repeat_penalty": "`repetition_penalty`",
 }
 
 
@@ -126,6 +129,10 @@ def _refusal(error: ValidationError) -> FieldError:
         message = f"`{name}` is not supported. Leave it out."
     elif fault["type"] == "missing":
         message = f"`{name}` is missing. Add it."
+    elif fault["type"] == "union_tag_not_found":
+        message = f"`{name}.type` is missing. Add it."
+    elif fault["type"] == "list_type":
+        message = f"`{name}` must be a list, not {fault['input']!r:.60}."
     elif fault["type"] in ("model_type", "model_attributes_type", "dict_type"):
         message = f"`{name}` must be an object, not {fault['input']!r:.60}."
     elif fault["type"] == "literal_error":

@@ -7,12 +7,11 @@ import pydantic_core
 from pydantic import AfterValidator, AliasChoices, AliasPath, Field
 
 from dflash2.chat.bodies.objects import ApiObject, Json
-from dflash2.chat.messages import NO_PARAMETERS
 from dflash2.chat.tools import Tool, dump_json
 from dflash2.errors import DFlash2Error
 
 Name = Annotated[str, Field(max_length=128)]
-Parameters = Annotated[Json, AfterValidator(lambda schema: schema or dict(NO_PARAMETERS))]
+Parameters = Annotated[Json, AfterValidator(lambda schema: schema or {"type": "object", "properties": {}})]
 
 _DEFAULT_NAMESPACE = "functions"
 _FREE_TEXT = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}

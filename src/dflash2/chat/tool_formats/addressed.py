@@ -1,16 +1,15 @@
 """Formats in which a reply is a series of messages, each to the model itself, to the user or to a tool."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from dflash2.chat.call_writer import CallWriter, read_arguments
 from dflash2.chat.grammar import Grammar
 from dflash2.chat.literals import LiteralReader
 from dflash2.chat.scanner import MalformedError, Reading, Scanner
-from dflash2.chat.tool_formats.base import Arranged, Part, ToolFormat, one_call_a_message
+from dflash2.chat.tool_formats.base import Part, ToolFormat
 from dflash2.chat.tool_formats.tags import TaggedCallReader, Tags
 from dflash2.chat.tools import Tool
-from dflash2.text.template import Message
 
 _HEADER_MARKERS = ("<|start|>", "<|channel|>", "<|constrain|>")
 _HEADER_CHARACTER = re.compile(r"[\w .=-]")
@@ -24,9 +23,14 @@ class _AddressedFormat(ToolFormat):
     message_ends: tuple[str, ...]
     preamble_start: str  # of a message to the user that calls may follow
 
-    def __init__(self, template: str) -> None:
-        self.reasons = True
+    def __init__(self, rendered: str, template: str, tokens: Collection[str]) -> None:
+        self.reasons = self.has_think_tags = True
         self.header_starts = self.call_ends = (*self.message_ends, "<|start|>", "<|channel|>")
+
+    @property
+    def reply_markers(self) -> tuple[str, ...]:
+        """None: the markers of these formats also begin and end the turns of a conversation."""
+        return ()
 
     def read_header(self, scanner: Scanner) -> Reading[Part]:
         if (yield from scanner.take(*self.message_ends)):
@@ -52,6 +56,8 @@ class _AddressedFormat(ToolFormat):
 class MuseFormat(_AddressedFormat):
     """Muse Glimmer."""
 
+    name = "Muse Glimmer's <atem:invoke> tags"
+    signs = ("<atem:invoke",)
     markers = ("<|start|>", "<|message|>", "<|eom|>")
     reasoning_start = " to=self<|message|>"
     reasoning_end = "<|eom|>"
@@ -86,6 +92,8 @@ class MuseFormat(_AddressedFormat):
 class HarmonyFormat(_AddressedFormat):
     """gpt-oss. A call's marker <|call|> is an end token, so a reply has at most one."""
 
+    name = "gpt-oss's Harmony messages"
+    signs = ("<|channel|>", "<|call|>")
     markers = (*_HEADER_MARKERS, "<|message|>", "<|end|>")
     reasoning_start = "<|channel|>analysis<|message|>"
     reasoning_end = "<|end|>"
@@ -93,16 +101,6 @@ class HarmonyFormat(_AddressedFormat):
     preamble_start = "<|channel|>commentary<|message|>"
     between_calls = None
     message_ends = ("<|end|>", "<|call|>", "<|return|>")
-
-    def arrange(self, messages: Sequence[Message], tools: Sequence[Tool]) -> Arranged:
-        """The template shows reasoning only beside a call, where it refuses to have both that and text."""
-        arranged = []
-        for message in one_call_a_message(messages):
-            if message.get("tool_calls") and (reasoning := message.get("reasoning_content")):
-                thinking = "\n\n".join(filter(None, [reasoning, message["content"]]))
-                message = {**message, "thinking": thinking, "content": ""}
-            arranged.append(message)
-        return super().arrange(arranged, tools)
 
     def call_openers(self, names: Sequence[str]) -> tuple[str, ...]:
         return ()

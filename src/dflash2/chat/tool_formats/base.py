@@ -1,26 +1,27 @@
 """What a format has to say. The defaults are those of think tags and tool_call tags."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, Literal
 
 from dflash2.chat.call_writer import CallWriter
 from dflash2.chat.grammar import Grammar
 from dflash2.chat.scanner import MalformedError, Reading, Scanner
 from dflash2.chat.tools import Tool
-from dflash2.text.template import Message
 
 Part = Literal["reasoning", "text", "call"]
-Arranged = tuple[Sequence[Message], list[Any] | None]
+_THINK_TAGS = (
+    ("[THINK]", "[/THINK]"),
+    ("<think>", "</think>"),
+    ("<seed:think>", "</seed:think>"),
+    ("<thought>", "</thought>"),
+)
 
 
 class ToolFormat(ABC):
-    markers: tuple[str, ...] = (
-        "<think>",
-        "</think>",
-        "<tool_call>",
-        "</tool_call>",
-    )  # they may be special tokens
+    name: str  # for the user
+    signs: tuple[str, ...]  # what a template of this format writes, given tools and a past call
+    markers: tuple[str, ...] = ("<tool_call>", "</tool_call>")  # that a reply may hold, besides its think tags
 
     # The usual spellings, which grammars insist on.
     reasoning_start = "<think>"
@@ -36,16 +37,31 @@ class ToolFormat(ABC):
     call_marker: str | None = "<tool_call>"
     call_ends: tuple[str, ...] = ("</tool_call>",)
 
-    def __init__(self, template: str) -> None:
-        self.reasons = self.reasoning_end in template
+    def __init__(self, rendered: str, template: str, tokens: Collection[str]) -> None:
+        """`rendered` is what the `template` makes of a conversation with tools. `tokens` are the added tokens."""
+        own = (self.reasoning_start, self.reasoning_end)
+        pairs = _THINK_TAGS if own in _THINK_TAGS else (own,)
+        in_template = [pair for pair in pairs if pair[1] in template]
+        known = in_template or [pair for pair in pairs if pair[1] in tokens]
+        self.reasons = bool(in_template)  # so reasoning can be asked for
+        self.has_think_tags = bool(known)  # so the model may reason unasked
+        self.reasoning_start, self.reasoning_end = known[0] if known else own
+        if self.reasoning_start == "[THINK]":
+            self.after_reasoning = ""
 
-    def arrange(self, messages: Sequence[Message], tools: Sequence[Tool]) -> Arranged:
-        """What to give the chat template."""
-        return messages, [tool.described() for tool in tools] or None
+    @property
+    def reply_markers(self) -> tuple[str, ...]:
+        """Those that may stand in an assistant message's content, where a client has kept a reply's whole text."""
+        return *self.markers, self.reasoning_start.strip(), self.reasoning_end
+
+    def write_call(self, name: str, arguments: Mapping[str, Any]) -> str | None:
+        """A past call as the model wrote it, for a template that leaves it out. None if only a template can."""
+        return None
 
     def read_header(self, scanner: Scanner) -> Reading[Part]:
         """The markers that begin a part of the reply."""
-        if self.reasons and scanner.position == 0 and (yield from scanner.take_after_space("<think>")):
+        opening = self.reasoning_start.strip()
+        if self.has_think_tags and scanner.position == 0 and (yield from scanner.take_after_space(opening)):
             return "reasoning"
         raise MalformedError
 
@@ -68,29 +84,3 @@ class ToolFormat(ABC):
     def prose_rules(self, grammar: Grammar) -> tuple[str, str]:
         """Free text that ends the reply, and free text, if any, through `call_start`."""
         return grammar.without(self.call_start), grammar.through(self.call_start)
-
-
-def one_call_a_message(messages: Sequence[Message]) -> list[Message]:
-    """For templates that take no more: each of a message's calls becomes a message, followed by its result."""
-    arranged: list[Message] = []
-    waiting: list[Any] = []  # the calls of the latest assistant message that have no result yet
-    head: Message = {}  # its text and reasoning, which go with the first call
-
-    def add_call(index: int) -> None:
-        nonlocal head
-        arranged.append({"role": "assistant", "content": "", **head, "tool_calls": [waiting.pop(index)]})
-        head = {}
-
-    for message in messages:
-        if message["role"] == "tool" and waiting:
-            add_call(next((i for i, call in enumerate(waiting) if call.get("id") == message.get("tool_call_id")), 0))
-        while message["role"] != "tool" and waiting:
-            add_call(0)
-        if message.get("tool_calls"):
-            waiting += message["tool_calls"]
-            head = message
-        else:
-            arranged.append(message)
-    while waiting:
-        add_call(0)
-    return arranged

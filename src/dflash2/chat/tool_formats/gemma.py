@@ -19,6 +19,8 @@ _ENFORCED = {"type", "properties", "required", "additionalProperties", "items", 
 
 
 class GemmaFormat(ToolFormat):
+    name = "Gemma 4's call:NAME{...}"
+    signs = ("<|tool_call>call:",)
     markers = ("<|channel>", "<channel|>", "<|tool_call>", _CALL_END, _QUOTE)
     reasoning_start = "<|channel>thought"
     reasoning_end = "<channel|>"

@@ -1,27 +1,35 @@
 """Formats in which a call is a JSON object with a name and arguments."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from dflash2.chat.call_writer import CallWriter, read_arguments
 from dflash2.chat.grammar import Grammar
 from dflash2.chat.literals import LiteralReader
 from dflash2.chat.scanner import MalformedError, Reading, Scanner, read_whole
-from dflash2.chat.tool_formats.base import Arranged, ToolFormat, one_call_a_message
+from dflash2.chat.tool_formats.base import ToolFormat
 from dflash2.chat.tools import Tool, dump_json
-from dflash2.text.template import Message
 
+_NAME = re.compile(r"[\w.-]")
 _FIELDS = [f"{quote}{key}{quote}" for key in ("name", "arguments", "parameters", "type", "id") for quote in "\"'"]
 
 
 class JsonFormat(ToolFormat):
     """Qwen3 and its kin: JSON between tool_call tags."""
 
+    name = "JSON in <tool_call> tags"
+    signs: tuple[str, ...] = ("<tool_call>", '"arguments"')
+    call_marker: str = "<tool_call>"
+
+    def write_call(self, name: str, arguments: Mapping[str, Any]) -> str:
+        return f"<tool_call>\n{dump_json({'name': name, 'arguments': arguments})}\n</tool_call>"
+
     def call_openers(self, names: Sequence[str]) -> tuple[str, ...]:
-        return "<tool_call>", "{"
+        return self.call_marker, "{"
 
     def read_call(self, scanner: Scanner, call: CallWriter) -> Reading[None]:
-        marked = yield from scanner.take("<tool_call>")
+        marked = yield from scanner.take(self.call_marker)
         if not (yield from _read_fields(scanner, call)) and self.marks_calls and not marked:
             raise MalformedError  # any object may have a name
         closed = yield from scanner.take_after_space("}")
@@ -43,56 +51,19 @@ class JsonFormat(ToolFormat):
         return f"{grammar.literal(opening)} {tool.json_arguments(grammar)} {grammar.literal(closing)}"
 
 
-class PromptedFormat(JsonFormat):
-    """For a template whose tool format is absent or unknown: the system message describes Qwen3's format."""
-
-    _REPLACED_KEYS = ("tool_calls", "tool_call_id", "reasoning_content")
-    _INSTRUCTIONS = (
-        "You can call these tools:\n{}\n\nTo call one, write:\n"
-        '<tool_call>\n{{"name": <its name>, "arguments": <a JSON object>}}\n</tool_call>'
-    )
-
-    def arrange(self, messages: Sequence[Message], tools: Sequence[Tool]) -> Arranged:
-        plain: list[dict[str, Any]] = []
-        for before, message in zip([None, *messages], messages, strict=False):
-            role = message["role"]
-            text = message["content"]
-            if role == "tool":
-                role = "user"
-                text = f"<tool_response>\n{text}\n</tool_response>"
-                if before and before["role"] == "tool":
-                    text = f"{plain.pop()['content']}\n{text}"
-            calls = [
-                f"<tool_call>\n{dump_json(call['function'])}\n</tool_call>" for call in message.get("tool_calls", ())
-            ]
-            others = {key: value for key, value in message.items() if key not in self._REPLACED_KEYS}
-            plain.append(others | {"role": role, "content": "\n".join([text, *calls] if text else calls)})
-        if tools:
-            instructions = self._INSTRUCTIONS.format(
-                "\n".join(dump_json(tool.described()["function"]) for tool in tools)
-            )
-            system = f"{plain.pop(0)['content']}\n\n" if plain and plain[0]["role"] == "system" else ""
-            plain.insert(0, {"role": "system", "content": system + instructions})
-        return plain, None
-
-
 class LlamaFormat(JsonFormat):
-    """Llama 3.1 and later: a bare JSON object."""
+    """Llama 3.1 and later: a JSON object, bare or after <|python_tag|>."""
 
+    name = "Llama 3's JSON"
+    signs = ('"parameters":', "ipython")
+    markers = ("<|python_tag|>",)
     call_start = '{"name": "'
     between_calls = None
     marks_calls = False
-    call_marker = None
+    call_marker = "<|python_tag|>"
 
-    def __init__(self, template: str) -> None:
-        super().__init__(template)
-        self._single_calls = "only supports single tool-calls" in template
-
-    def arrange(self, messages: Sequence[Message], tools: Sequence[Tool]) -> Arranged:
-        return super().arrange(one_call_a_message(messages) if self._single_calls else messages, tools)
-
-    def call_openers(self, names: Sequence[str]) -> tuple[str, ...]:
-        return ("{",)
+    def write_call(self, name: str, arguments: Mapping[str, Any]) -> str:
+        return dump_json({"name": name, "parameters": arguments})
 
     def call_rule(self, grammar: Grammar, tool: Tool) -> str:
         opening = f'{tool.name}", "parameters": '
@@ -101,6 +72,50 @@ class LlamaFormat(JsonFormat):
     def prose_rules(self, grammar: Grammar) -> tuple[str, str]:
         prose, before_call = super().prose_rules(grammar)
         return prose, f"{grammar.literal('<|python_tag|>')}? {before_call}"
+
+
+class MistralFormat(ToolFormat):
+    """[TOOL_CALLS]name[ARGS]{...} for each call. Older models write one [TOOL_CALLS] and a JSON list of calls."""
+
+    name = "Mistral's [TOOL_CALLS]"
+    signs = ("[TOOL_CALLS]",)
+    markers = ("[TOOL_CALLS]", "[CALL_ID]", "[ARGS]")
+    call_start = call_marker = "[TOOL_CALLS]"
+    call_ends = ("[TOOL_CALLS]",)
+
+    def __init__(self, rendered: str, template: str, tokens: Collection[str]) -> None:
+        super().__init__(rendered, template, tokens)
+        self._listed = "[ARGS]" not in rendered
+        self._has_ids = "[CALL_ID]" in rendered
+        self.between_calls = None if self._listed else ""
+
+    def call_openers(self, names: Sequence[str]) -> tuple[str, ...]:
+        return (self.call_start, "{") if self._listed else (self.call_start,)
+
+    def read_call(self, scanner: Scanner, call: CallWriter) -> Reading[None]:
+        marked = yield from scanner.take(self.call_start)
+        if not marked or (yield from scanner.take_after_space("[")):  # an item of a list
+            if not (yield from _read_fields(scanner, call)) or not (yield from scanner.take_after_space("}")):
+                raise MalformedError
+            if not (yield from scanner.take_after_space(",", "]")):
+                raise MalformedError
+            return
+        yield from scanner.space()
+        call.begin((yield from scanner.span(_NAME, 300)))
+        if (yield from scanner.take("[CALL_ID]")):
+            yield from scanner.span(_NAME, 300)
+        yield from scanner.take("[ARGS]")
+        yield from read_arguments(LiteralReader(scanner), call)
+        if (yield from scanner.ahead(scanner.take_after_space(",", "}", "]", '"'))):
+            raise MalformedError  # a brace too many has ended the arguments early
+
+    def call_rule(self, grammar: Grammar, tool: Tool) -> str:
+        arguments = tool.json_arguments(grammar)
+        if self._listed:
+            opening = f'[{{"name": "{tool.name}", "arguments": '
+            return f"{grammar.literal(opening)} {arguments} {grammar.literal('}]')}"
+        call_id = f"({grammar.literal('[CALL_ID]')} /[A-Za-z0-9]{{9}}/)?" if self._has_ids else ""
+        return f"{grammar.literal(tool.name)} {call_id} {grammar.literal('[ARGS]')} {arguments}"
 
 
 def _read_fields(scanner: Scanner, call: CallWriter) -> Reading[bool]:

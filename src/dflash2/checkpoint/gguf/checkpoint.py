@@ -7,6 +7,7 @@ from dflash2.checkpoint.gguf.config import read_architecture, read_config
 from dflash2.checkpoint.gguf.files import GgufFiles
 from dflash2.checkpoint.gguf.tokenizer import GgufVocabulary
 from dflash2.checkpoint.gguf.weights import GgufWeights
+from dflash2.config.fields import Fields
 from dflash2.config.model import ModelConfig
 from dflash2.text.tokenizer import Tokenizer
 
@@ -16,6 +17,13 @@ _ORIGIN_KEYS = (
     "general.base_model.0.repo_url",
     "general.base_model.0.name",
 )
+_SAMPLING_KEYS = {
+    "temperature": "temp",
+    "top_p": "top_p",
+    "top_k": "top_k",
+    "min_p": "min_p",
+    "repetition_penalty": "penalty_repeat",
+}
 # A `general.name` that is the folder that the publisher converted from, and not the model's name.
 _ORIGINALS = {"Muse Glimmer Hf": "meta-models/Muse-Glimmer-30B"}
 
@@ -36,6 +44,10 @@ class GgufCheckpoint:
 
     def end_tokens(self) -> set[int]:
         return self._vocabulary.end_tokens()
+
+    def generation_config(self) -> Fields:
+        values = {name: self._metadata.values.get(f"general.sampling.{key}") for name, key in _SAMPLING_KEYS.items()}
+        return Fields(values, str(self.path))
 
     def fingerprint(self) -> str:
         return self.weights.fingerprint()

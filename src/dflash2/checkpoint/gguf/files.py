@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from dflash2.checkpoint.gguf.blocks import OTHER_TYPES, TYPES, BlockType, FloatType
-from dflash2.checkpoint.gguf.header import Header, TensorInfo, damaged, read_header
+from dflash2.checkpoint.gguf.header import Header, TensorInfo, damaged, file_version, read_header
 from dflash2.errors import DFlash2Error, UnsupportedError
 from dflash2.hub import GGUF_PART
 from dflash2.quantisation.matrix import QuantisedMatrix, QuantisedRows, Weight
@@ -89,10 +89,13 @@ def _read_rows(tensor: TensorInfo, start: int, stop: int) -> Tensor:
         with tensor.path.open("rb") as file:
             file.seek(tensor.offset + start * row_bytes)
             count = file.readinto(data.numpy().data)
+            version = file_version(file)
     except OSError as error:
         raise DFlash2Error(f"{tensor.path} cannot be read ({error.strerror}). Check it and its permissions.") from None
     if count != data.numel():
         damaged(tensor.path, f"it ends within {tensor.name}")
+    if version != tensor.version:
+        raise DFlash2Error(f"{tensor.path} changed while it was being loaded. Start again.")
     return data
 
 

@@ -42,6 +42,7 @@ class TensorInfo:
     type_id: int
     path: Path
     offset: int  # in bytes, from the start of the file
+    version: tuple[int, ...]  # the `file_version` from which this entry was read
 
 
 class Metadata(Fields):
@@ -72,6 +73,12 @@ def read_header(path: Path) -> Header:
         raise DFlash2Error(f"{path} cannot be read ({error.strerror}). Check it and its permissions.") from None
 
 
+def file_version(file: BinaryIO) -> tuple[int, ...]:
+    """It changes when the file is replaced or written to."""
+    status = os.fstat(file.fileno())
+    return status.st_ino, status.st_size, status.st_mtime_ns
+
+
 def damaged(path: Path, evidence: str) -> NoReturn:
     raise DFlash2Error(f"{path} is damaged or cut short ({evidence}). Fetch or copy it again.")
 
@@ -81,6 +88,7 @@ class _Reader:
         self._path = path
         self._file = file
         self._file_size = os.fstat(file.fileno()).st_size
+        self._version = file_version(file)
         self._bytes_left = min(self._file_size, MAX_HEADER_BYTES)
         self._items_left = MAX_ARRAY_ITEMS
 
@@ -93,7 +101,10 @@ class _Reader:
             key = self._name()
             if key in values:
                 damaged(self._path, f"it has the key {key} twice")
-            values[key] = self._value(self._scalar("<I"))
+            try:
+                values[key] = self._value(self._scalar("<I"))
+            except UnicodeDecodeError:
+                damaged(self._path, f"its {key} is not valid UTF-8")
         metadata = Metadata(values, str(self._path))
         entries = [self._tensor_entry() for _ in range(tensor_count)]
 
@@ -105,7 +116,7 @@ class _Reader:
         for name, shape, type_id, offset in entries:
             if offset % alignment:
                 damaged(self._path, f"the offset of {name} is not aligned")
-            tensors.append(TensorInfo(name, shape, type_id, self._path, data_start + offset))
+            tensors.append(TensorInfo(name, shape, type_id, self._path, data_start + offset, self._version))
         return Header(metadata, tensors, self._file_size)
 
     def _check_format(self) -> None:
@@ -171,7 +182,7 @@ class _Reader:
         return name
 
     def _string(self) -> str:
-        return self._take(int.from_bytes(self._take(8), "little")).decode(errors="replace")
+        return self._take(int.from_bytes(self._take(8), "little")).decode()
 
     def _count(self, what: str, limit: int) -> int:
         count = self._scalar("<Q")

@@ -4,6 +4,7 @@ The file has the vocabulary and the merges. For the rules that split text before
 `tokenizer.ggml.pre`, so the table below repeats those rules from each model's tokenizer.json.
 """
 
+import re
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import Any
@@ -19,7 +20,11 @@ _SPACE = "\N{LOWER ONE EIGHTH BLOCK}"  # SentencePiece's sign for a space
 _MAX_ADDED_CHARACTERS = 1 << 20  # the tokenizer builds an automaton with a state for each
 _MAX_PIECE_LENGTH = 64  # SentencePiece's own limit is 16
 # A file names one end token, and a chat model often has several.
-_END_TEXTS = ("<|endoftext|>", "<|im_end|>", "<|end_of_text|>", "<|eot|>", "<|eot_id|>", "<|eom_id|>", "<|end|>")
+_END_TEXTS = (
+    *("<|endoftext|>", "<|im_end|>", "<|end_of_text|>", "<|eot|>", "<|eot_id|>", "<|eom_id|>", "<|end|>"),
+    *("<|return|>", "<|call|>", "<end_of_turn>", "<turn|>", "</s>"),
+)
+_MARKER = re.compile(r"<[^<>]*[A-Za-z][^<>]*>|\[/?[A-Z_]{3,}\]")
 
 
 class _TokenType(IntEnum):
@@ -96,12 +101,34 @@ class GgufVocabulary:
                 self._texts[token] = text = f"[PAD{token}]"
                 self._types[token] = _TokenType.UNUSED
             self._ids[text] = token
+        keys = {"default": "tokenizer.chat_template", "tool_use": "tokenizer.chat_template.tool_use"}
+        self._templates = {name: metadata.get(key, str) for name, key in keys.items() if metadata.values.get(key)}
+        self._mistyped = self._mistyped_markers()
 
     def end_tokens(self) -> set[int]:
-        stated = {self._token(name) for name in ("eos", "eot", "eom")}
-        usual = {self._ids[text] for text in _END_TEXTS if text in self._ids}
-        control = {token for token in usual if self._types[token] == _TokenType.CONTROL}
-        return control | {token for token in stated if token is not None}
+        stated = [self._token(name) for name in ("eos", "eot", "eom")] + self._list(
+            "eos_token_ids", int, required=False
+        )
+        usual = {
+            text: token
+            for text in _END_TEXTS
+            if (token := self._ids.get(text)) is not None
+            and (self._types[token] == _TokenType.CONTROL or text in self._mistyped or text.startswith("<|"))
+        }
+        if "<|return|>" in usual:  # in gpt-oss's format, <|end|> only separates the messages of a reply
+            usual.pop("<|end|>", None)
+        return {*usual.values(), *(token for token in stated if token is not None)}
+
+    def _mistyped_markers(self) -> set[str]:
+        """Markers that the converter typed as ordinary tokens, as it does for many fine-tunes.
+
+        Text would never be tokenised into them. They are those that a template writes, and any of the form <|name|>.
+        """
+        in_use = {text for template in self._templates.values() for text in _MARKER.findall(template)}
+        in_use |= {self._texts[token] for name in ("bos", "eos") if (token := self._token(name)) is not None}
+        in_use |= {text for text in self._texts if text.startswith("<|") and text.endswith("|>")}
+        ordinary = (text for text in in_use if text in self._ids and self._types[self._ids[text]] == _TokenType.NORMAL)
+        return set(filter(_MARKER.fullmatch, ordinary))
 
     def tokenizer_parts(self) -> TokenizerParts:
         metadata = self._metadata
@@ -127,7 +154,9 @@ class GgufVocabulary:
             pieces.append("eos_token")
         backend.post_processor = processors.TemplateProcessing(single=pieces, special_tokens=list(named.items()))
         texts = {key: self._texts[token] for key, token in named.items()}
-        return TokenizerParts(backend, texts, metadata.optional("tokenizer.chat_template", str))
+        markers = [AddedToken(text, normalized=False, special=True) for text in sorted(self._mistyped)]
+        bos = named["bos_token"] if "bos_token" in pieces else None
+        return TokenizerParts(backend, texts, self._templates, markers, bos)
 
     def _splitting(self) -> _Splitting:
         name = self._metadata.get(_PREFIX + "pre", str, "default")
@@ -181,7 +210,7 @@ class GgufVocabulary:
         return backend
 
     def _add_tokens(self, backend: Any) -> None:
-        """Control and user-defined tokens are matched whole in the text. Only control tokens are hidden in replies."""
+        """Control and user-defined tokens are matched whole in the text. Only control tokens count as special."""
         kinds = (_TokenType.UNKNOWN, _TokenType.CONTROL, _TokenType.USER_DEFINED)
         added = [(text, kind) for text, kind in zip(self._texts, self._types, strict=True) if kind in kinds]
         if sum(len(text) for text, _ in added) > _MAX_ADDED_CHARACTERS:

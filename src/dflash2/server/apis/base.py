@@ -73,6 +73,7 @@ class Body(ApiObject, ABC):
     seed: int | None = None
     logit_bias: Annotated[dict[str, float], AfterValidator(_token_ids)] | None = None
     repetition_penalty: float | None = None
+    repeat_penalty: float | None = None  # llama.cpp's name for it
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
     min_tokens: int | None = None
@@ -100,9 +101,11 @@ class Body(ApiObject, ABC):
         given = {
             name: getattr(self, name) for name in Body.model_fields.keys() - {"model", "stream", "cache_salt"}
         } | own
+        if (alias := given.pop("repeat_penalty")) is not None and self.repetition_penalty is None:
+            given["repetition_penalty"] = alias
         stop = given.get("stop")
         given["stop"] = [each for each in (stop if isinstance(stop, list) else [stop]) if each] or None
-        return replace(service.settings.sampling, **{name: value for name, value in given.items() if value is not None})
+        return replace(service.sampling, **{name: value for name, value in given.items() if value is not None})
 
 
 class ConversationBody(Body, ApiConversation):

@@ -1,11 +1,11 @@
 """OpenAI's /v1/chat/completions."""
 
 from collections.abc import Sequence
-from typing import ClassVar, Literal
+from typing import Annotated, ClassVar, Literal
 
 from pydantic import Field
 
-from dflash2.chat.bodies.chat import ChatConversation
+from dflash2.chat.bodies.chat import ChatConversation, OpenAiMessage
 from dflash2.chat.messages import assistant_message
 from dflash2.replies import TokenLogprob
 from dflash2.server.apis.base import ConversationBody, Count, Format, TopLogprobs
@@ -20,6 +20,7 @@ _KEYS = {"text": "content", "reasoning": "reasoning_content"}
 class ChatBody(ListBody, ConversationBody, ChatConversation):
     hints = (*OPENAI_HINTS, "prediction", "verbosity")
 
+    messages: Annotated[list[OpenAiMessage], Field(min_length=1)]  # type: ignore[assignment]
     max_completion_tokens: Count | None = None
     logprobs: bool = False
     top_logprobs: TopLogprobs = 0

@@ -37,12 +37,12 @@ class DetokenizeBody(ApiObject):
 
 def count_message_tokens(service: Service, raw: bytes) -> Json:
     chat = MessagesBody.parse(raw, service.settings.ignored).served_chat(service)
-    return {"input_tokens": service.runner.prompts.count_tokens(chat)}
+    return {"input_tokens": len(service.runner.prompts.tokens(chat))}
 
 
 def count_response_tokens(service: Service, raw: bytes) -> Json:
     chat = ResponsesBody.parse(raw, service.settings.ignored).served_chat(service)
-    return {"object": "response.input_tokens", "input_tokens": service.runner.prompts.count_tokens(chat)}
+    return {"object": "response.input_tokens", "input_tokens": len(service.runner.prompts.tokens(chat))}
 
 
 def tokenize(service: Service, raw: bytes) -> Json:

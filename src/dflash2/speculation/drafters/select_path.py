@@ -43,7 +43,7 @@ def walk(request: Request, lattice: HostLattice, *, rejection: bool) -> Draft:
     drawn_from = []
     taken = 0
     for depth, (candidates, scores) in enumerate(zip(*lattice, strict=True)):
-        drawn_from.append(Distribution(candidates, softmax(scores[taken] / request.sampler.params.temperature)))
+        drawn_from.append(Distribution(candidates, softmax(scores[taken] / request.sampler.temperature)))
         taken = _select(request, depth, candidates, scores[taken], rejection)
         tokens.append(int(candidates[taken]))
     return Draft.chain(tokens, drawn_from if rejection else None, drafter=True)
@@ -83,7 +83,7 @@ def select_next(
 def _noise(requests: Sequence[Request], depths: Sequence[int], device: torch.device) -> tuple[Tensor, Tensor]:
     """The [requests, depths] keys of the target's noise, and each request's temperature, which is 0 if it is greedy."""
     draws = [Draw(request.sampler, len(request.tokens) + depth) for request in requests for depth in depths]
-    temperatures = [0 if each.sampler.greedy else each.sampler.params.temperature for each in requests]
+    temperatures = [0 if each.sampler.greedy else each.sampler.temperature for each in requests]
     return noise_keys(draws, device).view(len(requests), -1), upload(np.array(temperatures, np.float32), device)
 
 
@@ -108,4 +108,4 @@ def _select(request: Request, depth: int, candidates: Tokens, scores: Floats, re
         return int(scores.argmax())
     stream = NoiseStream.PROPOSAL if rejection else NoiseStream.TOKEN
     noise = sampler.gumbel(stream, len(request.tokens) + depth, candidates)
-    return int((scores / sampler.params.temperature + noise).argmax())
+    return int((scores / sampler.temperature + noise).argmax())
