@@ -1,4 +1,4 @@
-"""The real SmolLM3-3B finishes an agent's task of two dependent tool calls. It takes about ten minutes on two cores:
+"""The real SmolLM3-3B finishes an agent's task of two dependent tool calls. It takes a few minutes on two cores:
 
     SMOLLM3=SmolLM3-3B-Q4_K_M.gguf ./test tests/real_smollm3.py
 
@@ -11,7 +11,6 @@ import json
 import os
 import subprocess
 import sys
-import threading
 
 import anthropic
 import openai
@@ -19,12 +18,15 @@ import pytest
 
 MODEL = os.environ.get("SMOLLM3", "ggml-org/SmolLM3-3B-GGUF:Q4_K_M")
 SEED = int(os.environ.get("SEED", 0))
-TASK = "Find out which city Zelda lives in, and then tell me the temperature there."
+TASK = "What is the status of the latest order of the customer ann@example.com?"
 TOOLS = {
-    "get_city": ("Returns the city in which a person lives.", "person"),
-    "get_temperature": ("Returns the current temperature in a city.", "city"),
+    "latest_order": ("Get the id of a customer's latest order", "email"),
+    "order_status": ("Get the status of an order by its id", "order_id"),
 }
-RESULTS = {("get_city", "Zelda"): '{"city": "Tromsø"}', ("get_temperature", "Tromsø"): '{"celsius": 17}'}
+RESULTS = {
+    ("latest_order", "ann@example.com"): '{"order_id": "A-7391"}',
+    ("order_status", "A-7391"): '{"status": "shipped", "carrier": "DHL"}',
+}
 MAX_TURNS = 4
 
 
@@ -46,10 +48,10 @@ def served(*flags):
                 log += (line := process.stderr.readline())
                 assert line, log
             assert "transformers" not in log
-            threading.Thread(target=sys.stderr.writelines, args=[process.stderr], daemon=True).start()
             yield log.split()[-1]
         finally:
             process.terminate()
+            process.wait()
 
 
 @pytest.fixture(scope="module")
@@ -119,8 +121,8 @@ def through_anthropic(url, thinking, stream):
 @pytest.mark.parametrize("thinking", [False, True])
 def test_two_dependent_calls_lead_to_the_right_answer(url, thinking, agent, stream):
     calls, reasoning, answer = agent(url, thinking, stream)
-    assert calls == [("get_city", {"person": "Zelda"}), ("get_temperature", {"city": "Tromsø"})]
-    assert "17" in answer
+    assert calls == [("latest_order", {"email": "ann@example.com"}), ("order_status", {"order_id": "A-7391"})]
+    assert "shipped" in answer.lower()
     assert "<" not in answer
     assert any(reasoning) == thinking
 

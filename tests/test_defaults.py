@@ -147,6 +147,13 @@ def test_think_tags_that_only_the_tokenizer_knows_are_parsed(model_folder):
     assert (llm.chat(HI).reasoning, llm.chat(HI).content) == ("Hm.", "Yes.")
 
 
+def test_reasoning_that_the_model_never_closes_is_also_its_answer(model_folder):
+    llm = Actor(FAMILIES["qwen3"].save(model_folder))
+    llm.says = "<think>\nIt is 17."
+    assert (llm.chat(HI).reasoning, llm.chat(HI).content) == ("It is 17.", "It is 17.")
+    assert llm.chat(HI, SamplingParams(5)).content == llm.chat(HI, SamplingParams(stop="17")).content == ""
+
+
 @pytest.mark.parametrize("family", ["qwen3", "llama3", "taught"])
 @pytest.mark.parametrize("quote", ["Never run:\n{}\nIt is bad.", "Say:\n```\n<tool_call>{}</tool_call>\n```"])
 def test_a_quoted_call_is_text(model_folder, family, quote):

@@ -135,9 +135,15 @@ class Generation:
 
     def _parse_last(self, position: int, finish_reason: FinishReason) -> _Parsed:
         """The reply's last token releases all that was held back. An end token has not been through `stops_at`."""
-        own = self._parsed[position] if position < len(self._parsed) else self._parse("")
+        is_end_token = position >= len(self._parsed)
+        own = self._parse("") if is_end_token else self._parsed[position]
         rest = self._parse(self._detokenizer.flush())
         fragments = [*own.fragments, *rest.fragments, *self._parser.finish(cut_off=finish_reason == "length")]
+        if is_end_token and own.in_reasoning:
+            # After a tool's result, SmolLM3 often answers inside a think tag that it never closes.
+            written = [*(each for parsed in self._parsed for each in parsed.fragments), *fragments]
+            if written and all(each.kind == "reasoning" for each in written):
+                fragments.append(Fragment("text", "".join(each.text for each in written)))
         return _Parsed(own.text + rest.text, fragments, own.in_reasoning)
 
     def _piece(self, parsed: _Parsed, token: int, drafted: bool, logprob: TokenLogprob | None) -> Piece:

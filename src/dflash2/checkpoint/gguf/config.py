@@ -57,6 +57,7 @@ _FOREIGN_KEYS: dict[str, tuple[Any, ...]] = {
 # The architectures that do implement one of them.
 _IMPLEMENTED_FOR = {
     "attention.causal": (DRAFTER,),
+    "attention.rope_pattern": ("smollm3",),
     "attention.sliding_window": (DRAFTER, MUSE_GLIMMER),
     "embedding_scale": (DRAFTER,),
     "expert_count": _WITH_EXPERTS,
@@ -118,6 +119,8 @@ def read_config(files: GgufFiles, architecture: str) -> Fields:
         config["intermediate_size"] = keys.size("feed_forward_length", _MAX_WIDTH)
     if architecture in HYBRIDS:
         config |= _gated_delta(keys, blocks - mtp_layers)
+    if architecture == "smollm3":
+        config["no_rope_layers"] = keys.pattern("attention.rope_pattern", blocks, usual_period=4)
     if architecture == MUSE_GLIMMER:
         config |= _muse_glimmer(keys, blocks - mtp_layers)
     if architecture == DRAFTER:
