@@ -65,7 +65,7 @@ def test_sampling_comes_from_the_models_files_except_in_measurements(model_folde
             client.chat(max_tokens=20, seed=1).choices[0].message.content
             == llm.chat(HI, SamplingParams(20, seed=1)).text
         )
-        assert "temperature 1.7, top_k 9, up to 16384 tokens" in client.service.describe()
+        assert "temperature 1.7, top_k 9, up to 256 tokens" in client.service.describe()
         assert re.search(r'id="temperature"[^>]*value="1.7"', client.send("/")[1])
     (tmp_path / "hi.txt").write_text("Hi")
     flags = [

@@ -140,8 +140,9 @@ def test_bad_options(saved, options, message):
         (lambda llm: llm.generate(None), DFlash2Error, "not NoneType"),
         (lambda llm: llm.generate("Hi", {"max_tokens": 3}), DFlash2Error, "SamplingParams"),
         (lambda llm: llm.chat("Hi"), DFlash2Error, "`messages` must be a list"),
-        (lambda llm: llm.chat([]), DFlash2Error, "`messages`.*at least 1 item"),
+        (lambda llm: llm.chat([]), DFlash2Error, "`messages` is empty"),
         (lambda llm: llm.chat([*HI, {"role": "user"}]), DFlash2Error, "`messages.1`.*`content`"),
+        (lambda llm: llm.chat([{"role": "user", "content": "Hi", "name": {1}}]), DFlash2Error, "A set cannot"),
         (lambda llm: llm.batch(["a", "b"], [SHORT]), DFlash2Error, "2 prompts and 1 params"),
     ],
 )

@@ -139,12 +139,13 @@ def test_alpacas_history_and_system_prompt(tmp_path):
         "<bos><start_of_turn>user\n{}<end_of_turn>\n<start_of_turn>model\n{}<end_of_turn>",
         "<|user|>\n{}</s>\n<|assistant|>\n{}</s>",
         "<s>[INST] {} [/INST] {} </s>",
+        "<s>[INST] <<SYS>>\nBe brief.\n<</SYS>>\n\n{} [/INST] {} </s>",
         "### Human: {}### Assistant: {}",
     ],
 )
 def test_a_rendered_chat_is_split_into_its_messages(tmp_path, text):
     (conversation,) = read(tmp_path, "rows.jsonl", json.dumps({"text": text.format(A, B)}))
-    assert (conversation.messages, conversation.reply["content"]) == ([{"role": "user", "content": A}], B)
+    assert (conversation.messages[-1], conversation.reply["content"]) == ({"role": "user", "content": A}, B)
 
 
 def test_a_folder_is_read_without_its_manifests_and_caches(tmp_path):
@@ -153,7 +154,7 @@ def test_a_folder_is_read_without_its_manifests_and_caches(tmp_path):
         with pyarrow.ipc.new_stream(tmp_path / name, table.schema) as writer:
             writer.write_table(table)
     (tmp_path / "more.jsonl.gz").write_bytes(gzip.compress(json.dumps({"prompt": B}).encode()))
-    for name in ("dataset_info.json", "state.json"):
+    for name in ("dataset_info.json", "state.json", "LICENSE.txt"):
         (tmp_path / name).write_text('{"_data_files": [{"filename": "data-00000-of-00001.arrow"}]}')
     assert texts(read_data([str(tmp_path)], None)) == [A, B]
     assert sorted(texts(load_datasets([str(tmp_path)], 9)[tmp_path.name])) == [A, B]
@@ -210,6 +211,8 @@ def test_broken_rows_are_not_scanned_again_and_again(tmp_path, monkeypatch):
         ("indented.json", '[\n  "a",\n  "b"\n  "c"\n]', "line 4.*broken"),
         ("history.json", '[{"instruction": "a", "history": ["b"]}]', "`history` must list pairs"),
         ("cut.jsonl.gz", gzip.compress(b'{"prompt": "a"}')[:-5], "cannot be read"),
+        ("twice.csv", "prompt,Prompt\na,b", "two columns called `prompt`"),
+        ("chat.txt", "<|im_start|>user\nHi<|im_end|>", "line 1 is a chat template's marker.*JSONL"),
         ("empty.txt", "\n", "no prompts"),
         ("sheet.xlsx", b"PK\x03\x04\x14\0\0\0", "not text"),
         ("cut.parquet", b"PAR1", "not a whole Parquet file"),

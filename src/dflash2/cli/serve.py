@@ -29,6 +29,7 @@ def add_arguments(parser: ArgumentParser) -> None:
         "--api-key",
         type=_key,
         nargs="+",
+        action="extend",
         metavar="KEY",
         help=f"require one of these keys of clients; each has caches of its own (default: the variable {KEY_VARIABLE})",
     )

@@ -14,6 +14,8 @@ MAX_BYTES = 16 << 20
 def read_all() -> str:
     data = sys.stdin.buffer.read(MAX_BYTES + 1) if sys.stdin else b""
     _check_size(len(data))
+    if not data:
+        raise DFlash2Error("The prompt is empty: nothing came on standard input. Pipe text in, or leave out the -.")
     return decode_text(data, "Standard input")
 
 

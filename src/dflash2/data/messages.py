@@ -34,6 +34,7 @@ def parsed(value: object) -> Any:
 
 def rendered_turns(text: str) -> list[dict[str, Any]] | None:
     """The messages of a chat to which a template was applied already. None for any other text."""
+    text = re.sub(r"(?s)\[INST\]\s*<<SYS>>(.{0,100000}?)<</SYS>>", r"<|system|>\1[INST]", text, count=1)  # Llama 2's
     if not (turns := list(_TURN.finditer(text))) or not _ENDS.match(text[: turns[0].start()]):
         return None
     contents = (

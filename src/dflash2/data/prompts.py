@@ -22,8 +22,8 @@ _MESSAGES_AS_TEXT = re.compile(r"""\[\s*\{\s*["'](role|content|from|value)["']""
 _MAX_LISTED_ERRORS = 20
 
 
-class AmbiguousFieldError(DFlash2Error):
-    """Skipping such rows would not help: the others would be read from the wrong column."""
+class AmbiguousFileError(DFlash2Error):
+    """Skipping such rows would not help: the others would be misread too."""
 
 
 class Conversation(NamedTuple):
@@ -51,7 +51,7 @@ def read_prompts(path: Path, field: str | None = None, *, skip_bad: bool = False
             else:
                 empty.append(record.where)
         except DFlash2Error as error:
-            if not skip_bad or isinstance(error, AmbiguousFieldError):
+            if not skip_bad or isinstance(error, AmbiguousFileError):
                 raise
             bad.append(error)
     if not conversations:
@@ -74,7 +74,7 @@ def _usual_field(row: dict[str, Any], where: str) -> str:
         return "prompt" if "prompt" in texts else "instruction"
     ids = [key for key in texts if re.fullmatch(r"\S*" if key in ("user", *_LIST_FIELDS) else r"\d+", str(row[key]))]
     if len(texts := [key for key in texts if key not in ids] or texts) > 1:
-        raise AmbiguousFieldError(f"{where} has text under `{'` and `'.join(texts)}`. Name the prompt with --field.")
+        raise AmbiguousFileError(f"{where} has text under `{'` and `'.join(texts)}`. Name the prompt with --field.")
     requests = [key for key in FIELDS if isinstance(row.get(key), dict)]
     return next(iter(requests if texts == ids else texts), None) or next(
         (key for key in FIELDS if key in row), "prompt"
@@ -97,7 +97,7 @@ def _find_prompt(record: Record, field: str | None) -> tuple[str, Any, dict[str,
         return _find_prompt(Record(f"{record.where}, in `{field}`,", value), None)
     if isinstance(value, str) and (_MESSAGES_AS_TEXT.match(value) or (field in _LIST_FIELDS and value[:1] == "[")):
         value = parsed(value)
-    if field == "instruction" and isinstance(value, str):  # Alpaca and Dolly
+    if field in ("instruction", "question") and isinstance(value, str):  # Alpaca, Dolly and SQuAD
         value = "\n\n".join(part for part in (value, row.get("input"), row.get("context")) if _has_text(part))
     return field, value, row
 
@@ -111,7 +111,13 @@ def _conversation(record: Record, field: str | None) -> Conversation | None:
         field, value, row = _find_prompt(record, field)
     if value in (None, []) or (isinstance(value, str) and not _has_text(value)):
         return None
-    items = (rendered_turns(value) or user_turns(value).messages) if isinstance(value, str) else value
+    turns = rendered_turns(value) if isinstance(value, str) else None
+    if turns and not row and not any(turn["content"] for turn in turns):
+        raise AmbiguousFileError(
+            f"{record.where} is a chat template's marker, and a text file has one prompt on each line. "
+            'Save each chat as a line of JSONL, as in {"text": "..."}.'
+        )
+    items = turns or ([value] if isinstance(value, str) else value)
     try:
         messages, follow_ups, tools, _ = _read(items, field, row)
     except DFlash2Error as error:

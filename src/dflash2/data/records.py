@@ -17,7 +17,7 @@ MAX_FILE_BYTES = 256 << 20
 SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".arrow", ".txt")
 
 # Files that describe a data set, and the caches that the `datasets` library leaves beside it.
-_NOT_DATA = re.compile(r"(dataset_(infos?|dict)|state|manifest)\.json|cache-.*\.arrow|\..*")
+_NOT_DATA = re.compile(r"(dataset_(infos?|dict)|state|manifest)\.json|cache-.*\.arrow|(README|LICEN[CS]E).*|\..*")
 _HEADER_WITHIN = 20  # rows; titles and notes may come first
 _BETWEEN_VALUES = re.compile(r"[\s,]*")
 _JSON = json.JSONDecoder(strict=False)
@@ -134,9 +134,11 @@ def _table_records(text: str, path: Path, columns: Collection[str]) -> list[Reco
         wanted = f"the column `{min(columns)}`" if len(columns) == 1 else "a column of prompts"
         raise DFlash2Error(
             f"{path} starts with {''.join(lines[:1]).strip()[:80]!r}, and has no header that names {wanted}. "
-            "Add a header row with `prompt`, or name a column of its header with --field."
+            "Name a column of its header with --field, or add a header row with `prompt`."
         )
     number, delimiter, names = min(headers, key=lambda header: (header[0], -len(header[2])))
+    if twice := next((name for name in columns if names.count(name) > 1), None):
+        raise DFlash2Error(f"{path} has two columns called `{twice}`. Rename one.")
     records = []
     for line, cells in _table_rows(lines, number + 1, delimiter if names[1:] else "\0"):  # one column has no delimiter
         where = f"{path}, line {line}"

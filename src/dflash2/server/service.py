@@ -74,6 +74,7 @@ class Service:
         values = {name: getattr(self.sampling, name) for name in GREEDY}
         changed = [f"{name} {value:g}" for name, value in values.items() if value != GREEDY[name]]
         settings = ", ".join(changed if values["temperature"] else ["greedy", *changed])
+        limit = min(self.sampling.max_tokens or self.plan.context, self.plan.context)
         try:
             tools = f"Tool calls: {self.runner.prompts.describe_tool_format()}."
         except DFlash2Error as error:
@@ -81,7 +82,7 @@ class Service:
             tools = "Chats will be refused."
         return (
             f"{self.plan} Drafter: {self.runner.loaded.draft_name or 'none'}.\n"
-            f"Sampling, unless a request says otherwise: {settings}, up to {self.sampling.max_tokens} tokens.\n{tools}"
+            f"Sampling, unless a request says otherwise: {settings}, up to {limit:,} tokens.\n{tools}"
         )
 
     def prepare(self, request: GenerationRequest) -> list[Generation]:

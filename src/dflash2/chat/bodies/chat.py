@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AliasChoices, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from dflash2.chat.bodies.base import ApiConversation, refuse_new_media
 from dflash2.chat.bodies.objects import ApiObject, Content, Json, joined
@@ -13,7 +13,7 @@ from dflash2.chat.messages import assistant_message, past_tool_call
 from dflash2.chat.reasoning import Reasoning
 from dflash2.chat.request import ChatRequest
 from dflash2.config.options import Effort
-from dflash2.errors import FieldError
+from dflash2.errors import DFlash2Error, FieldError
 
 
 class PastCall(ApiObject):
@@ -158,9 +158,13 @@ def read_chat(messages: object, **options: object) -> ChatRequest:
 
 
 def _as_json(value: object, depth: int = 0) -> Any:
-    """With any mapping as a dict, and any sequence as a list."""
-    if isinstance(value, str | bytes) or depth > MAX_SCHEMA_DEPTH:
+    """With any mapping as a dict and any sequence as a list. A message from OpenAI's client counts as a mapping."""
+    if isinstance(value, str | int | float | None) or depth > MAX_SCHEMA_DEPTH:
         return value
+    if isinstance(value, BaseModel):
+        return value.model_dump(exclude_none=True)
     if isinstance(value, Mapping):
         return {key: _as_json(item, depth + 1) for key, item in value.items()}
-    return [_as_json(item, depth + 1) for item in value] if isinstance(value, Sequence) else value
+    if isinstance(value, bytes) or not isinstance(value, Sequence):
+        raise DFlash2Error(f"A {type(value).__name__} cannot be part of a chat. Use dicts, lists, text and numbers.")
+    return [_as_json(item, depth + 1) for item in value]

@@ -131,6 +131,8 @@ def _refusal(error: ValidationError) -> FieldError:
         message = f"`{name}` is missing. Add it."
     elif fault["type"] == "union_tag_not_found":
         message = f"`{name}.type` is missing. Add it."
+    elif fault["type"] == "too_short":
+        message = f"`{name}` is empty. Give at least one entry."
     elif fault["type"] == "list_type":
         message = f"`{name}` must be a list, not {fault['input']!r:.60}."
     elif fault["type"] in ("model_type", "model_attributes_type", "dict_type"):
