@@ -210,7 +210,7 @@ def test_broken_rows_are_not_scanned_again_and_again(tmp_path, monkeypatch):
         ("two.csv", "question,text\nWhy?,Because of this.", "`question` and `text`.*--field"),
         ("indented.json", '[\n  "a",\n  "b"\n  "c"\n]', "line 4.*broken"),
         ("history.json", '[{"instruction": "a", "history": ["b"]}]', "`history` must list pairs"),
-        ("cut.jsonl.gz", gzip.compress(b'{"prompt": "a"}')[:-5], "cannot be read"),
+        ("cut.jsonl.gz", gzip.compress(b'{"prompt": "a"}', mtime=0)[:-5], "cannot be read"),
         ("twice.csv", "prompt,Prompt\na,b", "two columns called `prompt`"),
         ("chat.txt", "<|im_start|>user\nHi<|im_end|>", "line 1 is a chat template's marker.*JSONL"),
         ("empty.txt", "\n", "no prompts"),
