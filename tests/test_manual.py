@@ -9,7 +9,7 @@ from urllib.parse import unquote, urlsplit
 import pytest
 from markdown_it import MarkdownIt
 
-from dflash2.cli import build_parser
+from dflash2.cli import parse
 
 ROOT = Path(__file__).parents[1]
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md"), *ROOT.glob("src/**/*.md")])
@@ -65,11 +65,10 @@ def commands(page):
 
 
 def refused_commands(page):
-    parser = build_parser()
     refused = []
     for arguments in commands(page):
         try:
-            parser.parse_args(arguments)
+            parse(arguments)
         except SystemExit as stopped:
             if stopped.code:  # --help exits too
                 refused.append(shlex.join(arguments))

@@ -121,7 +121,7 @@ REFUSED = [
     (CHAT, "[" * 5000, "not valid JSON"),
     (CHAT, b'{"messages": [{"role": "user", "content": "\xff"}]}', "not valid JSON"),
     (CHAT, {}, "`messages` is missing"),
-    (CHAT, {"messages": []}, "`messages` is wrong"),
+    (CHAT, {"messages": []}, "`messages` is empty"),
     (CHAT, {"messages": [{"role": "king", "content": ""}]}, "`messages.0.role` cannot be 'king'"),
     (CHAT, {"messages": asking(IMAGE)}, "`messages.0.content.0` cannot have type 'image_url'.*only text"),
     (CHAT, {"messages": ["Hi"]}, "`messages.0` must be an object, not 'Hi'"),

@@ -32,7 +32,7 @@ def build_parser() -> argparse.ArgumentParser:
     return parser
 
 
-def main(arguments: Sequence[str] | None = None) -> int:
+def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     parser = build_parser()
     options, extra = parser.parse_known_args(arguments)
     if "prompt" in options and len(extra) == 1 and _is_text_and_stdin(*options.prompt, *extra):
@@ -42,7 +42,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
         if extra[0].startswith("-"):
             hint = "see the command's --help"
         parser.error(f"unrecognized arguments: {printable(' '.join(extra))}; {hint}")
+    return options
 
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    options = parse(arguments)
     return run_command(lambda: options.run(options))
 
 
