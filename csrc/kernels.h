@@ -123,7 +123,7 @@ struct TakeRows {
   float* out;
 };
 
-// Writes rows of a quantised matrix, from `first_row` on. dflash2/quantisation/matrix.py describes the tensors.
+// Writes rows of a quantised matrix, from `first_row` on. dflash2/weights/matrix.py describes the tensors.
 struct Repack {
   Matrix matrix;
   Index first_row;

@@ -20,9 +20,9 @@ from typing import Any, NamedTuple
 from dflash2 import LLM, DFlash2Error, SamplingParams
 from dflash2.cli.terminal import run_command
 from dflash2.config.options import DEFAULT_MODEL
-from dflash2.data.benchmarks import KNOWN, load_datasets
-from dflash2.export.folder import export
-from dflash2.hub import expanded, locate
+from dflash2.measure.datasets import KNOWN, load_datasets
+from dflash2.train.export.folder import export
+from dflash2.weights.hub import expanded, locate
 
 _TOLERANCE = 0.1
 

@@ -5,7 +5,9 @@ venv="$root/.venv"
 install() {
     stamp="$venv/installed-$1"
     shift
-    sources=$(cd "$root" && pwd && find CMakeLists.txt constraints.txt pyproject.toml csrc -type f | sort | xargs cat | cksum)
+    # An editable install records where each module is, so their names count too.
+    sources=$(cd "$root" && pwd && find src -name '*.py' | sort | cksum &&
+        find CMakeLists.txt constraints.txt pyproject.toml csrc -type f | sort | xargs cat | cksum)
     [ "$(cat "$stamp" 2>/dev/null)" = "$sources" ] && return
 
     if [ ! -x "$venv/bin/pip" ]; then

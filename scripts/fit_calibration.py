@@ -8,16 +8,16 @@ import torch
 from torch import Tensor
 
 from dflash2 import SamplingParams
-from dflash2.bench.teacher_forcing import hidden_states
 from dflash2.config.options import Speculation
-from dflash2.core import Request
-from dflash2.data.benchmarks import load_datasets
+from dflash2.engine.contracts import Request
+from dflash2.engine.sampler import Floats, Sampler
 from dflash2.loader.model import LoadedModel
-from dflash2.runner import Runner, load_model
-from dflash2.sampling import Floats, Sampler
-from dflash2.speculation.drafters.select_path import HostLattice
-from dflash2.speculation.ngram import NgramIndex
-from dflash2.speculation.replay import Transcript, replay
+from dflash2.measure.bench.teacher_forcing import hidden_states
+from dflash2.measure.datasets import load_datasets
+from dflash2.runner.runner import Runner, load_model
+from dflash2.speculation.acceptance import Transcript, replay
+from dflash2.speculation.heads.walk import HostLattice
+from dflash2.speculation.lookup.ngram import NgramIndex
 from dflash2.speculation.tree.acceptance_model import AcceptanceModel
 from dflash2.speculation.tree.candidates import find_candidates
 from dflash2.speculation.tree.tree import Tree

@@ -20,21 +20,21 @@ from torch import Tensor
 from dflash2 import DFlash2Error, SamplingParams
 from dflash2.backends.eager.ops import EagerOps
 from dflash2.backends.select import choose_device
-from dflash2.bench.costs import CONTEXT, dummy_prompt, pass_costs
-from dflash2.checkpoint.base import Checkpoint, StoredWeights
-from dflash2.checkpoint.drafter import DrafterFiles
-from dflash2.config.drafter import DrafterConfig
-from dflash2.config.fields import Fields
 from dflash2.config.options import CHOICES
-from dflash2.core import Draft, Request, Target
 from dflash2.engine.acceptance_monitor import acceptance_notices
+from dflash2.engine.contracts import Draft, Request, Target
 from dflash2.engine.engine import Engine
 from dflash2.loader.drafter import LoadedDrafter
+from dflash2.loader.drafter_files import DrafterFiles
 from dflash2.loader.target import load_target
-from dflash2.models.drafter import Drafter
-from dflash2.quantisation.formats import Q4_K
-from dflash2.quantisation.matrix import QuantisedMatrix, QuantisedRows, Weight
-from dflash2.system import describe
+from dflash2.measure.bench.costs import CONTEXT, dummy_prompt, pass_costs
+from dflash2.speculation.drafter.config import DrafterConfig
+from dflash2.speculation.drafter.network import Drafter
+from dflash2.util.fields import Fields
+from dflash2.util.system import describe
+from dflash2.weights.base import Checkpoint, StoredWeights
+from dflash2.weights.formats import Q4_K
+from dflash2.weights.matrix import QuantisedMatrix, QuantisedRows, Weight
 
 Config = dict[str, Any]
 

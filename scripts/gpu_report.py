@@ -25,21 +25,21 @@ from full_size import (
 from dflash2 import DFlash2Error, SamplingParams
 from dflash2.backends.eager.ops import EagerOps
 from dflash2.backends.select import choose_device
-from dflash2.bench.costs import CONTEXT, dummy_prompt, pass_costs
-from dflash2.config.drafter import DrafterConfig
-from dflash2.config.fields import Fields
 from dflash2.config.options import CHOICES, Speculation
 from dflash2.config.training import Recipe, TrainSettings
-from dflash2.core import Proposer, Target
+from dflash2.engine.contracts import Proposer, Target
 from dflash2.engine.engine import Engine
 from dflash2.loader.drafter import build_proposer
-from dflash2.models.drafter import Drafter
-from dflash2.system import describe, memory_limit
+from dflash2.measure.bench.costs import CONTEXT, dummy_prompt, pass_costs
+from dflash2.speculation.drafter.config import DrafterConfig
+from dflash2.speculation.drafter.network import Drafter
 from dflash2.train.blocks import Blocks, draw_anchors
 from dflash2.train.loss import Objective, micro_batch_size
 from dflash2.train.matmul import TrainingOps
 from dflash2.train.optimiser import Optimiser
 from dflash2.train.recorder import Sample
+from dflash2.util.fields import Fields
+from dflash2.util.system import describe, memory_limit
 
 GREEDY = SamplingParams(4096)
 SAMPLED = replace(GREEDY, temperature=0.7, top_k=20, top_p=0.95, seed=0)

@@ -11,15 +11,15 @@ import time
 from pathlib import Path
 from statistics import fmean
 
+from dflash2.api.prompt_files.prompts import Conversation, read_prompts, user_turns
 from dflash2.config.options import DEFAULT_MODEL, SamplingParams, Speculation
 from dflash2.config.serving import ServeSettings
 from dflash2.config.training import TrainSettings
-from dflash2.data.benchmarks import KNOWN, load_datasets
-from dflash2.data.prompts import Conversation, read_prompts, user_turns
-from dflash2.runner import load_model
+from dflash2.measure.datasets import KNOWN, load_datasets
+from dflash2.runner.runner import load_model
 from dflash2.server.service import Service
 from dflash2.train.evaluate import acceptance_length
-from dflash2.train.rollouts import Rollouts
+from dflash2.train.offline.rollouts import Rollouts
 
 TOPICS = """Bienen Vulkane Eisenbahnen Schach Kaffee Gletscher Brücken Wälder Planeten Fahrräder Bibliotheken Wale
 Brot Musik Wüsten Computer Burgen Flüsse Schulen Impfungen Gärten Fußball Steuern Theater Wolken Schiffe Käse Pilze

@@ -18,8 +18,8 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from dflash2.server import json_body
-from dflash2.server.errors import Json
+from dflash2.api import json_body
+from dflash2.api.errors import Json
 from dflash2.server.guard import MAX_BODY
 
 CHAT = "/v1/chat/completions"

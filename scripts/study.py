@@ -19,28 +19,28 @@ import numpy as np
 import torch
 
 from dflash2 import DFlash2Error, SamplingParams
-from dflash2.analysis.recall import Record, acceptance, recall, transcribe
-from dflash2.bench.clients import Strategy
-from dflash2.bench.trials import run_trials
-from dflash2.checkpoint.atomic import write_atomically
-from dflash2.checkpoint.drafter import DrafterFiles
+from dflash2.api.prompt_files.prompts import Conversation
 from dflash2.cli.arguments import add_prompt_arguments, count
 from dflash2.cli.terminal import printable, run_command
-from dflash2.config.fields import Fields
 from dflash2.config.options import DEFAULT_MODEL, Speculation
 from dflash2.config.training import DrafterSizes, TrainSettings
-from dflash2.data.benchmarks import KNOWN, load_datasets
-from dflash2.data.prompts import Conversation
-from dflash2.hub import expanded
 from dflash2.loader.drafter import LoadedDrafter
-from dflash2.runner import load_model
-from dflash2.speculation.replay import Transcript, replay
-from dflash2.train.budget import Budget
-from dflash2.train.loop import Trainer
-from dflash2.train.process_group import ProcessGroup
+from dflash2.loader.drafter_files import DrafterFiles
+from dflash2.measure.analysis.recall import Record, acceptance, recall, transcribe
+from dflash2.measure.bench.clients import Strategy
+from dflash2.measure.bench.trials import run_trials
+from dflash2.measure.datasets import KNOWN, load_datasets
+from dflash2.runner.runner import load_model
+from dflash2.speculation.acceptance import Transcript, replay
+from dflash2.train.offline.budget import Budget
+from dflash2.train.offline.loop import Trainer
+from dflash2.train.offline.process_group import ProcessGroup
+from dflash2.train.offline.rollouts import Rollouts
+from dflash2.train.offline.store import RunFolder
 from dflash2.train.recorder import Sample
-from dflash2.train.rollouts import Rollouts
-from dflash2.train.store import RunFolder
+from dflash2.util.atomic import write_atomically
+from dflash2.util.fields import Fields
+from dflash2.weights.hub import expanded
 
 TEMPERATURES = (0, 1)
 RESAMPLES = 10_000

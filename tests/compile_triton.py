@@ -19,10 +19,10 @@ from triton.backends.compiler import GPUTarget
 
 from dflash2.backends.cuda import attention, matmul
 from dflash2.backends.cuda.ops import TritonOps
-from dflash2.core import Segment
+from dflash2.engine.contracts import Segment
 from dflash2.models.decoder import LanguageModel
-from dflash2.models.drafter import Drafter
-from dflash2.models.moe import SparseMoe
+from dflash2.models.experts import SparseMoe
+from dflash2.speculation.drafter.network import Drafter
 
 # For each architecture: its processors, and the shared memory that a kernel may take. What is compiled for an A100 is
 # held to the limit of the 24 GB cards of its family, which is lower.

@@ -16,13 +16,13 @@ from tokenizers import Tokenizer as Backend
 from tokenizers import decoders, models, pre_tokenizers
 
 from dflash2 import LLM, DFlash2Error, SamplingParams
-from dflash2.checkpoint.formats import open_checkpoint
+from dflash2.api.prompt_files.prompts import user_turns
+from dflash2.chat.tokenizer import Tokenizer
 from dflash2.cli import main, stdin
-from dflash2.config.fields import Fields
 from dflash2.config.options import recommended_sampling
-from dflash2.data.prompts import user_turns
 from dflash2.loader.identity import kv_identity
-from dflash2.text.tokenizer import Tokenizer
+from dflash2.loader.open_checkpoint import open_checkpoint
+from dflash2.util.fields import Fields
 
 LOOK = {"function": {"name": "look", "parameters": {"type": "object", "properties": {"at": {"type": "integer"}}}}}
 

@@ -39,7 +39,7 @@ def test_only_the_server_and_grammars_need_their_libraries(saved, drafter_folder
     program = """
 import sys
 sys.modules.update(dict.fromkeys(["fastapi", "starlette", "uvicorn", "llguidance"]))
-import dflash2.analysis.run, dflash2.bench.benchmark, dflash2.train.loop
+import dflash2.measure.analysis.run, dflash2.measure.bench.benchmark, dflash2.train.offline.loop
 from dflash2.cli import main
 sys.exit(main(["generate", "Hi", "--model", sys.argv[1], "--draft", sys.argv[2], "--device=cpu", "--max-tokens=4"]))
 """

@@ -17,10 +17,10 @@ from helpers.loading import prompt_ids, with_speculation
 from helpers.serving import serving
 
 from dflash2 import LLM, SamplingParams
-from dflash2.checkpoint.drafter import BUNDLED
 from dflash2.config.options import DEFAULT_MODEL, Speculation
-from dflash2.core import Segment
-from dflash2.hub import locate
+from dflash2.engine.contracts import Segment
+from dflash2.loader.drafter_files import BUNDLED
+from dflash2.weights.hub import locate
 
 pytestmark = pytest.mark.real
 
@@ -96,7 +96,7 @@ def test_a_copy_of_the_model_finds_the_bundled_drafter(tmp_path):
 def test_a_cached_model_draws_no_progress_bar_on_a_terminal(llm):
     terminal, program_end = os.openpty()
     termios.tcsetwinsize(terminal, (24, 80))
-    script = f"import sys; from dflash2.hub import locate; locate({DEFAULT_MODEL!r}); sys.stderr.write('done')"
+    script = f"import sys; from dflash2.weights.hub import locate; locate({DEFAULT_MODEL!r}); sys.stderr.write('done')"
     subprocess.run([sys.executable, "-c", script], stderr=program_end, check=True)
     assert b"%" not in (shown := os.read(terminal, 9999))
     assert b"0.00B" not in shown

@@ -19,7 +19,7 @@ from dflash2.cli.arguments import count
 from dflash2.cli.results import exit_on_sigterm
 from dflash2.cli.terminal import run_command
 from dflash2.errors import DFlash2Error
-from dflash2.hub import expanded
+from dflash2.weights.hub import expanded
 
 
 def parse_arguments() -> argparse.Namespace:

@@ -6,11 +6,11 @@ from typing import Any
 
 from inputs import Inputs
 
-from dflash2.bench.answers import is_looping
 from dflash2.config.training import TrainSettings
-from dflash2.runner import Runner
-from dflash2.speculation.replay import replay
-from dflash2.train.rollouts import Rollouts
+from dflash2.measure.bench.answers import is_looping
+from dflash2.runner.runner import Runner
+from dflash2.speculation.acceptance import replay
+from dflash2.train.offline.rollouts import Rollouts
 
 _PROMPTS_A_ROUND = 6  # from each set
 _BATCH = 32

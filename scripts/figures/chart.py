@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from store import Origin
 from tables import SETS
 
-from dflash2.bench.summary import ALL
+from dflash2.measure.bench.summary import ALL
 
 _INK = "#768390"
 _BARS = {

@@ -11,14 +11,14 @@ from typing import Any
 
 from inputs import Datasets, Inputs
 
-from dflash2.bench.answers import Answer
-from dflash2.bench.clients import Client, Strategy
-from dflash2.bench.kl_divergence import kl_divergence
-from dflash2.bench.summary import Row, summarise
-from dflash2.bench.trials import Trial, run_trials, warm_up
+from dflash2.api.prompt_files.prompts import user_turns
 from dflash2.config.options import SamplingParams, Speculation
-from dflash2.data.prompts import user_turns
 from dflash2.loader.model import LoadedModel
+from dflash2.measure.bench.answers import Answer
+from dflash2.measure.bench.clients import Client, Strategy
+from dflash2.measure.bench.kl_divergence import kl_divergence
+from dflash2.measure.bench.summary import Row, summarise
+from dflash2.measure.bench.trials import Trial, run_trials, warm_up
 
 Requests = list[dict[str, Any]]  # trials, as they are saved
 

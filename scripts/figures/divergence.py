@@ -21,11 +21,11 @@ from passes import OURS
 from peer import FLASH_ATTENTION, failure, output_of
 from torch import Tensor
 
-from dflash2.bench.kl_divergence import KLDivergence, check_reference, compare_logits, load_reference
-from dflash2.bench.teacher_forcing import reply_logits
 from dflash2.config.options import Speculation
-from dflash2.core import Target
-from dflash2.runner import load_model
+from dflash2.engine.contracts import Target
+from dflash2.measure.bench.kl_divergence import KLDivergence, check_reference, compare_logits, load_reference
+from dflash2.measure.bench.teacher_forcing import reply_logits
+from dflash2.runner.runner import load_model
 
 _TOKENS = 512
 _LOGIT_RANGE = 16  # llama-perplexity stores logits this far below the largest

@@ -10,12 +10,12 @@ from dataclasses import asdict
 from decoding import Requests
 from inputs import EXPERTS, Inputs
 
-from dflash2.bench.answers import Answer, Difference
-from dflash2.bench.trials import WARM_UP
+from dflash2.api.prompt_files.prompts import Conversation
 from dflash2.config.options import SamplingParams, Speculation
-from dflash2.core import common_length
-from dflash2.data.prompts import Conversation
-from dflash2.runner import Runner
+from dflash2.engine.contracts import common_length
+from dflash2.measure.bench.answers import Answer, Difference
+from dflash2.measure.bench.trials import WARM_UP
+from dflash2.runner.runner import Runner
 
 DATASET = "gsm8k"  # any would do for random weights
 

@@ -11,11 +11,11 @@ from decoding import Requests, strategies, summary, take_turns
 from inputs import HEADLINE, PROMPTS, Inputs
 from peer import FLASH_ATTENTION
 
-from dflash2.bench.remote import Server
-from dflash2.bench.summary import ALL
-from dflash2.bench.trials import WARM_UP
-from dflash2.data.prompts import Conversation
-from dflash2.text.tokenizer import Tokenizer
+from dflash2.api.prompt_files.prompts import Conversation
+from dflash2.chat.tokenizer import Tokenizer
+from dflash2.measure.bench.remote import Server
+from dflash2.measure.bench.summary import ALL
+from dflash2.measure.bench.trials import WARM_UP
 
 Arguments = Sequence[object]  # of llama-server
 

@@ -9,13 +9,13 @@ from pathlib import Path
 
 from peer import LlamaCpp, output_of
 
+from dflash2.api.prompt_files.prompts import Conversation, user_turns
 from dflash2.config.options import SamplingParams, Speculation
-from dflash2.data.benchmarks import KNOWN, load_datasets
-from dflash2.data.prompts import Conversation, user_turns
 from dflash2.errors import DFlash2Error
-from dflash2.hub import locate
 from dflash2.loader.model import LoadedModel
-from dflash2.runner import load_model
+from dflash2.measure.datasets import KNOWN, load_datasets
+from dflash2.runner.runner import load_model
+from dflash2.weights.hub import locate
 
 Datasets = Mapping[str, Sequence[Conversation]]
 
@@ -74,7 +74,7 @@ class Inputs:
         draft = path.with_name("drafter.gguf") if model in RANDOM_LAYERS and not self.quick else None
         loaded = load_model(Speculation("auto"), path, draft, device="cpu", weights=weights)
         if not draft and loaded.draft_name != "bundled":
-            raise DFlash2Error(f"No bundled drafter was found for {loaded.name}. Check src/dflash2/bundled.")
+            raise DFlash2Error(f"No bundled drafter was found for {loaded.name}. Check src/dflash2/loader/bundled.")
         return loaded
 
     def datasets(self, count: int = PROMPTS) -> Datasets:

@@ -8,8 +8,8 @@ from chart import draw
 from store import Origin, Result
 from tables import TABLES
 
-from dflash2.checkpoint.atomic import write_atomically
 from dflash2.errors import DFlash2Error
+from dflash2.util.atomic import write_atomically
 
 PAGES = ("README.md", "docs/speed.md")
 CHART = "docs/speed.svg"

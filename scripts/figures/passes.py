@@ -11,12 +11,12 @@ from headline import PEER
 from inputs import HEADLINE, Inputs
 from peer import FLASH_ATTENTION, LlamaCpp
 
-from dflash2.bench.costs import dummy_prompt, pass_costs, prefill_costs
 from dflash2.config.options import SamplingParams, Speculation
-from dflash2.core import Target
+from dflash2.engine.contracts import Target
 from dflash2.engine.engine import Engine
-from dflash2.runner import load_model
-from dflash2.system import peak_bytes
+from dflash2.measure.bench.costs import dummy_prompt, pass_costs, prefill_costs
+from dflash2.runner.runner import load_model
+from dflash2.util.system import peak_bytes
 
 Figures = dict[str, float]
 

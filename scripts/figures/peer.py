@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 import torch
 
 from dflash2.errors import DFlash2Error
-from dflash2.export.gguf import find_converter
+from dflash2.train.export.gguf import find_converter
 
 FLASH_ATTENTION = ("on", "off")
 

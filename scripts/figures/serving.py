@@ -9,13 +9,13 @@ from typing import Any
 from decoding import strategies
 from inputs import Inputs
 
-from dflash2.bench.agent import session
-from dflash2.bench.concurrency import measure_throughput
-from dflash2.bench.trials import WARM_UP
+from dflash2.api.prompt_files.prompts import Conversation
 from dflash2.config.options import Speculation
 from dflash2.config.serving import ServeSettings
-from dflash2.data.prompts import Conversation
-from dflash2.runner import Runner
+from dflash2.measure.bench.agent import session
+from dflash2.measure.bench.concurrency import measure_throughput
+from dflash2.measure.bench.trials import WARM_UP
+from dflash2.runner.runner import Runner
 from dflash2.server.service import Service
 
 _LEVELS = (4, 16)

@@ -10,9 +10,9 @@ import torch
 from inputs import SCRIPTS
 from peer import output_of
 
-from dflash2 import system
-from dflash2.checkpoint.atomic import write_atomically
 from dflash2.errors import DFlash2Error
+from dflash2.util import system
+from dflash2.util.atomic import write_atomically
 
 FORMAT_VERSION = 1
 _CODE = ["src", "csrc", "CMakeLists.txt", ":!*.md"]

@@ -10,7 +10,7 @@ from headline import PEER
 from inputs import EXPERTS, SIZES
 from passes import CONTEXT, LONG_CONTEXT, OURS, PREFILL, WIDTHS
 
-from dflash2.bench.summary import ALL, Row
+from dflash2.measure.bench.summary import ALL, Row
 
 Data = Mapping[str, Any]  # by part
 

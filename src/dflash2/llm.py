@@ -12,18 +12,18 @@ from typing import Any, Self, TypedDict, Unpack, cast
 
 import torch
 
-from dflash2.chat.bodies.chat import read_chat
+from dflash2.api.openai_chat import read_chat
 from dflash2.chat.request import ChatRequest
+from dflash2.chat.template import Message
+from dflash2.chat.tokenizer import Tokenizer
 from dflash2.config.options import DEFAULT_MODEL, Effort, SamplingParams, Speculation
+from dflash2.engine.kv_cache.prefix_cache import KVBudget
 from dflash2.errors import DFlash2Error
-from dflash2.generation import Generation
-from dflash2.kv_cache.prefix_cache import KVBudget
 from dflash2.loader.model import LoadedModel, Location
 from dflash2.replies import Piece, Reply
-from dflash2.runner import Input, Runner, load_model
-from dflash2.system import trim_heap
-from dflash2.text.template import Message
-from dflash2.text.tokenizer import Tokenizer
+from dflash2.runner.generation import Generation
+from dflash2.runner.runner import Input, Runner, load_model
+from dflash2.util.system import trim_heap
 
 Prompt = str | Sequence[int] | Sequence[Message]
 

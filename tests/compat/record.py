@@ -27,9 +27,8 @@ class _StopNearTheEnd(io.StringIO):
 
 
 def record_drafters():
+    from dflash2.checkpoint.rounded import rounded  # where that release has it
     from safetensors.torch import load_file, save_file
-
-    from dflash2.checkpoint.rounded import rounded
 
     with contextlib.redirect_stderr(_StopNearTheEnd()):
         assert stored.carry("stopped-run") == 130

@@ -8,7 +8,7 @@ from safetensors.numpy import safe_open
 
 from dflash2 import LLM, SamplingParams
 from dflash2.cli import main
-from dflash2.data.benchmarks import load_datasets
+from dflash2.measure.datasets import load_datasets
 
 from .common import missing, outline, recorded
 from .server import with_server

@@ -10,8 +10,8 @@ import numpy as np
 from dflash2.chat.grammar import Vocabulary
 from dflash2.chat.prompt import PromptBuilder
 from dflash2.chat.request import ChatRequest
+from dflash2.chat.tokenizer import Tokenizer
 from dflash2.chat.tools import parse_json
-from dflash2.text.tokenizer import Tokenizer
 from helpers import tiny
 
 HI = [{"role": "user", "content": "Hi"}]

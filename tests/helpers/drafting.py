@@ -5,14 +5,14 @@ import torch
 from dflash2 import SamplingParams
 from dflash2.backends.eager.ops import EagerOps
 from dflash2.backends.select import choose_ops
-from dflash2.checkpoint.drafter import DrafterFiles
-from dflash2.config.fields import Fields
-from dflash2.config.model import ModelConfig
-from dflash2.core import Request, Segment
+from dflash2.engine.contracts import Request, Segment
+from dflash2.engine.sampler import Sampler
 from dflash2.loader.drafter import LoadedDrafter
+from dflash2.loader.drafter_files import DrafterFiles
 from dflash2.models.mtp import Mtp
-from dflash2.sampling import Sampler
-from dflash2.speculation.drafters import pruned_vocabulary
+from dflash2.models.spec import ModelConfig
+from dflash2.speculation.heads import pruned as pruned_vocabulary
+from dflash2.util.fields import Fields
 from helpers import authors, tiny
 
 WINDOW = {"use_sliding_window": True, "sliding_window": 4}

@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import load_file
 from torch.testing import assert_close
 
-from dflash2.checkpoint.formats import open_checkpoint
+from dflash2.loader.open_checkpoint import open_checkpoint
 from helpers import tiny
 
 Type = gguf.GGMLQuantizationType

@@ -15,11 +15,11 @@ import gguf
 
 from dflash2 import DFlash2Error
 from dflash2.backends.eager.ops import EagerOps
-from dflash2.checkpoint.drafter import DrafterFiles
-from dflash2.checkpoint.formats import open_checkpoint
-from dflash2.config.layouts import is_drafter
-from dflash2.models.drafter import Drafter
-from dflash2.targets.builtin import BuiltinTarget
+from dflash2.loader.drafter_files import DrafterFiles
+from dflash2.loader.drafter_layouts import is_drafter
+from dflash2.loader.open_checkpoint import open_checkpoint
+from dflash2.models.targets.builtin import BuiltinTarget
+from dflash2.speculation.drafter.network import Drafter
 from helpers import gguf_files, tiny
 
 _NUMBERS = [*range(14), 31, 32, 255, 256, 4096, 2**20, 2**24, 2**31 - 1, 2**32 - 1, 0x7FC00000, 0x3F800000, 0xBF800000]

@@ -5,7 +5,7 @@ import copy
 import pytest
 
 from dflash2 import LLM, DFlash2Error
-from dflash2.runner import Runner
+from dflash2.runner.runner import Runner
 
 
 def refused(message, *arguments, **options):

@@ -2,9 +2,9 @@
 
 import torch
 
-from dflash2.quantisation import formats
-from dflash2.quantisation.matrix import QuantisedMatrix
-from dflash2.quantisation.packed import PackedMatrix
+from dflash2.weights import formats
+from dflash2.weights.matrix import QuantisedMatrix
+from dflash2.weights.packed import PackedMatrix
 from helpers.quantised import random_rows
 
 META = torch.device("meta")

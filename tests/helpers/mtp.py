@@ -6,7 +6,7 @@ import torch
 from transformers.models.qwen3_5 import modeling_qwen3_5 as qwen
 from transformers.models.qwen3_5_moe.modeling_qwen3_5_moe import Qwen3_5MoeDecoderLayer
 
-from dflash2.sampling import NoiseStream
+from dflash2.engine.sampler import NoiseStream
 from helpers import tiny
 
 

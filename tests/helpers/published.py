@@ -1,9 +1,9 @@
 """The configs of published drafters and their targets, at their real sizes."""
 
-from dflash2.config.drafter import DrafterConfig
-from dflash2.config.fields import Fields
-from dflash2.config.layouts import in_authors_layout
-from dflash2.config.model import ModelConfig
+from dflash2.loader.drafter_layouts import in_authors_layout
+from dflash2.models.spec import ModelConfig
+from dflash2.speculation.drafter.config import DrafterConfig
+from dflash2.util.fields import Fields
 
 SLIDING = "sliding_attention"
 FULL = "full_attention"

@@ -2,8 +2,8 @@
 
 import torch
 
-from dflash2.quantisation import formats
-from dflash2.quantisation.matrix import QuantisedMatrix, QuantisedRows
+from dflash2.weights import formats
+from dflash2.weights.matrix import QuantisedMatrix, QuantisedRows
 
 _GGUF = ["Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "IQ4_NL", "IQ4_XS", "IQ3_S"]
 FORMATS = {name: getattr(formats, name) for name in [*_GGUF, "INT8"]} | {

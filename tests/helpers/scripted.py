@@ -5,10 +5,10 @@ from itertools import chain
 
 import torch
 
-from dflash2.core import BLOCK_SIZE, Capabilities, Draft, TargetOutput
+from dflash2.engine.contracts import BLOCK_SIZE, Capabilities, Draft, TargetOutput
 from dflash2.engine.engine import Engine
+from dflash2.models.targets.base import PagedTarget
 from dflash2.speculation.null import NullProposer
-from dflash2.targets.base import PagedTarget
 
 
 class Scripted(NullProposer):

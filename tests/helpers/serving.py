@@ -15,7 +15,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from dflash2 import LLM
 from dflash2.config.serving import ServeSettings
-from dflash2.core import Draft
+from dflash2.engine.contracts import Draft
 from dflash2.engine.engine import Engine
 from dflash2.server.run import Server, bind
 from dflash2.server.service import Service

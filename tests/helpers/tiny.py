@@ -9,9 +9,9 @@ from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from dflash2.backends.eager.ops import EagerOps
-from dflash2.config.drafter import DrafterConfig
-from dflash2.config.fields import Fields
-from dflash2.models.drafter import Drafter
+from dflash2.speculation.drafter.config import DrafterConfig
+from dflash2.speculation.drafter.network import Drafter
+from dflash2.util.fields import Fields
 
 try:
     from dflash2.backends.cpu.ops import instruction_sets

@@ -4,9 +4,9 @@ from collections import Counter
 
 import torch
 
-from dflash2.core import blocks_for
+from dflash2.engine.contracts import blocks_for
 from dflash2.engine.engine import Engine
-from dflash2.kv_cache.prefix_cache import KVBudget
+from dflash2.engine.kv_cache.prefix_cache import KVBudget
 from helpers import tiny
 from helpers.requests import text
 from helpers.scripted import FunctionTarget

@@ -9,10 +9,10 @@ import huggingface_hub
 import pytest
 from safetensors.torch import load_file
 
-from dflash2.train.budget import Budget
-from dflash2.train.loop import Trainer
-from dflash2.train.process_group import ProcessGroup
-from dflash2.train.store import RunFolder
+from dflash2.train.offline.budget import Budget
+from dflash2.train.offline.loop import Trainer
+from dflash2.train.offline.process_group import ProcessGroup
+from dflash2.train.offline.store import RunFolder
 
 SMALL = {"round_prompts": 6, "buffer_rounds": 2, "step_sequences": 3, "sequence_anchors": 8, "held_out": 4}
 # Like Qwen3.5's, it opens the reasoning unless thinking is off, and leaves earlier reasoning out of the history.

@@ -1,4 +1,4 @@
-// The integer weight formats. dflash2/quantisation/formats.py says what their values mean, and which files have them.
+// The integer weight formats. dflash2/weights/formats.py says what their values mean, and which files have them.
 #pragma once
 
 #include "../vec.h"

@@ -8,7 +8,7 @@ import torch
 from dflash2.backends.base import Ops
 from dflash2.backends.eager.ops import EagerOps
 from dflash2.errors import DFlash2Error, first_line, notices
-from dflash2.system import memory_limit, use_one_thread_after_fork
+from dflash2.util.system import memory_limit, use_one_thread_after_fork
 
 KERNELS_VARIABLE = "DFLASH2_KERNELS"
 

@@ -9,8 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dflash2.chat.schemas import Schema, listed, properties, rewritten, step_budget
+from dflash2.chat.tokenizer import Tokenizer
 from dflash2.errors import DFlash2Error, first_line
-from dflash2.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher

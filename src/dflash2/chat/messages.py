@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from dflash2.chat.template import Message
 from dflash2.chat.tools import parse_json
-from dflash2.text.template import Message
 
 
 def assistant_message(content: str, reasoning: str, tool_calls: Iterable[Mapping[str, Any]]) -> dict[str, Any]:

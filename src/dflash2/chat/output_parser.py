@@ -9,8 +9,8 @@ from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 from dflash2.chat.call_writer import CallWriter
+from dflash2.chat.formats.base import ToolFormat
 from dflash2.chat.scanner import MalformedError, Reading, Scanner
-from dflash2.chat.tool_formats.base import ToolFormat
 from dflash2.chat.tools import Tool
 
 _FENCE = "```"

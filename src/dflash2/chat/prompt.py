@@ -5,18 +5,18 @@ from dataclasses import replace
 from functools import cache, partial
 from typing import Any, NamedTuple
 
+from dflash2.chat.controls import unescaped
+from dflash2.chat.formats.base import ToolFormat
 from dflash2.chat.grammar import Grammar, Matcher, Vocabulary, check_schema
 from dflash2.chat.output_parser import OutputParser
 from dflash2.chat.reasoning import EFFORT_VARIABLES, Reasoning, nearest_effort
 from dflash2.chat.renderer import ChatRenderer
 from dflash2.chat.request import ChatRequest
 from dflash2.chat.schemas import Schema
-from dflash2.chat.tool_formats.base import ToolFormat
+from dflash2.chat.template import Message
+from dflash2.chat.tokenizer import Tokenizer
 from dflash2.config.options import Effort
 from dflash2.errors import CannotReasonError, DFlash2Error
-from dflash2.text.controls import unescaped
-from dflash2.text.template import Message
-from dflash2.text.tokenizer import Tokenizer
 
 _CUT = "dflash2:continue-here"  # marks the end of the last message in the rendered text
 

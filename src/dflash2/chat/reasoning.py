@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import NamedTuple, Self
 
+from dflash2.chat.template import ChatTemplate
 from dflash2.config.options import EFFORTS, Effort
 from dflash2.errors import DFlash2Error
-from dflash2.text.template import ChatTemplate
 
 EFFORT_VARIABLES = ("reasoning_effort", "reasoning_strength")  # the second is Muse Glimmer's
 

@@ -12,17 +12,17 @@ from functools import partial
 from typing import Any
 
 from dflash2.chat import rewrites
+from dflash2.chat.controls import ControlTokens
+from dflash2.chat.formats import FORMATS
+from dflash2.chat.formats.base import ToolFormat
+from dflash2.chat.formats.json_calls import JsonFormat
 from dflash2.chat.messages import assistant_message, past_tool_call
 from dflash2.chat.reasoning import known_efforts
 from dflash2.chat.rewrites import Messages, Rewrite
-from dflash2.chat.tool_formats import FORMATS
-from dflash2.chat.tool_formats.base import ToolFormat
-from dflash2.chat.tool_formats.json_calls import JsonFormat
+from dflash2.chat.template import ChatTemplate, Message
+from dflash2.chat.tokenizer import Tokenizer
 from dflash2.chat.tools import Tool
 from dflash2.errors import DFlash2Error
-from dflash2.text.controls import ControlTokens
-from dflash2.text.template import ChatTemplate, Message
-from dflash2.text.tokenizer import Tokenizer
 
 Remedy = Sequence[Rewrite]  # applied from first to last
 

@@ -7,9 +7,9 @@ from typing import Any, Literal
 
 from dflash2.chat.grammar import check_schema
 from dflash2.chat.reasoning import Reasoning
+from dflash2.chat.template import Message
 from dflash2.chat.tools import Tool
 from dflash2.errors import DFlash2Error
-from dflash2.text.template import Message
 
 MAX_TOOLS = 512
 

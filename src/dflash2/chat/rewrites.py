@@ -4,10 +4,10 @@ import hashlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from dflash2.chat.formats.base import ToolFormat
 from dflash2.chat.messages import merge_system_messages
-from dflash2.chat.tool_formats.base import ToolFormat
+from dflash2.chat.template import Message
 from dflash2.chat.tools import dump_json
-from dflash2.text.template import Message
 
 Messages = Sequence[Message]
 Rewrite = Callable[[Messages], Messages]

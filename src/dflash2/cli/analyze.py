@@ -13,7 +13,7 @@ from dflash2.cli.arguments import (
     sampling_params,
 )
 from dflash2.cli.results import exit_on_sigterm, new_file, print_and_save, progress, save
-from dflash2.hub import expanded
+from dflash2.weights.hub import expanded
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -34,14 +34,14 @@ def run(options: Namespace) -> int:
     results_path = new_file(expanded(f"{stem}.json"))
     report_path = new_file(expanded(f"{stem}.html"))
 
-    from dflash2.data.benchmarks import load_datasets
+    from dflash2.measure.datasets import load_datasets
 
     datasets = load_datasets(options.dataset, options.prompts, folder=options.data_dir, field=options.field)
 
-    from dflash2.analysis.control import EVERYDAY
-    from dflash2.analysis.report import render
-    from dflash2.analysis.run import analyse
     from dflash2.cli.tables import print_analysis
+    from dflash2.measure.analysis.control import EVERYDAY
+    from dflash2.measure.analysis.report import render
+    from dflash2.measure.analysis.run import analyse
 
     def save_both() -> None:
         save(results_path, json.dumps(results), "the results")

@@ -5,7 +5,7 @@ from dataclasses import fields
 from typing import Any, Literal
 
 from dflash2.config.options import CHOICES, DEFAULT_MODEL, EFFORTS, GREEDY, SamplingParams
-from dflash2.hub import expanded
+from dflash2.weights.hub import expanded
 
 _MODEL_HELP = {
     "strategy": "auto verifies a draft tree from the drafter and n-gram lookup; tree uses only the drafter, and lookup "

@@ -18,11 +18,11 @@ from dflash2.cli.arguments import (
 )
 from dflash2.cli.results import exit_on_sigterm, new_file, print_and_save, progress, save
 from dflash2.errors import DFlash2Error
-from dflash2.hub import expanded
+from dflash2.weights.hub import expanded
 
 if TYPE_CHECKING:
-    from dflash2.bench.benchmark import Benchmark
-    from dflash2.data.prompts import Conversation
+    from dflash2.api.prompt_files.prompts import Conversation
+    from dflash2.measure.bench.benchmark import Benchmark
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -65,12 +65,12 @@ def run(options: Namespace) -> int:
     out = new_file(options.out or Path(time.strftime("bench-%Y%m%d-%H%M%S.json")))
     _check_combination(options)
 
-    from dflash2.data.benchmarks import load_datasets
+    from dflash2.measure.datasets import load_datasets
 
     datasets = load_datasets(options.dataset, options.prompts, folder=options.data_dir, field=options.field)
 
-    from dflash2.bench.benchmark import Benchmark
     from dflash2.cli.tables import count_faults, print_results
+    from dflash2.measure.bench.benchmark import Benchmark
 
     settings = model_options(options)
     benchmark = Benchmark(settings.pop("strategy"), params, urls=options.url, url_model=options.url_model, **settings)

@@ -4,8 +4,8 @@ import sys
 from argparse import ArgumentParser, Namespace
 
 from dflash2.cli.terminal import printable
-from dflash2.export.engines import ENGINES
-from dflash2.hub import expanded
+from dflash2.train.export.engines import ENGINES
+from dflash2.weights.hub import expanded
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -31,7 +31,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(options: Namespace) -> int:
-    from dflash2.export.folder import export
+    from dflash2.train.export.folder import export
 
     steps = export(options.model, options.draft, options.out, options.engine, options.llama_cpp, options.revision)
     print(f"Exported to {printable(options.out)}, and checked by reading it back.", file=sys.stderr)

@@ -6,7 +6,7 @@ import sys
 from contextlib import suppress
 
 from dflash2.errors import DFlash2Error
-from dflash2.files import decode_text
+from dflash2.util.files import decode_text
 
 MAX_BYTES = 16 << 20
 

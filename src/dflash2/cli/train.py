@@ -10,16 +10,16 @@ from typing import TYPE_CHECKING, Any
 
 from dflash2.cli.arguments import add_model_arguments, add_reasoning_argument, count
 from dflash2.cli.terminal import printable
-from dflash2.config.drafter import ARCHITECTURES
 from dflash2.config.options import SamplingParams
 from dflash2.config.training import DrafterSizes, TrainSettings
 from dflash2.errors import notices
-from dflash2.hub import expanded
+from dflash2.speculation.drafter.config import ARCHITECTURES
+from dflash2.weights.hub import expanded
 
 if TYPE_CHECKING:
-    from dflash2.train.budget import Budget
-    from dflash2.train.loop import Outcome
-    from dflash2.train.store import RunFolder
+    from dflash2.train.offline.budget import Budget
+    from dflash2.train.offline.loop import Outcome
+    from dflash2.train.offline.store import RunFolder
 
 _DEFAULT_MINUTES = 60
 _MAX_BENCHMARK_SECONDS = 40
@@ -70,10 +70,10 @@ def run(options: Namespace) -> int:
     started = time.monotonic()
     settings = _settings(options)
 
-    from dflash2.train.budget import Budget
-    from dflash2.train.loop import Trainer
-    from dflash2.train.process_group import ProcessGroup
-    from dflash2.train.store import RunFolder
+    from dflash2.train.offline.budget import Budget
+    from dflash2.train.offline.loop import Trainer
+    from dflash2.train.offline.process_group import ProcessGroup
+    from dflash2.train.offline.store import RunFolder
 
     folder = RunFolder(options.out)
     if settings.init == "auto":
@@ -123,8 +123,8 @@ def _related_drafter(settings: TrainSettings) -> str | None:
 def _finish(settings: TrainSettings, folder: "RunFolder", outcome: "Outcome", budget: "Budget", processes: int) -> None:
     """Benchmark the drafter, write its card, and only then delete the checkpoints."""
     from dflash2.backends.select import choose_device
-    from dflash2.system import describe
-    from dflash2.train import card, report
+    from dflash2.train.offline import card, report
+    from dflash2.util.system import describe
 
     speedups, requests = _measure_speedups(settings, folder.path, outcome, budget)
     if budget.interrupted:
@@ -143,8 +143,8 @@ def _measure_speedups(
     settings: TrainSettings, folder: Path, outcome: "Outcome", budget: "Budget"
 ) -> tuple[dict[str, float], int]:
     """Speedups on as many held-out prompts as fit in the time, and the number of those prompts."""
-    from dflash2.bench.benchmark import Benchmark
     from dflash2.engine.acceptance_monitor import acceptance_notices
+    from dflash2.measure.bench.benchmark import Benchmark
 
     if budget.interrupted:
         return {}, 0

@@ -6,9 +6,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal, Self, get_args
 
-from dflash2.config.drafter import MAX_BLOCK_SIZE
-from dflash2.config.fields import Fields, is_kind
 from dflash2.errors import DFlash2Error, notices
+from dflash2.speculation.drafter.config import MAX_BLOCK_SIZE
+from dflash2.util.fields import Fields, is_kind
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

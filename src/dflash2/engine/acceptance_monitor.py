@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from dflash2.core import common_length
+from dflash2.engine.contracts import common_length
 from dflash2.errors import notices
 
 _MIN_PASSES = 64

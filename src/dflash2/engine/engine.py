@@ -8,17 +8,17 @@ from typing import NoReturn
 
 import torch
 
-from dflash2.backends.eager.transfer import upload
+from dflash2.backends.transfer import upload
 from dflash2.config.options import SamplingParams
-from dflash2.core import BLOCK_SIZE, Constraint, Draft, Proposer, Segment, Target, TargetOutput
 from dflash2.engine.acceptance_monitor import AcceptanceMonitor
+from dflash2.engine.contracts import BLOCK_SIZE, Constraint, Draft, Proposer, Segment, Target, TargetOutput
+from dflash2.engine.kv_cache.manager import KVCacheManager
+from dflash2.engine.kv_cache.prefix import BlockHashes
+from dflash2.engine.kv_cache.prefix_cache import KVBudget
+from dflash2.engine.sampler import Logprobs, Sampler, check_tokens
 from dflash2.engine.scheduler import Batch, Job, Scheduler
 from dflash2.engine.verify import FinishReason, Verified, sample_on_device, score_prompt, verify
 from dflash2.errors import ContextLengthError, DFlash2Error
-from dflash2.kv_cache.manager import KVCacheManager
-from dflash2.kv_cache.prefix import BlockHashes
-from dflash2.kv_cache.prefix_cache import KVBudget
-from dflash2.sampling import Logprobs, Sampler, check_tokens
 
 
 @dataclass(frozen=True)

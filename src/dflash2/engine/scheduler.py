@@ -4,10 +4,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from dflash2.core import Constraint
+from dflash2.engine.contracts import Constraint
+from dflash2.engine.kv_cache.manager import CachedRequest, KVCacheManager
+from dflash2.engine.sampler import Logprobs
 from dflash2.errors import first_line, notices
-from dflash2.kv_cache.manager import CachedRequest, KVCacheManager
-from dflash2.sampling import Logprobs
 
 _PASSES_BEFORE_REGROWTH = 4096  # a batch size that was halved doubles again after this many passes
 # After this many passes with prefill, the replies get one to themselves. Only such a pass can be timed for the

@@ -9,11 +9,11 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from dflash2.backends.eager.sampler import UNDECIDED, Draw, can_sample, sample
-from dflash2.core import Draft
+from dflash2.backends.eager.sampling import UNDECIDED, Draw, can_sample, sample
+from dflash2.engine.contracts import Draft
+from dflash2.engine.sampler import Distribution, Floats, Logprobs, NoiseStream, Sampler
 from dflash2.engine.scheduler import Job
 from dflash2.errors import NumericalError
-from dflash2.sampling import Distribution, Floats, Logprobs, NoiseStream, Sampler
 
 FinishReason = Literal["stop", "length"]
 

@@ -9,25 +9,25 @@ from torch import Tensor
 
 from dflash2.backends.base import Ops
 from dflash2.backends.select import choose_ops
-from dflash2.checkpoint.drafter import DrafterFiles
-from dflash2.checkpoint.mtp import MtpFiles
 from dflash2.config.options import Speculation
-from dflash2.core import Proposer, Target
+from dflash2.engine.contracts import Proposer, Target
 from dflash2.errors import DFlash2Error
+from dflash2.loader.drafter_files import DrafterFiles
+from dflash2.loader.mtp_files import MtpFiles
 from dflash2.loader.self_check import checked_drafter
-from dflash2.models.drafter import Drafter
 from dflash2.models.modules import Linear
 from dflash2.models.mtp import Mtp
-from dflash2.speculation.drafters.dflash import DFlashProposer
-from dflash2.speculation.drafters.lm_head import DraftHead, FullHead, PrunedHead, SteppedHead
-from dflash2.speculation.drafters.mtp import MtpProposer
-from dflash2.speculation.drafters.pruned_vocabulary import (
+from dflash2.speculation.drafter.network import Drafter
+from dflash2.speculation.heads.base import DraftHead, FullHead, PrunedHead, SteppedHead
+from dflash2.speculation.heads.pruned import (
     PrunedVocabulary,
     default_frequent_tokens,
     most_frequent_tokens,
 )
-from dflash2.speculation.history import ReplyHistory
+from dflash2.speculation.lookup.history import ReplyHistory
 from dflash2.speculation.policy.adaptive import AdaptiveProposer
+from dflash2.speculation.proposers.dflash import DFlashProposer
+from dflash2.speculation.proposers.mtp import MtpProposer
 
 
 class LoadedDrafter:

@@ -14,8 +14,8 @@ from torch import Tensor, nn
 import dflash2
 from dflash2.config.options import Speculation
 from dflash2.loader.model import LoadedModel
-from dflash2.models.drafter import feeds_cache
-from dflash2.quantisation.packed import PackedMatrix
+from dflash2.speculation.drafter.network import feeds_cache
+from dflash2.weights.packed import PackedMatrix
 
 
 def kv_identity(loaded: LoadedModel, speculation: Speculation) -> str:

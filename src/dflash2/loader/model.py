@@ -5,14 +5,15 @@ from pathlib import Path
 
 from dflash2.backends.eager.ops import EagerOps
 from dflash2.backends.select import choose_device
-from dflash2.checkpoint.base import Checkpoint
-from dflash2.checkpoint.drafter import BUNDLED, BUNDLED_TARGET_NORMS, DrafterFiles
-from dflash2.checkpoint.folder import FolderCheckpoint
-from dflash2.checkpoint.formats import open_checkpoint
-from dflash2.checkpoint.mtp import MtpFiles, has_mtp
-from dflash2.config.layouts import is_drafter
 from dflash2.config.options import recommended_sampling
-from dflash2.config.published import (
+from dflash2.errors import DFlash2Error, UnsupportedError, notices
+from dflash2.loader.checkpoint import FolderCheckpoint
+from dflash2.loader.drafter import LoadedDrafter, LoadedMtp
+from dflash2.loader.drafter_files import BUNDLED, BUNDLED_TARGET_NORMS, DrafterFiles
+from dflash2.loader.drafter_layouts import is_drafter
+from dflash2.loader.mtp_files import MtpFiles, has_mtp
+from dflash2.loader.open_checkpoint import open_checkpoint
+from dflash2.loader.published import (
     drafter_of_base,
     drafter_of_relative,
     is_copy_of,
@@ -20,12 +21,11 @@ from dflash2.config.published import (
     published_target,
     trained_without_thinking,
 )
-from dflash2.errors import DFlash2Error, UnsupportedError, notices
-from dflash2.hub import MODEL_FILES, SMALL_FILES, cached_name, expanded, is_local, locate
-from dflash2.loader.drafter import LoadedDrafter, LoadedMtp
 from dflash2.loader.target import check_before_download, is_builtin, load_target
 from dflash2.models.mtp import Mtp
-from dflash2.system import trim_heap
+from dflash2.util.system import trim_heap
+from dflash2.weights.base import Checkpoint
+from dflash2.weights.hub import MODEL_FILES, SMALL_FILES, cached_name, expanded, is_local, locate
 
 Location = str | os.PathLike[str]
 MTP = "mtp"  # as a draft: the model's own MTP head

@@ -15,10 +15,10 @@ from torch import Tensor
 from dflash2.backends.base import Ops
 from dflash2.backends.eager.ops import EagerOps
 from dflash2.backends.select import fall_back
-from dflash2.core import Segment, blocks_for
+from dflash2.engine.contracts import Segment, blocks_for
 from dflash2.errors import first_line
-from dflash2.models.drafter import Drafter
-from dflash2.targets.builtin import BuiltinTarget
+from dflash2.models.targets.builtin import BuiltinTarget
+from dflash2.speculation.drafter.network import Drafter
 
 PROMPT_LENGTH = 140  # enough for the prefill's own matmul, and for attention to split its context
 _TREE = (-1, 0, 0, 1, 2, 2, 4, 6)

@@ -6,16 +6,16 @@ from pathlib import Path
 import torch
 
 from dflash2.backends.select import choose_dtype, choose_kv_dtype, choose_ops
-from dflash2.checkpoint.base import Checkpoint, StoredWeights
-from dflash2.checkpoint.folder import FolderCheckpoint
-from dflash2.checkpoint.formats import open_checkpoint
-from dflash2.config.model import ModelConfig
-from dflash2.core import Target
+from dflash2.engine.contracts import Target
 from dflash2.errors import UnsupportedError, notices
-from dflash2.hub import announced_size
+from dflash2.loader.checkpoint import FolderCheckpoint
+from dflash2.loader.open_checkpoint import open_checkpoint
 from dflash2.loader.self_check import checked_target
-from dflash2.system import check_fit
-from dflash2.targets.builtin import BuiltinTarget
+from dflash2.models.spec import ModelConfig
+from dflash2.models.targets.builtin import BuiltinTarget
+from dflash2.util.system import check_fit
+from dflash2.weights.base import Checkpoint, StoredWeights
+from dflash2.weights.hub import announced_size
 
 _INT8_BYTES = 1.06  # for each weight, with its share of a scale
 
@@ -101,7 +101,7 @@ def _load_with_transformers(
     ops = choose_ops(device, torch.float32) if device.type == "cpu" and stored and stored.itemsize == 2 else None
     native = ops if ops and ops.capabilities.repacks_weights else None
 
-    from dflash2.targets.hf import TransformersTarget  # importing transformers takes seconds
+    from dflash2.models.targets.hf import TransformersTarget  # importing transformers takes seconds
 
     target = TransformersTarget.load(checkpoint.model_folder, device, dtype, checkpoint.adapter, native)
     if kv_cache_dtype not in ("auto", own := str(target.dtype).removeprefix("torch.")):

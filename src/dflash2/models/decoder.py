@@ -1,12 +1,12 @@
-"""The decoder of every family in `config/families.py`, with its LM head."""
+"""The decoder of every family in `models/families/base.py`, with its LM head."""
 
 from torch import Tensor, nn
 
 from dflash2.backends.base import Ops
-from dflash2.config.model import ModelConfig
 from dflash2.models.layer import Attend, Layer
 from dflash2.models.modules import Linear, Module, RmsNorm, norm_for
 from dflash2.models.rotary import Rotary
+from dflash2.models.spec import ModelConfig
 
 
 class Decoder(Module):

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from dflash2.backends.base import Ops
 from dflash2.backends.eager.gated_delta import DeltaWeights
-from dflash2.config.model import ModelConfig
 from dflash2.models.modules import Linear, Module, RmsNorm, unloaded
+from dflash2.models.spec import ModelConfig
 
 
 class Recur(Protocol):

@@ -6,11 +6,11 @@ from typing import Protocol
 from torch import Tensor
 
 from dflash2.backends.base import Ops
-from dflash2.config.drafter import ConvolutionConfig
-from dflash2.config.model import ModelConfig
+from dflash2.models.experts import SparseMoe
 from dflash2.models.gated_delta import GatedDeltaNet
 from dflash2.models.modules import Linear, Module, norm_for, unloaded
-from dflash2.models.moe import SparseMoe
+from dflash2.models.spec import ModelConfig
+from dflash2.speculation.drafter.config import ConvolutionConfig
 
 
 class Attend(Protocol):

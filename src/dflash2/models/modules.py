@@ -9,10 +9,10 @@ import torch
 from torch import Tensor, nn
 
 from dflash2.backends.base import Ops
-from dflash2.config.families import NormKind
-from dflash2.config.model import ModelConfig
-from dflash2.quantisation.matrix import Weight
-from dflash2.quantisation.packed import PackedMatrix
+from dflash2.models.families.base import NormKind
+from dflash2.models.spec import ModelConfig
+from dflash2.weights.matrix import Weight
+from dflash2.weights.packed import PackedMatrix
 
 
 def unloaded(*shape: int) -> nn.Parameter:

@@ -6,11 +6,11 @@ import torch
 from torch import Tensor, nn
 
 from dflash2.backends.base import Ops
-from dflash2.config.layers import LayerSpec
-from dflash2.config.model import ModelConfig
+from dflash2.models.families.layers import LayerSpec
 from dflash2.models.layer import Attend, Layer
 from dflash2.models.modules import Linear, Module, norm_for
 from dflash2.models.rotary import Rotary
+from dflash2.models.spec import ModelConfig
 
 
 class Mtp(Module):

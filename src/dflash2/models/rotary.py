@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from dflash2.backends.base import Ops
-from dflash2.config.model import Llama3Scaling, ModelConfig, YarnScaling
+from dflash2.models.spec import Llama3Scaling, ModelConfig, YarnScaling
 
 
 class Rotary:

@@ -14,14 +14,14 @@ from fastapi.responses import HTMLResponse, JSONResponse, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 
-from dflash2.server.apis import tokenize
-from dflash2.server.apis.base import Body
-from dflash2.server.apis.chat import ChatBody
-from dflash2.server.apis.completions import CompletionBody
-from dflash2.server.apis.messages import MessagesBody
-from dflash2.server.apis.page import PageBody
-from dflash2.server.apis.responses import ResponsesBody
-from dflash2.server.errors import ApiError, Json
+from dflash2.api import tokenize
+from dflash2.api.anthropic_out import MessagesBody
+from dflash2.api.base import Body
+from dflash2.api.completions import CompletionBody
+from dflash2.api.errors import ApiError, Json
+from dflash2.api.openai_chat_out import ChatBody
+from dflash2.api.page import PageBody
+from dflash2.api.responses_out import ResponsesBody
 from dflash2.server.guard import Guard, read_body
 from dflash2.server.handler import Handler
 from dflash2.server.request_log import log_request

@@ -12,8 +12,8 @@ from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from dflash2.api.errors import ApiError
 from dflash2.config.serving import ServeSettings
-from dflash2.server.errors import ApiError
 from dflash2.server.metrics import Metrics
 from dflash2.server.request_log import log_refusal
 

@@ -12,11 +12,11 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from dflash2.api.base import Body, ResponseWriter
+from dflash2.api.choices import Choice, Delta
+from dflash2.api.errors import ApiError
 from dflash2.config.serving import BENCHMARK_HEADER
-from dflash2.generation import StepOutput
-from dflash2.server.apis.base import Body, ResponseWriter
-from dflash2.server.choices import Choice, Delta
-from dflash2.server.errors import ApiError
+from dflash2.runner.generation import StepOutput
 from dflash2.server.guard import KEY_SALT, read_body
 from dflash2.server.request_log import log_replies
 from dflash2.server.service import GenerationRequest, Service

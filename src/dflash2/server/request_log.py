@@ -6,9 +6,9 @@ from functools import cache
 from http import HTTPStatus
 from urllib.parse import quote
 
+from dflash2.api.choices import Choice
+from dflash2.api.errors import ApiError
 from dflash2.errors import notices
-from dflash2.server.choices import Choice
-from dflash2.server.errors import ApiError
 
 
 def log_request(path: str, status: int, **facts: object) -> None:

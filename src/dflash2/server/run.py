@@ -17,11 +17,11 @@ import uvicorn
 from dflash2.config.options import Speculation
 from dflash2.config.serving import ServeSettings
 from dflash2.errors import DFlash2Error, first_line, notices
-from dflash2.learn.folder import LearnFolder
-from dflash2.runner import load_model
+from dflash2.runner.runner import load_model
 from dflash2.server.app import build_app
 from dflash2.server.connection import Connection
 from dflash2.server.service import Service
+from dflash2.train.idle.folder import LearnFolder
 
 DRAIN_SECONDS = 120
 

@@ -4,23 +4,23 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
+from dflash2.api.prompt_files.traffic import TrafficLog
 from dflash2.chat.request import ChatRequest
 from dflash2.config.options import GREEDY, SamplingParams, Speculation
 from dflash2.config.serving import ServeSettings
-from dflash2.data.traffic import TrafficLog
+from dflash2.engine.kv_cache.disk import DiskCache
 from dflash2.errors import DFlash2Error, notices
-from dflash2.generation import Generation
-from dflash2.kv_cache.budget import MemoryPlan
-from dflash2.kv_cache.disk import DiskCache
-from dflash2.learn.loop import IdleLearning
 from dflash2.loader.drafter import build_proposer
 from dflash2.loader.identity import kv_identity
 from dflash2.loader.model import LoadedModel
-from dflash2.runner import Input, Runner
+from dflash2.runner.generation import Generation
+from dflash2.runner.runner import Input, Runner
 from dflash2.server.guard import AdmissionLimit
+from dflash2.server.memory_plan import MemoryPlan
 from dflash2.server.metrics import Metrics
 from dflash2.server.worker import Worker
-from dflash2.speculation.history import ReplyHistory
+from dflash2.speculation.lookup.history import ReplyHistory
+from dflash2.train.idle.loop import IdleLearning
 
 
 @dataclass(frozen=True)

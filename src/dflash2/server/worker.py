@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from functools import partial
 from queue import Empty, SimpleQueue
 
-from dflash2.generation import Generation, StepOutput
-from dflash2.runner import Runner
+from dflash2.runner.generation import Generation, StepOutput
+from dflash2.runner.runner import Runner
 from dflash2.server.metrics import Metrics
 
 # Waking another thread takes a core from the kernels, so the outputs of quick steps are delivered several at a time.

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from dflash2.core import BlockStorage, Draft, Request
+from dflash2.engine.contracts import BlockStorage, Draft, Request
 
 
 class NullProposer:

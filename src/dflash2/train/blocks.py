@@ -12,10 +12,10 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from dflash2.backends.eager.attention import attention_mask
-from dflash2.config.drafter import DrafterConfig
-from dflash2.config.layers import Visibility
-from dflash2.core import LinearMap
-from dflash2.models.drafter import Drafter
+from dflash2.engine.contracts import LinearMap
+from dflash2.models.families.layers import Visibility
+from dflash2.speculation.drafter.config import DrafterConfig
+from dflash2.speculation.drafter.network import Drafter
 from dflash2.train.recorder import Sample
 
 Anchored = tuple[Sample, list[int]]  # a sample, and the positions of its anchors

@@ -12,18 +12,18 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from dflash2.checkpoint.drafter import DrafterFiles
-from dflash2.config.drafter import DrafterConfig
-from dflash2.config.fields import Fields
-from dflash2.config.layouts import LOGIT_KEYS, with_settings, with_vocab_size
 from dflash2.config.training import TrainSettings
-from dflash2.core import Segment, Target
+from dflash2.engine.contracts import Segment, Target
 from dflash2.errors import DFlash2Error
 from dflash2.loader.drafter import LoadedDrafter
+from dflash2.loader.drafter_files import DrafterFiles
+from dflash2.loader.drafter_layouts import LOGIT_KEYS, with_settings, with_vocab_size
 from dflash2.loader.model import LoadedModel, ModelFiles, named_target
-from dflash2.models.selector import ProjectedSelector, mean_embedding
-from dflash2.speculation.replay import Transcript
+from dflash2.speculation.acceptance import Transcript
+from dflash2.speculation.drafter.config import DrafterConfig
+from dflash2.speculation.heads.selector import ProjectedSelector, mean_embedding
 from dflash2.train.matmul import linear
+from dflash2.util.fields import Fields
 
 # Ridge penalties, as a share of an input channel's mean square.
 _FC_PENALTY = 0.1

@@ -4,13 +4,13 @@ import math
 from pathlib import Path
 from typing import Any
 
-from dflash2.checkpoint.drafter import DrafterFiles
-from dflash2.config.drafter import ARCHITECTURES
-from dflash2.config.fields import Fields
-from dflash2.config.layouts import LOGIT_KEYS
 from dflash2.config.training import DrafterSizes
 from dflash2.errors import UnsupportedError
+from dflash2.loader.drafter_files import DrafterFiles
+from dflash2.loader.drafter_layouts import LOGIT_KEYS
 from dflash2.loader.model import LoadedModel
+from dflash2.speculation.drafter.config import ARCHITECTURES
+from dflash2.util.fields import Fields
 
 
 def default_config(loaded: LoadedModel, sizes: DrafterSizes, initial: DrafterFiles | None = None) -> dict[str, Any]:

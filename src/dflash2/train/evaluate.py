@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from statistics import fmean
 
-from dflash2.checkpoint.drafter import DrafterFiles
 from dflash2.config.options import SamplingParams
-from dflash2.core import Target
+from dflash2.engine.contracts import Target
 from dflash2.loader.drafter import LoadedDrafter
-from dflash2.speculation.replay import Transcript, replay
+from dflash2.loader.drafter_files import DrafterFiles
+from dflash2.speculation.acceptance import Transcript, replay
 
 
 def acceptance_length(folder: Path, target: Target, replies: Sequence[Transcript], *, selector: bool = True) -> float:

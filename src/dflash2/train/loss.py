@@ -8,10 +8,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from dflash2.config.drafter import DrafterConfig
 from dflash2.config.training import Recipe
-from dflash2.core import LinearMap
-from dflash2.models.drafter import Drafter
+from dflash2.engine.contracts import LinearMap
+from dflash2.speculation.drafter.config import DrafterConfig
+from dflash2.speculation.drafter.network import Drafter
 from dflash2.train.blocks import Anchored, Blocks, run_blocks
 from dflash2.train.copying import copying_score
 from dflash2.train.matmul import linear

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from dflash2.backends.eager.ops import EagerOps
-from dflash2.core import LinearMap
+from dflash2.engine.contracts import LinearMap
 
 
 def fastest_dtype(device: torch.device) -> torch.dtype:

@@ -6,9 +6,9 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from dflash2.core import BLOCK_SIZE, Request
+from dflash2.engine.contracts import BLOCK_SIZE, Request
+from dflash2.speculation.acceptance import Transcript
 from dflash2.speculation.null import NullProposer
-from dflash2.speculation.replay import Transcript
 
 
 @dataclass(frozen=True)

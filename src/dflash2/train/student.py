@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 
 from dflash2.backends.eager.ops import EagerOps
-from dflash2.checkpoint.drafter import DrafterFiles, TrainedFor, resize_rows, write_drafter
-from dflash2.config.drafter import DrafterConfig
-from dflash2.config.fields import Fields
 from dflash2.config.training import TrainSettings
+from dflash2.loader.drafter_files import DrafterFiles, TrainedFor, resize_rows, write_drafter
 from dflash2.loader.model import LoadedModel
-from dflash2.models.drafter import Drafter
+from dflash2.speculation.drafter.config import DrafterConfig
+from dflash2.speculation.drafter.network import Drafter
 from dflash2.train.matmul import TrainingOps
+from dflash2.util.fields import Fields
 
 FREQUENT_TOKENS = 12_000
 # With these at zero, each sublayer, the dynamic convolution, the selector and a Markov head start as no-ops.

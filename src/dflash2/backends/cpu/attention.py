@@ -10,8 +10,8 @@ from dflash2 import _kernels
 from dflash2.backends.cpu.arena import Arena
 from dflash2.backends.cpu.graph import Launcher, address
 from dflash2.backends.eager.attention import KVCache
-from dflash2.config.model import ModelConfig
-from dflash2.core import BLOCK_SIZE, Segment
+from dflash2.engine.contracts import BLOCK_SIZE, Segment
+from dflash2.models.spec import ModelConfig
 
 _STAGES = range(3)  # of the attention kernel: scores, softmax and values
 _SPLIT_CONTEXT = 512  # below this, waiting between the stages costs more than sharing them saves

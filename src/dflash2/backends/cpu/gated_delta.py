@@ -8,8 +8,8 @@ from torch import Tensor
 from dflash2 import _kernels
 from dflash2.backends.cpu.graph import Launcher, address
 from dflash2.backends.eager.gated_delta import DeltaWeights, RecurrentStates
-from dflash2.config.model import RecurrentConfig
-from dflash2.core import Segment
+from dflash2.engine.contracts import Segment
+from dflash2.models.spec import RecurrentConfig
 
 
 class NativeStates(RecurrentStates):

@@ -16,11 +16,11 @@ from dflash2.backends.cpu.gated_delta import NativeStates
 from dflash2.backends.cpu.graph import CapturedFunction, Launcher, address
 from dflash2.backends.cpu.repack import RepackedMatrix
 from dflash2.backends.eager.ops import EagerOps
-from dflash2.config.model import ModelConfig, RecurrentConfig
-from dflash2.core import Capabilities, LinearMap
-from dflash2.quantisation.formats import INT8
-from dflash2.quantisation.matrix import Weight
-from dflash2.quantisation.rounding import quantise
+from dflash2.engine.contracts import Capabilities, LinearMap
+from dflash2.models.spec import ModelConfig, RecurrentConfig
+from dflash2.weights.formats import INT8
+from dflash2.weights.matrix import Weight
+from dflash2.weights.rounding import quantise
 
 
 def instruction_sets() -> dict[str, _kernels.Kernels]:

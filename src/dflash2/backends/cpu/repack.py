@@ -6,9 +6,9 @@ from torch import Tensor
 from dflash2 import _kernels
 from dflash2.backends.cpu.arena import Arena
 from dflash2.backends.cpu.graph import Launcher
-from dflash2.quantisation.formats import SCALE_DTYPES
-from dflash2.quantisation.matrix import QuantisedMatrix, Weight
-from dflash2.quantisation.packed import PackedMatrix
+from dflash2.weights.formats import SCALE_DTYPES
+from dflash2.weights.matrix import QuantisedMatrix, Weight
+from dflash2.weights.packed import PackedMatrix
 
 _FLOAT_FORMATS = {torch.float32: "float32", torch.bfloat16: "bfloat16", torch.float16: "float16"}
 

@@ -13,9 +13,9 @@ from dflash2.backends.cuda.batch import Batch, check_rows, tree_masks
 from dflash2.backends.cuda.kernels import attention as kernels
 from dflash2.backends.cuda.tiling import padded, processors, rows_per_program, tiles, warps
 from dflash2.backends.eager.attention import KVCache, depths
-from dflash2.backends.eager.transfer import upload
-from dflash2.config.model import ModelConfig
-from dflash2.core import BLOCK_SIZE, Segment
+from dflash2.backends.transfer import upload
+from dflash2.engine.contracts import BLOCK_SIZE, Segment
+from dflash2.models.spec import ModelConfig
 
 _TYPES = {torch.float32: tl.float32, torch.float16: tl.float16, torch.bfloat16: tl.bfloat16}
 _SLAB_BLOCKS = 32  # the fewest that the pool grows by

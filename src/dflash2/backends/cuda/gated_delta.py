@@ -13,8 +13,8 @@ from dflash2.backends.cuda.batch import Batch, check_rows, tree_masks
 from dflash2.backends.cuda.kernels import gated_delta as kernels
 from dflash2.backends.cuda.tiling import padded, tiles
 from dflash2.backends.eager.gated_delta import DeltaWeights, RecurrentStates
-from dflash2.config.model import RecurrentConfig
-from dflash2.core import Segment
+from dflash2.engine.contracts import Segment
+from dflash2.models.spec import RecurrentConfig
 
 _CONV_ROWS = 16
 _VALUE_CHANNELS = 32  # of a head's state, in one program

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from dflash2.backends.base import Function
 from dflash2.backends.cuda.ops import TritonOps
-from dflash2.core import Capabilities
+from dflash2.engine.contracts import Capabilities
 
 # The first axis is padded to one of these. A larger pass takes long enough to hide its launches, and is not captured.
 BUCKETS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 640)

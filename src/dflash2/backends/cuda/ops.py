@@ -15,9 +15,9 @@ from dflash2.backends.cuda.matmul import FEW_ROWS, FusedMatmul, dequantise, dequ
 from dflash2.backends.cuda.tiling import padded, rows_per_program, tiles, warps
 from dflash2.backends.cuda.weights import Operand, TritonMatrix
 from dflash2.backends.eager.ops import EagerOps, combine, route
-from dflash2.config.model import ModelConfig, RecurrentConfig
-from dflash2.core import LinearMap
-from dflash2.quantisation.matrix import QuantisedMatrix, Weight
+from dflash2.engine.contracts import LinearMap
+from dflash2.models.spec import ModelConfig, RecurrentConfig
+from dflash2.weights.matrix import QuantisedMatrix, Weight
 
 _ELEMENTS = 1024  # in one program of an elementwise kernel
 

@@ -8,11 +8,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from dflash2.backends.bit_packed import BitPackedMatrix
 from dflash2.backends.cuda.tiling import tiles
-from dflash2.backends.eager.packed import BitPackedMatrix
-from dflash2.quantisation.formats import BLOCK_MULTIPLE, E4M3_LEVELS, Format
-from dflash2.quantisation.matrix import QuantisedMatrix
-from dflash2.quantisation.packed import PackedMatrix
+from dflash2.weights.formats import BLOCK_MULTIPLE, E4M3_LEVELS, Format
+from dflash2.weights.matrix import QuantisedMatrix
+from dflash2.weights.packed import PackedMatrix
 
 
 @dataclass(frozen=True)

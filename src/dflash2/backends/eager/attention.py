@@ -12,11 +12,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from dflash2.backends.eager.transfer import upload
-from dflash2.config.layers import Visibility
-from dflash2.config.model import ModelConfig
-from dflash2.core import BLOCK_SIZE, Segment
+from dflash2.backends.transfer import upload
+from dflash2.engine.contracts import BLOCK_SIZE, Segment
 from dflash2.errors import DFlash2Error
+from dflash2.models.families.layers import Visibility
+from dflash2.models.spec import ModelConfig
 
 _MAX_SCORES = 2**27  # heads x rows x keys, in one call of attention
 

@@ -12,9 +12,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from dflash2.backends.eager.attention import check_path, tree_mask
-from dflash2.backends.eager.transfer import upload
-from dflash2.config.model import RecurrentConfig
-from dflash2.core import Segment
+from dflash2.backends.transfer import upload
+from dflash2.engine.contracts import Segment
+from dflash2.models.spec import RecurrentConfig
 
 
 class DeltaWeights(NamedTuple):

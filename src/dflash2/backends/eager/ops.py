@@ -7,13 +7,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from dflash2.backends.base import Experts, Function, Norm, Ops
+from dflash2.backends.bit_packed import BitPackedMatrix
 from dflash2.backends.eager.attention import KVCache
 from dflash2.backends.eager.gated_delta import RecurrentStates
-from dflash2.backends.eager.packed import BitPackedMatrix
-from dflash2.config.model import ModelConfig, RecurrentConfig
-from dflash2.core import Capabilities, LinearMap
-from dflash2.quantisation.matrix import QuantisedMatrix, Weight
-from dflash2.quantisation.packed import PackedMatrix
+from dflash2.engine.contracts import Capabilities, LinearMap
+from dflash2.models.spec import ModelConfig, RecurrentConfig
+from dflash2.weights.matrix import QuantisedMatrix, Weight
+from dflash2.weights.packed import PackedMatrix
 
 
 class EagerOps(Ops):

@@ -7,13 +7,13 @@ from dataclasses import dataclass, field
 
 from torch import Tensor
 
-from dflash2.core import DENSE, MAX_DRAFT_NODES, BlockStorage, Draft, Request, Sparsity
-from dflash2.speculation.drafters.base import LatticeProposer
-from dflash2.speculation.history import HistoryIndex, ReplyHistory
-from dflash2.speculation.ngram import NgramIndex, index_bytes
+from dflash2.engine.contracts import DENSE, MAX_DRAFT_NODES, BlockStorage, Draft, Request, Sparsity
+from dflash2.speculation.lookup.history import HistoryIndex, ReplyHistory
+from dflash2.speculation.lookup.ngram import NgramIndex, index_bytes
 from dflash2.speculation.policy.budget import Budget
 from dflash2.speculation.policy.cost_model import MAX_ROWS, CostTable
 from dflash2.speculation.policy.width import Ranking
+from dflash2.speculation.proposers.network import LatticeProposer
 from dflash2.speculation.tree.acceptance_model import AcceptanceModel
 from dflash2.speculation.tree.candidates import find_candidates
 from dflash2.speculation.tree.chain import AcceptanceRate, Chain

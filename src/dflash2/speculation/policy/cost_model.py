@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable, Iterator
 from itertools import accumulate, pairwise
 
-from dflash2.core import DENSE, Sparsity
+from dflash2.engine.contracts import DENSE, Sparsity
 
 MAX_ROWS = 256
 

@@ -5,9 +5,9 @@ from typing import Self
 import numpy as np
 from numpy.typing import NDArray
 
-from dflash2.core import MAX_DRAFT_NODES
-from dflash2.sampling import Floats
-from dflash2.speculation.ngram import NGRAM_SIZES
+from dflash2.engine.contracts import MAX_DRAFT_NODES
+from dflash2.engine.sampler import Floats
+from dflash2.speculation.lookup.ngram import NGRAM_SIZES
 
 NodeIndices = tuple[NDArray[np.intp], ...]  # the paths and the depths of some draft tokens
 

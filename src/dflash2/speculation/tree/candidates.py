@@ -8,10 +8,10 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from dflash2.core import Request
-from dflash2.sampling import Floats, Tokens
-from dflash2.speculation.drafters.select_path import HostLattice
-from dflash2.speculation.ngram import NO_TOKEN, NgramIndex
+from dflash2.engine.contracts import Request
+from dflash2.engine.sampler import Floats, Tokens
+from dflash2.speculation.heads.walk import HostLattice
+from dflash2.speculation.lookup.ngram import NO_TOKEN, NgramIndex
 from dflash2.speculation.tree.acceptance_model import Evidence
 
 _ACCEPTANCE_BY_RANK = (0.65, 0.13, 0.055, 0.03)  # typical of a position's best candidates; the rest are not used

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from dflash2.core import Draft, common_length
+from dflash2.engine.contracts import Draft, common_length
 
 _DECAY = 0.97  # of the counts, with each pass
 

@@ -6,8 +6,8 @@ from itertools import compress
 import numpy as np
 from numpy.typing import NDArray
 
-from dflash2.core import Draft
-from dflash2.speculation.ngram import NO_TOKEN
+from dflash2.engine.contracts import Draft
+from dflash2.speculation.lookup.ngram import NO_TOKEN
 from dflash2.speculation.tree.acceptance_model import AcceptanceModel, NodeIndices
 from dflash2.speculation.tree.candidates import CandidatePaths
 

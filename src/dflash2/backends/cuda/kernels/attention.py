@@ -6,7 +6,7 @@ Block tables hold addresses. `batch` is a `Batch` with the fields of `AttentionP
 import triton
 import triton.language as tl
 
-from dflash2 import core
+from dflash2.engine import contracts as core
 
 ROWS, TILE_COUNT, SPLITS, POSITIONS, SLOT_MAPPING, TREE_MASKS, TILES, BLOCK_TABLES = map(tl.constexpr, range(8))
 _TILE_FIELDS = tl.constexpr(6)

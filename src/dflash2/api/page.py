@@ -1,0 +1,47 @@
+"""What the page at / asks: a reply pass by pass, with or without speculation. It is no public API."""
+
+from collections.abc import Iterable, Sequence
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from dflash2.api.base import Body, Count, ResponseWriter, event
+from dflash2.api.choices import Choice, Delta
+from dflash2.api.errors import Json
+from dflash2.api.openai_chat import ApiMessage, ChatConversation
+from dflash2.server.service import GenerationRequest, Service
+
+
+class PageBody(Body):
+    stream: Literal[True] = True
+    messages: Annotated[list[ApiMessage], Field(min_length=1)]
+    max_tokens: Count | None = None
+    speculate: bool = True
+
+    def request(self, service: Service) -> GenerationRequest:
+        params = self.sampling(service, max_tokens=self.max_tokens)
+        return GenerationRequest([ChatConversation(messages=self.messages).chat], params, speculate=self.speculate)
+
+    def writer(self, service: Service, choices: Sequence[Choice]) -> "PageWriter":
+        return PageWriter(self, service, choices)
+
+
+class PageWriter(ResponseWriter[PageBody]):
+    def whole(self) -> Json:
+        return {"finish": self.choices[0].finish}
+
+    def events(self, delta: Delta) -> Iterable[str]:
+        for output in delta.outputs:
+            pieces = output.pieces
+            yield event(
+                {
+                    "time": output.time,
+                    "tokens": len(pieces),
+                    "drafted": "".join(piece.text for piece in pieces if piece.drafted),
+                    "sampled": "".join(piece.text for piece in pieces if not piece.drafted),
+                    "answer": "".join(piece.content for piece in pieces),
+                }
+            )
+
+    def closing(self) -> Iterable[str]:
+        return [event(self.whole())]

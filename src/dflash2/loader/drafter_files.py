@@ -1,0 +1,231 @@
+"""A drafter's folder or GGUF file, in any of the layouts that we read (docs/drafters.md)."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from dflash2.errors import DFlash2Error, UnsupportedError
+from dflash2.loader.drafter_layouts import (
+    MUSE_ASSISTANT,
+    SPECULATORS_KEY,
+    from_gguf,
+    in_authors_layout,
+    with_vocab_size,
+)
+from dflash2.loader.open_checkpoint import open_checkpoint
+from dflash2.speculation.drafter.config import DrafterConfig
+from dflash2.util.atomic import write_atomically
+from dflash2.util.fields import Fields
+from dflash2.weights.base import Checkpoint, as_floats
+from dflash2.weights.matrix import Weight
+from dflash2.weights.rounded import RoundedFiles
+from dflash2.weights.safetensors import WeightFiles
+
+BUNDLED = Path(__file__).parent / "bundled" / "smollm2-135m-instruct"
+# From the `fingerprint` of each bundled drafter's target to its `norm_fingerprint`, which quantised copies share.
+BUNDLED_TARGET_NORMS = {
+    "417885b7d8cf94ae": "3eb9c869067fc677",  # SmolLM2-135M-Instruct
+    "e45b431a72fd0e18": "12ced43fdff49251",  # SmolLM2-360M-Instruct
+    "e74dd55482c10ddf": "2bdbe68e5ddfb28b",  # SmolLM2-1.7B-Instruct
+}
+COMPACT_VERSION = 2  # only a drafter that was carried over needs it; any other is written as version 1
+
+_FREQUENT = "frequent_tokens"
+# On disk the projections have no `.weight` suffix, like the codebooks that they replace.
+_RENAMED = {
+    f"candidate_selector.{side}_projection.weight": f"candidate_selector.{side}_projection"
+    for side in ("predecessor", "successor")
+}
+_MUSE_NAMES = {"fc.weight": "encoder.fc.weight", "hidden_norm.weight": "encoder.output_norm_enc.weight"}
+_PER_TOKEN = ("_codebook", "markov_w1.weight", "markov_w2.weight")  # the endings of tensors with a row for each token
+# A fine-tune that adds tokens resizes its embedding table: up, or down to its tokenizer if there were spare rows.
+_MAX_VOCABULARY_CHANGE = 0.05
+_HEAD = "lm_head.weight"
+_HEAD_OFFSETS = "d2t"
+# Speculators and DSpark files may also hold frozen copies of the target's tensors, a mask used in training,
+# and DSpark's confidence head, which only decides how many draft tokens are verified.
+_UNREAD = [
+    _HEAD,
+    _HEAD_OFFSETS,
+    "t2d",
+    "embed_tokens.weight",
+    "verifier_lm_head.weight",
+    "verifier_norm.weight",
+    "confidence_head.proj.weight",
+    "confidence_head.proj.bias",
+]
+
+
+@dataclass(frozen=True)
+class TrainedFor:
+    """The target a drafter was trained against: its name and two fingerprints."""
+
+    name: str
+    tokenizer: str
+    weights: str
+    reasoning_effort: str | None = None  # of the replies that it was trained on, if one was set
+    revision: str | None = None  # of the target on the hub, if one was asked for
+
+
+class DrafterFiles:
+    """A drafter's config and weights, from a folder or a GGUF file.
+
+    `fields` is the config in the authors' layout. The other layouts leave out some sizes, which the `target`'s
+    config supplies. If the target's vocabulary is a little larger or smaller, the drafter is resized to it.
+    """
+
+    def __init__(self, drafter: Path | Checkpoint, target: Fields | None = None) -> None:
+        checkpoint = open_checkpoint(drafter)
+        path = checkpoint.path
+        stored = checkpoint.config
+        target = target.text_model() if target else Fields({}, "")
+        fields = from_gguf(stored, target) if path.is_file() else in_authors_layout(stored, target)
+        ours = fields.section("dflash2")
+        if (version := ours.positive("format_version", int, 1)) > COMPACT_VERSION:
+            ours.fail("format_version", f"is {version}, and this release reads {COMPACT_VERSION}; upgrade dflash2")
+        self.path = path
+        vocab_size = self._stored_vocab_size = DrafterConfig.parse(fields).backbone.vocab_size
+        wanted = target.get("vocab_size", int, vocab_size)
+        if 0 < abs(wanted - vocab_size) <= vocab_size * _MAX_VOCABULARY_CHANGE:
+            fields = with_vocab_size(fields, wanted)
+        self.fields = fields
+        self.config = DrafterConfig.parse(fields)
+        if (path / "mask_embedding.pt").exists():
+            raise UnsupportedError(
+                f"{path} has a mask_embedding.pt, which is a pickle and is never loaded. "
+                "Use a drafter that takes its mask token from the target's embeddings."
+            )
+        known = ours.section("target")
+        self.trained_for: TrainedFor | None = None
+        if known.values:
+            name, tokenizer, weights = (known.get(key, str) for key in ("name", "tokenizer", "weights"))
+            effort, revision = (known.optional(key, str) for key in ("reasoning_effort", "revision"))
+            self.trained_for = TrainedFor(name, tokenizer, weights, effort, revision)
+
+        compact = path / "compact.safetensors"
+        self.compact = compact.exists()
+        self._files = RoundedFiles([compact]) if self.compact else checkpoint.weights
+        self._fingerprint = WeightFiles([compact]).fingerprint if self.compact else checkpoint.fingerprint
+        self.size = self._files.size
+        self._names = _MUSE_NAMES if stored.values.get("model_type") == MUSE_ASSISTANT else _RENAMED
+        self._extras = _UNREAD if SPECULATORS_KEY in stored.values or self.config.markov else [_FREQUENT]
+        head_size = stored.with_section("dflash_config").positive("draft_vocab_size", int, vocab_size)
+        self.reduced_vocabulary = head_size if head_size != vocab_size else None
+        if self.reduced_vocabulary and not self.config.candidates <= head_size < vocab_size:
+            stored.fail("draft_vocab_size", f"must be from {self.config.candidates} to {vocab_size}, not {head_size}")
+
+        hidden = self.config.backbone.hidden_size
+        width = self.config.target_width
+        taps = len(self.config.taps)
+        fc = self._stored_name("fc.weight")
+        shape = self._files.shape(fc) if fc in self._files.names else ()
+        if len(shape) == 2 and shape[0] == hidden and shape[1] != taps * width:
+            fields.fail("target_layer_ids", f"lists {taps} layers, but fc.weight reads {shape[1] / width:g}")
+
+    def check(self, expected: Mapping[str, tuple[int, ...]]) -> None:
+        """Refuse files that do not hold exactly the `expected` parameters."""
+        shapes = {
+            self._stored_name(name): (self._stored_vocab_size, shape[1]) if self._is_per_token(name) else shape
+            for name, shape in expected.items()
+        }
+        if self.reduced_vocabulary:
+            shapes[_HEAD] = self.reduced_vocabulary, self.config.backbone.hidden_size
+        self._files.check(shapes, ignore=self._extras)
+
+    def mismatches(self, target: Mapping[str, Any]) -> list[str]:
+        """How a `target`'s config differs from the sizes that the drafter was made for. Absent keys are not judged."""
+        sizes = {
+            "hidden_size": (self.config.target_width, target.get("hidden_size")),
+            "vocab_size": (self.config.backbone.vocab_size, target.get("vocab_size")),
+            "num_target_layers": (self.config.target_layers, target.get("num_hidden_layers")),
+        }
+        return [f"`{key}` is {own}, not {other}" for key, (own, other) in sizes.items() if other not in (own, None)]
+
+    def check_target(self, target: Mapping[str, Any]) -> None:
+        if wrong := self.mismatches(target):
+            raise DFlash2Error(
+                f"The drafter in {self.path} was made for another model: {'; '.join(wrong)}. "
+                "Name the model that it was made for, or carry it over to this one with `dflash2 train --init`."
+            )
+
+    def read(self, name: str) -> Weight:
+        stored = self._files.read(self._stored_name(name))
+        if self._is_per_token(name) and len(stored) != self.config.backbone.vocab_size:
+            return resize_rows(as_floats(stored), self.config.backbone.vocab_size)
+        return stored
+
+    def read_floats(self, name: str) -> Tensor:
+        """A parameter, dequantised if need be."""
+        return as_floats(self.read(name))
+
+    def fingerprint(self) -> str:
+        return self._fingerprint()
+
+    def frequent_tokens(self) -> Tensor | None:
+        """The tokens for a pruned LM head, most frequent first, if the drafter lists them."""
+        if _FREQUENT not in self._files.names:
+            return None
+        tokens = self._checked_tokens(_FREQUENT, self.read_floats(_FREQUENT))
+        return tokens[tokens < self.config.backbone.vocab_size]
+
+    def own_head(self) -> tuple[Tensor, Tensor] | None:
+        """For a reduced vocabulary: its [tokens, hidden] head, and each row's token."""
+        if not (size := self.reduced_vocabulary):
+            return None
+        if _HEAD_OFFSETS not in self._files.names or self._files.shape(_HEAD_OFFSETS) != (size,):
+            raise DFlash2Error(
+                f"{self.path}: `draft_vocab_size` is {size}, so the weights need a `{_HEAD_OFFSETS}` of that length. "
+                "Fetch or copy the drafter again."
+            )
+        tokens = self.read_floats(_HEAD_OFFSETS) + torch.arange(size)
+        tokens = self._checked_tokens(_HEAD_OFFSETS, tokens)
+        return self.read_floats(_HEAD), tokens.clamp(max=self.config.backbone.vocab_size - 1)
+
+    def _is_per_token(self, name: str) -> bool:
+        return name.endswith(_PER_TOKEN) and not (self.reduced_vocabulary and "markov_w2" in name)
+
+    def _stored_name(self, name: str) -> str:
+        return self._names.get(name, name)
+
+    def _checked_tokens(self, name: str, tokens: Tensor) -> Tensor:
+        config = self.config
+        if not (
+            tokens.dtype in (torch.int32, torch.int64)
+            and tokens.ndim == 1
+            and config.candidates <= len(tokens) == len(tokens.unique())
+            and 0 <= tokens.min() <= tokens.max() < self._stored_vocab_size
+        ):
+            raise DFlash2Error(
+                f"{self.path}: `{name}` must give {config.candidates} or more different token ids "
+                f"below {self._stored_vocab_size}. Fetch or copy the drafter again."
+            )
+        return tokens.long()
+
+
+def resize_rows(table: Tensor, rows: int) -> Tensor:
+    """Cut, or padded with zeros."""
+    return F.pad(table, (0, 0, 0, rows - len(table)))
+
+
+def write_drafter(
+    folder: Path, config: Mapping[str, Any], parameters: Mapping[str, Tensor], frequent: Tensor, target: TrainedFor
+) -> None:
+    """Save in the compact layout if the selector is projected, and otherwise in the authors'."""
+    tensors = {_RENAMED.get(name, name): value.detach().cpu().bfloat16() for name, value in parameters.items()}
+    compact = any(name in parameters for name in _RENAMED)
+    if compact:
+        tensors[_FREQUENT] = frequent.int()
+    stated = {key: value for key, value in asdict(target).items() if value is not None}
+    ours: dict[str, Any] = {"format_version": 1, "target": stated}
+    if width := config.get("dflash2", {}).get("target_hidden_size"):
+        ours |= {"format_version": COMPACT_VERSION, "target_hidden_size": width}
+    write_atomically(folder / "config.json", json.dumps({**config, "dflash2": ours}, indent=2) + "\n")
+    weights = safetensors.torch.save(tensors, {"format": "pt"})
+    write_atomically(folder / ("compact.safetensors" if compact else "model.safetensors"), weights)

@@ -1,0 +1,111 @@
+"""Other projects' drafter configs, translated into the authors' layout."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from dflash2.errors import UnsupportedError
+from dflash2.speculation.drafter.config import ARCHITECTURES
+from dflash2.util.fields import Fields, is_kind
+
+MUSE_ASSISTANT = "muse_glimmer_assistant"
+SPECULATORS_KEY = "speculators_model_type"
+# A drafter uses its target's LM head, so its logits are scaled and capped as the target's are.
+LOGIT_KEYS = ("output_multiplier", "final_logit_softcapping")
+
+_SELECTOR_DEFAULTS = {"conv_kernel_size": 2, "conv_group_size": 16, "selector_rank": 256, "selector_top_k": 16}
+# The defaults of MuseGlimmerAssistantConfig in transformers, where they differ from Qwen3's.
+_MUSE_DEFAULTS = {"num_key_value_heads": 8, "rms_norm_eps": 1e-5, "sliding_window": 2048}
+_MUSE_THETA = 500_000.0
+
+
+def is_drafter(fields: Fields) -> bool:
+    marked = any(key in fields.values for key in ("dflash_config", "target_layer_ids", SPECULATORS_KEY))
+    return marked or fields.values.get("model_type") == MUSE_ASSISTANT
+
+
+def in_authors_layout(fields: Fields, target: Fields) -> Fields:
+    """The `target`'s config supplies what the other layouts leave out."""
+    if SPECULATORS_KEY in fields.values:
+        values = _from_speculators(fields)
+    elif fields.values.get("model_type") == MUSE_ASSISTANT:
+        values = _from_muse_assistant(fields)
+    else:
+        return _with_gemma_scale(fields, target)
+    borrowed = {key: target.values.get(key) for key in ("vocab_size", *LOGIT_KEYS)}
+    borrowed["num_target_layers"] = target.values.get("num_hidden_layers")
+    sliding = "sliding_attention" in Fields(values, fields.source).get("layer_types", list, [])
+    return Fields(borrowed | values | {"model_type": "qwen3", "use_sliding_window": sliding}, fields.source)
+
+
+def from_gguf(fields: Fields, target: Fields) -> Fields:
+    """A GGUF drafter does not record its target's depth. If `target` lacks it too, it follows from the taps.
+
+    Muse Glimmer's assistant is converted without its mask and without the scale and cap of its logits.
+    """
+    taps = fields.section("dflash_config").get("target_layer_ids", list, [0])
+    depth = target.get("num_hidden_layers", int, max(taps) + 2)
+    values = fields.values | {"num_target_layers": depth}
+    if target.get("model_type", str, "").startswith("muse_glimmer"):
+        stated = fields.with_section("dflash_config").values
+        implied = {"is_causal": False} | {key: target.values.get(key) for key in LOGIT_KEYS}
+        values |= {key: value for key, value in implied.items() if key not in stated}
+    return Fields(values, fields.source)
+
+
+def with_vocab_size(fields: Fields, size: int) -> Fields:
+    """For a target with more or fewer embedding rows. A mask token that is cut off gives way to the last token."""
+    stated = fields.with_section("dflash_config").values
+    changes = {"vocab_size": size, "mask_token_id": min(stated["mask_token_id"], size - 1)}
+    if stated.get("draft_vocab_size") == stated["vocab_size"]:
+        changes["draft_vocab_size"] = size
+    return with_settings(fields, changes)
+
+
+def with_settings(fields: Fields, changes: Mapping[str, Any]) -> Fields:
+    """Each key changes wherever it is stated, at the top level or in `dflash_config`. None removes it."""
+    nested = fields.section("dflash_config").values
+    top = {key: value for key, value in changes.items() if key in fields.values or key not in nested}
+    nested = Fields({key: changes.get(key, value) for key, value in nested.items()}, fields.source).values
+    return Fields(fields.values | top | {"dflash_config": nested}, fields.source)
+
+
+def _with_gemma_scale(fields: Fields, target: Fields) -> Fields:
+    """The authors' Gemma drafters state no scale, and their MLX loop and llama.cpp give them Gemma's own.
+
+    A drafter that was trained here has a `dflash2` key, and sees the bare table.
+    """
+    stated = fields.with_section("dflash_config").values
+    is_gemma = target.get("model_type", str, "").startswith("gemma")
+    if not is_gemma or "input_embedding_scale" in stated or "dflash2" in stated:
+        return fields
+    return with_settings(fields, {"input_embedding_scale": fields.positive("hidden_size", int) ** 0.5})
+
+
+def _from_muse_assistant(fields: Fields) -> dict[str, Any]:
+    layers = {"layer_types": ["sliding_attention"] * fields.positive("num_hidden_layers", int), "is_causal": False}
+    theta = fields.with_section("rope_scaling").with_section("rope_parameters").get("rope_theta", float, _MUSE_THETA)
+    return _MUSE_DEFAULTS | layers | {"rope_theta": theta} | fields.values | {"architectures": ["DFlashDraftModel"]}
+
+
+def _from_speculators(fields: Fields) -> dict[str, Any]:
+    kind = fields.get(SPECULATORS_KEY, str)
+    if kind not in ARCHITECTURES:
+        fields.fail(SPECULATORS_KEY, f"is {kind!r}; only {', '.join(ARCHITECTURES)} are implemented", UnsupportedError)
+    states = fields.get("aux_hidden_state_layer_ids", list)
+    if not states or not all(is_kind(state, int) and state > 0 for state in states):
+        fields.fail("aux_hidden_state_layer_ids", f"must list layers counted from 1, not {states}")
+    stack = fields.get("transformer_layer_config", dict)
+    consumed = (SPECULATORS_KEY, "aux_hidden_state_layer_ids", "transformer_layer_config", "speculators_config")
+    values = {key: value for key, value in (stack | fields.values).items() if key not in consumed}
+    if kind == "dspark":
+        values.setdefault("sample_from_anchor", False)
+    else:
+        values.pop("draft_vocab_size", None)  # it sizes the drafter's own LM head: see `DrafterFiles.own_head`
+    if values.get("target_hidden_size") == stack.get("hidden_size"):
+        values.pop("target_hidden_size", None)
+    # Otherwise sliding layers are causal and full ones are not, which is also the authors' default.
+    if fields.get("sliding_window_non_causal", bool, kind == "dflash2"):
+        values["is_causal"] = False
+    values["architectures"] = [ARCHITECTURES[kind]]
+    values["target_layer_ids"] = [state - 1 for state in states]
+    return {"block_size": 8} | (_SELECTOR_DEFAULTS if kind == "dflash2" else {}) | values

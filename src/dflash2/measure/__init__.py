@@ -1,0 +1,1 @@
+"""All measuring: `dflash2 bench` and `dflash2 analyze`."""

@@ -1,0 +1,111 @@
+"""The latency of a decode step by its number of tokens, and of prefill by the prompt's length. Python is included."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from statistics import median
+
+from torch import Tensor
+
+from dflash2.config.options import SamplingParams
+from dflash2.engine.contracts import Draft, Proposer, Request, Target
+from dflash2.engine.engine import Engine
+from dflash2.speculation.null import NullProposer
+from dflash2.util.system import resident_bytes
+
+WIDTHS = (1, 2, 4, 6, 8, 12, 16)
+PROMPT_LENGTHS = (512, 800, 2000, 8000)
+CONTEXT = 256  # tokens in the KV cache when a pass is timed
+_ROUNDS = 8  # through all widths in one request; few, so that the context stays about the same
+
+
+@dataclass(frozen=True)
+class PassCost:
+    tokens: int
+    seconds: float
+    relative: float  # to a one-token pass
+
+
+@dataclass(frozen=True)
+class PrefillCost:
+    tokens: int
+    seconds: float
+    added_bytes: int | None  # the growth in resident memory, which is mostly KV cache
+
+
+class _FixedWidthProposer(NullProposer):
+    """Proposes `width - 1` arbitrary tokens, which cost as much to verify as any others."""
+
+    width = 1
+
+    def propose(self, requests: Sequence[Request]) -> list[Draft]:
+        return [Draft.chain(request.tokens[: self.width - 1]) for request in requests]
+
+
+class TimedProposer(NullProposer):
+    """Wraps a proposer, and keeps the latest step's `seconds` for "drafting" and for the "target"."""
+
+    def __init__(self, proposer: Proposer) -> None:
+        self.taps = proposer.taps
+        self.seconds: dict[str, float] = {}
+        self._proposer = proposer
+
+    def open(self, request: Request) -> None:
+        self._proposer.open(request)
+
+    def observe(self, request: Request, features: Tensor) -> None:
+        self._proposer.observe(request, features)
+
+    def propose(self, requests: Sequence[Request]) -> list[Draft]:
+        started = time.perf_counter()
+        drafts = self._proposer.propose(requests)
+        self.seconds["drafting"] = time.perf_counter() - started
+        # Without a top path the engine gives no note on low acceptance, which is not what is measured.
+        return [replace(draft, top_path=()) for draft in drafts]
+
+    def timed(self, seconds: float) -> None:
+        self.seconds["target"] = seconds
+        self._proposer.timed(seconds)
+
+    def close(self, request: Request) -> None:
+        self._proposer.close(request)
+
+
+def pass_costs(
+    target: Target, requests: int = 8, *, widths: Sequence[int] = WIDTHS, context: int = CONTEXT, rounds: int = _ROUNDS
+) -> list[PassCost]:
+    """Median step times. The `widths`, which must include 1, take `rounds` turns within each request."""
+    proposer = _FixedWidthProposer()
+    engine = Engine(target, proposer)
+    times: dict[int, list[float]] = {width: [] for width in widths}
+    for _ in range(requests):
+        request = engine.submit(dummy_prompt(target, min(context, target.context_length // 2)), SamplingParams())
+        while not engine.step():
+            pass
+        for proposer.width in list(widths) * rounds:
+            started = time.perf_counter()
+            if engine.step():
+                times[proposer.width].append(time.perf_counter() - started)
+        engine.cancel(request)
+    medians = {width: median(seconds) for width, seconds in times.items()}
+    return [PassCost(width, seconds, seconds / medians[1]) for width, seconds in medians.items()]
+
+
+def prefill_costs(target: Target, lengths: Sequence[int] = PROMPT_LENGTHS) -> list[PrefillCost]:
+    engine = Engine(target, None)
+    costs = []
+    before = resident_bytes()  # once, since each prompt reuses the blocks of the shorter one before it
+    for length in (length for length in lengths if length < target.context_length - 1):
+        started = time.perf_counter()
+        request = engine.submit(dummy_prompt(target, length), SamplingParams())
+        while not engine.step():
+            pass
+        seconds = time.perf_counter() - started
+        after = resident_bytes()
+        costs.append(PrefillCost(length, seconds, after - before if after and before else None))
+        engine.cancel(request)
+    return costs
+
+
+def dummy_prompt(target: Target, length: int) -> list[int]:
+    return [(1000 + 37 * i) % target.vocab_size for i in range(length)]

@@ -1,0 +1,142 @@
+"""A model on our own decoder, with the tokens of all requests packed into one pass."""
+
+import copy
+import math
+from collections.abc import Sequence
+from functools import partial
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from dflash2.backends.base import Function, Ops
+from dflash2.backends.eager.attention import KVCache
+from dflash2.backends.eager.gated_delta import RecurrentStates
+from dflash2.backends.transfer import upload
+from dflash2.engine.contracts import LinearMap, Segment, Sparsity, TargetOutput
+from dflash2.models.decoder import LanguageModel
+from dflash2.models.spec import ExpertsConfig, ModelConfig
+from dflash2.models.targets.base import PagedTarget
+from dflash2.models.weights import DecoderWeights
+from dflash2.util.fields import Fields
+from dflash2.weights.base import StoredWeights
+
+
+class _HybridCache:
+    """What a hybrid's layers call: its attention layers call it, and its Gated DeltaNet layers call `recur`."""
+
+    def __init__(self, attention: KVCache, states: RecurrentStates) -> None:
+        self._attention = attention
+        self.recur = states
+
+    def __call__(self, layer: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+        return self._attention(layer, queries, keys, values)
+
+
+class BuiltinTarget(PagedTarget):
+    supports_trees = True
+    portable_states = True
+
+    def __init__(self, fields: Fields, files: StoredWeights, ops: Ops) -> None:
+        self._config = config = ModelConfig.parse(fields)
+        weights = DecoderWeights(fields, config, files)
+        model = LanguageModel(ops, config, tied=weights.tied)
+        weights.check(model.shapes())
+        model.load(weights.read)
+        self.vocab_size = config.vocab_size
+        self.context_length = config.max_positions
+        self.layer_count = config.depth
+        if config.experts:
+            self.sparsity = _sparsity(model, config.experts)
+        self._bind(model)
+
+    def on(self, ops: Ops) -> Self:
+        """A target with the same weights and empty caches, which computes with `ops`."""
+        other = copy.copy(self)
+        other._bind(self.model.on(ops))
+        return other
+
+    def embedding_and_head(self) -> tuple[LinearMap, LinearMap]:
+        return self.model.model.embed_tokens, self.model.head
+
+    def state_bytes(self, length: int) -> int:
+        return self._states.state_bytes if self._states else 0
+
+    def pass_bytes(self, prefill_rows: int, decode_rows: int) -> int:
+        """Logits, a hybrid's journal and the experts' outputs. Other activations are small, since layers share them."""
+        config = self._config
+        rows = prefill_rows + decode_rows
+        values = decode_rows * self.vocab_size * (2 if config.logit_cap else 1)
+        if experts := config.experts:
+            values += rows * experts.active * (experts.intermediate_size + config.hidden_size)
+        return values * self.dtype.itemsize + (rows * self._states.journal_row_bytes if self._states else 0)
+
+    def forward(self, segments: Sequence[Segment], taps: tuple[int, ...]) -> list[TargetOutput]:
+        # A decode step needs logits for every row, so its captured graph includes the LM head, which saves
+        # torch calls. A prefill chunk needs them for its last row only, and runs the head afterwards.
+        decode_only = all(segment.parents for segment in segments)
+        if (taps, decode_only) not in self._graphs:
+            self._graphs[taps, decode_only] = self.ops.capture(partial(self._pass, taps, decode_only))
+        positions = self._plan([self._place(segment) for segment in segments])
+        tokens = upload([token for segment in segments for token in segment.tokens], self.device)
+        final, *tapped = self._graphs[taps, decode_only](tokens, positions)
+
+        sizes = [segment.rows for segment in segments]
+        features = _split(torch.cat(tapped, 1), sizes) if taps else [None] * len(segments)
+        logits = _split(final, sizes)
+        if not decode_only:
+            scored = [rows if segment.parents else rows[-1:] for segment, rows in zip(segments, logits, strict=True)]
+            logits = _split(self.model.logits(torch.cat(scored)), [len(rows) for rows in scored])
+        return [TargetOutput(*pair) for pair in zip(logits, features, strict=True)]
+
+    def snapshot(self, slot: int) -> Tensor | None:
+        return self._states.slots[slot].clone() if self._states else None
+
+    def close(self, slot: int) -> None:
+        super().close(slot)
+        if self._states:
+            del self._states.slots[slot]
+
+    def _bind(self, model: LanguageModel) -> None:
+        super().__init__()
+        self.model = model
+        self.ops = ops = model.ops
+        self.kernels = ops.name
+        self.device = ops.device
+        self.dtype = ops.dtype
+        self.kv_dtype = ops.kv_dtype
+        self.capabilities = ops.capabilities
+        self.storage = ops.cache(self._config)
+        self._states = ops.states(self._config.recurrent) if self._config.recurrent else None
+        self._graphs: dict[tuple[tuple[int, ...], bool], Function] = {}
+
+    def _start(self, slot: int, state: Tensor | None) -> None:
+        if self._states:
+            self._states.open(slot, state)
+
+    def _plan(self, segments: Sequence[Segment]) -> Tensor:
+        if self._states:
+            self._states.plan(segments)
+        return self.storage.plan(segments)
+
+    def _keep(self, segment: Segment, rows: Sequence[int]) -> None:
+        self.storage.keep_path(segment, rows)
+        if self._states:
+            self._states.commit(segment.slot, rows)
+
+    def _pass(self, taps: tuple[int, ...], with_head: bool, tokens: Tensor, positions: Tensor) -> list[Tensor]:
+        cache = _HybridCache(self.storage, self._states) if self._states else self.storage
+        hidden, *tapped = self.model.model(tokens, positions, cache, taps)
+        return [self.model.logits(hidden) if with_head else hidden, *tapped]
+
+
+def _sparsity(model: LanguageModel, experts: ExpertsConfig) -> Sparsity:
+    sizes = {name: math.prod(shape) for name, shape in model.shapes().items()}
+    routed = sum(size for name, size in sizes.items() if ".experts." in name)
+    looked_up = sizes["model.embed_tokens.weight"] if model.lm_head else 0
+    active = routed * experts.active / experts.count
+    return Sparsity(experts.count, experts.active, share=active / (active + sum(sizes.values()) - routed - looked_up))
+
+
+def _split(rows: Tensor, sizes: list[int]) -> Sequence[Tensor]:
+    return rows.split(sizes) if len(sizes) > 1 else [rows]

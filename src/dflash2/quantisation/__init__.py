@@ -1,1 +1,0 @@
-"""Quantised weights, in one form between the readers of checkpoints and the backends that compute with them."""

@@ -1,0 +1,1 @@
+"""The one path from a request to a reply. The library, the server and every command go through it."""

@@ -1,1 +1,0 @@
-"""Each API's way of asking and of answering."""

@@ -1,0 +1,1 @@
+"""The DFlash drafter's config and network, which training and decoding share."""

@@ -1,0 +1,1 @@
+"""A drafter's heads, which turn its hidden states into candidate tokens."""

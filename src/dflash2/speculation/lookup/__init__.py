@@ -1,0 +1,1 @@
+"""Drafting by n-gram lookup, which needs no network."""

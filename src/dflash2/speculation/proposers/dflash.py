@@ -1,0 +1,53 @@
+"""Draft a whole block in one pass of a DFlash, DFlash 2 or DSpark drafter."""
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from dflash2.backends.transfer import upload
+from dflash2.engine.contracts import LinearMap, Request
+from dflash2.speculation.drafter.network import Drafter, Lattice
+from dflash2.speculation.heads.base import DraftHead
+from dflash2.speculation.proposers.network import LatticeProposer
+from dflash2.speculation.proposers.pending import concatenate
+
+
+def embed_blocks(drafter: Drafter, embedding: LinearMap, anchors: Sequence[int]) -> Tensor:
+    """[blocks, block_size, hidden]: each anchor, and then mask tokens."""
+    config = drafter.config
+    masks = [config.mask_token] * (config.block_size - 1)
+    tokens = upload([[anchor, *masks] for anchor in anchors], drafter.ops.device)
+    rows = drafter.ops.cast(embedding.rows(tokens))
+    return rows if config.embedding_scale == 1 else rows * config.embedding_scale
+
+
+class DFlashProposer(LatticeProposer):
+    def __init__(self, drafter: Drafter, embedding: LinearMap, head: DraftHead, *, rejection: bool = False) -> None:
+        config = drafter.config
+        state_bytes = drafter.fc.in_features * drafter.ops.dtype.itemsize
+        super().__init__(drafter.ops, config.backbone, config.taps, state_bytes=state_bytes, rejection=rejection)
+        cache = self.storage
+        self._drafter = drafter
+        self._embedding = embedding
+        self._head = head
+        self._run_blocks = drafter.ops.capture(lambda x, positions: [drafter(x, positions, cache)])
+        self._run_context = drafter.ops.capture(self._store_context)
+
+    def lattice(self, requests: Sequence[Request]) -> Lattice:
+        """Run one block for each request, anchored at its newest token. The blocks are never committed."""
+        config = self._drafter.config
+        self._flush(requests)
+        x = embed_blocks(self._drafter, self._embedding, [request.tokens[-1] for request in requests])
+        positions = self.storage.plan([self._segment(request, config.block_size) for request in requests])
+        (hidden,) = self._run_blocks(x, positions.view(len(requests), -1))
+        return self._head(requests, hidden[:, config.first_row :])
+
+    def _prefill(self, states: dict[Request, Tensor]) -> None:
+        segments = [self._segment(request, rows.shape[0]) for request, rows in states.items()]
+        self._run_context(self._drafter.ops.cast(concatenate(list(states.values()))), self.storage.plan(segments))
+        self._commit(segments)
+
+    def _store_context(self, features: Tensor, positions: Tensor) -> list[Tensor]:
+        for layer, (keys, values) in enumerate(self._drafter.context(features, positions)):
+            self.storage.store(layer, keys, values)
+        return []

@@ -1,1 +1,0 @@
-"""The tokenizer, the chat template and incremental detokenization."""

@@ -1,0 +1,115 @@
+"""An exported drafter's model card."""
+
+import shlex
+import sys
+import textwrap
+from collections.abc import Collection, Mapping
+from dataclasses import replace
+from pathlib import Path
+
+from dflash2.train.export.engines import ENGINES, TARGET_GGUF, Launch
+from dflash2.train.export.gguf import CONVERTER, drafter_arguments
+
+SOURCE_CARD = "SOURCE.md"
+_CONFIRMED_FAMILIES = ("llama", "qwen3", "qwen3_moe", "qwen3_5", "qwen3_5_text", "muse_glimmer")
+
+
+def commands(
+    launch: Launch,
+    engines: Collection[str],
+    target_path: Path | None,
+    *,
+    converted: bool,
+    converter: Path | None = None,
+) -> dict[str, list[str]]:
+    """By engine, the shell commands that start it. A path that is not given gets a placeholder and a comment.
+
+    `converted` says that the drafter's GGUF exists already.
+    """
+    if launch.quantisation == "gguf" and target_path:
+        launch = replace(launch, target_gguf=target_path)
+    steps = {name: [*_comments(ENGINES[name].placeholders), ENGINES[name].command(launch)] for name in engines}
+    if "llama.cpp" in steps:
+        steps["llama.cpp"][:0] = _gguf_conversions(launch, target_path, converter, converted=converted)
+    return steps
+
+
+def _gguf_conversions(
+    launch: Launch, target_path: Path | None, converter: Path | None, *, converted: bool
+) -> list[str]:
+    """The commands that make the GGUF files that llama.cpp still lacks, after a comment for each placeholder."""
+    placeholders = {}
+    program = [sys.executable, str(converter)] if converter else ["python", f"LLAMA_CPP/{CONVERTER}"]
+    if not converter:
+        placeholders["LLAMA_CPP"] = "the folder of llama.cpp's source code"
+
+    folder = Path("TARGET_FOLDER")
+    if launch.quantisation == "gguf":
+        placeholders[folder.name] = "a folder with the config and tokenizer of the model that the GGUF was made from"
+    elif target_path:
+        folder = target_path
+    else:
+        download = shlex.join(["hf", "download", launch.target, *launch.revision_arguments])
+        placeholders[folder.name] = f"the folder that `{download}` prints"
+
+    conversions = [] if converted else [drafter_arguments(launch.folder, folder)]
+    if not launch.quantisation:
+        conversions.append([str(folder), "--outfile", TARGET_GGUF])
+    elif launch.target_gguf == Path(TARGET_GGUF):  # the converter reads only some quantised folders
+        placeholders[TARGET_GGUF] = "a GGUF file of the model"
+    return _comments(placeholders) + [shlex.join([*program, *arguments]) for arguments in conversions]
+
+
+def _comments(placeholders: Mapping[str, str]) -> list[str]:
+    return [f"# {name} stands for {meaning}." for name, meaning in placeholders.items()]
+
+
+def source_files(folder: Path) -> dict[str, Path]:
+    """A drafter's own card and the pictures that it shows, by the names that they get in an export."""
+    # If the drafter is itself an export, the original card is its SOURCE.md.
+    cards = [path for name in (SOURCE_CARD, "README.md") if (path := folder / name).is_file()]
+    if not cards:
+        return {}
+    text = cards[0].read_text("utf-8", "replace")
+    pictures = {path.name: path for path in folder.glob("*.png") if f"]({path.name})" in text and path.is_file()}
+    return {SOURCE_CARD: cards[0]} | pictures
+
+
+def card(
+    launch: Launch,
+    steps: Mapping[str, list[str]],
+    obstacles: Mapping[str, str],
+    *,
+    warning: str | None,
+    has_source_card: bool,
+    without_thinking: bool,
+) -> str:
+    config = launch.config
+    shared = "" if config.carried else ", whose embedding table and LM head it shares"
+    sections = [
+        f"# A {'DFlash 2' if config.selector_rank else 'DFlash'} drafter",
+        f"It speeds up this model{shared}:",
+        _block(launch.target),
+        f"It has {len(config.backbone.layers)} layers, reads the model's layers {sorted(config.taps)}, and drafts "
+        f"{config.block_size - 1} tokens a pass. SGLang and oMLX also count the token before them.",
+        "It was exported with dflash2. DFlash and DFlash 2 are the work of Z Lab and Inco AI.",
+    ]
+    if warning:
+        sections.append(warning)
+    if without_thinking:
+        sections.append("It was trained with thinking off, so fewer draft tokens are accepted while the model reasons.")
+    if has_source_card:
+        sections.append(f"The [card of the drafter that was exported]({SOURCE_CARD}) says where it comes from.")
+    if launch.family not in _CONFIRMED_FAMILIES:
+        sections.append("Engines support DFlash family by family. Check that yours has it for this model's.")
+    for name, engine in ENGINES.items():
+        if name in steps:
+            sections += [f"## {engine.title}", _block("\n".join(steps[name]))]
+        elif name in obstacles:
+            sections += [f"## {engine.title}", obstacles[name]]
+    return "\n\n".join(sections) + "\n"
+
+
+def _block(text: str) -> str:
+    """An indented code block, so that names from users are not read as Markdown."""
+    return textwrap.indent(text, "    ")

@@ -1,0 +1,245 @@
+"""What each serving engine needs of a drafter, and the command that starts it.
+
+From the engines' sources, at the versions that docs/export.md gives.
+"""
+
+import json
+import shlex
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from dflash2.models.spec import Llama3Scaling, ModelConfig, YarnScaling
+from dflash2.speculation.drafter.config import DrafterConfig
+
+GGUF_NAME = "drafter.gguf"
+TARGET_GGUF = "target.gguf"
+_TENSORRT_LLM_CONFIG = "tensorrt-llm.yaml"
+_OMLX_SETTINGS = "omlx.json"
+_OMLX_FAMILIES = ("qwen", "gemma4", "muse_glimmer", "laguna", "mimo_v2")  # how a `model_type` begins
+
+
+@dataclass(frozen=True)
+class Launch:
+    """A drafter in `folder`, and the target to serve it with."""
+
+    config: DrafterConfig
+    folder: Path
+    target: str  # a path or a hub name
+    revision: str | None
+    family: str  # the target's `model_type`
+    context_length: int  # the target's
+    quantisation: str | None  # of the target: "gguf", or the `quant_method` of a quantised folder
+    target_gguf: Path = Path(TARGET_GGUF)
+
+    @property
+    def revision_arguments(self) -> list[str]:
+        return ["--revision", self.revision] if self.revision else []
+
+
+@dataclass(frozen=True)
+class ServingEngine:
+    title: str
+    obstacles: Callable[[Launch], Iterator[str]]
+    arguments: Callable[[Launch], list[object]]
+    tensor_parallel: bool = False
+    files: Mapping[str, Callable[[Launch], str]] = field(default_factory=dict)  # that its command reads, by name
+    placeholders: Mapping[str, str] = field(default_factory=dict)  # words in its command, and what they stand for
+
+    def command(self, launch: Launch) -> str:
+        return shlex.join(map(str, self.arguments(launch)))
+
+
+def _last_layer(launch: Launch) -> Iterator[str]:
+    last = launch.config.target_layers - 1
+    if last in launch.config.taps:
+        yield f"`target_layer_ids` holds the last layer, {last}, whose normed output it does not give to a drafter"
+
+
+def _obstacles_outside_vllm(launch: Launch) -> Iterator[str]:
+    yield from _last_layer(launch)
+    if launch.config.carried:
+        yield (
+            "it is not known to take one that was carried over from another model, which has a `target_hidden_size` "
+            "and its own embeddings and LM head (one trained without --init has neither)"
+        )
+    scaling = launch.config.backbone.rotary.scaling
+    if isinstance(scaling, YarnScaling) and not (scaling.has_usual_attention and scaling.truncate):
+        yield "its YaRN is known to match ours only with the default `attention_factor` and `truncate`"
+
+
+def _target_format(launch: Launch, *refused: str) -> Iterator[str]:
+    if launch.quantisation and launch.quantisation in refused:
+        yield (
+            f"it is not known to run DFlash with a target in {launch.quantisation.upper()} format "
+            "(give --model the model that this one was made from)"
+        )
+
+
+def _qwen2(launch: Launch) -> Iterator[str]:
+    if launch.family == "qwen2":
+        yield "it gives a drafter no hidden states of a target whose `model_type` is qwen2"
+
+
+def _vllm_obstacles(launch: Launch) -> Iterator[str]:
+    yield from _last_layer(launch)
+    yield from _target_format(launch, "gguf", "mlx")
+    if launch.config.embedding_scale != 1 and not launch.config.selector_rank:
+        yield "it ignores `input_embedding_scale` in a DFlash drafter"
+
+
+def _sglang_obstacles(launch: Launch) -> Iterator[str]:
+    yield from _obstacles_outside_vllm(launch)
+    yield from _target_format(launch, "gguf", "mlx")
+    yield from _qwen2(launch)
+    if launch.config.embedding_scale != 1:
+        yield "it ignores `input_embedding_scale`"
+
+
+def _llama_cpp_obstacles(launch: Launch) -> Iterator[str]:
+    config = launch.config
+    backbone = launch.config.backbone
+    yield from _obstacles_outside_vllm(launch)
+    yield from _qwen2(launch)
+    if len({layer.causal for layer in backbone.layers}) > 1:
+        yield "it has one `is_causal` for all layers, and here only the sliding ones are causal"
+    if config.selector_rank and backbone.hidden_size < (least := config.candidates * (config.candidates + 1)):
+        yield f"a `selector_top_k` of {config.candidates} needs a `hidden_size` of {least} or more there"
+    if backbone.qkv_bias:
+        yield "its drafter has no `attention_bias`"
+    if isinstance(backbone.rotary.scaling, Llama3Scaling):
+        yield "its converter drops a drafter's `rope_type` llama3"
+
+
+def _tensorrt_llm_obstacles(launch: Launch) -> Iterator[str]:
+    config = launch.config
+    yield from _obstacles_outside_vllm(launch)
+    yield from _target_format(launch, "gguf", "mlx")
+    yield from _qwen2(launch)
+    if launch.family.startswith("muse_glimmer"):
+        yield f"it has no model whose `model_type` is {launch.family}"
+    if config.embedding_scale != 1:
+        yield "it ignores `input_embedding_scale`"
+    if isinstance(config.backbone.rotary.scaling, Llama3Scaling):
+        yield "its drafter has no `rope_type` llama3"
+    if config.selector_rank:
+        if config.candidates < 2:
+            yield "it needs a `selector_top_k` of 2 or more"
+        if config.logit_scale != 1 or config.logit_cap:
+            yield "its selector gets logits without `output_multiplier` and `final_logit_softcapping`"
+    elif any(layer.causal != bool(layer.window) for layer in config.backbone.layers):
+        yield "it ignores `is_causal` in a DFlash drafter, and makes the sliding layers alone causal"
+
+
+def _omlx_obstacles(launch: Launch) -> Iterator[str]:
+    config = launch.config
+    yield from _obstacles_outside_vllm(launch)
+    yield from _target_format(launch, "gguf")
+    if not launch.family.startswith(_OMLX_FAMILIES):
+        yield f"it has no DFlash for a target whose `model_type` is {launch.family}"
+    if launch.family.startswith("qwen3_5"):  # for these it takes mlx-vlm's drafter in place of dflash-mlx's
+        if config.backbone.qkv_bias:
+            yield "its drafter for Qwen3.5 has no `attention_bias`"
+        if config.selector_rank and any(layer.causal for layer in config.backbone.layers):
+            yield "its DFlash 2 for Qwen3.5 needs an `is_causal` of false"
+        if config.embedding_scale != 1 and not config.selector_rank:
+            yield "it ignores `input_embedding_scale` in a DFlash drafter for Qwen3.5"
+
+
+def tensor_parallel_warning(backbone: ModelConfig) -> str | None:
+    """Each GPU takes an equal share of the heads and of the MLP. With fewer key heads than GPUs, they are copied."""
+    heads = backbone.num_heads
+    kv_heads = backbone.num_kv_heads
+    mlp = backbone.intermediate_size
+    uneven = [str(gpus) for gpus in (2, 4, 8) if heads % gpus or mlp % gpus or (kv_heads % gpus and gpus % kv_heads)]
+    if not uneven:
+        return None
+    counts = " or ".join(filter(None, [", ".join(uneven[:-1]), uneven[-1]]))
+    return (
+        f"The drafter's sizes do not divide for tensor parallelism over {counts} GPUs: "
+        f"`num_attention_heads` is {heads}, `num_key_value_heads` {kv_heads} and `intermediate_size` {mlp}. "
+        "Serve it on fewer, or train one from nothing with the default sizes."
+    )
+
+
+def _vllm(launch: Launch) -> list[object]:
+    settings = {"method": "dflash", "model": str(launch.folder), "num_speculative_tokens": launch.config.block_size - 1}
+    return ["vllm", "serve", launch.target, *launch.revision_arguments, "--speculative-config", json.dumps(settings)]
+
+
+def _sglang(launch: Launch) -> list[object]:
+    """Unlike the other engines, SGLang counts the anchor as a draft token."""
+    return [
+        *("python", "-m", "sglang.launch_server", "--model-path", launch.target, *launch.revision_arguments),
+        *("--speculative-algorithm", "DFLASH", "--speculative-draft-model-path", launch.folder),
+        *("--speculative-num-draft-tokens", launch.config.block_size),
+    ]
+
+
+def _llama_cpp(launch: Launch) -> list[object]:
+    return [
+        *("llama-server", "-m", launch.target_gguf, "-md", launch.folder / GGUF_NAME),
+        *("--spec-type", "draft-dflash2" if launch.config.selector_rank else "draft-dflash"),
+        *("--spec-draft-n-max", launch.config.block_size - 1, "-fa", "on", "--jinja"),
+    ]
+
+
+def _tensorrt_llm(launch: Launch) -> list[object]:
+    revision = ["--hf_revision", launch.revision] if launch.revision else []
+    return ["trtllm-serve", launch.target, *revision, "--config", launch.folder / _TENSORRT_LLM_CONFIG]
+
+
+def _tensorrt_llm_config(launch: Launch) -> str:
+    """Of its attention backends for drafters, VANILLA alone runs on every GPU, and TRTLLM has no two-sided window."""
+    return f"""\
+# The drafter's KV cache is allocated whole, for max_batch_size requests of max_seq_len tokens.
+max_batch_size: 8
+max_seq_len: {min(launch.context_length, 32_768)}
+speculative_config:
+  decoding_type: DFlash
+  speculative_model: {json.dumps(str(launch.folder.absolute()), ensure_ascii=False)}
+  max_draft_len: {launch.config.block_size - 1}
+  attention_backend: VANILLA
+"""
+
+
+def _omlx(launch: Launch) -> list[object]:
+    """oMLX has no flag for a drafter: that is a setting of one model, in a server that is running."""
+    return [
+        *("curl", "-X", "PUT", "http://127.0.0.1:8000/admin/api/models/MODEL_ID/settings"),
+        *("-H", "Authorization: Bearer API_KEY", "-H", "Content-Type: application/json"),
+        *("-d", f"@{launch.folder / _OMLX_SETTINGS}"),
+    ]
+
+
+def _omlx_settings(launch: Launch) -> str:
+    settings = {
+        "dflash_enabled": True,
+        "dflash_draft_model": str(launch.folder.absolute()),
+        "dflash_block_size": launch.config.block_size,
+        # It refuses two kinds of speculation for one model.
+        "mtp_enabled": False,
+        "vlm_mtp_enabled": False,
+    }
+    return json.dumps(settings, indent=2) + "\n"
+
+
+ENGINES = {
+    "vllm": ServingEngine("vLLM", _vllm_obstacles, _vllm, tensor_parallel=True),
+    "sglang": ServingEngine("SGLang", _sglang_obstacles, _sglang, tensor_parallel=True),
+    "llama.cpp": ServingEngine("llama.cpp", _llama_cpp_obstacles, _llama_cpp),
+    "tensorrt-llm": ServingEngine(
+        "TensorRT-LLM",
+        _tensorrt_llm_obstacles,
+        _tensorrt_llm,
+        tensor_parallel=True,
+        files={_TENSORRT_LLM_CONFIG: _tensorrt_llm_config},
+    ),
+    "omlx": ServingEngine(
+        "oMLX",
+        _omlx_obstacles,
+        _omlx,
+        files={_OMLX_SETTINGS: _omlx_settings},
+        placeholders={"MODEL_ID": "the name of the model's folder in oMLX", "API_KEY": "oMLX's main API key"},
+    ),
+}

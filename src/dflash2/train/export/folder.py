@@ -1,0 +1,190 @@
+"""An export from start to end. Its folder appears complete and verified, or not at all."""
+
+import shutil
+import signal
+import tempfile
+import threading
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+
+from safetensors import SafetensorError
+
+from dflash2.config.options import DEFAULT_MODEL
+from dflash2.errors import DFlash2Error, UnsupportedError, first_line, notices
+from dflash2.loader.checkpoint import AdapterCheckpoint, FolderCheckpoint
+from dflash2.loader.drafter_files import DrafterFiles
+from dflash2.loader.model import MTP, ModelFiles, named_target
+from dflash2.loader.open_checkpoint import open_checkpoint
+from dflash2.train.export import gguf
+from dflash2.train.export.card import card, commands, source_files
+from dflash2.train.export.engines import ENGINES, Launch, tensor_parallel_warning
+from dflash2.train.export.layout import Exporter, read_embedding, read_head
+
+
+def export(
+    model: str | None,
+    draft: str | None,
+    out: Path,
+    required: Collection[str] = (),
+    llama_cpp: Path | None = None,
+    revision: str | None = None,
+) -> dict[str, list[str]]:
+    """Returns the commands for each engine: the `required` ones, or else all that can run the drafter."""
+    with _writing(out):
+        if any(out.iterdir()) if out.is_dir() else out.exists() or out.is_symlink():
+            raise DFlash2Error(f"{out} exists already. Remove it, or give --out another name.")
+    converter = gguf.find_converter(llama_cpp) if llama_cpp else None
+    if draft == MTP:
+        raise DFlash2Error("An MTP head is part of its model, and other engines read it there. Name a drafter.")
+    if model is None:
+        model, revision = named_target(draft, "--model", revision) if draft else (DEFAULT_MODEL, revision)
+    files = ModelFiles(model, draft, drafting=True, whole=False, revision=revision)
+    source = _exportable_drafter(files)
+    launch = _launch(files, source, out)
+    if converter and launch.quantisation == "gguf":
+        raise UnsupportedError(
+            f"llama.cpp's converter needs the target's config and tokenizer files, and {files.name} is a GGUF. "
+            "Give --model the model that it was made from. The drafter's GGUF is not tied to one quantisation."
+        )
+    obstacles = _obstacles(launch)
+    engines = _choose_engines(obstacles, required, converting=bool(converter))
+    split = any(ENGINES[name].tensor_parallel for name in engines)
+    warning = tensor_parallel_warning(source.config.backbone) if split else None
+
+    embed = None
+    head = None
+    if source.compact or source.config.carried:
+        files.fetch_weights()
+        embed = read_embedding(files.checkpoint, source)
+        head = read_head(files.checkpoint, embed) if source.config.carried else None
+    exporter = Exporter(source, embed, head)
+    with _staged(out) as folder:
+        exporter.write(folder)
+        exporter.check(folder)
+        if converter:
+            gguf.convert(converter, folder, files.fetch_weights())
+        for engine in engines:
+            for name, content in ENGINES[engine].files.items():
+                (folder / name).write_text(content(launch), "utf-8", "replace")
+        kept = source_files(source.path)
+        for name, path in kept.items():
+            shutil.copyfile(path, folder / name)
+        # A card may be published, so it does not give the path of this machine's hub cache.
+        steps = commands(launch, engines, files.checkpoint.path if files.local else None, converted=bool(converter))
+        without_thinking = files.drafter_trained_without_thinking
+        text = card(
+            launch, steps, obstacles, warning=warning, has_source_card=bool(kept), without_thinking=without_thinking
+        )
+        (folder / "README.md").write_text(text, "utf-8", "replace")
+    if not required:
+        for obstacle in obstacles.values():
+            notices.warning("%s", obstacle)
+    if warning:
+        notices.warning("%s", warning)
+    target_path = files.checkpoint.path if files.whole else None
+    return commands(launch, engines, target_path, converted=bool(converter), converter=converter)
+
+
+def _exportable_drafter(files: ModelFiles) -> DrafterFiles:
+    if not (drafter := files.drafter_files):
+        raise DFlash2Error(f"No drafter is known for {files.name}. Pass one as --draft; `dflash2 train` makes one.")
+    if drafter.path.is_file() or open_checkpoint(drafter.path).quantised:
+        raise UnsupportedError(
+            f"The drafter {files.draft_name} is a GGUF or is quantised, and an export holds float weights. "
+            "Use it as it is, or give --draft the drafter that it was made from."
+        )
+    if drafter.config.markov:
+        raise UnsupportedError(
+            "The drafter is a DSpark, and only DFlash drafters are exported. Use its folder as it is."
+        )
+    if drafter.reduced_vocabulary:
+        raise UnsupportedError(
+            f"The drafter has a `draft_vocab_size` of {drafter.reduced_vocabulary}, which the authors' layout cannot "
+            "hold. Give it to vLLM as it is, or continue it on the whole vocabulary with `dflash2 train --init`."
+        )
+    return drafter
+
+
+def _launch(files: ModelFiles, drafter: DrafterFiles, out: Path) -> Launch:
+    checkpoint = files.checkpoint
+    if isinstance(checkpoint, AdapterCheckpoint):
+        raise UnsupportedError(
+            f"{files.name} is a LoRA adapter, and engines are started on a whole model. "
+            "Give --model the adapter's base, or the two merged."
+        )
+    return Launch(
+        drafter.config,
+        out,
+        target=str(checkpoint.path) if files.local else files.name,
+        revision=files.revision,
+        family=files.config.get("model_type", str, ""),
+        context_length=files.config.text_model().get(
+            "max_position_embeddings", int, drafter.config.backbone.max_positions
+        ),
+        quantisation=checkpoint.quant_method if isinstance(checkpoint, FolderCheckpoint) else "gguf",
+    )
+
+
+def _choose_engines(obstacles: Mapping[str, str], required: Collection[str], *, converting: bool) -> list[str]:
+    """Refuses the export if a required engine cannot run the drafter, or if none can. Converting requires llama.cpp."""
+    must_work = {*required, *(["llama.cpp"] if converting else [])}
+    asked = [name for name in ENGINES if not required or name in must_work]
+    engines = [name for name in asked if name not in obstacles]
+    if refusals := [obstacles[name] for name in asked if name in obstacles and (name in must_work or not engines)]:
+        able = " or ".join(["dflash2", *(engine.title for name, engine in ENGINES.items() if name not in obstacles)])
+        fix = "Leave that engine out" if engines else f"Run it with {able}"
+        raise UnsupportedError(f"{' '.join(refusals)} {fix}.")
+    return engines
+
+
+def _obstacles(launch: Launch) -> dict[str, str]:
+    found = {name: "; ".join(engine.obstacles(launch)) for name, engine in ENGINES.items()}
+    return {name: f"{ENGINES[name].title} cannot run this drafter: {why}." for name, why in found.items() if why}
+
+
+@contextmanager
+def _staged(out: Path) -> Iterator[Path]:
+    """A folder to fill, which becomes `out` if all goes well."""
+    existed = out.is_dir()  # then it may be the working directory or a mount point, and so is kept
+    with _sigterm_as_interrupt(), _writing(out):
+        out.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=".dflash2-export-", dir=out if existed else out.parent) as scratch:
+            folder = Path(scratch, "drafter")
+            folder.mkdir()
+            yield folder
+            if existed:
+                for path in folder.iterdir():
+                    shutil.move(path, out)
+            else:
+                folder.rename(out)
+
+
+@contextmanager
+def _sigterm_as_interrupt() -> Iterator[None]:
+    """The first SIGTERM acts as Ctrl-C, so that partial files are removed. A second must not interrupt that."""
+    interrupted = False
+
+    def interrupt(number: int, frame: object) -> None:
+        nonlocal interrupted
+        if not interrupted:
+            interrupted = True
+            raise KeyboardInterrupt
+
+    on_main_thread = threading.current_thread() is threading.main_thread()
+    before = signal.signal(signal.SIGTERM, interrupt) if on_main_thread else None
+    try:
+        yield
+    finally:
+        if on_main_thread:
+            signal.signal(signal.SIGTERM, before)
+
+
+@contextmanager
+def _writing(out: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, SafetensorError) as error:
+        raise DFlash2Error(
+            f"{out} cannot be written ({first_line(error)}). Free some disk space, or use another --out."
+        ) from None

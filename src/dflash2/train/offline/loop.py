@@ -1,0 +1,356 @@
+"""The training loop: rounds of rollouts and optimiser steps, until the budget is spent."""
+
+import gc
+import math
+import random
+import time
+from collections import Counter
+from collections.abc import Callable, Mapping
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+import torch
+
+from dflash2.api.prompt_files.prompts import Conversation
+from dflash2.config.training import Recipe, TrainSettings
+from dflash2.errors import DFlash2Error, notices
+from dflash2.loader.model import LoadedModel
+from dflash2.speculation.drafter.config import DrafterConfig
+from dflash2.train.blocks import draw_anchors
+from dflash2.train.carry import Carry
+from dflash2.train.default_config import default_config, stored_heads
+from dflash2.train.evaluate import acceptance_length
+from dflash2.train.loss import Objective, micro_batch_size
+from dflash2.train.matmul import fastest_dtype
+from dflash2.train.offline.budget import Budget
+from dflash2.train.offline.buffer import ReplayBuffer
+from dflash2.train.offline.data import Prompts, read_data
+from dflash2.train.offline.process_group import ProcessGroup
+from dflash2.train.offline.report import write_metrics
+from dflash2.train.offline.rollouts import Rollouts
+from dflash2.train.offline.store import RunFolder, State
+from dflash2.train.optimiser import Optimiser, rate_factor
+from dflash2.train.recorder import Sample
+from dflash2.train.student import Student
+from dflash2.util.fields import Fields
+from dflash2.util.system import memory_limit, resident_bytes
+
+_MOST_BAD_STEPS_IN_A_ROW = 5
+# The largest shares of a time budget for generating the held-out replies, for one round's rollouts, and for evaluation.
+_HELD_OUT_SHARE = 0.05
+_ROUND_SHARE = 0.12
+_EVALUATION_SHARE = 0.04
+_FIT_SHARE = 0.35  # after which no round begins for the regression that carries a drafter over
+_FIT_TOKENS_PER_INPUT = 16  # of `fc`
+_STOPPED_EARLY = "Stopped while the first replies were generated, so there was nothing new to save."
+
+
+@dataclass(frozen=True)
+class Outcome:
+    state: State
+    recipe: Recipe
+    config: dict[str, Any]
+    parameters: int
+    held_out: list[Conversation]  # without those that were skipped
+    acceptance: dict[str, float]  # "before", "after" and, if it has one, "without selector". Empty if untrained
+    held_out_tokens: int  # in the replies that `acceptance` was measured on, which a time budget may cut short
+
+
+class Trainer:
+    """`report` is called with each line of progress. `overrides` replace fields of the default recipe."""
+
+    def __init__(
+        self,
+        settings: TrainSettings,
+        folder: RunFolder,
+        group: ProcessGroup,
+        budget: Budget,
+        report: Callable[[str], None],
+        rollouts_class: type[Rollouts] = Rollouts,
+        **overrides: Any,
+    ) -> None:
+        self._folder = folder
+        self._group = group
+        self._budget = budget
+        self._report = report
+        conversations = read_data(settings.data, settings.field)
+        self._carry = carry = Carry.of(settings)
+        self._loaded = loaded = LoadedModel(
+            settings.model,
+            None if carry else settings.init,
+            backend=settings.backend,
+            device=settings.device,
+            weights=settings.weights,
+            kv_cache_dtype=settings.kv_cache_dtype,
+            revision=settings.revision,
+            chat_template=settings.chat_template,
+            drafting=bool(settings.init) and not carry,
+        )
+        self._initial = initial = carry.files if carry else loaded.drafter_files
+        if not initial and group.is_main and (related := loaded.related_drafter()):
+            notices.warning("Starting from nothing takes hours. With --init auto, %s gives a head start.", related)
+        self._config = default_config(loaded, settings.shape, initial)
+        if folder.stored("model") and not initial:  # the run is being resumed
+            self._config |= stored_heads(folder.path)
+        if carry:
+            self._config = carry.config(self._config, loaded, settings.shape.taps)
+        self._parsed = parsed = DrafterConfig.parse(Fields(self._config, "The drafter's sizes"))
+        on_cpu = loaded.target.device.type == "cpu"
+        default_recipe = Recipe.default(settings, parsed.backbone.hidden_size, on_cpu=on_cpu)
+        self._recipe = recipe = replace(default_recipe, **overrides)
+        self._prompts = Prompts(conversations, recipe.held_out)
+        max_length = settings.max_length or folder.stored("max_length") or loaded.target.context_length
+        self._settings = settings = replace(settings, max_length=max_length)
+        self._rollouts = rollouts_class(loaded, parsed.taps, settings, recipe.batch_requests, parsed.window)
+        identity = {
+            "data fingerprint": self._prompts.fingerprint,
+            "model fingerprint": loaded.checkpoint.fingerprint(),
+            "processes": group.size,
+        }
+        if group.is_main:  # a run may resume with another micro-batch size
+            folder.claim(asdict(replace(settings, micro_batch=None)) | asdict(recipe) | identity)
+        group.barrier()  # nobody reads the folder before rank 0 has claimed it
+
+        # The initial drafter is part of the seed, so that a run with --init does not repeat its predecessor's prompts.
+        self._seed = f"{settings.seed} {initial.fingerprint() if initial else ''}"
+        self._buffer = ReplayBuffer(self._rollouts, self._prompts, recipe, group, self._seed)
+        self._dtype = fastest_dtype(loaded.target.device)
+        self._state = State()
+        self._token_counts = torch.zeros(parsed.backbone.vocab_size, dtype=torch.int64)
+        self._held_out: list[Sample] = []
+        self._losses: list[list[float]] = []
+        self._bad_in_a_row = 0
+        self._saved_at = self._evaluate_at = 0.0
+
+    def run(self) -> Outcome | None:
+        """Train to the end of the budget. Only rank 0 gets the outcome.
+
+        Ctrl-C or SIGTERM raises `KeyboardInterrupt`, once whatever was learned is saved.
+        """
+        with self._budget.catching_signals():
+            self._start()
+            self._train()
+            if self._settings.minutes and not (self._state.step or self._settings.init or self._budget.interrupted):
+                raise DFlash2Error(
+                    f"Loading the model and generating the first replies took {self._state.seconds / 60:.1f} minutes, "
+                    "which left no time for a training step. Repeat the command with more --minutes."
+                )
+            self._save()
+            self._stop_if_interrupted(f"Stopped and saved at step {self._state.step}. Repeat the command to resume.")
+            self._report(f"Saved at step {self._state.step}. The drafter is being measured.")
+            return self._conclude() if self._group.is_main else None
+
+    def _train(self) -> None:
+        state = self._state
+        budget = self._budget
+        while True:
+            state.seconds, interrupted = self._group.max(budget.elapsed(), budget.interrupted)
+            progress = budget.progress(state)
+            if interrupted or progress >= 1:
+                return
+            if state.seconds - self._saved_at >= self._recipe.save_seconds:
+                self._save()
+            if state.steps_due or not self._time_for_a_round():
+                self._step(progress)
+            else:
+                self._log()
+                self._generate_round()
+
+    def _stop_if_interrupted(self, message: str) -> None:
+        if self._group.max(self._budget.interrupted)[0]:
+            self._report(message)
+            raise KeyboardInterrupt
+
+    def _start(self) -> None:
+        """Generate the held-out replies and fill the buffer, then initialise or restore the drafter."""
+        budget = self._budget
+        saved = self._folder.latest()
+        prompts = self._prompts
+        self._report(f"{len(prompts.training):,} prompts to train on, and {len(prompts.held_out)} held out.")
+        started = budget.elapsed()
+        if self._group.is_main:
+            self._held_out, skipped = self._rollouts.generate(prompts.held_out, None, budget.deadline(_HELD_OUT_SHARE))
+            if not self._held_out:
+                raise _nothing_to_learn(skipped)
+        self._stop_if_interrupted(_STOPPED_EARLY)
+        # An evaluation takes about as long as generating those replies did, and the last step is followed by two.
+        budget.reserve = self._group.max(2 * (budget.elapsed() - started) + min(40, 0.05 * budget.seconds))[0]
+
+        fitted = {}
+        if saved:
+            self._state, tensors = saved
+            self._report(f"Resuming at step {self._state.step}. The latest replies are being generated again.")
+            for number in range(self._state.rounds - self._state.buffered_rounds, self._state.rounds):
+                self._buffer.add(self._buffer.generate(number, budget.deadline(_ROUND_SHARE))[0])
+                self._stop_if_interrupted(_STOPPED_EARLY)
+            self._token_counts = tensors.pop("counts")
+            self._channel_rms = tensors.pop("sizes")
+            budget.resume(self._state.seconds)
+            self._saved_at = self._state.seconds
+        else:
+            self._generate_round()
+            self._stop_if_interrupted(_STOPPED_EARLY)
+            if not self._buffer.samples:
+                raise _nothing_to_learn(self._state.skipped_prompts)
+            if self._carry:
+                fitted = self._fit(self._carry)
+            self._channel_rms = self._buffer.channel_rms()
+        self._student = Student(
+            self._loaded, self._config, self._channel_rms, self._settings, self._initial, fitted, self._dtype
+        )
+        self._optimiser = Optimiser(self._student.model, self._recipe.learning_rate, self._dtype)
+        if saved:
+            self._optimiser.restore(tensors)
+        tables = self._loaded.target.embedding_and_head()
+        self._objective = Objective(self._student.model, tables, self._student.feature_scale, self._recipe, self._dtype)
+        self._micro_batch = self._settings.micro_batch or self._fitting_micro_batch()
+        if not saved:
+            self._log()
+
+    def _fitting_micro_batch(self) -> int:
+        device = self._loaded.target.device
+        free = memory_limit(device) - (resident_bytes() or 0 if device.type == "cpu" else 0)
+        free -= 2 * sum(parameter.nbytes for parameter in self._student.model.parameters())  # gradients and momentum
+        context = max(len(sample.tokens) for sample in self._buffer.samples)
+        return micro_batch_size(self._parsed, self._recipe, context, free)
+
+    def _fit(self, carry: Carry) -> dict[str, torch.Tensor]:
+        """Generate replies until there are enough for the regression, or it has had its share of the budget."""
+        state = self._state
+        enough = _FIT_TOKENS_PER_INPUT * len(self._parsed.taps) * self._parsed.target_width
+        while state.written_tokens < min(enough, self._settings.tokens or enough) and (
+            state.buffered_rounds == state.rounds < self._recipe.buffer_rounds
+            and self._group.max(self._budget.elapsed())[0] < _FIT_SHARE * self._budget.seconds
+        ):
+            self._generate_round()
+            self._stop_if_interrupted(_STOPPED_EARLY)
+        self._report(f"Carrying the drafter over from {carry.model}, by a fit to {state.written_tokens:,} tokens.")
+        fitted = carry.fit(self._settings, self._loaded.target, self._parsed, self._buffer.samples, self._group.sum)
+        gc.collect()  # the old target
+        return fitted
+
+    def _time_for_a_round(self) -> bool:
+        """Whether the time budget has enough left to generate another round and train on it."""
+        state = self._state
+        round_seconds = self._group.max(state.writing_seconds / state.rounds)[0]
+        return state.seconds + 1.5 * round_seconds < self._budget.seconds - self._budget.reserve
+
+    def _generate_round(self) -> None:
+        state = self._state
+        recipe = self._recipe
+        started = time.monotonic()
+        samples, skipped = self._buffer.generate(state.rounds, self._budget.deadline(_ROUND_SHARE))
+        if self._group.max(self._budget.interrupted)[0]:
+            return
+        self._buffer.add(samples)
+        counts = torch.zeros_like(self._token_counts)
+        for sample in samples:
+            counts += sample.tokens[sample.reply_start :].bincount(minlength=len(counts))
+        generated = int(self._group.sum(counts).sum())
+        self._token_counts += counts
+        state.rounds += 1
+        state.buffered_rounds = len(self._buffer.rounds)
+        state.written_tokens += generated
+        state.writing_seconds += time.monotonic() - started
+        state.skipped_prompts = dict(Counter(state.skipped_prompts) + skipped)
+        anchors_a_step = recipe.step_sequences * recipe.sequence_anchors * self._group.size
+        state.steps_due += math.ceil(generated * recipe.reuse / anchors_a_step)
+
+    def _step(self, progress: float) -> None:
+        state = self._state
+        recipe = self._recipe
+        started = time.monotonic()
+        rng = random.Random(f"{self._seed} step {state.step} rank {self._group.rank}")
+        anchored = draw_anchors(self._buffer.samples, recipe.step_sequences, recipe.sequence_anchors, rng)
+        generator = torch.Generator().manual_seed(rng.getrandbits(62))
+        micro_batches = self._objective.micro_batches(anchored, self._micro_batch, self._token_counts, generator)
+        try:
+            losses = self._objective.backward(micro_batches)
+        except torch.OutOfMemoryError:
+            raise DFlash2Error(
+                f"A training step ran out of memory with --micro-batch {self._micro_batch}. Repeat the command with a "
+                "smaller one to resume, or start again with fewer --layers or a smaller --mlp-size."
+            ) from None
+        self._group.average_gradients(self._student.model)
+
+        if self._optimiser.step(rate_factor(state.step, progress)):
+            self._losses.append(losses.tolist())
+            self._bad_in_a_row = 0
+        else:
+            state.bad_steps += 1
+            self._bad_in_a_row += 1
+            if self._bad_in_a_row == _MOST_BAD_STEPS_IN_A_ROW:
+                raise DFlash2Error(
+                    f"{self._bad_in_a_row} steps in a row had a loss that is not finite, so training stops. The last "
+                    "checkpoint is untouched. Start again with a lower --learning-rate."
+                )
+        if state.steps_due:
+            state.trained_tokens += (state.written_tokens - state.trained_tokens) / state.steps_due
+            state.steps_due -= 1
+        state.step += 1
+        state.anchors += sum(len(anchors) for _, anchors in anchored) * self._group.size
+        state.stepping_seconds += time.monotonic() - started
+
+    def _save(self) -> None:
+        self._saved_at = self._state.seconds
+        if self._group.is_main:
+            statistics = {"counts": self._token_counts, "sizes": self._channel_rms}
+            self._folder.save(self._state, self._optimiser.tensors() | statistics)
+            self._student.save(self._folder.path, self._token_counts)
+        self._group.barrier()  # if rank 0 failed to save, the others stop here and not inside a backward pass
+
+    def _log(self, *, last: bool = False) -> None:
+        """Record the steps since the last entry, and held-out acceptance when there is time for it."""
+        state = self._state
+        losses = self._losses
+        self._losses = []
+        if not self._group.is_main:
+            return
+        entry = {"step": state.step, "seconds": state.seconds, "tokens": state.written_tokens, "anchors": state.anchors}
+        line = f"step {state.step}, {state.written_tokens:,} tokens"
+        if losses:
+            entry["loss"], entry["selector_loss"], entry["copy_loss"] = torch.tensor(losses).mean(0).tolist()
+            line += f", loss {entry['loss']:.3f}"
+        if last or state.seconds >= self._evaluate_at:
+            started = self._budget.elapsed()
+            self._student.save(self._folder.path, self._token_counts)
+            entry["acceptance"] = acceptance_length(self._folder.path, self._loaded.target, self._held_out)
+            self._evaluate_at = started + (self._budget.elapsed() - started) / _EVALUATION_SHARE
+            if state.step or self._settings.init:
+                line += f", held-out acceptance {entry['acceptance']:.2f}"
+        state.metrics.append(entry)
+        write_metrics(self._folder.path, state.metrics)
+        if state.step and not last:
+            line += f", {self._budget.seconds_left(state) / 60:.1f} minutes left"
+        self._report(line)
+
+    def _conclude(self) -> Outcome:
+        state = self._state
+        self._log(last=True)
+        acceptance = {"before": state.metrics[0]["acceptance"], "after": state.metrics[-1]["acceptance"]}
+        if self._student.model.candidate_selector:
+            acceptance["without selector"] = acceptance_length(
+                self._folder.path, self._loaded.target, self._held_out, selector=False
+            )
+        if not (state.step or self._settings.init):
+            acceptance = {}
+        if state.skipped_prompts:
+            notices.warning("Prompts that gave nothing to learn: %s.", _listed(state.skipped_prompts))
+        if state.bad_steps:
+            notices.warning("%d steps were skipped because their loss was not finite.", state.bad_steps)
+        parameters = sum(parameter.numel() for parameter in self._student.model.parameters())
+        held_out = [each for each in self._prompts.held_out if self._rollouts.accepts(each)]
+        held_out = [each._replace(follow_ups=()) for each in held_out]  # a later turn may be refused
+        tokens = sum(sample.anchors for sample in self._held_out)
+        return Outcome(state, self._recipe, self._config, parameters, held_out, acceptance, tokens)
+
+
+def _listed(skipped: Mapping[str, int]) -> str:
+    return "; ".join(f"{count} {reason}" for reason, count in skipped.items())
+
+
+def _nothing_to_learn(skipped: Mapping[str, int]) -> DFlash2Error:
+    return DFlash2Error(
+        f"There is nothing to learn from. Of the first prompts, {_listed(skipped)}. "
+        "Check the data, or raise --max-length."
+    )

@@ -1,0 +1,135 @@
+"""Rollouts: the target generates replies, and the hidden states of the same passes become training samples."""
+
+from collections import Counter, deque
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from itertools import pairwise
+
+from dflash2.api.prompt_files.prompts import Conversation
+from dflash2.config.options import SamplingParams
+from dflash2.config.training import TrainSettings
+from dflash2.engine.contracts import common_length
+from dflash2.engine.kv_cache.prefix_cache import KVBudget
+from dflash2.errors import ContextLengthError, DFlash2Error
+from dflash2.loader.model import LoadedModel
+from dflash2.replies import Reply
+from dflash2.runner.generation import Generation
+from dflash2.runner.runner import Runner
+from dflash2.train.recorder import Recorder, Sample
+
+_CACHED_PROMPTS = 4
+_TOKENS_PER_REQUEST = 2048  # of KV cache, on average: fewer requests run at once if their prompts are longer
+
+
+class Rollouts:
+    """`window` is how far back the drafter attends."""
+
+    def __init__(
+        self,
+        loaded: LoadedModel,
+        taps: tuple[int, ...],
+        settings: TrainSettings,
+        batch_requests: int,
+        window: int | None = None,
+    ) -> None:
+        target = loaded.target
+        self._settings = settings
+        self._max_length = min(settings.max_length or target.context_length, target.context_length)
+        self._max_running_tokens = batch_requests * _TOKENS_PER_REQUEST
+        self._recorder = Recorder((*taps, target.layer_count - 1), target.embedding_and_head()[1].in_features, window)
+        self._runner = Runner(
+            loaded,
+            self._recorder,
+            budget=KVBudget(prefix_entries=_CACHED_PROMPTS),
+            max_requests=batch_requests,
+            reasoning_effort=settings.reasoning_effort,
+        )
+
+    def generate(
+        self, conversations: Sequence[Conversation], seed: int | None, deadline: Callable[[], bool]
+    ) -> tuple[list[Sample], Counter[str]]:
+        """The samples, and a count by reason of the prompts that gave none. Without a `seed`, replies are greedy.
+
+        With one, a conversation's existing reply is prefilled instead, if the settings say so.
+        Once there is one usable reply and the `deadline` has passed, the unfinished replies are cut short.
+        """
+        skipped: Counter[str] = Counter()
+        waiting: deque[tuple[Generation, Conversation]] = deque()
+        running: dict[Generation, Conversation] = {}
+
+        def submit(conversation: Conversation, seed_offset: int) -> None:
+            try:
+                waiting.append(
+                    (self._prepare(conversation, None if seed is None else seed + seed_offset), conversation)
+                )
+            except ContextLengthError:
+                skipped["are too long to get a reply within --max-length"] += 1
+            except DFlash2Error as error:
+                skipped[f"were refused ({error})"] += 1
+
+        def admit() -> None:
+            while waiting and (not running or _distinct_tokens([waiting[0][0], *running]) <= self._max_running_tokens):
+                generation, conversation = waiting.popleft()
+                running[generation] = conversation
+                self._runner.submit(generation)
+
+        for index, conversation in enumerate(conversations):
+            submit(conversation, index)
+        admit()
+        usable = False
+        while running and not (usable and deadline()):
+            for generation in self._runner.step():
+                prefilled = generation.params.max_tokens == 1
+                usable |= prefilled or len(generation.outputs) > 1  # nothing is drafted, so each output is one token
+                if generation.finished:
+                    conversation = running.pop(generation)
+                    reply = generation.result()
+                    skipped["got an empty reply"] += not prefilled and len(reply.token_ids) < 2
+                    if conversation.follow_ups:
+                        submit(_next_turn(conversation, reply), len(reply.token_ids))
+                    admit()
+        for generation in running:
+            self._runner.cancel(generation)
+        return self._recorder.take_samples(), +skipped
+
+    def accepts(self, conversation: Conversation) -> bool:
+        """Whether `generate` would answer it rather than skip it."""
+        try:
+            self._prepare(conversation, None)
+        except DFlash2Error:
+            return False
+        return True
+
+    def _prepare(self, conversation: Conversation, seed: int | None) -> Generation:
+        settings = self._settings
+        prompt = self._runner.prompt(conversation)
+        max_tokens = min(settings.reply_tokens, self._max_length - len(prompt.tokens))
+        if max_tokens < 2:
+            raise ContextLengthError
+        if settings.existing_replies and seed is not None and (whole := self._with_reply(conversation)):
+            start = common_length(prompt.tokens, whole)
+            ends = (at + 1 for at in range(start, len(whole)) if whole[at] in self._runner.loaded.end_tokens)
+            tokens = whole[: min(next(ends, len(whole)), start + max_tokens)]
+            if len(tokens) > start + 1:
+                self._recorder.expect(tokens, start)
+                return self._runner.prepare(tokens[:-1], SamplingParams(1))
+        temperature = 0 if seed is None else settings.temperature
+        return self._runner.prepare(prompt, SamplingParams(max_tokens, temperature, seed=seed))
+
+    def _with_reply(self, conversation: Conversation) -> list[int] | None:
+        """The tokens of the conversation and its existing reply, as the chat template writes them."""
+        if not (conversation.reply and self._runner.loaded.tokenizer.template):
+            return None
+        request = conversation._replace(messages=[*conversation.messages, conversation.reply]).request()
+        return self._runner.prompts.tokens(replace(request, ending="after_message"))
+
+
+def _distinct_tokens(generations: Iterable[Generation]) -> int:
+    """The tokens of their prompts, with each shared prefix counted once."""
+    prompts = sorted(generation.prompt.tokens for generation in generations)
+    return sum(map(len, prompts)) - sum(common_length(*pair) for pair in pairwise(prompts))
+
+
+def _next_turn(conversation: Conversation, reply: Reply) -> Conversation:
+    messages = [*conversation.messages, reply.message, {"role": "user", "content": conversation.follow_ups[0]}]
+    return Conversation(messages, conversation.follow_ups[1:], conversation.tools)

@@ -1,0 +1,1 @@
+"""Plumbing that knows nothing of models: typed JSON fields, files, the machine, and progress."""
