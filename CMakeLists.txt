@@ -44,4 +44,4 @@ elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
   add_instruction_set(neon -march=armv8.2-a+dotprod)
 endif()
 
-install(TARGETS _kernels LIBRARY DESTINATION dflash2)
+install(TARGETS _kernels LIBRARY DESTINATION dflash2/backends/cpu)

@@ -7,7 +7,7 @@ from pathlib import Path
 from safetensors.torch import load_file, save
 
 from dflash2.loader.drafter_files import BUNDLED, COMPACT_VERSION
-from dflash2.weights.rounded import rounded
+from dflash2.weights.safetensors import rounded
 
 
 def bundle(source: Path, folder: Path) -> None:

@@ -8,15 +8,14 @@ import torch
 from torch import Tensor
 
 from dflash2 import SamplingParams
-from dflash2.config.options import Speculation
+from dflash2.config.options import ModelOptions, Speculation
 from dflash2.engine.contracts import Request
 from dflash2.engine.sampler import Floats, Sampler
-from dflash2.loader.model import LoadedModel
+from dflash2.loader.model import LoadedModel, load_model
 from dflash2.measure.bench.teacher_forcing import hidden_states
 from dflash2.measure.datasets import load_datasets
-from dflash2.runner.runner import Runner, load_model
-from dflash2.speculation.acceptance import Transcript, replay
-from dflash2.speculation.heads.walk import HostLattice
+from dflash2.speculation.acceptance import Transcript, simulate_chain
+from dflash2.speculation.heads.candidates import Candidates
 from dflash2.speculation.lookup.ngram import NgramIndex
 from dflash2.speculation.tree.acceptance_model import AcceptanceModel
 from dflash2.speculation.tree.candidates import find_candidates
@@ -24,26 +23,26 @@ from dflash2.speculation.tree.tree import Tree
 
 MAX_NODES = 8
 WEIGHT_DECAY = 2e-4
-Pass = tuple[list[int], HostLattice | None, list[int]]  # the text, the lattice after it, and the rest of the reply
+Pass = tuple[list[int], Candidates | None, list[int]]  # the text, the candidates after it, and the rest of the reply
 
 
 def passes(loaded: LoadedModel, prompt: list[int], reply: list[int], params: SamplingParams) -> Iterator[Pass]:
     assert loaded.drafter
-    proposer = loaded.drafter.proposer(published=False)
+    proposer = loaded.drafter.proposer(as_published=False)
     text = prompt + reply
     transcript = Transcript(torch.tensor(text), len(prompt), hidden_states(loaded.target, text[:-1], proposer.taps))
-    for step in replay(proposer, [transcript], params):
-        yield text[: -len(step.truth)], step.paths, step.truth
+    for step in simulate_chain(proposer, [transcript], params):
+        yield text[: -len(step.truth)], step.candidates, step.truth
 
 
 def examples(every: Iterable[Pass], params: SamplingParams) -> Iterator[tuple[Floats, Floats]]:
     """For each node with a known outcome: the model's input, then whether the drafter scored it and it was accepted."""
     sampler = Sampler(params, (), 0)
-    for text, lattice, truth in every:
+    for text, candidates, truth in every:
         index = NgramIndex()
         request = Request(text, len(text) + len(truth) + 1, sampler)
         index.extend(text)
-        for source in (None, lattice):
+        for source in (None, candidates):
             if paths := find_candidates(request, index, source, MAX_NODES):
                 tree = Tree(paths, AcceptanceModel.prior(greedy=True), MAX_NODES, branches=True)
                 nodes, accepted = tree.outcomes(truth)
@@ -75,8 +74,8 @@ def main() -> None:
     parser.add_argument("--prompts", type=int, default=12, help="from each file")
     parser.add_argument("--draft", default="bundled", help="a drafter for SmolLM2-135M-Instruct")
     options = parser.parse_args()
-    loaded = load_model(Speculation(), draft=options.draft, device="cpu")
-    runner = Runner.of(loaded, Speculation())
+    loaded = load_model(ModelOptions(draft=options.draft, device="cpu"), Speculation())
+    runner = loaded.runner(Speculation())
     sets = load_datasets(options.files, options.prompts)
     prompts = [runner.prompt(each).tokens for own in sets.values() for each in own]
     for temperature in (0, 0.7):

@@ -12,10 +12,9 @@ from statistics import median
 
 import torch
 from full_size import (
+    DFLASH2,
     IN_FOUR_BITS,
     PAIRS,
-    VERSIONS,
-    ignore_low_acceptance,
     random_drafter,
     random_target,
     random_weights,
@@ -23,17 +22,17 @@ from full_size import (
 )
 
 from dflash2 import DFlash2Error, SamplingParams
-from dflash2.backends.eager.ops import EagerOps
-from dflash2.backends.select import choose_device
-from dflash2.config.options import CHOICES, Speculation
-from dflash2.config.training import Recipe, TrainSettings
+from dflash2.backends.select import choose_device, torch_ops
+from dflash2.config.options import DEVICES, Speculation
+from dflash2.config.training import Recipe
+from dflash2.engine.acceptance_monitor import without_acceptance_notices
 from dflash2.engine.contracts import Proposer, Target
 from dflash2.engine.engine import Engine
 from dflash2.loader.drafter import build_proposer
 from dflash2.measure.bench.costs import CONTEXT, dummy_prompt, pass_costs
 from dflash2.speculation.drafter.config import DrafterConfig
 from dflash2.speculation.drafter.network import Drafter
-from dflash2.train.blocks import Blocks, draw_anchors
+from dflash2.train.blocks import DraftBlocks, draw_anchors
 from dflash2.train.loss import Objective, micro_batch_size
 from dflash2.train.matmul import TrainingOps
 from dflash2.train.optimiser import Optimiser
@@ -43,7 +42,7 @@ from dflash2.util.system import describe, memory_limit
 
 GREEDY = SamplingParams(4096)
 SAMPLED = replace(GREEDY, temperature=0.7, top_k=20, top_p=0.95, seed=0)
-BLOCK_OF_EIGHT = VERSIONS["DFlash 2"] | {"block_size": 8}
+BLOCK_OF_EIGHT = DFLASH2 | {"block_size": 8}
 PUBLISHED_ACCEPTANCE = 4.8
 WIDTHS = (1, 2, 4, 8, 16, 32, 64)
 STEPS = 24
@@ -123,12 +122,12 @@ def report_decoding(name: str, target: Target) -> None:
 def report_training(name: str, target: Target) -> None:
     """Two default steps, since the optimiser's state exists only after the first."""
     device = target.device
-    stated = PAIRS[name][1] | VERSIONS["DFlash 2"] | {"num_target_layers": target.layer_count}
+    stated = PAIRS[name][1] | DFLASH2 | {"num_target_layers": target.layer_count}
     config = DrafterConfig.parse(Fields(stated, "drafter"))
-    recipe = Recipe.default(TrainSettings("model", (), tokens=0), config.target_width, on_cpu=device.type == "cpu")
+    recipe = Recipe.default(config.target_width, on_cpu=device.type == "cpu", continued=False)
     dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
     tables = target.embedding_and_head()
-    shapes = Drafter(EagerOps(), config, tables[0].rows).shapes()
+    shapes = Drafter(torch_ops(), config, tables[0].rows).shapes()
     model = Drafter(TrainingOps(device, dtype), config, tables[0].rows)
     model.load(lambda key: torch.randn(shapes[key], device=device) * 0.02)
     objective = Objective(model.requires_grad_(), tables, torch.ones(1, device=device), recipe, dtype)
@@ -144,7 +143,7 @@ def report_training(name: str, target: Target) -> None:
     for _ in range(2):
         started = time.perf_counter()
         objective.backward(
-            (Blocks.of(anchored[i : i + size], config, device), None) for i in range(0, len(anchored), size)
+            (DraftBlocks.of(anchored[i : i + size], config, device), None) for i in range(0, len(anchored), size)
         )
         optimiser.step(1)
     seconds = time.perf_counter() - started
@@ -163,13 +162,13 @@ def report_threads(name: str) -> None:
         print(f"  {threads:3} threads: {1 / single.seconds:6.1f} tokens/s, and 8 tokens cost {wide.relative:.2f}x")
 
 
+@without_acceptance_notices()  # a random drafter is never right
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("pair", choices=PAIRS)
-    parser.add_argument("--device", choices=CHOICES["device"], default="auto")
+    parser.add_argument("--device", choices=DEVICES, default="auto")
     parser.add_argument("--threads", action="store_true", help="time the CPU kernels by their threads instead")
     options = parser.parse_args()
-    ignore_low_acceptance()
     if options.threads:
         report_threads(options.pair)
         return

@@ -20,27 +20,29 @@ import torch
 
 from dflash2 import DFlash2Error, SamplingParams
 from dflash2.api.prompt_files.prompts import Conversation
-from dflash2.cli.arguments import add_prompt_arguments, count
-from dflash2.cli.terminal import printable, run_command
-from dflash2.config.options import DEFAULT_MODEL, Speculation
+from dflash2.cli.arguments import add_prompt_arguments
+from dflash2.cli.terminal import run_command
+from dflash2.config.flags import count
+from dflash2.config.options import DEFAULT_MODEL, ModelOptions, Speculation
 from dflash2.config.training import DrafterSizes, TrainSettings
 from dflash2.loader.drafter import LoadedDrafter
 from dflash2.loader.drafter_files import DrafterFiles
+from dflash2.loader.model import load_model
 from dflash2.measure.analysis.recall import Record, acceptance, recall, transcribe
 from dflash2.measure.bench.clients import Strategy
 from dflash2.measure.bench.trials import run_trials
 from dflash2.measure.datasets import KNOWN, load_datasets
-from dflash2.runner.runner import load_model
-from dflash2.speculation.acceptance import Transcript, replay
+from dflash2.speculation.acceptance import Transcript, simulate_chain
+from dflash2.speculation.heads.base import Head
 from dflash2.train.offline.budget import Budget
 from dflash2.train.offline.loop import Trainer
 from dflash2.train.offline.process_group import ProcessGroup
 from dflash2.train.offline.rollouts import Rollouts
 from dflash2.train.offline.store import RunFolder
 from dflash2.train.recorder import Sample
-from dflash2.util.atomic import write_atomically
 from dflash2.util.fields import Fields
-from dflash2.weights.hub import expanded
+from dflash2.util.files import expanded, write_atomically
+from dflash2.util.terminal import printable
 
 TEMPERATURES = (0, 1)
 RESAMPLES = 10_000
@@ -122,13 +124,13 @@ def train(variant: Variant, options: Namespace, rollouts_class: type[Rollouts]) 
 
 def draft_seconds(drafters: dict[str, LoadedDrafter], transcript: Transcript) -> dict[str, float]:
     """The median time of a draft. The drafters are interleaved, so that timing noise affects all alike."""
-    replays = {
-        name: replay(drafter.proposer(published=True), [transcript], SamplingParams(), every_anchor=True)
+    simulations = {
+        name: simulate_chain(drafter.proposer(as_published=True), [transcript], SamplingParams(), every_anchor=True)
         for name, drafter in drafters.items()
     }
     times = defaultdict(list)
     for _ in range(transcript.anchors):
-        for name, steps in replays.items():
+        for name, steps in simulations.items():
             started = time.perf_counter()
             next(steps)
             times[name].append(time.perf_counter() - started)
@@ -145,11 +147,12 @@ def interval(by_set: Sequence[Sequence[float]]) -> list[float]:
 def figures(results: Records, dflash: Records, drafts: int) -> dict[str, Any]:
     everything = [record for records in results.values() for record in records]
     gains = [
-        [a.acceptance() - b.acceptance() for a, b in zip(results[name], dflash[name], strict=True)] for name in results
+        [acceptance([a]) - acceptance([b]) for a, b in zip(results[name], dflash[name], strict=True)]
+        for name in results
     ]
     return {
         "by_set": {name: acceptance(records) for name, records in results.items()},
-        "mean": interval([[record.acceptance() for record in records] for records in results.values()]),
+        "mean": interval([[acceptance([record]) for record in records] for records in results.values()]),
         "over_dflash": interval(gains),
         "recall": [recall(everything, "selector", position) for position in range(1, drafts + 1)],
     }
@@ -161,13 +164,14 @@ def measure(options: Namespace) -> list[dict[str, Any]]:
         options.dataset or list(KNOWN), options.prompts, folder=options.data_dir, field=options.field
     )
     speculation = Speculation("lookup")
-    loaded = load_model(speculation, options.model)
+    loaded = load_model(ModelOptions(options.model), speculation)
     target = loaded.target
     drafters = {name: LoadedDrafter(DrafterFiles(options.out / each.folder), target) for name, each in VARIANTS.items()}
     for name, variant in VARIANTS.items():
         if not variant.selector:
-            drafters[name].model.candidate_selector = None
-    proposers = {name: drafter.proposer(published=True) for name, drafter in drafters.items()}
+            model = drafters[name].model
+            model.use_head(Head(model.ops, model.config.head))
+    proposers = {name: drafter.proposer(as_published=True) for name, drafter in drafters.items()}
 
     records: dict[tuple[str, int], Records] = defaultdict(lambda: defaultdict(list))
     longest = None

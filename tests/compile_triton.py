@@ -19,7 +19,7 @@ from triton.backends.compiler import GPUTarget
 
 from dflash2.backends.cuda import attention, matmul
 from dflash2.backends.cuda.ops import TritonOps
-from dflash2.engine.contracts import Segment
+from dflash2.backends.segments import Segment
 from dflash2.models.decoder import LanguageModel
 from dflash2.models.experts import SparseMoe
 from dflash2.speculation.drafter.network import Drafter
@@ -72,10 +72,10 @@ def empty(*shape, dtype=torch.bfloat16):
 
 class Caches:
     def __init__(self, ops, config, segments):
-        self.attention = ops.cache(config)
+        self.attention = ops.cache(config.attention_layers)
         self.positions = self.attention.plan(segments)
-        if config.recurrent:
-            self.recur = ops.states(config.recurrent)
+        if config.recurrent_layers:
+            self.recur = ops.states(config.recurrent_layers)
             self.recur.open(0)
             self.recur.plan(segments)
 
@@ -91,9 +91,9 @@ def test_a_target_prefills_verifies_and_commits(ops, name, quantised):
         segment = Segment(0, rows, parents, blocks=range(64), start=1000)
         caches = Caches(ops, config, [segment])
         hidden, *_ = model.model(empty(rows, dtype=torch.int64), caches.positions, caches, ())
-    model.head(hidden)
+    model.lm_head(hidden)
     caches.attention.keep_path(segment, [0, 2, 4])
-    if config.recurrent:
+    if config.recurrent_layers:
         caches.recur.commit(0, [0, 2, 4])
 
 
@@ -104,8 +104,8 @@ def test_a_drafter_drafts(ops, name):
     drafter.context(empty(5, drafter.fc.in_features), empty(5, dtype=torch.int64))
     caches = Caches(ops, config.backbone, [Segment(0, config.block_size, blocks=range(128), start=3000)])
     hidden = drafter(empty(1, config.block_size, config.target_width), caches.positions[None], caches)[:, 1:]
-    candidates = empty(1, config.block_size - 1, config.candidates, dtype=torch.int64)
-    drafter.lattice(hidden, empty(1, dtype=torch.int64), candidates, empty(*candidates.shape))
+    candidates = empty(1, config.block_size - 1, config.head.candidates, dtype=torch.int64)
+    drafter.head.pair_scores(hidden, empty(1, dtype=torch.int64), candidates)
 
 
 @pytest.mark.parametrize(
@@ -144,6 +144,6 @@ def test_the_largest_tiles_in_float32(ops):
         empty(128, 5120, dtype=torch.float32), *[SimpleNamespace(weight=empty(17408, 5120).float(), bias=None)] * 2
     )
     config = published.target("Qwen3.8-27B", layers=4)
-    cache = TritonOps(META, torch.float32, torch.float16).cache(config)
+    cache = TritonOps(META, torch.float32, torch.float16).cache(config.attention_layers)
     cache.plan([Segment(0, 512, blocks=range(16))])
     cache(0, *(empty(512, heads, 256, dtype=torch.float32) for heads in (24, 4, 4)))

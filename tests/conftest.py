@@ -76,7 +76,7 @@ def predictable(tmp_path_factory):
         model.get_input_embeddings().weight.mul_(40)
         return str(tiny.save_model(tmp_path_factory.mktemp(family), model))
 
-    return {family: save(family) for family in ("llama", "mistral")}
+    return {family: save(family) for family in ("llama", "phi3")}
 
 
 @pytest.fixture

@@ -19,9 +19,9 @@ from dflash2 import LLM, DFlash2Error, SamplingParams
 from dflash2.api.prompt_files.prompts import user_turns
 from dflash2.chat.tokenizer import Tokenizer
 from dflash2.cli import main, stdin
-from dflash2.config.options import recommended_sampling
+from dflash2.loader.checkpoint import open_checkpoint
 from dflash2.loader.identity import kv_identity
-from dflash2.loader.open_checkpoint import open_checkpoint
+from dflash2.loader.plan import recommended_sampling
 from dflash2.util.fields import Fields
 
 LOOK = {"function": {"name": "look", "parameters": {"type": "object", "properties": {"at": {"type": "integer"}}}}}

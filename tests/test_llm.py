@@ -159,7 +159,7 @@ def test_a_batch_reports_progress_and_names_a_bad_prompt_before_any_work(llm, mo
     llm.batch(["a", "b", "c"], SHORT, progress=lambda *counts: reports.append(counts))
     assert reports == [(1, 3), (2, 3), (3, 3)]
     llm.batch(["a", "b"], SHORT, progress=True)
-    assert "2/2" in capsys.readouterr().err
+    assert "Replies: 2 of 2" in capsys.readouterr().err
     monkeypatch.setattr(llm._loaded.target, "forward", None)
     with pytest.raises(ContextLengthError, match=r"^Prompt 2 of 3 \(index 1\): The prompt has 300 tokens"):
         llm.batch(["fine", "x" * 300, "fine"])

@@ -127,7 +127,7 @@ def test_the_chat_command_keeps_raw_reasoning_out_of_the_history(actor, monkeypa
 
 def test_a_drafter_trained_with_thinking_off_is_named_once_when_the_model_reasons(actor, monkeypatch, caplog):
     llm = actor("qwen3")
-    monkeypatch.setattr(type(llm._loaded), "drafter_trained_without_thinking", True)
+    monkeypatch.setattr(type(llm._loaded.files), "drafter_trained_without_thinking", True)
     llm._speculation = Speculation("auto")
     with serving(llm) as client:
         client.chat(reasoning_effort="none")

@@ -17,8 +17,8 @@ from helpers.loading import prompt_ids, with_speculation
 from helpers.serving import serving
 
 from dflash2 import LLM, SamplingParams
+from dflash2.backends.segments import Segment
 from dflash2.config.options import DEFAULT_MODEL, Speculation
-from dflash2.engine.contracts import Segment
 from dflash2.loader.drafter_files import BUNDLED
 from dflash2.weights.hub import locate
 
@@ -84,13 +84,13 @@ def test_chain_takes_the_passes_that_the_authors_loop_takes(llm, model, tmp_path
 
 def test_a_stray_file_beside_the_bundled_drafters_is_passed_over(tmp_path, monkeypatch):
     (tmp_path / ".DS_Store").touch()
-    monkeypatch.setattr("dflash2.loader.model.BUNDLED", shutil.copytree(BUNDLED, tmp_path / BUNDLED.name))
-    assert LLM(device="cpu")._loaded.drafter_files.path == tmp_path / BUNDLED.name
+    monkeypatch.setattr("dflash2.loader.model_files.BUNDLED", shutil.copytree(BUNDLED, tmp_path / BUNDLED.name))
+    assert LLM(device="cpu")._loaded.files.drafter_files.path == tmp_path / BUNDLED.name
 
 
 def test_a_copy_of_the_model_finds_the_bundled_drafter(tmp_path):
     folder = shutil.copytree(locate(DEFAULT_MODEL), tmp_path / "copy", copy_function=lambda a, b: Path(b).symlink_to(a))
-    assert LLM(folder, device="cpu")._loaded.draft_name == "bundled"
+    assert LLM(folder, device="cpu")._loaded.plan.draft_name == "bundled"
 
 
 def test_a_cached_model_draws_no_progress_bar_on_a_terminal(llm):

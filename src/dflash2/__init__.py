@@ -3,13 +3,15 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from dflash2.util import VERSION
+
 if TYPE_CHECKING:
     from dflash2.config.options import SamplingParams
     from dflash2.errors import ContextLengthError, DFlash2Error
     from dflash2.llm import LLM
     from dflash2.replies import Piece, Reply, Stats, TokenLogprob, ToolCall
 
-__version__ = "0.2.0"
+__version__ = VERSION
 __all__ = [
     "LLM",
     "ContextLengthError",

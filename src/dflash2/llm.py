@@ -7,7 +7,7 @@ import os
 from collections.abc import AsyncGenerator, Callable, Generator, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing, closing, contextmanager
-from functools import cache
+from functools import cache, partial
 from typing import Any, Self, TypedDict, Unpack, cast
 
 import torch
@@ -16,16 +16,20 @@ from dflash2.api.openai_chat import read_chat
 from dflash2.chat.request import ChatRequest
 from dflash2.chat.template import Message
 from dflash2.chat.tokenizer import Tokenizer
-from dflash2.config.options import DEFAULT_MODEL, Effort, SamplingParams, Speculation
-from dflash2.engine.kv_cache.prefix_cache import KVBudget
+from dflash2.config.options import DEFAULT_MODEL, Effort, Location, ModelOptions, SamplingParams, Speculation
+from dflash2.engine.kv_cache.prefix_cache import KVLimits
 from dflash2.errors import DFlash2Error
-from dflash2.loader.model import LoadedModel, Location
+from dflash2.loader.model import LoadedModel, load_model
 from dflash2.replies import Piece, Reply
 from dflash2.runner.generation import Generation
-from dflash2.runner.runner import Input, Runner, load_model
+from dflash2.runner.runner import Input, Runner
+from dflash2.util import terminal
 from dflash2.util.system import trim_heap
 
-Prompt = str | Sequence[int] | Sequence[Message]
+PromptLike = str | Sequence[int] | Sequence[Message]
+
+
+_CLOSED = "This LLM is closed. Make a new one."
 
 
 class ChatOptions(TypedDict, total=False):
@@ -48,8 +52,8 @@ class LLM:
         strategy: "auto" grows a tree of draft tokens from the drafter and from lookup, as wide as pays. "tree"
             uses no lookup, and "lookup" no drafter. "chain" is the published algorithm and nothing else,
             and "plain" does not speculate. All give the same output.
-        backend: "builtin" is our decoder for Llama, SmolLM3, Qwen2 to Qwen3.8 and Muse Glimmer.
-            "transformers" runs any causal language model. "auto" takes the first where it can.
+        backend: "builtin" is our own decoder, and "transformers" runs any causal language model. "auto" takes
+            the first where it can.
         device: "cpu", "cuda", "cuda:1" and so on, "mps", or "auto" for the best one present.
         weights: "auto" runs the target's weights exactly as stored. "int8" quantises them at load: a
             slightly different and faster model, on the native CPU kernels only.
@@ -80,21 +84,21 @@ class LLM:
         chat_template: Location | None = None,
     ) -> None:
         self._speculation = speculation = Speculation(strategy, verification, width)
-        loaded = load_model(
-            speculation,
+        options = ModelOptions(
             model,
-            draft,
+            draft=draft,
+            revision=revision,
+            chat_template=chat_template,
             backend=backend,
             device=device,
             weights=weights,
             kv_cache_dtype=kv_cache_dtype,
-            revision=revision,
-            chat_template=chat_template,
+            reasoning_effort=reasoning_effort,
         )
+        loaded = load_model(options, speculation)
+        self._open_model: LoadedModel | None = loaded
         self._tokenizer = loaded.tokenizer
-        self._open_runner: Runner | None = Runner.of(
-            loaded, speculation, budget=KVBudget(prefix_entries=1), reasoning_effort=reasoning_effort
-        )
+        self._open_runner: Runner | None = loaded.runner(speculation, limits=KVLimits(prefix_entries=1))
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -113,7 +117,7 @@ class LLM:
 
     def stream(
         self,
-        prompt: Prompt,
+        prompt: PromptLike,
         params: SamplingParams | None = None,
         *,
         progress: Callable[[int, int], object] | None = None,
@@ -134,7 +138,7 @@ class LLM:
 
     def batch(
         self,
-        prompts: Sequence[Prompt],
+        prompts: Sequence[PromptLike],
         params: SamplingParams | Sequence[SamplingParams] | None = None,
         *,
         progress: bool | Callable[[int, int], object] = False,
@@ -156,14 +160,13 @@ class LLM:
         for index, (prompt, own_params) in enumerate(zip(prompts, each, strict=True)):
             with _naming_prompt(index, len(prompts)):
                 indices[self._prepare(prompt, own_params, options)] = index
-        with (
-            closing(self._runner.complete(list(indices))) as finished,
-            _progress_reporter(progress, len(prompts)) as report,
-        ):
+        with closing(self._runner.complete(list(indices))) as finished, terminal.progress(log=True) as show:
+            report = partial(show, "Replies") if progress is True else progress
             for count, generation in enumerate(finished, 1):
                 with _naming_prompt(indices[generation], len(prompts)):
                     generation.result()
-                report(count, len(prompts))
+                if report:
+                    report(count, len(prompts))
         return [generation.result() for generation in indices]
 
     async def achat(
@@ -177,7 +180,7 @@ class LLM:
         return await self._last_reply(self.astream(prompt, params))
 
     def astream(
-        self, prompt: Prompt, params: SamplingParams | None = None, **options: Unpack[ChatOptions]
+        self, prompt: PromptLike, params: SamplingParams | None = None, **options: Unpack[ChatOptions]
     ) -> AsyncGenerator[Piece, None]:
         """`stream` for asyncio."""
         return self._astream(_as_input(prompt, options), params)
@@ -186,7 +189,7 @@ class LLM:
         """Free the weights and the KV cache. Requests that are under way end with an error."""
         if self._open_runner:
             self._open_runner.close()
-            self._open_runner = None
+            self._open_runner = self._open_model = None
             gc.collect()
             trim_heap()
             torch.cuda.empty_cache()
@@ -200,19 +203,21 @@ class LLM:
     @property
     def _runner(self) -> Runner:
         if self._open_runner is None:
-            raise DFlash2Error("This LLM is closed. Make a new one.")
+            raise DFlash2Error(_CLOSED)
         return self._open_runner
 
     @property
     def _loaded(self) -> LoadedModel:
-        return self._runner.loaded
+        if self._open_model is None:
+            raise DFlash2Error(_CLOSED)
+        return self._open_model
 
     def _params(self, params: SamplingParams | None) -> SamplingParams:
         if not isinstance(params, SamplingParams | None):
             raise DFlash2Error(f"params must be a SamplingParams, not {type(params).__name__}.")
-        return (params or SamplingParams()).with_defaults(self._loaded.sampling)
+        return (params or SamplingParams()).with_defaults(self._loaded.plan.sampling)
 
-    def _prepare(self, prompt: Prompt, params: SamplingParams | None, options: ChatOptions) -> Generation:
+    def _prepare(self, prompt: PromptLike, params: SamplingParams | None, options: ChatOptions) -> Generation:
         return self._runner.prepare(_as_input(prompt, options), self._params(params))
 
     async def _astream(self, given: Input, params: SamplingParams | None) -> AsyncGenerator[Piece, None]:
@@ -239,7 +244,7 @@ def _engine_thread(process: int) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(1, "dflash2")
 
 
-def _as_input(prompt: Prompt, options: ChatOptions) -> Input:
+def _as_input(prompt: PromptLike, options: ChatOptions) -> Input:
     if isinstance(prompt, bytes) or not isinstance(prompt, Sequence):
         raise DFlash2Error(f"A prompt is text, a list of token ids or a list of messages, not {type(prompt).__name__}.")
     if not isinstance(prompt, str) and any(isinstance(item, Mapping) for item in prompt):
@@ -268,20 +273,3 @@ def _naming_prompt(index: int, count: int) -> Iterator[None]:
         yield
     except DFlash2Error as error:
         raise type(error)(f"Prompt {index + 1} of {count} (index {index}): {error}") from None
-
-
-@contextmanager
-def _progress_reporter(
-    progress: bool | Callable[[int, int], object], total: int
-) -> Iterator[Callable[[int, int], object]]:
-    if progress is True:
-        from rich.console import Console
-        from rich.progress import MofNCompleteColumn, Progress
-
-        columns = *Progress.get_default_columns(), MofNCompleteColumn()
-        # Redrawing from a thread of its own would take time from the kernels.
-        with Progress(*columns, console=Console(stderr=True), auto_refresh=False) as bar:
-            task = bar.add_task("Replies", total=total)
-            yield lambda finished, _: bar.update(task, completed=finished, refresh=True)
-    else:
-        yield progress or (lambda *_: None)

@@ -1,11 +1,12 @@
 """What a request gives back."""
 
+import json
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from functools import partial
+from typing import Any, Literal
 
-from dflash2.chat.messages import assistant_message
-from dflash2.chat.tools import dump_json
-from dflash2.engine.verify import FinishReason
+FinishReason = Literal["stop", "length"]
 
 
 @dataclass(frozen=True)
@@ -82,8 +83,9 @@ class Reply:
     @property
     def message(self) -> dict[str, Any]:
         """The assistant message to append to the history, in the shape of OpenAI's chat completions."""
+        as_text = partial(json.dumps, ensure_ascii=False)
         calls = [
-            {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": dump_json(call.arguments)}}
+            {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": as_text(call.arguments)}}
             for call in self.tool_calls
         ]
         return assistant_message(self.content, self.reasoning, calls)
@@ -112,3 +114,9 @@ class Piece:
     reasoning: str = ""
     tool_calls: tuple[ToolCall, ...] = ()
     logprob: TokenLogprob | None = None
+
+
+def assistant_message(content: str, reasoning: str, tool_calls: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
+    """Templates test whether these keys are present, so empty ones are left out."""
+    optional = {"reasoning_content": reasoning, "tool_calls": list(tool_calls)}
+    return {"role": "assistant", "content": content} | {key: value for key, value in optional.items() if value}

@@ -15,10 +15,10 @@ from helpers.serving import CHAT, HI, REAL_TEMPLATES, real_actor, serving, tagge
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from dflash2 import DFlash2Error
-from dflash2.api import read_body
+from dflash2.api.base import note_ignored
+from dflash2.api.prompt_files.prompts import read_logged_body
 from dflash2.cli import main
 from dflash2.server import handler, worker
-from dflash2.server.request_log import log_passed_over
 
 MESSAGES = "/v1/messages"
 RESPONSES = "/v1/responses"
@@ -253,7 +253,7 @@ def test_a_silent_stream_gets_real_events(server, monkeypatch, path, event):
 
 @pytest.mark.parametrize("template", ["qwen3_8", "qwen3_coder"])
 def test_hints_are_passed_over_and_logged_once(server, caplog, template):
-    log_passed_over.cache_clear()
+    note_ignored.cache_clear()
     client = server("Done.", template)
     claude = {
         "thinking": {"type": "adaptive"},
@@ -352,7 +352,7 @@ def test_system_messages_in_mid_conversation_add_only_their_own_length(model_fol
     llm = real_actor(model_folder, template, context=16384)
 
     def prompt(messages):
-        request = read_body({"system": "Be brief.", "tools": [anthropic_tool("read")], "messages": messages})
+        request = read_logged_body({"system": "Be brief.", "tools": [anthropic_tool("read")], "messages": messages})
         return llm.tokenizer.decode(llm._runner.prompts.tokens(request), llm.tokenizer.special_tokens)
 
     step = anthropic_step(text("Dry."))
@@ -409,9 +409,11 @@ def test_one_conversation_reads_alike_in_the_three_apis():
         {"type": "function_call_output", "call_id": "t", "output": "Dry."},
     ]
     first, *others = [
-        read_body({"messages": HI + anthropic_step(text("Dry.")), "tools": [anthropic_tool("read")], "stream": True}),
-        read_body({"input": HI + items, "tools": [function("read")]}),
-        read_body(
+        read_logged_body(
+            {"messages": HI + anthropic_step(text("Dry.")), "tools": [anthropic_tool("read")], "stream": True}
+        ),
+        read_logged_body({"input": HI + items, "tools": [function("read")]}),
+        read_logged_body(
             {
                 "messages": [*HI, *chat, {"role": "tool", "tool_call_id": "t", "content": "Dry."}],
                 "tools": [{"type": "function", "function": function("read")}],
@@ -421,7 +423,7 @@ def test_one_conversation_reads_alike_in_the_three_apis():
     assert [message["role"] for message in first.messages] == ["user", "assistant", "tool"]
     assert others == [first, first]
     with pytest.raises(DFlash2Error, match="role` is missing"):
-        read_body({"input": [{"content": "Hi"}]})
+        read_logged_body({"input": [{"content": "Hi"}]})
 
 
 def test_each_request_and_refusal_is_logged_without_the_users_text(server, caplog):

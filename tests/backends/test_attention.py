@@ -10,9 +10,8 @@ from torch.testing import assert_close
 
 from dflash2.backends.cpu.ops import NativeOps
 from dflash2.backends.eager.ops import EagerOps
-from dflash2.engine.contracts import BLOCK_SIZE, Segment
-from dflash2.models.families.layers import LayerSpec, Visibility
-from dflash2.models.spec import ModelConfig, RotaryConfig
+from dflash2.backends.kv_cache import AttentionShape, Visibility
+from dflash2.backends.segments import KV_BLOCK_SIZE, Segment
 
 BACKENDS = [*tiny.NATIVE, "torch"]
 DTYPES = [torch.float32, torch.float16]
@@ -22,9 +21,9 @@ KV_HEADS = 2
 
 def new_cache(backend, dtype, head_dim, seen=Visibility()):  # noqa: B008 (frozen)
     """Of two layers. The tests use the second."""
-    layers = (LayerSpec(), LayerSpec(seen.causal, seen.window))
-    config = ModelConfig(1, 1, 1, HEADS, KV_HEADS, head_dim, 1e-5, 1, RotaryConfig(1), layers, *[False] * 4)
-    return (EagerOps(kv_dtype=dtype) if backend == "torch" else NativeOps(backend, kv_dtype=dtype)).cache(config)
+    sizes = {"num_heads": HEADS, "num_kv_heads": KV_HEADS, "head_dim": head_dim}
+    layers = [AttentionShape(**sizes), AttentionShape(seen.causal, seen.window, **sizes)]
+    return (EagerOps(kv_dtype=dtype) if backend == "torch" else NativeOps(backend, kv_dtype=dtype)).cache(layers)
 
 
 def random_inputs(rows, head_dim):
@@ -157,7 +156,7 @@ def test_float16_rounds_to_nearest_and_saturates(backend):
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_blocks_can_be_shared_copied_and_moved_to_another_cache(backend, dtype):
     cache, other = (new_cache(backend, dtype, 32) for _ in range(2))
-    assert cache.block_bytes == 2 * 2 * KV_HEADS * 32 * BLOCK_SIZE * dtype.itemsize
+    assert cache.block_bytes == 2 * 2 * KV_HEADS * 32 * KV_BLOCK_SIZE * dtype.itemsize
     with torch.inference_mode():
         fill(cache, [3, 1], *random_inputs(40, 32)[1:])
     cache.copy_block(1, 9)
@@ -175,7 +174,7 @@ def test_blocks_can_be_shared_copied_and_moved_to_another_cache(backend, dtype):
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_rows_outside_the_block_table_are_refused(backend):
     cache = new_cache(backend, torch.float32, 8)
-    for start in (-1, BLOCK_SIZE - 1):
+    for start in (-1, KV_BLOCK_SIZE - 1):
         with pytest.raises(ValueError, match="do not fit in 1 blocks"):
             cache.plan([Segment(0, 2, blocks=[0], start=start)])
     with pytest.raises(ValueError, match="no path"):

@@ -10,12 +10,13 @@ import pytest
 import torch
 from compat.common import RECORDINGS
 from helpers import tiny
+from helpers.loading import load_on_cpu
 from helpers.triton import DEVICE  # before anything that imports Triton
 
 # isort: split
 from helpers import graphs
 from helpers.drafting import make_drafter, prune_tiny_heads
-from helpers.graphs import FakeRecorder, HostWaits, NotCapturableError
+from helpers.graphs import FakeCapturer, HostWaits, NotCapturableError
 from helpers.requests import text
 from helpers.scripted import run, run_all, tokens_of
 from helpers.targets import TAPS, assert_matches, chain, prefill
@@ -26,13 +27,12 @@ from dflash2 import LLM, SamplingParams
 from dflash2.backends.cuda import graph
 from dflash2.backends.cuda.attention import TritonKVCache
 from dflash2.backends.cuda.graph import GraphedFunction, GraphedOps
+from dflash2.backends.segments import Segment
 from dflash2.config.options import Speculation
-from dflash2.engine.contracts import Segment
 from dflash2.engine.engine import Engine
 from dflash2.loader import self_check
 from dflash2.loader.drafter import LoadedDrafter, build_proposer
 from dflash2.loader.drafter_files import DrafterFiles
-from dflash2.loader.model import LoadedModel
 from dflash2.loader.target import load_target
 from dflash2.models.experts import SparseMoe
 
@@ -50,7 +50,7 @@ def recorded(monkeypatch):
     """Makes the CUDA backend the choice on the CPU. It is the list of the graphs that have been captured."""
     recorded = []
     monkeypatch.setenv("DFLASH2_KERNELS", "triton")
-    monkeypatch.setattr(graph, "Recorder", partial(FakeRecorder, graphs=recorded))
+    monkeypatch.setattr(graph, "GraphCapturer", partial(FakeCapturer, graphs=recorded))
     monkeypatch.setattr(InterpretedFunction, "run", graphs.launch)
     monkeypatch.setattr(self_check, "PROMPT_LENGTH", 4)
     return recorded
@@ -151,7 +151,7 @@ def test_a_cycle_waits_for_the_device_twice(recorded, zeros, monkeypatch, name, 
 def test_drafters_that_go_token_by_token_wait_no_more_often(recorded, zeros, saved, tmp_path, kind):
     model = shutil.copytree(saved("hybrid")[1], tmp_path / "model")
     draft = make_drafter(kind, model, tmp_path / "drafter")
-    loaded = LoadedModel(model, draft, backend="builtin", device="cpu", drafting=True)
+    loaded = load_on_cpu(model, draft, backend="builtin", drafting=True)
     engine = Engine(loaded.target, build_proposer(CHAIN, loaded.target, loaded.drafter_or_mtp))
     engine.submit(text(3), SAMPLED)
     engine.step()
@@ -169,7 +169,7 @@ def test_a_float16_target_takes_drafts_from_a_float32_drafter(
     monkeypatch.setattr("dflash2.loader.target.choose_dtype", lambda *_: torch.float16)
     model = shutil.copytree(saved("hybrid")[1], tmp_path / "model")
     draft = make_drafter(kind, model, tmp_path / "drafter")
-    loaded = LoadedModel(model, draft, backend="builtin", device="cpu", drafting=True)
+    loaded = load_on_cpu(model, draft, backend="builtin", drafting=True)
     engine = Engine(loaded.target, build_proposer(CHAIN, loaded.target, loaded.drafter_or_mtp))
     engine.submit(text(3), GREEDY)
     engine.step()
@@ -196,7 +196,7 @@ def test_a_dense_layer_takes_at_most_twelve_launches(recorded, no_kernels, one_l
 
 def test_one_graph_serves_a_bucket_and_gets_each_calls_inputs():
     recorded = []
-    function = GraphedFunction(lambda x: [x * 2 + 1], FakeRecorder(CPU, recorded))
+    function = GraphedFunction(lambda x: [x * 2 + 1], FakeCapturer(CPU, recorded))
     for rows in (5, 8, 6, 9, 5, 1000):
         x = torch.randn(rows, 3)
         assert torch.equal(function(x)[0], x * 2 + 1)
@@ -215,13 +215,13 @@ def test_one_graph_serves_a_bucket_and_gets_each_calls_inputs():
 )
 def test_the_stand_in_refuses_what_a_cuda_graph_cannot_hold(function):
     with pytest.raises(NotCapturableError):
-        GraphedFunction(lambda x: [function(x)], FakeRecorder(CPU, []))(torch.ones(2))
+        GraphedFunction(lambda x: [function(x)], FakeCapturer(CPU, []))(torch.ones(2))
 
 
 def test_the_stand_in_keeps_the_addresses_that_it_recorded():
     tables = [torch.ones(1)]
     lax, strict = (
-        GraphedFunction(lambda x: [x * tables[-1]], FakeRecorder(CPU, [], strict=each)) for each in (False, True)
+        GraphedFunction(lambda x: [x * tables[-1]], FakeCapturer(CPU, [], strict=each)) for each in (False, True)
     )
     assert lax(torch.ones(1)) == strict(torch.ones(1)) == [1]
     tables.append(torch.zeros(1))
@@ -242,7 +242,7 @@ def cuda(monkeypatch):
 
 
 def test_a_capture_gets_all_free_memory_and_a_cublas_workspace_of_its_own(cuda):
-    graph.Recorder(CPU)(cuda.step)
+    graph.GraphCapturer(CPU)(cuda.step)
     names = [name.removeprefix("CUDAGraph().") for name, *_ in cuda.mock_calls if "stream" not in name]
     before = ["step", "CUDAGraph", "clear_workspaces", "empty_cache"]
     assert names == [*before, "capture_begin", "step", "capture_end", "clear_workspaces"]
@@ -250,7 +250,7 @@ def test_a_capture_gets_all_free_memory_and_a_cublas_workspace_of_its_own(cuda):
 
 def test_later_captures_do_not_join_the_pool_of_one_that_failed(cuda):
     cuda.CUDAGraph.side_effect = _, first, second = [MagicMock() for _ in range(3)]
-    record = graph.Recorder(CPU)
+    record = graph.GraphCapturer(CPU)
     with pytest.raises(torch.OutOfMemoryError):
         record(MagicMock(side_effect=[[], torch.OutOfMemoryError]))
     assert gc.isenabled()
@@ -275,16 +275,16 @@ def plant_lost_commit(monkeypatch):
 
 def plant_stale_inputs(monkeypatch):
     """The graph keeps reading the inputs that it was captured with."""
-    usual = FakeRecorder.__call__
+    usual = FakeCapturer.__call__
 
     def record_on_copies(recorder, step):
         return usual(recorder, partial(step.func, *tree_map_only(torch.Tensor, torch.clone, step.args)))
 
-    monkeypatch.setattr(FakeRecorder, "__call__", record_on_copies)
+    monkeypatch.setattr(FakeCapturer, "__call__", record_on_copies)
 
 
 def plant_failing_capture(monkeypatch):
-    monkeypatch.setattr(FakeRecorder, "__call__", lambda *_: 1 / 0)
+    monkeypatch.setattr(FakeCapturer, "__call__", lambda *_: 1 / 0)
 
 
 def notices_in(caplog):

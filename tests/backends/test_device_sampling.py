@@ -9,16 +9,17 @@ import torch
 from helpers.scripted import FunctionTarget, Scripted, run_all, tokens_of
 
 from dflash2 import SamplingParams
+from dflash2.backends.base import SORTED_LOGITS, UNDECIDED, Capabilities
 from dflash2.backends.eager.ops import EagerOps
-from dflash2.backends.eager.sampling import CANDIDATES, UNDECIDED, Draw, sample
-from dflash2.engine.contracts import Capabilities, Draft, Request
+from dflash2.backends.eager.sampling import sample
+from dflash2.engine.contracts import Draft, Request
 from dflash2.engine.engine import Engine
 from dflash2.engine.sampler import Sampler
 from dflash2.errors import NumericalError
-from dflash2.speculation.drafter.network import Lattice
-from dflash2.speculation.heads.walk import DeviceWalk, HostLattice, select_next, walk
+from dflash2.speculation.heads.candidates import PairwiseCandidates
+from dflash2.speculation.heads.walk import DeviceWalk, Lattice, select_next
 
-VOCAB = 3 * CANDIDATES
+VOCAB = 3 * SORTED_LOGITS
 GREEDY = SamplingParams()
 TRUNCATED = [
     SamplingParams(temperature=1.5, top_k=1),
@@ -41,9 +42,9 @@ def test_every_row_gets_the_hosts_token(settings, dtype):
     logits = (torch.randn(150, VOCAB) * 3).to(dtype)
     logits[:, ::7] = -torch.inf
     logits[:5, 9:] = -torch.inf
-    draws = [Draw(seeded(rng.choice(settings), rng.getrandbits(64)), rng.randrange(10**6)) for _ in logits]
+    draws = [(seeded(rng.choice(settings), rng.getrandbits(64)), rng.randrange(10**6)) for _ in logits]
     expected = [sampler.choose(row, at) for row, (sampler, at) in zip(logits.float().numpy(), draws, strict=True)]
-    assert sample(logits, draws).tolist() == expected
+    assert sample(logits, [sampler.draw(at) for sampler, at in draws]).tolist() == expected
 
 
 @pytest.mark.parametrize("params", [GREEDY, *TRUNCATED[1:3], WHOLE[0]])
@@ -52,7 +53,7 @@ def test_rows_that_are_not_finite_or_too_flat_are_left_to_the_host(params):
     logits[0, 5] = torch.nan
     logits[1, 5] = torch.inf
     logits[2] = -torch.inf
-    undecided = sample(logits, [Draw(seeded(params, 0), 0)] * 4) == UNDECIDED
+    undecided = sample(logits, [seeded(params, 0).draw(0)] * 4) == UNDECIDED
     assert undecided.tolist() == [True, True, True, params in TRUNCATED]
 
 
@@ -64,7 +65,7 @@ def test_the_walk_takes_the_hosts_path():
     for settings in ([GREEDY], [GREEDY, WHOLE[0], *TRUNCATED]):
         requests = [Request([0] * (i + 1), 99, seeded(settings[i % len(settings)], i)) for i in range(30)]
         rows = zip(requests[:-1], lattice.candidates.numpy(), lattice.scores.numpy(), strict=False)
-        expected = [walk(request, HostLattice(*own), rejection=False).tokens for request, *own in rows]
+        expected = [PairwiseCandidates(*own).chain(request, rejection=False).tokens for request, *own in rows]
         assert DeviceWalk(ops)(requests, lattice) == [*expected, None]
         step = requests, 2, lattice.candidates[:, 2], lattice.scores[:, 2, 0]
         assert torch.equal(select_next(ops, *step, rejection=False), select_next(EagerOps(), *step, rejection=False))

@@ -1,6 +1,5 @@
 """What can be shown of the GPU path without a GPU, and the benchmark at full size."""
 
-import json
 import runpy
 import sys
 from dataclasses import replace
@@ -8,7 +7,6 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import tiny
 from helpers.published import NATIVE, parse
 from helpers.requests import text
 from helpers.targets import ROUNDING, TAPS, prefill
@@ -17,15 +15,14 @@ from torch.testing import assert_close
 from dflash2 import LLM, DFlash2Error, SamplingParams
 from dflash2.backends.eager import attention
 from dflash2.backends.eager.ops import EagerOps
+from dflash2.backends.segments import Segment
 from dflash2.backends.select import choose_device
 from dflash2.cli import main
 from dflash2.config.serving import ServeSettings
-from dflash2.engine.acceptance_monitor import acceptance_notices
-from dflash2.engine.contracts import Segment
 from dflash2.loader.drafter import _drafting_ops
 from dflash2.loader.published import published_drafter
 from dflash2.models.decoder import LanguageModel
-from dflash2.models.spec import ModelConfig
+from dflash2.models.families import family_of
 from dflash2.models.targets.builtin import BuiltinTarget
 from dflash2.server.memory_plan import MemoryPlan
 from dflash2.util.fields import Fields
@@ -101,26 +98,24 @@ def test_a_float16_targets_drafter_keeps_its_stored_size_if_the_card_can(monkeyp
 def test_the_memory_plan_leaves_a_fifth_of_a_nearly_full_card(saved, monkeypatch):
     """A hybrid's journal takes most of what the weights leave."""
     loaded = LLM(saved("hybrid")[1], strategy="plain")._loaded
-    free = 1.6 * MemoryPlan.make(loaded, None, ServeSettings()).working_bytes
+    free = 1.6 * MemoryPlan.make(loaded.target, None, ServeSettings()).working_bytes
     loaded.target.device = torch.device("cuda")
     monkeypatch.setattr("dflash2.server.memory_plan.memory_limit", lambda _: free)
-    plan = MemoryPlan.make(loaded, None, ServeSettings())
+    plan = MemoryPlan.make(loaded.target, None, ServeSettings())
     assert plan.total_bytes == pytest.approx(0.8 * free, abs=plan.block_bytes)
 
 
 @pytest.fixture
 def full_size():
-    script = runpy.run_path(str(Path(__file__).parents[2] / "scripts" / "full_size.py"))
-    yield script["main"].__globals__
-    acceptance_notices.disabled = False
+    return runpy.run_path(str(Path(__file__).parents[2] / "scripts" / "full_size.py"))
 
 
-@pytest.mark.parametrize(("name", "billions"), [("qwen3-4b", 4.02), ("qwen3.5-4b", 4.21)])
-def test_the_full_size_benchmark_has_the_published_sizes(full_size, name, billions):
-    backbone = ModelConfig.parse(Fields(full_size["PAIRS"][name][0], name))
+def test_the_full_size_benchmark_has_the_published_sizes(full_size):
+    name = "qwen3-4b"
+    backbone = family_of(Fields(full_size["PAIRS"][name][0], name)).config()
     shapes = LanguageModel(EagerOps(), backbone, tied=True).shapes().values()
-    assert sum(torch.Size(shape).numel() for shape in shapes) / 1e9 == pytest.approx(billions, abs=0.01)
-    drafter = full_size["PAIRS"][name][1] | full_size["VERSIONS"]["DFlash"] | {"num_target_layers": backbone.depth}
+    assert sum(torch.Size(shape).numel() for shape in shapes) / 1e9 == pytest.approx(4.02, abs=0.01)
+    drafter = full_size["PAIRS"][name][1] | {"architectures": ["DFlashDraftModel"], "num_target_layers": backbone.depth}
     ours = parse(drafter)
     published = parse(NATIVE[published_drafter(name).removeprefix("z-lab/")][0])
     assert replace(ours, backbone=replace(ours.backbone, max_positions=published.backbone.max_positions)) == published
@@ -134,13 +129,10 @@ def test_the_27b_has_the_published_size_and_fits_a_24_gb_card(full_size):
     assert (float(values.mean()), float(values.std())) == pytest.approx((0, 0.02), abs=0.003)
 
 
-def test_the_full_size_benchmark_times_passes_and_both_drafters(full_size, capsys):
-    kind, settings = tiny.BUILTIN_FAMILIES["hybrid"]
-    drafter = tiny.drafter_config(second=False)
-    drafter |= drafter.pop("dflash_config")
-    full_size.update(PAIRS={"tiny": (tiny.SIZES | settings | {"model_type": kind}, drafter)}, CYCLES=3)
-    full_size["main"](["tiny", "--json"])
-    result = json.loads(capsys.readouterr().out)
-    assert {1, 6, 16} <= {cost["tokens"] for cost in result["passes"]}
-    assert [0 < own["draft"] < own["cycle"] for own in result["drafters"].values()] == [True, True]
-    assert "Projected speedup" in full_size["report"](result)
+def test_the_gpu_report_can_be_rehearsed_on_the_cpu(monkeypatch, capsys):
+    scripts = Path(__file__).parents[2] / "scripts"
+    monkeypatch.syspath_prepend(scripts)
+    monkeypatch.setattr("sys.argv", ["gpu_report.py", "tiny-hybrid", "--device", "cpu"])
+    runpy.run_path(str(scripts / "gpu_report.py"), run_name="__main__")
+    report = capsys.readouterr().out
+    assert all(part in report for part in ("Cost by width", "plain steps", "A training step"))

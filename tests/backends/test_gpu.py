@@ -15,7 +15,8 @@ from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.utils._pytree import tree_map_only
 
 from dflash2 import LLM, SamplingParams
-from dflash2.backends.eager.sampling import Draw, sample
+from dflash2.backends.base import Draw
+from dflash2.backends.eager.sampling import sample
 from dflash2.cli import main
 from dflash2.config.options import Speculation
 from dflash2.engine.engine import Engine

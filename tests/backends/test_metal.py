@@ -15,9 +15,9 @@ from helpers.requests import text
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from dflash2 import LLM, SamplingParams
+from dflash2.backends.base import Capabilities
 from dflash2.backends.eager.ops import EagerOps
 from dflash2.backends.select import choose_device
-from dflash2.engine.contracts import Capabilities
 from dflash2.models.modules import Linear
 
 COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
@@ -107,7 +107,9 @@ DRAFTING = [
 )
 def test_every_op_of_a_run_has_a_metal_kernel_and_none_is_float64(saved, tmp_path, monkeypatch, family, drafter):
     monkeypatch.setenv("DFLASH2_KERNELS", "torch")
-    monkeypatch.setattr(EagerOps, "capabilities", Capabilities(asynchronous=True))  # as on Metal
+    monkeypatch.setattr(
+        "dflash2.backends.eager.ops.Capabilities", lambda **_: Capabilities(asynchronous=True)
+    )  # as on Metal
     model = shutil.copytree(saved(family)[1], tmp_path / "model")
     draft = drafter and make_drafter(drafter, model, tmp_path / "drafter")
     prompt = text(4) * 2  # a repeat, which n-gram lookup drafts from
@@ -143,7 +145,7 @@ def test_on_a_mac_auto_prefers_the_native_kernels_where_they_can_run_the_model(m
         patch.setenv("DFLASH2_KERNELS", "torch")
         assert choose_device("auto").type == "mps"
     with monkeypatch.context() as patch:
-        patch.setitem(sys.modules, "dflash2._kernels", None)  # as if they had not been built
+        patch.setitem(sys.modules, "dflash2.backends.cpu._kernels", None)  # as if they had not been built
         assert choose_device("auto").type == "mps"
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     assert choose_device("auto").type == "cuda"

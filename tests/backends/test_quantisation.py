@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from helpers import tiny
-from helpers.quantised import FORMATS, random_matrix, random_rows
+from helpers.quantised import FORMATS, from_rows, random_matrix, random_rows
 from torch.testing import assert_close
 
 from dflash2.backends.cpu.ops import NativeOps
@@ -15,8 +15,7 @@ from dflash2.backends.eager.ops import EagerOps
 from dflash2.errors import UnsupportedError
 from dflash2.models.modules import Linear
 from dflash2.weights import formats, matrix
-from dflash2.weights.matrix import QuantisedMatrix
-from dflash2.weights.rounding import quantise
+from dflash2.weights.matrix import QuantisedMatrix, quantise
 
 every_format = pytest.mark.parametrize("format", FORMATS.values(), ids=FORMATS)
 
@@ -58,7 +57,7 @@ def whole_numbers(rows, inputs):
 @every_format
 def test_dequantise_follows_the_formula(format):
     rows = random_rows(format, 2, 300)
-    values = QuantisedMatrix.from_rows(format, rows).dequantise()
+    values = from_rows(format, rows).dequantise()
     for column in range(0, 300, 7):
         code = int(rows.codes[1, column])
         level = format.table[code] if format.table else code - format.zero
@@ -112,7 +111,7 @@ def test_the_largest_products_do_not_overflow(native, format):
     levels = torch.tensor(format.table or range(2**format.bits))
     rows.codes[:2] = levels.argmax()
     rows.codes[2:] = levels.argmin()
-    weight = QuantisedMatrix.from_rows(format, rows)
+    weight = from_rows(format, rows)
     x = torch.tensor([[1.0, 1, 1, 1], [-1, -1, -1, -1], [1, -1, 1, -1], [1, 1, -1, -1]]).repeat(1, 64)
     values = weight.dequantise()
     # A pair of equal activations may round to 64 and 64, for 63.5.
@@ -126,7 +125,7 @@ def test_neighbouring_blocks_may_have_any_scales(native, name):
     extremes = torch.tensor([0, -0.0, 6e-8, -6e-8, 1, 65504]).half()
     rows.scales[:] = extremes[torch.randint(len(extremes), rows.scales.shape)]
     rows.scales[0] = 0
-    weight = QuantisedMatrix.from_rows(FORMATS[name], rows)
+    weight = from_rows(FORMATS[name], rows)
     values = weight.dequantise().double()
     x = whole_numbers(3, 1024)
     error = (linear(native, weight)(x) - x.double() @ values.T).abs()

@@ -14,14 +14,13 @@ from torch.testing import assert_close
 from dflash2.backends.cuda import matmul
 from dflash2.backends.cuda.attention import AttentionPlan
 from dflash2.backends.cuda.ops import TritonOps
-from dflash2.backends.eager.gated_delta import DeltaWeights
 from dflash2.backends.eager.ops import EagerOps
-from dflash2.engine.contracts import BLOCK_SIZE, Segment, blocks_for
+from dflash2.backends.kv_cache import AttentionShape, Visibility
+from dflash2.backends.recurrent import DeltaWeights, GatedDeltaShape
+from dflash2.backends.segments import KV_BLOCK_SIZE, Segment, blocks_for
 from dflash2.models.decoder import LanguageModel
 from dflash2.models.experts import StackedMlps
-from dflash2.models.families.layers import LayerSpec, Visibility
 from dflash2.models.modules import RmsNorm
-from dflash2.models.spec import ModelConfig, RecurrentConfig, RotaryConfig
 from dflash2.speculation.drafter.network import Drafter
 
 pytestmark = on_device
@@ -166,8 +165,8 @@ def test_the_selectors_scores(ops, k, rank):
 
 
 def attention_config(seen, heads=6, kv_heads=2, head_dim=24):
-    layers = (LayerSpec(), LayerSpec(seen.causal, seen.window))
-    return ModelConfig(1, 1, 1, heads, kv_heads, head_dim, 1e-5, 1, RotaryConfig(1), layers, *[False] * 4)
+    sizes = {"num_heads": heads, "num_kv_heads": kv_heads, "head_dim": head_dim}
+    return [AttentionShape(**sizes), AttentionShape(seen.causal, seen.window, **sizes)]
 
 
 @pytest.mark.parametrize(
@@ -182,7 +181,7 @@ def test_attention_over_random_trees_and_block_tables(seen, split):
     dtype, kv_dtype = rng.choice([(torch.float32, torch.float32), (torch.float32, torch.float16), (HALF, HALF)])
     config = attention_config(seen, *rng.choice([(6, 2, 24), (4, 1, 16), (2, 2, 32)]))
     caches = TritonOps(DEVICE, dtype, kv_dtype).cache(config), EagerOps(DEVICE, torch.float32, kv_dtype).cache(config)
-    starts = [rng.randint(130, 260)] if split else [0, rng.randint(1, 40), BLOCK_SIZE * 2]
+    starts = [rng.randint(130, 260)] if split else [0, rng.randint(1, 40), KV_BLOCK_SIZE * 2]
     ids = rng.sample(range(40), 40)
     tables = [[ids.pop() for _ in range(blocks_for(start + 128))] for start in starts]
     for block in (block for table in tables for block in table):
@@ -196,8 +195,9 @@ def test_attention_over_random_trees_and_block_tables(seen, split):
             Segment(0, rows, random_tree(rng, rows) if seen.causal and rng.random() < 0.8 else None, (), table, start)
             for rows, table, start in zip(sizes, tables, starts, strict=True)
         ]
-        heads = config.num_heads, config.num_kv_heads, config.num_kv_heads
-        inputs = [randn(sum(sizes), each, config.head_dim).to(dtype) for each in heads]
+        shape = config[0]
+        heads = shape.num_heads, shape.num_kv_heads, shape.num_kv_heads
+        inputs = [randn(sum(sizes), each, config[0].head_dim).to(dtype) for each in heads]
         assert_close(*(cache.plan(segments) for cache in caches))
         assert not split or caches[0].batch.data[AttentionPlan._fields.index("splits")] > 1
         actual = caches[0](1, *map(with_padding, inputs))
@@ -246,14 +246,14 @@ def test_what_a_kernel_cannot_take_is_refused(ops):
     ("config", "dtype", "passes"),
     [
         # Each pass has a number of rows for each slot. A negative one is a prefill chunk.
-        (RecurrentConfig((0, 1), 1, 2, 12, 20, 4), torch.float32, [(-70, 1), (40, -2)]),
-        (RecurrentConfig((0,), 2, 2, 16, 8, 3), HALF, [(1, 2, 1, 5, -17), (8, 1, 1, 1, 3)]),
-        (RecurrentConfig((0,), 1, 1, 20, 40, 2), torch.float32, [(-3,), (64,)]),
+        (GatedDeltaShape(1, 2, 12, 20, 4), torch.float32, [(-70, 1), (40, -2)]),
+        (GatedDeltaShape(2, 2, 16, 8, 3), HALF, [(1, 2, 1, 5, -17), (8, 1, 1, 1, 3)]),
+        (GatedDeltaShape(1, 1, 20, 40, 2), torch.float32, [(-3,), (64,)]),
     ],
 )
 def test_the_delta_rule_and_its_commit_over_random_trees(config, dtype, passes):
     rng = random.Random(str(config))
-    both = TritonOps(DEVICE, dtype).states(config), EAGER.states(config)
+    both = TritonOps(DEVICE, dtype).states([config] * 2), EAGER.states([config] * 2)
     for slot in range(len(passes[0])):
         state = randn(both[0].state_bytes // 4)
         for states in both:
@@ -267,7 +267,7 @@ def test_the_delta_rule_and_its_commit_over_random_trees(config, dtype, passes):
         ]
         for states in both:
             states.plan(segments)
-        for layer in range(len(config.layers)):
+        for layer in range(2):
             widths = config.channels, config.value_heads, config.value_heads
             inputs = [(3 * randn(sum(map(abs, sizes)), width)).to(dtype) for width in widths]
             actual = both[0](layer, *map(with_padding, inputs), weights)
@@ -282,11 +282,11 @@ def test_the_delta_rule_and_its_commit_over_random_trees(config, dtype, passes):
 
 def test_the_delta_rule_is_stable_when_a_token_repeats(ops):
     """Equal keys, no decay and full updates make a chunk's triangular system as hard as it gets."""
-    config = RecurrentConfig((0,), 1, 1, 16, 16, 4)
+    config = GatedDeltaShape(1, 1, 16, 16, 4)
     weights = DeltaWeights(randn(4, config.channels), -randn(1).abs(), randn(1))
     inputs = randn(1, config.channels).expand(48, -1), randn(48, 1) - 15, randn(48, 1) + 15
     results = []
-    for states in (ops.states(config), EAGER.states(config)):
+    for states in (ops.states([config] * 2), EAGER.states([config] * 2)):
         states.open(0)
         states.plan([Segment(0, 48)])
         results.append(states(0, *inputs, weights))
@@ -299,16 +299,17 @@ def test_the_27b_in_4_bits_fits_a_24_gb_card_with_its_drafter_and_32k_tokens():
     drafter_config = published.parse(published.NATIVE["Qwen3.8-27B-DFlash2"][0])
     target = loaded(LanguageModel(ops, config, tied=False), quantised=True)
     drafter = loaded(Drafter(ops, drafter_config), quantised=True)
-    states = ops.states(config.recurrent)
+    states = ops.states(config.recurrent_layers)
     chunk = ops.capabilities.prefill_chunk
     sizes = {
         "target": held_bytes(target),
         "drafter": held_bytes(drafter),
-        "KV cache": blocks_for(32768) * sum(ops.cache(each).block_bytes for each in (config, drafter_config.backbone)),
+        "KV cache": blocks_for(32768)
+        * sum(ops.cache(each.attention_layers).block_bytes for each in (config, drafter_config.backbone)),
         "recurrent states": 4 * states.state_bytes,
         "journal": chunk * states.journal_row_bytes,
         "dequantised weights": 2 * matmul.DEQUANTISED_WEIGHTS,
-        "activations": 2 * chunk * (3 * config.intermediate_size + 16 * config.hidden_size),
+        "activations": 2 * chunk * (3 * config.layers[0].feed_forward.size + 16 * config.hidden_size),
     }
     assert 16.4e9 < sizes["target"] < 16.9e9  # as in the file
     assert sum(sizes.values()) < 24 * 2**30 - 2e9, sizes  # CUDA itself takes some

@@ -99,7 +99,7 @@ def test_reasoning_can_be_switched_off_or_given_a_budget(models, name):
     else:
         assert model.tokenizer.decode(off.tokens).endswith("</think>\n\n")
         assert split(off, [TEXT]) == [("text", TEXT)]
-    brief = model.prompt(reasoning=Reasoning("thinking", True, budget=3))
+    brief = model.prompt(reasoning=Reasoning("thinking", True, max_tokens=3))
     assert model.allows(brief, model.family.thought + model.family.text)
     for seed in range(20):
         assert len(dict(split(brief, [model.babble(brief, seed)])).get("reasoning", "")) <= 3

@@ -47,7 +47,7 @@ def test_the_builtin_path_does_without_transformers(folder):
 
 
 def test_without_the_extension_torch_ops_run_and_say_so(folder):
-    hidden = "sys.modules['dflash2._kernels'] = None"
+    hidden = "sys.modules['dflash2.backends.cpu._kernels'] = None"
     process, _ = in_new_process(
         "generate", "Hi", "--model", folder, "--max-tokens", "9", "--json", "--device", "cpu", before=hidden
     )

@@ -11,7 +11,7 @@ from dflash2 import DFlash2Error, SamplingParams
 from dflash2.config.options import Speculation
 from dflash2.engine.contracts import Draft
 from dflash2.engine.engine import Engine
-from dflash2.engine.kv_cache.prefix_cache import KVBudget
+from dflash2.engine.kv_cache.prefix_cache import KVLimits
 from dflash2.loader.drafter import LoadedDrafter, build_proposer
 from dflash2.loader.drafter_files import DrafterFiles
 
@@ -24,13 +24,13 @@ def test_later_turns_reuse_the_target_and_the_drafter_and_match_a_cold_run(saved
     drafter = LoadedDrafter(DrafterFiles(drafter_folder), target)
     drafts = []
 
-    def engine(budget):
+    def engine(limits):
         proposer = build_proposer(Speculation("chain"), target, drafter)
         propose = proposer.propose
         proposer.propose = lambda requests: [drafts.append(d.tokens) or d for d in propose(requests)]
-        return Engine(target, proposer, budget=budget, prefill_rows=16)
+        return Engine(target, proposer, limits=limits, prefill_rows=16)
 
-    warm = engine(KVBudget(prefix_entries=2))
+    warm = engine(KVLimits(prefix_entries=2))
     prompt = text(30)
     cached = 0
     for turn in range(3):
@@ -38,7 +38,7 @@ def test_later_turns_reuse_the_target_and_the_drafter_and_match_a_cold_run(saved
         updates = answer(warm, prompt)
         warm_drafts = list(drafts)
         drafts[:] = []
-        assert tokens_of(updates) == tokens_of(answer(engine(KVBudget()), prompt))
+        assert tokens_of(updates) == tokens_of(answer(engine(KVLimits()), prompt))
         assert (updates[0].cached, warm_drafts) == (cached, drafts)
         cached = len(prompt) + 9  # the client changes the reply's end
         prompt = prompt + tokens_of(updates)[:9] + [tokens_of(updates)[9] ^ 1] + text(35, turn)
@@ -49,7 +49,7 @@ def test_later_turns_reuse_the_target_and_the_drafter_and_match_a_cold_run(saved
 def test_a_block_cut_by_a_stop_is_filed_under_exactly_its_kept_tokens(saved, load, family, kernels, stop):
     target = load(saved(family)[1], kernels)
     whole = PROMPT + tokens_of(run(target, None, PROMPT, GREEDY))
-    engine = Engine(target, right_for(5, whole), budget=KVBudget(prefix_entries=1))
+    engine = Engine(target, right_for(5, whole), limits=KVLimits(prefix_entries=1))
     heard = iter(range(99))
     later = PROMPT + tokens_of(answer(engine, PROMPT, stops_at=lambda _: next(heard) == stop)) + [3, 4]
     updates = answer(engine, later)
@@ -57,11 +57,11 @@ def test_a_block_cut_by_a_stop_is_filed_under_exactly_its_kept_tokens(saved, loa
     assert tokens_of(updates) == tokens_of(run(target, None, later, GREEDY))
 
 
-@pytest.mark.parametrize("family", ["hybrid", "mistral"])
+@pytest.mark.parametrize("family", ["hybrid", "phi3"])
 def test_a_cache_that_cannot_be_cropped_resumes_from_a_state_saved_before_the_change(saved, load, family):
     target = load(saved(family)[1], "transformers")
     first = text(50)
-    engine = Engine(target, Scripted(lambda _: Draft.chain([1, 2])), budget=KVBudget(prefix_entries=1), prefill_rows=16)
+    engine = Engine(target, Scripted(lambda _: Draft.chain([1, 2])), limits=KVLimits(prefix_entries=1), prefill_rows=16)
     answer(engine, first)
     for kept, cached in [(49, 49), (45, 32), (40, 32), (20, 16), (9, 0)]:
         prompt = first[:kept] + text(6, kept)
@@ -70,7 +70,7 @@ def test_a_cache_that_cannot_be_cropped_resumes_from_a_state_saved_before_the_ch
 
 
 def test_a_common_opening_does_not_cost_another_conversation_its_prefix():
-    engine = Engine(FunctionTarget.reciting([1], 300), None, budget=KVBudget(prefix_entries=3))
+    engine = Engine(FunctionTarget.reciting([1], 300), None, limits=KVLimits(prefix_entries=3))
     one = PROMPT + text(40, 1)
     other = PROMPT + text(40, 2)
     assert [answer(engine, prompt)[0].cached for prompt in (one, other, one, other)] == [0, 6, 45, 45]
@@ -85,7 +85,7 @@ def test_replies_go_on_while_a_long_prompt_is_prefilled(target):
 
 def test_a_request_may_go_without_speculation(target):
     whole = PROMPT + tokens_of(run(target, None, PROMPT, GREEDY))
-    engine = Engine(target, right_for(5, whole), budget=KVBudget(prefix_entries=1))
+    engine = Engine(target, right_for(5, whole), limits=KVLimits(prefix_entries=1))
     assert len(answer(engine, PROMPT)) == 3
     updates = answer(engine, PROMPT, speculate=False)
     assert (PROMPT + tokens_of(updates), len(updates), updates[0].cached) == (whole, 13, 0)
@@ -169,7 +169,7 @@ def test_one_requests_failure_harms_no_other(target, monkeypatch, where):
 
 def test_requests_that_no_longer_fit_together_after_a_failed_pass_still_finish():
     target = FunctionTarget.reciting([1], 300)
-    engine = Engine(target, None, budget=KVBudget(context=100, blocks=3, prefix_entries=2))
+    engine = Engine(target, None, limits=KVLimits(context=100, blocks=3, prefix_entries=2))
     ids = [engine.submit(text(31, seed), SamplingParams(29)) for seed in (1, 2)]
     assert len(engine.step()) == 2
     function = target.function
@@ -186,7 +186,7 @@ def test_a_drafter_that_fails_halfway_through_loading_leaves_the_target_as_it_wa
     read = files.read
     files.read = lambda name: [next(reads), read(name)][1]
     with pytest.raises((StopIteration, RuntimeError)):
-        LoadedDrafter(files, target).proposer(published=True)
+        LoadedDrafter(files, target).proposer(as_published=True)
     assert run(target, None, PROMPT, GREEDY) == before
 
 

@@ -119,4 +119,4 @@ def test_what_cannot_be_stored_is_refused_at_the_start(saved, load, tmp_path, ca
     with pytest.raises(DFlash2Error, match=r"cannot be used \(File exists\)"):
         DiskCache(tmp_path / "file", 1, "", checksum_target())
     with pytest.raises(DFlash2Error, match="sliding-window layers of a model that runs through transformers"):
-        DiskCache(tmp_path, 1, "", load(saved("mistral")[1], "transformers"))
+        DiskCache(tmp_path, 1, "", load(saved("phi3")[1], "transformers"))

@@ -16,9 +16,10 @@ from helpers.serving import CHAT, serving, wait_until
 from helpers.traffic import OPENING, assert_accounted, cached_engine, checksum_target, random_prompt, turn
 
 from dflash2 import LLM, DFlash2Error, SamplingParams
+from dflash2.backends.segments import KV_BLOCK_SIZE, blocks_for
 from dflash2.config.options import Speculation
 from dflash2.config.serving import ServeSettings
-from dflash2.engine.contracts import BLOCK_SIZE, Draft, blocks_for
+from dflash2.engine.contracts import Draft
 from dflash2.engine.kv_cache.disk import DiskCache
 from dflash2.loader.drafter import LoadedDrafter, LoadedMtp
 from dflash2.loader.drafter_files import DrafterFiles
@@ -40,7 +41,7 @@ def test_nothing_that_the_pool_does_changes_a_bit_of_a_reply_or_a_draft(saved, l
         if family == "qwen3.5"
         else LoadedDrafter(DrafterFiles(drafter_folder), target)
     )
-    proposer = drafter.proposer(published=True, rejection=True)
+    proposer = drafter.proposer(as_published=True, rejection=True)
     drafts = {}
     propose = proposer.propose
 
@@ -99,7 +100,7 @@ def test_eight_conversations_prefill_and_hold_one_system_prompt_once(recurrent, 
     replies = run_all(engine, requests) if together else [answer(engine, *request) for request in requests]
     assert [updates[0].cached for updates in replies] == [0] + [4001] * 7
     assert target.computed == 4001 + 8 * 24
-    assert engine.used_blocks == 4000 // BLOCK_SIZE + 8
+    assert engine.used_blocks == 4000 // KV_BLOCK_SIZE + 8
     for (prompt, params), updates in zip(requests, replies, strict=True):  # each keeps its own turn as well
         assert answer(engine, [*prompt, *tokens_of(updates), 1], params)[0].cached == len(prompt) + 3
 
@@ -110,7 +111,7 @@ def test_choices_and_raw_prompts_that_arrive_together_wait_for_the_first(recurre
     prompts = [text(500)] * 4 + [text(500)[:333] + text(50, 1)]
     replies = run_all(cached_engine(target), [(prompt, GREEDY) for prompt in prompts])
     hits = [updates[0].cached for updates in replies]
-    assert hits == [0, *[pytest.approx(499, abs=BLOCK_SIZE * recurrent)] * 3, 333]
+    assert hits == [0, *[pytest.approx(499, abs=KV_BLOCK_SIZE * recurrent)] * 3, 333]
     assert target.computed == sum(map(len, prompts)) - sum(hits)
 
 
@@ -288,7 +289,7 @@ def test_the_plan_counts_the_drafter_and_names_the_context_that_fits(saved, draf
     tight = 8.5 * target_bytes / 1e9
     assert plan_of(llm, "plain", cache_gb=tight).context == 256
     plan = plan_of(llm, "auto", cache_gb=tight)
-    assert plan.context == int(tight * 1e9 / plan.block_bytes * BLOCK_SIZE) - 63
+    assert plan.context == int(tight * 1e9 / plan.block_bytes * KV_BLOCK_SIZE) - 63
     assert f"which hold {plan.context} tokens" in caplog.text
     with pytest.raises(DFlash2Error, match=f"which hold {plan.context} tokens"):
         plan_of(llm, "auto", cache_gb=tight, context=250)
@@ -303,7 +304,7 @@ def test_the_plan_is_what_a_full_hybrid_holds(saved, backend):
     plan = service.plan
     engine = service.runner.engine
     assert 0.9 < (plan.total_bytes - plan.working_bytes) / 0.0003e9 <= 1
-    assert plan.block_bytes == BLOCK_SIZE * 2 * 4 * 2 * 32  # one layer of the four attends
+    assert plan.block_bytes == KV_BLOCK_SIZE * 2 * 4 * 2 * 32  # one layer of the four attends
     assert plan.state_bytes == pytest.approx(4 * 3 * (4 * 8 * 8 + 3 * 64), rel=0.2)  # transformers keeps more inputs
     peak_states = 0
     peak_blocks = 0

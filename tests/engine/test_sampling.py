@@ -15,7 +15,7 @@ from dflash2.config import options
 from dflash2.engine.contracts import Draft
 from dflash2.engine.engine import Engine
 from dflash2.engine.sampler import NoiseStream, Sampler
-from dflash2.speculation.heads.walk import HostLattice, walk
+from dflash2.speculation.heads.candidates import PairwiseCandidates
 
 VOCAB = 8
 SAMPLES = 3000
@@ -41,7 +41,7 @@ def drafter(rejection):
     """A real walk over a lattice that disagrees with the target, and whose pair scores reorder it sharply."""
     candidates = np.tile(np.arange(1, 5), (3, 1))
     scores = np.random.default_rng(2).normal(size=(3, 4, 4)).astype(np.float32) * 2
-    return Scripted(lambda request: walk(request, HostLattice(candidates, scores), rejection=rejection))
+    return Scripted(lambda request: PairwiseCandidates(candidates, scores).chain(request, rejection=rejection))
 
 
 def misfit(params, proposer):
@@ -91,7 +91,7 @@ def test_a_drafter_that_knows_the_distribution_is_always_accepted(rejection):
     target = FunctionTarget(lambda _: LOGITS[0], VOCAB)
     candidates = np.tile(np.arange(VOCAB), (3, 1))
     scores = np.tile(LOGITS[0].numpy(), (3, VOCAB, 1))
-    proposer = Scripted(lambda request: walk(request, HostLattice(candidates, scores), rejection=rejection))
+    proposer = Scripted(lambda request: PairwiseCandidates(candidates, scores).chain(request, rejection=rejection))
     updates = run(target, proposer, [0], SamplingParams(max_tokens=81, temperature=1.5, seed=0))
     assert [update.accepted for update in updates[1:]] == [3] * 20
 

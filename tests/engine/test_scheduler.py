@@ -1,5 +1,6 @@
 """Fairness between prompts, and what replies and users get while a long prompt is prefilled."""
 
+import re
 import sys
 from types import SimpleNamespace
 
@@ -12,9 +13,10 @@ from helpers.traffic import cached_engine, checksum_target
 from dflash2 import SamplingParams
 from dflash2.cli import main
 from dflash2.engine import engine as engine_module
-from dflash2.speculation.heads.walk import HostLattice
-from dflash2.speculation.null import NullProposer
-from dflash2.speculation.policy.adaptive import AdaptiveProposer
+from dflash2.engine.contracts import Proposer
+from dflash2.speculation.heads.candidates import PairwiseCandidates
+from dflash2.speculation.policy.auto import AutoProposer
+from dflash2.speculation.tree.proposer import Sources
 
 
 @pytest.mark.parametrize("blocks", [None, 34])
@@ -36,15 +38,15 @@ def test_clients_that_keep_sending_short_prompts_neither_starve_a_long_one_nor_w
     assert answered >= (3 if blocks else steps / 2)
 
 
-class PerfectDrafter(NullProposer):
+class PerfectDrafter(Proposer):
     def __init__(self, clock):
         self.clock = clock
 
-    def paths(self, requests):
+    def candidates(self, requests):
         self.clock.now += 0.2
         starts = [len(request.tokens) + np.arange(7)[:, None] for request in requests]
         scores = np.tile(np.float32([5, 0]), (7, 2, 1))
-        return [HostLattice((start + np.array([0, 9])) % 250, scores) for start in starts]
+        return [PairwiseCandidates((start + np.array([0, 9])) % 250, scores) for start in starts]
 
 
 def test_the_adaptive_policy_is_timed_and_keeps_drafting_during_a_long_prefill(monkeypatch):
@@ -60,7 +62,7 @@ def test_the_adaptive_policy_is_timed_and_keeps_drafting_during_a_long_prefill(m
 
     target.forward = timed_forward
     engine = cached_engine(
-        target, AdaptiveProposer(PerfectDrafter(clock), lookup=False, branches=False, clock=clock.perf_counter)
+        target, AutoProposer(Sources(PerfectDrafter(clock), lookup=False, branches=False), clock=clock.perf_counter)
     )
     reply = engine.submit([0, 1, 2], SamplingParams(999))
     long = engine.submit([1] * 3000, SamplingParams(1))
@@ -76,11 +78,11 @@ def test_generate_shows_the_prefills_progress_on_a_terminal_only(saved, capsys, 
     assert main(command) == 0
     piped = capsys.readouterr()
     assert "Prefill" not in piped.err
+    monkeypatch.setenv("TERM", "xterm")
     monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
     assert main(command) == 0
     shown = capsys.readouterr()
     assert shown.out == piped.out
-    assert shown.err.startswith("Loading ")
-    assert "Loading" not in piped.err
-    assert shown.err.split("\r\x1b[K")[1:3] == ["Prefill: 96 of 200 tokens", "Prefill: 192 of 200 tokens"]
-    assert shown.err.split("\r\x1b[K")[3].startswith("[2 tokens")
+    assert re.match(r"Model: .*float32\), on the builtin backend and device cpu. Drafter: none", shown.err)
+    assert "Model:" not in piped.err
+    assert re.search(r"(?s)Prefill, tokens: 96 of 200.*Prefill, tokens: 192 of 200.*\[2 tokens", shown.err)

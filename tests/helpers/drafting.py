@@ -4,16 +4,17 @@ import torch
 
 from dflash2 import SamplingParams
 from dflash2.backends.eager.ops import EagerOps
+from dflash2.backends.segments import Segment
 from dflash2.backends.select import choose_ops
-from dflash2.engine.contracts import Request, Segment
+from dflash2.engine.contracts import Request
 from dflash2.engine.sampler import Sampler
 from dflash2.loader.drafter import LoadedDrafter
 from dflash2.loader.drafter_files import DrafterFiles
+from dflash2.models.families import family_of
 from dflash2.models.mtp import Mtp
-from dflash2.models.spec import ModelConfig
 from dflash2.speculation.heads import pruned as pruned_vocabulary
 from dflash2.util.fields import Fields
-from helpers import authors, tiny
+from helpers import authors, published, tiny
 
 WINDOW = {"use_sliding_window": True, "sliding_window": 4}
 YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 64}
@@ -52,12 +53,12 @@ def primed(target, proposer, text, chunk=7):
     return request
 
 
-def block_proposer(folder, target, *, published=True):
-    return LoadedDrafter(DrafterFiles(folder), target).proposer(published=published)
+def block_proposer(folder, target, *, as_published=True):
+    return LoadedDrafter(DrafterFiles(folder), target).proposer(as_published=published)
 
 
 def add_mtp_head(folder):
-    config = ModelConfig.parse(Fields.read(folder / "config.json"))
+    config = family_of(Fields.read(folder / "config.json")).config()
     shapes = Mtp(EagerOps(), config).shapes()
     head = {f"mtp.{name}": torch.randn(shape) * 0.1 for name, shape in shapes.items()}
     # A checkpoint holds the attention's gates inside its query projection.

@@ -10,7 +10,8 @@ import torch
 from safetensors.torch import load_file
 from torch.testing import assert_close
 
-from dflash2.loader.open_checkpoint import open_checkpoint
+from dflash2.loader.checkpoint import open_checkpoint
+from dflash2.models.families import GGUF_LAYOUTS
 from helpers import tiny
 
 Type = gguf.GGMLQuantizationType
@@ -36,12 +37,7 @@ WIDE = {"hidden_size": 256, "intermediate_size": 256, "num_attention_heads": 4, 
 WIDE_HYBRID = WIDE | {"linear_num_value_heads": 8, "linear_value_head_dim": 32}
 WIDE_EXPERTS = {"num_experts": 4, "moe_intermediate_size": 256, "shared_expert_intermediate_size": 256}
 
-_ARCHITECTURES = {
-    "qwen3_moe": "qwen3moe",
-    "qwen3_5": "qwen35",
-    "qwen3_5_moe": "qwen35moe",
-    "muse_glimmer": "muse-glimmer",
-}
+_ARCHITECTURES = {layout.model_type.removesuffix("_text"): name for name, layout in GGUF_LAYOUTS.items()}
 # The released `gguf` package does not know Muse Glimmer. Its other tensors are named as Qwen3's.
 _MUSE_NAMES = {
     "self_attn.gate_proj.weight": "attn_gate.weight",
@@ -182,7 +178,7 @@ def of_model(folder, *, joined=True):
     config = json.loads((folder / "config.json").read_text())
     config = config.get("text_config", config)
     model_type = config["model_type"].removesuffix("_text")
-    architecture = _ARCHITECTURES.get(model_type, model_type)
+    architecture = _ARCHITECTURES[model_type]
     hybrid = architecture.startswith("qwen35")
     muse = architecture == "muse-glimmer"
     contents = Contents(architecture, vocabulary(folder, config["vocab_size"]), {}).set(_sizes(config))
@@ -190,7 +186,7 @@ def of_model(folder, *, joined=True):
     known = {name: key for key, name in gguf.MODEL_ARCH_NAMES.items()}
     names = gguf.get_tensor_name_map(known["qwen3" if muse else architecture], layers + 1)
     for name, tensor in text_tensors(folder).items():
-        if (muse or architecture in ("llama", "smollm3")) and re.search(r"[qk]_proj", name):
+        if not architecture.startswith("qwen") and re.search(r"[qk]_proj", name):
             heads = config["num_attention_heads" if "q_proj" in name else "num_key_value_heads"]
             tensor = tensor.unflatten(0, (heads, 2, -1)).transpose(1, 2).flatten(0, 2)
         if muse and name.endswith("layernorm.weight"):

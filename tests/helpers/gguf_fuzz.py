@@ -15,9 +15,9 @@ import gguf
 
 from dflash2 import DFlash2Error
 from dflash2.backends.eager.ops import EagerOps
+from dflash2.loader.checkpoint import open_checkpoint
 from dflash2.loader.drafter_files import DrafterFiles
 from dflash2.loader.drafter_layouts import is_drafter
-from dflash2.loader.open_checkpoint import open_checkpoint
 from dflash2.models.targets.builtin import BuiltinTarget
 from dflash2.speculation.drafter.network import Drafter
 from helpers import gguf_files, tiny

@@ -104,7 +104,7 @@ def _run_into(outputs, func, args, kwargs):
         output.copy_(result)
 
 
-class FakeRecorder:
+class FakeCapturer:
     """A replay repeats the recorded launches on the recorded tensors, and runs none of the step's Python.
 
     If `strict`, it first traces the step again, and refuses if any launch would now differ.

@@ -5,7 +5,9 @@ import copy
 import pytest
 
 from dflash2 import LLM, DFlash2Error
-from dflash2.runner.runner import Runner
+from dflash2.config.options import ModelOptions
+from dflash2.loader.model import LoadedModel
+from dflash2.loader.plan import resolve
 
 
 def refused(message, *arguments, **options):
@@ -15,12 +17,17 @@ def refused(message, *arguments, **options):
 
 
 def prompt_ids(llm, messages):
-    return llm.tokenizer.encode(llm.tokenizer.render(messages), framed=False)
+    return llm.tokenizer.encode(llm.tokenizer.render(messages), add_special_tokens=False)
 
 
 def with_speculation(llm, speculation):
     """Another `LLM` on the same weights."""
     other = copy.copy(llm)
     other._speculation = speculation
-    other._open_runner = Runner.of(llm._loaded, speculation)
+    other._open_runner = llm._loaded.runner(speculation)
     return other
+
+
+def load_on_cpu(model, draft=None, *, drafting=None, **options):
+    options = ModelOptions(model, draft=draft, device="cpu", **options)
+    return LoadedModel(resolve(options, drafting=bool(draft) if drafting is None else drafting))

@@ -1,7 +1,8 @@
 """The configs of published drafters and their targets, at their real sizes."""
 
 from dflash2.loader.drafter_layouts import in_authors_layout
-from dflash2.models.spec import ModelConfig
+from dflash2.loader.published import PUBLISHED
+from dflash2.models.families import family_of
 from dflash2.speculation.drafter.config import DrafterConfig
 from dflash2.util.fields import Fields
 
@@ -75,8 +76,11 @@ TARGETS = {
 
 def target(name, layers=None):
     kinds = TARGETS[name]["layer_types"][:layers]
-    return ModelConfig.parse(Fields(TARGETS[name] | {"layer_types": kinds, "num_hidden_layers": len(kinds)}, name))
+    return family_of(Fields(TARGETS[name] | {"layer_types": kinds, "num_hidden_layers": len(kinds)}, name)).config()
 
 
 def parse(config, target=None):
     return DrafterConfig.parse(in_authors_layout(Fields(config, "drafter"), Fields(target or {}, "target")))
+
+
+DRAFTERS = {each.model: each.drafter for each in reversed(PUBLISHED)}

@@ -51,4 +51,9 @@ def random_rows(format, outputs, inputs):
 
 
 def random_matrix(format, outputs, inputs, input_order=None):
-    return QuantisedMatrix.from_rows(format, random_rows(format, outputs, inputs), input_order)
+    return from_rows(format, random_rows(format, outputs, inputs), input_order)
+
+
+def from_rows(format, rows, input_order=None):
+    """A matrix whose rows are already unpacked."""
+    return QuantisedMatrix(format, tuple(rows.codes.shape), lambda a, b: rows.apply(lambda x: x[a:b]), input_order)

@@ -5,13 +5,15 @@ from itertools import chain
 
 import torch
 
-from dflash2.engine.contracts import BLOCK_SIZE, Capabilities, Draft, TargetOutput
+from dflash2.backends.base import Capabilities
+from dflash2.backends.eager.ops import EagerOps
+from dflash2.backends.segments import KV_BLOCK_SIZE, TargetOutput
+from dflash2.engine.contracts import Draft, Proposer
 from dflash2.engine.engine import Engine
 from dflash2.models.targets.base import PagedTarget
-from dflash2.speculation.null import NullProposer
 
 
-class Scripted(NullProposer):
+class Scripted(Proposer):
     """Proposes whatever `script(request)` returns."""
 
     def __init__(self, script):
@@ -35,10 +37,10 @@ class TokenStorage:
     """Its KV cache is the tokens themselves."""
 
     layout = "tokens"
-    block_bytes = 8 * BLOCK_SIZE
+    block_bytes = 8 * KV_BLOCK_SIZE
 
     def __init__(self):
-        self.blocks = defaultdict(lambda: [-1] * BLOCK_SIZE)
+        self.blocks = defaultdict(lambda: [-1] * KV_BLOCK_SIZE)
 
     def reserve(self, blocks): ...
 
@@ -53,7 +55,7 @@ class TokenStorage:
 
     def store(self, blocks, start, tokens):
         for position, token in enumerate(tokens, start):
-            self.blocks[blocks[position // BLOCK_SIZE]][position % BLOCK_SIZE] = token
+            self.blocks[blocks[position // KV_BLOCK_SIZE]][position % KV_BLOCK_SIZE] = token
 
     def read(self, blocks, length):
         return list(chain.from_iterable(self.blocks[block] for block in blocks))[:length]
@@ -65,6 +67,7 @@ class FunctionTarget(PagedTarget):
     kernels = "torch"
     device = torch.device("cpu")
     dtype = torch.float32
+    ops = EagerOps()
     capabilities = Capabilities()
     layer_count = 1
     context_length = 4096

@@ -1,11 +1,13 @@
 """A real server on loopback, over a tiny random model or one that says what a test tells it to."""
 
 import contextlib
+import copy
 import http.client
 import importlib.util
 import json
 import threading
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import anthropic
@@ -19,6 +21,7 @@ from dflash2.engine.contracts import Draft
 from dflash2.engine.engine import Engine
 from dflash2.server.run import Server, bind
 from dflash2.server.service import Service
+from dflash2.train.idle.loop import IdleLearning
 from helpers import tiny
 from helpers.chat_formats import FAMILIES
 from helpers.scripted import FunctionTarget, Scripted
@@ -61,9 +64,13 @@ class Client:
 @contextlib.contextmanager
 def serving(llm, **settings):
     """A server on the weights of `llm`, with its strategy."""
-    service = Service(llm._loaded, llm._speculation, ServeSettings(**settings))
+    loaded = copy.copy(llm._loaded)
+    loaded.options = replace(loaded.options, reasoning_effort=settings.pop("reasoning_effort", None))
+    settings = ServeSettings(**settings)
+    learning = IdleLearning(loaded, llm._speculation, settings) if settings.learn else None
+    service = Service(loaded, llm._speculation, settings, learning)
     if isinstance(llm, Actor):
-        service.runner.engine = llm.new_engine(service.plan.budget, service.settings.max_requests)
+        service.runner.engine = llm.new_engine(service.plan.limits, service.settings.max_requests)
     with bind("127.0.0.1", 0) as listener:
         server = Server(service, listener)
         thread = threading.Thread(target=server.run)
@@ -97,12 +104,12 @@ class Actor(LLM):
     def heard(self):
         return self.tokenizer.decode(self._prompt, range(tiny.VOCAB + 4))
 
-    def new_engine(self, budget=None, max_requests=16):
+    def new_engine(self, limits=None, max_requests=16):
         rows = torch.eye(tiny.VOCAB + 4)
         target = FunctionTarget(lambda tokens: self.before_pass() or rows[self._ahead(tokens)[0]], len(rows))
         target.context_length = self._loaded.target.context_length
         proposer = Scripted(lambda request: Draft.chain(self._ahead(request.tokens)[: self.right]))
-        engine = Engine(target, proposer, {tiny.END}, budget=budget, max_requests=max_requests, prefill_rows=4096)
+        engine = Engine(target, proposer, {tiny.END}, limits=limits, max_requests=max_requests, prefill_rows=4096)
         submit = engine.submit
 
         def listen(prompt, *arguments, **options):

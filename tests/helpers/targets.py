@@ -3,7 +3,7 @@
 import torch
 from torch.testing import assert_close
 
-from dflash2.engine.contracts import Segment
+from dflash2.backends.segments import Segment
 from helpers import tiny
 
 TAPS = (0, 2, tiny.LAYERS - 1)

@@ -82,7 +82,7 @@ OTHER_FAMILIES = {
         {"head_dim": 16, "global_head_dim": 32, "sliding_window": 6, "hidden_size_per_layer_input": 0},
     ),
     "gpt-oss": ("gpt_oss", {"head_dim": 16, "sliding_window": 6, "num_local_experts": 4, "num_experts_per_tok": 2}),
-    "mistral": ("mistral", {"sliding_window": 6}),
+    "phi3": ("phi3", {"sliding_window": 6}),
     "llama-linear-rope": ("llama", {"rope_parameters": {"rope_type": "linear", "factor": 2.0, "rope_theta": 1e4}}),
 }
 

@@ -4,9 +4,9 @@ from collections import Counter
 
 import torch
 
-from dflash2.engine.contracts import blocks_for
+from dflash2.backends.segments import blocks_for
 from dflash2.engine.engine import Engine
-from dflash2.engine.kv_cache.prefix_cache import KVBudget
+from dflash2.engine.kv_cache.prefix_cache import KVLimits
 from helpers import tiny
 from helpers.requests import text
 from helpers.scripted import FunctionTarget
@@ -22,9 +22,9 @@ def checksum_target(recurrent=False):
     return target
 
 
-def cached_engine(target, proposer=None, prefill_rows=96, **budget):
-    budget = KVBudget(**{"prefix_entries": 16} | budget)
-    return Engine(target, proposer, {tiny.END}, budget=budget, prefill_rows=prefill_rows)
+def cached_engine(target, proposer=None, prefill_rows=96, **limits):
+    limits = KVLimits(**{"prefix_entries": 16} | limits)
+    return Engine(target, proposer, {tiny.END}, limits=limits, prefill_rows=prefill_rows)
 
 
 def turn(length, seed):
@@ -44,7 +44,7 @@ def random_prompt(rng, earlier, longest=200):
 
 
 def assert_accounted(engine):
-    """Each block's reference count is the number of tables that hold it, and the budget is kept."""
+    """Each block's reference count is the number of tables that hold it, and the limits are kept."""
     manager = engine._cache
     cache = manager.prefix_cache
     assert (
@@ -53,6 +53,6 @@ def assert_accounted(engine):
     )
     assert all(len(prefix.blocks) == blocks_for(prefix.length) > 0 for prefix in cache.finished)
     assert len(cache.running) == len(engine._scheduler.running)
-    assert len(cache.finished) <= manager._budget.prefix_entries
+    assert len(cache.finished) <= manager._limits.prefix_entries
     assert engine.used_blocks <= manager.pool.capacity
-    assert cache.states <= (manager._budget.states or cache.states)
+    assert cache.states <= (manager._limits.states or cache.states)

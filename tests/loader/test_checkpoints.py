@@ -9,14 +9,14 @@ import huggingface_hub
 import pytest
 import torch
 from helpers import tiny
-from helpers.loading import refused
+from helpers.loading import load_on_cpu, refused
 
 from dflash2 import LLM, DFlash2Error, SamplingParams
 from dflash2.backends.select import choose_dtype
 from dflash2.chat.tokenizer import Tokenizer
 from dflash2.loader.drafter import LoadedDrafter
 from dflash2.loader.drafter_files import BUNDLED, BUNDLED_TARGET_NORMS, DrafterFiles
-from dflash2.loader.model import LoadedModel, ModelFiles
+from dflash2.loader.model_files import ModelFiles
 from dflash2.models.targets.hf import TransformersTarget
 from dflash2.speculation.drafter.config import DrafterConfig
 from dflash2.util.fields import Fields
@@ -229,8 +229,8 @@ def test_a_revision_reaches_every_download_of_the_model_and_none_of_the_drafter(
         return {"me/model": model_folder, "me/drafter": drafter_folder}[name]
 
     monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
-    LoadedModel("me/model", "me/drafter", backend="auto", device="cpu", drafting=True, revision="refs/pr/1")
-    ModelFiles("me/model", None, drafting=False, whole=False, revision="refs/pr/1").fetch_weights()
+    load_on_cpu("me/model", "me/drafter", backend="auto", drafting=True, revision="refs/pr/1")
+    ModelFiles("me/model", None, drafting=False, with_weights=False, revision="refs/pr/1").fetch_weights()
     assert asked == {("me/model", "refs/pr/1"), ("me/drafter", None)}
 
     for model, revision, message in [
@@ -239,7 +239,7 @@ def test_a_revision_reaches_every_download_of_the_model_and_none_of_the_drafter(
         *(("me/model", wrong, "A revision is a branch") for wrong in ("", "../x", "a b", 3)),
     ]:
         with pytest.raises(DFlash2Error, match=message):
-            LoadedModel(model, None, backend="auto", device="cpu", drafting=False, revision=revision)
+            load_on_cpu(model, None, backend="auto", drafting=False, revision=revision)
 
 
 UP = "model.layers.0.mlp.up_proj"

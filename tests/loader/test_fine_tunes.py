@@ -8,14 +8,15 @@ from pathlib import Path
 import pytest
 import torch
 from helpers import tiny
+from helpers.published import DRAFTERS
 from helpers.training import serve_from_hub
 from safetensors.torch import load_file, save_file
 
 from dflash2 import LLM, DFlash2Error, SamplingParams
-from dflash2.engine.contracts import Segment
-from dflash2.loader import model as loader
-from dflash2.loader.model import ModelFiles
-from dflash2.loader.published import DRAFTERS, drafter_of_base
+from dflash2.backends.segments import Segment
+from dflash2.loader import model_files as loader
+from dflash2.loader.model_files import ModelFiles
+from dflash2.loader.published import drafter_of_base
 
 QUERIES = "model.layers.1.self_attn.q_proj"
 DOWN = "model.layers.2.mlp.down_proj"

@@ -11,15 +11,15 @@ from helpers.quantised_files import SCHEMES, quantise_folder
 from dflash2 import LLM, SamplingParams
 from dflash2.backends.select import choose_kv_dtype
 from dflash2.cli import main
-from dflash2.config.options import Speculation
-from dflash2.runner.runner import load_model
+from dflash2.config.options import ModelOptions, Speculation
+from dflash2.loader.model import load_model
 
 
 @pytest.mark.parametrize("kernels", [tiny.NATIVE[0], "torch"])
 def test_only_a_quantised_checkpoint_gets_16_bits_unasked(saved, model_folder, drafter_folder, kernels, monkeypatch):
     def dtypes(model, **options):
-        loaded = load_model(Speculation(), model, drafter_folder, **options)
-        return {loaded.target.kv_dtype, loaded.drafter.model.ops.cache(loaded.drafter.backbone).dtype}
+        loaded = load_model(ModelOptions(model, draft=drafter_folder, **options), Speculation())
+        return {loaded.target.kv_dtype, loaded.drafter.model.ops.cache(loaded.drafter.backbone.attention_layers).dtype}
 
     monkeypatch.setenv("DFLASH2_KERNELS", kernels)
     config, quantise = SCHEMES["fp8-tensor"]

@@ -10,7 +10,7 @@ import transformers
 from helpers import authors, tiny
 from helpers.drafting import WINDOW, authors_block, primed
 from helpers.loading import refused
-from helpers.published import FULL, MUSE_TAPS, NATIVE, SLIDING, native, parse, stack
+from helpers.published import DRAFTERS, FULL, MUSE_TAPS, NATIVE, SLIDING, native, parse, stack
 from helpers.training import train
 from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
@@ -22,9 +22,8 @@ from dflash2.cli import main
 from dflash2.config.training import TrainSettings
 from dflash2.loader.drafter import LoadedDrafter
 from dflash2.loader.drafter_files import DrafterFiles
-from dflash2.loader.model import ModelFiles
-from dflash2.loader.published import DRAFTERS, published_drafter
-from dflash2.models.families.layers import LayerSpec
+from dflash2.loader.model_files import ModelFiles
+from dflash2.loader.published import published_drafter
 from dflash2.speculation.drafter.network import Drafter
 from dflash2.util import system
 from dflash2.util.fields import Fields
@@ -58,7 +57,8 @@ def test_the_published_muse_assistant_has_the_tensors_of_its_transformers_class(
     theirs["hidden_norm.weight"] = theirs.pop("encoder.output_norm_enc.weight")
     ours = parse(config.to_dict(), MUSE_TARGET)
     assert Drafter(EagerOps(), ours).shapes() == theirs
-    assert (ours.backbone.layers, list(ours.taps), ours.logit_cap) == ((LayerSpec(False, 2048),) * 5, MUSE_TAPS, 20)
+    masks = [(each.causal, each.window) for each in ours.backbone.attention_layers]
+    assert (masks, list(ours.taps), ours.head.logit_cap) == ([(False, 2048)] * 5, MUSE_TAPS, 20)
 
 
 @pytest.mark.parametrize("key", ["rope_parameters", "rms_norm_eps", "sliding_window", "num_key_value_heads"])
@@ -78,7 +78,7 @@ def test_the_published_speculators_config_counts_layers_from_one():
 
 def lattice(folder, model_folder, target, text):
     files = DrafterFiles(folder, Fields.read(model_folder / "config.json"))
-    proposer = LoadedDrafter(files, target).proposer(published=True)
+    proposer = LoadedDrafter(files, target).proposer(as_published=True)
     return proposer.lattice([primed(target, proposer, text)])
 
 
@@ -108,7 +108,7 @@ def test_a_dflash2_drafter_for_muse_reads_the_bare_embedding_and_caps_its_own_lo
     text = torch.randint(tiny.VOCAB, (20,)).tolist()
     logits, path, _ = authors_block(authors.load(tmp_path), model, text)
     target = load(folder)
-    proposer = LoadedDrafter(DrafterFiles(tmp_path), target).proposer(published=True)
+    proposer = LoadedDrafter(DrafterFiles(tmp_path), target).proposer(as_published=True)
     request = primed(target, proposer, text)
     assert torch.equal(proposer.lattice([request]).candidates[0], logits.topk(16).indices)
     assert list(proposer.propose([request])[0].tokens) == path.tolist()
@@ -237,7 +237,7 @@ def test_a_model_finds_its_published_drafter_by_its_hub_name_or_its_folders(hub,
     hub[0].update({"Qwen/Qwen3.8-27B": model_folder, "z-lab/Qwen3.8-27B-DFlash2": drafter_folder})
     copy = shutil.copytree(model_folder, model_folder.with_name("qwen3.8-27b"))
     for model in ("Qwen/Qwen3.8-27B", copy):
-        assert LLM(model, strategy="chain")._loaded.draft_name == "z-lab/Qwen3.8-27B-DFlash2"
+        assert LLM(model, strategy="chain")._loaded.plan.draft_name == "z-lab/Qwen3.8-27B-DFlash2"
     assert not caplog.messages
 
 

@@ -20,13 +20,13 @@ from dflash2 import SamplingParams
 from dflash2.api.prompt_files.prompts import user_turns
 from dflash2.cli import main
 from dflash2.cli.tables import print_analysis
+from dflash2.config.options import ModelOptions
 from dflash2.config.training import TrainSettings
 from dflash2.loader.drafter import LoadedDrafter
 from dflash2.loader.drafter_files import BUNDLED, DrafterFiles
-from dflash2.loader.model import LoadedModel
-from dflash2.measure.analysis.attention import block_shares
+from dflash2.loader.model_files import ModelFiles
 from dflash2.measure.analysis.diagnosis import diagnose
-from dflash2.measure.analysis.recall import Record, new_text_hits, recall, transcribe
+from dflash2.measure.analysis.recall import Record, block_shares, new_text_hits, recall, transcribe
 from dflash2.measure.analysis.report import _cycles
 from dflash2.measure.analysis.run import analyse
 
@@ -106,7 +106,7 @@ def test_a_drafter_for_another_model_is_named_with_or_without_its_fingerprints(t
     other = save_predictable(tmp_path / "other", 1)
     draft = shutil.copytree(trained[1], tmp_path / "draft")
     for matched in (False, None):
-        results = analyse({"own": [user_turns("Hi")]}, SamplingParams(20), len, model=other, draft=draft)
+        results = analyse(ModelOptions(other, draft=draft), {"own": [user_turns("Hi")]}, SamplingParams(20), len)
         assert (results["matched"], causes(results)) == (matched, ["wrong pair"])
         tiny.edit_json(draft / "config.json", dflash2=None)
 
@@ -243,7 +243,7 @@ def test_a_drafter_trained_without_thinking_is_named_if_replies_reason(
     model_folder, drafter_folder, tmp_path, monkeypatch, effort
 ):
     FAMILIES["qwen3.5"].save(model_folder)
-    monkeypatch.setattr(LoadedModel, "drafter_trained_without_thinking", True)
+    monkeypatch.setattr(ModelFiles, "drafter_trained_without_thinking", True)
     command = ["analyze", f"--model={model_folder}", f"--draft={drafter_folder}", f"--out={tmp_path / 'a'}"]
     assert main([*command, "--prompts=1", "--max-tokens=100", "--min-tokens=100", "--reasoning-effort", effort]) == 0
     results = json.loads((tmp_path / "a.json").read_text())
@@ -268,8 +268,8 @@ def test_a_gguf_model_and_drafter_are_analysed_as_their_originals_are(trained, t
     model_file = gguf_files.of_model(model).quantise(["Q8_0"]).write(tmp_path / "model.gguf")
     draft_file = gguf_files.of_drafter(draft, model).quantise(["Q8_0"]).write(tmp_path / "draft.gguf")
     datasets = {"own": [user_turns("One")]}
-    original = analyse(datasets, SamplingParams(30), len, model=model, draft=draft)
-    results = analyse(datasets, SamplingParams(30), len, model=model_file, draft=draft_file)
+    original = analyse(ModelOptions(model, draft=draft), datasets, SamplingParams(30), len)
+    results = analyse(ModelOptions(model_file, draft=draft_file), datasets, SamplingParams(30), len)
     assert (original["quantised"], results["quantised"]) == (False, True)
     assert 1.3 < results["overall"]["selector"] == pytest.approx(original["overall"]["selector"], rel=0.2)
 
@@ -277,14 +277,14 @@ def test_a_gguf_model_and_drafter_are_analysed_as_their_originals_are(trained, t
 @pytest.mark.real
 def test_shifted_taps_and_another_language_are_named_for_the_real_model(tmp_path):
     asked = ("请介绍一下中国的四大发明。", "Расскажи, почему небо голубое.", "日本の四季について説明してください。")
-    options = {"datasets": {"own": list(map(user_turns, asked))}, "progress": len, "device": "cpu"}
+    options = {"datasets": {"own": list(map(user_turns, asked))}, "progress": len}
     params = SamplingParams(80, repetition_penalty=1.1)
-    assert causes(analyse(params=params, **options)) == ["unfamiliar domain"]
+    assert causes(analyse(ModelOptions(device="cpu"), params=params, **options)) == ["unfamiliar domain"]
 
     draft = shutil.copytree(BUNDLED, tmp_path / "draft")
     taps = list(DrafterFiles(BUNDLED).config.taps)
     own = json.loads((draft / "config.json").read_text())["dflash_config"]
     tiny.edit_json(draft / "config.json", dflash_config=own | {"target_layer_ids": [tap + 1 for tap in taps]})
-    results = analyse(params=replace(params, max_tokens=8), draft=draft, **options)
+    results = analyse(ModelOptions(draft=draft, device="cpu"), params=replace(params, max_tokens=8), **options)
     assert causes(results) == ["shifted taps"]
     assert str(taps) in results["diagnosis"][0]["next_step"]

@@ -25,12 +25,13 @@ from dflash2 import LLM, DFlash2Error, SamplingParams
 from dflash2.api.prompt_files.prompts import user_turns
 from dflash2.cli import main
 from dflash2.cli.results import save
-from dflash2.config.options import Speculation
+from dflash2.config.options import ModelOptions, Speculation
 from dflash2.engine.contracts import Draft
 from dflash2.errors import NumericalError
-from dflash2.loader.open_checkpoint import open_checkpoint
+from dflash2.loader.checkpoint import open_checkpoint
+from dflash2.loader.model import load_model
 from dflash2.measure.bench.answers import Answer, Difference, explain_difference
-from dflash2.measure.bench.benchmark import Benchmark
+from dflash2.measure.bench.benchmark import Benchmark, speculations
 from dflash2.measure.bench.clients import Strategy
 from dflash2.measure.bench.kl_divergence import kl_divergence, load_reference
 from dflash2.measure.bench.remote import KEY_VARIABLE, Server
@@ -38,7 +39,6 @@ from dflash2.measure.bench.summary import summarise
 from dflash2.measure.bench.trials import Trial, run_trials
 from dflash2.measure.datasets import load_datasets
 from dflash2.models.targets.builtin import BuiltinTarget
-from dflash2.runner.runner import Runner, load_model
 
 HI = user_turns("Hi")
 
@@ -55,9 +55,9 @@ def test_passes_of_1_4_and_7_tokens_are_an_acceptance_length_of_4(model_folder):
     text = list(range(30))
     accepted = iter([0, 3, 6])
     proposer = Scripted(lambda request: Draft.chain(text[len(request.tokens) :][: next(accepted)]))
-    loaded = load_model(Speculation("plain"), model_folder)
+    loaded = load_model(ModelOptions(model_folder), Speculation("plain"))
     loaded.target = FunctionTarget.reciting(text, 32)
-    (reply,) = Runner(loaded, proposer).generate([[0]], SamplingParams(max_tokens=13))
+    (reply,) = loaded.runner(Speculation("plain"), proposer).generate([[0]], SamplingParams(max_tokens=13))
     assert (reply.stats.passes, reply.stats.acceptance_length) == (3, 4)
 
 
@@ -103,7 +103,11 @@ def test_clients_get_the_same_warm_up_and_requests_and_take_turns():
 
 
 def test_the_baseline_does_no_drafter_work_and_no_request_finds_a_warm_cache(saved, drafter_folder, monkeypatch):
-    benchmark = Benchmark(["auto"], SamplingParams(4), model=saved("llama")[1], draft=drafter_folder)
+    benchmark = Benchmark(
+        ModelOptions(saved("llama")[1], draft=drafter_folder),
+        speculations(["auto"]),
+        SamplingParams(4),
+    )
     forward = BuiltinTarget.forward
     passes = []
     monkeypatch.setattr(BuiltinTarget, "forward", lambda *a: passes.append((len(a[1][0].tokens), a[2])) or forward(*a))
@@ -263,7 +267,12 @@ def test_runs_that_chose_one_name_all_keep_their_results(tmp_path, capsys):
 
 def test_a_server_gets_the_tools_and_no_prompt_that_is_too_long(saved, server, caplog):
     tools = [{"type": "function", "function": {"name": "f"}}]
-    benchmark = Benchmark([], SamplingParams(4), urls=[server.url], model=saved("llama")[1])
+    benchmark = Benchmark(
+        ModelOptions(saved("llama")[1]),
+        speculations([]),
+        SamplingParams(4),
+        urls=[server.url],
+    )
     trials = list(
         benchmark.run({"set": [HI, user_turns("x" * 300), user_turns("x" * 10**6), HI._replace(tools=tools)]})
     )
@@ -469,10 +478,15 @@ def reasoner(tmp_path):
 @pytest.mark.parametrize("effort", [None, "none"])
 def test_reasoning_stays_out_of_a_historys_content_and_the_effort_reaches_every_client(reasoner, server, effort):
     params = SamplingParams(6, seed=0, logit_bias=dict.fromkeys(range(256, tiny.VOCAB + 4), -100))
-    benchmark = Benchmark(["lookup"], params, urls=[server.url], model=reasoner, reasoning_effort=effort)
+    benchmark = Benchmark(
+        ModelOptions(reasoner, reasoning_effort=effort),
+        speculations(["lookup"]),
+        params,
+        urls=[server.url],
+    )
     first, _ = benchmark.run({"set": [user_turns("One", "Two")]})
     list(benchmark.run_concurrently({"set": [user_turns("One")]}, [1]))
-    replayed = list(benchmark.replay(20))
+    replayed = list(benchmark.run_agent_session(20))
 
     expected = LLM(reasoner, strategy="plain").chat(user_turns("One").messages, params, reasoning_effort=effort)
     assert bool(expected.reasoning) == (effort is None)
@@ -490,7 +504,12 @@ def test_reasoning_stays_out_of_a_historys_content_and_the_effort_reaches_every_
 def test_a_server_gets_the_effort_that_the_template_knows(model_folder, server):
     levels = "{% if reasoning_effort not in ('low', 'xhigh') %}{{ raise_exception('No.') }}{% endif %}"
     tiny.save_tokenizer(model_folder, template=levels + tiny.TEMPLATE)
-    benchmark = Benchmark([], SamplingParams(2), urls=[server.url], model=model_folder, reasoning_effort="high")
+    benchmark = Benchmark(
+        ModelOptions(model_folder, reasoning_effort="high"),
+        speculations([]),
+        SamplingParams(2),
+        urls=[server.url],
+    )
     list(benchmark.run({"set": [HI]}))
     assert server.requests[-1][2]["reasoning_effort"] == "xhigh"
 
@@ -499,7 +518,11 @@ def test_a_tools_grammar_applies_as_in_the_library(reasoner):
     tools = [{"type": "function", "function": {"name": "f", "strict": True}}]
     call_start = LLM(reasoner, strategy="plain").tokenizer.added_tokens["<tool_call>"]
     params = SamplingParams(12, logit_bias={call_start: 100})
-    benchmark = Benchmark([], params, model=reasoner, reasoning_effort="none")
+    benchmark = Benchmark(
+        ModelOptions(reasoner, reasoning_effort="none"),
+        speculations([]),
+        params,
+    )
     (found,) = benchmark.run({"set": [HI._replace(tools=tools)]})
     assert found.answers["plain"].text.startswith("<tool_call>\n<function=")
     with pytest.raises(DFlash2Error, match=r"A prompt of broken cannot be used\. `tools.0.type` is missing"):
@@ -538,7 +561,7 @@ def test_min_tokens_and_ignore_eos_reach_servers_only_when_set(bench, server, tm
 
 def test_the_revision_is_fetched_and_recorded(model_folder, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr("dflash2.loader.target.announced_size", lambda *_: None)
-    monkeypatch.setattr("dflash2.loader.model.locate", lambda *_, revision, **__: {"v2": model_folder}[revision])
+    monkeypatch.setattr("dflash2.loader.model_files.locate", lambda *_, revision, **__: {"v2": model_folder}[revision])
     out = tmp_path / "out.json"
     assert main(["bench", "--model=owner/name", "--revision=v2", "--strategy=plain", "--costs", f"--out={out}"]) == 0
     assert json.loads(out.read_text())["revision"] == "v2"

@@ -13,6 +13,7 @@ from dflash2.backends.eager.ops import EagerOps
 from dflash2.errors import UnsupportedError
 from dflash2.models.experts import SparseMoe, StackedMlps
 from dflash2.models.modules import Linear
+from dflash2.models.spec import ExpertsSpec, MlpSpec
 from dflash2.weights.matrix import concatenate
 
 TORCH = EagerOps()
@@ -62,7 +63,9 @@ def test_the_module_is_that_of_transformers(kernels, shared_size, normalise):
         weights[f"experts.{name}_proj.weight"] = value.flatten(0, 1)
 
     ops = TORCH if kernels == "torch" else NativeOps(kernels)
-    ours = SparseMoe(ops, 40, num_experts=7, top_k=3, expert_size=24, shared_size=shared_size, normalise=normalise)
+    routing = "softmax of the top k" if normalise else "softmax"
+    shared = MlpSpec(shared_size, "silu") if shared_size else None
+    ours = SparseMoe(ops, 40, ExpertsSpec(MlpSpec(24, "silu"), 7, 3, routing, shared))
     ours.load(weights.get)
     x, residual = torch.randn(2, 3, 11, 40)
     assert_close(ours(x, None), theirs(x))

@@ -22,8 +22,8 @@ from dflash2.cli import main
 from dflash2.config.training import TrainSettings
 from dflash2.engine.contracts import Draft
 from dflash2.engine.engine import Engine
-from dflash2.engine.kv_cache.prefix_cache import KVBudget
-from dflash2.models.spec import ModelConfig
+from dflash2.engine.kv_cache.prefix_cache import KVLimits
+from dflash2.models.families import family_of
 from dflash2.models.targets.builtin import BuiltinTarget
 from dflash2.models.targets.hf import TransformersTarget
 from dflash2.util.fields import Fields
@@ -67,7 +67,7 @@ def test_requests_that_share_a_prefix_and_draft_trees_get_what_transformers_gene
         a, b, c, d = [*whole[len(request.tokens) :], 0, 0, 0, 0][:4]
         return Draft([a ^ 1, a, b, b ^ 1, b, c ^ 1, c, d ^ 1], [-1, -1, 0, 1, 1, 4, 4, 6])
 
-    engine = Engine(load(folder, kernels), Scripted(tree), budget=KVBudget(prefix_entries=2), prefill_rows=32)
+    engine = Engine(load(folder, kernels), Scripted(tree), limits=KVLimits(prefix_entries=2), prefill_rows=32)
     answer(engine, [*opening, 7])
     for prompt, whole, updates in zip(prompts, texts, run_all(engine, [(p, GREEDY) for p in prompts]), strict=True):
         assert prompt + tokens_of(updates) == whole
@@ -153,7 +153,7 @@ def test_the_mtp_head_of_a_hybrid_with_experts_drafts_by_its_formula(saved, tmp_
     model = saved("qwen3.5-experts")[0]
     head = save_with_mtp(tmp_path, model)
     loaded = LLM(tmp_path, kv_cache_dtype="float32")._loaded
-    proposer = loaded.drafter_or_mtp.proposer(published=True)
+    proposer = loaded.drafter_or_mtp.proposer(as_published=True)
     request = primed(loaded.target, proposer, text(20))
     assert list(proposer.propose([request])[0].tokens) == head.drafts(model, request, 7)
 
@@ -175,7 +175,7 @@ def test_tensors_that_only_transformers_accepts_send_the_model_there(saved, tmp_
 def test_a_config_of_sizes_alone_has_the_defaults_of_transformers(model_type):
     whole = json.loads(transformers.AutoConfig.for_model(model_type).to_json_string(use_diff=False))
     sizes = {key: whole.get(key) for key in ("model_type", *tiny.SIZES) if key != "num_key_value_heads"}
-    assert ModelConfig.parse(Fields(sizes, "sizes")) == ModelConfig.parse(Fields(whole, "whole"))
+    assert family_of(Fields(sizes, "sizes")).config() == family_of(Fields(whole, "whole")).config()
 
 
 def test_the_cost_model_learns_what_share_of_a_pass_is_experts(saved, load):
@@ -202,7 +202,7 @@ def test_each_request_gets_its_solo_reply(saved, drafter_folder, family, weights
 def test_later_turns_resume_from_the_end_or_from_a_state_saved_before_the_change(saved, load, kernels):
     target = load(saved("hybrid")[1], kernels)
     prompt = text(161)
-    engine = Engine(target, Scripted(lambda _: Draft.chain([1, 2])), budget=KVBudget(prefix_entries=1), prefill_rows=16)
+    engine = Engine(target, Scripted(lambda _: Draft.chain([1, 2])), limits=KVLimits(prefix_entries=1), prefill_rows=16)
 
     def cached(prompt):
         updates = answer(engine, prompt)

@@ -26,8 +26,8 @@ from dflash2.chat.gguf_tokenizer import GgufVocabulary
 from dflash2.chat.tokenizer import Tokenizer
 from dflash2.cli import main
 from dflash2.config.options import DEFAULT_MODEL
-from dflash2.loader.model import ModelFiles
-from dflash2.loader.open_checkpoint import open_checkpoint
+from dflash2.loader.checkpoint import open_checkpoint
+from dflash2.loader.model_files import ModelFiles
 from dflash2.speculation.drafter.network import Drafter
 from dflash2.weights.gguf.files import read_tensor
 from dflash2.weights.gguf.header import read_header
@@ -104,7 +104,7 @@ def test_the_tokenizers_match_the_test_vectors_of_llama_cpp(name):
         expected = list(map(int, line.split()))
         if name.startswith("qwen") and not unicodedata.is_normalized("NFC", text):
             continue  # llama.cpp leaves out Qwen's normaliser: test_gguf.py compares these with transformers
-        assert tokenizer.encode(text, framed=False) == expected, text
+        assert tokenizer.encode(text, add_special_tokens=False) == expected, text
 
 
 def run(*command):

@@ -9,11 +9,11 @@ from helpers import tiny
 from helpers.targets import ROUNDING, TAPS, assert_matches, chain, check_every_rejection, prefill, random_tokens
 from torch.testing import assert_close
 
-from dflash2.backends.eager.attention import attention_mask, tree_mask
-from dflash2.engine.contracts import Segment
+from dflash2.backends.eager.attention import attention_mask
+from dflash2.backends.kv_cache import Visibility
+from dflash2.backends.segments import Segment, tree_mask
 from dflash2.errors import DFlash2Error
 from dflash2.loader.target import load_target
-from dflash2.models.families.layers import Visibility
 from dflash2.models.targets.builtin import BuiltinTarget
 from dflash2.models.targets.hf import TransformersTarget
 
@@ -45,9 +45,9 @@ def test_a_cache_that_cannot_rewind_is_named_and_takes_the_exact_slow_path(saved
             raise NotImplementedError("DynamicSlidingWindowLayer does not crop")
 
     monkeypatch.setattr(transformers.cache_utils.DynamicSlidingWindowLayer, "crop", crop)
-    model = saved("mistral")[0]
+    model = saved("phi3")[0]
     check_every_rejection(TransformersTarget(model), model)
-    assert "MistralForCausalLM cannot be rolled back" in caplog.text
+    assert "Phi3ForCausalLM cannot be rolled back" in caplog.text
     assert "DynamicSlidingWindowLayer" in caplog.text
 
 

@@ -1,16 +1,15 @@
-"""No one request harms the others. These tests bound work and memory; scripts/refusals.py measures the time."""
+"""No one request harms the others. These tests bound its work and its memory."""
 
 import contextlib
 import http.client
-import importlib
 import json
 import random
 import socket
 import time
 import tracemalloc
-from pathlib import Path
 
 import pytest
+from helpers import large_requests
 from helpers.serving import CHAT, HI, Actor, serving, wait_until
 from pydantic import ValidationError
 
@@ -21,7 +20,7 @@ from dflash2.chat import schemas
 from dflash2.chat.formats.tagged import QwenXmlFormat
 from dflash2.chat.grammar import Grammar
 from dflash2.chat.tools import Tool
-from dflash2.server import connection
+from dflash2.server import run as connection
 from dflash2.server.app import _APIS
 
 
@@ -31,14 +30,8 @@ def client(saved):
         yield client
 
 
-@pytest.fixture
-def refusals(monkeypatch):
-    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "scripts")
-    return importlib.import_module("refusals")
-
-
-def test_a_body_past_the_limits_is_refused_in_little_memory(client, refusals):
-    for request in refusals.past_the_limits():
+def test_a_body_past_the_limits_is_refused_in_little_memory(client):
+    for request in large_requests.past_the_limits():
         tracemalloc.start()
         try:
             status, _ = client.send(request.path, request.body)
@@ -48,10 +41,10 @@ def test_a_body_past_the_limits_is_refused_in_little_memory(client, refusals):
         assert (request.name, status, peak < 80e6) == (request.name, 400, True)
 
 
-def test_validation_stops_at_the_first_wrong_entry_of_every_list_and_object(refusals, monkeypatch):
-    monkeypatch.setattr(refusals, "_room", lambda *_, **__: 100)
+def test_validation_stops_at_the_first_wrong_entry_of_every_list_and_object(monkeypatch):
+    monkeypatch.setattr(large_requests, "_room", lambda *_, **__: 100)
     error_counts = {}
-    for request in refusals.grown(valid=False):
+    for request in large_requests.grown(valid=False):
         try:
             _APIS[request.path].parse(request.body, ())
         except DFlash2Error as error:
@@ -61,8 +54,8 @@ def test_validation_stops_at_the_first_wrong_entry_of_every_list_and_object(refu
     assert 0 < max(error_counts.values()) <= 4, error_counts  # one for each member of a union
 
 
-def test_the_samples_are_valid_but_for_their_planted_fault(client, refusals):
-    for path, sample in refusals.SAMPLES.items():
+def test_the_samples_are_valid_but_for_their_planted_fault(client):
+    for path, sample in large_requests.SAMPLES.items():
         status, text = client.send(path, sample | {"logit_bias": {"999": 1}})
         assert (status, "logit_bias holds token 999" in text) == (400, True), text
 

@@ -347,6 +347,7 @@ def test_the_command_states_its_plan_serves_and_drains_on_sigterm(folders, plain
         [*command, "--device", "cpu", "--max-tokens", "200", "--record", tmp_path], stderr=subprocess.PIPE, text=True
     ) as process:
         try:
+            assert re.match("Model: .* on the builtin backend", process.stderr.readline())
             assert re.match("Context: 256 tokens.* at most .* GB of KV cache", process.stderr.readline())
             assert "greedy, up to 200 tokens" in process.stderr.readline()
             assert "Tool calls: JSON in <tool_call> tags, explained in the system" in process.stderr.readline()

@@ -21,13 +21,14 @@ from dflash2.backends.eager.ops import EagerOps
 from dflash2.cli import main
 from dflash2.config.training import DrafterSizes
 from dflash2.engine.engine import Engine
-from dflash2.engine.kv_cache.prefix_cache import KVBudget
+from dflash2.engine.kv_cache.prefix_cache import KVLimits
 from dflash2.engine.sampler import Sampler
 from dflash2.loader.drafter import LoadedDrafter, LoadedMtp
 from dflash2.loader.drafter_files import DrafterFiles
 from dflash2.loader.mtp_files import MtpFiles
 from dflash2.speculation.drafter.network import Drafter
-from dflash2.speculation.policy.adaptive import AdaptiveProposer
+from dflash2.speculation.policy.auto import AutoProposer
+from dflash2.speculation.tree.proposer import Sources
 
 BEST = tiny.NATIVE[0]
 SAMPLED = SamplingParams(30, 0.9, seed=3)
@@ -100,7 +101,7 @@ def test_a_speculators_dspark_keeps_the_dflash_anchor_and_may_score_fewer_tokens
         json.dumps(config | {"transformer_layer_config": layers | {"dflash_config": {}}})
     )
     llm = LLM(folder, drafter)
-    proposer = llm._loaded.drafter.proposer(published=True)
+    proposer = llm._loaded.drafter.proposer(as_published=True)
     requests = requests_for(llm._loaded.target, proposer, (20, 21))
     for request, draft in zip(requests, proposer.propose(requests), strict=True):
         assert draft.tokens == dspark_drafts(drafter, model, request, 1, kept)
@@ -129,7 +130,7 @@ def test_a_baseline_is_trained_and_decodes_as_reported(settings, tmp_path, kind)
     outcome = train(settings, tmp_path / "out")
     llm = LLM(settings.model, tmp_path / "out", strategy="chain")
     config = DrafterFiles(tmp_path / "out").config
-    assert (config.drafts, bool(config.markov), config.convolution) == (7, kind == "dspark", None)
+    assert (config.drafts, config.architecture, config.convolution) == (7, kind, None)
     replies = llm.batch([each.messages for each in outcome.held_out], SamplingParams(20))
     measured = sum(reply.stats.acceptance_length for reply in replies) / len(replies)
     assert measured == pytest.approx(outcome.acceptance["after"], rel=0.05)
@@ -141,7 +142,7 @@ def test_mtp_drafts_what_its_formula_gives(saved, load, tmp_path, kernels):
     head = save_with_mtp(tmp_path, model := saved("qwen3.5")[0])
     assert len(head.state_dict()) == 15
     target = load(tmp_path, kernels)
-    proposer = LoadedMtp(MtpFiles(tmp_path), target).proposer(published=True)
+    proposer = LoadedMtp(MtpFiles(tmp_path), target).proposer(as_published=True)
     requests = requests_for(target, proposer, (2, 130, 25))
     for request, draft in zip(requests, proposer.propose(requests), strict=True):
         assert draft.tokens == head.drafts(model, request, 7)
@@ -160,7 +161,7 @@ def test_mtp_drafts_through_a_pruned_head_unless_the_text_has_other_tokens(saved
     ]:
         pruned, full = (
             proposer.lattice([primed(target, proposer, tokens, chunk=200)]).candidates[0].tolist()
-            for proposer in (mtp.proposer(published=False), mtp.proposer(published=True))
+            for proposer in (mtp.proposer(as_published=False), mtp.proposer(as_published=True))
         )
         assert {token for candidates in pruned for token in candidates} <= scored
         assert scored.intersection(full[0][:12]) <= set(pruned[0])
@@ -195,7 +196,7 @@ def test_the_baselines_give_plain_tokens_and_mtp_is_the_default(with_mtp, tmp_pa
             replies = llm.batch(prompts, params)
             assert [reply.token_ids for reply in replies] == plain
             if options and not draft:
-                assert llm._loaded.draft_name == "mtp"
+                assert llm._loaded.plan.draft_name == "mtp"
                 assert min(reply.stats.acceptance_length for reply in replies) > (4 if "width" not in options else 1.5)
 
 
@@ -203,11 +204,13 @@ def test_mtp_goes_on_from_a_reused_prefix(with_mtp, load):
     target = load(with_mtp)
     prompt = text(150)
     mtp = LoadedMtp(MtpFiles(with_mtp), target)
-    engine = Engine(target, mtp.proposer(published=True), budget=KVBudget(prefix_entries=1), prefill_rows=16)
+    engine = Engine(target, mtp.proposer(as_published=True), limits=KVLimits(prefix_entries=1), prefill_rows=16)
     reply = tokens_of(answer(engine, prompt))
     for later in (prompt + reply + text(5, 1), prompt[:149] + text(5, 2)):
         warm = answer(engine, later)
-        (cold,) = run_all(Engine(target, mtp.proposer(published=True)), [(later, SamplingParams(len(tokens_of(warm))))])
+        (cold,) = run_all(
+            Engine(target, mtp.proposer(as_published=True)), [(later, SamplingParams(len(tokens_of(warm))))]
+        )
         assert warm[0].cached > 100
         assert [update.tokens for update in warm] == [update.tokens for update in cold]
     with serving(LLM(with_mtp, strategy="chain")) as client:
@@ -218,15 +221,15 @@ def test_mtp_goes_on_from_a_reused_prefix(with_mtp, load):
 def test_a_drafter_goes_on_past_the_gap_that_a_compute_bound_batch_leaves(with_mtp, load, drafter_folder, kind):
     target = load(with_mtp)
     files, loaded = (MtpFiles(with_mtp), LoadedMtp) if kind == "mtp" else (DrafterFiles(drafter_folder), LoadedDrafter)
-    proposer = AdaptiveProposer(loaded(files, target).proposer(published=False), lookup=False, clock=int)
+    proposer = AutoProposer(Sources(loaded(files, target).proposer(as_published=False), lookup=False), clock=int)
     captured = []
 
     def timed(_):
         captured.append(bool(proposer.taps))
-        AdaptiveProposer.timed(proposer, max(5, proposer._rows))
+        AutoProposer.timed(proposer, max(5, proposer._rows))
 
     proposer.timed = timed
-    engine = Engine(target, proposer, budget=KVBudget(prefix_entries=12))
+    engine = Engine(target, proposer, limits=KVLimits(prefix_entries=12))
     requests = [(text(40, seed), SamplingParams(130 if seed else 180)) for seed in range(12)]
     first = run_all(engine, requests)
     assert captured.count(False) > 100
@@ -246,5 +249,5 @@ def test_a_missing_or_broken_mtp_head_is_an_error_only_if_it_was_asked_for(saved
     refused("has no MTP head", saved("qwen3.5")[1], "mtp")
     tiny.edit_tensors(with_mtp / "model.safetensors", lambda tensors: tensors.pop("mtp.norm.weight"))
     refused("missing: mtp.norm.weight", with_mtp, "mtp")
-    assert LLM(with_mtp)._loaded.draft_name is None
+    assert LLM(with_mtp)._loaded.plan.draft_name is None
     assert "MTP head is not used" in caplog.text

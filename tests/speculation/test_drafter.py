@@ -14,6 +14,7 @@ from helpers.drafting import (
     request_for,
     without_int8,
 )
+from helpers.loading import load_on_cpu
 from helpers.scripted import FunctionTarget, Scripted, run, run_all, tokens_of
 from torch.testing import assert_close
 
@@ -24,9 +25,8 @@ from dflash2.engine.engine import Engine
 from dflash2.loader.drafter import LoadedDrafter, build_proposer
 from dflash2.loader.drafter_files import DrafterFiles
 from dflash2.models.modules import Linear
-from dflash2.runner.runner import load_model
 from dflash2.speculation.heads import pruned as pruned_vocabulary
-from dflash2.speculation.proposers.pending import PendingStates
+from dflash2.speculation.proposers.network import PendingStates
 from dflash2.weights import formats
 
 
@@ -86,7 +86,7 @@ def test_the_pruned_head_scores_frequent_tokens_and_the_requests_own(
     target = load(folder, kernels)
     monkeypatch.setattr("dflash2.speculation.heads.pruned._DYNAMIC_ENTRIES", 90)
     without_int8(monkeypatch)
-    proposer = block_proposer(compact_folder, target, published=False)
+    proposer = block_proposer(compact_folder, target, as_published=False)
     files = DrafterFiles(compact_folder)
     theirs = authors.load(tiny.expand(compact_folder, model.get_input_embeddings().weight, tmp_path / "expanded"))
     frequent = files.frequent_tokens().tolist()
@@ -118,8 +118,8 @@ def test_a_drafter_without_a_list_is_pruned_unless_the_text_has_other_tokens(
     covered = [*range(40), 200]
     foreign = list(range(100, 200))
     for text, scored in [(covered, entries), (foreign, set(range(tiny.VOCAB)))]:
-        pruned = drafter.proposer(published=False)
-        full = drafter.proposer(published=True)
+        pruned = drafter.proposer(as_published=False)
+        full = drafter.proposer(as_published=True)
         (candidates,), (scores,) = pruned.lattice([primed(target, pruned, text, chunk=200)])
         (all_candidates,), (all_scores,) = full.lattice([primed(target, full, text, chunk=200)])
         assert set(candidates.flatten().tolist()) <= scored
@@ -134,17 +134,13 @@ def test_a_quantised_drafter_runs_as_stored_through_a_pruned_copy_of_a_quantised
     folder = tiny.save_model(tmp_path / "model", tiny.random_model("llama", **gguf_files.WIDE))
     config = tiny.drafter_config(own={"selector_rank": 256}, **gguf_files.WIDE)
     drafter = gguf_files.of_drafter(tiny.save_drafter(tmp_path / "drafter", config), folder)
-    loaded = load_model(
-        Speculation(),
-        gguf_files.of_model(folder).quantise(["Q6_K"], random=True).write(tmp_path / "model.gguf"),
-        drafter.quantise(["Q4_K"], random=True).write(tmp_path / "drafter.gguf"),
-        device="cpu",
-    )
-    proposer = loaded.drafter.proposer(published=False)
+    model = gguf_files.of_model(folder).quantise(["Q6_K"], random=True).write(tmp_path / "model.gguf")
+    loaded = load_on_cpu(model, drafter.quantise(["Q4_K"], random=True).write(tmp_path / "drafter.gguf"))
+    proposer = loaded.drafter.proposer(as_published=False)
     linears = [module for module in proposer._drafter.layers.modules() if isinstance(module, Linear)]
     assert {linear.weight.format for linear in linears} == {formats.Q4_K}
 
-    vocabulary = proposer._head._vocabulary
+    vocabulary = proposer._scorer.vocabulary
     assert vocabulary.update([request_for([*range(20), 250])])
     assert 250 in vocabulary.tokens
     hidden = torch.randn(3, vocabulary.head.in_features)
@@ -177,7 +173,7 @@ def test_hidden_states_that_were_never_captured_count_as_zeros(target, drafter_f
         request = request_for(range(30))
         proposer.open(request)
         proposer.observe(request, features[:captured])
-        lattices += proposer.paths([request])
+        lattices += map(vars, proposer.candidates([request]))
     assert_close(*lattices)
 
 

@@ -8,15 +8,16 @@ from unittest.mock import Mock
 
 import numpy as np
 import pytest
+import torch
 
 from dflash2 import SamplingParams
 from dflash2.engine.contracts import Request
 from dflash2.engine.sampler import NoiseStream, Sampler
-from dflash2.speculation.heads.walk import HostLattice, walk
+from dflash2.speculation.heads.candidates import PairwiseCandidates, PrefixCandidates
 from dflash2.speculation.lookup import ngram
 from dflash2.speculation.lookup.ngram import NGRAM_SIZES, NO_TOKEN, NgramIndex
 from dflash2.speculation.policy.cost_model import CostTable
-from dflash2.speculation.policy.width import Ranking
+from dflash2.speculation.policy.rows import Ranking
 from dflash2.speculation.tree.acceptance_model import AcceptanceModel, Evidence
 from dflash2.speculation.tree.candidates import find_candidates
 from dflash2.speculation.tree.tree import Tree
@@ -85,7 +86,7 @@ def random_lattice(rng, drafts=3, k=5):
     candidates = np.array([rng.permutation(12)[:k] for _ in range(drafts)])
     scores = rng.normal(0, 2, (drafts, k, k)).astype(np.float32)
     scores[0] = scores[0, 0]
-    return HostLattice(candidates, scores)
+    return PairwiseCandidates(candidates, scores)
 
 
 def paths_of(draft):
@@ -114,7 +115,7 @@ def test_a_tree_is_the_likeliest_prefixes_of_its_candidate_paths(seed):
         assert len(set(found)) == count
         assert [expected[path] for path in found] == pytest.approx(tree.probabilities[:count], abs=1e-6)
     assert max(map(len, expected)) <= 6  # a seventh token ends the reply, and needs no guess
-    assert tree.draft(0).top_path == lattice.best()[: min(6, max_nodes)]
+    assert tree.draft(0).top_path == lattice.chain(request_for(range(3))).tokens[: min(6, max_nodes)]
 
 
 @pytest.mark.parametrize("seed", range(10))
@@ -124,7 +125,7 @@ def test_paths_carry_the_selectors_probability_of_each_token_after_the_one_befor
     paths = tree_for(rng.integers(12, size=60).tolist(), lattice).paths
     for path, scored, columns in zip(paths.tokens, paths.evidence.scored, paths.evidence.columns, strict=True):
         before = 0
-        for depth, (token, offered) in enumerate(zip(path, lattice.candidates.tolist(), strict=False)):
+        for depth, (token, offered) in enumerate(zip(path, lattice.tokens.tolist(), strict=False)):
             assert scored[depth] == (before is not None)
             column = offered.index(token) if token in offered else None
             expected = 0
@@ -164,7 +165,7 @@ def test_the_drafter_is_credited_only_with_nodes_that_lookup_lacks():
 def sure_of(tokens):
     """A lattice whose first column is `tokens`, and all but certain."""
     candidates = np.array([[token, 90, 91, 92] for token in tokens])
-    return HostLattice(candidates, np.tile(np.float32([9, 0, 0, 0]), (len(tokens), 4, 1)))
+    return PairwiseCandidates(candidates, np.tile(np.float32([9, 0, 0, 0]), (len(tokens), 4, 1)))
 
 
 def test_a_copy_runs_past_the_block():
@@ -190,7 +191,7 @@ def test_without_branches_the_best_path_is_the_chain():
 
 
 def test_a_drafters_second_candidate_ranks_first_if_it_repeats_the_text():
-    lattice = HostLattice(np.array([[30, 31], [40, 41]]), np.float32([[[9, 0]] * 2, [[0.1, 0]] * 2]))
+    lattice = PairwiseCandidates(np.array([[30, 31], [40, 41]]), np.float32([[[9, 0]] * 2, [[0.1, 0]] * 2]))
     assert paths_of(tree_for([1, 2, 3], lattice).draft(2))[-1] == (30, 40)
     assert paths_of(tree_for([30, 41, 2, 3], lattice).draft(2))[-1] == (30, 41)
 
@@ -235,7 +236,7 @@ def test_the_acceptance_model_learns_the_true_probabilities():
 
 
 def test_only_children_of_accepted_nodes_have_an_outcome():
-    tree = tree_for([1], HostLattice(np.array([[5, 6], [7, 8], [9, 10]]), np.float32([[[1, 0]] * 2] * 3)))
+    tree = tree_for([1], PairwiseCandidates(np.array([[5, 6], [7, 8], [9, 10]]), np.float32([[[1, 0]] * 2] * 3)))
     (paths, depths), right = tree.outcomes([6, 7])
     found = {tuple(tree.paths.tokens[r, : d + 1].tolist()): ok for r, d, ok in zip(paths, depths, right, strict=True)}
     assert found == {(5,): False, (6,): True, (6, 7): True, (6, 8): False}
@@ -250,8 +251,8 @@ def test_a_drafter_sees_the_same_noise_that_the_target_adds():
         assert centred_gumbel[:, step] == pytest.approx(
             request.sampler.gumbel(NoiseStream.TOKEN, 77 + step, tokens), abs=1e-3
         )
-    flat = HostLattice(tokens[:112].reshape(7, 16), np.zeros((7, 16, 16), np.float32))
-    assert find_candidates(request, NgramIndex(), flat, 8).top_path == walk(request, flat, rejection=False).tokens
+    flat = PairwiseCandidates(tokens[:112].reshape(7, 16), np.zeros((7, 16, 16), np.float32))
+    assert find_candidates(request, NgramIndex(), flat, 8).top_path == flat.chain(request, rejection=False).tokens
 
 
 def test_the_cost_table_finds_a_step_through_noise_stalls_and_a_change_of_pace():
@@ -266,3 +267,30 @@ def test_the_cost_table_finds_a_step_through_noise_stalls_and_a_change_of_pace()
         stall = 30 if count % 40 == 0 else 1
         table.record(rows, true(rows) * (1 if count < 400 else 2) * stall * math.exp(rng.gauss(0, 0.05)))
     assert list(table.seconds_between(3, 10)) == pytest.approx([2 * true(rows) for rows in range(3, 11)], rel=0.12)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_head_that_depends_on_the_whole_prefix_feeds_a_tree_with_the_paths_that_it_can_score(seed):
+    rng = np.random.default_rng(seed)
+    tokens = rng.permutation(200)[:20].reshape(5, 4)
+    rows = rng.normal(size=(5, 4)).astype(np.float32)
+    head = PrefixCandidates(tokens, rows[:, None].repeat(4, 1))
+    request = request_for(range(3))
+    top = tokens[range(5), rows.argmax(1)].tolist()
+    expected = torch.from_numpy(rows).log_softmax(1).numpy()
+    looked_up = np.array([[top[0], 250, *top[2:]]])
+    paths, log_probabilities, scored = head.paths(request, looked_up, 7)
+    assert (paths[1].tolist(), scored[0].tolist()) == (top, [True, True, False, False, False])
+    totals = []
+    for path, own in zip(paths[2:].tolist(), log_probabilities[2:], strict=True):
+        *shared, last = (token for token in path if token != NO_TOKEN)
+        assert (shared, last != top[len(shared)]) == (top[: len(shared)], True)
+        assert own[len(shared)] == pytest.approx(
+            expected[len(shared), tokens[len(shared)].tolist().index(last)], abs=1e-5
+        )
+        totals.append(own[: len(shared) + 1].sum())
+    assert (len(totals), totals) == (6, sorted(totals, reverse=True))
+    tree = Tree(find_candidates(request, NgramIndex(), head, 8), AcceptanceModel.prior(greedy=True), 8, branches=True)
+    draft = tree.draft(8)
+    assert (len(draft.tokens), draft.top_path) == (8, top)
+    assert len(set(draft.parents)) < 8  # it branches

@@ -11,14 +11,15 @@ import pytest
 import torch
 import transformers
 from helpers import tiny
+from helpers.published import DRAFTERS
 from helpers.training import command, stop_at, train, weights
 from safetensors.torch import load_file, save_file
 
 from dflash2 import LLM, DFlash2Error, SamplingParams
 from dflash2.cli import main
 from dflash2.config.training import DrafterSizes, TrainSettings
-from dflash2.loader import model as loader
-from dflash2.loader.published import DRAFTERS, drafter_of_relative
+from dflash2.loader import model_files as loader
+from dflash2.loader.published import drafter_of_relative
 from dflash2.train.carry import Carry
 
 ROOT = Path(__file__).parents[2]
@@ -118,7 +119,7 @@ def test_the_authors_layout_is_carried_over_too(saved, carrying, tmp_path, secon
         train(settings, tmp_path / "out")
     outcome = train(replace(settings, init_model=str(saved("llama")[1])), tmp_path / "out")
     assert outcome.state.step > 0 == outcome.state.bad_steps
-    assert outcome.config["dflash_config"]["target_layer_ids"] == [1]
+    assert outcome.config.taps == (1,)
 
 
 def test_another_tokenizer_is_refused(relative, carrying, tmp_path):

@@ -15,25 +15,25 @@ from dflash2.train.export.engines import tensor_parallel_warning
 from dflash2.util.fields import Fields
 
 
-def default_backbone(hidden, device):
+def default_drafter(hidden, device):
     head = SimpleNamespace(in_features=hidden, out_features=1000)
     target = SimpleNamespace(
         embedding_and_head=lambda: (head, head), device=torch.device(device), layer_count=32, context_length=4096
     )
-    loaded = SimpleNamespace(target=target, config=Fields({}, "test"))
+    loaded = SimpleNamespace(target=target, files=SimpleNamespace(config=Fields({}, "test")))
     config = defaults.default_config(loaded, DrafterSizes(mask_token=0))
-    return DrafterConfig.parse(Fields(config, "test")).backbone
+    return DrafterConfig.parse(Fields(config, "test"))
 
 
 @pytest.mark.parametrize("device", ["cpu", "cuda"])
 def test_default_sizes_divide_over_two_four_and_eight_gpus(device):
     for hidden in range(256, 16_385, 32):
-        backbone = default_backbone(hidden, device)
+        config = default_drafter(hidden, device)
         for gpus in (2, 4, 8):  # the assertions of vLLM's and SGLang's layers
-            assert backbone.num_heads % gpus == backbone.intermediate_size % gpus == 0
-            assert max(backbone.num_kv_heads, gpus) % min(backbone.num_kv_heads, gpus) == 0
-        assert tensor_parallel_warning(backbone) is None
-        assert 2 / 3 * min(hidden, 4096) < backbone.num_heads * backbone.head_dim <= 2 * hidden
+            assert config.attention.num_heads % gpus == config.mlp_size % gpus == 0
+            assert max(config.attention.num_kv_heads, gpus) % min(config.attention.num_kv_heads, gpus) == 0
+        assert tensor_parallel_warning(config) is None
+        assert 2 / 3 * min(hidden, 4096) < config.attention.num_heads * config.attention.head_dim <= 2 * hidden
 
 
 def test_a_run_resumes_with_the_heads_of_the_release_that_began_it(settings, tmp_path, monkeypatch):

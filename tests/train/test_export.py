@@ -22,8 +22,8 @@ from safetensors.torch import load_file
 from dflash2 import LLM, SamplingParams
 from dflash2.cli import main
 from dflash2.config.options import DEFAULT_MODEL
-from dflash2.loader import model as loader
-from dflash2.loader.open_checkpoint import open_checkpoint
+from dflash2.loader import model_files as loader
+from dflash2.loader.checkpoint import open_checkpoint
 from dflash2.train.export import layout
 from dflash2.train.export.engines import ENGINES
 from dflash2.train.export.layout import Exporter
@@ -375,7 +375,8 @@ def test_sigterm_removes_the_partial_export_and_a_second_does_not_stop_that(expo
     with monkeypatch.context() as patch, signal_handler(signal.SIGTERM, lambda *_: None):
         patch.setattr(Exporter, "check", lambda *_: signal.raise_signal(signal.SIGTERM))
         patch.setattr(shutil, "rmtree", lambda *a, **k: (signal.raise_signal(signal.SIGTERM), remove(*a, **k)))
-        assert export(tiny.drafter_config())[0] == 130
+        with pytest.raises(SystemExit, match="143"):
+            export(tiny.drafter_config())
     assert not list((tmp_path / "out").iterdir())
 
 
@@ -384,7 +385,7 @@ def test_the_bundled_drafter_is_accepted_as_often_in_the_authors_package(tmp_pat
     assert main(["export", "--out", str(tmp_path), "--engine", "vllm", "sglang", "llama.cpp"]) == 0
     llm = LLM(strategy="chain")
     messages = [{"role": "user", "content": "Write a Python function that checks if a number is prime."}]
-    prompt = llm.tokenizer.encode(llm.tokenizer.render(messages), framed=False)
+    prompt = llm.tokenizer.encode(llm.tokenizer.render(messages), add_special_tokens=False)
     ours = llm.generate(prompt, SamplingParams(40))
     model = transformers.AutoModelForCausalLM.from_pretrained(locate(DEFAULT_MODEL), dtype=torch.float32)
     tokens, lengths = authors.decode(authors.load(tmp_path), model, prompt, 40)

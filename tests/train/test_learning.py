@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import random
 import threading
 from dataclasses import replace
 from statistics import fmean
@@ -14,20 +15,21 @@ from helpers.training import train
 
 from dflash2 import LLM, DFlash2Error, SamplingParams
 from dflash2.api.prompt_files.prompts import user_turns
-from dflash2.config.options import Speculation
+from dflash2.config.options import ModelOptions, Speculation
 from dflash2.config.serving import ServeSettings
 from dflash2.config.training import DrafterSizes, Recipe, TrainSettings
 from dflash2.loader.drafter import LoadedDrafter
 from dflash2.loader.drafter_files import DrafterFiles, write_drafter
-from dflash2.runner.runner import load_model
+from dflash2.loader.model import load_model
 from dflash2.server import run, worker
 from dflash2.server.service import Service
-from dflash2.speculation.acceptance import replay
+from dflash2.speculation.acceptance import simulate_chain
+from dflash2.train.blocks import draw_anchors
 from dflash2.train.default_config import default_config
-from dflash2.train.idle import loop, observer, rehearsal
+from dflash2.train.idle import loop, rehearsal
 from dflash2.train.idle.buffer import SampleBuffer
 from dflash2.train.idle.folder import LearnFolder
-from dflash2.train.idle.learner import Learner
+from dflash2.train.learner import Learner
 from dflash2.train.offline.rollouts import Rollouts
 from dflash2.train.recorder import Sample
 from dflash2.train.student import Student
@@ -52,9 +54,9 @@ def _short_rounds(monkeypatch):
 def drafter_folder(predictable, tmp_path_factory):
     """As `train` begins one."""
     folder = tmp_path_factory.mktemp("untrained")
-    loaded = load_model(Speculation("plain"), predictable["llama"])
+    loaded = load_model(ModelOptions(predictable["llama"]), Speculation("plain"))
     config = default_config(loaded, DrafterSizes(layers=1, block_size=3, taps=(0, 2)))
-    student = Student(loaded, config, torch.ones(3 * config["hidden_size"]), TrainSettings("any", (), tokens=0))
+    student = Student(loaded, config, torch.ones(3 * config["hidden_size"]))
     student.save(folder, torch.zeros(config["vocab_size"]))
     return folder
 
@@ -67,9 +69,10 @@ def start(predictable, drafter_folder, tmp_path):
     def start(speculation=CHAIN, draft=drafter_folder, **settings):
         while services:
             services.pop().learning.close()
-        loaded = load_model(speculation, predictable["llama"], draft)
+        loaded = load_model(ModelOptions(predictable["llama"], draft=draft), speculation)
         settings = ServeSettings(learn=tmp_path / "learned", lookup_history=0, **settings)
-        services.append(Service(loaded, speculation, settings))
+        services.append(Service(loaded, speculation, settings, loop.IdleLearning(loaded, speculation, settings)))
+        services[0].loaded = loaded
         return services[0]
 
     yield start
@@ -86,7 +89,7 @@ def apart(service, prompts):
 
 def rollouts(loaded, prompt, tokens):
     settings = TrainSettings("any", (), tokens=0, reply_tokens=tokens)
-    return Rollouts(loaded, loaded.drafter_files.config.taps, settings, 1).generate([prompt], None, bool)[0]
+    return Rollouts(loaded, loaded.files.drafter_files.config.taps, settings, 1).generate([prompt], None, bool)[0]
 
 
 def tokens_and_passes(replies):
@@ -117,27 +120,28 @@ def test_acceptance_rises_in_place_and_on_disk_while_replies_and_caches_stay(sta
 
     # Fresh captures and a fresh KV cache, from the stored weights, draft exactly what the swapped ones did.
     restarted = start(speculation, folder, cache_dir=tmp_path / "cache")
-    fresh = LLM(restarted.model, folder, strategy=speculation.strategy, width=speculation.width)
+    fresh = LLM(restarted.model.name, folder, strategy=speculation.strategy, width=speculation.width)
     if speculation == CHAIN:
         assert tokens_and_passes([fresh.generate(each, PARAMS) for each in (long_prompt, *UNSEEN)]) == (
             tokens_and_passes(after)
         )
     else:
-        live = service.runner.loaded.drafter._fast[1]._vocabulary
-        assert torch.equal(live.codes, fresh._loaded.drafter._fast[1]._vocabulary.codes)
+        live = service.loaded.drafter._fast[1].vocabulary
+        assert torch.equal(live.codes, fresh._loaded.drafter._fast[1].vocabulary.codes)
     assert restarted.runner.generate([long_prompt], PARAMS)[0].stats.cached_tokens >= 64
     assert restarted.learning._folder.retained == service.learning._folder.retained > 1
     assert {path.stat().st_mode & 0o777 for path in (folder, *folder.iterdir())} == {0o700, 0o600}
 
 
 @pytest.mark.parametrize("speculation", [CHAIN, Speculation("tree", width=6)], ids=["chain", "tree"])
-def test_a_carried_drafter_learns_too(start, predictable, drafter_folder, tmp_path, speculation):
+def test_a_carried_drafter_learns_too(start, predictable, drafter_folder, tmp_path, monkeypatch, speculation):
+    monkeypatch.setattr(loop, "_REUSE", 4)
     model = str(predictable["llama"])
     (tmp_path / "prompts.txt").write_text("\n".join(TRAFFIC))
     settings = TrainSettings(model, (str(tmp_path / "prompts.txt"),), tokens=0, reply_tokens=24)
     train(replace(settings, init=str(drafter_folder), init_model=model), tmp_path / "carried")
     service = start(speculation, tmp_path / "carried")
-    assert service.runner.loaded.drafter.model.head_projection
+    assert service.loaded.drafter.model.head_projection
     before = apart(service, UNSEEN)
     service.runner.generate(TRAFFIC, PARAMS)
     service.learning.run(bool)
@@ -162,8 +166,8 @@ def test_weights_that_fail_either_test_are_neither_served_nor_saved(start, draft
 
 
 def test_samples_are_those_of_training_also_after_a_cache_hit_and_in_pieces(start, monkeypatch):
-    monkeypatch.setattr(observer, "MAX_REPLY", 10)
-    monkeypatch.setattr(observer, "_HELD_OUT_ONE_IN", 2**40)
+    monkeypatch.setattr(loop, "_MAX_REPLY", 10)
+    monkeypatch.setattr("dflash2.train.idle.buffer._HELD_OUT_ONE_IN", 2**40)
     service = start()
     runner = service.runner
     buffer = service.learning._buffer
@@ -177,7 +181,7 @@ def test_samples_are_those_of_training_also_after_a_cache_hit_and_in_pieces(star
     (reply,) = runner.generate([prompt], SamplingParams(24))
     assert reply.stats.cached_tokens > 20
 
-    (whole,) = rollouts(runner.loaded, prompt, 24)
+    (whole,) = rollouts(service.loaded, prompt, 24)
     assert len(buffer.training) > 1
     assert torch.equal(buffer.training[-1].tokens, whole.tokens)
     assert torch.equal(buffer.training[-1].features, whole.features)
@@ -189,7 +193,7 @@ def test_the_buffer_keeps_the_newest_samples_within_its_limit():
     for number in range(100):
         rows = 2 + number % 7
         sample = Sample.of(torch.full([rows + 1], number), 1, torch.zeros(rows, 32), 8)
-        buffer.add(sample, held_out=number % 3 == 1)
+        buffer.add(sample, [number])
         assert sum(each.nbytes for each in (*buffer.training, *buffer.held_out)) <= 10_000
     assert buffer.training[-1] is sample
     assert len(buffer.training) > 8 > len(buffer.held_out) > 2
@@ -243,8 +247,9 @@ def test_a_kill_while_saving_leaves_the_drafter_and_a_restart_goes_on_from_it(st
         raise Loaded(loaded.drafter.files.path)
 
     monkeypatch.setattr(run, "Service", stop)
+    options = loop.with_learned_drafter(ModelOptions(service.model.name), folder)
     with pytest.raises(Loaded, match="learned"):
-        run.serve(ServeSettings(port=0, learn=folder), CHAIN, {"model": service.model, "draft": None})
+        run.serve(ServeSettings(port=0, learn=folder), options, CHAIN)
 
 
 def test_refusals(start, drafter_folder, tmp_path):
@@ -266,25 +271,31 @@ def test_refusals(start, drafter_folder, tmp_path):
 def test_each_kind_of_drafter_takes_a_step_and_a_swap(predictable, tmp_path, monkeypatch, architecture, kernels):
     """DFlash 2 has the authors' codebooks here."""
     monkeypatch.setenv("DFLASH2_KERNELS", kernels)
-    config = default_config(load_model(Speculation("plain"), predictable["llama"]), DrafterSizes(architecture, 1))
-    loaded = load_model(CHAIN, predictable["llama"], tiny.save_drafter(tmp_path / "drafter", config))
+    config = default_config(
+        load_model(ModelOptions(predictable["llama"]), Speculation("plain")), DrafterSizes(architecture, 1)
+    )
+    loaded = load_model(
+        ModelOptions(predictable["llama"], draft=tiny.save_drafter(tmp_path / "drafter", config)), CHAIN
+    )
     drafter = loaded.drafter
     samples = rollouts(loaded, user_turns("Hi"), 8)
-    student = Learner(loaded)
-    student.step(samples, samples, torch.ones(tiny.VOCAB), 1, bool)
-    proposer = drafter.proposer(published=True)
+    student = Student(loaded, config, torch.ones((len(drafter.files.config.taps) + 1) * tiny.HIDDEN), drafter.files)
+    learner = Learner(student, loaded.target, Recipe(0.03))
+    assert learner.step(draw_anchors(samples, 4, 24, random.Random(0)), torch.ones(tiny.VOCAB), torch.Generator(), 1)
+    weights = {name: weight.detach().bfloat16() for name, weight in learner.parameters.items()}
+    proposer = drafter.proposer(as_published=True)
 
     def scores(proposer):
         return torch.stack(
             [
-                torch.from_numpy(step.paths.scores.copy())
-                for step in replay(proposer, samples, PARAMS, every_anchor=True)
+                torch.from_numpy(step.candidates.scores.copy())
+                for step in simulate_chain(proposer, samples, PARAMS, every_anchor=True)
             ]
         )
 
     before = scores(proposer)
-    list(drafter.overwrite(dict(student.weights()), torch.arange(tiny.VOCAB), published=True))
-    write_drafter(tmp_path, config, dict(student.weights(frozen=True)), torch.arange(tiny.VOCAB), student.trained_for)
-    reloaded = LoadedDrafter(DrafterFiles(tmp_path), loaded.target).proposer(published=True)
+    list(drafter.overwrite(weights, torch.arange(tiny.VOCAB), as_published=True))
+    write_drafter(tmp_path, config, weights, torch.arange(tiny.VOCAB), student.trained_for)
+    reloaded = LoadedDrafter(DrafterFiles(tmp_path), loaded.target).proposer(as_published=True)
     assert torch.equal(scores(proposer), scores(reloaded))
     assert not torch.equal(scores(proposer), before)

@@ -56,7 +56,7 @@ def few_prompts(settings):
     return settings
 
 
-@pytest.mark.parametrize("family", ["llama", "mistral"], ids=["builtin", "transformers"])
+@pytest.mark.parametrize("family", ["llama", "phi3"], ids=["builtin", "transformers"])
 def test_a_drafter_learns_and_reports_what_decoding_then_measures(predictable, settings, tmp_path, family):
     settings = replace(settings, model=predictable[family], tokens=1200, reuse=3, learning_rate=0.03)
     outcome = train(settings, tmp_path / "out", loss_tokens=20)

@@ -8,6 +8,7 @@ import pytest
 import torch
 from helpers import tiny
 from helpers.chat_formats import FAMILIES
+from helpers.loading import load_on_cpu
 from helpers.scripted import run, tokens_of
 from helpers.training import THINKING_TEMPLATE, serve_from_hub
 from torch.testing import assert_close
@@ -19,10 +20,9 @@ from dflash2.engine.contracts import Request
 from dflash2.engine.sampler import Sampler
 from dflash2.loader.drafter import LoadedDrafter
 from dflash2.loader.drafter_files import DrafterFiles
-from dflash2.loader.model import LoadedModel
-from dflash2.train.blocks import Blocks, run_blocks
-from dflash2.train.copying import copy_sources
+from dflash2.train.blocks import DraftBlocks, run_blocks
 from dflash2.train.default_config import default_config
+from dflash2.train.loss import copy_sources
 from dflash2.train.matmul import linear
 from dflash2.train.offline.data import Prompts, read_data, turns
 from dflash2.train.offline.rollouts import Rollouts
@@ -32,23 +32,19 @@ SETTINGS = TrainSettings("model", (), tokens=0, reply_tokens=24, max_length=250)
 CPU = torch.device("cpu")
 
 
-def load_on_cpu(folder, draft=None):
-    return LoadedModel(folder, draft, backend="auto", device="cpu", drafting=bool(draft))
-
-
 def generate(loaded, conversations, taps=(0, 2)):
     return Rollouts(loaded, taps, SETTINGS, 4).generate(conversations, None, lambda: False)
 
 
 def student_of(loaded):
-    config = default_config(loaded, DrafterSizes(), loaded.drafter_files)
+    config = default_config(loaded, DrafterSizes(), loaded.files.drafter_files)
     sizes = torch.rand((len(config["dflash_config"]["target_layer_ids"]) + 1) * tiny.HIDDEN) * 40 + 0.1
-    return Student(loaded, config, sizes, SETTINGS, loaded.drafter_files)
+    return Student(loaded, config, sizes, loaded.files.drafter_files)
 
 
 def lattice(drafter, sample, anchor):
     """Through the decoding path."""
-    proposer = drafter.proposer(published=True)
+    proposer = drafter.proposer(as_published=True)
     request = Request(sample.tokens[: anchor + 1].tolist(), 300, Sampler(SamplingParams(), (), tiny.VOCAB), 0)
     request.blocks = list(range(12))
     proposer.open(request)
@@ -94,7 +90,7 @@ def test_each_turn_of_an_agent_log_sees_what_a_server_would_give_it(model_folder
     # The last anchor predicts the reply's last token, an end token if it has one, and nothing after it.
     sample = samples[1]
     config = student_of(loaded).model.config
-    blocks = Blocks.of([(sample, [sample.reply_start, len(sample.tokens) - 2])], config, CPU)
+    blocks = DraftBlocks.of([(sample, [sample.reply_start, len(sample.tokens) - 2])], config, CPU)
     assert blocks.tokens[1, :2].tolist() == sample.tokens[-2:].tolist()
     assert blocks.valid[1].tolist() == [True] + [False] * 6
     assert torch.equal(blocks.finals[:, 0], sample.finals[[0, -1]])
@@ -211,7 +207,7 @@ def test_the_training_path_equals_the_decoding_path_and_never_peeks(saved, tmp_p
 
     @torch.no_grad()
     def logits(first, second):
-        blocks = Blocks.of([(second, [second.reply_start + 3]), (first, anchors)], student.model.config, CPU)
+        blocks = DraftBlocks.of([(second, [second.reply_start + 3]), (first, anchors)], student.model.config, CPU)
         return head(run_blocks(student.model, embedding, blocks, student.feature_scale).hidden[1:].contiguous())
 
     trained = logits(first, second)

@@ -10,11 +10,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from dflash2.backends.eager.ops import EagerOps
-from dflash2.config.training import Recipe, TrainSettings
+from dflash2.config.training import Recipe
 from dflash2.models.modules import Linear
 from dflash2.speculation.drafter.network import Drafter
 from dflash2.train import loss
-from dflash2.train.blocks import Blocks, draw_anchors
+from dflash2.train.blocks import DraftBlocks, draw_anchors
 from dflash2.train.loss import LossVocabulary, Objective, micro_batch_size
 from dflash2.train.matmul import TrainingOps
 from dflash2.train.recorder import Sample
@@ -38,7 +38,7 @@ def parts(config, recipe, device, dtype, length):
 
 
 def micro_batches(anchored, size, config, device):
-    return ((Blocks.of(anchored[i : i + size], config, device), None) for i in range(0, len(anchored), size))
+    return ((DraftBlocks.of(anchored[i : i + size], config, device), None) for i in range(0, len(anchored), size))
 
 
 def test_the_sampled_softmax_estimates_the_whole_one():
@@ -120,7 +120,7 @@ def test_a_default_step_fits_a_gpu(name, limit):
         "dflash_config": stated["dflash_config"] | published.SELECTOR,
     }
     config = published.parse(stated)
-    recipe = Recipe.default(TrainSettings("model", (), tokens=0), config.backbone.hidden_size, on_cpu=False)
+    recipe = Recipe.default(config.backbone.hidden_size, on_cpu=False, continued=False)
     model, objective, anchored = parts(config, recipe, "meta", torch.bfloat16, 2048)
     size = micro_batch_size(config, recipe, 2048, 80e9)
     assert micro_batch_size(config, recipe, 2048, 4e9) == 1

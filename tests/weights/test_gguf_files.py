@@ -15,8 +15,8 @@ from helpers import gguf_files, gguf_fuzz, tiny
 from helpers.loading import refused
 
 from dflash2 import LLM, DFlash2Error, SamplingParams
-from dflash2.loader.model import ModelFiles
-from dflash2.loader.open_checkpoint import open_checkpoint
+from dflash2.loader.checkpoint import open_checkpoint
+from dflash2.loader.model_files import ModelFiles
 from dflash2.util import system
 from dflash2.weights.gguf.header import MAX_ARRAY_ITEMS
 from dflash2.weights.gguf.types import OTHER_TYPES, TYPES

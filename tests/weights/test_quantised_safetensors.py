@@ -16,9 +16,9 @@ from helpers.targets import check_every_rejection
 from torch.testing import assert_close
 
 from dflash2 import LLM, DFlash2Error, SamplingParams
-from dflash2.engine.contracts import Segment
+from dflash2.backends.segments import Segment
 from dflash2.errors import UnsupportedError
-from dflash2.loader.open_checkpoint import open_checkpoint
+from dflash2.loader.checkpoint import open_checkpoint
 from dflash2.loader.target import load_target
 from dflash2.models.targets.hf import TransformersTarget
 from dflash2.weights.packed import PackedMatrix

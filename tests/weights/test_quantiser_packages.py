@@ -9,8 +9,8 @@ from helpers.quantised_files import SCHEMES, save_layer
 from helpers.requests import text
 from torch.testing import assert_close
 
-from dflash2.engine.contracts import Segment
-from dflash2.loader.open_checkpoint import open_checkpoint
+from dflash2.backends.segments import Segment
+from dflash2.loader.checkpoint import open_checkpoint
 
 
 def our_values(folder, stored, config):

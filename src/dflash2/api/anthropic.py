@@ -1,19 +1,25 @@
-"""The conversation in Anthropic's Messages API."""
+"""Anthropic's /v1/messages."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AliasChoices, BeforeValidator, Field, model_validator
 
+from dflash2.api.base import ConversationBody, Count, GenerationRequest, ResponseWriter, ServedModel, event
+from dflash2.api.choices import Choice, Delta
 from dflash2.api.conversation import ApiConversation, refuse_new_media
-from dflash2.api.objects import ApiObject, Content, Json, MediaBlock, TextBlock, as_blocks, joined
+from dflash2.api.errors import ApiError
+from dflash2.api.objects import ApiObject, Content, Json, MediaPart, TextPart, as_parts, joined
 from dflash2.api.toolbox import Function, Name, Toolbox
-from dflash2.chat.messages import assistant_message, past_tool_call
 from dflash2.chat.reasoning import Reasoning
-from dflash2.chat.request import ChatRequest
+from dflash2.chat.request import ChatRequest, past_tool_call
+from dflash2.chat.tools import parse_json
 from dflash2.config.options import Effort
+from dflash2.replies import assistant_message
+from dflash2.runner.parts import Part
 
-_OWN_BLOCKS = ("tool_use", "tool_result", "thinking", "redacted_thinking", "tool_addition", "tool_removal")
+_OWN_PARTS = ("tool_use", "tool_result", "thinking", "redacted_thinking", "tool_addition", "tool_removal")
 _HOSTED_SEARCH = "tool_search_tool"
 
 
@@ -64,7 +70,7 @@ class ToolRemoval(ApiObject):
         return f"The tool {self.tool.name} is no longer available."
 
 
-class ReasoningBlock(ApiObject):
+class ReasoningPart(ApiObject):
     type: Literal["thinking", "redacted_thinking"]
     thinking: str = ""
 
@@ -80,7 +86,7 @@ class ToolResult(ApiObject):
     type: Literal["tool_result"]
     tool_use_id: str
     content: Annotated[
-        list[Annotated[TextBlock | MediaBlock | ToolReference, Field(discriminator="type")]], BeforeValidator(as_blocks)
+        list[Annotated[TextPart | MediaPart | ToolReference, Field(discriminator="type")]], BeforeValidator(as_parts)
     ] = Field(default_factory=list)
     is_error: bool = False
 
@@ -99,12 +105,12 @@ class OutputConfig(ApiObject):
     format: OutputFormat | None = None
 
 
-Block = TextBlock | MediaBlock | ReasoningBlock | ToolUse | ToolResult | ToolAddition | ToolRemoval
+ContentPart = TextPart | MediaPart | ReasoningPart | ToolUse | ToolResult | ToolAddition | ToolRemoval
 
 
 class ApiMessage(ApiObject):
     role: Literal["user", "assistant", "system"]
-    content: Annotated[list[Annotated[Block, Field(discriminator="type")]], BeforeValidator(as_blocks)] = Field(
+    content: Annotated[list[Annotated[ContentPart, Field(discriminator="type")]], BeforeValidator(as_parts)] = Field(
         default_factory=list
     )
     output_config: OutputConfig | None = None  # a system message may bring this alone
@@ -118,15 +124,15 @@ class ApiMessage(ApiObject):
 
     @property
     def results(self) -> list[ToolResult]:
-        return [block for block in self.content if isinstance(block, ToolResult)]
+        return [part for part in self.content if isinstance(part, ToolResult)]
 
     def messages(self, toolbox: Toolbox) -> list[Json]:
-        blocks = self.content
+        parts = self.content
         results = [result.message(toolbox) for result in self.results]
-        texts = list(filter(None, _texts(blocks, toolbox)))
+        texts = list(filter(None, _texts(parts, toolbox)))
         if self.role == "assistant":
-            reasoning = "".join(block.thinking for block in blocks if isinstance(block, ReasoningBlock))
-            calls = [past_tool_call(each.id, each.name, each.input) for each in blocks if isinstance(each, ToolUse)]
+            reasoning = "".join(part.thinking for part in parts if isinstance(part, ReasoningPart))
+            calls = [past_tool_call(each.id, each.name, each.input) for each in parts if isinstance(each, ToolUse)]
             return [assistant_message("\n".join(texts), reasoning, calls)]
         # Claude Code's reminders are not the user's words, and must not begin a turn, which would drop reasoning.
         if results and all(text.lstrip().startswith("<system-reminder>") for text in texts):
@@ -169,9 +175,9 @@ class MessagesConversation(ApiConversation):
         own_tools = [tool for tool in self.tools if tool.type == "custom"]
         client_searches = len(own_tools) == len(self.tools)
         if not client_searches:
-            self.passed_over.add(_HOSTED_SEARCH)
+            self.ignored_hints.add(_HOSTED_SEARCH)
         if any(turn.clear_at != "never" for turn in self.messages):
-            self.passed_over.add("clear_at")  # taking a message out again would end the cached prefix there
+            self.ignored_hints.add("clear_at")  # taking a message out again would end the cached prefix there
         self.toolbox.declare((tool.define() for tool in own_tools), may_defer=client_searches)
         messages = [message for turn in self.messages for message in turn.messages(self.toolbox)]
         if system := joined(self.system):
@@ -195,11 +201,11 @@ class MessagesConversation(ApiConversation):
 
 def is_anthropic(body: Mapping[str, Any]) -> bool:
     """Whether a body with `messages` has anything that chat completions lack. If not, the two read alike."""
-    blocks = [block for message in _objects(body.get("messages")) for block in _objects(message.get("content"))]
+    parts = [part for message in _objects(body.get("messages")) for part in _objects(message.get("content"))]
     return (
         "system" in body
         or any("input_schema" in tool for tool in _objects(body.get("tools")))
-        or any(block.get("type") in _OWN_BLOCKS for block in blocks)
+        or any(part.get("type") in _OWN_PARTS for part in parts)
     )
 
 
@@ -207,9 +213,125 @@ def _objects(given: object) -> list[Json]:
     return [each for each in given if isinstance(each, dict)] if isinstance(given, list) else []
 
 
-def _texts(blocks: Iterable[Block | ToolReference], toolbox: Toolbox) -> Iterator[str]:
-    for block in blocks:
-        if isinstance(block, TextBlock | MediaBlock):
-            yield block.text
-        elif isinstance(block, ToolReference | ToolAddition | ToolRemoval):
-            yield block.announce(toolbox)
+def _texts(parts: Iterable[ContentPart | ToolReference], toolbox: Toolbox) -> Iterator[str]:
+    for part in parts:
+        if isinstance(part, TextPart | MediaPart):
+            yield part.text
+        elif isinstance(part, ToolReference | ToolAddition | ToolRemoval):
+            yield part.announce(toolbox)
+
+
+# For each kind of part, the type of its deltas and the key of their text.
+_DELTAS = {
+    "text": ("text_delta", "text"),
+    "reasoning": ("thinking_delta", "thinking"),
+    "call": ("input_json_delta", "partial_json"),
+}
+
+
+class MessagesBody(ConversationBody, MessagesConversation):
+    hints = (
+        *("metadata", "cache_control", "context_management", "service_tier", "inference_geo", "speed", "diagnostics"),
+        *("billing_policy", "fallbacks", "fallback_credit_token", "output_config.task_budget"),
+    )
+
+    max_tokens: Count | None = None
+    stop_sequences: list[str] | None = None
+
+    def request(self, served: ServedModel) -> GenerationRequest:
+        output_format = self.output_config.format
+        params = self.sampling(
+            served,
+            max_tokens=self.max_tokens,
+            stop=self.stop_sequences,
+            json_schema=output_format.json_schema if output_format else None,
+        )
+        return GenerationRequest([self.served_chat(served)], params)
+
+    def writer(self, served: ServedModel, choices: Sequence[Choice]) -> "MessagesWriter":
+        return MessagesWriter(self, served, choices)
+
+    def _convert(self) -> ChatRequest:
+        """A final assistant message is the start of the answer."""
+        chat = super()._convert()
+        *earlier, last = chat.messages
+        if earlier and last["role"] == "assistant" and "tool_calls" not in last:
+            return replace(chat, messages=earlier, answer_prefix=last["content"])
+        return chat
+
+
+class MessagesWriter(ResponseWriter[MessagesBody]):
+    _started = False
+
+    def whole(self) -> Json:
+        return self._message([_content_block(part, part.text) for part in self.choices[0].kept_parts]) | self._ending()
+
+    def events(self, delta: Delta) -> Iterable[str]:
+        self._check_calls(delta.choice)
+        if not self._started:  # only now is it known how much of the prompt was cached
+            self._started = True
+            yield event({"type": "message_start", "message": self._message([])})
+        for part, text, _, opens in delta.parts:
+            if opens:
+                if part.index:
+                    yield event({"type": "content_block_stop", "index": part.index - 1})
+                yield event(
+                    {"type": "content_block_start", "index": part.index, "content_block": _content_block(part, "")}
+                )
+            kind, key = _DELTAS[part.kind]
+            yield event({"type": "content_block_delta", "index": part.index, "delta": {"type": kind, key: text}})
+
+    def keep_alive(self) -> Iterable[str]:
+        return [event({"type": "ping"})]
+
+    def closing(self) -> Iterable[str]:
+        if parts := self.choices[0].parts:
+            yield event({"type": "content_block_stop", "index": parts[-1].index})
+        yield event({"type": "message_delta", "delta": self._ending(), "usage": self._usage()})
+        yield event({"type": "message_stop"})
+
+    def failure(self, error: ApiError) -> Iterable[str]:
+        return [event(error.anthropic())]
+
+    def _check_calls(self, choice: Choice) -> None:
+        """This API cannot take a part back, and its clients read unfinished arguments as if they were whole.
+
+        They know that `max_tokens` cuts the last part short. After an error, Claude Code asks again without a stream.
+        """
+        if any(part.withdrawn for part in (choice.parts[:-1] if choice.finish == "length" else choice.parts)):
+            message = "The model wrote a malformed tool call. Without `stream`, it is returned as text."
+            raise ApiError(500, message, code="malformed_tool_call")
+
+    def _message(self, content: list[Json]) -> Json:
+        head = {"id": f"msg_{self._id}", "type": "message", "role": "assistant", "model": self._served.name}
+        return head | {"content": content, "stop_reason": None, "stop_sequence": None, "usage": self._usage()}
+
+    def _ending(self) -> Json:
+        (choice,) = self.choices
+        reasons = {"length": "max_tokens", "tool_calls": "tool_use"}
+        reason = reasons.get(choice.finish or "", "stop_sequence" if choice.generation.stop_string else "end_turn")
+        return {
+            "stop_reason": reason,
+            "stop_sequence": choice.generation.stop_string if reason == "stop_sequence" else None,
+        }
+
+    def _usage(self) -> Json:
+        (choice,) = self.choices
+        return {
+            "input_tokens": choice.prompt_tokens - choice.usage.cached,
+            "cache_read_input_tokens": choice.usage.cached,
+            "cache_creation_input_tokens": 0,
+            "output_tokens": choice.usage.tokens,
+            "output_tokens_details": {
+                "thinking_tokens": choice.usage.reasoning,
+                "accepted_prediction_tokens": choice.usage.accepted,
+            },
+        }
+
+
+def _content_block(part: Part, text: str) -> Json:
+    if part.kind == "call":
+        return {"type": "tool_use", "id": f"toolu_{part.id}", "name": part.name, "input": parse_json(text, {})}
+    if part.kind == "reasoning":
+        return {"type": "thinking", "thinking": text, "signature": ""}
+    return {"type": "text", "text": text}

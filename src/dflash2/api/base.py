@@ -5,22 +5,24 @@ import secrets
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Sequence
-from dataclasses import replace
-from typing import Annotated, Any, ClassVar, Generic, Literal, Self, TypeVar
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import Annotated, Any, ClassVar, Generic, Literal, NamedTuple, Self, TypeVar
 
 from pydantic import AfterValidator, AliasChoices, AliasPath, ConfigDict, Field, model_validator
 
-from dflash2.api.choices import Block, Choice, Delta
+from dflash2.api.choices import Choice, Delta
 from dflash2.api.conversation import ApiConversation
-from dflash2.api.errors import ApiError, Json
+from dflash2.api.errors import ApiError
 from dflash2.api.json_body import MAX_VALUES, parse_object
-from dflash2.api.objects import ApiObject
+from dflash2.api.objects import ApiObject, Json
 from dflash2.api.toolbox import ClientName, free_text
 from dflash2.chat.request import ChatRequest
 from dflash2.config.options import MAX_LOGPROBS, SamplingParams
+from dflash2.errors import notices
 from dflash2.replies import TokenLogprob
-from dflash2.server.request_log import log_passed_over
-from dflash2.server.service import GenerationRequest, Service
+from dflash2.runner.parts import Part
+from dflash2.runner.runner import Input, Runner
 
 MAX_CHOICES = 16
 _LEAST_TOP_P = 1e-9  # keeps the likeliest token alone, which is what clients mean by 0
@@ -30,7 +32,28 @@ Choices = Annotated[int, Field(ge=1, le=MAX_CHOICES)]
 TopLogprobs = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
 
 
-class Format(ApiObject):
+class ServedModel(NamedTuple):
+    """What an API needs of the server."""
+
+    name: str
+    runner: Runner
+    sampling: SamplingParams  # for a request that does not say
+    ignored: Collection[str]  # options of requests that would otherwise be refused
+
+
+@dataclass(frozen=True)
+class GenerationRequest:
+    """`n` replies to each of the inputs."""
+
+    inputs: Sequence[Input]
+    params: SamplingParams
+    n: int = 1
+    speculate: bool = True
+    cache_salt: str = ""
+    benchmark: bool = False
+
+
+class ResponseFormat(ApiObject):
     """What an answer must look like, in OpenAI's APIs."""
 
     type: Literal["text", "json_object", "json_schema"] = "text"
@@ -87,16 +110,16 @@ class Body(ApiObject, ABC):
     def read(cls, given: Json, ignored: Collection[str]) -> Self:
         for option in (*cls.hints, *ignored):
             if _drop(given, option):
-                log_passed_over(option)
+                note_ignored(option)
         return cls.validated({key: value for key, value in given.items() if key in cls.model_fields or value != []})
 
     @abstractmethod
-    def request(self, service: Service) -> GenerationRequest: ...
+    def request(self, served: ServedModel) -> GenerationRequest: ...
 
     @abstractmethod
-    def writer(self, service: Service, choices: Sequence[Choice]) -> "ResponseWriter[Any]": ...
+    def writer(self, served: ServedModel, choices: Sequence[Choice]) -> "ResponseWriter[Any]": ...
 
-    def sampling(self, service: Service, **own: Any) -> SamplingParams:
+    def sampling(self, served: ServedModel, **own: Any) -> SamplingParams:
         """The server's defaults, overridden by the fields that all APIs share and by an API's `own`, unless None."""
         given = {
             name: getattr(self, name) for name in Body.model_fields.keys() - {"model", "stream", "cache_salt"}
@@ -105,25 +128,25 @@ class Body(ApiObject, ABC):
             given["repetition_penalty"] = alias
         stop = given.get("stop")
         given["stop"] = [each for each in (stop if isinstance(stop, list) else [stop]) if each] or None
-        return replace(service.sampling, **{name: value for name, value in given.items() if value is not None})
+        return replace(served.sampling, **{name: value for name, value in given.items() if value is not None})
 
 
 class ConversationBody(Body, ApiConversation):
-    def served_chat(self, service: Service) -> ChatRequest:
+    def served_chat(self, served: ServedModel) -> ChatRequest:
         """The conversation, without the hints that this model cannot follow."""
         chat = self.chat
         reasoning = chat.reasoning
-        if reasoning and reasoning.option in self.reasoning_hints and not service.runner.prompts.can_reason:
-            self.passed_over.add(reasoning.option)
+        if reasoning and reasoning.option in self.reasoning_hints and not served.runner.prompts.can_reason:
+            self.ignored_hints.add(reasoning.option)
             chat = replace(chat, reasoning=None)
-        for name in self.passed_over:
-            log_passed_over(name)
+        for name in self.ignored_hints:
+            note_ignored(name)
         return chat
 
-    def client_name(self, call: Block) -> ClientName:
+    def client_name(self, call: Part) -> ClientName:
         return self.toolbox.client_names.get(call.name) or ClientName(call.name)
 
-    def call_input(self, call: Block, added: str | None = None) -> str:
+    def call_input(self, call: Part, added: str | None = None) -> str:
         """A call's arguments, or a custom tool's free text. With `added`, what that last piece of JSON adds to them."""
         if self.client_name(call).kind != "custom":
             return call.text if added is None else added
@@ -132,7 +155,7 @@ class ConversationBody(Body, ApiConversation):
 
 
 def _drop(given: Json, option: str) -> bool:
-    """Whether it was there. Dots lead into objects, as in `text.verbosity`."""
+    """Remove an option, and return whether it was there. Dots lead into objects, as in `text.verbosity`."""
     found = given.pop(option, None) is not None
     outer, _, inner = option.partition(".")
     return _drop(given[outer], inner) or found if inner and isinstance(given.get(outer), dict) else found
@@ -144,10 +167,10 @@ B = TypeVar("B", bound=Body, covariant=True)
 class ResponseWriter(ABC, Generic[B]):
     """Writes a response whole, or as server-sent events: the opening, each delta's, then the closing or a failure."""
 
-    def __init__(self, body: B, service: Service, choices: Sequence[Choice]) -> None:
+    def __init__(self, body: B, served: ServedModel, choices: Sequence[Choice]) -> None:
         self.body = body
         self.choices = choices
-        self._service = service
+        self._served = served
         self._id = secrets.token_hex(12)
         self._created = int(time.time())
 
@@ -165,7 +188,7 @@ class ResponseWriter(ABC, Generic[B]):
         return ()
 
     def keep_alive(self) -> Iterable[str]:
-        """For a silent stream. An API that has an event for this sends it, since clients' timers miss a comment."""
+        """What a silent stream sends. Clients' timers miss a comment, so an API sends an event if it has one."""
         return [": working\n\n"]
 
     def closing(self) -> Iterable[str]:
@@ -176,8 +199,8 @@ class ResponseWriter(ABC, Generic[B]):
 
     def _logprob_entries(self, logprobs: Iterable[TokenLogprob]) -> list[Json]:
         def entry(token: int, logprob: float) -> Json:
-            token_bytes = list(self._service.runner.vocabulary().token_bytes(token))
-            return {"token": token_text(self._service, token), "logprob": logprob, "bytes": token_bytes}
+            token_bytes = list(self._served.runner.vocabulary().token_bytes(token))
+            return {"token": token_text(self._served, token), "logprob": logprob, "bytes": token_bytes}
 
         return [
             entry(each.token_id, each.logprob) | {"top_logprobs": [entry(*top) for top in each.top_logprobs.items()]}
@@ -185,10 +208,16 @@ class ResponseWriter(ABC, Generic[B]):
         ]
 
 
-def token_text(service: Service, token: int) -> str:
-    return service.runner.vocabulary().token_bytes(token).decode(errors="backslashreplace")
+def token_text(served: ServedModel, token: int) -> str:
+    return served.runner.vocabulary().token_bytes(token).decode(errors="backslashreplace")
 
 
 def event(data: Json) -> str:
     name = f"event: {data['type']}\n" if "type" in data else ""
     return f"{name}data: {json.dumps(data)}\n\n"
+
+
+@cache
+def note_ignored(name: str) -> None:
+    """Warn once for each name. The names are this package's own, or were given to --ignore."""
+    notices.warning("`%s` has no effect here, and is passed over in every request that has it.", name)

@@ -8,8 +8,7 @@ from pydantic import Field
 
 from dflash2.api.base import Body, Choices, Count, ResponseWriter, event
 from dflash2.api.choices import Choice, Delta
-from dflash2.api.errors import Json
-from dflash2.api.objects import ApiObject
+from dflash2.api.objects import ApiObject, Json
 
 OPENAI_HINTS = (
     *("user", "metadata", "store", "safety_identifier", "service_tier"),
@@ -66,21 +65,21 @@ class ListWriter(ResponseWriter[B]):
 
     def _envelope(self, name: str, entries: list[Json]) -> Json:
         head = {"id": self.id_prefix + self._id, "object": name, "created": self._created}
-        return head | {"model": self._service.model, "choices": entries}
+        return head | {"model": self._served.name, "choices": entries}
 
     def _usage(self) -> Json:
         choices = self.choices
         firsts = self.choices[:: self.body.n]
         prompt = sum(choice.prompt_tokens for choice in firsts)
-        completion = sum(choice.tokens for choice in choices)
+        completion = sum(choice.usage.tokens for choice in choices)
         return {
             "prompt_tokens": prompt,
             "completion_tokens": completion,
             "total_tokens": prompt + completion,
-            "prompt_tokens_details": {"cached_tokens": sum(choice.cached for choice in firsts)},
+            "prompt_tokens_details": {"cached_tokens": sum(choice.usage.cached for choice in firsts)},
             "completion_tokens_details": {
-                "reasoning_tokens": sum(choice.reasoning_tokens for choice in choices),
-                "accepted_prediction_tokens": sum(choice.accepted for choice in choices),
-                "rejected_prediction_tokens": sum(choice.drafted - choice.accepted for choice in choices),
+                "reasoning_tokens": sum(choice.usage.reasoning for choice in choices),
+                "accepted_prediction_tokens": sum(choice.usage.accepted for choice in choices),
+                "rejected_prediction_tokens": sum(choice.usage.drafted - choice.usage.accepted for choice in choices),
             },
         }

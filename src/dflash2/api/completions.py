@@ -6,13 +6,13 @@ from typing import Annotated, ClassVar, Literal, cast
 
 from pydantic import Field
 
-from dflash2.api.base import TopLogprobs, token_text
+from dflash2.api.base import GenerationRequest, ServedModel, TopLogprobs, token_text
 from dflash2.api.choice_lists import OPENAI_HINTS, ListBody, ListWriter
 from dflash2.api.choices import Choice, Delta
-from dflash2.api.errors import ApiError, Json
+from dflash2.api.errors import ApiError
 from dflash2.api.json_body import MAX_TOKEN_IDS
+from dflash2.api.objects import Json
 from dflash2.replies import TokenLogprob
-from dflash2.server.service import GenerationRequest, Service
 
 MAX_PROMPT_LOGPROBS = 1 << 18  # in one response, alternatives included
 
@@ -33,11 +33,11 @@ class CompletionBody(ListBody):
         several = isinstance(self.prompt, list) and self.prompt and not isinstance(self.prompt[0], int)
         return cast(list[str | list[int]], self.prompt if several else [self.prompt])
 
-    def request(self, service: Service) -> GenerationRequest:
+    def request(self, served: ServedModel) -> GenerationRequest:
         if self.max_tokens == 0 and not self.echo:
             raise ApiError(400, "`max_tokens` can be 0 only with `echo`. Give 1 or more.", param="max_tokens")
         params = self.sampling(
-            service,
+            served,
             max_tokens=1 if self.max_tokens == 0 else self.max_tokens,
             stop=self.stop,
             logprobs=self.logprobs,
@@ -45,7 +45,7 @@ class CompletionBody(ListBody):
         )
         return GenerationRequest(self.prompts, params, self.n)
 
-    def writer(self, service: Service, choices: Sequence[Choice]) -> "CompletionWriter":
+    def writer(self, served: ServedModel, choices: Sequence[Choice]) -> "CompletionWriter":
         if self.echo and self.logprobs is not None:
             count = sum(choice.prompt_tokens for choice in choices) * (1 + self.logprobs)
             if count > MAX_PROMPT_LOGPROBS:
@@ -53,7 +53,7 @@ class CompletionBody(ListBody):
                 raise ApiError(400, f"{message} Send fewer prompts at once, or lower `logprobs`.", param="echo")
         for choice in choices:
             choice.prompt_only = self.max_tokens == 0
-        return CompletionWriter(self, service, choices)
+        return CompletionWriter(self, served, choices)
 
 
 class CompletionWriter(ListWriter[CompletionBody]):
@@ -61,8 +61,8 @@ class CompletionWriter(ListWriter[CompletionBody]):
     objects = ("text_completion", "text_completion")
     empty_chunk: ClassVar[Json] = {"text": ""}
 
-    def __init__(self, body: CompletionBody, service: Service, choices: Sequence[Choice]) -> None:
-        super().__init__(body, service, choices)
+    def __init__(self, body: CompletionBody, served: ServedModel, choices: Sequence[Choice]) -> None:
+        super().__init__(body, served, choices)
         self._offsets: Counter[Choice] = Counter()
         self._unechoed = set(choices if body.echo else ())
 
@@ -70,9 +70,9 @@ class CompletionWriter(ListWriter[CompletionBody]):
         return self._fields(choice, choice.text(), choice.logprobs)
 
     def _chunk_choice(self, delta: Delta) -> Json | None:
-        if not (delta.blocks or delta.logprobs or delta.choice in self._unechoed):
+        if not (delta.parts or delta.logprobs or delta.choice in self._unechoed):
             return None
-        return self._fields(delta.choice, "".join(block.text for block in delta.blocks), delta.logprobs)
+        return self._fields(delta.choice, "".join(part.text for part in delta.parts), delta.logprobs)
 
     def _fields(self, choice: Choice, text: str, logprobs: Sequence[TokenLogprob]) -> Json:
         """With `echo`, a choice's first text and logprobs begin with those of its prompt."""
@@ -91,7 +91,7 @@ class CompletionWriter(ListWriter[CompletionBody]):
             offsets.append(max(self._offsets[choice], 0))
             self._offsets[choice] += self._characters(token)
         table = {
-            "tokens": [token_text(self._service, token) for token in tokens],
+            "tokens": [token_text(self._served, token) for token in tokens],
             "token_logprobs": [*unscored, *(each.logprob for each in scored)],
             "top_logprobs": [*unscored, *map(self._alternatives, scored)],
             "text_offset": offsets,
@@ -100,16 +100,16 @@ class CompletionWriter(ListWriter[CompletionBody]):
 
     def _prompt_text(self, choice: Choice) -> str:
         given = self.body.prompts[choice.index // self.body.n]
-        tokenizer = self._service.runner.loaded.tokenizer
+        tokenizer = self._served.runner.tokenizer
         return given if isinstance(given, str) else tokenizer.decode(given, keep=tokenizer.special_tokens)
 
     def _alternatives(self, scored: TokenLogprob) -> dict[str, float]:
-        """Of tokens that share a text, the likeliest."""
+        """The top logprobs by each token's text. If tokens share a text, the likeliest counts."""
         alternatives: dict[str, float] = {}
         for token, logprob in scored.top_logprobs.items():
-            alternatives.setdefault(token_text(self._service, token), logprob)
+            alternatives.setdefault(token_text(self._served, token), logprob)
         return alternatives
 
     def _characters(self, token: int) -> int:
-        """How many begin in it."""
-        return sum(byte & 0xC0 != 0x80 for byte in self._service.runner.vocabulary().token_bytes(token))
+        """The number of characters that begin in the token."""
+        return sum(byte & 0xC0 != 0x80 for byte in self._served.runner.vocabulary().token_bytes(token))

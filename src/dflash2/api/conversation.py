@@ -6,10 +6,9 @@ from collections.abc import Iterable, Sequence
 from functools import cached_property
 from typing import Any, ClassVar
 
-from dflash2.api.objects import ApiObject, Json, MediaBlock
+from dflash2.api.objects import ApiObject, Json, MediaPart
 from dflash2.api.toolbox import Toolbox
-from dflash2.chat.messages import merge_system_messages
-from dflash2.chat.request import ChatRequest
+from dflash2.chat.request import ChatRequest, merge_system_messages
 from dflash2.errors import DFlash2Error, FieldError
 
 # Claude Code opens its system prompt with a line that differs in every request, which would defeat the prefix cache.
@@ -29,11 +28,11 @@ class ApiConversation(ApiObject, ABC):
 
     @cached_property
     def toolbox(self) -> Toolbox:
-        """Reading `chat` fills it."""
+        """The request's tools. Reading `chat` fills it."""
         return Toolbox()
 
     @cached_property
-    def passed_over(self) -> set[str]:
+    def ignored_hints(self) -> set[str]:
         """The names of the hints inside the conversation that have no effect. Reading `chat` fills it."""
         return set()
 
@@ -54,13 +53,13 @@ class ApiConversation(ApiObject, ABC):
             merge_system_messages(kept),
             tools,
             deferred_tools=self.toolbox.unlisted,
-            only_functions=self.toolbox.only_functions,
+            all_plain_functions=self.toolbox.all_plain_functions,
             **options,
         )
 
 
 def refuse_new_media(field: str, turns: Sequence[tuple[str, Sequence[object]]]) -> None:
-    """Refuse a picture that the user asks about now. `turns` has the role and the blocks of each entry of `field`.
+    """Refuse a picture that the user asks about now. `turns` has the role and the parts of each entry of `field`.
 
     Elsewhere it becomes a placeholder: clients resend their history, so a refusal would end the session for good.
     A user message right after a tool result is how some clients send the tool's picture.
@@ -69,12 +68,12 @@ def refuse_new_media(field: str, turns: Sequence[tuple[str, Sequence[object]]]) 
     roles = [turns[index][0] for index in spoken[-2:]]
     if roles[-1:] != ["user"] or roles[0] == "tool":
         return
-    for position, block in enumerate(turns[spoken[-1]][1]):
-        if isinstance(block, MediaBlock) and not block.is_text:
+    for position, part in enumerate(turns[spoken[-1]][1]):
+        if isinstance(part, MediaPart) and not part.is_text:
             name = f"{field}.{spoken[-1]}.content.{position}"
             # On the words "Could not process image", Claude Code takes the picture out of its history and goes on.
             raise FieldError(
-                f"`{name}` cannot have type {block.type!r} here. Could not process {block.kind}: "
+                f"`{name}` cannot have type {part.type!r} here. Could not process {part.kind}: "
                 "this model reads only text, so leave it out.",
                 name,
             )

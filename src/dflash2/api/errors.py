@@ -1,13 +1,7 @@
 """What a failure looks like to a client."""
 
-import json
-from typing import Any
-
-from starlette.responses import Response
-
+from dflash2.api.objects import Json
 from dflash2.errors import CannotReasonError, ContextLengthError, DFlash2Error, FieldError, NumericalError, notices
-
-Json = dict[str, Any]
 
 _TYPES = {
     401: "authentication_error",
@@ -16,7 +10,6 @@ _TYPES = {
     429: "rate_limit_error",
     500: "api_error",
 }
-_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 
 
 class ApiError(Exception):
@@ -53,7 +46,3 @@ class ApiError(Exception):
         lead = "prompt is too long: " if self.code == "context_length_exceeded" else ""  # the words its clients seek
         kind = _TYPES.get(self.status, "invalid_request_error")
         return {"type": "error", "error": {"type": kind, "message": lead + self.message}}
-
-    def response(self, path: str) -> Response:
-        body = self.anthropic() if path.startswith("/v1/messages") else self.openai()
-        return Response(json.dumps(body), self.status, _HEADERS.get(self.status), "application/json")

@@ -8,7 +8,8 @@ from itertools import islice
 
 import pydantic_core
 
-from dflash2.api.errors import ApiError, Json
+from dflash2.api.errors import ApiError
+from dflash2.api.objects import Json
 
 MAX_VALUES = 1 << 17
 MAX_TOKEN_IDS = 1 << 20  # in place of MAX_VALUES, where a prompt may be token ids
@@ -17,7 +18,7 @@ MAX_OPTIONS = 1 << 8
 LIMITS = {"values": MAX_VALUES, "strings": 1 << 17, "objects and arrays": 1 << 15}
 
 _SURROGATES = re.compile(rb"\\ud(?:[89ab][\da-f]{2}\\ud[c-f][\da-f]{2}|(?P<half>[89a-f][\da-f]{2}))")
-_MAX_SURROGATES = 1 << 17  # that are looked at; more would not fit in a context
+_MAX_SURROGATES = 1 << 17  # only so many are repaired; more would not fit in a context
 
 
 def parse_object(raw: bytes, max_values: int = MAX_VALUES) -> Json:
@@ -62,7 +63,7 @@ def count_json(document: bytes) -> dict[str, int]:
 
 
 def _masked(document: bytes) -> bytes:
-    """Of the same length, without escaped quotes and backslashes, so that a string is what lies between two quotes."""
+    """The document with escaped quotes and backslashes blanked, so that a string is what lies between two quotes."""
     return document.replace(b"\\\\", b"__").replace(b'\\"', b"__")
 
 

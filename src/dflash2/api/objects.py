@@ -1,4 +1,4 @@
-"""Objects inside a request body: how all are validated, and the blocks of content that the APIs share."""
+"""Objects inside a request body: how all are validated, and the parts of content that the APIs share."""
 
 import re
 from collections.abc import Iterable
@@ -60,14 +60,14 @@ class ApiObject(BaseModel):
         return schema
 
 
-class TextBlock(ApiObject):
+class TextPart(ApiObject):
     """Codex's agents pass each other `encrypted_content`, which is plain text since this server encrypts nothing."""
 
     type: Literal["text", "input_text", "output_text", "reasoning_text", "refusal", "encrypted_content"]
     text: str = Field(validation_alias=AliasChoices("text", "refusal", "encrypted_content"))
 
 
-class MediaBlock(ApiObject):
+class MediaPart(ApiObject):
     """A picture, a sound or a file. The model reads a placeholder for it, unless it is a document of plain text."""
 
     type: Literal["image", "image_url", "input_image", "input_audio", "video_url", "file", "input_file", "document"]
@@ -87,21 +87,21 @@ class MediaBlock(ApiObject):
         return self.data if self.is_text else f"[{self.kind} omitted: this model reads only text]"
 
 
-def as_blocks(content: object) -> object:
+def as_parts(content: object) -> object:
     if not isinstance(content, str | list):
-        raise ValueError("give text, or a list of blocks")
-    blocks = (
+        raise ValueError("give text, or a list of content parts")
+    parts = (
         {"text": each} if isinstance(each, str) else each
         for each in ([content] if isinstance(content, str) else content)
     )
-    return [{"type": "text"} | each if isinstance(each, dict) and "text" in each else each for each in blocks]
+    return [{"type": "text"} | each if isinstance(each, dict) and "text" in each else each for each in parts]
 
 
-Content = Annotated[list[Annotated[TextBlock | MediaBlock, Field(discriminator="type")]], BeforeValidator(as_blocks)]
+Content = Annotated[list[Annotated[TextPart | MediaPart, Field(discriminator="type")]], BeforeValidator(as_parts)]
 
 
-def joined(blocks: Iterable[TextBlock | MediaBlock]) -> str:
-    return "\n".join(block.text for block in blocks)
+def joined(parts: Iterable[TextPart | MediaPart]) -> str:
+    return "\n".join(part.text for part in parts)
 
 
 # Options of vLLM and llama.cpp, with what serves here.

@@ -1,19 +1,23 @@
-"""The conversation in OpenAI's chat completions, which is also how the library and prompt files give one."""
+"""OpenAI's /v1/chat/completions. The library and prompt files give their conversations in this form too."""
 
 from collections.abc import Mapping, Sequence
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
+from dflash2.api.base import ConversationBody, Count, GenerationRequest, ResponseFormat, ServedModel, TopLogprobs
+from dflash2.api.choice_lists import OPENAI_HINTS, ListBody, ListWriter
+from dflash2.api.choices import Choice, Delta
 from dflash2.api.conversation import ApiConversation, refuse_new_media
 from dflash2.api.objects import ApiObject, Content, Json, joined
 from dflash2.api.toolbox import Custom, Definition, Function
 from dflash2.chat.grammar import MAX_SCHEMA_DEPTH
-from dflash2.chat.messages import assistant_message, past_tool_call
 from dflash2.chat.reasoning import Reasoning
-from dflash2.chat.request import ChatRequest
+from dflash2.chat.request import ChatRequest, past_tool_call
 from dflash2.config.options import Effort
 from dflash2.errors import DFlash2Error, FieldError
+from dflash2.replies import TokenLogprob, assistant_message
+from dflash2.runner.parts import Part
 
 
 class PastCall(ApiObject):
@@ -153,12 +157,12 @@ class ChatConversation(ApiConversation):
 
 
 def read_chat(messages: object, **options: object) -> ChatRequest:
-    """From Python values. The `options` are the other fields of `ChatConversation`."""
+    """Read a chat from Python values. The `options` are the other fields of `ChatConversation`."""
     return ChatConversation.validated(_as_json({"messages": messages, **options})).chat
 
 
 def _as_json(value: object, depth: int = 0) -> Any:
-    """With any mapping as a dict and any sequence as a list. A message from OpenAI's client counts as a mapping."""
+    """The value with each mapping as a dict and each sequence as a list. A client's message object is a mapping."""
     if isinstance(value, str | int | float | None) or depth > MAX_SCHEMA_DEPTH:
         return value
     if isinstance(value, BaseModel):
@@ -168,3 +172,71 @@ def _as_json(value: object, depth: int = 0) -> Any:
     if isinstance(value, bytes) or not isinstance(value, Sequence):
         raise DFlash2Error(f"A {type(value).__name__} cannot be part of a chat. Use dicts, lists, text and numbers.")
     return [_as_json(item, depth + 1) for item in value]
+
+
+_KEYS = {"text": "content", "reasoning": "reasoning_content"}
+
+
+class ChatBody(ListBody, ConversationBody, ChatConversation):
+    hints = (*OPENAI_HINTS, "prediction", "verbosity")
+
+    messages: Annotated[list[OpenAiMessage], Field(min_length=1)]  # type: ignore[assignment]
+    max_completion_tokens: Count | None = None
+    logprobs: bool = False
+    top_logprobs: TopLogprobs = 0
+    response_format: ResponseFormat = Field(default_factory=ResponseFormat)
+    modalities: list[Literal["text"]] | None = None
+
+    def request(self, served: ServedModel) -> GenerationRequest:
+        params = self.sampling(
+            served,
+            max_tokens=self.max_completion_tokens or self.max_tokens,
+            stop=self.stop,
+            json_schema=self.response_format.required_schema(),
+            logprobs=self.top_logprobs if self.logprobs or self.top_logprobs else None,
+        )
+        return GenerationRequest([self.served_chat(served)], params, self.n)
+
+    def writer(self, served: ServedModel, choices: Sequence[Choice]) -> "ChatWriter":
+        return ChatWriter(self, served, choices)
+
+
+class ChatWriter(ListWriter[ChatBody]):
+    id_prefix = "chatcmpl-"
+    objects = ("chat.completion", "chat.completion.chunk")
+    empty_chunk: ClassVar[Json] = {"delta": {}}
+
+    def __init__(self, body: ChatBody, served: ServedModel, choices: Sequence[Choice]) -> None:
+        super().__init__(body, served, choices)
+        self._started: set[Choice] = set()
+
+    def _whole_choice(self, choice: Choice) -> Json:
+        calls = [self._call(part, self.body.call_input(part)) for part in choice.calls]
+        message = assistant_message(choice.text(), choice.text("reasoning"), calls)
+        if choice.calls and not message["content"]:
+            message["content"] = None
+        return {"message": message, "logprobs": self._logprobs_field(choice.logprobs)}
+
+    def _chunk_choice(self, delta: Delta) -> Json | None:
+        choice = delta.choice
+        change: Json = {} if choice in self._started else {"role": "assistant", "content": ""}
+        self._started.add(choice)
+        for part, text, _, opens in delta.parts:
+            if part.kind == "call":
+                index = sum(earlier.kind == "call" for earlier in choice.parts[: part.index])
+                call = self._call(part, self.body.call_input(part, text), opens=opens)
+                change.setdefault("tool_calls", []).append({"index": index} | call)
+            else:
+                change[_KEYS[part.kind]] = change.get(_KEYS[part.kind], "") + text
+        return {"delta": change, "logprobs": self._logprobs_field(delta.logprobs)} if change or delta.logprobs else None
+
+    def _logprobs_field(self, logprobs: Sequence[TokenLogprob]) -> Json | None:
+        return {"content": self._logprob_entries(logprobs)} if logprobs else None
+
+    def _call(self, part: Part, text: str, *, opens: bool = True) -> Json:
+        """Clients join the strings of a call's chunks, so only the first has its id and name."""
+        kind = self.body.client_name(part).kind
+        written = {"input" if kind == "custom" else "arguments": text}
+        if not opens:
+            return {kind: written}
+        return {"id": f"call_{part.id}", "type": kind, kind: {"name": part.name} | written}

@@ -5,11 +5,10 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from dflash2.api.base import Body, Count, ResponseWriter, event
+from dflash2.api.base import Body, Count, GenerationRequest, ResponseWriter, ServedModel, event
 from dflash2.api.choices import Choice, Delta
-from dflash2.api.errors import Json
+from dflash2.api.objects import Json
 from dflash2.api.openai_chat import ApiMessage, ChatConversation
-from dflash2.server.service import GenerationRequest, Service
 
 
 class PageBody(Body):
@@ -18,12 +17,12 @@ class PageBody(Body):
     max_tokens: Count | None = None
     speculate: bool = True
 
-    def request(self, service: Service) -> GenerationRequest:
-        params = self.sampling(service, max_tokens=self.max_tokens)
+    def request(self, served: ServedModel) -> GenerationRequest:
+        params = self.sampling(served, max_tokens=self.max_tokens)
         return GenerationRequest([ChatConversation(messages=self.messages).chat], params, speculate=self.speculate)
 
-    def writer(self, service: Service, choices: Sequence[Choice]) -> "PageWriter":
-        return PageWriter(self, service, choices)
+    def writer(self, served: ServedModel, choices: Sequence[Choice]) -> "PageWriter":
+        return PageWriter(self, served, choices)
 
 
 class PageWriter(ResponseWriter[PageBody]):

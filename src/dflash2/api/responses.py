@@ -1,21 +1,35 @@
-"""The conversation in OpenAI's Responses API. Nothing is stored, so each request brings its whole history."""
+"""OpenAI's /v1/responses. Nothing is stored, so each request brings its whole history."""
 
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NoReturn
 
 from pydantic import BeforeValidator, Field
 
+from dflash2.api.base import (
+    ConversationBody,
+    Count,
+    GenerationRequest,
+    ResponseFormat,
+    ResponseWriter,
+    ServedModel,
+    TopLogprobs,
+    event,
+)
+from dflash2.api.choice_lists import OPENAI_HINTS
+from dflash2.api.choices import Choice, Delta
 from dflash2.api.conversation import ApiConversation, refuse_new_media
+from dflash2.api.errors import ApiError
 from dflash2.api.objects import ApiObject, Content, Json, joined
 from dflash2.api.toolbox import ClientName, Custom, Definition, Function, Name, Parameters
-from dflash2.chat.messages import assistant_message, past_tool_call
 from dflash2.chat.reasoning import Reasoning
-from dflash2.chat.request import ChatRequest
-from dflash2.chat.tools import Tool
+from dflash2.chat.request import ChatRequest, past_tool_call
+from dflash2.chat.tools import Tool, parse_json
 from dflash2.config.options import Effort
 from dflash2.errors import FieldError
+from dflash2.replies import assistant_message
+from dflash2.runner.parts import Part
 
 _SEARCH = ClientName("tool_search", kind="tool_search")
 
@@ -57,7 +71,7 @@ class ToolSearch(ApiObject):
 
 
 class HostedTool(ApiObject):
-    """One that OpenAI's servers would run, and that Codex offers beside its own without being asked to."""
+    """A tool that OpenAI's servers would run, and that Codex offers beside its own without being asked to."""
 
     type: Literal["web_search", "image_generation"]
 
@@ -85,7 +99,7 @@ class MessageItem(ApiObject):
 
 
 class AgentMessage(ApiObject):
-    """From another of Codex's agents."""
+    """A message from another of Codex's agents."""
 
     type: Literal["agent_message"]
     content: Content
@@ -137,7 +151,7 @@ class ConfigurationUpdate(ApiObject):
 
 
 class HostedCall(ApiObject):
-    """It is in a session that began on OpenAI's servers, and holds nothing for a model to read."""
+    """A hosted tool's call, from a session that began on OpenAI's servers. It holds nothing for a model to read."""
 
     type: Literal["web_search_call", "image_generation_call"]
 
@@ -208,7 +222,7 @@ class ResponsesConversation(ApiConversation):
             elif isinstance(tool, ToolSearch) and tool.execution == "client":
                 yield Definition(_SEARCH, Tool(_SEARCH.name, tool.description, tool.parameters))
             else:
-                self.passed_over.add(tool.type)
+                self.ignored_hints.add(tool.type)
 
     def _messages(self, items: Iterable[Item]) -> Iterator[Json]:
         """The assistant's items in a row are one turn."""
@@ -249,7 +263,160 @@ def _role(item: Item) -> str:
 def _assistant_turn(items: list[Item]) -> Json:
     calls = [item for item in items if isinstance(item, CallItem)]
     return assistant_message(
-        joined(block for item in items if isinstance(item, MessageItem) for block in item.content),
-        joined(block for item in items if isinstance(item, ReasoningItem) for block in item.content),
+        joined(part for item in items if isinstance(item, MessageItem) for part in item.content),
+        joined(part for item in items if isinstance(item, ReasoningItem) for part in item.content),
         [past_tool_call(call.call_id, ClientName(call.name, call.namespace).flat, call.arguments) for call in calls],
     )
+
+
+# The name that a part's events share, and the key of its whole text in the last of them. A search has none.
+_EVENTS = {
+    "text": ("output_text", "text"),
+    "reasoning": ("reasoning_text", "text"),
+    "function": ("function_call_arguments", "arguments"),
+    "custom": ("custom_tool_call_input", "input"),
+}
+
+
+def _stateless(_: object) -> NoReturn:
+    raise ValueError("this server stores nothing, so send the whole history as `input`")
+
+
+class TextOptions(ApiObject):
+    format: ResponseFormat = Field(default_factory=ResponseFormat)
+
+
+class ResponsesBody(ConversationBody, ResponsesConversation):
+    hints = (*OPENAI_HINTS, "stream_options", "client_metadata", "context_management", "text.verbosity")
+
+    max_output_tokens: Count | None = None
+    text: TextOptions = Field(default_factory=TextOptions)
+    include: list[str] = Field(default_factory=list)
+    top_logprobs: TopLogprobs = 0
+    previous_response_id: Annotated[None, BeforeValidator(_stateless)] = None
+    conversation: Annotated[None, BeforeValidator(_stateless)] = None
+    background: Literal[False] = False
+    truncation: Literal["disabled"] = "disabled"
+
+    def request(self, served: ServedModel) -> GenerationRequest:
+        with_logprobs = self.top_logprobs or "message.output_text.logprobs" in self.include
+        params = self.sampling(
+            served,
+            max_tokens=self.max_output_tokens,
+            json_schema=self.text.format.required_schema(),
+            logprobs=self.top_logprobs if with_logprobs else None,
+        )
+        return GenerationRequest([self.served_chat(served)], params)
+
+    def writer(self, served: ServedModel, choices: Sequence[Choice]) -> "ResponsesWriter":
+        return ResponsesWriter(self, served, choices)
+
+
+class ResponsesWriter(ResponseWriter[ResponsesBody]):
+    _sent = 0
+
+    def whole(self) -> Json:
+        (choice,) = self.choices
+        cut_off = choice.finish == "length"
+        return self._response("incomplete" if cut_off else "completed") | {
+            "incomplete_details": {"reason": "max_output_tokens"} if cut_off else None,
+            "output": [self._whole_item(part) for part in choice.kept_parts],
+            "usage": {
+                "input_tokens": choice.prompt_tokens,
+                "input_tokens_details": {"cached_tokens": choice.usage.cached, "cache_write_tokens": 0},
+                "output_tokens": choice.usage.tokens,
+                "output_tokens_details": {
+                    "reasoning_tokens": choice.usage.reasoning,
+                    "accepted_prediction_tokens": choice.usage.accepted,
+                },
+                "total_tokens": choice.prompt_tokens + choice.usage.tokens,
+            },
+        }
+
+    def opening(self) -> Iterable[str]:
+        return [self._event(name, response=self._response("in_progress")) for name in ("created", "in_progress")]
+
+    def events(self, delta: Delta) -> Iterable[str]:
+        for part, text, logprobs, opens in delta.parts:
+            if opens:
+                if part.index:
+                    yield from self._close(delta.choice.parts[part.index - 1])
+                yield self._event("output_item.added", output_index=part.index, item=self._item(part, "in_progress"))
+                if part.kind != "call":
+                    yield self._part_event("content_part.added", part, part=_content(part, "", []))
+            if names := _EVENTS.get(self._kind(part)):
+                added = self.body.call_input(part, text) if part.kind == "call" else text
+                yield self._part_event(f"{names[0]}.delta", part, delta=added, logprobs=self._logprob_entries(logprobs))
+
+    def keep_alive(self) -> Iterable[str]:
+        return [self._event("in_progress", response=self._response("in_progress"))]
+
+    def closing(self) -> Iterable[str]:
+        for part in self.choices[0].parts[-1:]:
+            yield from self._close(part)
+        response = self.whole()
+        yield self._event(response["status"], response=response)
+
+    def failure(self, error: ApiError) -> Iterable[str]:
+        cause = {"code": "server_error" if error.status == 500 else "invalid_prompt", "message": error.message}
+        return [self._event("failed", response=self._response("failed") | {"error": cause})]
+
+    def _close(self, part: Part) -> Iterator[str]:
+        if part.withdrawn:  # Codex runs a call as soon as its item is done
+            return
+        item = self._whole_item(part)
+        if names := _EVENTS.get(self._kind(part)):
+            name, key = names
+            whole = {key: item[key] if part.kind == "call" else part.text}
+            yield self._part_event(f"{name}.done", part, logprobs=self._logprob_entries(part.logprobs), **whole)
+        if part.kind != "call":
+            yield self._part_event("content_part.done", part, part=item["content"][0])
+        yield self._event("output_item.done", output_index=part.index, item=item)
+
+    def _whole_item(self, part: Part) -> Json:
+        if part.kind == "call":
+            return self._item(part, "completed", self.body.call_input(part))
+        (choice,) = self.choices
+        status = "incomplete" if choice.finish == "length" and part is choice.parts[-1] else "completed"
+        return self._item(part, status) | {"content": [_content(part, part.text, self._logprob_entries(part.logprobs))]}
+
+    def _kind(self, part: Part) -> str:
+        return self.body.client_name(part).kind if part.kind == "call" else part.kind
+
+    def _item(self, part: Part, status: str, arguments: str = "") -> Json:
+        """A part without its content."""
+        if part.kind == "reasoning":
+            return {"type": "reasoning", "id": f"rs_{part.id}", "status": status, "summary": [], "content": []}
+        if part.kind == "text":
+            return {"type": "message", "id": f"msg_{part.id}", "status": status, "role": "assistant", "content": []}
+        name, namespace, kind = self.body.client_name(part)
+        call: Json = {"call_id": f"call_{part.id}", "status": status}
+        if kind == "tool_search":
+            search = {"execution": "client", "arguments": parse_json(arguments, {})}
+            return {"type": "tool_search_call", "id": f"tsc_{part.id}"} | call | search
+        call |= {"name": name, "namespace": namespace} if namespace else {"name": name}
+        if kind == "custom":
+            return {"type": "custom_tool_call", "id": f"ctc_{part.id}", "input": arguments} | call
+        return {"type": "function_call", "id": f"fc_{part.id}", "arguments": arguments} | call
+
+    def _response(self, status: str) -> Json:
+        given = {"instructions", "max_output_tokens", "tools", "tool_choice", "parallel_tool_calls"}
+        head = {"id": f"resp_{self._id}", "object": "response", "created_at": self._created, "status": status}
+        echoed = self.body.model_dump(include=given | {"temperature", "top_p"})
+        return head | {"model": self._served.name, "output": [], "error": None} | echoed
+
+    def _part_event(self, name: str, part: Part, /, **fields: object) -> str:
+        if part.kind != "text":
+            fields.pop("logprobs", None)
+        place = {} if part.kind == "call" else {"content_index": 0}
+        return self._event(name, item_id=self._item(part, "")["id"], output_index=part.index, **place, **fields)
+
+    def _event(self, name: str, /, **fields: object) -> str:
+        self._sent += 1
+        return event({"type": f"response.{name}", "sequence_number": self._sent - 1} | fields)
+
+
+def _content(part: Part, text: str, logprobs: list[Json]) -> Json:
+    if part.kind == "reasoning":
+        return {"type": "reasoning_text", "text": text}
+    return {"type": "output_text", "text": text, "annotations": [], "logprobs": logprobs}

@@ -26,7 +26,7 @@ class ClientName(NamedTuple):
 
     @property
     def flat(self) -> str:
-        """As the model knows it."""
+        """The tool's name as the model knows it."""
         if self.namespace in ("", _DEFAULT_NAMESPACE):
             return self.name
         return f"{self.namespace.removesuffix('__')}__{self.name}"
@@ -93,7 +93,7 @@ class Toolbox:
         self._shown: dict[str, Tool] = {}  # the definitions that the prompt holds so far
 
     @property
-    def only_functions(self) -> bool:
+    def all_plain_functions(self) -> bool:
         return all(known == ClientName(known.name) for known in self.client_names.values())
 
     def declare(self, definitions: Iterable[Definition], *, may_defer: bool = False) -> None:

@@ -1,19 +1,76 @@
-"""The ops that a backend implements. Models compute through these and nothing else."""
+"""`Ops`: the one protocol that every backend implements.
+
+The eager backend is the oracle. Another backend may run an op on torch too, and then names the eager one in its class.
+"""
 
 from collections.abc import Callable, Sequence
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
-from dflash2.backends.eager.attention import KVCache
-from dflash2.backends.eager.gated_delta import RecurrentStates
-from dflash2.engine.contracts import Capabilities, LinearMap
-from dflash2.models.spec import ModelConfig, RecurrentConfig
+from dflash2.backends.kv_cache import AttentionShape, KVCache
+from dflash2.backends.recurrent import GatedDeltaShape, RecurrentStates
 from dflash2.weights.matrix import Weight
 from dflash2.weights.packed import PackedMatrix
 
 Function = Callable[..., Sequence[Tensor]]
+
+GOLDEN_GAMMA = 0x9E3779B97F4A7C15  # SplitMix64's increment
+SPLITMIX_ROUNDS = (30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)  # each a shift and a factor
+UNDECIDED = -1  # in place of a token, where the host must look at the row itself
+SORTED_LOGITS = 1024  # top-k and top-p sort only so many of a row's best logits
+
+
+class Draw(NamedTuple):
+    """How `Ops.sample` draws one token. The defaults take the likeliest."""
+
+    greedy: bool = True
+    temperature: float = 1
+    log_min_p: float = 0
+    top_k: int = 0
+    top_p: float = 1
+    key: int = 0  # 64 bits, from which each token's Gumbel noise is hashed
+
+
+class LinearMap(Protocol):
+    """A linear layer or an embedding table. Its `weight` is in the layout of the backend that loaded it."""
+
+    @property
+    def weight(self) -> Tensor | PackedMatrix: ...
+    @property
+    def in_features(self) -> int: ...
+    @property
+    def out_features(self) -> int: ...
+    @property
+    def bias(self) -> Tensor | None: ...
+    def __call__(self, hidden: Tensor, /) -> Tensor: ...
+    def rows(self, ids: Tensor) -> Tensor: ...
+
+
+class Capabilities(NamedTuple):
+    """What the engine and the benchmark need to know about a backend."""
+
+    batch_invariant: bool = False  # a row's result is the same to the bit, whatever else is in the batch
+    prefill_chunk: int = 512  # the prompt tokens in one pass
+    repacks_weights: bool = False  # weights keep their stored type, or become int8, whatever type activations have
+    asynchronous: bool = False  # the host runs ahead of the device and a read waits for it, so the device samples
+    graphs: bool = False  # `capture` makes CUDA graphs, which may hold any torch op that reads nothing back
+
+
+class Sparsity(NamedTuple):
+    """How a mixture of experts routes its rows. The defaults describe a dense model."""
+
+    experts: int = 1  # in a layer
+    active: int = 1  # for each row
+    share: float = 0  # of the weights that a pass of one row reads, the part that is in routed experts
+
+    def experts_read(self, rows: int) -> float:
+        """In one layer, if rows choose independently. Each is read once, however many rows use it."""
+        return self.experts * (1 - (1 - self.active / self.experts) ** rows)
+
+
+DENSE = Sparsity()
 
 
 class Norm(Protocol):
@@ -46,6 +103,7 @@ class Ops(Protocol):
 
     def cast(self, values: Tensor) -> Tensor:
         """`values` on the device and in the type of activations."""
+        return values.to(self.device, self.dtype).contiguous()
 
     def load_matrix(self, weight: Weight, *, exact: bool = False) -> Tensor | PackedMatrix:
         """An [outputs, inputs] matrix in the form that `linear` and `take_rows` read.
@@ -54,9 +112,9 @@ class Ops(Protocol):
         greatly in size: neither the matrix nor the activations that it multiplies are then rounded to int8.
         """
 
-    def cache(self, config: ModelConfig) -> KVCache: ...
+    def cache(self, layers: Sequence[AttentionShape]) -> KVCache: ...
 
-    def states(self, config: RecurrentConfig) -> RecurrentStates: ...
+    def states(self, layers: Sequence[GatedDeltaShape]) -> RecurrentStates: ...
 
     def capture(self, function: Function) -> Function:
         """`function`, made cheap to call again and again.
@@ -64,6 +122,10 @@ class Ops(Protocol):
         Apart from views, it may compute only through these ops. Its tensors, in and out, share their
         first axis, which alone may differ between calls. A result is valid until the next call.
         """
+
+    def capture_torch(self, function: Function) -> Function:
+        """Like `capture`, for a `function` that also uses torch ops. Only CUDA graphs can hold those."""
+        return self.capture(function) if self.capabilities.graphs else function
 
     def linear(self, x: Tensor, *maps: LinearMap, residual: Tensor | None = None) -> list[Tensor]:
         """Each of up to three maps applied to `x`, plus `residual`. Their formats may differ.
@@ -107,6 +169,8 @@ class Ops(Protocol):
         self, heads: Sequence[Tensor], norms: Sequence[Norm | None], rotation: Tensor | None
     ) -> list[Tensor]:
         """Each of `heads` through its norm and through `rotate`, where given. A GPU does them in one launch."""
+        normed = [norm(x) if norm else x for x, norm in zip(heads, norms, strict=True)]
+        return normed if rotation is None else [self.rotate(x, rotation) for x in normed]
 
     def convolve(self, x: Tensor, base: Tensor, dynamic: Tensor, side: int, residual: Tensor | None = None) -> Tensor:
         """Mix each row of [blocks, block_size, hidden] with those before it in its block, and add `residual`.
@@ -124,7 +188,11 @@ class Ops(Protocol):
     def top_k(self, x: Tensor, k: int) -> tuple[Tensor, Tensor]:
         """The `k` largest values along the last axis, largest first, and their indices."""
 
+    def sample(self, logits: Tensor, draws: Sequence[Draw]) -> Tensor:
+        """[rows]: the token that the host's sampler would take from each row of `logits`. Nothing is read back.
 
-def graphed(ops: Ops, function: Function) -> Function:
-    """`function` captured, if the backend can capture the torch ops that it uses beside `ops`."""
-    return ops.capture(function) if ops.capabilities.graphs else function
+        A row is `UNDECIDED` if its logits are not finite, or if its filters keep more than `SORTED_LOGITS` tokens.
+        """
+
+    def gumbel(self, keys: Tensor, tokens: Tensor) -> Tensor:
+        """The noise that `sample` adds to `tokens`, for the int64 `keys` of draws. The two broadcast."""

@@ -92,14 +92,21 @@ def choose_ops(
     return NativeOps(wanted or names[0], int8=int8, kv_dtype=kv_dtype)
 
 
+def torch_ops(
+    device: torch.device | str = "cpu", dtype: torch.dtype = torch.float32, kv_dtype: torch.dtype | None = None
+) -> Ops:
+    """The eager backend, for a reference to compare with, or for a module whose shapes alone are needed."""
+    return EagerOps(device, dtype, kv_dtype)
+
+
 def fall_back(reason: str) -> None:
     notices.warning("%s, so it runs on slower torch ops. %s=torch takes those at once.", reason, KERNELS_VARIABLE)
 
 
 def _has_native_kernels() -> bool:
-    """Whether they are built, and not turned off."""
+    """Whether the native CPU kernels are built, and not turned off."""
     try:
-        import_module("dflash2._kernels")
+        import_module("dflash2.backends.cpu._kernels")
     except ImportError:
         return False
     return os.environ.get(KERNELS_VARIABLE) != "torch"

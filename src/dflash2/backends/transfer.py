@@ -1,5 +1,7 @@
 """Copies from the host to a device."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import torch
 from numpy.typing import ArrayLike
@@ -12,3 +14,14 @@ def upload(data: ArrayLike | Tensor, device: torch.device) -> Tensor:
     if device.type == "cuda":
         return tensor.pin_memory().to(device, non_blocking=True)
     return tensor if device.type == "cpu" else tensor.to(device)
+
+
+def upload_keys(keys: Sequence[int], device: torch.device) -> Tensor:
+    """Unsigned 64-bit keys of noise, as the int64 with the same bits."""
+    return upload(np.array(keys, np.uint64).view(np.int64), device)
+
+
+def indexed(device: torch.device | str) -> torch.device:
+    """With its CUDA device's number, since the current device differs between threads."""
+    device = torch.device(device)
+    return torch.device("cuda", torch.cuda.current_device()) if device == torch.device("cuda") else device

@@ -52,7 +52,7 @@ class ControlTokens:
 
     def encode(self, rendered: str, context: int) -> list[int]:
         """The tokens of a template's output. Unless a message spelled a control token, they are the tokenizer's own."""
-        tokens = self._tokenizer.encode(unescaped(rendered), framed=False, context=context)
+        tokens = self._tokenizer.encode(unescaped(rendered), add_special_tokens=False, context=context)
         controls = set(self._ids.values())
         intended = [self._ids[text] for text in self._pattern.findall(rendered)]
         if [token for token in tokens if token in controls] == intended:

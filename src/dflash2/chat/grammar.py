@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from dflash2.chat.schemas import Schema, listed, properties, rewritten, step_budget
+from dflash2.chat.schemas import Schema, listed, properties, rewritten, step_allowance
 from dflash2.chat.tokenizer import Tokenizer
 from dflash2.errors import DFlash2Error, first_line
 
@@ -81,7 +81,7 @@ class Grammar:
     """Collects rules. Each method gives an expression for use in others."""
 
     def __init__(self, vocabulary: Vocabulary) -> None:
-        self.budget = step_budget(_MAX_SCHEMA_STEPS)  # for listing the alternatives of all its schemas
+        self.steps_left = step_allowance(_MAX_SCHEMA_STEPS)  # for listing the alternatives of all its schemas
         self._vocabulary = vocabulary
         self._rules: list[str] = []
         self._length = 0
@@ -125,16 +125,16 @@ class Grammar:
                 pieces[-1] += piece
         return " ".join(f"<[{markers[p]}]>" if p in markers else _quoted(p) for p in pieces if p)
 
-    def without(self, marker: str, text: str = _ANYTHING, *, budget: int | None = None) -> str:
-        """Text that does not spell `marker`, in at most `budget` tokens."""
+    def without(self, marker: str, text: str = _ANYTHING, *, max_tokens: int | None = None) -> str:
+        """Text that does not spell `marker`, in at most `max_tokens` tokens."""
         name = f"TEXT_{len(self._rules)}"
         self._rules.append(f"{name}: {text} & ~({_ANYTHING} {_quoted(marker)} {_ANYTHING})")
-        return self.rule(name, f"[max_tokens={budget}]" if budget else "")
+        return self.rule(name, f"[max_tokens={max_tokens}]" if max_tokens else "")
 
-    def through(self, closing: str, text: str = _ANYTHING, *, budget: int | None = None) -> str:
+    def through(self, closing: str, text: str = _ANYTHING, *, max_tokens: int | None = None) -> str:
         """Text up to the first `closing`, and the closing."""
         if (marker := closing.rstrip("\n")) in self._vocabulary.markers:
-            return f"{self.without(marker, text, budget=budget)} {self.literal(closing)}"
+            return f"{self.without(marker, text, max_tokens=max_tokens)} {self.literal(closing)}"
         return self.rule(f"{text} {_quoted(closing)}", "[lazy]")
 
     def json(self, schema: Schema, *, strict: bool) -> str:

@@ -155,7 +155,7 @@ def _needs_grammar(request: ChatRequest, schema: Schema | None, renderer: ChatRe
         or len(request.callable_tools) < len(tools)
         # Codex, which sends other kinds of tool, always bans parallel calls and sorts properties by name.
         # A grammar would force that order on the model, and cost it optional arguments.
-        or (bool(tools) and not request.parallel_calls and request.only_functions)
+        or (bool(tools) and not request.parallel_calls and request.all_plain_functions)
     )
     if request.is_begun:
         if constrained:
@@ -163,11 +163,11 @@ def _needs_grammar(request: ChatRequest, schema: Schema | None, renderer: ChatRe
         return False
     if constrained or not request.reasoning:
         return constrained
-    return bool(request.reasoning.budget) or not (request.reasoning.enabled or renderer.can_switch_off_reasoning)
+    return bool(request.reasoning.max_tokens) or not (request.reasoning.enabled or renderer.can_switch_off_reasoning)
 
 
 def _reasoning_rule(request: ChatRequest, form: ToolFormat, grammar: Grammar, *, begun: bool) -> str:
-    body = grammar.through(form.reasoning_end, budget=request.reasoning.budget if request.reasoning else None)
+    body = grammar.through(form.reasoning_end, max_tokens=request.reasoning.max_tokens if request.reasoning else None)
     rule = f"{body} {grammar.literal(form.after_reasoning)}"
     return rule if begun else f"({grammar.literal(form.reasoning_start)} {rule})?"
 

@@ -14,7 +14,7 @@ class Reasoning(NamedTuple):
     option: str  # what the request calls it, for error messages
     enabled: bool
     effort: Effort | None = None
-    budget: int | None = None  # in tokens
+    max_tokens: int | None = None
 
     @classmethod
     def at(cls, effort: Effort | None, option: str) -> Self | None:
@@ -46,6 +46,6 @@ def known_efforts(template: ChatTemplate) -> list[Effort]:
 
 
 def nearest_effort(effort: Effort, known: Sequence[Effort]) -> Effort:
-    """Of two levels that are equally near, the higher. Asking for any reasoning never gives `none`."""
+    """The nearest known level, and the higher of two that tie. Asking for any reasoning never gives `none`."""
     candidates = [level for level in reversed(known) if level != "none" or effort == "none"]
     return min(candidates, key=lambda level: abs(EFFORTS.index(level) - EFFORTS.index(effort)), default=effort)

@@ -16,13 +16,14 @@ from dflash2.chat.controls import ControlTokens
 from dflash2.chat.formats import FORMATS
 from dflash2.chat.formats.base import ToolFormat
 from dflash2.chat.formats.json_calls import JsonFormat
-from dflash2.chat.messages import assistant_message, past_tool_call
 from dflash2.chat.reasoning import known_efforts
+from dflash2.chat.request import past_tool_call
 from dflash2.chat.rewrites import Messages, Rewrite
 from dflash2.chat.template import ChatTemplate, Message
 from dflash2.chat.tokenizer import Tokenizer
 from dflash2.chat.tools import Tool
 from dflash2.errors import DFlash2Error
+from dflash2.replies import assistant_message
 
 Remedy = Sequence[Rewrite]  # applied from first to last
 

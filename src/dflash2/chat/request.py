@@ -8,7 +8,7 @@ from typing import Any, Literal
 from dflash2.chat.grammar import check_schema
 from dflash2.chat.reasoning import Reasoning
 from dflash2.chat.template import Message
-from dflash2.chat.tools import Tool
+from dflash2.chat.tools import Tool, parse_json
 from dflash2.errors import DFlash2Error
 
 MAX_TOOLS = 512
@@ -26,7 +26,7 @@ class ChatRequest:
         allowed_tools: The only tools that may be called. The prompt lists the others too, and so stays cached.
         deferred_tools: The tools that may be called, but which the prompt does not list: a message defines them.
         ending: Whether the prompt opens a new reply, stays inside its last message, or ends after that message.
-        only_functions: Whether the client gave every tool as a plain function, outside any namespace.
+        all_plain_functions: Whether the client gave every tool as a plain function, outside any namespace.
     """
 
     messages: Sequence[Message]
@@ -40,7 +40,7 @@ class ChatRequest:
     allowed_tools: Collection[str] | None = None
     deferred_tools: Collection[str] = ()
     ending: Literal["new_reply", "inside_message", "after_message"] = "new_reply"
-    only_functions: bool = True
+    all_plain_functions: bool = True
 
     def __post_init__(self) -> None:
         if len(self.tools) > MAX_TOOLS:
@@ -64,7 +64,7 @@ class ChatRequest:
 
     @property
     def listed_tools(self) -> Sequence[Tool]:
-        """Those that the chat template is given. It explains how to call tools only if there are some."""
+        """The tools that the chat template is given. It explains how to call tools only if there are some."""
         listed = [t for t in self.offered_tools if t.name not in self.deferred_tools or t.name == self.forced_tool]
         return listed or self.offered_tools
 
@@ -81,3 +81,19 @@ class ChatRequest:
     @property
     def skips_reasoning(self) -> bool:
         return self.is_begun or bool(self.reasoning and not self.reasoning.enabled)
+
+
+def past_tool_call(call_id: str, name: str, arguments: object) -> dict[str, Any]:
+    """A call in the history, as chat templates take it. Arguments that are no JSON object stay visible as they were."""
+    value = parse_json(arguments or "{}") if isinstance(arguments, str) else arguments
+    value = value if isinstance(value, Mapping) else {"arguments": arguments}
+    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": value}}
+
+
+def merge_system_messages(messages: Sequence[Message]) -> list[dict[str, Any]]:
+    """Join the leading system messages into one, since many templates read only the first."""
+    count = next((i for i, message in enumerate(messages) if message["role"] != "system"), len(messages))
+    if count > 1:
+        content = "\n\n".join(message["content"] for message in messages[:count])
+        messages = [{"role": "system", "content": content}, *messages[count:]]
+    return [dict(message) for message in messages]

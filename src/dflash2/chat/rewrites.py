@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from dflash2.chat.formats.base import ToolFormat
-from dflash2.chat.messages import merge_system_messages
+from dflash2.chat.request import merge_system_messages
 from dflash2.chat.template import Message
 from dflash2.chat.tools import dump_json
 

@@ -41,17 +41,17 @@ def resolve(reference: object, root: Schema) -> object:
     return found
 
 
-def step_budget(steps: int = _MAX_STEPS) -> Iterator[int]:
+def step_allowance(steps: int = _MAX_STEPS) -> Iterator[int]:
     """Calls of `alternatives` that share one are bounded together."""
     return iter(range(steps))
 
 
-def alternatives(schema: object, root: Schema, budget: Iterator[int]) -> list[Schema]:
+def alternatives(schema: object, root: Schema, steps_left: Iterator[int]) -> list[Schema]:
     """The schema as a union of schemas that have one `type` or none, and no `$ref`, `allOf`, `anyOf` or `oneOf`."""
     found: list[Schema] = []
     # Each entry has the keywords gathered so far, the schemas that also apply, and the references that were followed.
     pending: list[tuple[Schema, list[object], set[str]]] = [({}, [schema], set())]
-    for _ in islice(budget, _MAX_STEPS):
+    for _ in islice(steps_left, _MAX_STEPS):
         gathered, rest, followed = pending.pop()
         if not rest:
             found += _split_by_type(gathered)

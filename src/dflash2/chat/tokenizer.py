@@ -55,8 +55,8 @@ class Tokenizer:
         self.template = self.tool_template = ChatTemplate(source, self.named_tokens, f"The chat template in {path}")
         self.template.probe([{"role": "user", "content": "Hi"}])  # so that a syntax error comes before the weights load
 
-    def encode(self, text: str, *, framed: bool = True, context: int | None = None) -> list[int]:
-        """With `framed`, the tokenizer adds its BOS token if it has one. Turn it off for a rendered chat.
+    def encode(self, text: str, *, add_special_tokens: bool = True, context: int | None = None) -> list[int]:
+        """With `add_special_tokens`, the tokenizer adds its BOS token if it has one. Turn it off for a rendered chat.
 
         Text that is far too long for a `context` of that many tokens is refused without being tokenized whole.
         """
@@ -75,8 +75,8 @@ class Tokenizer:
                 f"The prompt has {len(text):,} characters, and the model's context holds {context:,} tokens. "
                 "Shorten the prompt."
             )
-        tokens = self._encode(text, framed=framed)
-        return self.with_bos(tokens) if framed else tokens
+        tokens = self._encode(text, add_special_tokens=add_special_tokens)
+        return self.with_bos(tokens) if add_special_tokens else tokens
 
     def with_bos(self, tokens: list[int]) -> list[int]:
         """If the model's files ask for a BOS token: with exactly one, whether or not a template wrote it."""
@@ -116,11 +116,13 @@ class Tokenizer:
         except DFlash2Error:  # a chat will say so, and raw prompts need no template
             return set()
         ending = [
-            each for each in self._encode(text.partition("A reply")[2], framed=False) if each in self.special_tokens
+            each
+            for each in self._encode(text.partition("A reply")[2], add_special_tokens=False)
+            if each in self.special_tokens
         ]
         return set(ending[:1]) if set(ending).isdisjoint(end_tokens) else set()
 
-    def idle_token(self, vocab_size: int) -> int:
+    def unused_token(self, vocab_size: int) -> int:
         """A token that text hardly ever holds: a spare row of the embeddings, or else the last special one."""
         return (
             self.size if self.size < vocab_size else max(self.special_tokens - {self.end_token}, default=vocab_size - 1)
@@ -137,9 +139,9 @@ class Tokenizer:
                 digest.update(f"{token} {self.backend.id_to_token(token)}\n".encode())
         return digest.hexdigest()[:16]
 
-    def _encode(self, text: str, *, framed: bool) -> list[int]:
+    def _encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
         """Unlike `encode`, the batch method releases the GIL."""
-        return self.backend.encode_batch_fast([text], add_special_tokens=framed)[0].ids
+        return self.backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
 
     def _exceeds(self, text: str, size: int, limit: int) -> bool:
         """Whether text of `size` bytes has over `limit` tokens, counted in chunks only until the answer is known."""
@@ -148,7 +150,7 @@ class Tokenizer:
             if tokens > limit or tokens + size <= limit:  # a token takes at least a byte
                 break
             chunk = text[start : start + _CHUNK_CHARACTERS]
-            tokens += len(self._encode(chunk, framed=False))
+            tokens += len(self._encode(chunk, add_special_tokens=False))
             size -= len(chunk.encode())
         return tokens > limit
 

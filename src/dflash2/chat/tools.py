@@ -9,7 +9,7 @@ from typing import Any
 import pydantic_core
 
 from dflash2.chat.grammar import Grammar
-from dflash2.chat.schemas import Schema, TooManyAlternativesError, alternatives, listed, properties, step_budget
+from dflash2.chat.schemas import Schema, TooManyAlternativesError, alternatives, listed, properties, step_allowance
 from dflash2.errors import DFlash2Error
 
 
@@ -31,18 +31,18 @@ class Tool:
     def json_arguments(self, grammar: Grammar) -> str:
         return grammar.json({**self.parameters, "type": "object"}, strict=self.strict)
 
-    def alternatives(self, schema: object, budget: Iterator[int]) -> list[Schema]:
+    def alternatives(self, schema: object, steps_left: Iterator[int]) -> list[Schema]:
         """Those of a part of this tool's schema."""
-        return alternatives(schema, self.parameters, budget)
+        return alternatives(schema, self.parameters, steps_left)
 
     def shapes(self, given: Mapping[str, Any]) -> list[Schema]:
         """The alternatives for the arguments as a whole that the `given` ones have not ruled out."""
-        budget = step_budget()
+        steps_left = step_allowance()
 
         def agrees(shape: Schema) -> bool:
             declared = properties(shape)
             return all(
-                any(value in (listed(each, "enum") or [value]) for each in self._read(declared.get(name), budget))
+                any(value in (listed(each, "enum") or [value]) for each in self._read(declared.get(name), steps_left))
                 for name, value in given.items()
             )
 
@@ -53,17 +53,17 @@ class Tool:
         shapes = self.shapes(given)
         declared = [properties(shape)[name] for shape in shapes if name in properties(shape)]
         schemas = declared or [shape.get("additionalProperties") for shape in shapes]
-        budget = step_budget()
-        return [each for schema in schemas for each in self._read(schema, budget)]
+        steps_left = step_allowance()
+        return [each for schema in schemas for each in self._read(schema, steps_left)]
 
     @cached_property
     def _shapes(self) -> list[Schema]:
-        return self._read(self.parameters, step_budget())
+        return self._read(self.parameters, step_allowance())
 
-    def _read(self, schema: object, budget: Iterator[int]) -> list[Schema]:
+    def _read(self, schema: object, steps_left: Iterator[int]) -> list[Schema]:
         """A schema that is too intricate says nothing, since a reply must not fail for it."""
         try:
-            return self.alternatives(schema, budget)
+            return self.alternatives(schema, steps_left)
         except TooManyAlternativesError:
             return [{}]
 

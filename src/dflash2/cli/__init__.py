@@ -5,7 +5,9 @@ from collections.abc import Sequence
 
 from dflash2 import __version__
 from dflash2.cli import agents, analyze, bench, chat, export, generate, serve, train
-from dflash2.cli.terminal import printable, run_command
+from dflash2.cli.arguments import print_plan
+from dflash2.cli.terminal import run_command
+from dflash2.util.terminal import printable
 
 _COMMANDS = {
     "generate": generate,
@@ -47,7 +49,7 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
 
 def main(arguments: Sequence[str] | None = None) -> int:
     options = parse(arguments)
-    return run_command(lambda: options.run(options))
+    return run_command(lambda: (print_plan if getattr(options, "dry_run", False) else options.run)(options))
 
 
 def _is_text_and_stdin(*words: str) -> bool:

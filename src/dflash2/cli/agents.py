@@ -7,12 +7,12 @@ from collections.abc import Callable
 from typing import Any
 from urllib.parse import urlsplit
 
-from dflash2.cli.arguments import count
+from dflash2.config.flags import count
 from dflash2.config.serving import KEY_VARIABLE, ServeSettings
 from dflash2.errors import notices
 
 _KEY = f'"${{{KEY_VARIABLE}:-none}}"'  # the shell fills it in, so it is never printed
-# The server answers to any name. To one that they do not know, agents send plain tools, which suit an open model best.
+# The server answers to any name. Agents send plain tools to a model that they do not know, which suits ours.
 _MODEL = "dflash2"
 
 

@@ -5,15 +5,17 @@ import time
 from argparse import ArgumentParser, Namespace
 
 from dflash2.cli.arguments import (
-    add_model_arguments,
+    add_flags,
     add_prompt_arguments,
-    add_reasoning_argument,
     add_sampling_arguments,
-    model_options,
+    from_flags,
     sampling_params,
 )
-from dflash2.cli.results import exit_on_sigterm, new_file, print_and_save, progress, save
-from dflash2.weights.hub import expanded
+from dflash2.cli.results import new_file, print_and_save, save
+from dflash2.cli.terminal import exit_on_sigterm
+from dflash2.config.options import ModelOptions
+from dflash2.util.files import expanded
+from dflash2.util.terminal import progress
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -22,8 +24,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("--out", metavar="NAME", help="write NAME.json and NAME.html, both new (default: analysis-DATE-TIME)")
     add("--json", action="store_true", help="print the results as JSON instead of tables")
-    add_model_arguments(parser, strategies=0)
-    add_reasoning_argument(parser)
+    add_flags(parser.add_argument_group("model"), ModelOptions)
     add_sampling_arguments(parser, max_tokens=256, greedy=True)
 
 
@@ -48,16 +49,14 @@ def run(options: Namespace) -> int:
         save(report_path, render(results), "the report")
 
     with exit_on_sigterm():
-        try:
+        with progress(log=True) as show:
             results = analyse(
+                from_flags(ModelOptions, options),
                 datasets or {"everyday": EVERYDAY[: options.prompts]},
                 params,
-                progress,
+                show,
                 prompt_files=[str(path) for path in map(expanded, options.dataset) if path.is_file()],
                 field=options.field,
-                **model_options(options),
             )
-        finally:
-            progress("")
         print_and_save(lambda: print(json.dumps(results)) if options.json else print_analysis(results), save_both)
     return 0

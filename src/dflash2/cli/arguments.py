@@ -1,24 +1,17 @@
 """The options that commands share."""
 
-from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from argparse import ArgumentParser, Namespace, _ActionsContainer
+from collections.abc import Collection
 from dataclasses import fields
-from typing import Any, Literal
+from typing import Any, TypeVar, cast
 
-from dflash2.config.options import CHOICES, DEFAULT_MODEL, EFFORTS, GREEDY, SamplingParams
-from dflash2.weights.hub import expanded
+from dflash2.config.flags import count
+from dflash2.config.options import GREEDY, ModelOptions, SamplingParams, Speculation
+from dflash2.util.files import expanded
+from dflash2.util.terminal import printable
 
-_MODEL_HELP = {
-    "strategy": "auto verifies a draft tree from the drafter and n-gram lookup; tree uses only the drafter, and lookup "
-    "only n-grams; chain is the published algorithm; plain does not speculate",
-    "backend": "builtin runs Llama, SmolLM3, Qwen2 to Qwen3.8 and Muse Glimmer; transformers runs any "
-    "causal language model, more slowly; auto takes builtin where it can",
-    "device": "auto takes CUDA if there is one; N is a CUDA device's number, as in cuda:1",
-    "weights": "auto runs the weights exactly as stored; int8 quantises them at load, which is faster and changes the "
-    "output slightly",
-    "kv_cache_dtype": "auto is 16 bits for a quantised checkpoint and on a GPU, and otherwise float32",
-    "verification": "noise gives plain decoding's tokens for the same seed; rejection is the published rejection "
-    "sampling, for --strategy chain only",
-}
+_Settings = TypeVar("_Settings")
+
 _SAMPLING_HELP = {
     "temperature": "0 takes the likeliest token",
     "top_p": "keep the likeliest tokens up to this total probability",
@@ -28,12 +21,6 @@ _SAMPLING_HELP = {
     "presence_penalty": "subtracted from the logits of tokens in the reply",
     "frequency_penalty": "subtracted once for each time a token is in the reply",
 }
-
-
-def count(text: str) -> int:
-    if not text.isdecimal() or not int(text):
-        raise ArgumentTypeError(f"must be a whole number, 1 or more, not {text!r}")
-    return int(text)
 
 
 def add_prompt_arguments(parser: ArgumentParser) -> None:
@@ -56,53 +43,37 @@ def add_prompt_arguments(parser: ArgumentParser) -> None:
     add("--prompts", type=count, default=24, metavar="N", help="the most prompts to take from each set (default: 24)")
 
 
-def add_model_arguments(parser: ArgumentParser, *, draft: bool = True, strategies: Literal[0, 1, "+"] = 1) -> None:
-    """`strategies` says how many the command takes."""
+def add_flags(group: _ActionsContainer, kind: type, skip: Collection[str] = ()) -> None:
+    """A flag for each field of the dataclass `kind` that was declared with `flag`."""
+    for each in fields(kind):
+        if each.metadata and each.name not in skip:
+            options = dict(each.metadata)
+            name = options.pop("name", each.name.replace("_", "-"))
+            default = None if each.default == () else each.default
+            if default is not None and default is not False and "(default" not in options["help"]:
+                options["help"] += " (default: %(default)s)"
+            group.add_argument(f"--{name}", dest=each.name, default=default, **options)
+
+
+def from_flags(kind: type[_Settings], options: Namespace, **others: Any) -> _Settings:
+    """The dataclass `kind`, with each field from `others`, or else from its flag, or else at its default."""
+    given = {each.name: getattr(options, each.name, None) for each in fields(cast(Any, kind))} | others
+    return kind(**{name: tuple(v) if isinstance(v, list) else v for name, v in given.items() if v is not None})
+
+
+def add_model_arguments(parser: ArgumentParser) -> None:
+    """For the commands that answer prompts."""
     group = parser.add_argument_group("model")
-    group.add_argument(
-        "--model",
-        default=DEFAULT_MODEL,
-        help="a hub name, a folder, a .gguf file or owner/name:Q4_K_M (default: %(default)s)",
-    )
-    group.add_argument("--revision", metavar="REF", help="a hub branch, tag or commit of the model (default: main)")
-    group.add_argument("--chat-template", metavar="FILE", help="a Jinja file, in place of the model's chat template")
-    if draft:
-        group.add_argument(
-            "--draft",
-            help="a drafter's hub name, folder or .gguf file; `bundled` for the one shipped for a SmolLM2 model; `mtp` "
-            "for the model's MTP head (default: the bundled or published drafter, or else the MTP head)",
-        )
-    for name, choices in CHOICES.items():
-        if not strategies and name in ("strategy", "verification"):
-            continue
-        several = strategies == "+" and name == "strategy"
-        group.add_argument(
-            f"--{name.replace('_', '-')}",
-            choices=choices,
-            nargs="+" if several else None,
-            default=[choices[0]] if several else choices[0],
-            help=f"{_MODEL_HELP[name]} (default: {choices[0]})",
-        )
-    if strategies == "+":
-        group.add_argument(
-            "--width", type=count, nargs="+", default=[], metavar="N", help="also run auto at these fixed widths"
-        )
-    elif strategies:
-        group.add_argument(
-            "--width",
-            type=count,
-            metavar="N",
-            help="the most tokens that a pass verifies for each request (default: what measures fastest)",
-        )
+    add_flags(group, ModelOptions)
+    add_flags(group, Speculation)
+    group.add_argument("--dry-run", action="store_true", help="print what would be loaded, and how, and load nothing")
 
 
-def add_reasoning_argument(parser: ArgumentParser) -> None:
-    parser.add_argument(
-        "--reasoning-effort",
-        choices=EFFORTS,
-        help="how much the model reasons, mapped to the nearest level that its chat template knows; "
-        "none turns thinking off (default: the template's own)",
-    )
+def print_plan(options: Namespace) -> int:
+    from dflash2.loader.plan import resolve
+
+    print(printable(resolve(from_flags(ModelOptions, options), drafting=from_flags(Speculation, options).drafting)))
+    return 0
 
 
 def add_sampling_arguments(
@@ -137,11 +108,5 @@ def add_sampling_arguments(
     )
 
 
-def model_options(options: Namespace) -> dict[str, Any]:
-    names = ("model", "revision", "draft", "width", "reasoning_effort", "chat_template", *CHOICES)
-    return {name: getattr(options, name) for name in names if name in options}
-
-
 def sampling_params(options: Namespace) -> SamplingParams:
-    names = [field.name for field in fields(SamplingParams) if field.name in options]
-    return SamplingParams(**{name: getattr(options, name) for name in names})
+    return from_flags(SamplingParams, options)

@@ -3,22 +3,24 @@
 import json
 import time
 from argparse import ArgumentParser, Namespace
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from dflash2.cli.arguments import (
-    add_model_arguments,
+    add_flags,
     add_prompt_arguments,
-    add_reasoning_argument,
     add_sampling_arguments,
-    count,
-    model_options,
+    from_flags,
     sampling_params,
 )
-from dflash2.cli.results import exit_on_sigterm, new_file, print_and_save, progress, save
+from dflash2.cli.results import new_file, print_and_save, save
+from dflash2.cli.terminal import exit_on_sigterm
+from dflash2.config.flags import count
+from dflash2.config.options import STRATEGIES, ModelOptions, Speculation
 from dflash2.errors import DFlash2Error
-from dflash2.weights.hub import expanded
+from dflash2.util.files import expanded
+from dflash2.util.terminal import progress
 
 if TYPE_CHECKING:
     from dflash2.api.prompt_files.prompts import Conversation
@@ -55,8 +57,12 @@ def add_arguments(parser: ArgumentParser) -> None:
     )
     add("--out", type=expanded, metavar="FILE", help="a new file for the results (default: bench-DATE-TIME.json)")
     add("--json", action="store_true", help="print the results as JSON instead of tables")
-    add_model_arguments(parser, strategies="+")
-    add_reasoning_argument(parser)
+    group = parser.add_argument_group("model")
+    add_flags(group, ModelOptions)
+    add = group.add_argument
+    add("--strategy", nargs="+", choices=STRATEGIES, default=["auto"], help="those to run beside plain (default: auto)")
+    add("--width", type=count, nargs="+", default=[], metavar="N", help="also run auto at these fixed widths")
+    add_flags(group, Speculation, skip=("strategy", "width"))
     add_sampling_arguments(parser, max_tokens=256, greedy=True)
 
 
@@ -70,19 +76,19 @@ def run(options: Namespace) -> int:
     datasets = load_datasets(options.dataset, options.prompts, folder=options.data_dir, field=options.field)
 
     from dflash2.cli.tables import count_faults, print_results
-    from dflash2.measure.bench.benchmark import Benchmark
+    from dflash2.measure.bench.benchmark import Benchmark, speculations
 
-    settings = model_options(options)
-    benchmark = Benchmark(settings.pop("strategy"), params, urls=options.url, url_model=options.url_model, **settings)
+    chosen = speculations(options.strategy, options.verification, options.width)
+    benchmark = Benchmark(from_flags(ModelOptions, options), chosen, params, options.url, options.url_model)
     if options.distance:
         benchmark.check_kl_divergence()
     complete = False
     with exit_on_sigterm():
         try:
-            _measure(benchmark, datasets, options)
+            with progress(log=True) as show:
+                _measure(benchmark, datasets, options, show)
             complete = True
         finally:  # whatever ended the run, what it measured is kept
-            progress("")
             results = benchmark.results() | {"complete": complete}
             if measured := results["requests"] or results["concurrency"] or results["pass_costs"]:
                 print_and_save(
@@ -105,19 +111,24 @@ def _check_combination(options: Namespace) -> None:
         raise DFlash2Error("--distance uses the replies of an ordinary run. Give a --dataset, and no --concurrency.")
 
 
-def _measure(benchmark: "Benchmark", datasets: Mapping[str, Sequence["Conversation"]], options: Namespace) -> None:
+def _measure(
+    benchmark: "Benchmark",
+    datasets: Mapping[str, Sequence["Conversation"]],
+    options: Namespace,
+    show: Callable[..., None],
+) -> None:
     if options.concurrency:
         for level in benchmark.run_concurrently(datasets, options.concurrency, options.repeats):
-            progress(f"Measured concurrency {level}")
+            show(f"Measured concurrency {level}")
     elif datasets:
         for trial in benchmark.run(datasets):
-            progress(f"{trial.dataset}: prompt {trial.prompt + 1} of {len(datasets[trial.dataset])}")
+            show(f"{trial.dataset}: prompt {trial.prompt + 1} of {len(datasets[trial.dataset])}")
     if options.replay:
-        for trial in benchmark.replay(options.replay):
-            progress(f"Replayed turn {trial.turn + 1}")
+        for trial in benchmark.run_agent_session(options.replay):
+            show(f"The agent's turn {trial.turn + 1}")
     if options.distance:
-        progress("Measuring the KL divergence")
+        show("Measuring the KL divergence")
         benchmark.measure_kl_divergence()
     if options.costs:
-        progress("Timing passes and prefill")
+        show("Timing passes and prefill")
         benchmark.measure_costs()

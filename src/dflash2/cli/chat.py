@@ -7,12 +7,7 @@ import sys
 from argparse import ArgumentParser, Namespace
 
 from dflash2.cli import stdin
-from dflash2.cli.arguments import (
-    add_model_arguments,
-    add_reasoning_argument,
-    add_sampling_arguments,
-    sampling_params,
-)
+from dflash2.cli.arguments import add_model_arguments, add_sampling_arguments, sampling_params
 from dflash2.cli.printing import add_color_argument, load_llm, print_reply, stream_with_progress
 from dflash2.cli.terminal import print_error
 from dflash2.errors import ContextLengthError, DFlash2Error
@@ -23,7 +18,6 @@ _HELP = "/clear starts a new conversation, Ctrl-C stops a reply, and /exit or Ct
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--system", metavar="TEXT", help="a system message")
     add_color_argument(parser)
-    add_reasoning_argument(parser)
     add_model_arguments(parser)
     add_sampling_arguments(parser)
 

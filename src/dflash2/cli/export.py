@@ -3,9 +3,10 @@
 import sys
 from argparse import ArgumentParser, Namespace
 
-from dflash2.cli.terminal import printable
-from dflash2.train.export.engines import ENGINES
-from dflash2.weights.hub import expanded
+from dflash2.cli.terminal import exit_on_sigterm
+from dflash2.config.training import EXPORT_ENGINES
+from dflash2.util.files import expanded
+from dflash2.util.terminal import printable
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -16,7 +17,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--out", type=expanded, required=True, metavar="DIR", help="a new or empty folder")
     add(
         "--engine",
-        choices=ENGINES,
+        choices=EXPORT_ENGINES,
         nargs="+",
         action="extend",
         default=[],
@@ -31,9 +32,11 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(options: Namespace) -> int:
+    from dflash2.train.export.engines import ENGINES
     from dflash2.train.export.folder import export
 
-    steps = export(options.model, options.draft, options.out, options.engine, options.llama_cpp, options.revision)
+    with exit_on_sigterm():  # so that partial files are removed
+        steps = export(options.model, options.draft, options.out, options.engine, options.llama_cpp, options.revision)
     print(f"Exported to {printable(options.out)}, and checked by reading it back.", file=sys.stderr)
     sections = ["\n".join([f"# {ENGINES[name].title}", *lines]) for name, lines in steps.items()]
     print(printable("\n\n".join(sections)))

@@ -6,17 +6,12 @@ from dataclasses import asdict
 from typing import TYPE_CHECKING
 
 from dflash2.cli import stdin
-from dflash2.cli.arguments import (
-    add_model_arguments,
-    add_reasoning_argument,
-    add_sampling_arguments,
-    sampling_params,
-)
+from dflash2.cli.arguments import add_model_arguments, add_sampling_arguments, sampling_params
 from dflash2.cli.printing import add_color_argument, load_llm, print_reply, stream_with_progress
 from dflash2.errors import DFlash2Error, notices
 
 if TYPE_CHECKING:
-    from dflash2.llm import Prompt
+    from dflash2.llm import PromptLike
 
 _JSON_KEYS = ("text", "token_ids", "finish_reason", "stats", "content", "reasoning")
 
@@ -32,7 +27,6 @@ def add_arguments(parser: ArgumentParser) -> None:
         help="print one object: text, token_ids, finish_reason, stats, content and reasoning",
     )
     add_color_argument(parser)
-    add_reasoning_argument(parser)
     add_model_arguments(parser)
     add_sampling_arguments(parser)
 
@@ -51,7 +45,7 @@ def run(options: Namespace) -> int:
     templated = llm.tokenizer.template is not None
     if not templated and not options.raw:
         notices.warning("This model has no chat template, so it continues the prompt as raw text.")
-    prompt: Prompt = [{"role": "user", "content": text}] if templated and not options.raw else text
+    prompt: PromptLike = [{"role": "user", "content": text}] if templated and not options.raw else text
     if options.json:
         *_, last = stream_with_progress(llm, prompt, params)
         assert last.reply

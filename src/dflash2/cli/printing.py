@@ -3,20 +3,22 @@
 import sys
 from argparse import ArgumentParser, Namespace
 from collections.abc import Generator, Iterable
-from contextlib import closing
+from contextlib import ExitStack, closing
+from dataclasses import asdict
+from functools import partial
 from typing import TYPE_CHECKING
 
-from dflash2.cli.arguments import model_options
-from dflash2.cli.terminal import printable, without_controls
+from dflash2.cli.arguments import from_flags
+from dflash2.config.options import ModelOptions, Speculation
+from dflash2.util.terminal import progress, without_controls
 
 if TYPE_CHECKING:
     from dflash2.config.options import SamplingParams
-    from dflash2.llm import LLM, Prompt
+    from dflash2.llm import LLM, PromptLike
     from dflash2.replies import Piece, Reply
 
 _GREEN = "\x1b[32m"
 _PLAIN = "\x1b[0m"
-_CLEAR_LINE = "\r\x1b[K"
 
 
 def add_color_argument(parser: ArgumentParser) -> None:
@@ -24,32 +26,22 @@ def add_color_argument(parser: ArgumentParser) -> None:
 
 
 def load_llm(options: Namespace) -> "LLM":
-    """A large model takes minutes to load, so a terminal is told why it waits."""
-    if sys.stderr.isatty():
-        print(f"Loading {printable(options.model)}.", file=sys.stderr)
+    settings = asdict(from_flags(ModelOptions, options)) | asdict(from_flags(Speculation, options))
 
     from dflash2.llm import LLM
 
-    return LLM(**model_options(options))
+    return LLM(**settings)
 
 
-def stream_with_progress(llm: "LLM", prompt: "Prompt", params: "SamplingParams") -> Generator["Piece", None, None]:
+def stream_with_progress(llm: "LLM", prompt: "PromptLike", params: "SamplingParams") -> Generator["Piece", None, None]:
     """The reply's pieces. Until the first, a terminal shows how far the prefill has come."""
-
-    def show(computed: int, total: int) -> None:
-        if sys.stderr.isatty():
-            shown.append(computed)
-            print(f"{_CLEAR_LINE}Prefill: {computed:,} of {total:,} tokens", end="", file=sys.stderr, flush=True)
-
-    shown: list[int] = []
-    with closing(llm.stream(prompt, params, progress=show)) as pieces:
-        try:
+    with ExitStack() as prefill:
+        show = partial(prefill.enter_context(progress()), "Prefill, tokens")
+        with closing(llm.stream(prompt, params, progress=show)) as pieces:
             first = next(pieces)
-        finally:
-            if shown:
-                print(_CLEAR_LINE, end="", file=sys.stderr, flush=True)
-        yield first
-        yield from pieces
+            prefill.close()
+            yield first
+            yield from pieces
 
 
 def print_reply(pieces: Iterable["Piece"], *, color: bool) -> "Reply":

@@ -1,21 +1,18 @@
-"""What `bench` and `analyze` share: progress, SIGTERM, and result files that never overwrite anything."""
+"""What `bench` and `analyze` share: result files that never overwrite anything."""
 
 import os
-import signal
 import sys
-import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from itertools import chain, count
 from pathlib import Path
-from typing import NoReturn
 
-from dflash2.cli.terminal import printable
 from dflash2.errors import DFlash2Error
+from dflash2.util.terminal import printable
 
 
 def new_file(path: Path) -> Path:
-    """Checked before the run, which may take an hour."""
+    """Refuse a path that is taken or cannot be written, before a run that may take an hour."""
     if path.exists():
         raise DFlash2Error(f"{path} exists already. Remove it, or give --out another name.")
     if not path.parent.is_dir() or not os.access(path.parent, os.W_OK):
@@ -49,33 +46,6 @@ def save(path: Path, content: str, what: str) -> None:
             ) from None
         print(printable(f"Saved {what} to {candidate}"), file=sys.stderr)
         return
-
-
-def progress(text: str) -> None:
-    """On a terminal each line replaces the last, and an empty one clears it."""
-    line = printable(text)
-    if sys.stderr.isatty():
-        print(f"\r\x1b[K{line}", end="", file=sys.stderr, flush=True)
-    elif line:
-        print(line, file=sys.stderr)
-
-
-@contextmanager
-def exit_on_sigterm() -> Iterator[None]:
-    """SIGTERM raises `SystemExit`, so that results are saved on the way out. Further ones are ignored meanwhile."""
-
-    def stop(number: int, _: object) -> NoReturn:
-        signal.signal(number, signal.SIG_IGN)
-        raise SystemExit(128 + number)
-
-    if threading.current_thread() is not threading.main_thread():  # where Python allows no handlers
-        yield
-        return
-    previous = signal.signal(signal.SIGTERM, stop)
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGTERM, previous)
 
 
 def _write_new(path: Path, content: str) -> None:

@@ -6,9 +6,9 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from dflash2.cli.terminal import printable
 from dflash2.measure.analysis.diagnosis import Results
 from dflash2.measure.analysis.sections import sections
+from dflash2.util.terminal import printable
 
 _LEGEND = """\
 Tokens/s and speedup leave out prefill; the total includes it. Below 1.00x is a slowdown.

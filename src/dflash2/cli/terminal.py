@@ -4,22 +4,15 @@ import errno
 import io
 import logging
 import os
-import re
+import signal
 import sys
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import NoReturn
 
 from dflash2.errors import DFlash2Error, notices
-
-_CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # all control characters but tab and newline
-
-
-def printable(text: object) -> str:
-    """With each control character spelled out, as in \\x1b."""
-    return _CONTROL.sub(lambda found: f"\\x{ord(found[0]):02x}", str(text))
-
-
-def without_controls(text: str) -> str:
-    return _CONTROL.sub("", text)
+from dflash2.util.terminal import printable
 
 
 def print_error(error: object) -> None:
@@ -27,14 +20,14 @@ def print_error(error: object) -> None:
 
 
 def run_command(command: Callable[[], int]) -> int:
-    """Run it with notes on standard error, and return its exit status. A user's mistake gives one line."""
+    """Run the command with notes on standard error, and return its exit status. A user's mistake gives one line."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # a terminal need not know every character a model does
     handler = logging.StreamHandler()
     handler.setFormatter(_NoteFormatter())
     notices.addHandler(handler)
     level = notices.level
-    notices.setLevel(logging.INFO)
+    notices.setLevel(logging.INFO if sys.stderr.isatty() else logging.WARNING)  # a terminal is told what is loading
     try:
         status = command()
         sys.stdout.flush()
@@ -60,16 +53,36 @@ def run_command(command: Callable[[], int]) -> int:
 
 
 class _NoteFormatter(logging.Formatter):
-    """A warning is a note to the user. What is only information, such as a server's requests, gets the time."""
+    """A warning is a note to the user, and the line of a server's request gets the time."""
 
     def format(self, record: logging.LogRecord) -> str:
-        lead = "note:" if record.levelno > logging.INFO else self.formatTime(record, "%Y-%m-%d %H:%M:%S")
-        return printable(f"{lead} {super().format(record)}")
+        lead = "note: " if record.levelno > logging.INFO else ""
+        if record.name.endswith(".requests"):
+            lead = self.formatTime(record, "%Y-%m-%d %H:%M:%S ")
+        return printable(lead + super().format(record))
 
 
 def _discard_unwritten_output() -> None:
-    """Otherwise Python would fail on it again, when it flushes standard output at exit."""
+    """Python would fail on that output again when it flushes standard output at exit."""
     try:
         sys.stdout.flush()
     except OSError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+@contextmanager
+def exit_on_sigterm() -> Iterator[None]:
+    """SIGTERM raises `SystemExit`, so that cleanup runs on the way out. Further ones are ignored meanwhile."""
+
+    def stop(number: int, _: object) -> NoReturn:
+        signal.signal(number, signal.SIG_IGN)
+        raise SystemExit(128 + number)
+
+    if threading.current_thread() is not threading.main_thread():  # where Python allows no handlers
+        yield
+        return
+    previous = signal.signal(signal.SIGTERM, stop)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, previous)

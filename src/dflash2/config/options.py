@@ -1,14 +1,17 @@
 """What a user chooses: how a model runs, and how a reply is sampled."""
 
 import math
+import os
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import KW_ONLY, dataclass, fields, replace
 from typing import Any, Literal, Self, get_args
 
-from dflash2.errors import DFlash2Error, notices
-from dflash2.speculation.drafter.config import MAX_BLOCK_SIZE
-from dflash2.util.fields import Fields, is_kind
+from dflash2.config.flags import count, flag
+from dflash2.errors import DFlash2Error
+from dflash2.util.fields import is_kind
+
+Location = str | os.PathLike[str]
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -21,19 +24,13 @@ class _Devices(tuple[str, ...]):
         return bool(numbered) or (name != "cuda:N" and super().__contains__(name))
 
 
-# The first value of each option is its default.
-CHOICES = {
-    "strategy": ("auto", "chain", "tree", "lookup", "plain"),
-    "backend": ("auto", "builtin", "transformers"),
-    "device": _Devices(("auto", "cpu", "cuda", "cuda:N", "mps")),
-    "weights": ("auto", "int8"),
-    "kv_cache_dtype": ("auto", "float16", "float32"),
-    "verification": ("noise", "rejection"),
-}
+DEVICES = _Devices(("auto", "cpu", "cuda", "cuda:N", "mps"))
+STRATEGIES = ("auto", "chain", "tree", "lookup", "plain")
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 EFFORTS: tuple[Effort, ...] = get_args(Effort)  # from the least reasoning to the most
 
+MAX_WIDTH = 64  # the rows of one request in a pass: its newest token and its draft
 MAX_STOPS = 64
 MAX_STOP_LENGTH = 1024
 MAX_LOGPROBS = 20
@@ -49,28 +46,85 @@ GREEDY: Mapping[str, Any] = {
 }
 
 
-def check_choices(**chosen: object) -> None:
-    for option, value in chosen.items():
-        if value not in CHOICES[option]:
-            raise DFlash2Error(f"{option} cannot be {value!r}. Choose from: {', '.join(CHOICES[option])}.")
+def _check_choices(options: Any) -> None:
+    for each in fields(options):
+        value = getattr(options, each.name)
+        if (choices := each.metadata.get("choices")) and value not in choices and value != each.default:
+            raise DFlash2Error(f"{each.name} cannot be {value!r:.60}. Choose from: {', '.join(choices)}.")
+
+
+@dataclass(frozen=True)
+class ModelOptions:
+    """Which model to load, and how. The library, the server and every command take these."""
+
+    model: Location = flag(DEFAULT_MODEL, "a hub name, a folder, a .gguf file or owner/name:Q4_K_M")
+    _: KW_ONLY
+    draft: Location | None = flag(
+        None,
+        "a drafter's hub name, folder or .gguf file; `bundled` for the one shipped for a SmolLM2 model; `mtp` for the "
+        "model's MTP head (default: the bundled or published drafter, or else the MTP head)",
+    )
+    revision: str | None = flag(None, "a hub branch, tag or commit of the model (default: main)", "REF")
+    chat_template: Location | None = flag(None, "a Jinja file, in place of the model's chat template", "FILE")
+    backend: str = flag(
+        "auto",
+        "builtin is our own decoder; transformers runs any causal language model, more slowly; auto takes builtin "
+        "where it can",
+        choices=("auto", "builtin", "transformers"),
+    )
+    device: str = flag(
+        "auto", "auto takes CUDA if there is one; N is a CUDA device's number, as in cuda:1", choices=DEVICES
+    )
+    weights: str = flag(
+        "auto",
+        "auto runs the weights exactly as stored; int8 quantises them at load, which is faster and changes the output "
+        "slightly",
+        choices=("auto", "int8"),
+    )
+    kv_cache_dtype: str = flag(
+        "auto",
+        "auto is 16 bits for a quantised checkpoint and on a GPU, and otherwise float32",
+        choices=("auto", "float16", "float32"),
+    )
+    reasoning_effort: Effort | None = flag(
+        None,
+        "how much the model reasons, mapped to the nearest level that its chat template knows; none turns thinking "
+        "off (default: the template's own)",
+        choices=EFFORTS,
+    )
+
+    def __post_init__(self) -> None:
+        _check_choices(self)
 
 
 @dataclass(frozen=True)
 class Speculation:
-    """How an engine drafts. `LLM` describes the fields."""
+    """How an engine drafts. Engines with different ones can share a loaded model."""
 
-    strategy: str = "auto"
-    verification: str = "noise"
-    width: int | None = None
+    strategy: str = flag(
+        "auto",
+        "auto verifies a draft tree from the drafter and n-gram lookup; tree uses only the drafter, and lookup only "
+        "n-grams; chain is the published algorithm; plain does not speculate",
+        choices=STRATEGIES,
+    )
+    verification: str = flag(
+        "noise",
+        "noise gives plain decoding's tokens for the same seed; rejection is the published rejection sampling, for "
+        "--strategy chain only",
+        choices=("noise", "rejection"),
+    )
+    width: int | None = flag(
+        None, "the most tokens that a pass verifies for each request (default: what measures fastest)", "N", type=count
+    )
 
     def __post_init__(self) -> None:
-        check_choices(strategy=self.strategy, verification=self.verification)
+        _check_choices(self)
         # Choosing among nodes by the tokens that were drawn would bias rejection sampling.
         if self.verification == "rejection" and self.strategy != "chain":
             raise DFlash2Error(f"Verification by rejection needs strategy chain, not {self.strategy}.")
         if self.width is not None:
-            if not is_kind(self.width, int) or not 1 <= self.width <= MAX_BLOCK_SIZE:
-                raise DFlash2Error(f"width must be a whole number from 1 to {MAX_BLOCK_SIZE}, not {self.width!r}.")
+            if not is_kind(self.width, int) or not 1 <= self.width <= MAX_WIDTH:
+                raise DFlash2Error(f"width must be a whole number from 1 to {MAX_WIDTH}, not {self.width!r}.")
             if self.strategy in ("chain", "plain"):
                 raise DFlash2Error(f"Strategy {self.strategy} has no width to choose. Use auto, tree or lookup.")
 
@@ -170,23 +224,6 @@ class SamplingParams:
             return
         if not is_kind(value, kind) or not allowed(value):
             raise DFlash2Error(f"{name} must be {expected}, not {value!r:.80}.")
-
-
-def recommended_sampling(generation_config: Fields) -> dict[str, Any]:
-    """The sampling settings in a generation_config.json. One that is out of range is left out, with a note."""
-    stated = {name: value for name, value in generation_config.values.items() if name in GREEDY}
-    if stated.get("top_k") == -1:  # vLLM's and llama.cpp's way to say that there is no limit
-        stated["top_k"] = 0
-    for name, value in list(stated.items()):
-        try:
-            SamplingParams(**{name: value})
-        except DFlash2Error as error:
-            notices.warning("%s: %s It is ignored.", generation_config.source, error)
-            del stated[name]
-    samples = generation_config.values.get("do_sample", bool(stated.keys() & {"top_p", "top_k", "min_p"}) or None)
-    if samples is False:
-        return stated | {"temperature": 0.0}
-    return {"temperature": 1.0} | stated if samples else stated
 
 
 def _are_biases(biases: Mapping[Any, Any]) -> bool:

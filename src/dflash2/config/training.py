@@ -4,50 +4,61 @@ import math
 from dataclasses import dataclass
 from typing import Self
 
-from dflash2.config.options import Effort
+from dflash2.config.flags import count, flag
+from dflash2.config.options import ModelOptions
 from dflash2.errors import DFlash2Error
+
+DEFAULT_MINUTES = 60
+# The kinds of drafter, each with the class that its config.json names.
+ARCHITECTURES = {"dflash2": "DFlash2DraftModel", "dflash": "DFlashDraftModel", "dspark": "DSparkDraftModel"}
+EXPORT_ENGINES = ("vllm", "sglang", "llama.cpp", "tensorrt-llm", "omlx")
 
 
 @dataclass(frozen=True)
 class DrafterSizes:
     """The drafter's sizes. None takes the default for the target and the device."""
 
-    architecture: str | None = None  # "dflash2", or a baseline: "dflash" or "dspark"
-    layers: int | None = None
-    mlp_size: int | None = None
-    block_size: int | None = None
-    taps: tuple[int, ...] | None = None
-    window: int | None = None
-    mask_token: int | None = None
+    architecture: str | None = flag(None, "dflash2 (default), or a baseline to compare it with", choices=ARCHITECTURES)
+    layers: int | None = flag(None, "its depth", "N", type=count)
+    mlp_size: int | None = flag(None, "the width of each layer's MLP", "N", type=count)
+    block_size: int | None = flag(None, "the draft tokens of a pass, plus one", "N", type=count)
+    taps: tuple[int, ...] | None = flag(
+        None, "the target layers that it reads, counted from 0", "LAYER", type=int, nargs="+"
+    )
+    window: int | None = flag(None, "the sliding window of the drafter's attention", "N", type=count)
+    mask_token: int | None = flag(None, "the token that stands in for those to be drafted", "ID", type=int)
 
 
 @dataclass(frozen=True)
-class TrainSettings:
-    model: str
-    data: tuple[str, ...]
-    minutes: float | None = None
-    tokens: int | None = None  # the reply tokens to train on
-    init: str | None = None
-    field: str | None = None
-    backend: str = "auto"
-    device: str = "auto"
-    weights: str = "auto"
-    seed: int = 0
+class TrainSettings(ModelOptions):
+    data: tuple[str, ...] = flag(
+        (), "files, folders or hub data sets", "FILE", nargs="+", action="extend", required=True
+    )
+    minutes: float | None = flag(None, f"how long the whole run takes (default: {DEFAULT_MINUTES})", "N", type=float)
+    tokens: int | None = flag(None, "or how many tokens of replies it trains on", "N", type=int)
+    init: str | None = flag(
+        None,
+        "start from a drafter, of any model with this tokenizer: a folder, a hub name, `bundled`, or `auto`",
+        "DRAFT",
+    )
+    init_model: str | None = flag(None, "the model that it was made for (default: the one that it names)", "MODEL")
+    field: str | None = flag(None, "the column, key or dotted path of the prompts, if it is an unusual one", "NAME")
+    reply_tokens: int = flag(256, "the longest reply", "N", type=count)
+    max_length: int | None = flag(None, "the longest prompt and reply (default: the model's context)", "N", type=count)
+    existing_replies: bool = flag(
+        False, "learn from the data's own replies, which is faster than new ones", action="store_true"
+    )
+    temperature: float = flag(0.0, "of the replies trained on", "X", type=float)
+    learning_rate: float | None = flag(None, "of the Muon optimiser (default: by the model's width)", "X", type=float)
+    reuse: float | None = flag(None, "draft blocks trained on for each token generated (default: 1)", "X", type=float)
+    micro_batch: int | None = flag(
+        None, "sequences in one backward pass (default: by the free memory)", "N", type=count
+    )
+    seed: int = flag(0, "of the initial weights and the order of the data", "N", type=int)
     shape: DrafterSizes = DrafterSizes()
-    reply_tokens: int = 256
-    max_length: int | None = None  # by default, the model's context
-    temperature: float = 0.0
-    learning_rate: float | None = None
-    reuse: float | None = None
-    revision: str | None = None
-    reasoning_effort: Effort | None = None
-    init_model: str | None = None  # the model that `init` was made for
-    micro_batch: int | None = None  # the sequences in one forward and backward pass
-    existing_replies: bool = False  # learn from the data's own replies by prefill, where it has them
-    kv_cache_dtype: str = "auto"
-    chat_template: str | None = None
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         if (self.minutes is None) == (self.tokens is None):
             raise DFlash2Error("Give the budget either in minutes or in tokens.")
         for name in ("minutes", "learning_rate", "reuse"):
@@ -68,7 +79,7 @@ class TrainSettings:
 
 @dataclass(frozen=True)
 class Recipe:
-    """Training goes in rounds: the target generates replies, then the drafter takes steps on the replay buffer."""
+    """Training goes in rounds: the target generates replies, then the drafter takes steps on a buffer of them."""
 
     learning_rate: float  # Muon's, for matrices. AdamW takes a quarter of it for the rest
     reuse: float = 1.0  # anchors trained for each token generated
@@ -86,11 +97,9 @@ class Recipe:
     save_seconds: float = 120  # between checkpoints
 
     @classmethod
-    def default(cls, settings: TrainSettings, hidden_size: int, *, on_cpu: bool) -> Self:
-        rate = settings.learning_rate or 0.012 * math.sqrt(576 / max(hidden_size, 576)) / (3 if settings.init else 1)
-        reuse = settings.reuse or cls.reuse
+    def default(cls, hidden_size: int, *, on_cpu: bool, continued: bool) -> Self:
+        """A run that is `continued` from a drafter takes a lower rate."""
+        rate = 0.012 * math.sqrt(576 / max(hidden_size, 576)) / (3 if continued else 1)
         if on_cpu:
-            return cls(rate, reuse)
-        return cls(
-            rate, reuse, round_prompts=256, batch_requests=64, sequence_anchors=128, loss_tokens=None, held_out=64
-        )
+            return cls(rate)
+        return cls(rate, round_prompts=256, batch_requests=64, sequence_anchors=128, loss_tokens=None, held_out=64)

@@ -1,7 +1,8 @@
 """A useless drafter still gives correct text, so the engine has to say that it is useless."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 from dflash2.engine.contracts import common_length
 from dflash2.errors import notices
@@ -43,3 +44,13 @@ class AcceptanceMonitor:
                 total,
                 ", ".join(f"{at}: {count / total:.0%}" for at, count in enumerate(reached, 1)),
             )
+
+
+@contextmanager
+def without_acceptance_notices() -> Iterator[None]:
+    """For a command that reports acceptance itself, and whose findings the monitor's guesses might contradict."""
+    before, acceptance_notices.disabled = acceptance_notices.disabled, True
+    try:
+        yield
+    finally:
+        acceptance_notices.disabled = before

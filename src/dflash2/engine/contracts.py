@@ -1,58 +1,26 @@
-"""The contracts between the engine, a target and a proposer."""
+"""The contracts between the engine and its target, its proposer and its observers."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol, Self
+from typing import Any, Protocol, Self
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from dflash2.backends.base import Capabilities, LinearMap, Ops, Sparsity
+from dflash2.backends.kv_cache import BlockAllocator, BlockStorage
+from dflash2.backends.segments import Segment, State, TargetOutput
+from dflash2.config.options import MAX_WIDTH
 from dflash2.engine.sampler import Distribution, Sampler
-from dflash2.speculation.drafter.config import MAX_BLOCK_SIZE
-from dflash2.weights.packed import PackedMatrix
 
-MAX_DRAFT_NODES = MAX_BLOCK_SIZE - 1
-BLOCK_SIZE = 32  # the tokens in a block of the KV cache
-
-State = Any  # what a target keeps for a request beside its blocks, such as a recurrent state
-
-
-def blocks_for(tokens: int) -> int:
-    return -(-tokens // BLOCK_SIZE)
+MAX_DRAFT_NODES = MAX_WIDTH - 1
 
 
 def common_length(first: Sequence[object], second: Sequence[object]) -> int:
     shorter = min(len(first), len(second))
     return next((i for i in range(shorter) if first[i] != second[i]), shorter)
-
-
-class Segment(NamedTuple):
-    """One request's rows in a forward pass: a prefill chunk, or a draft tree to verify."""
-
-    slot: int
-    rows: int
-    parents: Sequence[int] | None = None  # in a tree, each row's parent row, which comes before it; the root's is -1
-    tokens: Sequence[int] = ()  # empty where the rows are hidden states, as in a drafter
-    blocks: Sequence[int] = ()  # the request's block table, which must cover these rows
-    start: int = 0  # the tokens that are in the KV cache already
-
-    @classmethod
-    def of(cls, slot: int, tokens: Sequence[int], parents: Sequence[int] | None = None) -> Self:
-        return cls(slot, len(tokens), parents, tokens)
-
-    @property
-    def used_blocks(self) -> Sequence[int]:
-        """The blocks that hold its context and its rows."""
-        return self.blocks[: blocks_for(self.start + self.rows)]
-
-
-class TargetOutput(NamedTuple):
-    """What a forward pass yields for one segment."""
-
-    logits: Tensor  # [rows, vocab]; for prefill, the last row only. Valid until the next pass
-    features: Tensor | None  # [rows, taps * hidden]: the hidden states of the tapped layers, if any
 
 
 @dataclass(frozen=True)
@@ -99,7 +67,7 @@ class Draft:
 
 @dataclass(eq=False)
 class Request:
-    """A request as a proposer sees it. After prefill, all but its last token are in the KV cache."""
+    """A request as proposers and observers see it. After prefill, all but its last token are in the KV cache."""
 
     tokens: list[int]  # the prompt, then the reply so far
     limit: int  # the length at which it ends
@@ -108,7 +76,11 @@ class Request:
     blocks: list[int] = field(default_factory=list)  # its block table, for the target and the drafter alike
     computed: int = 0  # the tokens in the target's KV cache
     speculate: bool = True
-    salt: str | None = None  # requests with the same one draft from each other's replies; with None, from no others
+    cache_salt: str = ""  # only requests with the same salt share prefixes, and draft from each other's replies
+    benchmark: bool = False  # it neither drafts from other replies, nor is drafted or learned from
+    # What each observer keeps for as long as the request's KV cache can be reused. After a prefix-cache hit, it
+    # starts with the entries of the request that was hit.
+    observed: dict["Observer", Any] = field(default_factory=dict)
 
 
 class Constraint(Protocol):
@@ -120,67 +92,10 @@ class Constraint(Protocol):
     def advance(self, token: int) -> None: ...
 
 
-class LinearMap(Protocol):
-    """A linear layer or an embedding table. Its `weight` is in the layout of the backend that loaded it."""
-
-    @property
-    def weight(self) -> Tensor | PackedMatrix: ...
-    @property
-    def in_features(self) -> int: ...
-    @property
-    def out_features(self) -> int: ...
-    @property
-    def bias(self) -> Tensor | None: ...
-    def __call__(self, hidden: Tensor, /) -> Tensor: ...
-    def rows(self, ids: Tensor) -> Tensor: ...
-
-
-class BlockAllocator(Protocol):
-    def allocate(self) -> int: ...
-    def free(self, blocks: Iterable[int]) -> None: ...
-
-
-class BlockStorage(Protocol):
-    """The memory behind block ids, in one model. It grows to hold any block that it is asked for."""
-
-    layout: str  # names the meaning of a block's bytes
-
-    @property
-    def block_bytes(self) -> int: ...
-    def reserve(self, blocks: int) -> None: ...
-    def copy_block(self, source: int, destination: int) -> None: ...
-    def read_block(self, block: int) -> Tensor: ...
-    def write_block(self, block: int, data: Tensor) -> None: ...
-
-
-class Capabilities(NamedTuple):
-    """What the engine and the benchmark need to know about a backend."""
-
-    batch_invariant: bool = False  # a row's result is the same to the bit, whatever else is in the batch
-    prefill_chunk: int = 512  # the prompt tokens in one pass
-    repacks_weights: bool = False  # weights keep their stored type, or become int8, whatever type activations have
-    asynchronous: bool = False  # the host runs ahead of the device and a read waits for it, so the device samples
-    graphs: bool = False  # `capture` makes CUDA graphs, which may hold any torch op that reads nothing back
-
-
-class Sparsity(NamedTuple):
-    """How a mixture of experts routes its rows. The defaults describe a dense model."""
-
-    experts: int = 1  # in a layer
-    active: int = 1  # for each row
-    share: float = 0  # of the weights that a pass of one row reads, the part that is in routed experts
-
-    def experts_read(self, rows: int) -> float:
-        """In one layer, if rows choose independently. Each is read once, however many rows use it."""
-        return self.experts * (1 - (1 - self.active / self.experts) ** rows)
-
-
-DENSE = Sparsity()
-
-
 class Target(Protocol):
     """The model whose output is promised. `forward` is tentative, and one `commit` for each segment follows it."""
 
+    ops: Ops  # samples from its logits
     kernels: str
     capabilities: Capabilities
     device: torch.device
@@ -196,7 +111,7 @@ class Target(Protocol):
 
     @property
     def model(self) -> torch.nn.Module:
-        """What holds its weights."""
+        """The module that holds the target's weights."""
 
     @property
     def storage(self) -> BlockStorage: ...
@@ -205,10 +120,10 @@ class Target(Protocol):
         """The size of a slot's state after `length` tokens. It is 0 if the blocks hold everything."""
 
     def pass_bytes(self, prefill_rows: int, decode_rows: int) -> int:
-        """The buffers that it keeps for a pass of so many rows."""
+        """The size of the buffers that the target keeps for a pass of so many rows."""
 
     def embedding_and_head(self) -> tuple[LinearMap, LinearMap]:
-        """Its embedding table, without any scale, and its LM head. A drafter borrows both."""
+        """The target's embedding table, without any scale, and its LM head. A drafter borrows both."""
 
     def open(self, capacity: int) -> int:
         """An empty slot with blocks of its own for `capacity` tokens, for use without an engine."""
@@ -227,36 +142,37 @@ class Target(Protocol):
     def close(self, slot: int) -> None: ...
 
 
-class Proposer(Protocol):
-    """Drafts the tokens that the target may generate next. Its drafts decide the speed, never the output."""
+class Observer:
+    """Is given the target's hidden states for every row that the engine commits. The defaults do nothing."""
 
-    @property
-    def taps(self) -> tuple[int, ...]:
-        """The target layers whose outputs it reads."""
-
-    @property
-    def storage(self) -> BlockStorage | None:
-        """Its own KV cache, if it has one."""
-
-    @property
-    def lookahead(self) -> int:
-        """How many of the tokens after a position its KV cache for that position depends on."""
+    taps: tuple[int, ...] = ()  # the target layers whose outputs it reads
 
     def request_bytes(self, length: int) -> int:
-        """The most that it holds beside its KV cache for a running request of `length` tokens."""
+        """The most that it holds, beside any KV cache, for a running request of `length` tokens."""
+        return 0
 
     def open(self, request: Request) -> None:
-        """After a prefix-cache hit, the request's blocks hold its `computed` tokens already."""
+        """The request starts to run. After a prefix-cache hit, its `computed` tokens are never observed."""
+
+    def observe(self, request: Request, features: Tensor) -> None:
+        """Take the [rows, taps * hidden] hidden states of the rows just committed."""
+
+    def close(self, request: Request) -> None:
+        """The request has ended, or has been preempted."""
+
+
+class Proposer(Observer):
+    """Drafts the tokens that the target may generate next. Its drafts decide the speed, never the output."""
+
+    storage: BlockStorage | None = None  # its own KV cache, if it has one
+    lookahead = 0  # how many of the tokens after a position its KV cache for that position depends on
 
     def flush(self, request: Request, length: int) -> int:
         """Write the first `length` tokens to the request's blocks for good. Returns how many of them may be shared."""
+        return length
 
-    def observe(self, request: Request, features: Tensor) -> None:
-        """Take the tapped hidden states of the rows just committed."""
-
-    def propose(self, requests: Sequence[Request]) -> list[Draft]: ...
+    def propose(self, requests: Sequence[Request]) -> list[Draft]:
+        return [Draft()] * len(requests)
 
     def timed(self, seconds: float) -> None:
-        """Told how long the target took for a pass that held the last drafts and no prefill."""
-
-    def close(self, request: Request) -> None: ...
+        """Is told how long the target took for a pass that held the last drafts and no prefill."""

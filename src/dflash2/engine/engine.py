@@ -7,18 +7,21 @@ from dataclasses import dataclass
 from typing import NoReturn
 
 import torch
+from torch import Tensor
 
+from dflash2.backends.segments import KV_BLOCK_SIZE, Segment, TargetOutput
 from dflash2.backends.transfer import upload
 from dflash2.config.options import SamplingParams
 from dflash2.engine.acceptance_monitor import AcceptanceMonitor
-from dflash2.engine.contracts import BLOCK_SIZE, Constraint, Draft, Proposer, Segment, Target, TargetOutput
+from dflash2.engine.contracts import Constraint, Draft, Observer, Proposer, Target
 from dflash2.engine.kv_cache.manager import KVCacheManager
 from dflash2.engine.kv_cache.prefix import BlockHashes
-from dflash2.engine.kv_cache.prefix_cache import KVBudget
+from dflash2.engine.kv_cache.prefix_cache import KVLimits
 from dflash2.engine.sampler import Logprobs, Sampler, check_tokens
 from dflash2.engine.scheduler import Batch, Job, Scheduler
-from dflash2.engine.verify import FinishReason, Verified, sample_on_device, score_prompt, verify
+from dflash2.engine.verify import Verified, sample_on_device, score_prompt, verify
 from dflash2.errors import ContextLengthError, DFlash2Error
+from dflash2.replies import FinishReason
 
 
 @dataclass(frozen=True)
@@ -38,7 +41,7 @@ class Update:
     @property
     def reported_cached(self) -> int:
         """Whole blocks, or a whole earlier prompt. An exact count would confirm guesses about it, token by token."""
-        return max(self.cached - self.cached % BLOCK_SIZE, min(self.cached, self.continued))
+        return max(self.cached - self.cached % KV_BLOCK_SIZE, min(self.cached, self.continued))
 
 
 def _raise(error: Exception) -> NoReturn:
@@ -48,8 +51,8 @@ def _raise(error: Exception) -> NoReturn:
 class Engine:
     """Synchronous: nothing happens between calls to `step`.
 
-    Up to `max_requests` run together, as far as the KV `budget` allows, and the rest wait. A pass holds every
-    running request's draft, and up to `prefill_rows` tokens of prompts.
+    Up to `max_requests` run together, as far as the KV `limits` allow, and the rest wait. A pass holds every
+    running request's draft, and up to `prefill_rows` tokens of prompts. The proposer is the first of the observers.
     """
 
     def __init__(
@@ -60,17 +63,23 @@ class Engine:
         *,
         max_requests: int = 16,
         prefill_rows: int | None = None,
-        budget: KVBudget | None = None,
+        limits: KVLimits | None = None,
+        observers: Sequence[Observer] = (),
     ) -> None:
         self._target = target
         self._proposer = proposer
         self._end_tokens = end_tokens
-        self._cache = KVCacheManager(target, proposer, budget or KVBudget(), end_tokens)
+        self._observers = [proposer, *observers] if proposer else observers
+        self._cache = KVCacheManager(target, proposer, self._observers, limits or KVLimits(), end_tokens)
         self._scheduler = Scheduler(
             self._cache, max_requests, prefill_rows or target.capabilities.prefill_chunk, self._report_failure
         )
         self._monitor = AcceptanceMonitor()
         self._ids = itertools.count()
+        # About the latest pass:
+        self.drafting_seconds = self.target_seconds = 0.0
+        self._taps: dict[Observer, tuple[int, ...]] = {}  # of the observers that asked for hidden states
+        self._tapped: tuple[int, ...] = ()  # all those layers, in the order of the target's output
         # Cancellations and error callbacks wait until no step is under way.
         self._stepping = False
         self._cancelled: list[int] = []
@@ -136,8 +145,7 @@ class Engine:
         Args:
             stops_at: Called with each generated token but a final end token. It says whether the reply stops there.
             on_error: Called with an error that ended this request alone. By default, `step` raises it.
-            cache_salt: Only requests with the same salt share prefixes, and draft from each other's replies.
-            benchmark: Its drafts owe nothing to other replies, and no later draft owes anything to it.
+            speculate, cache_salt, benchmark: As in `Request`.
         """
         self.check(prompt, params)
         tokens = list(prompt)
@@ -146,7 +154,8 @@ class Engine:
             limit=min(len(prompt) + (params.max_tokens or self.context_length), self.context_length),
             sampler=Sampler(params, prompt, self._target.vocab_size),
             speculate=speculate,
-            salt=None if benchmark else cache_salt,
+            cache_salt=cache_salt,
+            benchmark=benchmark,
             id=next(self._ids),
             prompt_length=len(prompt),
             hashes=BlockHashes(tokens, cache_salt, self._cache.lookahead),
@@ -188,7 +197,9 @@ class Engine:
         if not batch.decodes and not batch.prefills:
             return []
         try:
+            started = time.perf_counter()
             drafts = self._propose(batch.decodes)
+            self.drafting_seconds = time.perf_counter() - started
             outputs, sampled = self._forward(drafts, batch.prefills)
         except Exception as error:
             self._scheduler.recover(batch, error)
@@ -221,18 +232,22 @@ class Engine:
         segments = [_tree_segment(job, draft) for job, draft in drafts.items()]
         segments += [_prefill_segment(job, rows) for job, rows in prefills.items()]
         speculating = [job.speculate for job in (*drafts, *prefills)]
-        taps = self._proposer.taps if self._proposer and any(speculating) else ()
+        self._taps = {each: taps for each in self._observers if any(speculating) and (taps := each.taps)}
+        self._tapped = _union(list(self._taps.values()))
         started = time.perf_counter()
-        outputs = dict(zip((*drafts, *prefills), self._target.forward(segments, taps), strict=True))
+        outputs = dict(zip((*drafts, *prefills), self._target.forward(segments, self._tapped), strict=True))
         sampled = {}
         if self._target.capabilities.asynchronous:
             trees = {job: (draft, outputs[job].logits) for job, draft in drafts.items()}
             ending = [job for job, rows in prefills.items() if rows == job.uncomputed and not job.generated]
-            sampled = sample_on_device(trees | {job: (Draft(), outputs[job].logits[-1:]) for job in ending})
+            sampled = sample_on_device(
+                self._target.ops, trees | {job: (Draft(), outputs[job].logits[-1:]) for job in ending}
+            )
+        if self._target.device.type != "cpu" and not (sampled or prefills):
+            torch.accelerator.synchronize(self._target.device)
+        self.target_seconds = time.perf_counter() - started
         if self._proposer and all(speculating) and not prefills:
-            if self._target.device.type != "cpu" and not sampled:
-                torch.accelerator.synchronize(self._target.device)
-            self._proposer.timed(time.perf_counter() - started)
+            self._proposer.timed(self.target_seconds)
         return outputs, sampled
 
     def _finish_prefill(self, job: Job, rows: int, output: TargetOutput, sampled: list[int] | None) -> Update | None:
@@ -262,12 +277,13 @@ class Engine:
     def _commit(self, job: Job, rows: Sequence[int], output: TargetOutput) -> None:
         self._target.commit(job.slot, rows)
         job.computed += len(rows)
-        if self._proposer and job.speculate and output.features is not None:
+        if job.speculate and output.features is not None:
             features = output.features
             if len(rows) < features.shape[0]:
                 contiguous = rows[-1] == len(rows) - 1
                 features = features[: len(rows)] if contiguous else features[upload(rows, features.device)]
-            self._proposer.observe(job, features)
+            for observer, taps in self._taps.items():
+                observer.observe(job, _columns(features, self._tapped, taps))
 
     def _report_failure(self, job: Job, error: Exception) -> None:
         self._failures.append((job, error))
@@ -285,13 +301,29 @@ class Engine:
             job.on_error(error)
 
 
+def _union(taps: Sequence[tuple[int, ...]]) -> tuple[int, ...]:
+    """The longest comes first, so that the others are usually its start and need no copy."""
+    longest = max(taps, key=len, default=())
+    return (*longest, *dict.fromkeys(tap for each in taps for tap in each if tap not in longest))
+
+
+def _columns(features: Tensor, tapped: tuple[int, ...], wanted: tuple[int, ...]) -> Tensor:
+    """From the hidden states of the `tapped` layers, those of the `wanted` ones."""
+    if wanted == tapped:
+        return features
+    if wanted == tapped[: len(wanted)]:
+        return features[:, : features.shape[1] // len(tapped) * len(wanted)]
+    layers = features.chunk(len(tapped), 1)
+    return torch.cat([layers[tapped.index(tap)] for tap in wanted], 1)
+
+
 def _update(job: Job, result: Verified, *, drafted: int, prompt_logprobs: Sequence[Logprobs] = ()) -> Update:
     outcome = result.tokens, result.accepted, result.finish_reason
     return Update(job.id, *outcome, drafted, job.cached, result.logprobs, prompt_logprobs, job.continued)
 
 
 def _prefill_segment(job: Job, rows: int) -> Segment:
-    """As a chain of draft tokens, a chunk gets logits for every row."""
+    """Prompt logprobs need logits for every row, which the target gives if the chunk is passed as a chain of drafts."""
     parents = range(-1, rows - 1) if job.scores_prompt else None
     return Segment.of(job.slot, job.tokens[job.computed : job.computed + rows], parents)
 

@@ -10,6 +10,7 @@ from typing import NamedTuple, Self, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from dflash2.backends.base import GOLDEN_GAMMA, SORTED_LOGITS, SPLITMIX_ROUNDS, Draw
 from dflash2.config.options import SamplingParams
 from dflash2.errors import DFlash2Error
 
@@ -17,8 +18,6 @@ Floats = NDArray[np.floating]
 Tokens = NDArray[np.integer]
 
 _GREEDY_BELOW = 1e-6  # below this temperature, scores would overflow and the draw is greedy anyway
-GOLDEN_GAMMA = 0x9E3779B97F4A7C15  # SplitMix64's increment
-SPLITMIX_ROUNDS = (30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)  # each a shift and a factor
 _Bits = TypeVar("_Bits", int, NDArray[np.uint64])
 
 
@@ -77,9 +76,16 @@ class Sampler:
             self._biases[list(params.logit_bias)] = list(params.logit_bias.values())
 
     @property
-    def adjusts_logits(self) -> bool:
-        """Whether it has biases or penalties."""
-        return self._counts is not None or self._biases is not None
+    def runs_on_device(self) -> bool:
+        """Whether `Ops.sample` can stand in for `choose`. Penalties depend on the accepted path, so they cannot."""
+        return self._counts is None and self._biases is None and (self.greedy or self.top_k < SORTED_LOGITS)
+
+    def draw(self, position: int) -> Draw:
+        """What `Ops.sample` needs to take the token that `choose` would."""
+        if self.greedy:
+            return Draw()
+        key = self.key(NoiseStream.TOKEN, position)
+        return Draw(False, self.temperature, self.log_min_p, self.top_k, self.top_p, key)
 
     def count(self, token: int) -> None:
         if self._counts is not None:
@@ -195,7 +201,7 @@ def _uniform(keys: int | NDArray[np.uint64], tokens: Tokens) -> Floats:
 
 
 def _gumbel(fractions: Floats) -> Floats:
-    """The largest noise comes from fractions near zero, where floats are densest."""
+    """Gumbel noise from uniform fractions. Those near zero give the largest noise, since floats are densest there."""
     return -np.log(-np.log1p(-fractions))
 
 

@@ -10,8 +10,8 @@ from dflash2.engine.sampler import Logprobs
 from dflash2.errors import first_line, notices
 
 _PASSES_BEFORE_REGROWTH = 4096  # a batch size that was halved doubles again after this many passes
-# After this many passes with prefill, the replies get one to themselves. Only such a pass can be timed for the
-# adaptive policy, and it takes a fraction of the others' time.
+# After this many passes with prefill, one pass only decodes. Strategy `auto` can time only such a pass, and it is
+# much shorter than the others.
 _PREFILL_PASSES_IN_A_ROW = 3
 _SCORED_CHUNK = 48  # the rows of a prefill chunk that needs logits for all of them
 
@@ -44,8 +44,8 @@ class Job(CachedRequest):
 
     @property
     def next_chunk(self) -> int:
-        """The most tokens that it can prefill in one pass."""
-        rows = self.next_stop - self.computed
+        """The most tokens that the request can prefill in one pass."""
+        rows = self.chunk_end - self.computed
         return min(rows, _SCORED_CHUNK) if self.scores_prompt else rows
 
 
@@ -137,7 +137,7 @@ class Scheduler:
             job.isolated |= job in jobs
 
     def _admit(self, jobs: list[Job]) -> list[Job]:
-        """Those that have the blocks for a pass. Nothing starts before an older request that waits for blocks."""
+        """The jobs that have the blocks for a pass. Nothing starts before an older request that waits for blocks."""
         admitted = []
         places = self._batch_size
         pool_is_full = False
@@ -153,7 +153,7 @@ class Scheduler:
                         places -= 1
                     elif self._cache.can_allocate(job, hit):
                         self._cache.allocate(job, hit)
-                        # The smallest hit counts: after preemption a request hits its own blocks.
+                        # Report the smallest cache hit: after preemption a request hits its own blocks.
                         if not job.generated and job.computed < job.cached:
                             job.cached, job.continued = job.computed, hit.continued
                     else:
@@ -167,7 +167,7 @@ class Scheduler:
         return admitted
 
     def _grow(self, job: Job) -> bool:
-        """Preempt the newest requests until it has its blocks. False if it is the newest itself."""
+        """Preempt the newest requests until the job has its blocks. False if the job itself was preempted."""
         while not self._cache.grow(job):
             newest = self.running[-1]
             self._requeue(newest, keep=True)
@@ -183,7 +183,7 @@ class Scheduler:
         self._cache.release(job, keep=keep)
 
     def _share_chunk(self, jobs: list[Job]) -> dict[Job, int]:
-        """The oldest prompt is sure of half, so that it cannot starve. The rest goes to the shortest first."""
+        """The oldest prompt gets half of the chunk, so that it cannot starve. The shortest prompts get the rest."""
         reserved = {jobs[0]: min(jobs[0].next_chunk, -(-self._prefill_chunk // 2))}
         remaining = self._prefill_chunk - reserved[jobs[0]]
         prefills = {}

@@ -2,20 +2,19 @@
 
 import math
 from collections.abc import Collection, Mapping, Sequence
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from dflash2.backends.eager.sampling import UNDECIDED, Draw, can_sample, sample
+from dflash2.backends.base import UNDECIDED, Draw, Ops
 from dflash2.engine.contracts import Draft
 from dflash2.engine.sampler import Distribution, Floats, Logprobs, NoiseStream, Sampler
 from dflash2.engine.scheduler import Job
 from dflash2.errors import NumericalError
-
-FinishReason = Literal["stop", "length"]
+from dflash2.replies import FinishReason
 
 
 class Verified(NamedTuple):
@@ -26,7 +25,7 @@ class Verified(NamedTuple):
     finish_reason: FinishReason | None
 
 
-def sample_on_device(trees: Mapping[Job, tuple[Draft, Tensor]]) -> dict[Job, list[int]]:
+def sample_on_device(ops: Ops, trees: Mapping[Job, tuple[Draft, Tensor]]) -> dict[Job, list[int]]:
     """The token that would follow each row of each draft, given their logits, in one read from the device.
 
     Noise depends only on the seed, the position and the token, so a row can be sampled before its path is accepted.
@@ -34,14 +33,15 @@ def sample_on_device(trees: Mapping[Job, tuple[Draft, Tensor]]) -> dict[Job, lis
     """
     draws: dict[Job, list[Draw]] = {}
     for job, (draft, _) in trees.items():
-        if can_sample(job.sampler) and job.sampler.params.logprobs is None and not draft.drawn_from:
-            own = draws[job] = [Draw(job.sampler, len(job.tokens))]
+        if job.sampler.runs_on_device and job.sampler.params.logprobs is None and not draft.drawn_from:
+            positions = [len(job.tokens)]
             for parent in draft.parents:
-                own.append(Draw(job.sampler, own[parent + 1].position + 1))
+                positions.append(positions[parent + 1] + 1)
+            draws[job] = list(map(job.sampler.draw, positions))
     if not draws:
         return {}
     logits = torch.cat([trees[job][1] for job in draws])
-    tokens = iter(sample(logits, [draw for own in draws.values() for draw in own]).tolist())
+    tokens = iter(ops.sample(logits, [draw for own in draws.values() for draw in own]).tolist())
     return {job: [next(tokens) for _ in own] for job, own in draws.items()}
 
 

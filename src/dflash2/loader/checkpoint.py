@@ -1,15 +1,23 @@
-"""A checkpoint in the transformers layout: a folder with config.json, a tokenizer and safetensors files."""
+"""A model or a drafter on disk: a folder in the transformers layout, a LoRA adapter's folder, or a GGUF file."""
 
 import hashlib
 import re
+from abc import ABC, abstractmethod
 from functools import cached_property
 from pathlib import Path
 
+from dflash2.chat.gguf_tokenizer import GgufVocabulary
 from dflash2.chat.tokenizer import Tokenizer
 from dflash2.errors import DFlash2Error, UnsupportedError
-from dflash2.util.fields import Fields, is_kind
+from dflash2.loader.drafter_gguf import DrafterGguf
+from dflash2.models.families import GGUF_LAYOUTS, family_of
+from dflash2.models.gguf.layout import GgufLayout
+from dflash2.models.gguf.weights import GgufWeights
+from dflash2.util.fields import Fields, is_kind, quoted
+from dflash2.util.files import expanded
 from dflash2.weights.base import StoredWeights, first_few
-from dflash2.weights.hub import ADAPTER_CONFIG, base_models, expanded, is_local, locate
+from dflash2.weights.gguf.files import GgufFiles
+from dflash2.weights.hub import ADAPTER_CONFIG, base_models, is_local, locate
 from dflash2.weights.lora import Adapter, MergedWeights
 from dflash2.weights.quantised.weights import read_quantised
 from dflash2.weights.safetensors import WeightFiles
@@ -19,9 +27,71 @@ _QUANTISER_TENSOR = re.compile(
 )
 
 
-class FolderCheckpoint:
+class Checkpoint(ABC):
+    """Opening one reads its config and no weights."""
+
+    path: Path  # the folder, or the GGUF file; of a split GGUF, the first file
+    config: Fields  # with the keys of a transformers config.json
     adapter: Adapter | None = None
 
+    @property
+    @abstractmethod
+    def weights(self) -> StoredWeights:
+        """Raises `UnsupportedError` for a quantisation that we cannot read."""
+
+    @property
+    @abstractmethod
+    def quant_method(self) -> str | None:
+        """The word gguf, or the quantiser that a folder declares, in its config or in a file beside it."""
+
+    @property
+    def is_gguf(self) -> bool:
+        return self.quant_method == "gguf"
+
+    @property
+    def quantised(self) -> bool:
+        return self.quant_method is not None
+
+    @property
+    def readable_weights(self) -> StoredWeights:
+        """`weights`, or if their quantisation is unknown to us, the tensors as they are stored."""
+        return self.weights
+
+    @cached_property
+    def obstacle(self) -> str | None:
+        """Why our own decoder cannot run the model, if it cannot."""
+        try:
+            family_of(self.config).config()
+            _ = self.weights
+        except UnsupportedError as error:
+            return str(error)
+        return None
+
+    @abstractmethod
+    def tokenizer(self) -> Tokenizer: ...
+
+    @abstractmethod
+    def end_tokens(self) -> set[int]:
+        """The tokens that end a reply, besides the tokenizer's own."""
+
+    @abstractmethod
+    def generation_config(self) -> Fields:
+        """With the keys of a generation_config.json. It is empty if the files recommend nothing."""
+
+    @abstractmethod
+    def fingerprint(self) -> str:
+        """Identifies these very weights. A fine-tune or a quantised copy has another."""
+
+    @abstractmethod
+    def origins(self) -> list[str]:
+        """The names that the files give for the model that they were converted from, most telling first."""
+
+    def bases(self) -> list[str]:
+        """The names that the files give for the model that this one was fine-tuned or converted from."""
+        return []
+
+
+class FolderCheckpoint(Checkpoint):
     def __init__(self, path: Path) -> None:
         self.path = path
         self.model_folder = path
@@ -40,12 +110,15 @@ class FolderCheckpoint:
         return self.files
 
     @property
-    def quantised(self) -> bool:
-        return self.quant_method is not None
+    def readable_weights(self) -> StoredWeights:
+        try:
+            return self.weights
+        except UnsupportedError:
+            return self.files
 
     @property
     def quantization_config(self) -> Fields | None:
-        """Where transformers looks for it: at the top level, and then in the language model's section."""
+        """The quantiser's settings, from the top level or else the language model's section, as in transformers."""
         configs = (self.config, self.config.text_model())
         return next(
             (each.section("quantization_config") for each in configs if "quantization_config" in each.values), None
@@ -53,7 +126,6 @@ class FolderCheckpoint:
 
     @cached_property
     def quant_method(self) -> str | None:
-        """The quantiser that the folder declares, in its config or in a file beside it."""
         settings = self.quantization_config
         if settings and (method := settings.optional("quant_method", str)):
             return method.lower()
@@ -81,7 +153,7 @@ class FolderCheckpoint:
         return Tokenizer(self.path)
 
     def generation_config(self) -> Fields:
-        """An adapter's own comes before its base's."""
+        """An adapter's own file comes before that of its base model."""
         own = Fields.read(self.path / "generation_config.json", required=False)
         return own if own.values else Fields.read(self.model_folder / "generation_config.json", required=False)
 
@@ -120,7 +192,7 @@ class AdapterCheckpoint(FolderCheckpoint):
         super().__init__(self._locate_base(path))
         self.path = path
         if vocab_size := self.adapter.vocab_size:
-            text = self.config.text_model().values | {"vocab_size": vocab_size}
+            text = self.config.text_model().with_nulls | {"vocab_size": vocab_size}
             nested = "text_config" in self.config.values
             self.config = Fields(self.config.values | {"text_config": text} if nested else text, self.config.source)
 
@@ -159,3 +231,84 @@ class AdapterCheckpoint(FolderCheckpoint):
         if base.is_file() or (base / ADAPTER_CONFIG).exists():
             config.fail("base_model_name_or_path", "names a GGUF or another adapter. Name the base's safetensors")
         return base
+
+
+_ORIGIN_KEYS = (
+    "general.source.repo_url",
+    "general.name",
+    "general.base_model.0.repo_url",
+    "general.base_model.0.name",
+)
+_SAMPLING_KEYS = {
+    "temperature": "temp",
+    "top_p": "top_p",
+    "top_k": "top_k",
+    "min_p": "min_p",
+    "repetition_penalty": "penalty_repeat",
+}
+
+
+class GgufCheckpoint(Checkpoint):
+    quant_method = "gguf"
+
+    def __init__(self, path: Path) -> None:
+        files = GgufFiles(path)
+        # The architecture is checked before the tensors' types, since another size of a foreign model would not help.
+        self._layout = layout = _layout_of(files)
+        files.check_tensors()
+        self._metadata = files.metadata
+        self.path = files.path
+        self.config = Fields(layout.config(), str(self.path))
+        self._weights = GgufWeights(layout, family_of(self.config).config())
+
+    @property
+    def weights(self) -> GgufWeights:
+        return self._weights
+
+    @property
+    def quantised(self) -> bool:
+        return self.weights.quantisation is not None
+
+    def tokenizer(self) -> Tokenizer:
+        return Tokenizer(self._vocabulary.tokenizer_parts())
+
+    def end_tokens(self) -> set[int]:
+        return self._vocabulary.end_tokens()
+
+    def generation_config(self) -> Fields:
+        values = {name: self._metadata.values.get(f"general.sampling.{key}") for name, key in _SAMPLING_KEYS.items()}
+        return Fields(values, str(self.path))
+
+    def fingerprint(self) -> str:
+        return self.weights.fingerprint()
+
+    def origins(self) -> list[str]:
+        names = map(self._metadata.values.get, _ORIGIN_KEYS)
+        return [self._layout.model_names.get(name, name) for name in names if isinstance(name, str)]
+
+    @cached_property
+    def _vocabulary(self) -> GgufVocabulary:
+        return GgufVocabulary(self._metadata, self.config.get("vocab_size", int))
+
+
+def _layout_of(files: GgufFiles) -> GgufLayout:
+    metadata = files.metadata
+    architecture = metadata.get("general.architecture", str)
+    if (kind := "mmproj" if architecture == "clip" else metadata.get("general.type", str, "model")) != "model":
+        raise UnsupportedError(f"{files.path} is a GGUF file of type {quoted(kind)}. Name the model's own file.")
+    layouts = GGUF_LAYOUTS | {DrafterGguf.architecture: DrafterGguf}
+    if architecture not in layouts:
+        raise UnsupportedError(
+            f"{files.path} has the architecture {quoted(architecture)}, and GGUF files are read for "
+            f"{', '.join(layouts)} only. Use the model's safetensors files, which run through transformers."
+        )
+    return layouts[architecture](files)
+
+
+def open_checkpoint(source: Path | Checkpoint) -> Checkpoint:
+    """A checkpoint that is already open is returned as it is."""
+    if not isinstance(source, Path):
+        return source
+    if source.is_file():
+        return GgufCheckpoint(source)
+    return AdapterCheckpoint(source) if (source / ADAPTER_CONFIG).exists() else FolderCheckpoint(source)

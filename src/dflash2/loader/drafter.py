@@ -18,16 +18,18 @@ from dflash2.loader.self_check import checked_drafter
 from dflash2.models.modules import Linear
 from dflash2.models.mtp import Mtp
 from dflash2.speculation.drafter.network import Drafter
-from dflash2.speculation.heads.base import DraftHead, FullHead, PrunedHead, SteppedHead
+from dflash2.speculation.heads.base import Scorer
 from dflash2.speculation.heads.pruned import (
+    PrunedScorer,
     PrunedVocabulary,
     default_frequent_tokens,
     most_frequent_tokens,
 )
 from dflash2.speculation.lookup.history import ReplyHistory
-from dflash2.speculation.policy.adaptive import AdaptiveProposer
+from dflash2.speculation.policy.auto import AutoProposer
 from dflash2.speculation.proposers.dflash import DFlashProposer
 from dflash2.speculation.proposers.mtp import MtpProposer
+from dflash2.speculation.tree.proposer import Sources, TreeProposer
 
 
 class LoadedDrafter:
@@ -48,55 +50,53 @@ class LoadedDrafter:
 
     @cached_property
     def model(self) -> Drafter:
-        """With its weights as stored."""
+        """The drafter with its weights as they are stored."""
         return self._load(int8=False)
 
-    def proposer(self, *, published: bool, rejection: bool = False) -> DFlashProposer:
-        """With `published` it runs the stored weights and the whole LM head.
+    def proposer(self, *, as_published: bool, rejection: bool = False) -> DFlashProposer:
+        """With `as_published` it runs the stored weights and the whole LM head.
 
         Without, the head is pruned and float matrices are rounded to int8. Quantised ones always run as stored.
         """
-        model, head = (self.model, self._full_head(self.model, rejection)) if published else self._fast
-        return DFlashProposer(model, self.embedding, head, rejection=rejection)
+        model, scorer = (self.model, self._full_scorer(self.model, rejection)) if as_published else self._fast
+        return DFlashProposer(model, self.embedding, scorer, rejection=rejection)
 
-    def served(self, *, published: bool) -> Drafter:
-        """The model that such a proposer runs."""
-        return self.model if published else self._fast[0]
+    def served(self, *, as_published: bool) -> Drafter:
+        """The drafter that `proposer` runs."""
+        return self.model if as_published else self._fast[0]
 
-    def overwrite(self, weights: Mapping[str, Tensor], ranking: Tensor, *, published: bool) -> Iterator[None]:
-        """Give such proposers new weights, and a pruned head a new `ranking` of tokens. Yields after each tensor."""
-        model, head = (self.model, None) if published else self._fast
+    def overwrite(self, weights: Mapping[str, Tensor], ranking: Tensor, *, as_published: bool) -> Iterator[None]:
+        """Give `proposer`'s drafter new weights, and a pruned head a new `ranking`. Yields after each tensor."""
+        model, scorer = (self.model, None) if as_published else self._fast
         for name, weight in weights.items():
             model.overwrite(name, weight)
             yield
-        if isinstance(head, PrunedHead):
-            head.refill(ranking)
+        if isinstance(scorer, PrunedScorer):
+            scorer.vocabulary.refill(ranking)
 
     @cached_property
-    def _fast(self) -> tuple[Drafter, DraftHead]:
+    def _fast(self) -> tuple[Drafter, Scorer]:
         model = self._load(int8=True)
-        if self.head.bias is not None:  # a pruned head has none
-            return model, self._full_head(model)
+        if self.head.bias is not None:  # a pruned LM head cannot add a bias
+            return model, self._full_scorer(model)
         if self._frequent_tokens is not None:
             parameters = sum(math.prod(shape) for name, shape in model.shapes().items() if name.startswith("layers."))
             listed = most_frequent_tokens(self._frequent_tokens, parameters, self.backbone.hidden_size)
-            return model, PrunedHead(model, model.head(self.head), listed)
+            return model, PrunedScorer(model.head, model.lm_head(self.head), listed)
         frequent = default_frequent_tokens(self.head.out_features)
-        if frequent is None or model.markov_head or self.files.reduced_vocabulary:
-            return model, self._full_head(model)
-        return model, PrunedHead(model, model.head(self.head), frequent, fallback=self._full_head(model))
+        if frequent is None or not model.head.prunable or self.files.reduced_vocabulary:
+            return model, self._full_scorer(model)
+        return model, PrunedScorer(model.head, model.lm_head(self.head), frequent, fallback=self._full_scorer(model))
 
-    def _full_head(self, model: Drafter, rejection: bool = False) -> DraftHead:
-        table = model.head(self.head)
+    def _full_scorer(self, model: Drafter, rejection: bool = False) -> Scorer:
+        table = model.lm_head(self.head)
         tokens = None
         if own := self.files.own_head():
             weight = own[0]
             tokens = own[1].to(model.ops.device)
             table = Linear(model.ops, weight.shape[1], len(tokens))
             table.load(lambda _: weight)
-        if model.markov_head:
-            return SteppedHead(model, table, tokens, rejection=rejection)
-        return FullHead(model, table, tokens)
+        return model.head.scorer(table, tokens, rejection=rejection)
 
     def _unloaded(self, *, int8: bool) -> Drafter:
         ops = _drafting_ops(self._target, int8=int8)
@@ -120,10 +120,10 @@ class LoadedMtp:
         self.backbone = self.model.backbone
         self.model.load(files.read)
 
-    def proposer(self, *, published: bool, rejection: bool = False) -> MtpProposer:
+    def proposer(self, *, as_published: bool, rejection: bool = False) -> MtpProposer:
         target = self._target
-        drafts = self.drafts if published else self._FAST_DRAFTS
-        pruned = None if published else self._pruned
+        drafts = self.drafts if as_published else self._FAST_DRAFTS
+        pruned = None if as_published else self._pruned
         return MtpProposer(
             self.model, target.embedding_and_head(), target.layer_count - 1, drafts, rejection=rejection, pruned=pruned
         )
@@ -152,21 +152,16 @@ def build_proposer(
             "Pass one as the draft (`dflash2 train` makes one), or use strategy auto."
         )
     if drafter and strategy == "chain":
-        return drafter.proposer(published=True, rejection=speculation.verification == "rejection")
-    fast = drafter.proposer(published=False) if drafter and speculation.drafting else None
-    return AdaptiveProposer(
-        fast,
-        lookup=strategy != "tree",
-        history=history,
-        branches=target.supports_trees,
-        width=speculation.width,
-        on_gpu=target.capabilities.asynchronous,
-        sparsity=target.sparsity,
-    )
+        return drafter.proposer(as_published=True, rejection=speculation.verification == "rejection")
+    fast = drafter.proposer(as_published=False) if drafter and speculation.drafting else None
+    sources = Sources(fast, lookup=strategy != "tree", history=history, branches=target.supports_trees)
+    if speculation.width:
+        return TreeProposer(sources, speculation.width)
+    return AutoProposer(sources, sparsity=target.sparsity, on_gpu=target.capabilities.asynchronous)
 
 
 def _drafting_ops(target: Target, *, int8: bool = False) -> Ops:
-    """A drafter's activations can overflow float16. In float32 its weights take twice their stored size."""
+    """A drafter's activations can overflow float16. It then takes bfloat16, or float32 at twice the size."""
     dtype = target.dtype
     if dtype == torch.float16:
         has_bfloat16 = target.device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)

@@ -12,21 +12,20 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from dflash2.errors import DFlash2Error, UnsupportedError
+from dflash2.loader.checkpoint import Checkpoint, open_checkpoint
 from dflash2.loader.drafter_layouts import (
-    MUSE_ASSISTANT,
     SPECULATORS_KEY,
+    family_with_layout,
     from_gguf,
     in_authors_layout,
     with_vocab_size,
 )
-from dflash2.loader.open_checkpoint import open_checkpoint
 from dflash2.speculation.drafter.config import DrafterConfig
-from dflash2.util.atomic import write_atomically
 from dflash2.util.fields import Fields
-from dflash2.weights.base import Checkpoint, as_floats
+from dflash2.util.files import write_atomically
+from dflash2.weights.base import as_floats
 from dflash2.weights.matrix import Weight
-from dflash2.weights.rounded import RoundedFiles
-from dflash2.weights.safetensors import WeightFiles
+from dflash2.weights.safetensors import RoundedFiles, WeightFiles
 
 BUNDLED = Path(__file__).parent / "bundled" / "smollm2-135m-instruct"
 # From the `fingerprint` of each bundled drafter's target to its `norm_fingerprint`, which quantised copies share.
@@ -43,8 +42,6 @@ _RENAMED = {
     f"candidate_selector.{side}_projection.weight": f"candidate_selector.{side}_projection"
     for side in ("predecessor", "successor")
 }
-_MUSE_NAMES = {"fc.weight": "encoder.fc.weight", "hidden_norm.weight": "encoder.output_norm_enc.weight"}
-_PER_TOKEN = ("_codebook", "markov_w1.weight", "markov_w2.weight")  # the endings of tensors with a row for each token
 # A fine-tune that adds tokens resizes its embedding table: up, or down to its tokenizer if there were spare rows.
 _MAX_VOCABULARY_CHANGE = 0.05
 _HEAD = "lm_head.weight"
@@ -82,11 +79,11 @@ class DrafterFiles:
     """
 
     def __init__(self, drafter: Path | Checkpoint, target: Fields | None = None) -> None:
-        checkpoint = open_checkpoint(drafter)
+        self.checkpoint = checkpoint = open_checkpoint(drafter)
         path = checkpoint.path
         stored = checkpoint.config
         target = target.text_model() if target else Fields({}, "")
-        fields = from_gguf(stored, target) if path.is_file() else in_authors_layout(stored, target)
+        fields = from_gguf(stored, target) if checkpoint.is_gguf else in_authors_layout(stored, target)
         ours = fields.section("dflash2")
         if (version := ours.positive("format_version", int, 1)) > COMPACT_VERSION:
             ours.fail("format_version", f"is {version}, and this release reads {COMPACT_VERSION}; upgrade dflash2")
@@ -114,12 +111,16 @@ class DrafterFiles:
         self._files = RoundedFiles([compact]) if self.compact else checkpoint.weights
         self._fingerprint = WeightFiles([compact]).fingerprint if self.compact else checkpoint.fingerprint
         self.size = self._files.size
-        self._names = _MUSE_NAMES if stored.values.get("model_type") == MUSE_ASSISTANT else _RENAMED
-        self._extras = _UNREAD if SPECULATORS_KEY in stored.values or self.config.markov else [_FREQUENT]
+        self._names = family.drafter_names if (family := family_with_layout(stored)) else _RENAMED
+        self._extras = (
+            _UNREAD if SPECULATORS_KEY in stored.values or self.config.architecture == "dspark" else [_FREQUENT]
+        )
         head_size = stored.with_section("dflash_config").positive("draft_vocab_size", int, vocab_size)
         self.reduced_vocabulary = head_size if head_size != vocab_size else None
-        if self.reduced_vocabulary and not self.config.candidates <= head_size < vocab_size:
-            stored.fail("draft_vocab_size", f"must be from {self.config.candidates} to {vocab_size}, not {head_size}")
+        if self.reduced_vocabulary and not self.config.head.candidates <= head_size < vocab_size:
+            stored.fail(
+                "draft_vocab_size", f"must be from {self.config.head.candidates} to {vocab_size}, not {head_size}"
+            )
 
         hidden = self.config.backbone.hidden_size
         width = self.config.target_width
@@ -131,10 +132,10 @@ class DrafterFiles:
 
     def check(self, expected: Mapping[str, tuple[int, ...]]) -> None:
         """Refuse files that do not hold exactly the `expected` parameters."""
-        shapes = {
-            self._stored_name(name): (self._stored_vocab_size, shape[1]) if self._is_per_token(name) else shape
-            for name, shape in expected.items()
-        }
+        shapes = {self._stored_name(name): shape for name, shape in expected.items()}
+        for name, (rows, *rest) in shapes.items():
+            if name.endswith(self.config.head_type.token_tables) and rows == self.config.backbone.vocab_size:
+                shapes[name] = self._stored_vocab_size, *rest
         if self.reduced_vocabulary:
             shapes[_HEAD] = self.reduced_vocabulary, self.config.backbone.hidden_size
         self._files.check(shapes, ignore=self._extras)
@@ -157,8 +158,9 @@ class DrafterFiles:
 
     def read(self, name: str) -> Weight:
         stored = self._files.read(self._stored_name(name))
-        if self._is_per_token(name) and len(stored) != self.config.backbone.vocab_size:
-            return resize_rows(as_floats(stored), self.config.backbone.vocab_size)
+        vocab_size = self.config.backbone.vocab_size
+        if name.endswith(self.config.head_type.token_tables) and len(stored) == self._stored_vocab_size != vocab_size:
+            return resize_rows(as_floats(stored), vocab_size)
         return stored
 
     def read_floats(self, name: str) -> Tensor:
@@ -188,9 +190,6 @@ class DrafterFiles:
         tokens = self._checked_tokens(_HEAD_OFFSETS, tokens)
         return self.read_floats(_HEAD), tokens.clamp(max=self.config.backbone.vocab_size - 1)
 
-    def _is_per_token(self, name: str) -> bool:
-        return name.endswith(_PER_TOKEN) and not (self.reduced_vocabulary and "markov_w2" in name)
-
     def _stored_name(self, name: str) -> str:
         return self._names.get(name, name)
 
@@ -199,11 +198,11 @@ class DrafterFiles:
         if not (
             tokens.dtype in (torch.int32, torch.int64)
             and tokens.ndim == 1
-            and config.candidates <= len(tokens) == len(tokens.unique())
+            and config.head.candidates <= len(tokens) == len(tokens.unique())
             and 0 <= tokens.min() <= tokens.max() < self._stored_vocab_size
         ):
             raise DFlash2Error(
-                f"{self.path}: `{name}` must give {config.candidates} or more different token ids "
+                f"{self.path}: `{name}` must give {config.head.candidates} or more different token ids "
                 f"below {self._stored_vocab_size}. Fetch or copy the drafter again."
             )
         return tokens.long()

@@ -3,32 +3,34 @@
 from collections.abc import Mapping
 from typing import Any
 
+from dflash2.config.training import ARCHITECTURES
 from dflash2.errors import UnsupportedError
-from dflash2.speculation.drafter.config import ARCHITECTURES
+from dflash2.models.families import FAMILIES, find_family
+from dflash2.models.family import LOGIT_KEYS, Family
 from dflash2.util.fields import Fields, is_kind
 
-MUSE_ASSISTANT = "muse_glimmer_assistant"
 SPECULATORS_KEY = "speculators_model_type"
-# A drafter uses its target's LM head, so its logits are scaled and capped as the target's are.
-LOGIT_KEYS = ("output_multiplier", "final_logit_softcapping")
 
 _SELECTOR_DEFAULTS = {"conv_kernel_size": 2, "conv_group_size": 16, "selector_rank": 256, "selector_top_k": 16}
-# The defaults of MuseGlimmerAssistantConfig in transformers, where they differ from Qwen3's.
-_MUSE_DEFAULTS = {"num_key_value_heads": 8, "rms_norm_eps": 1e-5, "sliding_window": 2048}
-_MUSE_THETA = 500_000.0
 
 
 def is_drafter(fields: Fields) -> bool:
     marked = any(key in fields.values for key in ("dflash_config", "target_layer_ids", SPECULATORS_KEY))
-    return marked or fields.values.get("model_type") == MUSE_ASSISTANT
+    return marked or family_with_layout(fields) is not None
+
+
+def family_with_layout(fields: Fields) -> type[Family] | None:
+    """The family in whose own layout a drafter is stored, if it is in one."""
+    stated = fields.values.get("model_type")
+    return next((each for each in FAMILIES.values() if stated and each.drafter_model_type == stated), None)
 
 
 def in_authors_layout(fields: Fields, target: Fields) -> Fields:
     """The `target`'s config supplies what the other layouts leave out."""
     if SPECULATORS_KEY in fields.values:
         values = _from_speculators(fields)
-    elif fields.values.get("model_type") == MUSE_ASSISTANT:
-        values = _from_muse_assistant(fields)
+    elif family := family_with_layout(fields):
+        values = family.drafter_config(fields)
     else:
         return _with_gemma_scale(fields, target)
     borrowed = {key: target.values.get(key) for key in ("vocab_size", *LOGIT_KEYS)}
@@ -38,17 +40,13 @@ def in_authors_layout(fields: Fields, target: Fields) -> Fields:
 
 
 def from_gguf(fields: Fields, target: Fields) -> Fields:
-    """A GGUF drafter does not record its target's depth. If `target` lacks it too, it follows from the taps.
-
-    Muse Glimmer's assistant is converted without its mask and without the scale and cap of its logits.
-    """
+    """A GGUF drafter does not record its target's depth. If `target` lacks it too, it follows from the taps."""
     taps = fields.section("dflash_config").get("target_layer_ids", list, [0])
     depth = target.get("num_hidden_layers", int, max(taps) + 2)
     values = fields.values | {"num_target_layers": depth}
-    if target.get("model_type", str, "").startswith("muse_glimmer"):
+    if family := find_family(target.get("model_type", str, "")):
         stated = fields.with_section("dflash_config").values
-        implied = {"is_causal": False} | {key: target.values.get(key) for key in LOGIT_KEYS}
-        values |= {key: value for key, value in implied.items() if key not in stated}
+        values |= {key: value for key, value in family.gguf_drafter_defaults(target).items() if key not in stated}
     return Fields(values, fields.source)
 
 
@@ -79,12 +77,6 @@ def _with_gemma_scale(fields: Fields, target: Fields) -> Fields:
     if not is_gemma or "input_embedding_scale" in stated or "dflash2" in stated:
         return fields
     return with_settings(fields, {"input_embedding_scale": fields.positive("hidden_size", int) ** 0.5})
-
-
-def _from_muse_assistant(fields: Fields) -> dict[str, Any]:
-    layers = {"layer_types": ["sliding_attention"] * fields.positive("num_hidden_layers", int), "is_causal": False}
-    theta = fields.with_section("rope_scaling").with_section("rope_parameters").get("rope_theta", float, _MUSE_THETA)
-    return _MUSE_DEFAULTS | layers | {"rope_theta": theta} | fields.values | {"architectures": ["DFlashDraftModel"]}
 
 
 def _from_speculators(fields: Fields) -> dict[str, Any]:

@@ -11,7 +11,6 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-import dflash2
 from dflash2.config.options import Speculation
 from dflash2.loader.model import LoadedModel
 from dflash2.speculation.drafter.network import feeds_cache
@@ -26,8 +25,8 @@ def kv_identity(loaded: LoadedModel, speculation: Speculation) -> str:
     target = loaded.target
     weights: list[object] = [target.model]
     drafter = loaded.drafter
-    if drafter and speculation.drafting:  # `serve --learn` changes its other weights, and the cache stays valid
-        served = drafter.served(published=speculation.strategy == "chain")
+    if drafter and speculation.drafting:  # only the drafter's weights that feed its KV cache count
+        served = drafter.served(as_published=speculation.strategy == "chain")
         weights += [attrgetter(name)(served) for name in drafter.shapes if feeds_cache(name)]
     elif loaded.drafter_or_mtp and speculation.drafting:
         weights.append(loaded.drafter_or_mtp.model)
@@ -36,9 +35,9 @@ def kv_identity(loaded: LoadedModel, speculation: Speculation) -> str:
         digest.update(tensor.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data)
     return json.dumps(
         [
-            [digest.hexdigest(), loaded.config.values, drafter and drafter.files.config],
+            [digest.hexdigest(), loaded.files.config.values, drafter and drafter.files.config],
             [_build(), torch.__version__, target.kernels],
-            [type(loaded.drafter_or_mtp).__name__, speculation.strategy, loaded.weights],
+            [type(loaded.drafter_or_mtp).__name__, speculation.strategy, loaded.options.weights],
             [type(target).__name__, target.device.type, target.dtype, target.storage.layout],
         ],
         default=str,
@@ -59,8 +58,8 @@ def _tensors(value: object) -> Iterator[Tensor]:
 
 def _build() -> str:
     """A hash of this package's source and of its compiled kernels, and the versions of the libraries that compute."""
-    files = sorted(Path(dflash2.__file__).parent.rglob("*.py"))
-    if extension := getattr(sys.modules.get("dflash2._kernels"), "__file__", None):
+    files = sorted(Path(__file__).parents[1].rglob("*.py"))
+    if extension := getattr(sys.modules.get("dflash2.backends.cpu._kernels"), "__file__", None):
         files.append(Path(extension))
     versions = [each.version for name in ("transformers", "triton") for each in distributions(name=name)]
     return hashlib.sha256(b"".join(map(Path.read_bytes, files))).hexdigest() + str(versions)

@@ -1,269 +1,71 @@
-"""A target, its tokenizer and its drafter, found and checked against each other, and then loaded."""
+"""Load what a plan says, and make runners on it."""
 
-import os
-from pathlib import Path
+import logging
+from typing import Any
 
-from dflash2.backends.eager.ops import EagerOps
-from dflash2.backends.select import choose_device
-from dflash2.config.options import recommended_sampling
-from dflash2.errors import DFlash2Error, UnsupportedError, notices
-from dflash2.loader.checkpoint import FolderCheckpoint
-from dflash2.loader.drafter import LoadedDrafter, LoadedMtp
-from dflash2.loader.drafter_files import BUNDLED, BUNDLED_TARGET_NORMS, DrafterFiles
-from dflash2.loader.drafter_layouts import is_drafter
-from dflash2.loader.mtp_files import MtpFiles, has_mtp
-from dflash2.loader.open_checkpoint import open_checkpoint
-from dflash2.loader.published import (
-    drafter_of_base,
-    drafter_of_relative,
-    is_copy_of,
-    published_drafter,
-    published_target,
-    trained_without_thinking,
-)
-from dflash2.loader.target import check_before_download, is_builtin, load_target
-from dflash2.models.mtp import Mtp
+from dflash2.config.options import ModelOptions, Speculation
+from dflash2.engine.contracts import Proposer
+from dflash2.errors import notices
+from dflash2.loader.drafter import LoadedDrafter, LoadedMtp, build_proposer
+from dflash2.loader.plan import Plan, resolve
+from dflash2.loader.target import load_target
+from dflash2.runner.runner import Runner
 from dflash2.util.system import trim_heap
-from dflash2.weights.base import Checkpoint
-from dflash2.weights.hub import MODEL_FILES, SMALL_FILES, cached_name, expanded, is_local, locate
-
-Location = str | os.PathLike[str]
-MTP = "mtp"  # as a draft: the model's own MTP head
-_BASES_DRAFTER = "%s is taken for a fine-tune of %s, and gets its drafter. The output is unaffected."
 
 
-class ModelFiles:
-    """A model and its drafter on disk, with every check that is quick. Loading the weights may take minutes.
+class LoadedModel:
+    """A target and its drafter, in memory. Several runners may share them, taking turns."""
 
-    Without `drafting`, no drafter is looked for. With `whole` false, a hub model's safetensors files are not
-    downloaded until `fetch_weights` is called. `revision` is the model's, not the drafter's.
-    """
-
-    def __init__(
-        self,
-        model: Location,
-        draft: Location | None,
-        *,
-        drafting: bool,
-        whole: bool = True,
-        revision: str | None = None,
-    ) -> None:
-        self.name = str(model)
-        self.revision = revision
-        path = locate(model, files=MODEL_FILES if whole else SMALL_FILES, revision=revision)
-        self.checkpoint: Checkpoint = open_checkpoint(path)
-        self.local = is_local(model)
-        self.whole = whole or self.local or path.is_file()
-        self.config = self.checkpoint.config
-        if is_drafter(self.config):
-            raise DFlash2Error(f"{model} is a drafter. Pass it as the draft, and its target as the model.")
-        self.tokenizer = self.checkpoint.tokenizer()
-        self.draft_name: str | None = None
-        self.drafter_files: DrafterFiles | None = None
-        self._mtp_source: Checkpoint | None = None  # if the draft is a GGUF file with the model's MTP head
-        # Whether the drafter was trained for this model, or for the original of this copy. None if it does not say.
-        self.matched: bool | None = None
-        if drafting and draft is None:
-            self._find_drafter()
-        elif drafting and draft is not None and draft != MTP:
-            self._open_drafter(draft)
-        elif draft is not None and not drafting:
-            notices.warning("The draft %s is not loaded, since this strategy uses none.", draft)
-
-    @property
-    def folder(self) -> Path:
-        """The checkpoint's path, which for a GGUF model is a file."""
-        return self.checkpoint.path
-
-    @property
-    def drafter_trained_without_thinking(self) -> bool:
-        files = self.drafter_files
-        if files and files.trained_for:
-            return files.trained_for.reasoning_effort == "none"
-        return trained_without_thinking(self.draft_name or "")
-
-    def fetch_weights(self) -> Path:
-        if not self.whole:
-            self.checkpoint = open_checkpoint(locate(self.name, revision=self.revision))
-            self.whole = True
-        return self.checkpoint.path
-
-    def related_drafter(self) -> str | None:
-        """The best known drafter to train on from: the model's own, its base's, or another's with its tokenizer."""
-        if self._has_tokenizer_of(DrafterFiles(BUNDLED)):
-            return "bundled"
-        known = [*map(published_drafter, self._names()), *map(drafter_of_base, self._base_names())]
-        sizes = (self.config.text_model().get(key, int, 0) for key in ("vocab_size", "hidden_size"))
-        return next(filter(None, known), None) or drafter_of_relative(*sizes)
-
-    def locate_drafter(self, draft: Location) -> Path:
-        """`bundled` is the one for this model, if there is one."""
-        bundled = self._bundled_drafter() if draft == "bundled" else None
-        return bundled.path if bundled else locate_drafter(draft)
-
-    def fits(self, draft: Location) -> bool:
-        """Whether the model has the sizes that the drafter was made for."""
-        checkpoint = open_checkpoint(self.locate_drafter(draft))
-        if not is_drafter(checkpoint.config):
-            raise DFlash2Error(f"{draft} is not a drafter. Name a DFlash, DFlash 2 or DSpark drafter.")
-        return not DrafterFiles(checkpoint, self.config).mismatches(self.config.text_model().values)
-
-    def _names(self) -> list[str]:
-        """What the model is called, or the model that it is a quantised copy of."""
-        path = self.checkpoint.path
-        return [self.name, path.name, *filter(None, [cached_name(path)]), *self.checkpoint.origins()]
-
-    def _base_names(self) -> list[str]:
-        """What the model is called, and the models that its files say it was fine-tuned from."""
-        return [*self._names(), *(self.checkpoint.bases() if isinstance(self.checkpoint, FolderCheckpoint) else ())]
-
-    def _find_drafter(self) -> None:
-        """The model's own drafter, or else its base's: a fine-tune accepts nearly as many of its draft tokens."""
-        if bundled := self._bundled_drafter():
-            self.draft_name = "bundled"
-            self.drafter_files = bundled
-            self.matched = self._is_target_of(bundled)
-            if not self.matched:
-                notices.warning(_BASES_DRAFTER, self.name, bundled.trained_for and bundled.trained_for.name)
-            return
-        own = next(filter(None, map(published_drafter, self._names())), None)
-        if published := own or next(filter(None, map(drafter_of_base, self._base_names())), None):
-            try:
-                self._open_drafter(published)
-                if not own:
-                    notices.warning(_BASES_DRAFTER, self.name, published_target(published))
-            except DFlash2Error as error:  # nobody asked for it, and the model runs without it
-                notices.warning("The published drafter %s is not used. %s", published, error)
-
-    def _bundled_drafter(self) -> DrafterFiles | None:
-        """The one for a model with this tokenizer, width and depth."""
-        sizes = self.config.text_model().values
-        for config in sorted(BUNDLED.parent.glob("*/config.json")):
-            files = DrafterFiles(config.parent, self.config)
-            if "hidden_size" in sizes and not files.mismatches(sizes) and self._has_tokenizer_of(files):
-                return files
-        return None
-
-    def _open_drafter(self, draft: Location) -> None:
-        checkpoint = open_checkpoint(self.locate_drafter(draft))
-        if checkpoint.path.is_file() and not is_drafter(checkpoint.config):
-            if not has_mtp(checkpoint):
-                raise DFlash2Error(f"{draft} is a model, not a drafter. Name a DFlash drafter, or an MTP head's file.")
-            self._mtp_source = checkpoint
-            return
-        files = DrafterFiles(checkpoint, self.config)
-        if files.trained_for and not self._has_tokenizer_of(files):
-            raise DFlash2Error(
-                f"The drafter was trained for {files.trained_for.name}, whose tokenizer differs from that of "
-                f"{self.name}. Name the model that it was made for, or use this model's own drafter."
-            )
-        files.check_target(self.config.text_model().values)
-        self.matched = self._is_target_of(files) if files.trained_for else None
-        if files.trained_for and not self.matched:
-            notices.warning(
-                "The drafter was trained for %s, and %s has other weights. The output is unaffected, "
-                "but fewer drafts may be accepted.",
-                files.trained_for.name,
-                self.name,
-            )
-        self.draft_name = str(draft)
-        self.drafter_files = files
-
-    def _has_tokenizer_of(self, drafter: DrafterFiles) -> bool:
-        return drafter.trained_for is not None and drafter.trained_for.tokenizer == self.tokenizer.fingerprint()
-
-    def _is_target_of(self, drafter: DrafterFiles) -> bool:
-        """Whether this model has the weights that the drafter was trained for, or is a quantised or GGUF copy."""
-        assert drafter.trained_for
-        self.fetch_weights()
-        if drafter.trained_for.weights == self.checkpoint.fingerprint():
-            return True
-        if isinstance(self.checkpoint, FolderCheckpoint) and (self.checkpoint.adapter or not self.checkpoint.quantised):
-            return False
-        if any(is_copy_of(name, drafter.trained_for.name) for name in self._names()):
-            return True
-        norms = BUNDLED_TARGET_NORMS.get(drafter.trained_for.weights)
-        try:
-            return norms is not None and self.checkpoint.weights.norm_fingerprint() == norms
-        except UnsupportedError:  # a quantisation that only transformers reads
-            return False
-
-
-class LoadedModel(ModelFiles):
-    def __init__(
-        self,
-        model: Location,
-        draft: Location | None,
-        *,
-        backend: str,
-        device: str,
-        drafting: bool,
-        weights: str = "auto",
-        kv_cache_dtype: str = "auto",
-        revision: str | None = None,
-        chat_template: Location | None = None,
-    ) -> None:
-        check_before_download(model, choose_device(device), weights, revision)
-        super().__init__(model, draft, drafting=drafting, revision=revision)
-        if chat_template is not None:
-            self.tokenizer.use_template(expanded(chat_template))
-        torch_device = choose_device(device, native=is_builtin(self.checkpoint, backend))
-        self.weights = weights
-        self.sampling = recommended_sampling(self.checkpoint.generation_config())
-        self.end_tokens = self.checkpoint.end_tokens()
-        if self.tokenizer.end_token is not None:
-            self.end_tokens.add(self.tokenizer.end_token)
-        self.end_tokens |= self.tokenizer.turn_end(self.end_tokens)
-        files = self.drafter_files
-        mtp = self._find_mtp(asked=draft is not None) if drafting and not files else None
-        drafter_size = files.size if files else mtp.size if mtp else 0
+    def __init__(self, plan: Plan) -> None:
+        self.plan = plan
+        self.options = options = plan.options
+        self.files = files = plan.files
+        self.tokenizer = tokenizer = files.tokenizer
+        self.end_tokens = files.checkpoint.end_tokens()
+        if tokenizer.end_token is not None:
+            self.end_tokens.add(tokenizer.end_token)
+        self.end_tokens |= tokenizer.turn_end(self.end_tokens)
+        if notices.isEnabledFor(logging.INFO):
+            notices.info("%s", str(plan))
         self.target = load_target(
-            self.checkpoint, backend, torch_device, weights, drafter_size=drafter_size, kv_cache_dtype=kv_cache_dtype
+            files.checkpoint,
+            options.backend,
+            plan.device,
+            options.weights,
+            drafter_size=plan.drafter_bytes,
+            kv_cache_dtype=options.kv_cache_dtype,
         )
         trim_heap()
-        self.drafter = LoadedDrafter(files, self.target) if files else None
-        self.drafter_or_mtp = self.drafter or (LoadedMtp(mtp, self.target) if mtp else None)
+        self.drafter = LoadedDrafter(files.drafter_files, self.target) if files.drafter_files else None
+        self.drafter_or_mtp = self.drafter or (LoadedMtp(plan.mtp, self.target) if plan.mtp else None)
+        self._noted_thinking = False
 
-    def _find_mtp(self, *, asked: bool) -> MtpFiles | None:
-        if not asked and not has_mtp(self.checkpoint):
-            return None
-        try:
-            files = MtpFiles(self._mtp_source or self.checkpoint)
-            files.check_target(self.config)
-            files.check(Mtp(EagerOps(), files.target).shapes())
-        except DFlash2Error as error:
-            if asked:
-                raise
-            notices.warning("The model's MTP head is not used. %s", error)
-            return None
-        self.draft_name = MTP
-        return files
+    def runner(self, speculation: Speculation, proposer: Proposer | None = None, **options: Any) -> Runner:
+        """With the proposer that a strategy calls for, unless one is given. The `options` are those of `Runner`."""
+        proposer = proposer or build_proposer(speculation, self.target, self.drafter_or_mtp)
+        trim_heap()
+        options.setdefault("reasoning_effort", self.options.reasoning_effort)
+        on_reasoning = self._note_thinking if speculation.drafting else None
+        return Runner(self.target, self.tokenizer, self.end_tokens, proposer, on_reasoning=on_reasoning, **options)
 
-
-def locate_drafter(draft: Location) -> Path:
-    if draft == "bundled":
-        return BUNDLED
-    # The model card names the drafter's authors and licence, which an export passes on.
-    return locate(draft, "name a drafter's folder, or `bundled`", (*MODEL_FILES, "README.md"), drafter=True)
+    def _note_thinking(self) -> None:
+        if self.files.drafter_trained_without_thinking and not self._noted_thinking:
+            self._noted_thinking = True
+            notices.warning(
+                "The drafter %s was trained with thinking off, so fewer of its draft tokens are accepted while the "
+                "model reasons. The output is unaffected. Use reasoning effort none, or train a drafter with thinking.",
+                self.plan.draft_name,
+            )
 
 
-def named_target(draft: Location, flag: str, revision: str | None = None) -> tuple[str, str | None]:
-    """The model that a drafter says it is for, and the revision that it was trained on unless one is given.
-
-    `flag` is the option with which the user can name another.
-    """
-    config = open_checkpoint(locate_drafter(draft)).config
-    if not is_drafter(config):
-        raise DFlash2Error(f"{draft} is not a drafter. If it is a model, pass it as --model.")
-    ours = config.section("dflash2").section("target")
-    speculators = config.section("speculators_config").section("verifier")
-    model = ours.optional("name", str) or speculators.optional("name_or_path", str) or published_target(str(draft))
-    if not model:
-        raise DFlash2Error(f"The drafter {draft} does not name its target. Pass that as {flag}.")
-    if revision is None:
-        revision = ours.optional("revision", str)
-    try:
-        locate(model, files=SMALL_FILES, revision=revision)
-    except DFlash2Error as error:  # it may be a path on the machine that trained it
-        raise DFlash2Error(f"The drafter names {model} as its target; {flag} gives another. {error}") from None
-    return model, revision
+def load_model(options: ModelOptions, speculation: Speculation) -> LoadedModel:
+    """A model, with its drafter if `speculation` runs one."""
+    loaded = LoadedModel(resolve(options, drafting=speculation.drafting))
+    if speculation.strategy == "auto" and not loaded.drafter_or_mtp:
+        notices.warning(
+            "No drafter is known for %s, so only lookup will draft. Pass one as the draft, "
+            "or make one with `dflash2 train%s`.",
+            options.model,
+            " --init auto" if loaded.files.related_drafter() else "",
+        )
+    return loaded

@@ -4,11 +4,9 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from dflash2.errors import DFlash2Error, UnsupportedError
-from dflash2.loader.open_checkpoint import open_checkpoint
-from dflash2.models.spec import ModelConfig
+from dflash2.loader.checkpoint import Checkpoint, open_checkpoint
 from dflash2.models.weights import DecoderWeights
 from dflash2.util.fields import Fields
-from dflash2.weights.base import Checkpoint
 from dflash2.weights.matrix import Weight
 
 _PREFIX = "mtp."
@@ -24,8 +22,8 @@ class MtpFiles:
                 f"{checkpoint.path} has no MTP head. Qwen3.5 and Qwen3.8 are published with one, which fine-tuning "
                 "and quantising often drop. Use another drafter, or make one with `dflash2 train`."
             )
-        self.target = ModelConfig.parse(checkpoint.config)
-        self._weights = DecoderWeights(checkpoint.config, self.target, self._files)
+        self._weights = DecoderWeights(checkpoint.config, self._files)
+        self.target = self._weights.config
         self.size = self._files.size_of(name for name in self._files.names if name.startswith(_PREFIX))
 
     def check_target(self, config: Fields) -> None:

@@ -3,37 +3,19 @@
 import re
 from pathlib import PurePath
 
-DRAFTERS = {
-    "Qwen/Qwen3.8-27B": "z-lab/Qwen3.8-27B-DFlash2",
-    "meta-models/Muse-Glimmer-30B": "z-lab/Muse-Glimmer-30B-DFlash2",
-    "Qwen/Qwen3.6-27B": "z-lab/Qwen3.6-27B-DFlash",
-    "Qwen/Qwen3.6-35B-A3B": "z-lab/Qwen3.6-35B-A3B-DFlash",
-    "Qwen/Qwen3.5-4B": "z-lab/Qwen3.5-4B-DFlash",
-    "Qwen/Qwen3.5-9B": "z-lab/Qwen3.5-9B-DFlash",
-    "Qwen/Qwen3.5-27B": "z-lab/Qwen3.5-27B-DFlash",
-    "Qwen/Qwen3.5-35B-A3B": "z-lab/Qwen3.5-35B-A3B-DFlash",
-    "Qwen/Qwen3.5-122B-A10B": "z-lab/Qwen3.5-122B-A10B-DFlash",
-    "Qwen/Qwen3-4B": "z-lab/Qwen3-4B-DFlash-b16",
-    "Qwen/Qwen3-8B": "z-lab/Qwen3-8B-DFlash-b16",
-    "Qwen/Qwen3-30B-A3B": "RedHatAI/Qwen3-30B-A3B-speculator.dflash",
-    "Qwen/Qwen3-Coder-30B-A3B-Instruct": "z-lab/Qwen3-Coder-30B-A3B-DFlash",
-    "Qwen/Qwen3-Coder-Next": "z-lab/Qwen3-Coder-Next-DFlash",
-    "meta-llama/Llama-3.1-8B-Instruct": "z-lab/LLaMA3.1-8B-Instruct-DFlash-UltraChat",
-    "openai/gpt-oss-20b": "z-lab/gpt-oss-20b-DFlash",
-    "openai/gpt-oss-120b": "z-lab/gpt-oss-120b-DFlash",
-    "google/gemma-4-12B-it": "z-lab/gemma4-12B-it-DFlash",
-    "google/gemma-4-26B-A4B-it": "z-lab/gemma-4-26B-A4B-it-DFlash",
-    "google/gemma-4-31B-it": "z-lab/gemma-4-31B-it-DFlash",
-}
-# For each tokenizer, known by the sizes of its embedding tables: the models to carry a drafter over from, by width.
-_RELATIVES = {
-    (151_936, 152_064): {2560: "Qwen/Qwen3-4B", 4096: "Qwen/Qwen3-8B"},
-    (248_320,): {2560: "Qwen/Qwen3.5-4B", 4096: "Qwen/Qwen3.5-9B", 5120: "Qwen/Qwen3.8-27B"},
-    (128_256,): {4096: "meta-llama/Llama-3.1-8B-Instruct"},
-    (202_048,): {6656: "meta-models/Muse-Glimmer-30B"},
-}
-_OTHER_DRAFTERS = {"meta-models/Muse-Glimmer-30B": "meta-models/Muse-Glimmer-30B-assistant"}
-_THINKING_OFF = ("z-lab/Qwen3-4B-DFlash-b16", "z-lab/Qwen3-8B-DFlash-b16")
+from dflash2.models.families import FAMILIES
+from dflash2.models.family import Published
+
+PUBLISHED = (
+    *(each for family in FAMILIES.values() for each in family.published),
+    # For models that run through transformers:
+    Published("Qwen/Qwen3-Coder-Next", "z-lab/Qwen3-Coder-Next-DFlash"),
+    Published("openai/gpt-oss-20b", "z-lab/gpt-oss-20b-DFlash"),
+    Published("openai/gpt-oss-120b", "z-lab/gpt-oss-120b-DFlash"),
+    Published("google/gemma-4-12B-it", "z-lab/gemma4-12B-it-DFlash"),
+    Published("google/gemma-4-26B-A4B-it", "z-lab/gemma-4-26B-A4B-it-DFlash"),
+    Published("google/gemma-4-31B-it", "z-lab/gemma-4-31B-it-DFlash"),
+)
 
 # What quantisers append to a model's name, in any number and order.
 _COPY_SUFFIXES = re.compile(
@@ -43,29 +25,28 @@ _COPY_SUFFIXES = re.compile(
 
 
 def published_drafter(model: str) -> str | None:
-    return next((drafter for known, drafter in DRAFTERS.items() if is_copy_of(model, known)), None)
+    return next((each.drafter for each in PUBLISHED if is_copy_of(model, each.model)), None)
 
 
 def drafter_of_base(model: str) -> str | None:
     """The drafter of a known model whose name is a part of this one's, as in Qwen3-4B-sql or Tulu-Qwen3-8B."""
     name = f"-{_plain_name(model)}-"
-    return next((drafter for known, drafter in DRAFTERS.items() if f"-{_plain_name(known)}-" in name), None)
+    return next((each.drafter for each in PUBLISHED if f"-{_plain_name(each.model)}-" in name), None)
 
 
 def drafter_of_relative(vocab_size: int, hidden_size: int) -> str | None:
     """The drafter of the widest known model with this vocabulary that is no wider, or else of the narrowest."""
-    if models := next((models for sizes, models in _RELATIVES.items() if vocab_size in sizes), None):
-        return DRAFTERS[models[max((width for width in models if width <= hidden_size), default=min(models))]]
-    return None
+    families = (family for family in FAMILIES.values() if vocab_size in family.vocab_sizes)
+    donors = {each.width: each.drafter for family in families for each in family.published if each.width}
+    return donors.get(max((width for width in donors if width <= hidden_size), default=min(donors, default=0)))
 
 
 def published_target(drafter: str) -> str | None:
-    pairs = [*DRAFTERS.items(), *_OTHER_DRAFTERS.items()]
-    return next((model for model, known in pairs if is_copy_of(drafter, known)), None)
+    return next((each.model for each in PUBLISHED if is_copy_of(drafter, each.drafter)), None)
 
 
 def trained_without_thinking(drafter: str) -> bool:
-    return any(is_copy_of(drafter, known) for known in _THINKING_OFF)
+    return any(is_copy_of(drafter, each.drafter) for each in PUBLISHED if not each.thinking)
 
 
 def is_copy_of(name: str, original: str) -> bool:

@@ -13,9 +13,8 @@ import torch
 from torch import Tensor
 
 from dflash2.backends.base import Ops
-from dflash2.backends.eager.ops import EagerOps
-from dflash2.backends.select import fall_back
-from dflash2.engine.contracts import Segment, blocks_for
+from dflash2.backends.segments import Segment, blocks_for
+from dflash2.backends.select import fall_back, torch_ops
 from dflash2.errors import first_line
 from dflash2.models.targets.builtin import BuiltinTarget
 from dflash2.speculation.drafter.network import Drafter
@@ -55,7 +54,7 @@ def _checked(model: _Model, run: Callable[[_Model], _Results], name: str) -> _Mo
     ops = model.ops
     if not ops.capabilities.graphs:
         return model
-    eager = EagerOps(ops.device, ops.dtype, ops.kv_dtype)
+    eager = torch_ops(ops.device, ops.dtype, ops.kv_dtype)
     try:
         with torch.inference_mode():
             fault = _first_mismatch(run(model.on(_fixed_routing(ops))), run(model.on(_fixed_routing(eager))), ops.dtype)
@@ -123,7 +122,7 @@ def _run_drafter(drafter: Drafter) -> _Results:
     ops = drafter.ops
     config = drafter.config
     generator = torch.Generator().manual_seed(0)
-    cache = ops.cache(config.backbone)
+    cache = ops.cache(config.backbone.attention_layers)
     blocks = range(blocks_for(PROMPT_LENGTH + config.block_size))
     features = ops.cast(torch.randn(PROMPT_LENGTH, drafter.fc.in_features, generator=generator))
     positions = cache.plan([Segment(0, PROMPT_LENGTH, blocks=blocks)])
@@ -132,11 +131,14 @@ def _run_drafter(drafter: Drafter) -> _Results:
 
     def draft(x: Tensor, positions: Tensor, tokens: Tensor) -> list[Tensor]:
         hidden = drafter(x, positions, cache)
-        lattice = drafter.lattice(hidden, tokens[:, 0, 0], tokens, torch.zeros_like(tokens))
+        pairs = drafter.head.pair_scores(hidden, tokens[:, 0, 0], tokens)
+        lattice = drafter.head.lattice(tokens, torch.zeros_like(tokens), pairs)
         return [hidden, lattice.scores.flatten(1)]
 
     x = ops.cast(torch.randn(1, config.block_size, config.target_width, generator=generator))
-    tokens = torch.randint(config.backbone.vocab_size, (1, config.block_size, config.candidates), generator=generator)
+    tokens = torch.randint(
+        config.backbone.vocab_size, (1, config.block_size, config.head.candidates), generator=generator
+    )
     positions = cache.plan([Segment(0, config.block_size, blocks=blocks, start=PROMPT_LENGTH)])
     hidden, scores = ops.capture(draft)(x, positions[None], tokens.to(ops.device))
     yield "hidden states", hidden, _WHOLE_MODEL

@@ -8,13 +8,12 @@ import torch
 from dflash2.backends.select import choose_dtype, choose_kv_dtype, choose_ops
 from dflash2.engine.contracts import Target
 from dflash2.errors import UnsupportedError, notices
-from dflash2.loader.checkpoint import FolderCheckpoint
-from dflash2.loader.open_checkpoint import open_checkpoint
+from dflash2.loader.checkpoint import Checkpoint, FolderCheckpoint, open_checkpoint
 from dflash2.loader.self_check import checked_target
-from dflash2.models.spec import ModelConfig
 from dflash2.models.targets.builtin import BuiltinTarget
+from dflash2.util.fields import Fields
 from dflash2.util.system import check_fit
-from dflash2.weights.base import Checkpoint, StoredWeights
+from dflash2.weights.base import StoredWeights
 from dflash2.weights.hub import announced_size
 
 _INT8_BYTES = 1.06  # for each weight, with its share of a scale
@@ -33,14 +32,14 @@ def load_target(
     checkpoint = open_checkpoint(model)
     if is_builtin(checkpoint, backend):
         try:
-            return _load_builtin(checkpoint, device, weights, drafter_size, kv_cache_dtype)
+            return load_builtin(checkpoint.config, checkpoint.weights, device, weights, drafter_size, kv_cache_dtype)
         except UnsupportedError as error:  # only now known: the layout of its tensors
-            if backend != "auto" or weights == "int8" or not isinstance(checkpoint, FolderCheckpoint):
+            if backend != "auto" or weights == "int8" or checkpoint.is_gguf:
                 raise
             obstacle: str | None = str(error)
     else:
-        assert isinstance(checkpoint, FolderCheckpoint)
-        obstacle = _builtin_obstacle(checkpoint)
+        obstacle = checkpoint.obstacle
+    assert isinstance(checkpoint, FolderCheckpoint)
     _check_transformers_reads(checkpoint, obstacle)
     if backend == "builtin":
         raise UnsupportedError(f"{obstacle} Use backend transformers or auto.")
@@ -58,27 +57,21 @@ def check_before_download(
 
 
 def is_builtin(checkpoint: Checkpoint, backend: str) -> bool:
-    if not isinstance(checkpoint, FolderCheckpoint):
+    if checkpoint.is_gguf:
         if backend == "transformers":
             raise UnsupportedError("A GGUF file runs on the builtin backend only. Use backend builtin or auto.")
         return True
-    return backend != "transformers" and _builtin_obstacle(checkpoint) is None
+    return backend != "transformers" and checkpoint.obstacle is None
 
 
-def _builtin_obstacle(checkpoint: FolderCheckpoint) -> str | None:
-    """Why our own decoder cannot run the model, if it cannot."""
-    try:
-        ModelConfig.parse(checkpoint.config)
-        _ = checkpoint.weights
-    except UnsupportedError as error:
-        return str(error)
-    return None
-
-
-def _load_builtin(
-    checkpoint: Checkpoint, device: torch.device, weights: str, drafter_size: int, kv_cache_dtype: str
+def load_builtin(
+    config: Fields,
+    files: StoredWeights,
+    device: torch.device,
+    weights: str,
+    drafter_size: int = 0,
+    kv_cache_dtype: str = "auto",
 ) -> Target:
-    files = checkpoint.weights
     dtype = _torch_dtype(files, device)
     kv_dtype = choose_kv_dtype(kv_cache_dtype, device, dtype, quantised=bool(files.quantisation))
     ops = choose_ops(device, dtype, int8=weights == "int8", kv_dtype=kv_dtype)
@@ -88,7 +81,7 @@ def _load_builtin(
         check_fit(device, files.text_size() * shrink, drafter_size)
     else:
         _check_torch_ops(files, device, dtype, weights, drafter_size)
-    return checked_target(BuiltinTarget(checkpoint.config, files, ops))
+    return checked_target(BuiltinTarget(config, files, ops))
 
 
 def _load_with_transformers(

@@ -10,7 +10,8 @@ from dflash2.api.prompt_files.prompts import Conversation, read_prompts, user_tu
 from dflash2.api.prompt_files.records import data_files
 from dflash2.api.prompt_files.traffic import recorded_files
 from dflash2.errors import DFlash2Error
-from dflash2.weights.hub import download, expanded
+from dflash2.util.files import expanded
+from dflash2.weights.hub import download
 
 
 class KnownDataset(NamedTuple):
@@ -57,7 +58,7 @@ def load_datasets(
 
 
 def _read_recorded(folder: Path) -> list[Conversation]:
-    """Each prompt once. A file may end in a line that a server is still writing, or that a kill cut short."""
+    """Each recorded prompt once. A file may end in a line that a server is still writing, or that a kill cut short."""
     conversations = (each for path in recorded_files(folder) for each in read_prompts(path, skip_bad=True))
     return list({json.dumps(each[:3]): each for each in conversations}.values())
 

@@ -1,10 +1,10 @@
-"""The decoder of every family in `models/families/base.py`, with its LM head."""
+"""The decoder of every family, with its LM head."""
 
 from torch import Tensor, nn
 
 from dflash2.backends.base import Ops
 from dflash2.models.layer import Attend, Layer
-from dflash2.models.modules import Linear, Module, RmsNorm, norm_for
+from dflash2.models.modules import Linear, Module, norm_for
 from dflash2.models.rotary import Rotary
 from dflash2.models.spec import ModelConfig
 
@@ -13,20 +13,20 @@ class Decoder(Module):
     def __init__(self, ops: Ops, config: ModelConfig) -> None:
         super().__init__(ops)
         self.embed_tokens = Linear(ops, config.hidden_size, config.vocab_size)
-        self.embed_norm = RmsNorm(ops, config.hidden_size, config.norm_eps) if config.normed_embedding else None
-        self.rotary = Rotary(ops, config)
+        self.embed_norm = norm_for(ops, config.embedding_norm, config.hidden_size) if config.embedding_norm else None
+        self.rotaries = [Rotary(ops, rope) for rope in config.ropes]
         self.layers = nn.ModuleList(Layer(ops, config, index) for index in range(config.depth))
-        self.norm = norm_for(ops, config, "final")
+        self.norm = norm_for(ops, config.final_norm, config.hidden_size)
 
     def forward(self, tokens: Tensor, positions: Tensor, attend: Attend, taps: tuple[int, ...]) -> list[Tensor]:
         """The final hidden states, then the output of each layer in `taps`, all [tokens, hidden]."""
         x = self.embed_tokens.rows(tokens)
         if self.embed_norm:
             x = self.embed_norm(x)
-        rotation = self.rotary(positions)
+        rotations = [rotary(positions) for rotary in self.rotaries]
         states = {}
         for index, layer in enumerate(self.layers):
-            x = layer(x, rotation, attend)
+            x = layer(x, rotations, attend)
             if index in taps:
                 states[index] = x
         # As in transformers, which drafters are trained against, the last layer's output includes the final norm.
@@ -38,6 +38,7 @@ class LanguageModel(Module):
     def __init__(self, ops: Ops, config: ModelConfig, *, tied: bool) -> None:
         super().__init__(ops)
         self._config = config
+        self.rescales_logits = bool(config.logit_cap) or config.logit_scale != 1
         self.model = Decoder(ops, config)
         self.lm_head = None if tied else Linear(ops, config.hidden_size, config.vocab_size)
 
@@ -49,4 +50,4 @@ class LanguageModel(Module):
         """A drafter borrows the bare `head`, and its own config says how to scale and cap the result."""
         config = self._config
         logits = self.head(hidden)
-        return self.ops.soft_cap(logits, config.logit_scale, config.logit_cap) if config.logit_cap else logits
+        return self.ops.soft_cap(logits, config.logit_scale, config.logit_cap or 0) if self.rescales_logits else logits

@@ -4,6 +4,7 @@ from torch import Tensor
 
 from dflash2.backends.base import Ops
 from dflash2.models.modules import Linear, Module
+from dflash2.models.spec import ExpertsSpec
 
 
 class StackedMlps(Module):
@@ -19,25 +20,15 @@ class StackedMlps(Module):
 class SparseMoe(Module):
     """Each token runs the `top_k` experts that the router picks, and the shared expert if there is one."""
 
-    def __init__(
-        self,
-        ops: Ops,
-        hidden_size: int,
-        *,
-        num_experts: int,
-        top_k: int,
-        expert_size: int,
-        shared_size: int = 0,
-        normalise: bool = True,
-    ) -> None:
+    def __init__(self, ops: Ops, hidden_size: int, spec: ExpertsSpec) -> None:
         super().__init__(ops)
-        self.top_k = top_k
-        self.normalise = normalise
+        self.top_k = spec.active
+        self.normalise = spec.routing == "softmax of the top k"
         # Rounding the router or its input would change which experts run.
-        self.gate = Linear(ops, hidden_size, num_experts, exact=True)
-        self.experts = StackedMlps(ops, num_experts, hidden_size, expert_size)
-        self.shared_expert_gate = Linear(ops, hidden_size, 1, exact=True) if shared_size else None
-        self.shared_expert = StackedMlps(ops, 1, hidden_size, shared_size) if shared_size else None
+        self.gate = Linear(ops, hidden_size, spec.count, exact=True)
+        self.experts = StackedMlps(ops, spec.count, hidden_size, spec.expert.size)
+        self.shared_expert_gate = Linear(ops, hidden_size, 1, exact=True) if spec.shared else None
+        self.shared_expert = StackedMlps(ops, 1, hidden_size, spec.shared.size) if spec.shared else None
 
     def forward(self, x: Tensor, residual: Tensor | None) -> Tensor:
         if self.shared_expert and self.shared_expert_gate:

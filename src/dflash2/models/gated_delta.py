@@ -1,14 +1,15 @@
 """Gated DeltaNet, which takes the place of attention in most layers of Qwen3.5 and Qwen3.8."""
 
+from collections.abc import Sequence
 from typing import Protocol
 
 import torch
 from torch import Tensor
 
 from dflash2.backends.base import Ops
-from dflash2.backends.eager.gated_delta import DeltaWeights
-from dflash2.models.modules import Linear, Module, RmsNorm, unloaded
-from dflash2.models.spec import ModelConfig
+from dflash2.backends.recurrent import DeltaWeights
+from dflash2.models.modules import Linear, Module, norm_for, unloaded
+from dflash2.models.spec import GatedDeltaSpec
 
 
 class Recur(Protocol):
@@ -29,22 +30,19 @@ class _Conv1d(Module):
 
 
 class GatedDeltaNet(Module):
-    def __init__(self, ops: Ops, model: ModelConfig, index: int) -> None:
+    def __init__(self, ops: Ops, hidden: int, spec: GatedDeltaSpec, index: int) -> None:
         super().__init__(ops)
-        assert model.recurrent
-        config = model.recurrent
-        hidden = model.hidden_size
         self.index = index
-        self.in_proj_qkv = Linear(ops, hidden, config.channels)
-        self.in_proj_z = Linear(ops, hidden, config.value_heads * config.value_dim)
+        self.in_proj_qkv = Linear(ops, hidden, spec.channels)
+        self.in_proj_z = Linear(ops, hidden, spec.value_heads * spec.value_dim)
         # These two are tiny, and int8 rounding errors in them would accumulate in the recurrent state.
-        self.in_proj_a = Linear(ops, hidden, config.value_heads, exact=True)
-        self.in_proj_b = Linear(ops, hidden, config.value_heads, exact=True)
-        self.conv1d = _Conv1d(ops, config.channels, config.kernel_size)
-        self.A_log = unloaded(config.value_heads)
-        self.dt_bias = unloaded(config.value_heads)
-        self.norm = RmsNorm(ops, config.value_dim, model.norm_eps)
-        self.out_proj = Linear(ops, config.value_heads * config.value_dim, hidden)
+        self.in_proj_a = Linear(ops, hidden, spec.value_heads, exact=True)
+        self.in_proj_b = Linear(ops, hidden, spec.value_heads, exact=True)
+        self.conv1d = _Conv1d(ops, spec.channels, spec.kernel_size)
+        self.A_log = unloaded(spec.value_heads)
+        self.dt_bias = unloaded(spec.value_heads)
+        self.norm = norm_for(ops, spec.norm, spec.value_dim)
+        self.out_proj = Linear(ops, spec.value_heads * spec.value_dim, hidden)
 
     def convert(self, name: str, stored: Tensor) -> Tensor:
         """Once loaded, `A_log` holds A = -exp(A_log)."""
@@ -52,7 +50,7 @@ class GatedDeltaNet(Module):
             stored = -stored.to(torch.promote_types(stored.dtype, torch.float32)).exp()
         return stored.float().to(self.ops.device)
 
-    def forward(self, x: Tensor, residual: Tensor | None, rotation: Tensor, cache: Recur) -> Tensor:
+    def forward(self, x: Tensor, residual: Tensor | None, rotations: Sequence[Tensor], cache: Recur) -> Tensor:
         qkv, gates = self.ops.linear(x, self.in_proj_qkv, self.in_proj_z)
         dt, beta = self.ops.linear(x, self.in_proj_a, self.in_proj_b)
         out = cache.recur(self.index, qkv, dt, beta, DeltaWeights(self.conv1d.weight, self.A_log, self.dt_bias))

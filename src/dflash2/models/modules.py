@@ -9,8 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from dflash2.backends.base import Ops
-from dflash2.models.families.base import NormKind
-from dflash2.models.spec import ModelConfig
+from dflash2.models.spec import NormSpec
 from dflash2.weights.matrix import Weight
 from dflash2.weights.packed import PackedMatrix
 
@@ -104,7 +103,7 @@ class Linear(Module):
 class RmsNorm(Module):
     def __init__(self, ops: Ops, width: int, eps: float) -> None:
         super().__init__(ops)
-        self.weight = unloaded(width)
+        self.weight: Tensor = unloaded(width)
         self.eps = eps
 
     def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
@@ -112,7 +111,7 @@ class RmsNorm(Module):
 
 
 class Float32RmsNorm(RmsNorm):
-    """For a weight that is computed at load, and that half precision would round."""
+    """Keeps its weight in float32, for one that is computed at load and that half precision would round."""
 
     def convert(self, name: str, stored: Tensor) -> Tensor:
         return stored.float().to(self.ops.device)
@@ -128,7 +127,16 @@ class CentredRmsNorm(Float32RmsNorm):
         return 1 + super().convert(name, stored)
 
 
-def norm_for(ops: Ops, config: ModelConfig, kind: NormKind, eps: float | None = None) -> RmsNorm:
-    width = config.head_dim if kind == "head" else config.hidden_size
-    plain = Float32RmsNorm if kind == "head" and config.query_scale else RmsNorm
-    return (CentredRmsNorm if kind in config.centred_norms else plain)(ops, width, eps or config.norm_eps)
+class ConstantRmsNorm(Float32RmsNorm):
+    """The checkpoint has no weight for it, and every channel is multiplied by `factor`."""
+
+    def __init__(self, ops: Ops, width: int, eps: float, factor: float) -> None:
+        super().__init__(ops, width, eps)
+        del self.weight  # so that it is no parameter, which `load` would ask for
+        self.weight = torch.full([width], factor, dtype=torch.float32, device=ops.device)
+
+
+def norm_for(ops: Ops, spec: NormSpec, width: int) -> RmsNorm:
+    if not isinstance(spec.weight, str):
+        return ConstantRmsNorm(ops, width, spec.eps, spec.weight)
+    return {"stored": RmsNorm, "float32": Float32RmsNorm, "centred": CentredRmsNorm}[spec.weight](ops, width, spec.eps)

@@ -1,46 +1,33 @@
 """A target's weights under the names of our decoder's parameters."""
 
 import re
-from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Mapping
 
 import torch
 
 from dflash2.errors import DFlash2Error, UnsupportedError
-from dflash2.models.families.base import family_of
-from dflash2.models.spec import ModelConfig
+from dflash2.models.families import family_of
+from dflash2.models.family import Shape, Source
 from dflash2.util.fields import Fields
 from dflash2.weights.base import OTHER_PARTS, StoredWeights, as_floats
 from dflash2.weights.matrix import Weight, concatenate
 
 _HEAD = "lm_head.weight"
 _EMBEDDING = "model.embed_tokens.weight"
-_QUERIES_OR_GATES = re.compile(r"(.*\.self_attn)\.(q|gate)_proj\.(\w+)")
 _EXPERTS = re.compile(r"(.*\.experts)\.(gate|up|down)_proj\.weight")
 _ROWS_AT_ONCE = 1024  # so that a quantised table is never dequantised whole
-
-Shape = tuple[int, ...]
-
-
-class _Source(NamedTuple):
-    """The stored tensors that one parameter is made from."""
-
-    names: Sequence[str]
-    shape: Callable[[Shape], Shape] = lambda shape: shape  # of each, given the parameter's
-    convert: Callable[..., Weight] = lambda stored: stored
 
 
 class DecoderWeights:
     """Most parameters are stored as they are, perhaps with the prefix `model.language_model.`.
 
-    `_source` has the others: attention gates inside `q_proj`, the layouts of experts, and norms without weights.
+    The others are the experts, and whatever the family stores in a way of its own.
     """
 
-    def __init__(self, fields: Fields, config: ModelConfig, files: StoredWeights) -> None:
-        self._config = config
+    def __init__(self, fields: Fields, files: StoredWeights) -> None:
+        self._family = family = family_of(fields)
+        self.config = family.config()
         self._files = files
-        family = family_of(fields)
-        self._other_layouts = family.other_layouts
         nested = "model.language_model."
         self._prefix = nested if any(name.startswith(nested) for name in files.names) else "model."
         usual = family.defaults.get("tie_word_embeddings", False)
@@ -58,7 +45,7 @@ class DecoderWeights:
         try:
             self._files.check(self.stored_shapes(expected), ignore={_HEAD, *unused})
         except DFlash2Error as error:
-            if self._other_layouts:
+            if self._family.transformers_reads_more:
                 raise UnsupportedError(str(error)) from None
             raise
 
@@ -73,50 +60,28 @@ class DecoderWeights:
     def _stored(self, name: str) -> str:
         return name.replace("model.", self._prefix, 1)
 
-    def _source(self, name: str) -> _Source:
+    def _source(self, name: str) -> Source:
         name = self._stored(name)
-        if self._config.attention_gate == "q_proj" and (match := _QUERIES_OR_GATES.fullmatch(name)):
-            return self._half_of_queries(*match.groups())
-        if name in self._files.names:
-            return _Source([name])
-        if match := _EXPERTS.fullmatch(name):
+        if source := self._family.source(name):
+            return source
+        if name not in self._files.names and (match := _EXPERTS.fullmatch(name)):
             return self._stacked_experts(*match.groups())
-        if (constant := self._constant_weight(name)) is not None:
-            return _Source([], convert=lambda: constant)
-        return _Source([name])
+        return Source([name])
 
-    def _half_of_queries(self, attention: str, half: str, part: str) -> _Source:
-        """`q_proj` holds each head's query rows followed by its gate rows."""
-
-        def select(stored: Weight) -> Weight:
-            rows = torch.arange(len(stored)).view(self._config.num_heads, 2, -1)
-            return stored[rows[:, int(half == "gate")].flatten()]
-
-        return _Source([f"{attention}.q_proj.{part}"], lambda shape: (2 * shape[0], *shape[1:]), select)
-
-    def _stacked_experts(self, experts: str, projection: str) -> _Source:
+    def _stacked_experts(self, experts: str, projection: str) -> Source:
         """We hold one [experts * outputs, inputs] matrix, as GGUF and MLX do. Others store one of two layouts."""
-        assert self._config.experts
-        count = self._config.experts.count
+        assert self.config.experts
+        count = self.config.experts.count
         if f"{experts}.gate_up_proj" not in self._files.names:
             names = [f"{experts}.{expert}.{projection}_proj.weight" for expert in range(count)]
-            return _Source(names, lambda shape: (shape[0] // count, shape[1]), lambda *parts: concatenate(parts))
+            return Source(names, lambda shape: (shape[0] // count, shape[1]), lambda *parts: concatenate(parts))
         # Fused: [experts, outputs, inputs], where an expert's outputs in `gate_up_proj` are its gate's, then its up's.
         name, parts = ("down_proj", 1) if projection == "down" else ("gate_up_proj", 2)
-        return _Source(
+        return Source(
             [f"{experts}.{name}"],
             lambda shape: (count, parts * shape[0] // count, shape[1]),
             lambda stored: stored.chunk(parts, 1)[int(projection == "up")].flatten(0, 1),
         )
-
-    def _constant_weight(self, name: str) -> torch.Tensor | None:
-        """A norm without a weight runs with a constant one, which for queries takes up their scale."""
-        config = self._config
-        if name.endswith("embed_norm.weight"):
-            return torch.ones(config.hidden_size)
-        if config.query_scale and name.endswith(("q_norm.weight", "k_norm.weight")):
-            return torch.full([config.head_dim], config.query_scale if "q_norm" in name else 1.0)
-        return None
 
 
 def _same_values(first: Weight, second: Weight) -> bool:

@@ -1,10 +1,8 @@
 """One reply in the making: it turns the engine's updates into text, reasoning, tool calls and finally a `Reply`."""
 
-import json
-import secrets
 import time
 from collections import deque
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import islice
@@ -16,8 +14,8 @@ from dflash2.chat.prompt import Prompt
 from dflash2.chat.tokenizer import Tokenizer
 from dflash2.config.options import SamplingParams
 from dflash2.engine.engine import Update
-from dflash2.engine.verify import FinishReason
-from dflash2.replies import Piece, Reply, Stats, TokenLogprob, ToolCall
+from dflash2.replies import FinishReason, Piece, Reply, Stats, TokenLogprob
+from dflash2.runner.parts import Part, PartDelta, Parts
 
 
 class StepOutput(NamedTuple):
@@ -25,9 +23,28 @@ class StepOutput(NamedTuple):
 
     update: Update
     pieces: list[Piece]
-    fragments: list[list[Fragment]]  # for each piece, its reasoning, content and calls in the order of writing
-    reasoning_tokens: int  # in the reply so far
     time: float
+
+
+class Usage(NamedTuple):
+    """Counts of tokens."""
+
+    cached: int = 0  # of the prompt
+    tokens: int = 0  # this and the rest are of the reply
+    reasoning: int = 0
+    drafted: int = 0
+    accepted: int = 0
+
+
+class Progress(NamedTuple):
+    """A reply so far, and what it has gained since the last such report. Another thread may read it."""
+
+    outputs: list[StepOutput]
+    deltas: list[PartDelta]
+    parts: Sequence[Part]
+    usage: Usage
+    stats: Stats
+    reply: Reply | None
 
 
 class _Parsed(NamedTuple):
@@ -57,24 +74,24 @@ class Generation:
         self.params = params
         self.speculate = speculate
         self.cache_salt = cache_salt
-        self.benchmark = False  # as in `Engine.submit`
+        self.benchmark = False  # as in `Request`
         self.request_id = -1  # the engine's, once it is submitted
         self.outputs: deque[StepOutput] = deque()
         self.prompt_logprobs: list[TokenLogprob] = []  # complete before the first output
         self.reply: Reply | None = None
         self.error: Exception | None = None
-        self._reasoning_tokens = 0
+        self._usage = Usage()
         self._kernels = kernels
         self._parser = prompt.new_parser()
         self._started = started
         self._step_times: list[float] = []
         self._pieces: list[Piece] = []
-        self._arguments: list[str] = []  # the JSON so far of the call that is being written
+        self._parts = Parts()
 
         # A special token that the parser does not know stays in the text, so that nothing the model wrote is lost.
         hidden = {token for token in end_tokens if tokenizer.decode([token], [token]) not in params.stop_strings}
         decode = partial(tokenizer.decode, keep=tokenizer.special_tokens - hidden)
-        after = tokenizer.encode("a", framed=False) if prompt.continued else ()
+        after = tokenizer.encode("a", add_special_tokens=False) if prompt.continued else ()
         self._detokenizer = Detokenizer(decode, params.stop_strings, after)
         self._parsed: list[_Parsed] = []
 
@@ -84,7 +101,7 @@ class Generation:
 
     @property
     def stop_string(self) -> str | None:
-        """The one that ended the reply."""
+        """The stop string that ended the reply, if one did."""
         return self._detokenizer.stop_string
 
     def stops_at(self, token: int) -> bool:
@@ -101,25 +118,32 @@ class Generation:
         scored = zip(islice(self.prompt.tokens, 1, None), update.prompt_logprobs, strict=False)
         self.prompt_logprobs += (TokenLogprob(token, *logprobs) for token, logprobs in scored)
         start = len(self._pieces)
-        fragments = []
+        reasoning = 0
         for index, token in enumerate(update.tokens):
             finish_reason = update.finish_reason if index == len(update.tokens) - 1 else None
             parsed = self._parse_last(start + index, finish_reason) if finish_reason else self._parsed[start + index]
-            self._reasoning_tokens += parsed.in_reasoning
+            reasoning += parsed.in_reasoning
             logprob = TokenLogprob(token, *update.logprobs[index]) if update.logprobs else None
             self._pieces.append(self._piece(parsed, token, index < update.accepted, logprob))
-            fragments.append(parsed.fragments)
         pieces = self._pieces[start:]
-        reply = self._reply(update.finish_reason, update.reported_cached) if update.finish_reason else None
+        before = self._usage
+        totals = before.reasoning + reasoning, before.drafted + update.drafted, before.accepted + update.accepted
+        self._usage = Usage(update.reported_cached, len(self._pieces), *totals)
+        reply = self._reply(update.finish_reason) if update.finish_reason else None
         if reply:
             pieces[-1] = replace(pieces[-1], reply=reply)
             self._pieces.clear()
             self._parsed.clear()
-        self.outputs.append(StepOutput(update, pieces, fragments, self._reasoning_tokens, now))
+        self.outputs.append(StepOutput(update, pieces, now))
         self.reply = reply  # last, so that a thread which sees `finished` finds every output
 
     def take_outputs(self) -> list[StepOutput]:
         return [self.outputs.popleft() for _ in range(len(self.outputs))]
+
+    def take_progress(self) -> Progress:
+        """Call this on the thread that steps, once there is an output."""
+        parts, deltas = self._parts.take()
+        return Progress(self.take_outputs(), deltas, parts, self._usage, self._stats(), self.reply)
 
     def result(self) -> Reply:
         """The reply of a finished generation. If it failed, its error is raised."""
@@ -148,25 +172,17 @@ class Generation:
 
     def _piece(self, parsed: _Parsed, token: int, drafted: bool, logprob: TokenLogprob | None) -> Piece:
         texts = {"text": "", "reasoning": ""}
-        calls = []
         for fragment in parsed.fragments:
             if fragment.kind in texts:
                 texts[fragment.kind] += fragment.text
-                continue
-            self._arguments.append(fragment.text)
-            if fragment.kind == "call":
-                arguments = json.loads("".join(self._arguments))
-                calls.append(ToolCall(f"call_{secrets.token_hex(12)}", fragment.name, arguments))
-            if fragment.kind != "partial_call":
-                self._arguments.clear()
-        return Piece(parsed.text, token, drafted, None, texts["text"], texts["reasoning"], tuple(calls), logprob)
+        calls = self._parts.add(parsed.fragments, logprob)
+        return Piece(parsed.text, token, drafted, None, texts["text"], texts["reasoning"], calls, logprob)
 
-    def _reply(self, finish_reason: FinishReason, cached_tokens: int) -> Reply:
-        pieces = self._pieces
+    def _stats(self) -> Stats:
         passes = len(self._step_times) - 1
-        decoded = len(pieces) - 1
+        decoded = self._usage.tokens - 1
         seconds = self._step_times[-1] - self._step_times[0]
-        stats = Stats(
+        return Stats(
             passes=passes,
             acceptance_length=decoded / passes if passes else 1.0,
             kernels=self._kernels,
@@ -174,15 +190,18 @@ class Generation:
             time_to_first_token=self._step_times[0] - self._started,
             decode_seconds=seconds,
             tokens_per_second=decoded / seconds if seconds else 0.0,
-            cached_tokens=cached_tokens,
+            cached_tokens=self._usage.cached,
         )
+
+    def _reply(self, finish_reason: FinishReason) -> Reply:
+        pieces = self._pieces
         return Reply(
             text="".join(piece.text for piece in pieces),
             token_ids=[piece.token_id for piece in pieces],
             finish_reason=finish_reason,
-            stats=stats,
-            content="".join(piece.content for piece in pieces),
-            reasoning="".join(piece.reasoning for piece in pieces),
+            stats=self._stats(),
+            content=self._parts.text("text"),
+            reasoning=self._parts.text("reasoning"),
             tool_calls=[call for piece in pieces for call in piece.tool_calls],
             logprobs=[piece.logprob for piece in pieces if piece.logprob] or None,
             prompt_logprobs=None if self.params.prompt_logprobs is None else self.prompt_logprobs,

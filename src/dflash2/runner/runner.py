@@ -1,74 +1,40 @@
-"""The one path from a request to a reply. The library, the server and every command go through it."""
+"""Prepare requests, step the engine, and hand each update to its `Generation`."""
 
 import os
 import threading
 import time
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Collection, Generator, Iterator, Sequence
 from contextlib import closing, contextmanager
 from functools import cached_property
-from typing import Self
-from weakref import WeakSet
+from typing import Protocol, runtime_checkable
 
-from dflash2.api.prompt_files.prompts import Conversation
 from dflash2.chat.grammar import Vocabulary
 from dflash2.chat.prompt import Prompt, PromptBuilder
 from dflash2.chat.request import ChatRequest
 from dflash2.chat.tokenizer import Tokenizer
-from dflash2.config.options import DEFAULT_MODEL, Effort, SamplingParams, Speculation, check_choices
-from dflash2.engine.contracts import Proposer
+from dflash2.config.options import Effort, SamplingParams
+from dflash2.engine.contracts import Observer, Proposer, Target
 from dflash2.engine.engine import Engine
-from dflash2.engine.kv_cache.prefix_cache import KVBudget
-from dflash2.errors import DFlash2Error, notices
-from dflash2.loader.drafter import build_proposer
-from dflash2.loader.model import LoadedModel, Location
+from dflash2.engine.kv_cache.prefix_cache import KVLimits
+from dflash2.errors import DFlash2Error
 from dflash2.replies import Piece, Reply
 from dflash2.runner.generation import Generation
-from dflash2.util.system import trim_heap
 
-# A chat, a conversation from a prompt file, raw text, token ids, or a prompt that is built already.
-Input = ChatRequest | Conversation | Prompt | str | Sequence[int]
+
+@runtime_checkable
+class PromptSource(Protocol):
+    """Such as a conversation from a prompt file, which a base model takes as bare text."""
+
+    def as_input(self, tokenizer: Tokenizer) -> ChatRequest | str: ...
+
+
+Input = ChatRequest | PromptSource | Prompt | str | Sequence[int]  # a `Prompt` is built already
 
 _CLOSED = "The LLM was closed before this request finished."
-_noted: WeakSet[LoadedModel] = WeakSet()  # the models for which `_note_thinking_mismatch` has spoken
-
-
-def load_model(
-    speculation: Speculation,
-    model: Location = DEFAULT_MODEL,
-    draft: Location | None = None,
-    *,
-    backend: str = "auto",
-    device: str = "auto",
-    weights: str = "auto",
-    kv_cache_dtype: str = "auto",
-    revision: str | None = None,
-    chat_template: Location | None = None,
-) -> LoadedModel:
-    """Load a model, and its drafter if `speculation` runs one. `LLM` describes the arguments."""
-    check_choices(backend=backend, device=device, weights=weights, kv_cache_dtype=kv_cache_dtype)
-    loaded = LoadedModel(
-        model,
-        draft,
-        backend=backend,
-        device=device,
-        weights=weights,
-        kv_cache_dtype=kv_cache_dtype,
-        revision=revision,
-        chat_template=chat_template,
-        drafting=speculation.drafting,
-    )
-    if speculation.strategy == "auto" and not loaded.drafter_or_mtp:
-        notices.warning(
-            "No drafter is known for %s, so only lookup will draft. Pass one as the draft, "
-            "or make one with `dflash2 train%s`.",
-            model,
-            " --init auto" if loaded.related_drafter() else "",
-        )
-    return loaded
 
 
 class Runner:
-    """An engine with the text processing around it. Several runners may share one loaded model, taking turns.
+    """An engine with the text processing around it.
 
     A request is prepared on any thread, submitted, and then advanced by `step`. A server calls `step` on one thread of
     its own. In the library, whichever thread waits for a reply steps for all.
@@ -76,41 +42,36 @@ class Runner:
 
     def __init__(
         self,
-        loaded: LoadedModel,
+        target: Target,
+        tokenizer: Tokenizer,
+        end_tokens: Collection[int],
         proposer: Proposer | None,
         *,
-        budget: KVBudget | None = None,
+        observers: Sequence[Observer] = (),
+        limits: KVLimits | None = None,
         max_requests: int = 16,
         reasoning_effort: Effort | None = None,
+        on_reasoning: Callable[[], None] | None = None,
     ) -> None:
-        """Without a `budget` there is no prefix cache. `reasoning_effort` is the default for chats."""
-        self.loaded = loaded
-        self.engine = Engine(loaded.target, proposer, loaded.end_tokens, budget=budget, max_requests=max_requests)
-        self.prompts = PromptBuilder(loaded.tokenizer, self.engine.context_length, self.vocabulary, reasoning_effort)
+        """
+        Args:
+            limits: Of the KV cache. By default there is no prefix cache.
+            reasoning_effort: The default for chats.
+            on_reasoning: Called for each request in whose reply the model may reason.
+        """
+        self.target = target
+        self.tokenizer = tokenizer
+        self.end_tokens = end_tokens
+        self.engine = Engine(
+            target, proposer, end_tokens, limits=limits, max_requests=max_requests, observers=observers
+        )
+        self.prompts = PromptBuilder(tokenizer, self.engine.context_length, self.vocabulary, reasoning_effort)
+        self._on_reasoning = on_reasoning
         self._generations: dict[int, Generation] = {}  # waiting or running, by request id
         self._lock = threading.RLock()
         self._vocabulary_lock = threading.Lock()
         self._process = os.getpid()
         self._closed = False
-        self._runs_drafter = False
-
-    @classmethod
-    def of(
-        cls,
-        loaded: LoadedModel,
-        speculation: Speculation,
-        proposer: Proposer | None = None,
-        *,
-        budget: KVBudget | None = None,
-        max_requests: int = 16,
-        reasoning_effort: Effort | None = None,
-    ) -> Self:
-        """With the proposer that a strategy calls for, which is built here unless it is given."""
-        proposer = proposer or build_proposer(speculation, loaded.target, loaded.drafter_or_mtp)
-        trim_heap()
-        runner = cls(loaded, proposer, budget=budget, max_requests=max_requests, reasoning_effort=reasoning_effort)
-        runner._runs_drafter = speculation.drafting
-        return runner
 
     def vocabulary(self) -> Vocabulary:
         with self._vocabulary_lock:
@@ -121,12 +82,8 @@ class Runner:
         schema = params.json_schema if params else None
         if isinstance(given, Prompt):
             return given
-        if isinstance(given, Conversation):
-            request = given.request()
-            if self.loaded.tokenizer.template is None:  # a base model gets the messages as bare text
-                return self.prompts.raw("\n\n".join(message["content"] for message in request.messages), schema)
-            _refuse_rendered_chat(request, self.loaded.tokenizer)
-            given = request
+        if isinstance(given, PromptSource):
+            given = given.as_input(self.tokenizer)
         return self.prompts.chat(given, schema) if isinstance(given, ChatRequest) else self.prompts.raw(given, schema)
 
     def prepare(
@@ -136,14 +93,14 @@ class Runner:
         started = time.perf_counter()
         prompt = self.prompt(given, params)
         self.engine.check(prompt.tokens, params)
-        if prompt.may_reason and self._runs_drafter:
-            _note_thinking_mismatch(self.loaded)
+        if prompt.may_reason and self._on_reasoning:
+            self._on_reasoning()
         return Generation(
             prompt,
             params,
-            self.loaded.tokenizer,
-            self.loaded.end_tokens,
-            self.loaded.target.kernels,
+            self.tokenizer,
+            self.end_tokens,
+            self.target.kernels,
             started,
             speculate=speculate,
             cache_salt=cache_salt,
@@ -189,7 +146,7 @@ class Runner:
             return list(changed.values())
 
     def cancel(self, generation: Generation) -> None:
-        """A generation that has ended is ignored."""
+        """Stop the generation and free its blocks, unless it has ended."""
         with self._locked():
             self.engine.cancel(generation.request_id)
             self._generations.pop(generation.request_id, None)
@@ -213,7 +170,7 @@ class Runner:
         generation.result()
 
     def complete(self, generations: Sequence[Generation]) -> Generator[Generation, None, None]:
-        """Run them in shared passes, and yield each one as it finishes or fails. Closing it cancels the rest."""
+        """Run the generations in shared passes, and yield each as it ends. Closing this cancels the rest."""
         pending = dict.fromkeys(generations)
         with self._submitted(generations):
             while pending:
@@ -248,7 +205,7 @@ class Runner:
 
     @cached_property
     def _vocabulary(self) -> Vocabulary:
-        return Vocabulary(self.loaded.tokenizer, self.loaded.target.vocab_size, self.loaded.end_tokens)
+        return Vocabulary(self.tokenizer, self.target.vocab_size, self.end_tokens)
 
     @contextmanager
     def _locked(self) -> Iterator[None]:
@@ -264,24 +221,3 @@ class Runner:
             yield
         finally:
             self._lock.release()
-
-
-def _refuse_rendered_chat(request: ChatRequest, tokenizer: Tokenizer) -> None:
-    """The reader of prompt files splits chats in the usual templates into messages. This catches the model's own."""
-    text = request.messages[0]["content"].lstrip()
-    marker = next((each for each in tokenizer.added_tokens if each[:1] in "<[" and text.startswith(each)), None)
-    if marker and len(request.messages) == 1 and tokenizer.added_tokens[marker] in tokenizer.special_tokens:
-        raise DFlash2Error(
-            f"A prompt begins with the marker {marker}, so a chat template was applied to it already. "
-            "Give it as messages, or name another column with --field."
-        )
-
-
-def _note_thinking_mismatch(loaded: LoadedModel) -> None:
-    if loaded.drafter_trained_without_thinking and loaded not in _noted:
-        _noted.add(loaded)
-        notices.warning(
-            "The drafter %s was trained with thinking off, so fewer of its draft tokens are accepted while the "
-            "model reasons. The output is unaffected. Use reasoning effort none, or train a drafter with thinking.",
-            loaded.draft_name,
-        )

@@ -15,13 +15,14 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 
 from dflash2.api import tokenize
-from dflash2.api.anthropic_out import MessagesBody
-from dflash2.api.base import Body
+from dflash2.api.anthropic import MessagesBody
+from dflash2.api.base import Body, ServedModel
 from dflash2.api.completions import CompletionBody
-from dflash2.api.errors import ApiError, Json
-from dflash2.api.openai_chat_out import ChatBody
+from dflash2.api.errors import ApiError
+from dflash2.api.objects import Json
+from dflash2.api.openai_chat import ChatBody
 from dflash2.api.page import PageBody
-from dflash2.api.responses_out import ResponsesBody
+from dflash2.api.responses import ResponsesBody
 from dflash2.server.guard import Guard, read_body
 from dflash2.server.handler import Handler
 from dflash2.server.request_log import log_request
@@ -50,7 +51,7 @@ def build_app(service: Service) -> FastAPI:
     for path, answer in _TOKEN_ROUTES.items():
         app.post(path)(_token_endpoint(service, answer))
     templates = jinja2.Environment(loader=jinja2.PackageLoader("dflash2.server", "page"))
-    page = templates.get_template("index.html").render(sampling=service.sampling)
+    page = templates.get_template("index.html").render(sampling=service.model.sampling)
     page_headers = {"Content-Security-Policy": _policy(page), "X-Content-Type-Options": "nosniff"}
 
     @app.get("/v1/responses")
@@ -60,12 +61,12 @@ def build_app(service: Service) -> FastAPI:
 
     @app.get("/tokenizer_info")
     async def tokenizer_info() -> Json:
-        return tokenize.tokenizer_info(service)
+        return tokenize.tokenizer_info(service.model)
 
     @app.get("/v1/models")
     @app.get("/v1/models/")
     async def models() -> Json:
-        ends = {"has_more": False, "first_id": service.model, "last_id": service.model}
+        ends = {"has_more": False, "first_id": service.model.name, "last_id": service.model.name}
         return {"object": "list", "data": [_model(service)]} | ends
 
     @app.get("/v1/models/{name:path}")
@@ -95,12 +96,12 @@ def _endpoint(service: Service, kind: type[Body]) -> Callable[[], Awaitable[Resp
 
 
 def _token_endpoint(
-    service: Service, answer: Callable[[Service, bytes], Json]
+    service: Service, answer: Callable[[ServedModel, bytes], Json]
 ) -> Callable[[Request], Awaitable[Response]]:
     async def endpoint(request: Request) -> Response:
         with service.admission.take(1):
             raw = await read_body(request)
-            response = await asyncio.to_thread(lambda: JSONResponse(answer(service, raw)))
+            response = await asyncio.to_thread(lambda: JSONResponse(answer(service.model, raw)))
         log_request(request.scope["path"], 200)
         return response
 
@@ -117,8 +118,8 @@ async def _no_route(request: Request, error: HTTPException) -> NoReturn:
 
 
 def _model(service: Service) -> Json:
-    """Both APIs have this path, so it has the fields of both."""
-    name = service.model
+    """The model's description. OpenAI's and Anthropic's APIs share its path, so it has the fields of both."""
+    name = service.model.name
     context = service.plan.context
     openai = {
         "id": name,

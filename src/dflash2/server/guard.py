@@ -3,6 +3,7 @@
 import asyncio
 import hashlib
 import ipaddress
+import json
 import re
 import secrets
 from collections.abc import Collection, Iterator
@@ -10,6 +11,7 @@ from contextlib import contextmanager
 
 from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from dflash2.api.errors import ApiError
@@ -21,6 +23,7 @@ MAX_BODY = 8 << 20
 KEY_SALT = "dflash2.key_salt"  # in a request's scope: what keeps the caches of its API key apart from the others'
 _BODY_SECONDS = 30
 _OPEN_PATHS = ("/", "/health")
+_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 
 
 class Guard:
@@ -47,7 +50,9 @@ class Guard:
             failure = ApiError.of(error)
             self._metrics.errors.labels(failure.status).inc()
             log_refusal(scope["path"], failure)
-            await failure.response(scope["path"])(scope, receive, send)
+            body = failure.anthropic() if scope["path"].startswith("/v1/messages") else failure.openai()
+            response = Response(json.dumps(body), failure.status, _HEADERS.get(failure.status), "application/json")
+            await response(scope, receive, send)
 
     def _check_site(self, headers: Headers) -> None:
         """A web page can reach a local server by DNS rebinding (Host) or by a cross-site request (Origin)."""

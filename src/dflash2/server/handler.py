@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import json
-import time
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import partial
@@ -12,14 +11,14 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from dflash2.api.base import Body, ResponseWriter
+from dflash2.api.base import Body, GenerationRequest, ResponseWriter
 from dflash2.api.choices import Choice, Delta
 from dflash2.api.errors import ApiError
 from dflash2.config.serving import BENCHMARK_HEADER
-from dflash2.runner.generation import StepOutput
+from dflash2.runner.generation import Progress
 from dflash2.server.guard import KEY_SALT, read_body
 from dflash2.server.request_log import log_replies
-from dflash2.server.service import GenerationRequest, Service
+from dflash2.server.service import Service
 
 _QUIET_SECONDS = 10  # a long prompt or call streams nothing, and clients give up on silence
 _STREAM_HEADERS = [
@@ -28,8 +27,8 @@ _STREAM_HEADERS = [
     (b"x-accel-buffering", b"no"),
 ]
 
-# A choice's new outputs, a failure, or None when the stream has been silent for too long.
-_Event = tuple[Choice, list[StepOutput]] | Exception | None
+# A choice's progress, a failure, or None when the stream has been silent for too long.
+_Event = tuple[Choice, Progress] | Exception | None
 
 
 class Handler(Response):
@@ -42,12 +41,11 @@ class Handler(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         service = self._service
-        started = time.perf_counter()
         http = Request(scope, receive)
         benchmark = BENCHMARK_HEADER in http.headers
         with service.admission.take(1):
             request, writer = await asyncio.to_thread(self._prepare, await read_body(http), scope[KEY_SALT], benchmark)
-        await self._respond(writer, scope, receive, send, partial(log_replies, scope["path"], writer.choices, started))
+        await self._respond(writer, scope, receive, send, partial(log_replies, scope["path"], writer.choices))
         if service.traffic and not benchmark:
             await asyncio.to_thread(service.record, request, [choice.generation for choice in writer.choices])
 
@@ -76,13 +74,15 @@ class Handler(Response):
     def _prepare(self, raw: bytes, key_salt: str, benchmark: bool) -> tuple[GenerationRequest, ResponseWriter[Body]]:
         service = self._service
         body = self._body_type.parse(raw, service.settings.ignored)
-        request = replace(body.request(service), cache_salt=key_salt + body.cache_salt, benchmark=benchmark)
+        request = replace(body.request(service.model), cache_salt=key_salt + body.cache_salt, benchmark=benchmark)
         service.admission.check_size(len(request.inputs) * request.n)  # before any prompt is tokenized
-        return request, body.writer(service, [Choice(*numbered) for numbered in enumerate(service.prepare(request))])
+        return request, body.writer(
+            service.model, [Choice(*numbered) for numbered in enumerate(service.prepare(request))]
+        )
 
-    def _deliver(self, choice: Choice, outputs: list[StepOutput] | Exception) -> None:
+    def _deliver(self, choice: Choice, progress: Progress | Exception) -> None:
         """Called on the engine's thread."""
-        event = outputs if isinstance(outputs, Exception) else (choice, outputs)
+        event = progress if isinstance(progress, Exception) else (choice, progress)
         with contextlib.suppress(RuntimeError):  # the loop has closed
             self._loop.call_soon_threadsafe(self._events.put_nowait, event)
 
@@ -101,8 +101,8 @@ class Handler(Response):
             raise event
         if event is None:
             return None
-        choice, outputs = event
-        return choice.add(outputs)
+        choice, progress = event
+        return choice.add(progress)
 
     async def _stream(self, writer: ResponseWriter[Body], send: Send, log: Callable[..., None]) -> None:
         async def write(events: Iterable[str], *, last: bool = False) -> None:

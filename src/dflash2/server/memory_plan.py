@@ -1,20 +1,20 @@
 """How much memory a server may hold, settled before the first request from what each part reports."""
 
 from bisect import bisect_right
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Self
+from typing import Self
 
+import torch
+
+from dflash2.backends.segments import KV_BLOCK_SIZE, blocks_for
 from dflash2.config.serving import ServeSettings
-from dflash2.engine.contracts import BLOCK_SIZE, Proposer, blocks_for
+from dflash2.engine.contracts import Observer, Proposer, Target
 from dflash2.engine.kv_cache.manager import draft_rows, storages_of
 from dflash2.engine.kv_cache.prefix import MAX_SNAPSHOTS
-from dflash2.engine.kv_cache.prefix_cache import KVBudget
+from dflash2.engine.kv_cache.prefix_cache import KVLimits
 from dflash2.errors import DFlash2Error, notices
 from dflash2.util.system import memory_limit, resident_bytes
-
-if TYPE_CHECKING:
-    from dflash2.loader.model import LoadedModel
 
 _FREE_MEMORY_SHARE = {"cuda": 0.8}  # elsewhere half, since other programs need the memory too
 _SHORTEST_CONTEXT = 64
@@ -29,7 +29,7 @@ _ENOUGH_STATES = 8
 class MemoryPlan:
     """Sizes are in bytes. `--cache-gb` covers the blocks and the states."""
 
-    budget: KVBudget
+    limits: KVLimits
     context: int
     requests: int
     blocks: int
@@ -42,12 +42,12 @@ class MemoryPlan:
     @classmethod
     def make(
         cls,
-        loaded: "LoadedModel",
+        target: Target,
         proposer: Proposer | None,
         settings: ServeSettings,
         other_bytes: Mapping[str, int] = {},
+        observers: Sequence[Observer] = (),
     ) -> Self:
-        target = loaded.target
         if settings.context and settings.context > target.context_length:
             raise DFlash2Error(
                 f"--context is {settings.context:,}, and the model takes {target.context_length:,} tokens. Lower it."
@@ -57,14 +57,16 @@ class MemoryPlan:
 
         def working_bytes(context: int) -> int:
             buffers = target.pass_bytes(target.capabilities.prefill_chunk, _ROWS_PER_REQUEST * settings.max_requests)
-            return buffers + (settings.max_requests * proposer.request_bytes(context) if proposer else 0)
+            return buffers + settings.max_requests * sum(
+                each.request_bytes(context) for each in (proposer, *observers) if each
+            )
 
         beside_cache = working_bytes(wanted), sum(other_bytes.values())
-        memory = settings.cache_gb * 1e9 if settings.cache_gb else _default_memory(loaded, *beside_cache)
+        memory = settings.cache_gb * 1e9 if settings.cache_gb else _default_memory(target.device, *beside_cache)
         states = int(min(max(_FEWEST_STATES, memory / 4 // (target.state_bytes(wanted) or 1)), _ENOUGH_STATES))
 
         def needed(context: int) -> float:
-            return (context + draft_rows(proposer)) * block_bytes / BLOCK_SIZE + states * target.state_bytes(context)
+            return (context + draft_rows(proposer)) * block_bytes / KV_BLOCK_SIZE + states * target.state_bytes(context)
 
         context = bisect_right(range(1, wanted + 1), memory, key=needed)
         if context < wanted:
@@ -83,9 +85,9 @@ class MemoryPlan:
         states = min(states + int((memory - needed(context)) / 2 // state_bytes), usable_states) if state_bytes else 0
         table = blocks_for(context + draft_rows(proposer))
         blocks = min(max(table, int((memory - states * state_bytes) // block_bytes)), conversations * (table + 1))
-        budget = KVBudget(context, blocks, max(0, states - 1), settings.max_idle)
+        limits = KVLimits(context, blocks, max(0, states - 1), settings.max_idle)
         sizes = blocks, block_bytes, states, state_bytes, working_bytes(context), other_bytes
-        return cls(budget, context, settings.max_requests, *sizes)
+        return cls(limits, context, settings.max_requests, *sizes)
 
     @property
     def total_bytes(self) -> int:
@@ -95,7 +97,7 @@ class MemoryPlan:
     def __str__(self) -> str:
         parts = [
             f"{self.blocks * self.block_bytes / 1e9:.3g} GB of KV cache "
-            f"({self.blocks * BLOCK_SIZE:,} tokens of {self.block_bytes / BLOCK_SIZE / 1e3:.3g} KB)",
+            f"({self.blocks * KV_BLOCK_SIZE:,} tokens of {self.block_bytes / KV_BLOCK_SIZE / 1e3:.3g} KB)",
             self.states
             and f"{self.states * self.state_bytes / 1e9:.3g} GB of recurrent states "
             f"({self.states} of {self.state_bytes / 1e6:.3g} MB)",
@@ -103,14 +105,13 @@ class MemoryPlan:
             *(f"{size / 1e9:.3g} GB for {purpose}" for purpose, size in self.other_bytes.items()),
         ]
         return (
-            f"Context: {self.context:,} tokens, for {self.requests} requests at once and {self.budget.prefix_entries} "
+            f"Context: {self.context:,} tokens, for {self.requests} requests at once and {self.limits.prefix_entries} "
             f"cached conversations. Memory beside the weights: at most {self.total_bytes / 1e9:.3g} GB, which is "
             f"{', '.join(part for part in parts if part)}."
         )
 
 
-def _default_memory(loaded: "LoadedModel", working_bytes: int, other_bytes: int) -> float:
-    device = loaded.target.device
+def _default_memory(device: torch.device, working_bytes: int, other_bytes: int) -> float:
     free = memory_limit(device) - ((resident_bytes() or 0) if device.type == "cpu" else 0)
     share = min(max(0, free), 1e15) * _FREE_MEMORY_SHARE.get(device.type, 0.5)
     memory = max(share - working_bytes - other_bytes, share / 2)

@@ -2,36 +2,35 @@
 
 import re
 from collections.abc import Sequence
-from functools import cache
 from http import HTTPStatus
+from statistics import fmean
 from urllib.parse import quote
 
 from dflash2.api.choices import Choice
 from dflash2.api.errors import ApiError
 from dflash2.errors import notices
 
+_requests = notices.getChild("requests")
+
 
 def log_request(path: str, status: int, **facts: object) -> None:
     details = "".join(f" {name}={value}" for name, value in facts.items() if value is not None)
-    notices.info("%s %s%s", status, quote(path[:80]), details)
+    _requests.info("%s %s%s", status, quote(path[:80]), details)
 
 
-def log_replies(path: str, choices: Sequence[Choice], started: float, error: ApiError | None = None) -> None:
-    """Speed and acceptance length are those of decoding, as in `Stats`. `started` is a `time.perf_counter`."""
-    begun = [choice for choice in choices if choice.steps]
-    passes = sum(choice.steps - 1 for choice in begun)
-    decoded = sum(choice.tokens - 1 for choice in begun)
-    first = min((choice.first_step_time for choice in begun), default=0.0)
-    last = max((choice.last_step_time for choice in begun), default=0.0)
+def log_replies(path: str, choices: Sequence[Choice], error: ApiError | None = None) -> None:
+    """The figures are those of `Stats`. Of several replies, the speeds add up."""
+    begun = [choice.stats for choice in choices if choice.stats]
+    decoding = [stats for stats in begun if stats.passes]
     log_request(
         path,
         200,
         prompt=sum(choice.prompt_tokens for choice in choices),
-        cached=sum(choice.cached for choice in choices),
-        generated=sum(choice.tokens for choice in choices),
-        first_token=f"{first - started:.2f}s" if begun else None,
-        speed=f"{decoded / (last - first):.1f}tok/s" if passes else None,
-        acceptance=f"{decoded / passes:.2f}" if passes else None,
+        cached=sum(choice.usage.cached for choice in choices),
+        generated=sum(choice.usage.tokens for choice in choices),
+        first_token=f"{min(each.time_to_first_token for each in begun):.2f}s" if begun else None,
+        speed=f"{sum(each.tokens_per_second for each in decoding):.1f}tok/s" if decoding else None,
+        acceptance=f"{fmean(each.acceptance_length for each in decoding):.2f}" if decoding else None,
         finish=",".join(dict.fromkeys(choice.finish or ("error" if error else "abandoned") for choice in choices)),
         error=error and _cause(error),
     )
@@ -45,9 +44,3 @@ def log_refusal(path: str, error: ApiError) -> None:
 
 def _cause(error: ApiError) -> str:
     return error.code or HTTPStatus(error.status).name.lower()
-
-
-@cache
-def log_passed_over(name: str) -> None:
-    """Once for each name. The names are this package's own, or were given to --ignore."""
-    notices.warning("`%s` has no effect here, and is passed over in every request that has it.", name)

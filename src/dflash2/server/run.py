@@ -8,26 +8,24 @@ import socket
 import sys
 import threading
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from typing import Any
 
 import uvicorn
+from uvicorn.protocols.http.h11_impl import H11Protocol
 
-from dflash2.config.options import Speculation
+from dflash2.config.options import ModelOptions, Speculation
 from dflash2.config.serving import ServeSettings
 from dflash2.errors import DFlash2Error, first_line, notices
-from dflash2.runner.runner import load_model
+from dflash2.loader.model import LoadedModel, load_model
 from dflash2.server.app import build_app
-from dflash2.server.connection import Connection
-from dflash2.server.service import Service
-from dflash2.train.idle.folder import LearnFolder
+from dflash2.server.service import Learning, Service
 
 DRAIN_SECONDS = 120
 
 
 class _DrainingServer(uvicorn.Server):
-    """It ends a drain by closing the connections. uvicorn would cancel their tasks, and log a traceback for each."""
+    """Ends a drain by closing the connections. uvicorn would cancel their tasks, and log a traceback for each."""
 
     drop_connections = False
 
@@ -83,16 +81,18 @@ class Server:
             self._service.worker.stop()
 
 
-def serve(settings: ServeSettings, speculation: Speculation, model_options: Mapping[str, Any]) -> None:
+def serve(
+    settings: ServeSettings,
+    options: ModelOptions,
+    speculation: Speculation,
+    learning: Callable[[LoadedModel, Speculation, ServeSettings], Learning] | None = None,
+) -> None:
     """Serve until SIGTERM or Ctrl-C."""
     with bind(settings.host, settings.port) as listener:  # before loading, which may take minutes
         if not settings.api_keys and not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
             notices.warning("Anyone who can reach %s can use this server. Set --api-key.", settings.host)
-        if settings.learn and LearnFolder(settings.learn).has_drafter:
-            notices.warning("Going on from the drafter in %s. To start afresh, delete that folder.", settings.learn)
-            model_options = {**model_options, "draft": settings.learn}
-        loaded = load_model(speculation, **model_options)
-        service = Service(loaded, speculation, settings)
+        loaded = load_model(options, speculation)
+        service = Service(loaded, speculation, settings, learning(loaded, speculation, settings) if learning else None)
         with suppress(DFlash2Error):  # built on first use, it would hold the GIL and stall every stream
             service.runner.vocabulary()
         description = service.describe()
@@ -105,7 +105,7 @@ def serve(settings: ServeSettings, speculation: Speculation, model_options: Mapp
 
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, stop)
-        print(f"{description}\nServing {service.model} at {server.url}", file=sys.stderr, flush=True)
+        print(f"{description}\nServing {service.model.name} at {server.url}", file=sys.stderr, flush=True)
         if settings.record:
             notices.warning("Requests and replies are recorded in %s, in the clear.", settings.record)
         if settings.learn:
@@ -115,7 +115,7 @@ def serve(settings: ServeSettings, speculation: Speculation, model_options: Mapp
 
 
 def bind(host: str, port: int) -> socket.socket:
-    """It refuses connections until a `Server` has it."""
+    """A socket on the port, which refuses connections until a `Server` has it."""
     listener = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET, proto=socket.IPPROTO_TCP)
     listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, sys.platform != "win32")
     try:
@@ -135,3 +135,31 @@ def _explained(host: str, port: int) -> Iterator[None]:
         raise DFlash2Error(
             f"Cannot listen on {host}, port {port} ({first_line(error)}). Choose another --port or --host."
         ) from None
+
+
+STALL_SECONDS = 30
+
+
+class Connection(H11Protocol):
+    """uvicorn would wait for such a client for ever. Dropping it ends its request as a disconnect does."""
+
+    _stall_timer: asyncio.TimerHandle
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        transport.set_write_buffer_limits(high=0)  # pause whenever the socket takes less than all
+
+    def pause_writing(self) -> None:
+        super().pause_writing()
+        self._watch_progress()
+
+    def resume_writing(self) -> None:
+        super().resume_writing()
+        self._stall_timer.cancel()
+
+    def _watch_progress(self, unsent_before: int | None = None) -> None:
+        unsent = self.transport.get_write_buffer_size()
+        if unsent == unsent_before:
+            self.transport.abort()
+        else:
+            self._stall_timer = self.loop.call_later(STALL_SECONDS, self._watch_progress, unsent)

@@ -2,11 +2,11 @@
 
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from queue import Empty, SimpleQueue
 
-from dflash2.runner.generation import Generation, StepOutput
+from dflash2.runner.generation import Generation, Progress
 from dflash2.runner.runner import Runner
 from dflash2.server.metrics import Metrics
 
@@ -14,14 +14,13 @@ from dflash2.server.metrics import Metrics
 _DELIVERY_SECONDS = 0.04
 _IDLE_SECONDS = 1.0  # an agent's next request often comes sooner
 
-Deliver = Callable[[list[StepOutput] | Exception], object]
+Deliver = Callable[[Progress | Exception], object]
 IdleWork = Callable[[Callable[[], bool]], None]  # it returns as soon as its argument says that a task waits
 
 
 @dataclass
 class _Subscriber:
     deliver: Deliver
-    undelivered: list[StepOutput] = field(default_factory=list)
     delivered_at: float | None = None
 
 
@@ -42,7 +41,7 @@ class Worker:
         self._inbox.put(partial(self._submit, generation, deliver))
 
     def cancel(self, generation: Generation) -> None:
-        """A generation that has ended is ignored."""
+        """Stop the generation, unless it has ended."""
         self._inbox.put(partial(self._cancel, generation))
 
     def stop(self) -> None:
@@ -88,14 +87,12 @@ class Worker:
             self._metrics.replies.labels("error").inc()
             subscriber.deliver(generation.error)
             return
-        first = subscriber.delivered_at is None
-        for output in generation.take_outputs():
-            self._metrics.record_pass(output.update, prefill=first)
-            subscriber.undelivered.append(output)
-        if generation.reply:
-            self._metrics.record_reply(generation.reply.finish_reason, generation.reply.stats)
         now = time.perf_counter()
         if generation.reply or subscriber.delivered_at is None or now - subscriber.delivered_at >= _DELIVERY_SECONDS:
-            subscriber.deliver(subscriber.undelivered)
-            subscriber.undelivered = []
+            progress = generation.take_progress()
+            for output in progress.outputs:
+                self._metrics.record_pass(output.update, prefill=subscriber.delivered_at is None)
+            if generation.reply:
+                self._metrics.record_reply(generation.reply.finish_reason, generation.reply.stats)
+            subscriber.deliver(progress)
             subscriber.delivered_at = now

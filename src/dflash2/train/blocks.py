@@ -11,9 +11,9 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from dflash2.backends.base import LinearMap
 from dflash2.backends.eager.attention import attention_mask
-from dflash2.engine.contracts import LinearMap
-from dflash2.models.families.layers import Visibility
+from dflash2.backends.kv_cache import Visibility
 from dflash2.speculation.drafter.config import DrafterConfig
 from dflash2.speculation.drafter.network import Drafter
 from dflash2.train.recorder import Sample
@@ -32,7 +32,7 @@ def draw_anchors(samples: Sequence[Sample], sequences: int, anchors: int, rng: r
 
 
 @dataclass(frozen=True)
-class Blocks:
+class DraftBlocks:
     features: Tensor  # [context, taps * hidden]: the target's hidden states, with all sequences concatenated
     context_positions: list[Tensor]  # [context] for each sequence
     context_tokens: list[Tensor]  # [context] for each sequence
@@ -65,13 +65,13 @@ class Blocks:
         return cls(torch.cat(features).to(device), context_positions, context_tokens, positions, *joined)
 
 
-class BlockStates(NamedTuple):
+class DraftBlockStates(NamedTuple):
     hidden: Tensor  # [blocks, drafts, hidden]
     # For each layer and sequence, the first KV head's weights on the context: [blocks, block_size, context]
     attention: list[list[Tensor]]
 
 
-def run_blocks(drafter: Drafter, embedding: LinearMap, blocks: Blocks, feature_scale: Tensor) -> BlockStates:
+def run_blocks(drafter: Drafter, embedding: LinearMap, blocks: DraftBlocks, feature_scale: Tensor) -> DraftBlockStates:
     """As in decoding, a block attends to itself and to the target's states before its anchor."""
     attention = []
     context = drafter.context(
@@ -87,7 +87,7 @@ def run_blocks(drafter: Drafter, embedding: LinearMap, blocks: Blocks, feature_s
     def attend(layer: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
         context_kv = (each.to(values.dtype).split(context_sizes) for each in context[layer])
         block_qkv = (each.to(values.dtype).split(block_counts) for each in (queries, keys, values))
-        sequences = zip(*block_qkv, *context_kv, masks(drafter.config.backbone.layers[layer]), strict=True)
+        sequences = zip(*block_qkv, *context_kv, masks(drafter.config.backbone.attention_layers[layer]), strict=True)
         results, weights = zip(*(_attend(*sequence) for sequence in sequences), strict=True)
         attention.append(list(weights))
         return torch.cat(results)
@@ -95,7 +95,9 @@ def run_blocks(drafter: Drafter, embedding: LinearMap, blocks: Blocks, feature_s
     inputs = torch.full_like(blocks.tokens[:, : drafter.config.block_size], drafter.config.mask_token)
     inputs[:, 0] = blocks.tokens[:, 0]
     x = embedding.rows(inputs).float() * drafter.config.embedding_scale
-    return BlockStates(drafter(x, torch.cat(blocks.positions), attend)[:, drafter.config.first_row :], attention)
+    return DraftBlockStates(
+        drafter(x, torch.cat(blocks.positions), attend)[:, drafter.config.head.first_row :], attention
+    )
 
 
 def _attend(

@@ -5,20 +5,24 @@ Each is fitted so that the new target gives the drafter what the old one did. It
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from dflash2.backends.segments import Segment
 from dflash2.config.training import TrainSettings
-from dflash2.engine.contracts import Segment, Target
+from dflash2.engine.contracts import Target
 from dflash2.errors import DFlash2Error
 from dflash2.loader.drafter import LoadedDrafter
 from dflash2.loader.drafter_files import DrafterFiles
-from dflash2.loader.drafter_layouts import LOGIT_KEYS, with_settings, with_vocab_size
-from dflash2.loader.model import LoadedModel, ModelFiles, named_target
+from dflash2.loader.drafter_layouts import with_settings, with_vocab_size
+from dflash2.loader.model import LoadedModel
+from dflash2.loader.model_files import ModelFiles, named_target
+from dflash2.loader.plan import resolve
+from dflash2.models.family import LOGIT_KEYS
 from dflash2.speculation.acceptance import Transcript
 from dflash2.speculation.drafter.config import DrafterConfig
 from dflash2.speculation.heads.selector import ProjectedSelector, mean_embedding
@@ -45,16 +49,16 @@ class Carry:
 
     @classmethod
     def of(cls, settings: TrainSettings) -> Self | None:
-        """None if the run has no initial drafter, or one that fits its model as it is. It reads no weights."""
+        """The run's carry-over: None without an initial drafter, or with one that fits. It reads no weights."""
         if not settings.init:
             return None
-        target = ModelFiles(settings.model, None, drafting=False, whole=False, revision=settings.revision)
+        target = ModelFiles(settings.model, None, drafting=False, with_weights=False, revision=settings.revision)
         if not (settings.init_model or settings.shape.taps) and target.fits(settings.init):
             return None
         model, revision = (
             (settings.init_model, None) if settings.init_model else named_target(settings.init, "--init-model")
         )
-        source = ModelFiles(model, settings.init, drafting=True, whole=False, revision=revision)
+        source = ModelFiles(model, settings.init, drafting=True, with_weights=False, revision=revision)
         if source.tokenizer.fingerprint() != target.tokenizer.fingerprint():
             raise DFlash2Error(
                 f"The drafter was made for {model}, whose tokenizer differs from that of {settings.model}, so it "
@@ -70,7 +74,7 @@ class Carry:
         last = max(0, target.layer_count - 2)  # the last that every engine exposes
         old_last = max(1, self.files.config.target_layers - 2)
         taps = taps or list({min(last, round(tap * last / old_last)) for tap in self.files.config.taps})
-        stated = loaded.config.text_model().values
+        stated = loaded.files.config.text_model().values
         changes = {key: stated.get(key) for key in LOGIT_KEYS} | {
             "target_layer_ids": sorted(taps),
             "num_target_layers": target.layer_count,
@@ -88,8 +92,8 @@ class Carry:
         total: Callable[[Tensor], Tensor],
     ) -> dict[str, Tensor]:
         """The parameters that connect the drafter to `target`. `total` sums a tensor over the run's processes."""
-        options = {"backend": settings.backend, "device": settings.device, "weights": settings.weights}
-        old = LoadedModel(self.model, self.files.path, drafting=True, revision=self.revision, **options)
+        options = replace(settings, model=self.model, revision=self.revision, draft=self.files.path, chat_template=None)
+        old = LoadedModel(resolve(options, drafting=True))
         assert old.drafter
         with torch.no_grad():
             contexts = [_contexts(old.target, old.drafter, each.tokens[:-1]) for each in samples]
@@ -156,12 +160,14 @@ def fit_tables(old: LoadedDrafter, target: Target, config: DrafterConfig, counts
     fitted = {"embedding_projection.weight": _ridge(embeddings, wanted, with_mask, _TABLE_PENALTY)}
 
     # A softmax ignores what all tokens share, so the heads are compared without their means.
-    wanted = centred(rows(model.head(old.head).rows, tokens)) * model.config.logit_scale / config.logit_scale
+    wanted = (
+        centred(rows(model.lm_head(old.head).rows, tokens)) * model.config.head.logit_scale / config.head.logit_scale
+    )
     fitted["head_projection.weight"] = _ridge(
         centred(rows(head.rows, tokens)), wanted, weights, _TABLE_PENALTY
     ).T.contiguous()
 
-    if isinstance(selector := model.candidate_selector, ProjectedSelector):
+    if isinstance(selector := model.head, ProjectedSelector):
         codes = rows(lambda ids: torch.cat(list(selector.codes(ids)), -1), tokens)
         inputs = embeddings[:-1] - mean_embedding(embedding.rows, target.vocab_size, target.device).cpu()
         projections = _ridge(inputs, codes, weights, _TABLE_PENALTY).chunk(2)

@@ -4,37 +4,29 @@ import math
 from pathlib import Path
 from typing import Any
 
-from dflash2.config.training import DrafterSizes
+from dflash2.config.training import ARCHITECTURES, DrafterSizes
 from dflash2.errors import UnsupportedError
 from dflash2.loader.drafter_files import DrafterFiles
-from dflash2.loader.drafter_layouts import LOGIT_KEYS
 from dflash2.loader.model import LoadedModel
-from dflash2.speculation.drafter.config import ARCHITECTURES
+from dflash2.models.family import LOGIT_KEYS
+from dflash2.speculation.drafter.config import HEADS
 from dflash2.util.fields import Fields
 
 
 def default_config(loaded: LoadedModel, sizes: DrafterSizes, initial: DrafterFiles | None = None) -> dict[str, Any]:
     """The config.json to train. An `initial` drafter keeps its config, except that DFlash is upgraded to DFlash 2."""
-    if initial and initial.config.markov and initial.reduced_vocabulary:
-        raise UnsupportedError("A DSpark with a `draft_vocab_size` cannot be trained further. Leave out --init.")
-    if initial and (initial.config.selector_rank or initial.config.markov):
+    if initial and initial.config.head.outputs and initial.reduced_vocabulary:
+        title = initial.config.head_type.title
+        raise UnsupportedError(f"A {title} with a `draft_vocab_size` cannot be trained further. Leave out --init.")
+    if initial and initial.config.architecture != "dflash":
         return dict(initial.fields.values)
     config = dict(initial.fields.values) if initial else _backbone(loaded, sizes)
-    hidden = config["hidden_size"]
     config.pop("auto_map", None)  # it would name the code of a DFlash drafter
     architecture = sizes.architecture or "dflash2"
-    dflash = dict(config.get("dflash_config", {}))
-    rank = min(hidden, 128 if hidden < 2048 else 256)
-    if architecture == "dflash2":
-        dflash |= {"conv_kernel_size": 2, "conv_group_size": math.gcd(hidden, 16)}
-        dflash |= {"selector_rank": rank, "selector_top_k": min(config["vocab_size"], 16)}
-    elif architecture == "dspark":
-        # DSpark drafts from the anchor's row too, so its block is one shorter. Its keys are stated twice, because
-        # some engines read them at the top level and others in `dflash_config`.
-        markov = {"markov_rank": rank, "markov_head_type": "vanilla", "enable_confidence_head": False}
-        dflash |= markov | {"projector_type": "dspark", "block_size": dflash["block_size"] - 1}
-        config |= markov
-    return config | {"architectures": [ARCHITECTURES[architecture]], "dflash_config": dflash}
+    config |= {"architectures": [ARCHITECTURES[architecture]], "dflash_config": dict(config.get("dflash_config", {}))}
+    hidden = config["hidden_size"]
+    HEADS[architecture].add_settings(config, rank=min(hidden, 128 if hidden < 2048 else 256))
+    return config
 
 
 def default_heads(hidden: int) -> dict[str, int]:
@@ -50,7 +42,7 @@ def default_heads(hidden: int) -> dict[str, int]:
 
 
 def stored_heads(run: Path) -> dict[str, int]:
-    """The heads that a run began with. No option sets them, and earlier releases had other defaults."""
+    """The attention heads that a run began with. No option sets them, and earlier releases had other defaults."""
     config = Fields.read(run / "config.json", required=False)
     keys = ("num_attention_heads", "num_key_value_heads", "head_dim")
     return {key: config.positive(key, int) for key in keys if key in config.values}
@@ -62,13 +54,13 @@ def _backbone(loaded: LoadedModel, sizes: DrafterSizes) -> dict[str, Any]:
     hidden = head.in_features
     on_cpu = target.device.type == "cpu"
     layers = sizes.layers or (2 if on_cpu else 3 if hidden < 2048 else 5)
-    mask_token = loaded.tokenizer.idle_token(head.out_features) if sizes.mask_token is None else sizes.mask_token
+    mask_token = loaded.tokenizer.unused_token(head.out_features) if sizes.mask_token is None else sizes.mask_token
     dflash = {
         "block_size": sizes.block_size or 8,
         "mask_token_id": mask_token,
         "target_layer_ids": sorted(sizes.taps or _default_taps(target.layer_count, 4 if on_cpu else 5)),
     }
-    stated = loaded.config.text_model().values
+    stated = loaded.files.config.text_model().values
     dflash |= {key: stated[key] for key in LOGIT_KEYS if key in stated}
     return {
         "model_type": "qwen3",

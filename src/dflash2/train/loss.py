@@ -8,12 +8,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from dflash2.backends.base import LinearMap
 from dflash2.config.training import Recipe
-from dflash2.engine.contracts import LinearMap
 from dflash2.speculation.drafter.config import DrafterConfig
 from dflash2.speculation.drafter.network import Drafter
-from dflash2.train.blocks import Anchored, Blocks, run_blocks
-from dflash2.train.copying import copying_score
+from dflash2.train.blocks import Anchored, DraftBlocks, run_blocks
 from dflash2.train.matmul import linear
 
 _ZIPF_SCALE = 150  # a rare token is sampled with this probability, divided by its rank in frequency
@@ -63,8 +62,8 @@ def step_bytes(config: DrafterConfig, recipe: Recipe, context: int) -> int:
     """The activations of a micro-batch of one sequence."""
     backbone = config.backbone
     rows = recipe.sequence_anchors * config.block_size
-    attention = backbone.num_heads * backbone.head_dim
-    row_bytes = len(backbone.layers) * (56 * backbone.hidden_size + 8 * backbone.intermediate_size + 16 * attention)
+    attention = config.attention.num_heads * config.attention.head_dim
+    row_bytes = len(backbone.layers) * (56 * backbone.hidden_size + 8 * config.mlp_size + 16 * attention)
     token_bytes = 8 * len(config.taps) * config.target_width
     return _LOSS_BYTES + rows * row_bytes + context * token_bytes
 
@@ -88,14 +87,14 @@ class Objective:
 
     def micro_batches(
         self, anchored: Sequence[Anchored], size: int, token_counts: Tensor, generator: torch.Generator
-    ) -> Iterator[tuple[Blocks, LossVocabulary | None]]:
-        """For `backward`, of `size` sequences each."""
+    ) -> Iterator[tuple[DraftBlocks, LossVocabulary | None]]:
+        """The inputs of `backward`, with `size` sequences in each."""
         for start in range(0, len(anchored), size):
-            blocks = Blocks.of(anchored[start : start + size], self._drafter.config, self._drafter.ops.device)
+            blocks = DraftBlocks.of(anchored[start : start + size], self._drafter.config, self._drafter.ops.device)
             yield blocks, LossVocabulary.draw(blocks.tokens, token_counts, self._recipe.loss_tokens, generator)
 
-    def backward(self, micro_batches: Iterable[tuple[Blocks, LossVocabulary | None]]) -> Tensor:
-        """Set the drafter's gradients. Returns [3]: the backbone's loss, the selector's, and the copying loss."""
+    def backward(self, micro_batches: Iterable[tuple[DraftBlocks, LossVocabulary | None]]) -> Tensor:
+        """Set the drafter's gradients. Returns [3]: the layers' loss, the head's own, and the copying loss."""
         totals = torch.stack([self._accumulate(*each) for each in micro_batches]).sum(0)
         for parameter in self._drafter.parameters():
             if parameter.requires_grad:
@@ -103,7 +102,7 @@ class Objective:
                 parameter.grad /= totals[-1]
         return totals[:-1] / totals[-1]
 
-    def _accumulate(self, blocks: Blocks, vocabulary: LossVocabulary | None) -> Tensor:
+    def _accumulate(self, blocks: DraftBlocks, vocabulary: LossVocabulary | None) -> Tensor:
         """[4]: the three losses as weighted sums over the draft positions, and the sum of the weights.
 
         Each chunk of logits is differentiated as far as the hidden states and freed, before the next is computed.
@@ -130,44 +129,34 @@ class Objective:
         return torch.stack([*torch.stack(losses).sum(0), copying.detach(), torch.cat(weights).sum()])
 
     def _cross_entropies(
-        self, hidden: Tensor, blocks: Blocks, chunk: slice, sampled: LossVocabulary, head_rows: Tensor
+        self, hidden: Tensor, blocks: DraftBlocks, chunk: slice, sampled: LossVocabulary, head_rows: Tensor
     ) -> tuple[Tensor, Tensor]:
-        """[2] for the backbone and the selector, and the [blocks, drafts] weights of the positions."""
+        """[2] for the layers and for the head's own loss, and the [blocks, drafts] weights of the positions."""
         drafter = self._drafter
+        head = drafter.head
         vocabulary = sampled.tokens
         tokens = blocks.tokens[chunk]
         true_indices = torch.searchsorted(vocabulary, tokens)
         bias = None if self._head.bias is None else self._head.bias[vocabulary].to(hidden)
         with torch.no_grad():
-            labels = drafter.shaped(linear(blocks.finals[chunk].to(head_rows), head_rows, bias))
+            labels = head.shaped(linear(blocks.finals[chunk].to(head_rows), head_rows, bias))
             labels = labels.div_(self._recipe.label_temperature).softmax(-1)
         states = drafter.head_projection(hidden) if drafter.head_projection else hidden
-        logits = drafter.shaped(linear(states.to(head_rows), head_rows, bias))
-        if markov := drafter.markov_head:  # like the selector, it is teacher-forced with the previous token
-            logits = logits + linear(markov.markov_w1.rows(tokens[:, :-1]), markov.markov_w2.rows(vocabulary))
+        logits = head.shaped(linear(states.to(head_rows), head_rows, bias))
+        logits = head.corrected(logits, tokens[:, :-1], vocabulary, linear)
         log_probs = sampled.log_softmax(logits)
         del logits
         confidence = log_probs.detach().gather(-1, true_indices[:, 1:, None])[..., 0].exp()
         weights = _position_weights(confidence, blocks.valid[chunk])
         labels *= weights[..., None]
-
-        selector_score = log_probs.new_zeros(())
-        # The selector is teacher-forced with the previous token. Label mass outside its candidates is dropped.
-        if selector := drafter.candidate_selector:
-            unary, candidates = log_probs.topk(drafter.config.candidates)
-            before = true_indices[:, :-1, None]
-            if len(vocabulary) < candidates.numel():
-                predecessors, successors = (codes.float() for codes in selector.codes(vocabulary))
-                codes = F.embedding(before, predecessors), F.embedding(candidates, successors)
-            else:
-                codes = selector.codes(vocabulary[before])[0].float(), selector.codes(vocabulary[candidates])[1].float()
-            log_selected = (unary + selector(hidden, *codes)[:, :, 0]).log_softmax(-1)
-            selector_score = self._recipe.selector_weight * (labels.gather(-1, candidates) * log_selected).sum()
-        return -torch.stack([(labels * log_probs).sum(), selector_score]), weights
+        own = self._recipe.selector_weight * head.log_likelihood(
+            hidden, log_probs, labels, true_indices[:, :-1], vocabulary
+        )
+        return -torch.stack([(labels * log_probs).sum(), own]), weights
 
     @cached_property
     def _whole_head(self) -> Tensor:
-        """On a GPU, the target's own tensor. A repacked or quantised head is unpacked, once."""
+        """The whole LM head. On a GPU it is the target's own tensor. A repacked or quantised one is unpacked, once."""
         head = self._head
         if isinstance(head.weight, Tensor) and not head.weight.is_cpu:
             return head.weight.to(self._dtype)
@@ -181,3 +170,34 @@ def _position_weights(confidence: Tensor, valid: Tensor) -> Tensor:
     """D-PACE (arXiv 2605.18810): each position's share in the expected acceptance length, as [blocks, drafts]."""
     survival = ((1 + confidence) / 2).cumprod(1) * valid
     return survival.flip(1).cumsum(1).flip(1)
+
+
+def copy_sources(tokens: Tensor, context: Tensor) -> Tensor:
+    """[blocks, drafts, context]: true where the block's tokens, from its anchor to that draft, end in the context."""
+    same = tokens[:, :, None] == context
+    for row in range(1, same.shape[1]):
+        same[:, row] &= F.pad(same[:, row - 1, :-1], (1, 0))
+    return same[:, 1:]
+
+
+def copying_score(blocks: DraftBlocks, attention: list[list[Tensor]], weights: Tensor) -> Tensor:
+    """The log of the attention that each layer's first KV head puts on the sources. `weights` is [blocks, drafts].
+
+    This auxiliary loss teaches attention to find the place that draft tokens can be copied from. Cross-entropy alone is
+    slow to form such induction heads: attending to the right place lowers no loss until the values carry the token on,
+    and the values get no gradient until attention finds the place.
+    """
+    sequences = blocks.tokens.split(list(map(len, blocks.positions)))
+    sources = [copy_sources(*pair) for pair in zip(sequences, blocks.context_tokens, strict=True)]
+    total = weights.new_zeros(())
+    for layer, by_sequence in enumerate(attention):
+        if layer:
+            rows = slice(-weights.shape[1], None)
+            drafts = slice(None)
+        else:  # all rows but the anchor's are still bare mask tokens, so the anchor looks for the first draft token
+            rows = drafts = slice(1)
+        first_head = [each[:, rows] for each in by_sequence]
+        mass = torch.cat([(head * source[:, drafts]).sum(-1) for head, source in zip(first_head, sources, strict=True)])
+        # A draft token with no visible source has no attention mass on one, and adds nothing to the loss.
+        total = total + ((mass + 1e-4).log() * (mass > 0) * weights[:, drafts]).sum()
+    return total / len(attention)

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dflash2.backends.base import LinearMap
 from dflash2.backends.eager.ops import EagerOps
-from dflash2.engine.contracts import LinearMap
 
 
 def fastest_dtype(device: torch.device) -> torch.dtype:

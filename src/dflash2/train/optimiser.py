@@ -6,6 +6,8 @@ from collections.abc import Callable, Mapping
 import torch
 from torch import Tensor, nn
 
+from dflash2.speculation.drafter.network import Drafter
+
 _WARM_UP_STEPS = 3
 _DECAY_SHARE = 0.6
 # On a CPU, Muon orthogonalises bands of at most this many rows separately. Whole matrices would take half of a step.
@@ -49,10 +51,10 @@ class Muon(torch.optim.Optimizer):
 
 
 class Optimiser:
-    def __init__(self, model: nn.Module, learning_rate: float, dtype: torch.dtype) -> None:
+    def __init__(self, model: Drafter, learning_rate: float, dtype: torch.dtype) -> None:
         self._parameters = {name: value for name, value in model.named_parameters() if value.requires_grad}
         self._learning_rate = learning_rate
-        embeddings = {name for name in self._parameters if "codebook" in name or "markov" in name}
+        embeddings = {name for name in self._parameters if name.endswith(model.head.token_tables)}
         matrices = {name for name, value in self._parameters.items() if value.ndim == 2} - embeddings
         self._muon = Muon([value for name, value in self._parameters.items() if name in matrices], dtype)
         rest = [value for name, value in self._parameters.items() if name not in matrices]

@@ -1,14 +1,16 @@
 """Turns the hidden states of the target's passes into training samples."""
 
-from dataclasses import dataclass, field
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import accumulate
 from typing import Self
 
 import torch
 from torch import Tensor
 
-from dflash2.engine.contracts import BLOCK_SIZE, Request
+from dflash2.engine.contracts import Observer, Request, Target
 from dflash2.speculation.acceptance import Transcript
-from dflash2.speculation.null import NullProposer
 
 
 @dataclass(frozen=True)
@@ -29,100 +31,105 @@ class Sample(Transcript):
         return self.features.nbytes + self.finals.nbytes
 
 
-class _StatesByBlock:
-    """Hidden states on the host, under the ids of the KV blocks, so that a prefix-cache hit brings its own."""
-
-    layout = "hidden states"
-
-    def __init__(self, width: int) -> None:
-        self.block_bytes = BLOCK_SIZE * width * torch.bfloat16.itemsize
-        self._width = width
-        self._blocks: dict[int, Tensor] = {}
-
-    def reserve(self, blocks: int) -> None:
-        """Blocks are allocated as they are written."""
-
-    def copy_block(self, source: int, destination: int) -> None:
-        self._rows(destination).copy_(self._rows(source))
-
-    def read_block(self, block: int) -> Tensor:
-        return self._rows(block).view(torch.uint8).flatten()
-
-    def write_block(self, block: int, data: Tensor) -> None:
-        self.read_block(block).copy_(data)
-
-    def read(self, table: list[int], start: int, end: int) -> list[Tensor]:
-        return [rows.clone() for rows in self._spans(table, start, end)]
-
-    def write(self, table: list[int], start: int, states: Tensor) -> None:
-        spans = self._spans(table, start, start + len(states))
-        for span, rows in zip(spans, states.split(list(map(len, spans))), strict=True):
-            span.copy_(rows)
-
-    def _spans(self, table: list[int], start: int, end: int) -> list[Tensor]:
-        firsts = range(start - start % BLOCK_SIZE, end, BLOCK_SIZE)
-        return [self._rows(table[at // BLOCK_SIZE])[max(0, start - at) : end - at] for at in firsts]
-
-    def _rows(self, block: int) -> Tensor:
-        if block not in self._blocks:
-            self._blocks[block] = torch.zeros(BLOCK_SIZE, self._width, dtype=torch.bfloat16)
-        return self._blocks[block]
-
-
 @dataclass
 class _Recording:
-    reply_start: int
-    first: int  # the position from which states are kept
+    """The hidden states of one request, from position `first` up to `end`."""
+
     tokens: list[int]
-    length: int = 0  # the positions observed, or taken from the prefix cache
-    states: list[Tensor] = field(default_factory=list)
+    prompt_length: int
+    reply_start: int  # of the sample that is being gathered
+    first: int
+    end: int
+    pieces: deque[Tensor]  # [rows, (taps + 1) * hidden] each. Requests with a common prefix share them
+
+    def until(self, end: int) -> tuple[int, deque[Tensor]]:
+        """`first` and `pieces` for a request that has the same first `end` tokens."""
+        if not self.first < end <= self.end:
+            return end, deque()
+        starts = accumulate(map(len, self.pieces), initial=self.first)
+        return self.first, deque(piece[: end - at] for at, piece in zip(starts, self.pieces, strict=False) if at < end)
+
+    def forget_before(self, position: int) -> None:
+        while self.pieces and self.first + len(self.pieces[0]) <= position:
+            self.first += len(self.pieces.popleft())
 
 
-class Recorder(NullProposer):
-    """A proposer that drafts nothing. Its last tap is the final state.
+class Recorder(Observer):
+    """Requests with a `cache_salt` are left out: they ask to be kept apart from others, and all share one drafter.
 
-    With a sliding `window` the drafter never sees the start of a long prompt, so a sample leaves that out.
+    The target skips a cached prefix, so its hidden states come from the request that computed it.
+
+    Args:
+        taps: The drafter's. The recorder adds the last layer, for the final states.
+        on_sample: Is given each sample, and the prompt of its request.
+        context: The most tokens before a sample's reply. With a sliding window, the drafter never sees more.
+        max_reply: A longer reply makes several samples. This also bounds the memory of a request, since no states
+            are kept from before its `context`. A later request that shares only that early text gets a shorter context.
     """
 
-    storage: _StatesByBlock
-
-    def __init__(self, taps: tuple[int, ...], hidden_size: int, window: int | None) -> None:
-        self.taps = taps
-        self.storage = _StatesByBlock(len(taps) * hidden_size)
-        self._hidden_size = hidden_size
-        self._window = window
-        self._recordings: dict[Request, _Recording] = {}
-        self._existing: dict[tuple[int, ...], tuple[list[int], int]] = {}
+    def __init__(
+        self,
+        target: Target,
+        taps: tuple[int, ...],
+        on_sample: Callable[[Sample, Sequence[int]], object],
+        context: int | None,
+        max_reply: int | None = None,
+    ) -> None:
+        self.taps = (*taps, target.layer_count - 1)
+        self._hidden_size = target.embedding_and_head()[1].in_features
+        self._on_sample = on_sample
+        self._context = context or target.context_length
+        self._max_reply = max_reply
+        self.existing: dict[tuple[int, ...], tuple[list[int], int]] = {}
 
     def expect(self, tokens: list[int], reply_start: int) -> None:
         """A request for all but the last of these `tokens` will prefill a reply that exists already."""
-        self._existing[tuple(tokens[:-1])] = tokens, reply_start
+        self.existing[tuple(tokens[:-1])] = tokens, reply_start
+
+    def request_bytes(self, length: int) -> int:
+        rows = min(length, self._context + self._max_reply) if self._max_reply else length
+        return rows * len(self.taps) * self._hidden_size * torch.bfloat16.itemsize
 
     def open(self, request: Request) -> None:
-        if request not in self._recordings:  # otherwise it is being recomputed
-            tokens, start = self._existing.get(tuple(request.tokens), (request.tokens, len(request.tokens)))
-            self._recordings[request] = _Recording(start, max(0, start - (self._window or start)), tokens)
-        recording = self._recordings[request]
-        recording.length = request.computed
-        recording.states = self.storage.read(request.blocks, min(recording.first, request.computed), request.computed)
+        cached = request.observed.pop(self, None)
+        if not (request.cache_salt or request.benchmark):
+            tokens, start = self.existing.get(tuple(request.tokens), (request.tokens, len(request.tokens)))
+            first, pieces = cached.until(request.computed) if cached else (request.computed, deque())
+            request.observed[self] = _Recording(tokens, start, start, first, request.computed, pieces)
 
     def observe(self, request: Request, features: Tensor) -> None:
-        recording = self._recordings[request]
-        states = features.to("cpu", torch.bfloat16)
-        self.storage.write(request.blocks, recording.length, states)
-        recording.states.append(states[max(0, recording.first - recording.length) :].clone())
-        recording.length += len(states)
+        if recording := request.observed.get(self):
+            recording.pieces.append(features.to("cpu", torch.bfloat16, copy=True))
+            recording.end += len(features)
+            if self._max_reply:
+                if recording.end - recording.reply_start >= self._max_reply:
+                    self._take_sample(recording)
+                recording.forget_before(recording.reply_start - self._context)
 
-    def take_samples(self) -> list[Sample]:
-        """Once every request has ended. Their order does not depend on what the prefix cache held."""
-        recordings = sorted(self._recordings.values(), key=lambda each: (each.reply_start, each.tokens))
-        self._recordings.clear()
-        self._existing.clear()
-        return [self._sample(each) for each in recordings if each.length > each.reply_start]
+    def close(self, request: Request) -> None:
+        if recording := request.observed.get(self):
+            self._take_sample(recording)
 
-    def _sample(self, recording: _Recording) -> Sample:
-        states = torch.cat(recording.states)
-        recording.states.clear()
-        start = recording.reply_start - recording.first
-        tokens = torch.tensor(recording.tokens[recording.first : recording.length + 1])
-        return Sample.of(tokens, start, states, self._hidden_size)
+    def _take_sample(self, recording: _Recording) -> None:
+        """The recording goes on from there, with the end of this sample as its context."""
+        first = max(recording.first, recording.reply_start - self._context)
+        end = min(recording.end, len(recording.tokens) - 1)  # a reply may end on a draft token, which was committed
+        if first <= recording.reply_start < end:
+            states = torch.cat(list(recording.pieces))[first - recording.first : end - recording.first]
+            tokens = torch.tensor(recording.tokens[first : end + 1])
+            sample = Sample.of(tokens, recording.reply_start - first, states, self._hidden_size)
+            self._on_sample(sample, recording.tokens[: recording.prompt_length])
+            recording.reply_start = end
+
+
+class Collector(list[tuple[Sequence[int], Sample]]):
+    """An `on_sample` that keeps every sample."""
+
+    def __call__(self, sample: Sample, prompt: Sequence[int]) -> None:
+        self.append((prompt, sample))
+
+    def take(self) -> list[Sample]:
+        """In an order that does not depend on what the prefix cache held, so that a resumed run repeats itself."""
+        ordered = sorted(self, key=lambda each: (len(each[0]), each[0], each[1].tokens.tolist()))
+        self.clear()
+        return [sample for _, sample in ordered]

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from dflash2.backends.eager.ops import EagerOps
-from dflash2.config.training import TrainSettings
 from dflash2.loader.drafter_files import DrafterFiles, TrainedFor, resize_rows, write_drafter
 from dflash2.loader.model import LoadedModel
 from dflash2.speculation.drafter.config import DrafterConfig
@@ -18,10 +17,8 @@ from dflash2.train.matmul import TrainingOps
 from dflash2.util.fields import Fields
 
 FREQUENT_TOKENS = 12_000
-# With these at zero, each sublayer, the dynamic convolution, the selector and a Markov head start as no-ops.
-_ZERO_INITIALISED = tuple(
-    f"{name}.weight" for name in ("o_proj", "down_proj", "kernel_projection", "successor_projection", "markov_w2")
-)
+# With these at zero, each sublayer and the dynamic convolution start as no-ops.
+_ZERO_INITIALISED = ("o_proj.weight", "down_proj.weight", "kernel_projection.weight")
 # These start larger, so that the sublayers soon outweigh the mask token's embedding.
 _FULL_GAIN = ("v_proj.weight", "gate_proj.weight", "up_proj.weight")
 
@@ -39,15 +36,18 @@ class Student:
         loaded: LoadedModel,
         config: dict[str, Any],
         channel_rms: Tensor,
-        settings: TrainSettings,
         initial: DrafterFiles | None = None,
         fitted: Mapping[str, Tensor] = {},
         matmul_dtype: torch.dtype = torch.float32,
+        seed: int = 0,
     ) -> None:
+        self.matmul_dtype = matmul_dtype
         self._config = config
         self._initial = initial
-        fingerprints = loaded.tokenizer.fingerprint(), loaded.checkpoint.fingerprint()
-        self.trained_for = TrainedFor(loaded.name, *fingerprints, settings.reasoning_effort, settings.revision)
+        fingerprints = loaded.tokenizer.fingerprint(), loaded.files.checkpoint.fingerprint()
+        self.trained_for = TrainedFor(
+            loaded.files.name, *fingerprints, loaded.options.reasoning_effort, loaded.options.revision
+        )
         embedding, _ = loaded.target.embedding_and_head()
         inherited = (
             Drafter(EagerOps(), initial.config, embedding.rows if initial.compact else None).shapes() if initial else {}
@@ -65,7 +65,7 @@ class Student:
         some_tokens = torch.linspace(0, parsed.backbone.vocab_size - 1, 256, device=loaded.target.device).long()
         embedding_std = float(embedding.rows(some_tokens).float().std(0).mean())
         shapes = self.model.shapes()
-        generator = torch.Generator().manual_seed(settings.seed)
+        generator = torch.Generator().manual_seed(seed)
 
         def initial_value(name: str) -> Tensor:
             shape = shapes[name]
@@ -85,11 +85,13 @@ class Student:
                 return torch.zeros(shape).index_fill(1, torch.tensor(0), 1)
             if name.endswith(_ZERO_INITIALISED):
                 return torch.zeros(shape)
-            if name.endswith("markov_w1.weight"):
-                return torch.randn(shape, generator=generator)
-            gain = 1 / embedding_std if name.endswith("predecessor_projection.weight") else 0.5
-            if name.endswith(_FULL_GAIN):
-                gain = 1
+            head = self.model.head
+            if (
+                name.startswith(head.attribute)
+                and (own := head.initial_value(name, shape, generator, embedding_std)) is not None
+            ):
+                return own
+            gain = 1 if name.endswith(_FULL_GAIN) else 0.5
             return torch.randn(shape, generator=generator) * gain / math.sqrt(shape[1])
 
         self.model.load(initial_value)

@@ -39,9 +39,10 @@ def quoted(value: object) -> str:
 
 
 class Fields:
-    """The keys of one JSON object. A null counts as absent."""
+    """The keys of one JSON object. A null counts as absent, except to those who read `with_nulls`."""
 
     def __init__(self, values: Mapping[str, Any], source: str) -> None:
+        self.with_nulls = dict(values)
         self.values = {key: value for key, value in values.items() if value is not None}
         self.source = source
 

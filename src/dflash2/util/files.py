@@ -1,4 +1,4 @@
-"""Reading the text in a file, and writing files that only their owner can read."""
+"""Reading the text in a file, and writing files: whole or not at all, and privately."""
 
 import json
 import os
@@ -31,3 +31,22 @@ def read_text(path: Path) -> str:
 def open_private(path: Path, mode: Literal["wb", "ab"]) -> BinaryIO:
     """For files from which a user's text can be recovered: only their owner can read them, whatever the umask."""
     return open(path, mode, opener=lambda name, flags: os.open(name, flags, 0o600))
+
+
+def write_atomically(path: Path, content: bytes | str) -> None:
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        with partial.open("wb") as file:
+            file.write(content.encode() if isinstance(content, str) else content)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    except OSError as error:
+        raise DFlash2Error(f"{path} cannot be written ({error.strerror}). Free disk space and try again.") from None
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def expanded(path: str | os.PathLike[str]) -> Path:
+    """Expand `~`, which a shell leaves alone in quotes and after `--option=`. An unknown `~user` stays as it is."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111 (pathlib's raises for an unknown user)

@@ -1,18 +1,14 @@
-"""What the rest of dflash2 knows of a model on disk, whatever its file format."""
+"""A model's tensors on disk, whatever the file format."""
 
 import hashlib
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Mapping
-from pathlib import Path
-from typing import Protocol
 
 import torch
 from torch import Tensor
 
-from dflash2.chat.tokenizer import Tokenizer
 from dflash2.errors import DFlash2Error
-from dflash2.util.fields import Fields
 from dflash2.weights.matrix import Weight
 
 # Tensors beside the language model: an MTP head, or a vision tower.
@@ -84,36 +80,6 @@ class StoredWeights(ABC):
             if name.endswith("norm.weight") and not OTHER_PARTS.match(name):
                 digest.update(self.read_floats(name).bfloat16().float().numpy().tobytes())
         return digest.hexdigest()[:16]
-
-
-class Checkpoint(Protocol):
-    """A model or a drafter: a folder in the transformers layout, or a GGUF file. `open_checkpoint` opens either."""
-
-    path: Path
-    """The folder, or the GGUF file; of a split GGUF, the first file."""
-    config: Fields
-    """With the keys of a transformers config.json."""
-
-    @property
-    def weights(self) -> StoredWeights:
-        """Raises `UnsupportedError` for a quantisation that we cannot read."""
-
-    @property
-    def quantised(self) -> bool: ...
-
-    def tokenizer(self) -> Tokenizer: ...
-
-    def end_tokens(self) -> set[int]:
-        """The tokens that end a reply, besides the tokenizer's own."""
-
-    def generation_config(self) -> Fields:
-        """With the keys of a generation_config.json. It is empty if the files recommend nothing."""
-
-    def fingerprint(self) -> str:
-        """Identifies these very weights. A fine-tune or a quantised copy has another."""
-
-    def origins(self) -> list[str]:
-        """The names that the files give for the model that they were converted from, most telling first."""
 
 
 def as_floats(weight: Weight) -> Tensor:

@@ -34,7 +34,7 @@ E4M3_LEVELS = tuple(torch.arange(256, dtype=torch.uint8).view(torch.float8_e4m3f
 
 
 @dataclass(frozen=True)
-class Format:
+class WeightFormat:
     kernel: str
     """The format's name in csrc/kernels/formats/traits.h."""
     bits: int
@@ -77,31 +77,31 @@ def whole_row(inputs: int) -> int:
     return inputs + -inputs % BLOCK_MULTIPLE
 
 
-def symmetric(bits: int, block_size: int, scale_dtype: torch.dtype = torch.float16) -> Format:
+def symmetric(bits: int, block_size: int, scale_dtype: torch.dtype = torch.float16) -> WeightFormat:
     """`scale * (code - 2 ** (bits - 1))`. Codes are unsigned, so a reader adds 128 to a signed byte."""
     _check_bits(bits, _SYMMETRIC_BITS)
-    return Format(f"symmetric{bits}", bits, block_size, scale_dtype, zero=2 ** (bits - 1))
+    return WeightFormat(f"symmetric{bits}", bits, block_size, scale_dtype, zero=2 ** (bits - 1))
 
 
-def affine(bits: int, block_size: int, scale_dtype: torch.dtype = torch.float16) -> Format:
+def affine(bits: int, block_size: int, scale_dtype: torch.dtype = torch.float16) -> WeightFormat:
     """`scale * code + offset`."""
     _check_bits(bits, _AFFINE_BITS)
-    return Format(f"affine{bits}", bits, block_size, scale_dtype, offsets="added")
+    return WeightFormat(f"affine{bits}", bits, block_size, scale_dtype, offsets="added")
 
 
-def zero_point(bits: int, block_size: int, scale_dtype: torch.dtype = torch.float16) -> Format:
+def zero_point(bits: int, block_size: int, scale_dtype: torch.dtype = torch.float16) -> WeightFormat:
     """`scale * (code - offset)`. The offsets are whole numbers up to 256, which every `scale_dtype` holds exactly."""
     return replace(affine(bits, block_size, scale_dtype), offsets="zero points")
 
 
-def fp8(block_size: int, scale_dtype: torch.dtype = torch.float32) -> Format:
+def fp8(block_size: int, scale_dtype: torch.dtype = torch.float32) -> WeightFormat:
     """`scale * E4M3(code)`. The two codes for NaN have no defined level."""
-    return Format("fp8", 8, block_size, scale_dtype, table=E4M3_LEVELS)
+    return WeightFormat("fp8", 8, block_size, scale_dtype, table=E4M3_LEVELS)
 
 
-def nvfp4(inputs: int) -> Format:
+def nvfp4(inputs: int) -> WeightFormat:
     """`scale * group_scale * E2M1(code)`. A row is one block, whose scale is the tensor's global multiplier."""
-    return Format(
+    return WeightFormat(
         "nvfp4", 4, whole_row(inputs), torch.float32, table=_E2M1_LEVELS, group_size=16, group_dtype=torch.float8_e4m3fn
     )
 
@@ -117,19 +117,19 @@ Q5_0 = symmetric(5, 32)
 Q8_0 = symmetric(8, 32)
 Q4_1 = affine(4, 32)
 Q5_1 = affine(5, 32)
-IQ4_NL = Format("iq4_nl", 4, 32, table=_IQ4_LEVELS)
+IQ4_NL = WeightFormat("iq4_nl", 4, 32, table=_IQ4_LEVELS)
 
 # In GGUF's terms, `scale` is d and `offset` is -dmin. Group scales are the signed numbers that multiply d: a reader
 # subtracts 32 from the stored ones of Q3_K and IQ4_XS, and gives 1 + 2s for IQ3_S. Group scales and offsets are from
 # 0 to 15 in Q2_K, and from 0 to 63 in Q4_K and Q5_K.
-Q2_K = Format("q2_k", 2, 256, group_size=16, offsets="added")
-Q3_K = Format("q3_k", 3, 256, group_size=16, zero=4)
-Q4_K = Format("q4_k", 4, 256, group_size=32, offsets="added")
-Q5_K = Format("q5_k", 5, 256, group_size=32, offsets="added")
-Q6_K = Format("q6_k", 6, 256, group_size=16, zero=32)
-IQ4_XS = Format("iq4_xs", 4, 256, group_size=32, table=_IQ4_LEVELS)
+Q2_K = WeightFormat("q2_k", 2, 256, group_size=16, offsets="added")
+Q3_K = WeightFormat("q3_k", 3, 256, group_size=16, zero=4)
+Q4_K = WeightFormat("q4_k", 4, 256, group_size=32, offsets="added")
+Q5_K = WeightFormat("q5_k", 5, 256, group_size=32, offsets="added")
+Q6_K = WeightFormat("q6_k", 6, 256, group_size=16, zero=32)
+IQ4_XS = WeightFormat("iq4_xs", 4, 256, group_size=32, table=_IQ4_LEVELS)
 # A reader looks up the file's codebook, and gives each signed odd number n as the code (n + 15) / 2.
-IQ3_S = Format("iq3_s", 4, 256, group_size=32, table=tuple(range(-15, 16, 2)))
+IQ3_S = WeightFormat("iq3_s", 4, 256, group_size=32, table=tuple(range(-15, 16, 2)))
 
 # What `--weights int8` rounds to: Q8_0's values, multiplied faster with a scale for 32 activations in place of 16.
 INT8 = replace(Q8_0, kernel="int8")

@@ -2,15 +2,18 @@
 
 import errno
 import glob
+import io
 import json
 import os
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 from dflash2.errors import DFlash2Error, first_line
+from dflash2.util.files import expanded
+from dflash2.util.terminal import progress
 
 # Data only: no pickles and no code.
 SMALL_FILES = ("*.json", "*.jinja", "*.model", "merges.txt", "vocab.txt")
@@ -82,15 +85,15 @@ def is_local(name: str | os.PathLike[str]) -> bool:
     return expanded(_split_tag(name)[0]).exists()
 
 
-def expanded(path: str | os.PathLike[str]) -> Path:
-    """Expand `~`, which a shell leaves alone in quotes and after `--option=`. An unknown `~user` stays as it is."""
-    return Path(os.path.expanduser(path))  # noqa: PTH111 (pathlib's raises for an unknown user)
-
-
 def cached_name(path: Path) -> str | None:
-    """The hub name of a path in the hub cache, where owner/name is a folder called models--owner--name."""
-    folders = (part for part in path.absolute().parts if part.startswith("models--"))
-    return next((folder.removeprefix("models--").replace("--", "/", 1) for folder in folders), None)
+    """The hub name of the repository that a path belongs to, if it lies in a hub cache, the default one or another."""
+    from huggingface_hub import scan_cache_dir
+
+    repository = next((each.parent.resolve() for each in path.absolute().parents if each.name == "snapshots"), None)
+    with suppress(OSError):
+        cached = scan_cache_dir(repository.parent).repos if repository else ()
+        return next((each.repo_id for each in cached if each.repo_path == repository), None)
+    return None
 
 
 def base_models(folder: Path) -> list[str]:
@@ -98,8 +101,7 @@ def base_models(folder: Path) -> list[str]:
     from huggingface_hub import metadata_load
 
     try:
-        name = cached_name(folder)
-        if name and folder.parent.name == "snapshots" and not (folder / "README.md").exists():
+        if not (folder / "README.md").exists() and (name := cached_name(folder)):
             download(name, "model", ["README.md"], otherwise="", revision=folder.name)
         stated = (metadata_load(folder / "README.md") or {}).get("base_model")
     except Exception:  # a card is optional, and YAML's errors share no base class with the others
@@ -145,19 +147,19 @@ def download(
     from huggingface_hub import snapshot_download
     from huggingface_hub.utils.tqdm import tqdm
 
-    class DelayedBar(tqdm):
-        """A progress bar that shows only after a second of downloading, so never for cached files."""
+    class Bar(tqdm):
+        """Reports the hub client's count of bytes, after a second of downloading, so never for cached files."""
 
         def __init__(self, *arguments: Any, **options: Any) -> None:
-            super().__init__(*arguments, **options | {"delay": 1})
+            super().__init__(*arguments, **options | {"file": io.StringIO(), "disable": False})
 
-        def display(self, *arguments: Any, **options: Any) -> Any:
-            # tqdm draws a new description in spite of the delay.
-            return self.n and self.format_dict["elapsed"] >= 1 and super().display(*arguments, **options)
+        def display(self, *arguments: Any, **options: Any) -> None:
+            if self.unit == "B" and self.n and self.total and self.format_dict["elapsed"] >= 1:
+                show(f"Downloading {name}, MB", self.n // 10**6, self.total // 10**6)
 
-    with _hub_errors(name, kind, revision, otherwise):
+    with _hub_errors(name, kind, revision, otherwise), progress() as show:
         folder = snapshot_download(
-            name, repo_type=kind, revision=revision, allow_patterns=files, ignore_patterns=ignore, tqdm_class=DelayedBar
+            name, repo_type=kind, revision=revision, allow_patterns=files, ignore_patterns=ignore, tqdm_class=Bar
         )
     return Path(folder)
 
@@ -237,7 +239,7 @@ def _download_gguf(name: str, tag: str | None, revision: str | None, otherwise: 
 
 def _hub_gguf_files(name: str, revision: str | None, otherwise: str) -> dict[str, int]:
     """The size of each GGUF file in a repository. When the hub cannot be reached, of each one in the cache."""
-    from huggingface_hub import constants, errors, model_info
+    from huggingface_hub import errors, model_info, snapshot_download
 
     with _hub_errors(name, "model", revision, otherwise):
         try:
@@ -246,12 +248,11 @@ def _hub_gguf_files(name: str, revision: str | None, otherwise: str) -> dict[str
         except errors.RevisionNotFoundError:
             raise
         except Exception:  # the HTTP client's errors share no base class with the hub's
-            cache = Path(constants.HF_HUB_CACHE, f"models--{name.replace('/', '--')}")
-            reference = cache / "refs" / (revision or "main")
-            snapshot = cache / "snapshots" / (reference.read_text() if reference.is_file() else revision or "main")
-            if not (cached := _gguf_files_in(snapshot, subfolders=True)):
-                raise
-            return {each: (snapshot / each).stat().st_size for each in cached}
+            with suppress(errors.LocalEntryNotFoundError):
+                snapshot = Path(snapshot_download(name, revision=revision, allow_patterns=[], local_files_only=True))
+                if cached := _gguf_files_in(snapshot, subfolders=True):
+                    return {each: (snapshot / each).stat().st_size for each in cached}
+            raise
 
 
 @contextmanager

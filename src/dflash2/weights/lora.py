@@ -75,7 +75,7 @@ class Adapter:
 
     @property
     def vocab_size(self) -> int | None:
-        """If it holds a whole embedding table or LM head, as it does when tokens were added."""
+        """The rows of the adapter's own embedding table or LM head, which it has if tokens were added."""
         return next((shape[0] for name in (_EMBEDDING, _HEAD) if (shape := self.saved_shape(name))), None)
 
     def changes(self, name: str) -> bool:
@@ -86,7 +86,7 @@ class Adapter:
         return self.files.shape(stored) if stored else None
 
     def tie_head(self) -> None:
-        """For a base with tied embeddings. PEFT shares a change with the LM head in two cases, and otherwise unties."""
+        """Where a base has tied embeddings, apply their change to the LM head too, in the two cases where PEFT does."""
         parts = self._parts.get(_EMBEDDING, {})
         if parts and ("trainable_tokens_delta" in parts or self.config.get("ensure_weight_tying", bool, False)):
             self._parts[_HEAD] = parts
@@ -102,7 +102,7 @@ class Adapter:
             )
 
     def merged(self, name: str, base: Tensor) -> Tensor:
-        """In float32."""
+        """The base's tensor with the adapter's change, in float32."""
         stored = self._parts[_key(name)]
         parts = {role: self.files.read_floats(each).float() for role, each in stored.items()}
         try:
@@ -114,7 +114,7 @@ class Adapter:
             ) from None
 
     def merge_into(self, model: Any) -> None:
-        """For a model that transformers has loaded."""
+        """Merge the adapter into a model that transformers has loaded."""
         if self.vocab_size:
             model.resize_token_embeddings(self.vocab_size, mean_resizing=False)
         if model.get_input_embeddings().weight is model.get_output_embeddings().weight:

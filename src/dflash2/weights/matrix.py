@@ -19,10 +19,11 @@ from itertools import accumulate
 from typing import NamedTuple, Self
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from dflash2.errors import UnsupportedError
-from dflash2.weights.formats import E4M3_LEVELS, Format
+from dflash2.weights.formats import E4M3_LEVELS, WeightFormat
 
 _CHUNK_WEIGHTS = 1 << 21  # few enough to stay in the processor's caches while they are unpacked
 _CHUNK_MULTIPLE = 32
@@ -56,7 +57,7 @@ class QuantisedRows(NamedTuple):
 class QuantisedMatrix:
     """[outputs, inputs]. Rows are selected as in a tensor, and lazily: `weight[a:b]`, `weight[ids]`, `weight.split`."""
 
-    format: Format
+    format: WeightFormat
     shape: tuple[int, int]
     read: Callable[[int, int], QuantisedRows]
     """Unpacks the rows from `start` up to `stop`: any range within the matrix that is not empty."""
@@ -71,12 +72,6 @@ class QuantisedMatrix:
         order = self.input_order
         if order is not None and not torch.equal(order.sort().values, torch.arange(self.shape[1])):
             raise ValueError(f"input_order is no permutation of {self.shape[1]} inputs")
-
-    @classmethod
-    def from_rows(cls, format: Format, rows: QuantisedRows, input_order: Tensor | None = None) -> Self:
-        """A matrix whose rows are already unpacked."""
-        outputs, inputs = rows.codes.shape
-        return cls(format, (outputs, inputs), lambda start, stop: rows.apply(lambda x: x[start:stop]), input_order)
 
     def __len__(self) -> int:
         return self.shape[0]
@@ -187,7 +182,7 @@ def rows_per_chunk(inputs: int) -> int:
     return max(1, _CHUNK_WEIGHTS // (inputs * _CHUNK_MULTIPLE)) * _CHUNK_MULTIPLE
 
 
-def dequantise(format: Format, rows: QuantisedRows) -> Tensor:
+def dequantise(format: WeightFormat, rows: QuantisedRows) -> Tensor:
     """[rows, stored columns] in float32, on the rows' device. This defines what every format means."""
     inputs = rows.codes.shape[1]
     levels = rows.codes.float() if format.table is None else _look_up(format.table, rows.codes)
@@ -227,3 +222,28 @@ def _on_device(table: tuple[float, ...], device: torch.device) -> Tensor:
 
 def _select(rows: QuantisedRows, ids: Tensor) -> QuantisedRows:
     return rows.apply(lambda tensor: tensor.index_select(0, ids))
+
+
+def quantise(weight: Tensor, format: WeightFormat) -> QuantisedMatrix:
+    """[outputs, inputs] in a `symmetric` or `affine` format. Rows are rounded as they are read."""
+    if format.table or format.group_size or format.offsets == "zero points":
+        raise ValueError(f"Weights can be read as {format.kernel}, but not rounded to it")
+    outputs, inputs = weight.shape
+    return QuantisedMatrix(format, (outputs, inputs), lambda start, stop: _round(weight[start:stop], format))
+
+
+def _round(rows: Tensor, format: WeightFormat) -> QuantisedRows:
+    inputs = rows.shape[1]
+    blocks = F.pad(rows.float(), (0, -inputs % format.block_size)).unflatten(1, (-1, format.block_size))
+    if format.offsets:
+        lowest = 0
+        highest = 2**format.bits - 1
+        offsets = blocks.amin(-1).to(format.scale_dtype)
+        blocks = blocks - offsets[..., None]
+    else:
+        lowest = 1 - format.zero
+        highest = format.zero - 1
+        offsets = None
+    scales = (blocks.abs().amax(-1) / highest).to(format.scale_dtype)
+    levels = (blocks / scales[..., None]).nan_to_num(0).round().clamp(lowest, highest)
+    return QuantisedRows((levels + format.zero).to(torch.uint8).flatten(1)[:, :inputs], scales, offsets)

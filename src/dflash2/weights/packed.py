@@ -5,8 +5,7 @@ from abc import ABC, abstractmethod
 import torch
 from torch import Tensor
 
-from dflash2.weights.matrix import QuantisedMatrix, Weight
-from dflash2.weights.rounding import quantise
+from dflash2.weights.matrix import QuantisedMatrix, Weight, quantise
 
 
 class PackedMatrix(ABC):

@@ -1,12 +1,13 @@
 """A folder's safetensors files, read one tensor at a time."""
 
 import hashlib
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any, Self
 
 import torch
 from safetensors import SafetensorError, safe_open
+from torch import Tensor
 
 from dflash2.errors import DFlash2Error, first_line
 from dflash2.util.fields import Fields
@@ -55,7 +56,7 @@ class WeightFiles(StoredWeights):
         return _FLOATS.get(self.stored_type(name))
 
     def stored_type(self, name: str) -> str:
-        """As safetensors spells it, such as BF16, I32 or F8_E4M3."""
+        """A tensor's type as safetensors spells it, such as BF16, I32 or F8_E4M3."""
         return self._files[name].get_slice(name).get_dtype()
 
     def size_of(self, names: Iterable[str]) -> int:
@@ -104,3 +105,39 @@ def _diagnosis(path: Path, error: Exception) -> str:
     except OSError as refusal:
         return f"cannot be read ({refusal.strerror}). Check it and its permissions"
     return f"is damaged or cut short ({first_line(error)}). Fetch or copy it again"
+
+
+_SCALES = (".row_scale", ".column_scale")
+
+
+class RoundedFiles(WeightFiles):
+    """Compact weights whose matrices may be stored as int8, which halves a bundled drafter. They read as bfloat16."""
+
+    @property
+    def names(self) -> Collection[str]:
+        return [name for name in super().names if not name.endswith(_SCALES)]
+
+    def dtype(self, name: str) -> torch.dtype | None:
+        return torch.bfloat16 if self._is_rounded(name) else super().dtype(name)
+
+    def read(self, name: str) -> Weight:
+        if not self._is_rounded(name):
+            return super().read(name)
+        codes, rows, columns = (self._files[name].get_tensor(name + ending) for ending in ("", *_SCALES))
+        return (codes * rows[:, None] * columns).bfloat16()
+
+    def _is_rounded(self, name: str) -> bool:
+        scales = [name + ending for ending in _SCALES if name + ending in self._files]
+        return len(scales) == 2 and sum(map(self.shape, scales), ()) == self.shape(name)
+
+
+def rounded(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """`tensors` with each matrix as int8. Columns have scales too, since those of `fc` differ hundreds of times."""
+    result = dict(tensors)
+    for name, matrix in tensors.items():
+        if matrix.ndim == 2:
+            columns = matrix.float().abs().amax(0).clamp_min(1e-20)
+            rows = (matrix / columns).abs().amax(1).clamp_min(1e-20) / 127
+            result[name] = (matrix / columns / rows[:, None]).round().to(torch.int8)
+            result |= {name + ending: scale for ending, scale in zip(_SCALES, (rows, columns), strict=True)}
+    return result

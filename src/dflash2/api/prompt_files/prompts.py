@@ -1,16 +1,19 @@
 """Turn a prompt file's records, in any of the usual schemas, into conversations that await a reply."""
 
 import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, TypeGuard
 
-from dflash2.api import read_body
-from dflash2.api.openai_chat import read_chat
+from dflash2.api.anthropic import MessagesConversation, is_anthropic
+from dflash2.api.openai_chat import ChatConversation, read_chat
 from dflash2.api.prompt_files.messages import as_messages, parsed, rendered_turns
 from dflash2.api.prompt_files.records import Record, key_of, read_records
 from dflash2.api.prompt_files.traffic import check_record_version
+from dflash2.api.responses import ResponsesConversation
 from dflash2.chat.request import ChatRequest
 from dflash2.chat.template import Message
+from dflash2.chat.tokenizer import Tokenizer
 from dflash2.errors import DFlash2Error, notices
 
 _LIST_FIELDS = ("messages", "conversations", "conversation", "turns")
@@ -34,6 +37,13 @@ class Conversation(NamedTuple):
 
     def request(self) -> ChatRequest:
         return read_chat(self.messages, tools=self.tools)
+
+    def as_input(self, tokenizer: Tokenizer) -> ChatRequest | str:
+        request = self.request()
+        if tokenizer.template is None:  # a base model gets the messages as bare text
+            return "\n\n".join(message["content"] for message in request.messages)
+        _refuse_rendered_chat(request, tokenizer)
+        return request
 
 
 def user_turns(first: str, *follow_ups: str) -> Conversation:
@@ -117,9 +127,9 @@ def _conversation(record: Record, field: str | None) -> Conversation | None:
             f"{record.where} is a chat template's marker, and a text file has one prompt on each line. "
             'Save each chat as a line of JSONL, as in {"text": "..."}.'
         )
-    items: Any = turns or ([value] if isinstance(value, str) else value)
+    items = [value] if isinstance(value, str) else value
     try:
-        messages, follow_ups, tools, _ = _read(items, field, row)
+        messages, follow_ups, tools, _ = _read(turns or items, field, row)
     except DFlash2Error as error:
         raise DFlash2Error(f"{record.where}: {error}") from None
     answer = None if follow_ups else next(filter(_has_text, map(row.get, _REPLY_FIELDS)), None)
@@ -141,12 +151,12 @@ def _read(items: Any, field: str | None, row: dict[str, Any]) -> Conversation:
     tools = tools if isinstance(tools := parsed(row.get("tools") or row.get("functions")), list) else []
     system = row.get("system") or row.get("system_prompt")
     if field == "input" and (tools or "instructions" in row or any("type" in item for item in items)):
-        request = read_body({"input": items, "instructions": row.get("instructions") or system, "tools": tools})
+        request = read_logged_body({"input": items, "instructions": row.get("instructions") or system, "tools": tools})
     else:
         messages = [*_history(parsed(row.get("history")) or []), *as_messages(items)]
         if system and isinstance(system, str | list) and messages[0].get("role") != "system":
             messages.insert(0, {"role": "system", "content": system})
-        request = read_body({"messages": messages, "tools": tools})
+        request = read_logged_body({"messages": messages, "tools": tools})
     described = [tool.described(with_strict=True) for tool in request.listed_tools]
     return Conversation(list(request.messages), follow_ups, described or None)
 
@@ -166,3 +176,21 @@ def _history(history: object) -> list[dict[str, Any]]:
 
 def _has_text(value: object) -> TypeGuard[str]:
     return isinstance(value, str) and bool(value.strip())
+
+
+def _refuse_rendered_chat(request: ChatRequest, tokenizer: Tokenizer) -> None:
+    """Chats in the usual templates were split into messages when the file was read. This catches the model's own."""
+    text = request.messages[0]["content"].lstrip()
+    marker = next((each for each in tokenizer.added_tokens if each[:1] in "<[" and text.startswith(each)), None)
+    if marker and len(request.messages) == 1 and tokenizer.added_tokens[marker] in tokenizer.special_tokens:
+        raise DFlash2Error(
+            f"A prompt begins with the marker {marker}, so a chat template was applied to it already. "
+            "Give it as messages, or name another column with --field."
+        )
+
+
+def read_logged_body(body: Mapping[str, Any]) -> ChatRequest:
+    """A logged body of any of the three APIs, told apart by shape. A final assistant message stays a message."""
+    if "input" in body:
+        return ResponsesConversation.validated(dict(body)).chat
+    return (MessagesConversation if is_anthropic(body) else ChatConversation).validated(dict(body)).chat

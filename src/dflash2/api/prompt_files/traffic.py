@@ -17,12 +17,12 @@ RECORD_VERSION = 1
 _VERSION_KEY = "dflash2_record"
 _NAME = re.compile(r"requests-\d{20}\.jsonl")
 _PARTIAL = ".requests.partial"
-_FILES = 8  # that share the limit, so that making room costs only a part of the records
+_FILES = 8  # so many files share the limit, so that making room deletes only a part of the records
 _MAX_FILE_BYTES = 64 << 20
 
 
 def recorded_files(folder: Path) -> list[Path]:
-    """The oldest first."""
+    """The files of `--record` in a folder, the oldest first."""
     return sorted(path for path in folder.glob("*.jsonl") if _NAME.fullmatch(path.name))
 
 

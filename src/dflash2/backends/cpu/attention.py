@@ -6,29 +6,28 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from dflash2 import _kernels
+from dflash2.backends.cpu import _kernels
 from dflash2.backends.cpu.arena import Arena
 from dflash2.backends.cpu.graph import Launcher, address
-from dflash2.backends.eager.attention import KVCache
-from dflash2.engine.contracts import BLOCK_SIZE, Segment
-from dflash2.models.spec import ModelConfig
+from dflash2.backends.kv_cache import AttentionShape, KVCache
+from dflash2.backends.segments import KV_BLOCK_SIZE, Segment
 
 _STAGES = range(3)  # of the attention kernel: scores, softmax and values
-_SPLIT_CONTEXT = 512  # below this, waiting between the stages costs more than sharing them saves
-_GROUP_QUERIES = 48  # that share one reading of a KV head
+_SPLIT_CONTEXT = 512  # threads share a context only from this length on, since they must wait between the stages
+_GROUP_QUERIES = 48  # so many queries share one reading of a KV head
 
 
 class NativeKVCache(KVCache):
     """Kernels get tables of addresses. So a block is allocated when it is first used, and never moves."""
 
-    def __init__(self, config: ModelConfig, launcher: Launcher, dtype: torch.dtype) -> None:
-        super().__init__(config, torch.device("cpu"), dtype)
-        channels = 2 * config.head_dim + -config.head_dim % BLOCK_SIZE  # values are padded to whole matrices
-        self._heads = len(config.attention_layers) * config.num_kv_heads
-        self.block_bytes = self._heads * channels * BLOCK_SIZE * dtype.itemsize
-        self.layout = self.layout.replace("torch", launcher.kernels.name, 1)
+    def __init__(self, layers: Sequence[AttentionShape], launcher: Launcher, dtype: torch.dtype) -> None:
+        super().__init__(layers, torch.device("cpu"), dtype, launcher.kernels.name)
+        shape = self.shape
+        channels = 2 * shape.head_dim + -shape.head_dim % KV_BLOCK_SIZE  # values are padded to whole matrices
+        self._heads = len(self.layers) * shape.num_kv_heads
+        self.block_bytes = self._heads * channels * KV_BLOCK_SIZE * dtype.itemsize
         self._launch = launcher
-        self._shape = _kernels.KVShape(config.num_kv_heads, config.head_dim, dtype == torch.float16)
+        self._kernel_shape = _kernels.KVShape(shape.num_kv_heads, shape.head_dim, dtype == torch.float16)
         self._arena = Arena()
         self._blocks: dict[int, Tensor] = {}
         self._addresses: dict[int, int] = {}
@@ -36,18 +35,27 @@ class NativeKVCache(KVCache):
         self._planned: object = None  # keeps alive what the plan points to
 
     def reserve(self, blocks: int) -> None:
-        """Every block id is valid already."""
+        """Nothing is reserved, since a block is allocated when it is first used."""
 
     def store(self, layer: int, keys: Tensor, values: Tensor) -> None:
-        self._check_heads(self.config.num_kv_heads, keys, values)
-        self._launch("store", keys.shape[:-2], self._plan.address, address(keys), address(values), layer, self._shape)
+        self._check_heads(self.shape.num_kv_heads, keys, values)
+        self._launch(
+            "store", keys.shape[:-2], self._plan.address, address(keys), address(values), layer, self._kernel_shape
+        )
 
     def __call__(self, layer: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-        self._check_heads(self.config.num_heads, queries)
+        self._check_heads(self.shape.num_heads, queries)
         self.store(layer, keys, values)
         out = self._launch.empty(*queries.shape)
-        visibility = self.config.attention_layers[layer]
-        arguments = (self._plan.address, address(queries), address(out), layer, self._shape, self.config.num_heads)
+        visibility = self.layers[layer]
+        arguments = (
+            self._plan.address,
+            address(queries),
+            address(out),
+            layer,
+            self._kernel_shape,
+            self.shape.num_heads,
+        )
         for stage in _STAGES:
             self._launch("attend", queries.shape[:-2], *arguments, visibility.window or 0, visibility.causal, stage)
         return out
@@ -73,7 +81,7 @@ class NativeKVCache(KVCache):
     def _move_rows(self, segment: Segment, path: Tensor) -> None:
         table = self._table(segment)
         moves = (address(path, torch.int64), len(path), segment.start)
-        self._launch("keep", [self._heads], table.buffer_info()[0], *moves, self._shape)
+        self._launch("keep", [self._heads], table.buffer_info()[0], *moves, self._kernel_shape)
 
     def _table(self, segment: Segment) -> "array[int]":
         return array("Q", [self._addresses.get(each) or self._block(each).data_ptr() for each in segment.used_blocks])
@@ -81,13 +89,13 @@ class NativeKVCache(KVCache):
     def _shared_scores(self, segment: Segment) -> Tensor | None:
         """A buffer through which threads share a long context whose KV heads and rows cannot occupy them all."""
         threads = torch.get_num_threads()
-        queries = segment.rows * self.config.num_heads
-        groups = max(self.config.num_kv_heads, queries // _GROUP_QUERIES)
+        queries = segment.rows * self.shape.num_heads
+        groups = max(self.shape.num_kv_heads, queries // _GROUP_QUERIES)
         if segment.start < _SPLIT_CONTEXT or groups % threads == 0 or groups >= 4 * threads:
             return None
-        return torch.empty(queries, 1 + len(segment.used_blocks), BLOCK_SIZE)
+        return torch.empty(queries, 1 + len(segment.used_blocks), KV_BLOCK_SIZE)
 
     def _check_heads(self, heads: int, *tensors: Tensor) -> None:
-        expected = (*tensors[0].shape[:-2], heads, self.config.head_dim)
+        expected = (*tensors[0].shape[:-2], heads, self.shape.head_dim)
         if any(tensor.shape != expected for tensor in tensors):
             raise ValueError(f"Tensors of {[list(tensor.shape) for tensor in tensors]} must be {list(expected)}.")

@@ -1,39 +1,39 @@
-"""Gated DeltaNet's recurrent states on our kernels (csrc/kernels/recurrent.h)."""
+"""Gated DeltaNet's recurrent states on our kernels (csrc/kernels/gated_delta.h)."""
 
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from dflash2 import _kernels
+from dflash2.backends.cpu import _kernels
 from dflash2.backends.cpu.graph import Launcher, address
-from dflash2.backends.eager.gated_delta import DeltaWeights, RecurrentStates
-from dflash2.engine.contracts import Segment
-from dflash2.models.spec import RecurrentConfig
+from dflash2.backends.recurrent import DeltaWeights, GatedDeltaShape, RecurrentStates
+from dflash2.backends.segments import Segment
 
 
 class NativeStates(RecurrentStates):
-    def __init__(self, config: RecurrentConfig, launcher: Launcher) -> None:
-        super().__init__(config, torch.device("cpu"))
+    def __init__(self, layers: Sequence[GatedDeltaShape], launcher: Launcher) -> None:
+        super().__init__(layers, torch.device("cpu"))
+        shape = self.shape
         self._launch = launcher
         self._plan = _kernels.Plan()
         self._sizes = _kernels.DeltaSizes(
-            len(config.layers),
-            config.key_heads,
-            config.value_heads,
-            config.key_dim,
-            config.value_dim,
-            config.kernel_size,
+            self.depth,
+            shape.key_heads,
+            shape.value_heads,
+            shape.key_dim,
+            shape.value_dim,
+            shape.kernel_size,
         )
         # The journal moves when it grows, and a captured graph keeps its pointers. So kernels find it through this.
         self._journal_pointer = torch.zeros((), dtype=torch.int64)
 
     def __call__(self, layer: int, x: Tensor, dt: Tensor, beta: Tensor, weights: DeltaWeights) -> Tensor:
-        config = self.config
+        shape = self.shape
         rows = len(x)
-        if x.shape != (rows, config.channels) or not dt.shape == beta.shape == (rows, config.value_heads):
-            raise ValueError(f"x {list(x.shape)}, dt {list(dt.shape)} and beta {list(beta.shape)} do not fit {config}.")
-        out = self._launch.empty(rows, config.value_heads, config.value_dim)
+        if x.shape != (rows, shape.channels) or not dt.shape == beta.shape == (rows, shape.value_heads):
+            raise ValueError(f"x {list(x.shape)}, dt {list(dt.shape)} and beta {list(beta.shape)} do not fit {shape}.")
+        out = self._launch.empty(rows, shape.value_heads, shape.value_dim)
         journal = address(self._journal_pointer, torch.int64)
         tensors = map(address, (x, dt, beta, *weights, out))
         self._launch("recur", [rows], self._plan.address, journal, *tensors, layer, self._sizes)
@@ -41,7 +41,7 @@ class NativeStates(RecurrentStates):
 
     def _set_batch(self, segments: Sequence[Segment]) -> None:
         self._journal_pointer.fill_(address(self._journal))
-        # A state has no capacity and no length.
+        # The plan's fields for attention's scores and for the context's length are unused here.
         self._plan.set([(address(self.slots[each.slot]), 0, 0, each.rows, each.parents) for each in segments])
 
     def _advance(self, state: Tensor, journal: Tensor, path: Tensor) -> None:

@@ -15,8 +15,8 @@ from torch import Tensor
 from torch.utils._mode_utils import no_dispatch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from dflash2 import _kernels
 from dflash2.backends.base import Function
+from dflash2.backends.cpu import _kernels
 
 _MIN_CAPACITY = 512  # rows
 
@@ -123,7 +123,7 @@ class _ViewsOnly(TorchDispatchMode):
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
-        return False  # skipping it would import it, which takes seconds
+        return False  # to skip torch._dynamo, torch would first import it, which takes seconds
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in _FALSE_VIEWS:
@@ -159,5 +159,5 @@ def _storage_address(tensor: Tensor) -> int:
 
 
 def _first_axis(tensor: Tensor) -> tuple[int, int] | None:
-    """Its length, and its stride in bytes."""
+    """The length of the tensor's first axis, and that axis's stride in bytes."""
     return (tensor.shape[0], tensor.stride(0) * tensor.itemsize) if tensor.ndim else None

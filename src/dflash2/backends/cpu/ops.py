@@ -8,19 +8,18 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from dflash2 import _kernels
-from dflash2.backends.base import Experts, Function
+from dflash2.backends.base import Capabilities, Experts, Function, LinearMap, Ops
+from dflash2.backends.cpu import _kernels
 from dflash2.backends.cpu.arena import Arena
 from dflash2.backends.cpu.attention import NativeKVCache
 from dflash2.backends.cpu.gated_delta import NativeStates
 from dflash2.backends.cpu.graph import CapturedFunction, Launcher, address
 from dflash2.backends.cpu.repack import RepackedMatrix
 from dflash2.backends.eager.ops import EagerOps
-from dflash2.engine.contracts import Capabilities, LinearMap
-from dflash2.models.spec import ModelConfig, RecurrentConfig
+from dflash2.backends.kv_cache import AttentionShape
+from dflash2.backends.recurrent import GatedDeltaShape
 from dflash2.weights.formats import INT8
-from dflash2.weights.matrix import Weight
-from dflash2.weights.rounding import quantise
+from dflash2.weights.matrix import Weight, quantise
 
 
 def instruction_sets() -> dict[str, _kernels.Kernels]:
@@ -28,14 +27,21 @@ def instruction_sets() -> dict[str, _kernels.Kernels]:
     return {kernels.name: kernels for kernels in _kernels.available()}
 
 
-class NativeOps(EagerOps):
+class NativeOps(Ops):
     """With `int8`, float matrices are rounded to int8 as they are loaded."""
 
     # The kernels reach full speed on few rows, and the activations of a short chunk stay in the CPU cache.
     capabilities = Capabilities(batch_invariant=True, prefill_chunk=96, repacks_weights=True)
+    device = torch.device("cpu")
+    dtype = torch.float32
+
+    # These run on torch, as in the eager backend.
+    put_rows = staticmethod(EagerOps.put_rows)
+    sample = staticmethod(EagerOps.sample)
+    gumbel = staticmethod(EagerOps.gumbel)
 
     def __init__(self, name: str, *, int8: bool = False, kv_dtype: torch.dtype | None = None) -> None:
-        super().__init__("cpu", torch.float32, kv_dtype)
+        self.kv_dtype = kv_dtype or self.dtype
         self.name = name
         self._int8 = int8
         self._launch = Launcher(instruction_sets()[name])
@@ -46,11 +52,11 @@ class NativeOps(EagerOps):
             weight = quantise(weight, INT8)
         return RepackedMatrix(weight, self._launch, self._arena, exact=exact)
 
-    def cache(self, config: ModelConfig) -> NativeKVCache:
-        return NativeKVCache(config, self._launch, self.kv_dtype)
+    def cache(self, layers: Sequence[AttentionShape]) -> NativeKVCache:
+        return NativeKVCache(layers, self._launch, self.kv_dtype)
 
-    def states(self, config: RecurrentConfig) -> NativeStates:
-        return NativeStates(config, self._launch)
+    def states(self, layers: Sequence[GatedDeltaShape]) -> NativeStates:
+        return NativeStates(layers, self._launch)
 
     def capture(self, function: Function) -> Function:
         return CapturedFunction(self._launch, function)
@@ -147,7 +153,7 @@ class NativeOps(EagerOps):
 
     def pair_scores(self, gates: Tensor, anchors: Tensor, candidates: Tensor, codes: Sequence[Tensor]) -> Tensor:
         if codes[0].dtype != torch.bfloat16:
-            return super().pair_scores(gates, anchors, candidates, codes)
+            return EagerOps.pair_scores(gates, anchors, candidates, codes)
         blocks, drafts, k = candidates.shape
         rank = gates.shape[-1]
         out = self._launch.empty(blocks, drafts, k, k)

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from dflash2 import _kernels
+from dflash2.backends.cpu import _kernels
 from dflash2.backends.cpu.arena import Arena
 from dflash2.backends.cpu.graph import Launcher
 from dflash2.weights.formats import SCALE_DTYPES

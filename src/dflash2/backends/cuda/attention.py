@@ -12,17 +12,16 @@ from torch import Tensor
 from dflash2.backends.cuda.batch import Batch, check_rows, tree_masks
 from dflash2.backends.cuda.kernels import attention as kernels
 from dflash2.backends.cuda.tiling import padded, processors, rows_per_program, tiles, warps
-from dflash2.backends.eager.attention import KVCache, depths
+from dflash2.backends.kv_cache import AttentionShape, KVCache
+from dflash2.backends.segments import KV_BLOCK_SIZE, Segment, depths
 from dflash2.backends.transfer import upload
-from dflash2.engine.contracts import BLOCK_SIZE, Segment
-from dflash2.models.spec import ModelConfig
 
 _TYPES = {torch.float32: tl.float32, torch.float16: tl.float16, torch.bfloat16: tl.bfloat16}
-_SLAB_BLOCKS = 32  # the fewest that the pool grows by
+_SLAB_BLOCKS = 32  # the pool grows by at least so many blocks
 _TILE_BYTES = 1 << 14  # of the keys in one step of attention
 _QUERY_BYTES = 128  # in one channel of the queries that share a reading of a KV head
 _MAX_SPLITS = 64
-_KEYS_PER_SPLIT = 64  # the fewest
+_KEYS_PER_SPLIT = 64  # a context is not split into shorter pieces
 
 
 class AttentionPlan(NamedTuple):
@@ -42,17 +41,20 @@ class AttentionPlan(NamedTuple):
 class TritonKVCache(KVCache):
     """The pool grows by slabs that never move. So growing copies nothing, and captured graphs stay valid."""
 
-    def __init__(self, config: ModelConfig, device: torch.device, dtype: torch.dtype, query_dtype: torch.dtype) -> None:
-        super().__init__(config, device, dtype)
+    def __init__(
+        self, layers: Sequence[AttentionShape], device: torch.device, dtype: torch.dtype, query_dtype: torch.dtype
+    ) -> None:
+        super().__init__(layers, device, dtype, "triton")
+        shape = self.shape
         self.batch = Batch(device)
         self._rows = 0
         self._blocks: list[Tensor] = []
         self._addresses = np.empty(0, np.int64)
-        self._width = config.num_kv_heads * config.head_dim
-        self._group = config.num_heads // config.num_kv_heads
+        self._width = shape.num_kv_heads * shape.head_dim
+        self._group = shape.num_heads // shape.num_kv_heads
         self._tile_rows = max(1, _QUERY_BYTES // query_dtype.itemsize // self._group)
         # A short batch splits its contexts until each processor has two programs.
-        self._programs = min(_MAX_SPLITS, tiles(2 * processors(device), config.num_kv_heads))
+        self._programs = min(_MAX_SPLITS, tiles(2 * processors(device), shape.num_kv_heads))
 
     def reserve(self, blocks: int) -> None:
         if (missing := blocks - len(self._blocks)) > 0:
@@ -65,7 +67,7 @@ class TritonKVCache(KVCache):
 
     def store(self, layer: int, keys: Tensor, values: Tensor) -> None:
         rows = min(
-            check_rows(each, self._rows, (self.config.num_kv_heads, self.config.head_dim)) for each in (keys, values)
+            check_rows(each, self._rows, (self.shape.num_kv_heads, self.shape.head_dim)) for each in (keys, values)
         )
         step = rows_per_program(self._width)
         kernels.store[tiles(rows, step), 2](
@@ -81,18 +83,18 @@ class TritonKVCache(KVCache):
         )
 
     def __call__(self, layer: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-        config = self.config
-        rows = check_rows(queries, self._rows, (config.num_heads, config.head_dim))
+        shape = self.shape
+        rows = check_rows(queries, self._rows, (shape.num_heads, shape.head_dim))
         self.store(layer, keys, values)
         out = queries.new_empty(queries.shape)
         tile_rows = min(rows, self._tile_rows)
-        log_sums = queries.new_empty(self._programs * tile_rows * config.num_heads, dtype=torch.float32)
-        partials = log_sums.new_empty(len(log_sums), config.head_dim)
-        visibility = config.attention_layers[layer]
-        channels = padded(config.head_dim)
+        log_sums = queries.new_empty(self._programs * tile_rows * shape.num_heads, dtype=torch.float32)
+        partials = log_sums.new_empty(len(log_sums), shape.head_dim)
+        visibility = self.layers[layer]
+        channels = padded(shape.head_dim)
         head_bytes = channels * max(queries.itemsize, self.dtype.itemsize)
         # A tile has at least one row, so there are enough programs however the rows divide into segments.
-        kernels.attend[max(rows, self._programs), config.num_kv_heads](
+        kernels.attend[max(rows, self._programs), shape.num_kv_heads](
             self.batch.data,
             queries.contiguous(),
             out,
@@ -100,9 +102,9 @@ class TritonKVCache(KVCache):
             log_sums,
             layer,
             KV=_TYPES[self.dtype],
-            KV_HEADS=config.num_kv_heads,
+            KV_HEADS=shape.num_kv_heads,
             GROUP=self._group,
-            DIM=config.head_dim,
+            DIM=shape.head_dim,
             CAUSAL=visibility.causal,
             WINDOW=visibility.window or 0,
             BLOCK_M=padded(tile_rows * self._group),
@@ -113,8 +115,8 @@ class TritonKVCache(KVCache):
         )
         splits = 1 << (self._programs - 1).bit_length()
         step = rows_per_program(splits * channels)
-        kernels.merge[(tiles(rows * config.num_heads, step),)](
-            self.batch.data, out, partials, log_sums, rows, config.num_heads, config.head_dim, splits, step, channels
+        kernels.merge[(tiles(rows * shape.num_heads, step),)](
+            self.batch.data, out, partials, log_sums, rows, shape.num_heads, shape.head_dim, splits, step, channels
         )
         return out
 
@@ -159,7 +161,7 @@ class TritonKVCache(KVCache):
     def _move_rows(self, segment: Segment, path: Tensor) -> None:
         moves = np.array([(row, place) for place, row in enumerate(path.tolist()) if row != place])
         addresses = upload(self._slots(self._table(segment), segment.start + moves), self.device)
-        kernels.move_rows[(2 * len(self.config.attention_layers),)](
+        kernels.move_rows[(2 * len(self.layers),)](
             addresses, len(moves), _TYPES[self.dtype], self._width, padded(self._width), num_warps=warps(self._width)
         )
 
@@ -169,4 +171,4 @@ class TritonKVCache(KVCache):
         return self._addresses[blocks]
 
     def _slots(self, table: NDArray[np.int64], positions: NDArray[np.int64]) -> NDArray[np.int64]:
-        return table[positions // BLOCK_SIZE] + positions % BLOCK_SIZE * (self._width * self.dtype.itemsize)
+        return table[positions // KV_BLOCK_SIZE] + positions % KV_BLOCK_SIZE * (self._width * self.dtype.itemsize)

@@ -7,8 +7,8 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
+from dflash2.backends.segments import Segment
 from dflash2.backends.transfer import upload
-from dflash2.engine.contracts import Segment
 from dflash2.errors import DFlash2Error
 
 _CAPACITY = 1 << 20  # integers; block tables take one for each block

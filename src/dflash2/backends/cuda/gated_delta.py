@@ -12,9 +12,8 @@ from torch import Tensor
 from dflash2.backends.cuda.batch import Batch, check_rows, tree_masks
 from dflash2.backends.cuda.kernels import gated_delta as kernels
 from dflash2.backends.cuda.tiling import padded, tiles
-from dflash2.backends.eager.gated_delta import DeltaWeights, RecurrentStates
-from dflash2.engine.contracts import Segment
-from dflash2.models.spec import RecurrentConfig
+from dflash2.backends.recurrent import DeltaWeights, GatedDeltaShape, RecurrentStates
+from dflash2.backends.segments import Segment
 
 _CONV_ROWS = 16
 _VALUE_CHANNELS = 32  # of a head's state, in one program
@@ -54,18 +53,19 @@ class DeltaSizes:
 
 
 class TritonStates(RecurrentStates):
-    def __init__(self, config: RecurrentConfig, device: torch.device) -> None:
-        super().__init__(config, device)
+    def __init__(self, layers: Sequence[GatedDeltaShape], device: torch.device) -> None:
+        super().__init__(layers, device)
+        shape = self.shape
         self.batch = Batch(device)
         self._rows = 0
         channels, keys, values, _ = self._entry_sizes
         self._sizes = DeltaSizes(
-            len(config.layers),
-            config.key_heads,
-            config.value_heads,
-            config.key_dim,
-            config.value_dim,
-            config.kernel_size,
+            self.depth,
+            shape.key_heads,
+            shape.value_heads,
+            shape.key_dim,
+            shape.value_dim,
+            shape.kernel_size,
             channels,
             keys,
             values,
@@ -75,23 +75,23 @@ class TritonStates(RecurrentStates):
             log_decays_at=channels + keys + values,
             entry=sum(self._entry_sizes),
         )
-        self._head_grid = config.value_heads, tiles(config.value_dim, _VALUE_CHANNELS)
-        self._head_constants = self._sizes, padded(config.key_dim), _VALUE_CHANNELS
+        self._head_grid = shape.value_heads, tiles(shape.value_dim, _VALUE_CHANNELS)
+        self._head_constants = self._sizes, padded(shape.key_dim), _VALUE_CHANNELS
 
     def new_journal(self, rows: int) -> Tensor:
-        """The old one goes first. A prefill chunk's takes gigabytes, and a full card cannot hold two."""
+        """The old journal is freed first. A prefill chunk's takes gigabytes, and a full card cannot hold two."""
         self.journals = {}
         self._journal = torch.empty(0)
         return super().new_journal(rows)
 
     def __call__(self, layer: int, x: Tensor, dt: Tensor, beta: Tensor, weights: DeltaWeights) -> Tensor:
-        config = self.config
-        rows = check_rows(x, self._rows, [config.channels])
+        shape = self.shape
+        rows = check_rows(x, self._rows, [shape.channels])
         for each in (dt, beta):
-            check_rows(each, rows, [config.value_heads])
+            check_rows(each, rows, [shape.value_heads])
         qkv = x.new_empty(x.shape, dtype=torch.float32)
-        out = x.new_empty(rows, config.value_heads, config.value_dim)
-        kernels.convolve[tiles(rows, _CONV_ROWS), 2 * config.key_heads + config.value_heads](
+        out = x.new_empty(rows, shape.value_heads, shape.value_dim)
+        kernels.convolve[tiles(rows, _CONV_ROWS), 2 * shape.key_heads + shape.value_heads](
             self.batch.data,
             *(each.contiguous() for each in (x, dt, *weights)),
             qkv,
@@ -100,7 +100,7 @@ class TritonStates(RecurrentStates):
             rows,
             self._sizes,
             BLOCK_R=_CONV_ROWS,
-            BLOCK_D=padded(max(config.key_dim, config.value_dim)),
+            BLOCK_D=padded(max(shape.key_dim, shape.value_dim)),
         )
         # One stage: a load that ran ahead would read deltas before they are written.
         kernels.delta_rule[min(rows, _SEGMENTS_AT_ONCE), *self._head_grid](
@@ -124,7 +124,7 @@ class TritonStates(RecurrentStates):
         self.batch.fill(plan)
 
     def _conv_inputs(self, segment: Segment, first: int) -> NDArray[np.int64]:
-        history = self.config.kernel_size - 1
+        history = self.shape.kernel_size - 1
         # A negative row indexes the end of this array, where it finds the row before it in the conv state.
         parents = np.array([*(segment.parents or range(-1, segment.rows - 1)), *range(-history - 1, -1)])
         taps = [np.arange(segment.rows)]

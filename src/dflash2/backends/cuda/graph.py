@@ -14,9 +14,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from dflash2.backends.base import Function
+from dflash2.backends.base import Capabilities, Function
 from dflash2.backends.cuda.ops import TritonOps
-from dflash2.engine.contracts import Capabilities
 
 # The first axis is padded to one of these. A larger pass takes long enough to hide its launches, and is not captured.
 BUCKETS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 640)
@@ -26,10 +25,12 @@ Step = Callable[[], Sequence[Tensor]]
 
 
 class GraphedOps(TritonOps):
-    capabilities = Capabilities(asynchronous=True, graphs=True)
+    def __init__(self, device: torch.device | str, dtype: torch.dtype, kv_dtype: torch.dtype | None = None) -> None:
+        super().__init__(device, dtype, kv_dtype)
+        self.capabilities = Capabilities(asynchronous=True, graphs=True)
 
     def capture(self, function: Function) -> Function:
-        return GraphedFunction(function, Recorder(self.device))
+        return GraphedFunction(function, GraphCapturer(self.device))
 
 
 class Graph(NamedTuple):
@@ -37,12 +38,12 @@ class Graph(NamedTuple):
     replay: Callable[[], object]
 
 
-class Recorder:
+class GraphCapturer:
     """Makes CUDA graphs that share their memory, so a replay may overwrite the outputs of any of them."""
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
-        # The others join its memory pool. Torch refuses the pool of a capture that failed.
+        # Later graphs join the first one's memory pool. Torch refuses the pool of a capture that failed.
         self._first: torch.cuda.CUDAGraph | None = None
 
     def __call__(self, step: Step) -> Graph:
@@ -62,7 +63,7 @@ class Recorder:
 class GraphedFunction:
     """`function`, captured for each bucket when that is first needed. Padding rows hold zeros or earlier inputs."""
 
-    def __init__(self, function: Function, record: Recorder) -> None:
+    def __init__(self, function: Function, record: GraphCapturer) -> None:
         self._function = function
         self._record = record
         self._buckets: dict[int, tuple[list[Tensor], Graph]] = {}
@@ -86,7 +87,7 @@ class GraphedFunction:
 
 @contextmanager
 def _ready_to_capture(device: torch.device) -> Iterator[None]:
-    """On a stream of its own, since the default stream cannot be captured.
+    """Run the capture on a stream of its own, since the default stream cannot be captured.
 
     cuBLAS keeps a workspace for each stream, and torch 2.13 frees it with any graph of that stream, while others still
     use it. With the workspaces cleared, a capture takes one from its own pool, which lives as long as the graph.

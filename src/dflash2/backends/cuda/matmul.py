@@ -6,11 +6,11 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
+from dflash2.backends.base import LinearMap
 from dflash2.backends.cuda.batch import check_rows
 from dflash2.backends.cuda.kernels import matmul as kernels
 from dflash2.backends.cuda.tiling import padded, processors, tiles
 from dflash2.backends.cuda.weights import Operand
-from dflash2.engine.contracts import LinearMap
 
 FEW_ROWS = 128  # with more, a matmul is bound by arithmetic, at which cuBLAS is better
 DEQUANTISED_WEIGHTS = 1 << 25  # at once, for cuBLAS

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from dflash2.backends.base import Experts, Norm
+from dflash2.backends.base import Capabilities, Experts, Function, LinearMap, Norm, Ops
 from dflash2.backends.cuda.attention import TritonKVCache
 from dflash2.backends.cuda.batch import check_rows
 from dflash2.backends.cuda.gated_delta import TritonStates
@@ -14,31 +14,46 @@ from dflash2.backends.cuda.kernels import rowwise as kernels
 from dflash2.backends.cuda.matmul import FEW_ROWS, FusedMatmul, dequantise, dequantised_linear, grouped_linear
 from dflash2.backends.cuda.tiling import padded, rows_per_program, tiles, warps
 from dflash2.backends.cuda.weights import Operand, TritonMatrix
-from dflash2.backends.eager.ops import EagerOps, combine, route
-from dflash2.engine.contracts import LinearMap
-from dflash2.models.spec import ModelConfig, RecurrentConfig
+from dflash2.backends.eager.ops import EagerOps, combine, rotation_table, route
+from dflash2.backends.kv_cache import AttentionShape
+from dflash2.backends.recurrent import GatedDeltaShape
+from dflash2.backends.transfer import indexed
 from dflash2.weights.matrix import QuantisedMatrix, Weight
 
 _ELEMENTS = 1024  # in one program of an elementwise kernel
 
 
-class TritonOps(EagerOps):
+class TritonOps(Ops):
     """It runs on a CUDA device, or on the CPU if Triton was imported with TRITON_INTERPRET=1."""
 
     name = "triton"
 
+    # These run on torch, as in the eager backend.
+    put_rows = staticmethod(EagerOps.put_rows)
+    soft_cap = staticmethod(EagerOps.soft_cap)
+    rotate = staticmethod(EagerOps.rotate)
+    top_k = staticmethod(EagerOps.top_k)
+    sample = staticmethod(EagerOps.sample)
+    gumbel = staticmethod(EagerOps.gumbel)
+
     def __init__(self, device: torch.device | str, dtype: torch.dtype, kv_dtype: torch.dtype | None = None) -> None:
-        super().__init__(device, dtype, kv_dtype)
+        self.device = indexed(device)
+        self.dtype = dtype
+        self.kv_dtype = kv_dtype or dtype
+        self.capabilities = Capabilities(asynchronous=self.device.type != "cpu")
         self._matmul = FusedMatmul(self.device)
 
     def load_matrix(self, weight: Weight, *, exact: bool = False) -> Tensor | TritonMatrix:
         return TritonMatrix(weight, self.device) if isinstance(weight, QuantisedMatrix) else self.cast(weight)
 
-    def cache(self, config: ModelConfig) -> TritonKVCache:
-        return TritonKVCache(config, self.device, self.kv_dtype, self.dtype)
+    def cache(self, layers: Sequence[AttentionShape]) -> TritonKVCache:
+        return TritonKVCache(layers, self.device, self.kv_dtype, self.dtype)
 
-    def states(self, config: RecurrentConfig) -> TritonStates:
-        return TritonStates(config, self.device)
+    def states(self, layers: Sequence[GatedDeltaShape]) -> TritonStates:
+        return TritonStates(layers, self.device)
+
+    def capture(self, function: Function) -> Function:
+        return function
 
     def linear(self, x: Tensor, *maps: LinearMap, residual: Tensor | None = None) -> list[Tensor]:
         x = x.to(self.dtype)
@@ -71,9 +86,10 @@ class TritonOps(EagerOps):
         return combine(outputs.view(*chosen.shape, -1), weights, residual)
 
     def take_rows(self, table: LinearMap, ids: Tensor) -> Tensor:
-        weight: object = table.weight
-        if not isinstance(weight, TritonMatrix):
-            return super().take_rows(table, ids)
+        weight = table.weight
+        if isinstance(weight, Tensor):
+            return F.embedding(ids, weight)
+        assert isinstance(weight, TritonMatrix)
         rows = dequantise(
             weight.operand, ids.new_empty(*ids.shape, weight.shape[1], dtype=self.dtype), ids=ids.contiguous()
         )
@@ -96,6 +112,9 @@ class TritonOps(EagerOps):
         out = x.new_empty(x.shape)
         kernels.gate[_elementwise(x)](x.contiguous(), gates.expand_as(x).contiguous(), out, x.numel(), silu, _ELEMENTS)
         return out
+
+    def rotation(self, positions: Tensor, frequencies: Tensor, scale: float) -> Tensor:
+        return rotation_table(positions, frequencies, scale).to(self.dtype)
 
     def norm_and_rotate(
         self, heads: Sequence[Tensor], norms: Sequence[Norm | None], rotation: Tensor | None

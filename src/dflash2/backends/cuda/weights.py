@@ -10,14 +10,14 @@ from torch import Tensor
 
 from dflash2.backends.bit_packed import BitPackedMatrix
 from dflash2.backends.cuda.tiling import tiles
-from dflash2.weights.formats import BLOCK_MULTIPLE, E4M3_LEVELS, Format
+from dflash2.weights.formats import BLOCK_MULTIPLE, E4M3_LEVELS, WeightFormat
 from dflash2.weights.matrix import QuantisedMatrix
 from dflash2.weights.packed import PackedMatrix
 
 
 @dataclass(frozen=True)
 class Traits:
-    """A matrix's shape and `Format`, as plain numbers. Counts are for one row."""
+    """A matrix's shape and `WeightFormat`, as plain numbers. Counts are for one row."""
 
     outputs: int
     inputs: int
@@ -38,7 +38,7 @@ class Traits:
     table_step: float = 0
 
     @classmethod
-    def of(cls, format: Format, outputs: int, inputs: int) -> Self:
+    def of(cls, format: WeightFormat, outputs: int, inputs: int) -> Self:
         span = format.group_size or BLOCK_MULTIPLE
         traits = cls(
             outputs,

@@ -6,19 +6,22 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from dflash2.backends.base import Experts, Function, Norm, Ops
+from dflash2.backends.base import Capabilities, Experts, Function, LinearMap, Ops
 from dflash2.backends.bit_packed import BitPackedMatrix
-from dflash2.backends.eager.attention import KVCache
-from dflash2.backends.eager.gated_delta import RecurrentStates
-from dflash2.engine.contracts import Capabilities, LinearMap
-from dflash2.models.spec import ModelConfig, RecurrentConfig
+from dflash2.backends.eager import sampling
+from dflash2.backends.eager.attention import EagerKVCache
+from dflash2.backends.eager.gated_delta import EagerStates
+from dflash2.backends.kv_cache import AttentionShape
+from dflash2.backends.recurrent import GatedDeltaShape
+from dflash2.backends.transfer import indexed
 from dflash2.weights.matrix import QuantisedMatrix, Weight
 from dflash2.weights.packed import PackedMatrix
 
 
 class EagerOps(Ops):
     name = "torch"
-    capabilities = Capabilities()
+    sample = staticmethod(sampling.sample)
+    gumbel = staticmethod(sampling.gumbel)
 
     def __init__(
         self,
@@ -26,27 +29,22 @@ class EagerOps(Ops):
         dtype: torch.dtype = torch.float32,
         kv_dtype: torch.dtype | None = None,
     ) -> None:
-        self.device = torch.device(device)
-        if self.device.type == "cuda" and self.device.index is None:  # the current device differs between threads
-            self.device = torch.device("cuda", torch.cuda.current_device())
+        self.device = indexed(device)
         self.dtype = dtype
         self.kv_dtype = kv_dtype or dtype
-        if self.device.type != "cpu":
-            self.capabilities = self.capabilities._replace(asynchronous=True)
-
-    def cast(self, values: Tensor) -> Tensor:
-        return values.to(self.device, self.dtype).contiguous()
+        self.capabilities = Capabilities(asynchronous=self.device.type != "cpu")
 
     def load_matrix(self, weight: Weight, *, exact: bool = False) -> Tensor | PackedMatrix:
         return BitPackedMatrix(weight, self.device) if isinstance(weight, QuantisedMatrix) else self.cast(weight)
 
-    def cache(self, config: ModelConfig) -> KVCache:
-        return KVCache(config, self.device, self.kv_dtype)
+    def cache(self, layers: Sequence[AttentionShape]) -> EagerKVCache:
+        return EagerKVCache(layers, self.device, self.kv_dtype)
 
-    def states(self, config: RecurrentConfig) -> RecurrentStates:
-        return RecurrentStates(config, self.device)
+    def states(self, layers: Sequence[GatedDeltaShape]) -> EagerStates:
+        return EagerStates(layers, self.device)
 
-    def capture(self, function: Function) -> Function:
+    @staticmethod
+    def capture(function: Function) -> Function:
         return function
 
     def linear(self, x: Tensor, *maps: LinearMap, residual: Tensor | None = None) -> list[Tensor]:
@@ -75,7 +73,8 @@ class EagerOps(Ops):
         weight = _loaded(table.weight)
         return F.embedding(ids, weight) if isinstance(weight, Tensor) else weight.take_rows(ids).to(self.dtype)
 
-    def put_rows(self, table: LinearMap, first: int, rows: Tensor) -> None:
+    @staticmethod
+    def put_rows(table: LinearMap, first: int, rows: Tensor) -> None:
         if isinstance(table.weight, PackedMatrix):
             table.weight.put_rows(first, rows)
         else:
@@ -85,27 +84,22 @@ class EagerOps(Ops):
         out = weight * F.rms_norm(x.float(), weight.shape, eps=eps).to(x.dtype)
         return out if residual is None else out.to(x.dtype) + residual
 
-    def soft_cap(self, x: Tensor, scale: float, cap: float) -> Tensor:
+    @staticmethod
+    def soft_cap(x: Tensor, scale: float, cap: float) -> Tensor:
         return torch.tanh(x * (scale / cap)) * cap if cap else x * scale
 
     def gate(self, x: Tensor, gates: Tensor, *, silu: bool = False) -> Tensor:
         return x * (F.silu(gates) if silu else gates.sigmoid())
 
     def rotation(self, positions: Tensor, frequencies: Tensor, scale: float) -> Tensor:
-        angles = positions[..., None] * frequencies
-        return (torch.cat([angles.cos(), angles.sin()], -1) * scale).to(self.dtype)
+        return rotation_table(positions, frequencies, scale).to(self.dtype)
 
-    def rotate(self, x: Tensor, rotation: Tensor) -> Tensor:
+    @staticmethod
+    def rotate(x: Tensor, rotation: Tensor) -> Tensor:
         cos, sin = rotation[..., None, :].chunk(2, -1)
         pairs = cos.shape[-1]
         first, second, rest = x.split([pairs, pairs, x.shape[-1] - 2 * pairs], -1)
         return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], -1)
-
-    def norm_and_rotate(
-        self, heads: Sequence[Tensor], norms: Sequence[Norm | None], rotation: Tensor | None
-    ) -> list[Tensor]:
-        normed = [norm(x) if norm else x for x, norm in zip(heads, norms, strict=True)]
-        return normed if rotation is None else [self.rotate(x, rotation) for x in normed]
 
     def convolve(self, x: Tensor, base: Tensor, dynamic: Tensor, side: int, residual: Tensor | None = None) -> Tensor:
         block_size, hidden = x.shape[-2:]
@@ -115,15 +109,22 @@ class EagerOps(Ops):
             total = total + weights[:, :, tap] * F.pad(x[:, :-tap], (0, 0, tap, 0))
         return total if residual is None else total + residual
 
-    def pair_scores(self, gates: Tensor, anchors: Tensor, candidates: Tensor, codes: Sequence[Tensor]) -> Tensor:
+    @staticmethod
+    def pair_scores(gates: Tensor, anchors: Tensor, candidates: Tensor, codes: Sequence[Tensor]) -> Tensor:
         before = torch.cat([anchors[:, None, None].expand_as(candidates[:, :1]), candidates[:, :-1]], 1)
         predecessors = F.embedding(before, codes[0])
         successors = F.embedding(candidates, codes[1])
         return (predecessors * gates.float()[..., None, :]) @ successors.float().mT
 
-    def top_k(self, x: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    @staticmethod
+    def top_k(x: Tensor, k: int) -> tuple[Tensor, Tensor]:
         values, indices = x.topk(k)
         return values, indices
+
+
+def rotation_table(positions: Tensor, frequencies: Tensor, scale: float) -> Tensor:
+    angles = positions[..., None] * frequencies
+    return torch.cat([angles.cos(), angles.sin()], -1) * scale
 
 
 def route(logits: Tensor, k: int, *, normalise: bool) -> tuple[Tensor, Tensor]:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection, Sequence
 
 from dflash2.chat.call_writer import CallWriter, read_arguments
-from dflash2.chat.formats.base import Part, ToolFormat
+from dflash2.chat.formats.base import PartKind, ToolFormat
 from dflash2.chat.formats.tags import TaggedCallReader, Tags
 from dflash2.chat.grammar import Grammar
 from dflash2.chat.literals import LiteralReader
@@ -32,7 +32,7 @@ class _AddressedFormat(ToolFormat):
         """None: the markers of these formats also begin and end the turns of a conversation."""
         return ()
 
-    def read_header(self, scanner: Scanner) -> Reading[Part]:
+    def read_header(self, scanner: Scanner) -> Reading[PartKind]:
         if (yield from scanner.take(*self.message_ends)):
             return "text"
         header = yield from _read_header(scanner)

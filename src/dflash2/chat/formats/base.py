@@ -9,7 +9,7 @@ from dflash2.chat.grammar import Grammar
 from dflash2.chat.scanner import MalformedError, Reading, Scanner
 from dflash2.chat.tools import Tool
 
-Part = Literal["reasoning", "text", "call"]
+PartKind = Literal["reasoning", "text", "call"]
 _THINK_TAGS = (
     ("[THINK]", "[/THINK]"),
     ("<think>", "</think>"),
@@ -51,14 +51,14 @@ class ToolFormat(ABC):
 
     @property
     def reply_markers(self) -> tuple[str, ...]:
-        """Those that may stand in an assistant message's content, where a client has kept a reply's whole text."""
+        """The markers that an assistant message may hold, where a client has kept a reply's whole text."""
         return *self.markers, self.reasoning_start.strip(), self.reasoning_end
 
     def write_call(self, name: str, arguments: Mapping[str, Any]) -> str | None:
         """A past call as the model wrote it, for a template that leaves it out. None if only a template can."""
         return None
 
-    def read_header(self, scanner: Scanner) -> Reading[Part]:
+    def read_header(self, scanner: Scanner) -> Reading[PartKind]:
         """The markers that begin a part of the reply."""
         opening = self.reasoning_start.strip()
         if self.has_think_tags and scanner.position == 0 and (yield from scanner.take_after_space(opening)):

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 
 from dflash2.chat.call_writer import CallWriter, read_arguments
-from dflash2.chat.formats.base import Part, ToolFormat
+from dflash2.chat.formats.base import PartKind, ToolFormat
 from dflash2.chat.grammar import Grammar
 from dflash2.chat.literals import LiteralReader
 from dflash2.chat.scanner import MalformedError, Reading, Scanner, Sink
@@ -30,7 +30,7 @@ class GemmaFormat(ToolFormat):
     header_starts = ("<|channel>", "<channel|>")
     call_ends = (_CALL_END,)
 
-    def read_header(self, scanner: Scanner) -> Reading[Part]:
+    def read_header(self, scanner: Scanner) -> Reading[PartKind]:
         marker = yield from scanner.expect(self.reasoning_start, *self.header_starts)
         return "text" if marker == self.reasoning_end else "reasoning"
 
@@ -85,7 +85,7 @@ class _GemmaGrammar:
 
     def value(self, name: str, schema: object) -> str:
         def body() -> str:
-            choices = self._tool.alternatives(schema, self._grammar.budget)
+            choices = self._tool.alternatives(schema, self._grammar.steps_left)
             return " | ".join(self._typed(name, each) for each in choices)
 
         return self._grammar.named(f"{self._tool.name} {dump_json(schema)}", body)

@@ -30,12 +30,12 @@ class Tags:
     def arguments_rule(self, grammar: Grammar, tool: Tool) -> str:
         """The declared arguments in order, and the call's closing tags."""
         shapes = []
-        for shape in tool.alternatives(tool.parameters, grammar.budget):
+        for shape in tool.alternatives(tool.parameters, grammar.steps_left):
             parts = []
             for name, schema in properties(shape).items():
                 value_start = self.value[0] and self.separator + self.value[0]
                 opening = grammar.literal(self.key_tag + name.join(self.key) + value_start + self.padding)
-                choices = tool.alternatives(schema, grammar.budget)
+                choices = tool.alternatives(schema, grammar.steps_left)
                 value = grammar.either(*(self._value_rule(grammar, tool, name, each) for each in choices))
                 argument = grammar.rule(f"{opening} {value}")
                 parts.append(argument if name in listed(shape, "required") else f"{argument}?")

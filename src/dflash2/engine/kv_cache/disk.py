@@ -14,7 +14,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from dflash2.engine.contracts import BLOCK_SIZE, Target
+from dflash2.backends.segments import KV_BLOCK_SIZE
+from dflash2.engine.contracts import Target
 from dflash2.engine.kv_cache.pool import BlockPool
 from dflash2.engine.kv_cache.prefix import Prefix, Snapshot
 from dflash2.errors import DFlash2Error, notices
@@ -76,7 +77,7 @@ class DiskCache:
         if not self._state_bytes:
             prefix.length = loaded
         for name, length, _ in snapshots:
-            if length // BLOCK_SIZE > loaded // BLOCK_SIZE:
+            if length // KV_BLOCK_SIZE > loaded // KV_BLOCK_SIZE:
                 continue
             if (data := self._read(name, self._state_bytes + pool.block_bytes)) is not None:
                 pool.write(_last_block(prefix, length), data[self._state_bytes :])
@@ -85,7 +86,7 @@ class DiskCache:
         return None
 
     def save(self, pool: BlockPool, prefix: Prefix) -> None:
-        """Store as much of its start as the limit allows. Of a hybrid, only the prompt's snapshots are stored."""
+        """Store as much of the prefix's start as the limit allows. A hybrid stores only its prompt's snapshots."""
         snapshots = [each for each in prefix.snapshots if each.length <= min(prefix.length, prefix.prompt_length)]
         length = max((each.length for each in snapshots), default=0) if self._state_bytes else prefix.length
         files = [*self._blocks(prefix, 0, length), *(self._snapshot(prefix, each.length, each) for each in snapshots)]
@@ -101,7 +102,7 @@ class DiskCache:
         for file in reversed(sizes):
             try:
                 if file not in listed or not (self.folder / file.name).exists():
-                    self._make_folder()  # deleting it is the way to clear the cache
+                    self._make_folder()  # a user may have deleted it, to clear the cache
                     state = [file.snapshot.state.cpu().flatten().view(torch.uint8)] if file.snapshot else []
                     self._write(file.name, state + pool.read(_last_block(prefix, file.length)))
                 os.utime(self.folder / file.name, ns=(time.time_ns(),) * 2)
@@ -115,14 +116,14 @@ class DiskCache:
 
     def _blocks(self, prefix: Prefix, start: int, end: int) -> Iterator[_File]:
         """The full blocks that end after `start`, and at or before `end`."""
-        for length in range(start - start % BLOCK_SIZE + BLOCK_SIZE, end + 1, BLOCK_SIZE):
+        for length in range(start - start % KV_BLOCK_SIZE + KV_BLOCK_SIZE, end + 1, KV_BLOCK_SIZE):
             yield _File(f"{self._key(prefix, length)}.block", length)
 
     def _snapshot(self, prefix: Prefix, length: int, snapshot: Snapshot | None = None) -> _File:
         return _File(f"{self._key(prefix, length)}.{length}.state", length, snapshot)
 
     def _stored_snapshots(self, prefix: Prefix, limit: int) -> list[_File]:
-        """Those beyond what it has, the longest first."""
+        """The stored snapshots that are longer than the prefix, the longest first."""
         lengths = {int(name.split(".")[1]) for name in self._sizes if name.endswith(".state")}
         files = [self._snapshot(prefix, at) for at in sorted(lengths, reverse=True) if prefix.length < at <= limit]
         return [file for file in files if file.name in self._sizes]
@@ -168,7 +169,7 @@ class DiskCache:
 
 
 def _last_block(prefix: Prefix, length: int) -> int:
-    return prefix.blocks[(length - 1) // BLOCK_SIZE]
+    return prefix.blocks[(length - 1) // KV_BLOCK_SIZE]
 
 
 def _header(name: str, parts: list[Tensor]) -> bytes:

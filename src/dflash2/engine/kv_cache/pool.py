@@ -1,35 +1,12 @@
 """The pool of KV blocks, with a reference count for each. A block id names one block in the target and the drafter."""
 
-import heapq
 import math
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 from torch import Tensor
 
-from dflash2.engine.contracts import BlockAllocator, BlockStorage
-
-
-class LowestFirstAllocator:
-    """Hands out the lowest free id, since on a CPU a block takes memory from the time when it is first written."""
-
-    def __init__(self) -> None:
-        self._freed: list[int] = []  # a heap
-        self._next = 0
-
-    @property
-    def used(self) -> int:
-        return self._next - len(self._freed)
-
-    def allocate(self) -> int:
-        if self._freed:
-            return heapq.heappop(self._freed)
-        self._next += 1
-        return self._next - 1
-
-    def free(self, blocks: Iterable[int]) -> None:
-        for block in blocks:
-            heapq.heappush(self._freed, block)
+from dflash2.backends.kv_cache import BlockAllocator, BlockStorage
 
 
 class BlockPool:
@@ -76,7 +53,7 @@ class BlockPool:
             storage.copy_block(source, destination)
 
     def read(self, block: int) -> list[Tensor]:
-        """Its bytes in each storage."""
+        """The block's bytes in each storage."""
         return [storage.read_block(block) for storage in self._storages]
 
     def write(self, block: int, data: Tensor) -> None:

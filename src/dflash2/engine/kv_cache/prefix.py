@@ -4,8 +4,10 @@ import hashlib
 from array import array
 from bisect import bisect_left
 from dataclasses import dataclass, field
+from typing import Any
 
-from dflash2.engine.contracts import BLOCK_SIZE, State, common_length
+from dflash2.backends.segments import KV_BLOCK_SIZE, State
+from dflash2.engine.contracts import Observer, common_length
 
 MAX_SNAPSHOTS = 6  # of one prefix
 _MAX_PINNED = 3
@@ -26,23 +28,23 @@ class BlockHashes:
 
     def of(self, length: int) -> bytes:
         """The hash of the first `length` tokens."""
-        blocks, rest = divmod(length, BLOCK_SIZE)
+        blocks, rest = divmod(length, KV_BLOCK_SIZE)
         while (block := len(self._chain) - 1) < blocks:
-            self._chain.append(self._extend(block, BLOCK_SIZE))
+            self._chain.append(self._extend(block, KV_BLOCK_SIZE))
         return self._extend(blocks, rest) if rest else self._chain[blocks]
 
     def common_length(self, other: "BlockHashes") -> int:
         """How many leading tokens have the same KV cache in both texts."""
         known = min(len(self.tokens), len(other.tokens)) - self.lookahead
-        starts = range(0, known + 1, BLOCK_SIZE)
+        starts = range(0, known + 1, KV_BLOCK_SIZE)
         block = bisect_left(starts, True, key=lambda start: self.of(start) != other.of(start)) - 1
         if block < 0:  # the salts differ
             return 0
-        rest = common_length(self._tokens_of(block, BLOCK_SIZE), other._tokens_of(block, BLOCK_SIZE))
-        return max(0, block * BLOCK_SIZE + rest - self.lookahead)
+        rest = common_length(self._tokens_of(block, KV_BLOCK_SIZE), other._tokens_of(block, KV_BLOCK_SIZE))
+        return max(0, block * KV_BLOCK_SIZE + rest - self.lookahead)
 
     def _tokens_of(self, block: int, count: int) -> list[int]:
-        start = block * BLOCK_SIZE
+        start = block * KV_BLOCK_SIZE
         return self.tokens[start : start + count + self.lookahead]
 
     def _extend(self, block: int, count: int) -> bytes:
@@ -55,7 +57,7 @@ class Snapshot:
 
     length: int
     state: State
-    pinned: bool = False  # later prompts are likely to part here
+    pinned: bool = False  # later prompts are likely to diverge here
 
 
 @dataclass(eq=False)
@@ -68,6 +70,7 @@ class Prefix:
     blocks: list[int] = field(default_factory=list)
     length: int = 0  # the tokens that others may reuse. Their KV cache is final, in the target and the drafter
     snapshots: list[Snapshot] = field(default_factory=list)  # shortest first; other prefixes may hold them too
+    observed: dict[Observer, Any] = field(default_factory=dict)  # as in `Request`
 
     def add_snapshot(self, snapshot: Snapshot) -> None:
         self.snapshots.append(snapshot)
@@ -75,10 +78,10 @@ class Prefix:
             self.drop_spare_snapshot()
 
     def drop_spare_snapshot(self) -> bool:
-        """Drop the one whose loss leaves the smallest gap for its distance from the end, if any can be spared.
+        """Thin out the snapshots by one, keeping them densest near the end of the text, where prompts usually diverge.
 
-        The last two are for the next turn. The first pinned ones are for other conversations, and the last pinned
-        one is where a template will rewrite this one.
+        Returns False if all are needed: the last two for the next turn, the first pinned ones for other conversations,
+        and the last pinned one for when a template rewrites this conversation.
         """
         pinned = [snapshot for snapshot in self.snapshots if snapshot.pinned]
         needed = pinned[: _MAX_PINNED - 1] + pinned[-1:] + self.snapshots[-2:]

@@ -1,18 +1,18 @@
 """The prefixes of running requests and of the latest finished ones: finding the best for a prompt, and eviction."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple
+from typing import Any, NamedTuple
 
-from dflash2.engine.contracts import BLOCK_SIZE, blocks_for
+from dflash2.backends.segments import KV_BLOCK_SIZE, blocks_for
+from dflash2.engine.contracts import Observer
+from dflash2.engine.kv_cache.disk import DiskCache
 from dflash2.engine.kv_cache.pool import BlockPool
 from dflash2.engine.kv_cache.prefix import BlockHashes, Prefix, Snapshot
 
-if TYPE_CHECKING:
-    from dflash2.engine.kv_cache.disk import DiskCache
-
 
 @dataclass(frozen=True)
-class KVBudget:
+class KVLimits:
     """How much KV cache an engine may hold.
 
     Attributes:
@@ -27,25 +27,26 @@ class KVBudget:
     blocks: int | None = None
     states: int | None = None
     prefix_entries: int = 0
-    disk: "DiskCache | None" = None
+    disk: DiskCache | None = None
 
 
 class Hit(NamedTuple):
     """What the cache has for a prompt."""
 
     length: int  # the tokens that need no prefill
-    blocks: list[int]  # those that hold them. The last may be partly filled, or go on with other tokens
+    blocks: list[int]  # the blocks that hold those tokens. The last may be partly filled, or go on with other tokens
     snapshots: list[Snapshot]  # the last is at `length`
     common: dict[Prefix, int]  # the tokens that each cached prefix has in common with the prompt, computed or not
     continued: int = 0  # the leading tokens of the hit that are the whole of an earlier prompt, or of it and its reply
+    observed: Mapping[Observer, Any] = {}  # that of the prefix which was hit
 
 
 class PrefixCache:
-    def __init__(self, pool: BlockPool, budget: KVBudget, *, recurrent: bool) -> None:
+    def __init__(self, pool: BlockPool, limits: KVLimits, *, recurrent: bool) -> None:
         self.running: list[Prefix] = []
         self.finished: list[Prefix] = []  # the oldest first
         self._pool = pool
-        self._budget = budget
+        self._limits = limits
         self._recurrent = recurrent
 
     @property
@@ -66,23 +67,23 @@ class PrefixCache:
             if (length, len(snapshots)) > (best.length, len(best.snapshots)):
                 ends = (prefix.history_length, prefix.prompt_length - 1, prefix.prompt_length, prefix.length)
                 continued = max((end for end in ends if prefix.history_length <= end <= length), default=0)
-                best = Hit(length, prefix.blocks[: blocks_for(length)], snapshots, common, continued)
+                best = Hit(length, prefix.blocks[: blocks_for(length)], snapshots, common, continued, prefix.observed)
         return best
 
     def fits(self, hit: Hit, blocks: int) -> bool:
-        """Whether one more request can run with a table of `blocks`, if all finished prefixes make way."""
+        """Whether one more request can run with a table of `blocks`, once all finished prefixes are evicted."""
         if not self.running:
             return True
-        if self._budget.states and len(self.running) + 2 > self._budget.states:  # one is left for a snapshot
+        if self._limits.states and len(self.running) + 2 > self._limits.states:  # one is left for a snapshot
             return False
-        shared = hit.blocks[: hit.length // BLOCK_SIZE]
+        shared = hit.blocks[: hit.length // KV_BLOCK_SIZE]
         held = set(shared).union(*(prefix.blocks for prefix in self.running))
         # A spare block for each running request keeps the newcomer from being preempted at once.
         return len(held) + blocks - len(shared) + len(self.running) <= self._pool.capacity
 
     def start(self, prefix: Prefix, hit: Hit, blocks: int) -> None:
         """Give a new prefix its table: the hit's full blocks, a copy of its partial one, and empty ones."""
-        full = hit.length // BLOCK_SIZE
+        full = hit.length // KV_BLOCK_SIZE
         self.running.append(prefix)
         prefix.blocks += self._pool.share(hit.blocks[:full])
         prefix.snapshots += hit.snapshots
@@ -90,16 +91,17 @@ class PrefixCache:
         for earlier in list(self.finished):
             if hit.common.get(earlier, 0) >= earlier.history_length > 0:  # the same conversation, a turn later
                 self._evict(earlier)
-        # A pool without a size would grow, to keep a prefix that goes anyway when this request finishes.
-        if not self._budget.blocks and hit.common and len(self.finished) >= max(1, self._budget.prefix_entries):
+        # The oldest prefix will be evicted when this request finishes. A pool without a size limit evicts it now,
+        # and reuses its blocks instead of growing.
+        if not self._limits.blocks and hit.common and len(self.finished) >= max(1, self._limits.prefix_entries):
             self._evict(self.finished[0])
         self.grow(prefix, blocks)
-        if full < len(hit.blocks):  # it may have been freed just now, but nothing has been written since
+        if full < len(hit.blocks):  # the partial block may have been freed just now, but nothing has been written since
             self._pool.copy(hit.blocks[full], prefix.blocks[full])
         self.trim_snapshots()
 
     def grow(self, prefix: Prefix, blocks: int) -> bool:
-        """Extend its table to `blocks`. False if other running requests hold too much of the pool."""
+        """Extend the prefix's block table to `blocks`. False if other running requests hold too much of the pool."""
         while len(prefix.blocks) < blocks:
             while self._pool.full and self.finished:
                 self._evict_block()
@@ -112,13 +114,13 @@ class PrefixCache:
         self.running.remove(prefix)
         self.finished.append(prefix)
         self._truncate(prefix, prefix.length)
-        if len(self.finished) > self._budget.prefix_entries:
+        if len(self.finished) > self._limits.prefix_entries:
             self._evict(self.finished[0])
         self.trim_snapshots()
 
     def trim_snapshots(self) -> None:
-        """Keep to the budget: spare snapshots go first, and then the others, those of the oldest request first."""
-        while self._budget.states and self.states > self._budget.states:
+        """Evict snapshots until `limits.states` holds: first the spare ones, then those of the oldest requests."""
+        while self._limits.states and self.states > self._limits.states:
             prefixes = self.finished + self.running
             if not any(prefix.drop_spare_snapshot() for prefix in prefixes):
                 victim = next(prefix for prefix in prefixes if prefix.snapshots)
@@ -127,7 +129,7 @@ class PrefixCache:
     def _evict_block(self) -> None:
         """The oldest finished prefix loses its last block, since its start is the likeliest part to be reused."""
         oldest = self.finished[0]
-        self._truncate(oldest, (len(oldest.blocks) - 1) * BLOCK_SIZE)
+        self._truncate(oldest, (len(oldest.blocks) - 1) * KV_BLOCK_SIZE)
 
     def _evict(self, prefix: Prefix) -> None:
         self._truncate(prefix, 0)

@@ -12,7 +12,7 @@ from dflash2.api.prompt_files.prompts import user_turns
 from dflash2.config.options import SamplingParams
 from dflash2.measure.analysis.recall import Record, acceptance, new_text_hits, transcribe
 from dflash2.runner.runner import Runner
-from dflash2.speculation.proposers.network import LatticeProposer
+from dflash2.speculation.proposers.network import NetworkProposer
 
 EVERYDAY = [
     user_turns(text)
@@ -37,9 +37,9 @@ class Control:
     new_text_recall: float
 
 
-def controls(runner: Runner, proposer: LatticeProposer) -> list[Control]:
-    """The unshifted one comes first. There are none if the model gives no replies."""
-    target = runner.loaded.target
+def controls(runner: Runner, proposer: NetworkProposer) -> list[Control]:
+    """The control with the configured layers comes first. There are none if the model gives no replies."""
+    target = runner.target
     taps = proposer.taps
     shifts = [shift for shift in (0, -1, 1) if all(0 <= tap + shift < target.layer_count for tap in taps)]
     layers = tuple(sorted({tap + shift for tap in taps for shift in shifts}))

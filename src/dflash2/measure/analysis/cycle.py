@@ -6,13 +6,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from dflash2.api.prompt_files.prompts import Conversation
-from dflash2.config.options import Effort, SamplingParams, Speculation
-from dflash2.loader.drafter import build_proposer
+from dflash2.config.options import SamplingParams, Speculation
+from dflash2.engine.acceptance_monitor import without_acceptance_notices
 from dflash2.loader.model import LoadedModel
-from dflash2.measure.bench.costs import TimedProposer
 from dflash2.measure.bench.trials import WARM_UP
-from dflash2.runner.runner import Runner
-from dflash2.speculation.null import NullProposer
 
 _STRATEGIES = ("plain", "chain", "auto")
 _REPLY_TOKENS = 96
@@ -32,10 +29,8 @@ class Cycle:
 
 
 class _TimedStrategy:
-    def __init__(self, loaded: LoadedModel, name: str, reasoning_effort: Effort | None) -> None:
-        proposer = build_proposer(Speculation(name), loaded.target, loaded.drafter_or_mtp)
-        self._proposer = TimedProposer(proposer or NullProposer())
-        self._runner = Runner(loaded, self._proposer, reasoning_effort=reasoning_effort)
+    def __init__(self, loaded: LoadedModel, name: str) -> None:
+        self._runner = loaded.runner(Speculation(name))
 
     def time_reply(self, conversation: Conversation, params: SamplingParams) -> Counter[str]:
         """Sums over the reply's decode steps."""
@@ -49,21 +44,18 @@ class _TimedStrategy:
             self._runner.step()
             seconds = time.perf_counter() - started
             update = generation.outputs[-1].update
-            totals.update(self._proposer.seconds)
+            engine = self._runner.engine
+            totals.update({"drafting": engine.drafting_seconds, "target": engine.target_seconds})
             totals.update({"step": seconds, "steps": 1, "rows": 1 + update.drafted, "tokens": len(update.tokens)})
         generation.result()  # raises, if it failed
         return totals
 
 
-def cycles(
-    loaded: LoadedModel,
-    conversations: Sequence[Conversation],
-    params: SamplingParams,
-    reasoning_effort: Effort | None = None,
-) -> list[Cycle]:
+@without_acceptance_notices()
+def cycles(loaded: LoadedModel, conversations: Sequence[Conversation], params: SamplingParams) -> list[Cycle]:
     """The strategies take turns on each conversation. Nothing ends a reply early, so that each has steps to time."""
     params = replace(params, max_tokens=_REPLY_TOKENS, min_tokens=0, ignore_eos=True, stop=())
-    strategies = {name: _TimedStrategy(loaded, name, reasoning_effort) for name in _STRATEGIES}
+    strategies = {name: _TimedStrategy(loaded, name) for name in _STRATEGIES}
     for strategy in strategies.values():
         strategy.time_reply(WARM_UP, params)
     totals = {name: Counter[str]() for name in strategies}

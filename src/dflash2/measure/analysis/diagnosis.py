@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from dflash2.loader.model import MTP
+from dflash2.loader.model_files import MTP
 
 Results = dict[str, Any]
 
@@ -82,7 +82,6 @@ def _drafter_findings(results: Results) -> Iterator[Finding]:
 
 
 def _thinking_findings(results: Results) -> Iterator[Finding]:
-    # Results from before these two keys were added lack them.
     if results["trained_without_thinking"] and results["replies_with_reasoning"]:
         yield Finding(
             "trained without thinking",

@@ -1,4 +1,4 @@
-"""How many draft tokens would be accepted from every anchor of a reply, and the recall and acceptance that follow."""
+"""A drafter on one reply: how many draft tokens would be accepted from every anchor, and where its attention goes."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -7,12 +7,16 @@ from statistics import fmean
 from typing import Self
 
 import torch
+from torch import Tensor
 
+from dflash2.backends.segments import KV_BLOCK_SIZE, Segment
 from dflash2.config.options import SamplingParams
 from dflash2.engine.contracts import Target, common_length
+from dflash2.loader.drafter import LoadedDrafter
 from dflash2.measure.bench.teacher_forcing import hidden_states
-from dflash2.speculation.acceptance import Transcript, replay
-from dflash2.speculation.proposers.network import LatticeProposer
+from dflash2.speculation.acceptance import Transcript, acceptance_length, simulate_chain
+from dflash2.speculation.proposers.dflash import embed_blocks
+from dflash2.speculation.proposers.network import NetworkProposer
 
 # Ways to choose among a position's candidates: the likeliest, the selector's, and the target's token if it is there.
 RULES = ("top", "selector", "perfect")
@@ -32,10 +36,10 @@ class Record:
     new: list[bool]  # whether the bigram that starts at the anchor is new in the text, so that it cannot be copied
 
     @classmethod
-    def of(cls, proposer: LatticeProposer, transcript: Transcript, params: SamplingParams) -> Self:
+    def of(cls, proposer: NetworkProposer, transcript: Transcript, params: SamplingParams) -> Self:
         accepted: dict[str, list[int]] = {rule: [] for rule in RULES}
-        for _, paths, truth, selected in replay(proposer, [transcript], params, every_anchor=True):
-            rows = paths.candidates.tolist() if paths else []
+        for _, candidates, truth, selected in simulate_chain(proposer, [transcript], params, every_anchor=True):
+            rows = candidates.tokens.tolist() if candidates else []
             is_candidate = (token in row for token, row in zip(truth, rows, strict=False))
             accepted["top"].append(common_length([row[0] for row in rows], truth))
             accepted["selector"].append(selected)
@@ -54,12 +58,9 @@ class Record:
             yield self.start + anchor, tokens
             anchor += tokens
 
-    def acceptance(self, rule: str = "selector") -> float:
-        return fmean(tokens for _, tokens in self.passes(rule))
-
 
 def acceptance(records: Sequence[Record], rule: str = "selector") -> float:
-    return fmean(record.acceptance(rule) for record in records)
+    return acceptance_length((len(record.new), len(list(record.passes(rule)))) for record in records)
 
 
 def recall(records: Sequence[Record], rule: str, position: int) -> float | None:
@@ -78,3 +79,44 @@ def new_text_hits(records: Sequence[Record], contexts: range = range(1 << 62)) -
         for context, (count, new) in enumerate(zip(record.accepted["selector"], record.new, strict=True), record.start)
         if new and context in contexts
     ]
+
+
+_ANCHORS_PER_REPLY = 8
+
+
+@torch.inference_mode()
+def block_shares(drafter: LoadedDrafter, transcript: Transcript) -> Tensor:
+    """[layers, heads]: the share of attention that stays in the draft block, over the rows that yield draft tokens.
+
+    No attention kernel returns its weights. So attention also runs on a second KV cache, with the same keys, whose
+    values are zero for the context and one for the block. Its output is then the block's share of the weights.
+    """
+    model = drafter.model
+    ops = model.ops
+    config = model.config
+    context_rows = len(transcript.features)
+    real_cache = ops.cache(config.backbone.attention_layers)
+    indicator_cache = ops.cache(config.backbone.attention_layers)
+    blocks = range((context_rows + config.block_size) // KV_BLOCK_SIZE + 1)
+    shares = torch.zeros(len(config.backbone.layers), config.attention.num_heads, device=ops.device)
+
+    def plan(start: int, rows: int) -> Tensor:
+        segments = [Segment(0, rows, blocks=blocks, start=start)]
+        indicator_cache.plan(segments)
+        return real_cache.plan(segments)
+
+    def attend(layer: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+        in_block = indicator_cache(layer, queries, keys, torch.ones_like(values))
+        shares[layer] += in_block[0, config.head.first_row :, :, 0].mean(0)
+        return real_cache(layer, queries, keys, values)
+
+    for layer, (keys, values) in enumerate(model.context(ops.cast(transcript.features), plan(0, context_rows))):
+        real_cache.store(layer, keys, values)
+        indicator_cache.store(layer, keys, torch.zeros_like(values))
+
+    # The last anchor comes first, since a block overwrites the KV cache from its anchor on.
+    anchors = range(context_rows - 1, transcript.reply_start - 1, -max(1, transcript.anchors // _ANCHORS_PER_REPLY))
+    for anchor in anchors:
+        block = embed_blocks(model, drafter.embedding, [int(transcript.tokens[anchor])])
+        model(block, plan(anchor, config.block_size)[None], attend)
+    return shares.cpu() / len(anchors)

@@ -23,7 +23,7 @@ def render(results: Results) -> str:
 
 
 def _svg(results: Results, plot: Callable[[Axes, Results], None]) -> str:
-    """In base64, for a data URL."""
+    """The plot as SVG in base64, for a data URL."""
     figure = Figure((5.2, 3), layout="constrained")
     axes = figure.subplots()
     axes.spines[["top", "right"]].set_visible(False)

@@ -9,18 +9,17 @@ from typing import Any
 import torch
 
 from dflash2.api.prompt_files.prompts import Conversation
-from dflash2.config.options import Effort, SamplingParams, Speculation
+from dflash2.config.options import ModelOptions, SamplingParams, Speculation
 from dflash2.errors import DFlash2Error
-from dflash2.measure.analysis.attention import block_shares
+from dflash2.loader.model import load_model
 from dflash2.measure.analysis.control import controls
 from dflash2.measure.analysis.cycle import cycles
 from dflash2.measure.analysis.diagnosis import diagnose
-from dflash2.measure.analysis.recall import RULES, Record, acceptance, new_text_hits, recall, transcribe
+from dflash2.measure.analysis.recall import RULES, Record, acceptance, block_shares, new_text_hits, recall, transcribe
 from dflash2.measure.bench.answers import Answer
 from dflash2.measure.bench.benchmark import describe_run
 from dflash2.measure.bench.clients import Strategy
 from dflash2.measure.bench.trials import Trial, run_trials, seeded
-from dflash2.runner.runner import Runner, load_model
 
 FORMAT_VERSION = 1
 
@@ -32,30 +31,29 @@ _EXCERPT_CHARACTERS = 60
 
 
 def analyse(
+    options: ModelOptions,
     datasets: Mapping[str, Sequence[Conversation]],
     params: SamplingParams,
     progress: Callable[[str], None],
     *,
-    reasoning_effort: Effort | None = None,
     prompt_files: Sequence[str] = (),
     field: str | None = None,
-    **options: Any,
 ) -> dict[str, Any]:
     """Only one reply's hidden states are held at a time.
 
-    `options` go to `load_model`. `prompt_files` and their `field` go into the command that the diagnosis advises.
+    `prompt_files` and their `field` go into the command that the diagnosis advises.
     """
-    loaded = load_model(Speculation("chain"), **options)
+    loaded = load_model(options, Speculation("chain"))
     params = seeded(params)
     if not (drafter := loaded.drafter_or_mtp):
         raise DFlash2Error("analyze needs a drafter, and none is known for this model. Pass one as the draft.")
-    proposer = drafter.proposer(published=True)
+    proposer = drafter.proposer(as_published=True)
     lookup = Speculation("lookup")  # writes the replies quickly, however bad the drafter is
 
     trials: list[Trial] = []
     records: list[Record] = []
     shares = []
-    for trial in run_trials(Strategy(loaded, lookup, reasoning_effort=reasoning_effort), [], datasets, params):
+    for trial in run_trials(Strategy(loaded, lookup), [], datasets, params):
         progress(f"{trial.dataset}: prompt {trial.prompt + 1} of {len(datasets[trial.dataset])}")
         if _answer(trial).tokens < 2:
             continue
@@ -69,24 +67,24 @@ def analyse(
 
     progress("Trying everyday prompts")
     # The control shows the drafter at its best, so it follows the drafter's training and not the options.
-    control_effort = "none" if loaded.drafter_trained_without_thinking else reasoning_effort
-    everyday = controls(Runner.of(loaded, lookup, reasoning_effort=control_effort), proposer)
+    control_effort = "none" if loaded.files.drafter_trained_without_thinking else options.reasoning_effort
+    everyday = controls(loaded.runner(lookup, reasoning_effort=control_effort), proposer)
     progress("Timing decode steps")
-    step_times = cycles(loaded, _timed_conversations(trials), params, reasoning_effort)
+    step_times = cycles(loaded, _timed_conversations(trials), params)
 
     by_set: dict[str, list[Record]] = {}
     for trial, record in zip(trials, records, strict=True):
         by_set.setdefault(trial.dataset, []).append(record)
     results = {
         "format_version": FORMAT_VERSION,
-        **describe_run(loaded, params, reasoning_effort),
+        **describe_run(loaded, params),
         "prompt_files": list(prompt_files),
         "field": field,
-        "matched": loaded.matched,
-        "trained_without_thinking": loaded.drafter_trained_without_thinking,
+        "matched": loaded.files.matched,
+        "trained_without_thinking": loaded.files.drafter_trained_without_thinking,
         "replies_with_reasoning": sum("reasoning_content" in _answer(trial).message for trial in trials),
         "taps": list(proposer.taps),
-        "candidates": loaded.drafter.model.config.candidates if loaded.drafter else 16,
+        "candidates": loaded.drafter.model.config.head.candidates if loaded.drafter else 16,
         "overall": _figures(records),
         "by_set": [{"dataset": name} | _figures(group) for name, group in by_set.items()],
         "by_position": [

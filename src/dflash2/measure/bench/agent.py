@@ -10,7 +10,7 @@ from dflash2.api.prompt_files.prompts import Conversation
 from dflash2.chat.tokenizer import Tokenizer
 from dflash2.measure.bench.trials import Trial
 
-REPLAY = "replay"
+AGENT_SET = "replay"  # in stored results, after the flag --replay
 _TASKS = (
     "Say in one paragraph what this file does.",
     "read_file returned:\n```python\ndef area(w, h):\n    return w * h\n\n"
@@ -35,8 +35,8 @@ class Turn:
 
 
 def session(tokenizer: Tokenizer, tokens: int, seed: int | None) -> Conversation:
-    """Its context is `tokens` of Python's own source. It starts with the seed, so that no prefix cache has it yet."""
-    source = tokenizer.encode(inspect.getsource(textwrap) + inspect.getsource(argparse), framed=False)
+    """The session's context is `tokens` of Python's source. It starts with the seed, so that no cache has it yet."""
+    source = tokenizer.encode(inspect.getsource(textwrap) + inspect.getsource(argparse), add_special_tokens=False)
     file = tokenizer.decode((source * (1 + tokens // len(source)))[:tokens])
     system = f"Session {seed}. You are a coding agent. The open file is:\n```python\n{file}\n```"
     return Conversation([{"role": "system", "content": system}, {"role": "user", "content": _TASKS[0]}], _TASKS[1:])

@@ -4,13 +4,12 @@ from collections.abc import Sequence
 from typing import Protocol
 
 from dflash2.api.prompt_files.prompts import Conversation
-from dflash2.config.options import Effort, SamplingParams, Speculation
+from dflash2.config.options import SamplingParams, Speculation
 from dflash2.engine.contracts import common_length
-from dflash2.engine.kv_cache.prefix_cache import KVBudget
+from dflash2.engine.kv_cache.prefix_cache import KVLimits
 from dflash2.loader.model import LoadedModel
 from dflash2.measure.bench.answers import Answer, Difference, explain_difference
 from dflash2.replies import Reply
-from dflash2.runner.runner import Runner
 
 
 class Client(Protocol):
@@ -31,24 +30,14 @@ class Client(Protocol):
 class Strategy:
     """One way of decoding, in this process. Without `prefix_entries` it has no prefix cache."""
 
-    def __init__(
-        self,
-        loaded: LoadedModel,
-        speculation: Speculation,
-        prefix_entries: int = 0,
-        *,
-        reasoning_effort: Effort | None = None,
-    ) -> None:
+    def __init__(self, loaded: LoadedModel, speculation: Speculation, prefix_entries: int = 0) -> None:
         self.name = speculation.strategy + (f"/{speculation.width}" if speculation.width else "")
         self._loaded = loaded
         self._speculation = speculation
-        self._reasoning_effort = reasoning_effort
-        self._runner = Runner.of(
-            loaded, speculation, budget=KVBudget(prefix_entries=prefix_entries), reasoning_effort=reasoning_effort
-        )
+        self._runner = loaded.runner(speculation, limits=KVLimits(prefix_entries=prefix_entries))
 
     def with_prefix_cache(self) -> "Strategy":
-        return Strategy(self._loaded, self._speculation, prefix_entries=1, reasoning_effort=self._reasoning_effort)
+        return Strategy(self._loaded, self._speculation, prefix_entries=1)
 
     def answer(self, conversation: Conversation, params: SamplingParams) -> Answer:
         return _as_answer(self._runner.generate([conversation], params)[0])
@@ -56,9 +45,7 @@ class Strategy:
     def answer_all(
         self, conversations: Sequence[Conversation], params: SamplingParams, concurrency: int
     ) -> list[Answer]:
-        runner = Runner.of(
-            self._loaded, self._speculation, max_requests=concurrency, reasoning_effort=self._reasoning_effort
-        )
+        runner = self._loaded.runner(self._speculation, max_requests=concurrency)
         return [_as_answer(reply) for reply in runner.generate(conversations, params)]
 
     def compare(

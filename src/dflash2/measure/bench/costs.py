@@ -2,15 +2,12 @@
 
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from statistics import median
-
-from torch import Tensor
 
 from dflash2.config.options import SamplingParams
 from dflash2.engine.contracts import Draft, Proposer, Request, Target
 from dflash2.engine.engine import Engine
-from dflash2.speculation.null import NullProposer
 from dflash2.util.system import resident_bytes
 
 WIDTHS = (1, 2, 4, 6, 8, 12, 16)
@@ -33,42 +30,13 @@ class PrefillCost:
     added_bytes: int | None  # the growth in resident memory, which is mostly KV cache
 
 
-class _FixedWidthProposer(NullProposer):
+class _FixedWidthProposer(Proposer):
     """Proposes `width - 1` arbitrary tokens, which cost as much to verify as any others."""
 
     width = 1
 
     def propose(self, requests: Sequence[Request]) -> list[Draft]:
         return [Draft.chain(request.tokens[: self.width - 1]) for request in requests]
-
-
-class TimedProposer(NullProposer):
-    """Wraps a proposer, and keeps the latest step's `seconds` for "drafting" and for the "target"."""
-
-    def __init__(self, proposer: Proposer) -> None:
-        self.taps = proposer.taps
-        self.seconds: dict[str, float] = {}
-        self._proposer = proposer
-
-    def open(self, request: Request) -> None:
-        self._proposer.open(request)
-
-    def observe(self, request: Request, features: Tensor) -> None:
-        self._proposer.observe(request, features)
-
-    def propose(self, requests: Sequence[Request]) -> list[Draft]:
-        started = time.perf_counter()
-        drafts = self._proposer.propose(requests)
-        self.seconds["drafting"] = time.perf_counter() - started
-        # Without a top path the engine gives no note on low acceptance, which is not what is measured.
-        return [replace(draft, top_path=()) for draft in drafts]
-
-    def timed(self, seconds: float) -> None:
-        self.seconds["target"] = seconds
-        self._proposer.timed(seconds)
-
-    def close(self, request: Request) -> None:
-        self._proposer.close(request)
 
 
 def pass_costs(

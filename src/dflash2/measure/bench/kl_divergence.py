@@ -7,16 +7,16 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from dflash2.backends.eager.ops import EagerOps
+from dflash2.backends.select import torch_ops
 from dflash2.engine.contracts import Target
 from dflash2.errors import DFlash2Error
+from dflash2.loader.checkpoint import Checkpoint
 from dflash2.loader.model import LoadedModel
 from dflash2.loader.target import load_target
 from dflash2.measure.bench.teacher_forcing import reply_logits
 from dflash2.models.targets.builtin import BuiltinTarget
 from dflash2.util.system import memory_limit
-from dflash2.weights.base import OTHER_PARTS, Checkpoint, as_floats
-from dflash2.weights.matrix import Weight
+from dflash2.weights.base import OTHER_PARTS
 
 
 @dataclass(frozen=True)
@@ -28,18 +28,13 @@ class KLDivergence:
     top_token_agreement: float
 
 
-class _DequantisingOps(EagerOps):
-    def load_matrix(self, weight: Weight, *, exact: bool = False) -> Tensor:
-        return self.cast(as_floats(weight))
-
-
 def check_reference(loaded: LoadedModel) -> None:
     """Refuse, before anything is measured, a model that has no reference, or whose reference does not fit."""
-    if not loaded.checkpoint.quantised:
-        if loaded.weights != "int8":
+    if not loaded.files.checkpoint.quantised:
+        if loaded.options.weights != "int8":
             raise DFlash2Error("--distance is for quantised weights. Add --weights int8, or use a quantised model.")
         return
-    weights = loaded.checkpoint.weights
+    weights = loaded.files.checkpoint.weights
     parameters = sum(math.prod(weights.shape(name)) for name in weights.names if not OTHER_PARTS.match(name))
     needed = weights.text_size() + parameters * torch.float32.itemsize
     if needed > (limit := memory_limit(loaded.target.device)):
@@ -50,15 +45,15 @@ def check_reference(loaded: LoadedModel) -> None:
 
 
 def load_reference(checkpoint: Checkpoint, device: torch.device) -> Target:
-    """Unquantised weights as they are stored. Quantised ones are dequantised, and run on torch in float32."""
+    """The reference runs unquantised weights as stored. Quantised ones are dequantised, and run on torch in float32."""
     if checkpoint.quantised:
-        return BuiltinTarget(checkpoint.config, checkpoint.weights, _DequantisingOps(device, torch.float32))
+        return BuiltinTarget(checkpoint.config, checkpoint.weights, torch_ops(device), dequantise=True)
     return load_target(checkpoint, "builtin", device)
 
 
 @torch.inference_mode()
 def kl_divergence(reference: Target, target: Target, texts: Iterable[tuple[list[int], list[int]]]) -> KLDivergence:
-    """Over the predictions of every reply token in the (prompt, reply) pairs."""
+    """The divergence over the predictions of every reply token in the (prompt, reply) pairs."""
     return compare_logits(
         chunks
         for text in texts

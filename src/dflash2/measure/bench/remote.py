@@ -12,7 +12,6 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from dflash2.api.prompt_files.prompts import Conversation
-from dflash2.chat.messages import assistant_message
 from dflash2.chat.template import Message
 from dflash2.chat.tools import dump_json, parse_json
 from dflash2.config.options import Effort, SamplingParams
@@ -20,6 +19,7 @@ from dflash2.config.serving import BENCHMARK_HEADER
 from dflash2.engine.contracts import common_length
 from dflash2.errors import DFlash2Error, first_line
 from dflash2.measure.bench.answers import Answer, Difference
+from dflash2.replies import assistant_message
 
 KEY_VARIABLE = "DFLASH2_URL_KEY"
 _TIMEOUT = 600  # seconds without a byte

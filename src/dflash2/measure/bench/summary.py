@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from statistics import fmean
 
 from dflash2.measure.bench.trials import Trial
+from dflash2.speculation.acceptance import acceptance_length
 
 ALL = "all"
 
@@ -53,7 +54,7 @@ def _row(dataset: str, client: str, trials: list[Trial]) -> Row:
         tokens_per_second=_ratio(1, _time_per_token(trials, client)),
         speedup=_ratio(_time_per_token(trials, baseline), _time_per_token(trials, client)),
         speedup_without_loops=_ratio(_time_per_token(loop_free, baseline), _time_per_token(loop_free, client)),
-        acceptance_length=_mean(tokens / passes for tokens, passes in counts),
+        acceptance_length=acceptance_length(counts) if counts else None,
         acceptance_length_pooled=_ratio(sum(tokens for tokens, _ in counts), sum(passes for _, passes in counts)),
         time_to_first_token=fmean(answer.time_to_first_token for answer in answers),
         total_seconds=_total_latency(trials, client),

@@ -5,7 +5,8 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from dflash2.engine.contracts import Segment, Target, TargetOutput
+from dflash2.backends.segments import Segment, TargetOutput
+from dflash2.engine.contracts import Target
 from dflash2.errors import NumericalError
 
 _PREFILL_CHUNK = 192

@@ -27,7 +27,7 @@ class Trial:
 
 
 def seeded(params: SamplingParams) -> SamplingParams:
-    """With every setting stated, and with a seed, since sampled replies can be compared only under one."""
+    """The params with every setting stated, and with a seed, without which sampled replies cannot be compared."""
     params = params.with_defaults(GREEDY)
     return replace(params, seed=secrets.randbits(31)) if params.seed is None else params
 

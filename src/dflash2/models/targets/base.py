@@ -5,8 +5,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from dflash2.engine.contracts import DENSE, BlockAllocator, Segment, State, blocks_for
-from dflash2.engine.kv_cache.pool import LowestFirstAllocator
+from dflash2.backends.base import DENSE
+from dflash2.backends.kv_cache import BlockAllocator
+from dflash2.backends.segments import Segment, State, blocks_for
 
 
 @dataclass
@@ -20,7 +21,7 @@ class PagedTarget(ABC):
     sparsity = DENSE
 
     def __init__(self) -> None:
-        self.allocator: BlockAllocator = LowestFirstAllocator()
+        self.allocator: BlockAllocator = BlockAllocator()
         self.slots: dict[int, Slot] = {}
         self._slot_ids = itertools.count()
         self._tentative: dict[int, Segment] = {}  # by slot, until they are committed
@@ -54,7 +55,7 @@ class PagedTarget(ABC):
     def _keep(self, segment: Segment, rows: Sequence[int]) -> None: ...
 
     def _place(self, segment: Segment) -> Segment:
-        """With its slot's block table and length."""
+        """The segment with its slot's block table and length, which is remembered until its commit."""
         slot = self.slots[segment.slot]
         placed = self._tentative[segment.slot] = Segment(*segment[:4], slot.blocks, slot.length)
         return placed

@@ -9,17 +9,17 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from dflash2.backends.base import Function, Ops
-from dflash2.backends.eager.attention import KVCache
-from dflash2.backends.eager.gated_delta import RecurrentStates
+from dflash2.backends.base import Function, LinearMap, Ops, Sparsity
+from dflash2.backends.kv_cache import KVCache
+from dflash2.backends.recurrent import RecurrentStates
+from dflash2.backends.segments import Segment, TargetOutput
 from dflash2.backends.transfer import upload
-from dflash2.engine.contracts import LinearMap, Segment, Sparsity, TargetOutput
 from dflash2.models.decoder import LanguageModel
-from dflash2.models.spec import ExpertsConfig, ModelConfig
+from dflash2.models.spec import ExpertsSpec
 from dflash2.models.targets.base import PagedTarget
 from dflash2.models.weights import DecoderWeights
 from dflash2.util.fields import Fields
-from dflash2.weights.base import StoredWeights
+from dflash2.weights.base import StoredWeights, as_floats
 
 
 class _HybridCache:
@@ -37,12 +37,12 @@ class BuiltinTarget(PagedTarget):
     supports_trees = True
     portable_states = True
 
-    def __init__(self, fields: Fields, files: StoredWeights, ops: Ops) -> None:
-        self._config = config = ModelConfig.parse(fields)
-        weights = DecoderWeights(fields, config, files)
+    def __init__(self, fields: Fields, files: StoredWeights, ops: Ops, *, dequantise: bool = False) -> None:
+        weights = DecoderWeights(fields, files)
+        self._config = config = weights.config
         model = LanguageModel(ops, config, tied=weights.tied)
         weights.check(model.shapes())
-        model.load(weights.read)
+        model.load(lambda name: as_floats(weights.read(name)) if dequantise else weights.read(name))
         self.vocab_size = config.vocab_size
         self.context_length = config.max_positions
         self.layer_count = config.depth
@@ -66,9 +66,9 @@ class BuiltinTarget(PagedTarget):
         """Logits, a hybrid's journal and the experts' outputs. Other activations are small, since layers share them."""
         config = self._config
         rows = prefill_rows + decode_rows
-        values = decode_rows * self.vocab_size * (2 if config.logit_cap else 1)
+        values = decode_rows * self.vocab_size * (2 if self.model.rescales_logits else 1)
         if experts := config.experts:
-            values += rows * experts.active * (experts.intermediate_size + config.hidden_size)
+            values += rows * experts.active * (experts.expert.size + config.hidden_size)
         return values * self.dtype.itemsize + (rows * self._states.journal_row_bytes if self._states else 0)
 
     def forward(self, segments: Sequence[Segment], taps: tuple[int, ...]) -> list[TargetOutput]:
@@ -106,8 +106,8 @@ class BuiltinTarget(PagedTarget):
         self.dtype = ops.dtype
         self.kv_dtype = ops.kv_dtype
         self.capabilities = ops.capabilities
-        self.storage = ops.cache(self._config)
-        self._states = ops.states(self._config.recurrent) if self._config.recurrent else None
+        self.storage = ops.cache(self._config.attention_layers)
+        self._states = ops.states(recurrent) if (recurrent := self._config.recurrent_layers) else None
         self._graphs: dict[tuple[tuple[int, ...], bool], Function] = {}
 
     def _start(self, slot: int, state: Tensor | None) -> None:
@@ -130,7 +130,7 @@ class BuiltinTarget(PagedTarget):
         return [self.model.logits(hidden) if with_head else hidden, *tapped]
 
 
-def _sparsity(model: LanguageModel, experts: ExpertsConfig) -> Sparsity:
+def _sparsity(model: LanguageModel, experts: ExpertsSpec) -> Sparsity:
     sizes = {name: math.prod(shape) for name, shape in model.shapes().items()}
     routed = sum(size for name, size in sizes.items() if ".experts." in name)
     looked_up = sizes["model.embed_tokens.weight"] if model.lm_head else 0

@@ -14,8 +14,9 @@ import torch.nn.functional as F
 import transformers
 from torch import Tensor, nn
 
-from dflash2.backends.base import Ops
-from dflash2.engine.contracts import Capabilities, LinearMap, Segment, TargetOutput
+from dflash2.backends.base import LinearMap, Ops
+from dflash2.backends.segments import Segment, TargetOutput
+from dflash2.backends.select import torch_ops
 from dflash2.errors import DFlash2Error, UnsupportedError, first_line, notices
 from dflash2.models.targets.base import PagedTarget
 from dflash2.models.targets.hf_cache import PagedLayer, PagedStorage
@@ -76,7 +77,8 @@ class TransformersTarget(PagedTarget):
         self.model = model.eval().requires_grad_(False)
         config = model.config.get_text_config(decoder=True)
         self.device: torch.device = model.device
-        self.capabilities = Capabilities(asynchronous=self.device.type != "cpu")
+        self.ops = torch_ops(self.device)
+        self.capabilities = self.ops.capabilities
         self.dtype: torch.dtype = model.dtype
         self.kv_dtype = self.dtype
         self.vocab_size: int = config.vocab_size

@@ -6,11 +6,11 @@ import torch
 import transformers
 from torch import Tensor
 
-from dflash2.engine.contracts import BLOCK_SIZE, Segment
+from dflash2.backends.segments import KV_BLOCK_SIZE, Segment
 
 
 class PagedStorage:
-    """It learns the shape of each layer's keys and values from the first pass that stores them."""
+    """Block storage that learns the shape of each layer's keys and values from the first pass that stores them."""
 
     def __init__(self) -> None:
         self.layout = "transformers-v1"
@@ -49,14 +49,14 @@ class PagedStorage:
         self._grow_to(max(segment.used_blocks))
         self._table = torch.tensor(segment.used_blocks, device=device)
         positions = segment.start + torch.arange(segment.rows, device=device)
-        self._slot_mapping = self._table[positions // BLOCK_SIZE] * BLOCK_SIZE + positions % BLOCK_SIZE
+        self._slot_mapping = self._table[positions // KV_BLOCK_SIZE] * KV_BLOCK_SIZE + positions % KV_BLOCK_SIZE
         self.start = segment.start
 
     def append(self, layer: int, half: int, rows: Tensor) -> Tensor:
         """Store the segment's keys (half 0) or values, and return them behind those of its context."""
         if (layer, half) not in self._tensors:
             self._tensors[layer, half] = _empty_like(rows, self._blocks)
-        blocks = self._tensors[layer, half].index_copy_(2, self._slot_mapping, rows).unflatten(2, (-1, BLOCK_SIZE))
+        blocks = self._tensors[layer, half].index_copy_(2, self._slot_mapping, rows).unflatten(2, (-1, KV_BLOCK_SIZE))
         return blocks.index_select(2, self._table).flatten(2, 3)[:, :, : self.start + rows.shape[2]]
 
     def _grow_to(self, block: int) -> None:
@@ -64,7 +64,7 @@ class PagedStorage:
             self.reserve(max(block + 1, self._blocks * 3 // 2))
 
     def _views(self, block: int) -> list[Tensor]:
-        return [tensor.narrow(2, block * BLOCK_SIZE, BLOCK_SIZE) for tensor in self._tensors.values()]
+        return [tensor.narrow(2, block * KV_BLOCK_SIZE, KV_BLOCK_SIZE) for tensor in self._tensors.values()]
 
 
 class PagedLayer(transformers.DynamicLayer):  # type: ignore[misc]
@@ -87,4 +87,4 @@ class PagedLayer(transformers.DynamicLayer):  # type: ignore[misc]
 
 def _empty_like(rows: Tensor, blocks: int) -> Tensor:
     with torch.inference_mode(False):  # or else blocks could be written in inference mode only
-        return torch.empty(*rows.shape[:2], blocks * BLOCK_SIZE, rows.shape[3], dtype=rows.dtype, device=rows.device)
+        return torch.empty(*rows.shape[:2], blocks * KV_BLOCK_SIZE, rows.shape[3], dtype=rows.dtype, device=rows.device)

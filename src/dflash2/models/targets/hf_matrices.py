@@ -15,7 +15,7 @@ _MAX_WIDENED_SHARE = 0.1  # of a model's weights
 
 
 class NativeMatrix(Tensor):
-    """It looks like a float32 matrix. Linear layers and embeddings read it as stored, and other ops get a copy."""
+    """A 16-bit matrix that poses as a float32 tensor. Ops other than linear layers and embeddings get a copy."""
 
     matrix: Linear
 

@@ -1,102 +1,141 @@
-"""LM heads for drafting: from the drafter's hidden states to a lattice of each position's best candidates."""
+"""A drafter's head: all that one kind of drafter adds to the shared layers, from its config to its loss."""
 
-from collections.abc import Sequence
-from typing import Protocol
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
-from dflash2.backends.base import graphed
+from dflash2.backends.base import LinearMap, Ops
 from dflash2.backends.transfer import upload
-from dflash2.engine.contracts import LinearMap, Request
-from dflash2.speculation.drafter.network import Drafter, Lattice
-from dflash2.speculation.heads.pruned import PrunedVocabulary
-from dflash2.speculation.heads.walk import select_next
+from dflash2.engine.contracts import Request
+from dflash2.models.family import Shape
+from dflash2.models.modules import Module
+from dflash2.speculation.heads.candidates import Candidates, PairwiseCandidates
+from dflash2.speculation.heads.walk import Lattice
+from dflash2.util.fields import Fields
+
+Embed = Callable[[Tensor], Tensor]  # looks up rows of the target's embedding table
+Scorer = Callable[[Sequence[Request], Tensor], Lattice]  # from the drafter's [requests, drafts, hidden] states
 
 
-class DraftHead(Protocol):
-    def __call__(self, requests: Sequence[Request], hidden: Tensor) -> Lattice:
-        """`hidden` is [requests, drafts, hidden]."""
+@dataclass(frozen=True)
+class HeadConfig:
+    hidden_size: int
+    vocab_size: int
+    target_width: int
+    logit_scale: float
+    logit_cap: float | None
+    candidates: int  # at each draft position
+    first_row: int = 1  # the row of a draft block that predicts the first draft token; row 0 is the anchor's
+    rank: int = 0  # of its own tables
+    outputs: int = 0  # the tokens that a table of its own scores, if it has such a table
 
 
-class FullHead:
-    """Scores every token, as published. A drafter with a reduced vocabulary has head rows for some `tokens` only."""
+class Head(Module):
+    """DFlash's head, and the base of the others. Each position's candidates come from the target's LM head alone."""
 
-    def __init__(self, drafter: Drafter, table: LinearMap, tokens: Tensor | None = None) -> None:
-        self._drafter = drafter
-        self._table = table
-        self._tokens = tokens
-        self._lattice = graphed(drafter.ops, self._score)
+    title = "DFlash"
+    attribute = "plain_head"  # the prefix of its tensors in a checkpoint
+    convolution = False  # whether its drafter's layers have DFlash 2's convolution
+    token_tables: ClassVar[tuple[str, ...]] = ()  # the endings of its tensors that have a row for each token
+    prunable = True  # whether it can draft from a pruned LM head
+    candidates_type: ClassVar[type[Candidates]] = PairwiseCandidates
+    # Keys with which other drafters change the maths, each with the values that change nothing.
+    foreign_keys: ClassVar[dict[str, tuple[Any, ...]]] = {
+        "add_swa_attention_sink_bias": (False,),
+        "attention_mode": ("gqa",),
+        "attention_sink_bias": (False,),
+        "attention_value_scale": (1,),
+        "causal": (),
+        "draft_vocab_size": (),
+        "has_own_lm_head": (False,),
+        "is_neox_style": (True,),
+        "logit_scale": (1,),
+        "projector_type": (),
+        "rope_is_neox_style": (True,),
+        "sample_from_anchor": (False,),
+        "shift_label": (False,),
+        "swa_window_size": (),
+        "target_hidden_size": (),
+        "use_aux_hidden_state": (True,),
+        "use_gemma_norm": (False,),
+        "use_hc": (False,),
+        "use_swa": (False,),
+    }
 
-    def __call__(self, requests: Sequence[Request], hidden: Tensor) -> Lattice:
-        return Lattice(*self._lattice(hidden, upload([request.tokens[-1] for request in requests], hidden.device)))
+    def __init__(self, ops: Ops, config: HeadConfig) -> None:
+        super().__init__(ops)
+        self.config = config
 
-    def _score(self, hidden: Tensor, anchors: Tensor) -> Lattice:
-        drafter = self._drafter
-        hidden = hidden.contiguous()
-        logits, candidates = drafter.ops.top_k(drafter.ops.cast(self._table(hidden)), drafter.config.candidates)
-        if self._tokens is not None:
-            candidates = self._tokens[candidates]
-        return drafter.lattice(hidden, anchors, candidates, logits)
+    @classmethod
+    def build(cls, ops: Ops, config: HeadConfig, embed: Embed | None) -> "Head":
+        """`embed` is given for the compact layout, in which a table is a projection of the target's embeddings."""
+        return cls(ops, config)
 
+    @staticmethod
+    def parse(fields: Fields, config: HeadConfig) -> HeadConfig:
+        """The `config` that all heads share, with this head's own keys of config.json."""
+        return config
 
-class SteppedHead:
-    """DSpark's head. The token drafted before corrects every logit, so it scores one position at a time."""
+    @staticmethod
+    def add_settings(config: dict[str, Any], rank: int) -> None:
+        """Write this head's keys into the config.json of a drafter that is to be trained."""
 
-    def __init__(self, drafter: Drafter, table: LinearMap, tokens: Tensor | None = None, *, rejection: bool) -> None:
-        self._drafter = drafter
-        self._table = table
-        self._tokens = tokens
-        self._rejection = rejection
+    def shaped(self, logits: Tensor) -> Tensor:
+        """The raw logits of the target's LM head, scaled and capped as the target would."""
+        config = self.config
+        logits = logits.float()
+        if config.logit_scale != 1:
+            logits = logits * config.logit_scale
+        return torch.tanh(logits / config.logit_cap) * config.logit_cap if config.logit_cap else logits
 
-    def __call__(self, requests: Sequence[Request], hidden: Tensor) -> Lattice:
-        drafter = self._drafter
-        markov = self._drafter.markov_head
-        k = self._drafter.config.candidates
-        assert markov
-        previous = upload([[request.tokens[-1]] * k for request in requests], hidden.device)
-        drafted = previous[:, 0].contiguous()
-        candidates = []
-        scores = []
-        for depth, logits in enumerate(drafter.shaped(self._table(hidden.contiguous())).unbind(1)):
-            best, entries = drafter.ops.top_k(logits + markov(drafted), k)
-            scores.append(logits.gather(1, entries)[:, None] + markov.pair_scores(previous, entries))
-            candidates.append(previous := entries if self._tokens is None else self._tokens[entries])
-            taken = select_next(drafter.ops, requests, depth, previous, best, rejection=self._rejection)
-            drafted = previous.gather(1, taken)[:, 0]
-        return Lattice(torch.stack(candidates, 1), torch.stack(scores, 1))
+    # Decoding
 
+    def scorer(self, lm_head: LinearMap, tokens: Tensor | None = None, *, rejection: bool = False) -> Scorer:
+        """It scores every row of `lm_head`. In a reduced vocabulary, `tokens` has each row's token."""
 
-class PrunedHead:
-    """Scores only a pruned vocabulary, which gives nearly the same drafts for a fraction of the matmul.
+        def score(hidden: Tensor, anchors: Tensor) -> Lattice:
+            hidden = hidden.contiguous()
+            logits, entries = self.ops.top_k(self.ops.cast(lm_head(hidden)), self.config.candidates)
+            candidates = entries if tokens is None else tokens[entries]
+            return self.lattice(candidates, logits, self.pair_scores(hidden, anchors, candidates))
 
-    If there is a `fallback`, it scores the batches whose text that vocabulary covers badly.
-    """
+        run = self.ops.capture_torch(score)
+        return lambda requests, x: Lattice(*run(x, upload([each.tokens[-1] for each in requests], x.device)))
 
-    def __init__(self, drafter: Drafter, table: LinearMap, frequent: Tensor, fallback: DraftHead | None = None) -> None:
-        self._drafter = drafter
-        self._fallback = fallback
-        selector = drafter.candidate_selector
-        codes = selector.codes if selector else None
-        self._vocabulary = PrunedVocabulary(drafter.ops, table, frequent, codes, drafter.config.selector_rank or 0)
-        self._top_candidates = drafter.ops.capture(self._score)
+    def lattice(self, candidates: Tensor, logits: Tensor, pair_scores: Tensor | None = None) -> Lattice:
+        """From [requests, drafts, k] candidates and their raw logits."""
+        scores = self.shaped(logits)[:, :, None]
+        k = candidates.shape[-1]
+        return Lattice(candidates, scores.expand(-1, -1, k, -1) if pair_scores is None else scores + pair_scores)
 
-    def __call__(self, requests: Sequence[Request], hidden: Tensor) -> Lattice:
-        vocabulary = self._vocabulary
-        if not vocabulary.update(requests) and self._fallback:
-            return self._fallback(requests, hidden)
-        anchors = upload([vocabulary.entry(request.tokens[-1]) for request in requests], hidden.device)
-        logits, entries, *pairs = self._top_candidates(hidden, anchors)
-        return self._drafter.scored(vocabulary.tokens[entries], logits, pairs[0] if pairs else None)
+    def pair_scores(
+        self, hidden: Tensor, anchors: Tensor, candidates: Tensor, codes: Sequence[Tensor] | None = None
+    ) -> Tensor | None:
+        """[requests, drafts, k before, k]: what the token before adds to each candidate's logit, if anything.
 
-    def refill(self, ranking: Tensor) -> None:
-        self._vocabulary.refill(ranking)
+        A pruned LM head gives the `codes` of its entries, and `anchors` and `candidates` then index those.
+        """
+        return None
 
-    def _score(self, hidden: Tensor, anchors: Tensor) -> list[Tensor]:
-        ops = self._drafter.ops
-        selector = self._drafter.candidate_selector
-        logits, entries = ops.top_k(self._vocabulary.head(hidden), self._drafter.config.candidates)
-        if not selector:
-            return [logits, entries]
-        codes = self._vocabulary.codes.unbind()
-        return [logits, entries, ops.pair_scores(selector.hidden_projection(hidden), anchors, entries, codes)]
+    def codes(self, tokens: Tensor) -> Sequence[Tensor]:
+        """What `pair_scores` needs to know of each token: its [..., rank] code as a predecessor and as a successor."""
+        return []
+
+    # Training. As in any language model, the head is given the true tokens before each position.
+
+    def initial_value(self, name: str, shape: Shape, generator: torch.Generator, embedding_std: float) -> Tensor | None:
+        """The start of one of its own parameters, such that the head changes nothing at first. None takes the usual."""
+        return None
+
+    def corrected(self, logits: Tensor, before: Tensor, vocabulary: Tensor, linear: Callable[..., Tensor]) -> Tensor:
+        """The [anchors, drafts, vocabulary] logits, given the [anchors, drafts] tokens `before` their positions."""
+        return logits
+
+    def log_likelihood(
+        self, hidden: Tensor, log_probs: Tensor, labels: Tensor, before: Tensor, vocabulary: Tensor
+    ) -> Tensor:
+        """Of the soft `labels`, for a head that has a loss of its own. Here `before` indexes the `vocabulary`."""
+        return log_probs.new_zeros(())

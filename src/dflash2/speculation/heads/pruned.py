@@ -7,10 +7,12 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
-from dflash2.backends.base import Ops
+from dflash2.backends.base import LinearMap, Ops
 from dflash2.backends.transfer import upload
-from dflash2.engine.contracts import LinearMap, Request
+from dflash2.engine.contracts import Request
 from dflash2.models.modules import Linear
+from dflash2.speculation.heads.base import Head, Scorer
+from dflash2.speculation.heads.walk import Lattice
 
 Codes = Callable[[Tensor], Sequence[Tensor]]
 
@@ -91,7 +93,7 @@ class PrunedVocabulary:
         return max(map(self._scan, requests)) <= _MAX_MISS_RATE
 
     def entry(self, token: int) -> int:
-        """Its entry, or 0 if other requests' tokens have just pushed it out."""
+        """The token's entry, or 0 if other requests' tokens have just pushed it out."""
         return self._entries.get(token, 0)
 
     def _scan(self, request: Request) -> float:
@@ -121,5 +123,32 @@ class PrunedVocabulary:
     def _fill(self, first: int, end: int) -> None:
         tokens = self.tokens[first:end]
         self._ops.put_rows(self.head, first, self._full_head.rows(tokens))
-        if self._codes_of:
-            self.codes[:, first:end] = torch.stack(list(self._codes_of(tokens)))
+        if self._codes_of and (codes := self._codes_of(tokens)):
+            self.codes[:, first:end] = torch.stack(list(codes))
+
+
+class PrunedScorer:
+    """Scores only a pruned vocabulary, which gives nearly the same drafts for a fraction of the matmul.
+
+    If there is a `fallback`, it scores the batches whose text that vocabulary covers badly.
+    """
+
+    def __init__(self, head: Head, lm_head: LinearMap, frequent: Tensor, fallback: Scorer | None = None) -> None:
+        self._head = head
+        self._fallback = fallback
+        self.vocabulary = PrunedVocabulary(head.ops, lm_head, frequent, head.codes, head.config.rank)
+        self._top_candidates = head.ops.capture(self._score)
+
+    def __call__(self, requests: Sequence[Request], hidden: Tensor) -> Lattice:
+        vocabulary = self.vocabulary
+        if not vocabulary.update(requests) and self._fallback:
+            return self._fallback(requests, hidden)
+        anchors = upload([vocabulary.entry(request.tokens[-1]) for request in requests], hidden.device)
+        entries, *scores = self._top_candidates(hidden, anchors)
+        return self._head.lattice(vocabulary.tokens[entries], *scores)
+
+    def _score(self, hidden: Tensor, anchors: Tensor) -> list[Tensor]:
+        head = self._head
+        logits, entries = head.ops.top_k(self.vocabulary.head(hidden), head.config.candidates)
+        pairs = head.pair_scores(hidden, anchors, entries, self.vocabulary.codes.unbind())
+        return [entries, logits] if pairs is None else [entries, logits, pairs]

@@ -1,4 +1,4 @@
-"""Select one path through a drafter's lattice, taking the best-scoring candidate at each position in turn."""
+"""Walk through a drafter's candidates, taking the best one at each position in turn, on the host or on a GPU."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -7,54 +7,25 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dflash2.backends.base import Ops
-from dflash2.backends.eager.sampling import UNDECIDED, Draw, gumbel, noise_keys
-from dflash2.backends.transfer import upload
-from dflash2.engine.contracts import Draft, Request
-from dflash2.engine.sampler import Distribution, Floats, NoiseStream, Tokens, softmax
-from dflash2.speculation.drafter.network import Lattice
+from dflash2.backends.base import UNDECIDED, Ops
+from dflash2.backends.transfer import upload, upload_keys
+from dflash2.engine.contracts import Request
+from dflash2.engine.sampler import Floats, NoiseStream, Tokens
 
 
-class HostLattice(NamedTuple):
-    """One request's lattice, on the host."""
+class Lattice(NamedTuple):
+    """The top-k candidates at each draft position, and each one's score after each candidate before it."""
 
-    candidates: Tokens  # [drafts, k]
-    scores: Floats  # [drafts, k predecessors, k]
-
-    def best(self) -> list[int]:
-        """The greedy path."""
-        tokens = []
-        taken = 0
-        for candidates, best_after in zip(self.candidates.tolist(), self.scores.argmax(-1).tolist(), strict=True):
-            taken = best_after[taken]
-            tokens.append(candidates[taken])
-        return tokens
-
-
-def walk(request: Request, lattice: HostLattice, *, rejection: bool) -> Draft:
-    """A chain of draft tokens.
-
-    When sampling, the drafter adds the same Gumbel noise that the target will add, and so tends to draw the same
-    token. For `rejection` sampling it uses independent noise, and records the distributions that it drew from.
-    """
-    if request.sampler.greedy:
-        return Draft.chain(lattice.best(), drafter=True)
-    tokens = []
-    drawn_from = []
-    taken = 0
-    for depth, (candidates, scores) in enumerate(zip(*lattice, strict=True)):
-        drawn_from.append(Distribution(candidates, softmax(scores[taken] / request.sampler.temperature)))
-        taken = _select(request, depth, candidates, scores[taken], rejection)
-        tokens.append(int(candidates[taken]))
-    return Draft.chain(tokens, drawn_from if rejection else None, drafter=True)
+    candidates: Tensor  # [blocks, drafts, k]
+    scores: Tensor  # [blocks, drafts, k before, k]; at the first position every row follows the anchor
 
 
 class DeviceWalk:
-    """`walk` with shared noise for a whole batch, so that only the tokens are read back."""
+    """`Candidates.chain` with shared noise for a whole batch, so that only the tokens are read back."""
 
     def __init__(self, ops: Ops) -> None:
         self._greedy = ops.capture(_follow)
-        self._sampled = ops.capture(lambda tokens, scores, *noise: _follow(tokens, _perturbed(tokens, scores, *noise)))
+        self._sampled = ops.capture(lambda tokens, *rest: _follow(tokens, _perturbed(ops, tokens, *rest)))
 
     def __call__(self, requests: Sequence[Request], lattice: Lattice) -> list[list[int] | None]:
         """Each request's path, or None if its scores are not finite."""
@@ -69,27 +40,27 @@ class DeviceWalk:
 def select_next(
     ops: Ops, requests: Sequence[Request], depth: int, candidates: Tensor, scores: Tensor, *, rejection: bool
 ) -> Tensor:
-    """[requests, 1]: which of [requests, k] candidates `walk` will take. Autoregressive drafters continue from it."""
+    """[requests, 1]: which of [requests, k] candidates the top path takes, for a head that continues from it."""
     if all(request.sampler.greedy for request in requests):
         return scores.argmax(-1, keepdim=True)
     if ops.capabilities.asynchronous and not rejection:
         noise = _noise(requests, [depth], scores.device)
-        return _perturbed(candidates[:, None], scores[:, None, None], *noise)[:, 0].argmax(-1)
+        return _perturbed(ops, candidates[:, None], scores[:, None, None], *noise)[:, 0].argmax(-1)
     rows = zip(requests, candidates.cpu().numpy(), scores.cpu().numpy(), strict=True)
-    taken = [[_select(request, depth, tokens, row, rejection)] for request, tokens, row in rows]
+    taken = [[select_on_host(request, depth, tokens, row, rejection)] for request, tokens, row in rows]
     return torch.tensor(taken, device=scores.device)
 
 
 def _noise(requests: Sequence[Request], depths: Sequence[int], device: torch.device) -> tuple[Tensor, Tensor]:
     """The [requests, depths] keys of the target's noise, and each request's temperature, which is 0 if it is greedy."""
-    draws = [Draw(request.sampler, len(request.tokens) + depth) for request in requests for depth in depths]
+    keys = [each.sampler.draw(len(each.tokens) + depth).key for each in requests for depth in depths]
     temperatures = [0 if each.sampler.greedy else each.sampler.temperature for each in requests]
-    return noise_keys(draws, device).view(len(requests), -1), upload(np.array(temperatures, np.float32), device)
+    return upload_keys(keys, device).view(len(requests), -1), upload(np.array(temperatures, np.float32), device)
 
 
-def _perturbed(candidates: Tensor, scores: Tensor, keys: Tensor, temperatures: Tensor) -> Tensor:
+def _perturbed(ops: Ops, candidates: Tensor, scores: Tensor, keys: Tensor, temperatures: Tensor) -> Tensor:
     """A lattice's scores with the noise of each candidate, in units of logits."""
-    return scores + (gumbel(keys[..., None], candidates) * temperatures[:, None, None])[:, :, None]
+    return scores + (ops.gumbel(keys[..., None], candidates) * temperatures[:, None, None])[:, :, None]
 
 
 def _follow(candidates: Tensor, scores: Tensor) -> list[Tensor]:
@@ -102,7 +73,7 @@ def _follow(candidates: Tensor, scores: Tensor) -> list[Tensor]:
     return [tokens.masked_fill(~scores.flatten(1).sum(1, keepdim=True).isfinite(), UNDECIDED)]
 
 
-def _select(request: Request, depth: int, candidates: Tokens, scores: Floats, rejection: bool) -> int:
+def select_on_host(request: Request, depth: int, candidates: Tokens, scores: Floats, rejection: bool) -> int:
     sampler = request.sampler
     if sampler.greedy:
         return int(scores.argmax())

@@ -79,8 +79,7 @@ class HistoryIndex(NgramIndex):
 
     def __init__(self, history: ReplyHistory, request: Request) -> None:
         super().__init__()
-        assert request.salt is not None
-        self._salt = salt_hash(request.salt)
+        self._salt = salt_hash(request.cache_salt)
         self._history = history
         self._text = request.tokens
         self._reply_start = len(request.tokens)

@@ -83,7 +83,7 @@ class NgramIndex:
         return np.minimum.accumulate(counts, 2)  # only a collision makes an n-gram more common than its suffix
 
     def close(self) -> None:
-        """Its request has ended."""
+        """Is called when the index's request has ended."""
 
     def _hash_new_tokens(self) -> None:
         if not self._unhashed:

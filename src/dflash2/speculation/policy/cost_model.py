@@ -4,49 +4,37 @@ import math
 from collections.abc import Iterable, Iterator
 from itertools import accumulate, pairwise
 
-from dflash2.engine.contracts import DENSE, Sparsity
-
-MAX_ROWS = 256
-
-# Until they are measured, about so many rows are nearly free, and more cost in proportion.
-_FREE_ROWS_ON_CPU = 7
-_FREE_ROWS_ON_GPU = 64
-# These are in log seconds, so 0.1 is about 10%.
-_TIMING_VARIANCE = 0.1**2  # of the difference between two timings
-_STEP_VARIANCE = 0.04  # of the prior's step from 1 row to 2; that from n rows to n + 1 has 1 / n of it
-_MAX_PACE_ERROR = 0.5
-_OUTLIER = 2.0  # standard deviations
-_DOUBT = 0.01  # the share of a squared error that is added to the variance, so that a lasting error is corrected
-_PACE_RATE = 0.1
+from dflash2.backends.base import DENSE, Sparsity
+from dflash2.speculation import tuning
 
 
 class CostTable:
-    """seconds(rows) = pace * shape[rows].
+    """seconds(rows) = level * shape[rows].
 
-    A machine's pace drifts by tens of percent, which is more than a few rows cost. So the shape is learned only from
-    the ratio between consecutive passes, in which the pace cancels. The table holds the step in log seconds from
+    A machine's speed drifts by tens of percent, which is more than a few rows cost. So the shape is learned only from
+    the ratio between consecutive passes, in which the level cancels. The table holds the step in log seconds from
     each number of rows to the next. A measured ratio corrects the steps between the two sizes, each in proportion
     to its variance (a Kalman filter with a diagonal covariance).
     """
 
     def __init__(self, sparsity: Sparsity = DENSE, *, on_gpu: bool = False) -> None:
-        free_rows = _FREE_ROWS_ON_GPU if on_gpu else _FREE_ROWS_ON_CPU
-        shape = [math.log(_prior_cost(rows, free_rows, sparsity)) for rows in range(1, MAX_ROWS + 1)]
+        free_rows = tuning.FREE_ROWS_ON_GPU if on_gpu else tuning.FREE_ROWS_ON_CPU
+        shape = [math.log(_prior_cost(rows, free_rows, sparsity)) for rows in range(1, tuning.MAX_ROWS + 1)]
         self._prior = [0.0, *(after - before for before, after in pairwise(shape))]  # entry n: from n rows to n + 1
         self._steps = list(self._prior)
         # On a GPU the first pass of a size may compile kernels and capture a graph, so it is not counted.
-        self._cold_sizes = set(range(1, MAX_ROWS + 1) if on_gpu else ())
-        self._variances = [_STEP_VARIANCE / max(rows, 1) for rows in range(MAX_ROWS)]
+        self._cold_sizes = set(range(1, tuning.MAX_ROWS + 1) if on_gpu else ())
+        self._variances = [tuning.STEP_VARIANCE / max(rows, 1) for rows in range(tuning.MAX_ROWS)]
         self._log_shape = list(accumulate(self._steps))  # entry n is for n + 1 rows
-        self._log_pace = math.log(0.01)
+        self._log_level = math.log(0.01)
         self._passes = 0
         self._widest = 0  # the most rows in any comparison
-        self._last_timed = [0] * (1 + MAX_ROWS)  # by rows, the number of the pass
+        self._last_timed = [0] * (1 + tuning.MAX_ROWS)  # by rows, the number of the pass
         self._previous: tuple[int, float] | None = None  # the last pass's rows and log seconds
 
     @property
     def is_measured(self) -> bool:
-        """Until then, its seconds are a guess that no budget may be settled with."""
+        """Whether any pass has been timed. Until then its seconds are a guess, which no account may be settled with."""
         return self._passes > 0
 
     @property
@@ -55,22 +43,22 @@ class CostTable:
         return self._previous is not None
 
     def seconds(self, rows: int) -> float:
-        return math.exp(self._log_pace + self._log_shape[min(rows, MAX_ROWS) - 1])
+        return math.exp(self._log_level + self._log_shape[min(rows, tuning.MAX_ROWS) - 1])
 
     def seconds_between(self, first: int, last: int) -> Iterator[float]:
         """For each number of rows from `first` to `last`."""
-        return map(math.exp, map(self._log_pace.__add__, self._log_shape[min(first, MAX_ROWS) - 1 : last]))
+        return map(math.exp, map(self._log_level.__add__, self._log_shape[min(first, tuning.MAX_ROWS) - 1 : last]))
 
     def stalest(self, sizes: Iterable[int]) -> int:
-        """Of these numbers of rows, the one that was timed longest ago; among equals, the first."""
-        return min(sizes, key=lambda rows: self._last_timed[min(rows, MAX_ROWS)])
+        """Among these numbers of rows, the first of those that were timed longest ago."""
+        return min(sizes, key=lambda rows: self._last_timed[min(rows, tuning.MAX_ROWS)])
 
     def interrupt(self) -> None:
         """Do not compare the next pass with the last one, whose context may be of quite another length."""
         self._previous = None
 
     def record(self, rows: int, seconds: float) -> None:
-        rows = min(rows, MAX_ROWS)
+        rows = min(rows, tuning.MAX_ROWS)
         if rows in self._cold_sizes:
             self._cold_sizes.remove(rows)
             return
@@ -79,19 +67,24 @@ class CostTable:
             self._compare(*min(self._previous, (rows, log_seconds)), *max(self._previous, (rows, log_seconds)))
         self._passes += 1
         self._last_timed[rows] = self._passes
-        error = log_seconds - self._log_pace - self._log_shape[rows - 1]
+        error = log_seconds - self._log_level - self._log_shape[rows - 1]
         # The first pass is slow for reasons of its own, such as graph capture, so the second starts afresh.
-        self._log_pace += _PACE_RATE * _clip(error, _MAX_PACE_ERROR) if self._passes > 2 else error
+        self._log_level += tuning.LEVEL_RATE * _clip(error, tuning.MAX_LEVEL_ERROR) if self._passes > 2 else error
         self._previous = (rows, log_seconds) if self._passes > 1 else None
 
     def _compare(self, narrow: int, narrow_log_seconds: float, wide: int, wide_log_seconds: float) -> None:
         steps = self._steps
-        variance = sum(self._variances[narrow:wide]) + _TIMING_VARIANCE
-        error = _clip(wide_log_seconds - narrow_log_seconds - sum(steps[narrow:wide]), _OUTLIER * math.sqrt(variance))
+        variance = sum(self._variances[narrow:wide]) + tuning.TIMING_VARIANCE
+        error = _clip(
+            wide_log_seconds - narrow_log_seconds - sum(steps[narrow:wide]),
+            tuning.OUTLIER_DEVIATIONS * math.sqrt(variance),
+        )
         for rows in range(narrow, wide):
             gain = self._variances[rows] / variance
             steps[rows] += gain * error
-            self._variances[rows] += _DOUBT * error**2 / (wide - narrow) - gain * self._variances[rows]
+            self._variances[rows] += (
+                tuning.ERROR_TO_VARIANCE * error**2 / (wide - narrow) - gain * self._variances[rows]
+            )
         if wide >= self._widest:
             # If the widest passes so far are cheaper than the prior says, so are wider ones.
             self._widest = wide

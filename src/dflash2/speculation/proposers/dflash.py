@@ -4,12 +4,13 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
+from dflash2.backends.base import LinearMap
 from dflash2.backends.transfer import upload
-from dflash2.engine.contracts import LinearMap, Request
-from dflash2.speculation.drafter.network import Drafter, Lattice
-from dflash2.speculation.heads.base import DraftHead
-from dflash2.speculation.proposers.network import LatticeProposer
-from dflash2.speculation.proposers.pending import concatenate
+from dflash2.engine.contracts import Request
+from dflash2.speculation.drafter.network import Drafter
+from dflash2.speculation.heads.base import Scorer
+from dflash2.speculation.heads.walk import Lattice
+from dflash2.speculation.proposers.network import NetworkProposer, joined_rows
 
 
 def embed_blocks(drafter: Drafter, embedding: LinearMap, anchors: Sequence[int]) -> Tensor:
@@ -21,15 +22,22 @@ def embed_blocks(drafter: Drafter, embedding: LinearMap, anchors: Sequence[int])
     return rows if config.embedding_scale == 1 else rows * config.embedding_scale
 
 
-class DFlashProposer(LatticeProposer):
-    def __init__(self, drafter: Drafter, embedding: LinearMap, head: DraftHead, *, rejection: bool = False) -> None:
+class DFlashProposer(NetworkProposer):
+    def __init__(self, drafter: Drafter, embedding: LinearMap, scorer: Scorer, *, rejection: bool = False) -> None:
         config = drafter.config
         state_bytes = drafter.fc.in_features * drafter.ops.dtype.itemsize
-        super().__init__(drafter.ops, config.backbone, config.taps, state_bytes=state_bytes, rejection=rejection)
+        super().__init__(
+            drafter.ops,
+            config.backbone,
+            config.taps,
+            drafter.head.candidates_type,
+            state_bytes=state_bytes,
+            rejection=rejection,
+        )
         cache = self.storage
         self._drafter = drafter
         self._embedding = embedding
-        self._head = head
+        self._scorer = scorer
         self._run_blocks = drafter.ops.capture(lambda x, positions: [drafter(x, positions, cache)])
         self._run_context = drafter.ops.capture(self._store_context)
 
@@ -40,11 +48,11 @@ class DFlashProposer(LatticeProposer):
         x = embed_blocks(self._drafter, self._embedding, [request.tokens[-1] for request in requests])
         positions = self.storage.plan([self._segment(request, config.block_size) for request in requests])
         (hidden,) = self._run_blocks(x, positions.view(len(requests), -1))
-        return self._head(requests, hidden[:, config.first_row :])
+        return self._scorer(requests, hidden[:, config.head.first_row :])
 
     def _prefill(self, states: dict[Request, Tensor]) -> None:
         segments = [self._segment(request, rows.shape[0]) for request, rows in states.items()]
-        self._run_context(self._drafter.ops.cast(concatenate(list(states.values()))), self.storage.plan(segments))
+        self._run_context(self._drafter.ops.cast(joined_rows(list(states.values()))), self.storage.plan(segments))
         self._commit(segments)
 
     def _store_context(self, features: Tensor, positions: Tensor) -> list[Tensor]:

@@ -6,19 +6,20 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from dflash2.backends.base import graphed
+from dflash2.backends.base import LinearMap
+from dflash2.backends.segments import Segment
 from dflash2.backends.transfer import upload
-from dflash2.engine.contracts import LinearMap, Request, Segment
+from dflash2.engine.contracts import Request
 from dflash2.models.mtp import Mtp
-from dflash2.speculation.drafter.network import Lattice
+from dflash2.speculation.heads.candidates import PrefixCandidates
 from dflash2.speculation.heads.pruned import PrunedVocabulary
-from dflash2.speculation.heads.walk import select_next
-from dflash2.speculation.proposers.network import PREFILL_CHUNK, LatticeProposer
+from dflash2.speculation.heads.walk import Lattice, select_next
+from dflash2.speculation.proposers.network import PREFILL_CHUNK, NetworkProposer
 
 _CANDIDATES = 16
 
 
-class MtpProposer(LatticeProposer):
+class MtpProposer(NetworkProposer):
     """Each row of its KV cache is made from one hidden state of the target and the token after that state.
 
     So the newest state is held back, since its next token may still be unknown, and a row is shared only by
@@ -36,30 +37,36 @@ class MtpProposer(LatticeProposer):
         pruned: PrunedVocabulary | None = None,
     ) -> None:
         state_bytes = model.backbone.hidden_size * model.ops.dtype.itemsize
-        super().__init__(model.ops, model.backbone, (tap,), state_bytes=state_bytes, lookahead=1, rejection=rejection)
+        super().__init__(
+            model.ops,
+            model.backbone,
+            (tap,),
+            PrefixCandidates,
+            state_bytes=state_bytes,
+            lookahead=1,
+            rejection=rejection,
+        )
         self._model = model
-        self._step = graphed(model.ops, self._forward)
+        self._step = model.ops.capture_torch(self._forward)
         self._embedding, self._head = tables
         self._drafts = drafts
         self._pruned = pruned
 
     def lattice(self, requests: Sequence[Request]) -> Lattice:
-        """The head runs along the path that `walk` will take. After any other candidate, all scores are zero."""
+        """The head runs along its top path. Each position has one row of scores, which holds only on that path."""
         states = self._first_step(requests)
         pruned = self._pruned if self._pruned and self._pruned.update(requests) else None
         head = pruned.head if pruned else self._head
         k = min(_CANDIDATES, head.out_features)
-        on_path = torch.ones(len(requests), k, dtype=torch.bool, device=states.device)
         candidates = []
         scores = []
         for depth in range(self._drafts):
             logits, entries = self._ops.top_k(head(states).float(), k)
             tokens = pruned.tokens[entries] if pruned else entries
             candidates.append(tokens)
-            scores.append(on_path[:, :, None] * logits[:, None])
+            scores.append(logits[:, None].expand(-1, k, -1))
             if depth < self._drafts - 1:
                 taken = select_next(self._ops, requests, depth, tokens, logits, rejection=self._rejection)
-                on_path = taken == torch.arange(k, device=taken.device)
                 states = self._run([self._segment(request, 1) for request in requests], states, tokens.gather(1, taken))
         for request in requests:
             self._contexts[request.slot].length = len(request.tokens) - 2

@@ -1,6 +1,7 @@
-"""What every drafting network shares: a KV cache made from the target's hidden states, and a lattice as output."""
+"""What every drafting network shares: a KV cache made from the target's hidden states, and candidates as output."""
 
 from abc import ABC, abstractmethod
+from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -9,15 +10,47 @@ import torch
 from torch import Tensor
 
 from dflash2.backends.base import Ops
-from dflash2.engine.contracts import Draft, Request, Segment
+from dflash2.backends.kv_cache import KVCache
+from dflash2.backends.segments import Segment
+from dflash2.engine.contracts import Draft, Proposer, Request
 from dflash2.errors import notices
 from dflash2.models.spec import ModelConfig
-from dflash2.speculation.drafter.network import Lattice
-from dflash2.speculation.heads.walk import DeviceWalk, HostLattice, walk
-from dflash2.speculation.proposers.pending import PendingStates
+from dflash2.speculation.heads.candidates import Candidates
+from dflash2.speculation.heads.walk import DeviceWalk, Lattice
 
 PREFILL_CHUNK = 96  # rows; on a CPU, more would only take more memory
 _MAX_PENDING_ROWS = 128
+
+
+def joined_rows(pieces: Sequence[Tensor]) -> Tensor:
+    """Like `torch.cat`, but a lone piece is not copied."""
+    return pieces[0] if len(pieces) == 1 else torch.cat(list(pieces))
+
+
+class PendingStates:
+    """One request's [rows, taps * hidden] states, oldest first."""
+
+    def __init__(self) -> None:
+        self.rows = 0
+        self._pieces: deque[Tensor] = deque()
+
+    def append(self, states: Tensor) -> None:
+        """The states are a view of a whole pass's, so they are copied if they have to wait behind others."""
+        self._pieces.append(states.clone() if self._pieces and states.stride(0) else states)
+        self.rows += states.shape[0]
+
+    def pop(self, rows: int) -> Tensor:
+        """Remove and return the oldest `rows`."""
+        self.rows -= rows
+        taken = []
+        while rows:
+            piece = self._pieces.popleft()
+            if piece.shape[0] > rows:
+                self._pieces.appendleft(piece[rows:])
+                piece = piece[:rows]
+            taken.append(piece)
+            rows -= piece.shape[0]
+        return joined_rows(taken)
 
 
 @dataclass
@@ -29,7 +62,7 @@ class _Context:
     pending: PendingStates = field(default_factory=PendingStates)
 
 
-class LatticeProposer(ABC):
+class NetworkProposer(Proposer, ABC):
     """Hidden states wait until a draft needs them, so a short request that is never drafted costs the drafter nothing.
 
     Args:
@@ -39,18 +72,22 @@ class LatticeProposer(ABC):
         rejection: Draw drafts for rejection sampling.
     """
 
+    storage: KVCache
+
     def __init__(
         self,
         ops: Ops,
         backbone: ModelConfig,
         taps: tuple[int, ...],
+        candidates_type: type[Candidates],
         *,
         state_bytes: int,
         lookahead: int = 0,
         rejection: bool,
     ) -> None:
         self.taps = taps
-        self.storage = ops.cache(backbone)
+        self._candidates_type = candidates_type
+        self.storage = ops.cache(backbone.attention_layers)
         self.lookahead = lookahead
         self._state_bytes = state_bytes
         self._ops = ops
@@ -106,22 +143,19 @@ class LatticeProposer(ABC):
             self._warn_unless(all(paths))
             return [Draft.chain(path, drafter=True) if path else Draft() for path in paths]
         return [
-            walk(request, lattice, rejection=self._rejection) if lattice else Draft()
-            for request, lattice in zip(requests, self.paths(requests), strict=True)
+            own.chain(request, rejection=self._rejection) if own else Draft()
+            for request, own in zip(requests, self.candidates(requests), strict=True)
         ]
-
-    def timed(self, seconds: float) -> None:  # noqa: B027 (not abstract)
-        """Its drafts do not depend on what they cost."""
 
     def close(self, request: Request) -> None:
         self._contexts.pop(request.slot, None)
 
-    def paths(self, requests: Sequence[Request]) -> list[HostLattice | None]:
-        """Each request's lattice on the host, or None if its scores are not finite."""
+    def candidates(self, requests: Sequence[Request]) -> list[Candidates | None]:
+        """Each request's candidates, or None if its scores are not finite."""
         lattice = self._caught_up_lattice(requests)
         candidates, scores = _read_together(lattice) if self._ops.capabilities.asynchronous else lattice
         lattices = [
-            HostLattice(*own) if np.isfinite(own[1]).all() else None
+            self._candidates_type(*own) if np.isfinite(own[1]).all() else None
             for own in zip(candidates.numpy(), scores.numpy(), strict=True)
         ]
         self._warn_unless(all(lattices))
@@ -138,7 +172,7 @@ class LatticeProposer(ABC):
             self._warned = True
 
     def _segment(self, request: Request, rows: int) -> Segment:
-        """The next rows of its KV cache."""
+        """The next rows of the request's KV cache in the drafter."""
         return Segment(request.slot, rows, None, (), request.blocks, self._contexts[request.slot].length)
 
     def _commit(self, segments: Sequence[Segment]) -> None:

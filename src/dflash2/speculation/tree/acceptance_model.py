@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 
 from dflash2.engine.contracts import MAX_DRAFT_NODES
 from dflash2.engine.sampler import Floats
+from dflash2.speculation import tuning
 from dflash2.speculation.lookup.ngram import NGRAM_SIZES
 
 NodeIndices = tuple[NDArray[np.intp], ...]  # the paths and the depths of some draft tokens
@@ -41,7 +42,6 @@ _PRIORS = {
     ),
 }
 _LEARNING_RATES = np.array([0.06, 0.005, 0.01, 0.005, 0.06, *[0.006] * (2 * len(NGRAM_SIZES))], np.float32)
-_MERGE_RATE = 0.25  # how far the shared weights move towards those of a finished request
 _LOG_DEPTHS = np.log1p(np.arange(MAX_DRAFT_NODES, dtype=np.float32))
 
 
@@ -96,4 +96,4 @@ class AcceptanceModel:
 
     def merge(self, other: Self) -> None:
         """Take over part of what a finished request's copy has learned."""
-        self.weights += _MERGE_RATE * (other.weights - self.weights)
+        self.weights += tuning.MERGE_RATE * (other.weights - self.weights)

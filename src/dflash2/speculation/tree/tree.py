@@ -1,12 +1,14 @@
 """Merge one request's candidate paths into a draft tree. There is no Python loop over nodes."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from itertools import compress
 
 import numpy as np
 from numpy.typing import NDArray
 
-from dflash2.engine.contracts import Draft
+from dflash2.engine.contracts import Draft, common_length
+from dflash2.speculation import tuning
 from dflash2.speculation.lookup.ngram import NO_TOKEN
 from dflash2.speculation.tree.acceptance_model import AcceptanceModel, NodeIndices
 from dflash2.speculation.tree.candidates import CandidatePaths
@@ -84,3 +86,40 @@ class Tree:
         if not (generated and self.paths.top_path and self._is_node[top, 0]):
             return 0
         return (generated[0] == self.paths.top_path[0]) - float(self._conditional[top, 0])
+
+
+@dataclass
+class AcceptanceRate:
+    """How often a token of the top path has lately been right, given that those before it were."""
+
+    accepted: float = 4
+    rejected: float = 1
+
+    @property
+    def value(self) -> float:
+        return self.accepted / (self.accepted + self.rejected)
+
+    def learn(self, path: Sequence[int], generated: Sequence[int]) -> None:
+        matched = common_length(path, generated)
+        self.accepted = tuning.CHAIN_RATE_DECAY * self.accepted + matched
+        self.rejected = tuning.CHAIN_RATE_DECAY * self.rejected + (matched < min(len(path), len(generated)))
+
+
+class Chain:
+    """The drafter's top path, in a `Tree`'s place where building one would keep a GPU waiting too long."""
+
+    def __init__(self, start: int, path: Sequence[int], rate: AcceptanceRate) -> None:
+        self.start = start
+        self.probabilities = [rate.value ** (depth + 1) for depth in range(len(path))]
+        self._path = path
+        self._rate = rate
+
+    def draft(self, count: int) -> Draft:
+        return Draft(self._path[:count], range(-1, count - 1), self._path)
+
+    def added_by_source(self, count: int) -> list[float]:
+        return self.probabilities[:count]
+
+    def learn(self, generated: Sequence[int]) -> float:
+        self._rate.learn(self._path, generated)
+        return (generated[0] == self._path[0]) - self.probabilities[0] if generated else 0

@@ -87,7 +87,7 @@ def card(
     config = launch.config
     shared = "" if config.carried else ", whose embedding table and LM head it shares"
     sections = [
-        f"# A {'DFlash 2' if config.selector_rank else 'DFlash'} drafter",
+        f"# A {config.head_type.title} drafter",
         f"It speeds up this model{shared}:",
         _block(launch.target),
         f"It has {len(config.backbone.layers)} layers, reads the model's layers {sorted(config.taps)}, and drafts "

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from dflash2.models.spec import Llama3Scaling, ModelConfig, YarnScaling
+from dflash2.models.rotary import Llama3Scaling, YarnScaling
 from dflash2.speculation.drafter.config import DrafterConfig
 
 GGUF_NAME = "drafter.gguf"
@@ -50,6 +50,10 @@ class ServingEngine:
         return shlex.join(map(str, self.arguments(launch)))
 
 
+def _rope_scaling(config: DrafterConfig) -> Llama3Scaling | YarnScaling | None:
+    return config.backbone.ropes[0].scaling
+
+
 def _last_layer(launch: Launch) -> Iterator[str]:
     last = launch.config.target_layers - 1
     if last in launch.config.taps:
@@ -63,7 +67,7 @@ def _obstacles_outside_vllm(launch: Launch) -> Iterator[str]:
             "it is not known to take one that was carried over from another model, which has a `target_hidden_size` "
             "and its own embeddings and LM head (one trained without --init has neither)"
         )
-    scaling = launch.config.backbone.rotary.scaling
+    scaling = _rope_scaling(launch.config)
     if isinstance(scaling, YarnScaling) and not (scaling.has_usual_attention and scaling.truncate):
         yield "its YaRN is known to match ours only with the default `attention_factor` and `truncate`"
 
@@ -84,7 +88,7 @@ def _qwen2(launch: Launch) -> Iterator[str]:
 def _vllm_obstacles(launch: Launch) -> Iterator[str]:
     yield from _last_layer(launch)
     yield from _target_format(launch, "gguf", "mlx")
-    if launch.config.embedding_scale != 1 and not launch.config.selector_rank:
+    if launch.config.embedding_scale != 1 and launch.config.architecture == "dflash":
         yield "it ignores `input_embedding_scale` in a DFlash drafter"
 
 
@@ -101,13 +105,15 @@ def _llama_cpp_obstacles(launch: Launch) -> Iterator[str]:
     backbone = launch.config.backbone
     yield from _obstacles_outside_vllm(launch)
     yield from _qwen2(launch)
-    if len({layer.causal for layer in backbone.layers}) > 1:
+    if len({layer.causal for layer in backbone.attention_layers}) > 1:
         yield "it has one `is_causal` for all layers, and here only the sliding ones are causal"
-    if config.selector_rank and backbone.hidden_size < (least := config.candidates * (config.candidates + 1)):
-        yield f"a `selector_top_k` of {config.candidates} needs a `hidden_size` of {least} or more there"
-    if backbone.qkv_bias:
+    if config.architecture == "dflash2" and backbone.hidden_size < (
+        least := config.head.candidates * (config.head.candidates + 1)
+    ):
+        yield f"a `selector_top_k` of {config.head.candidates} needs a `hidden_size` of {least} or more there"
+    if config.attention.qkv_bias:
         yield "its drafter has no `attention_bias`"
-    if isinstance(backbone.rotary.scaling, Llama3Scaling):
+    if isinstance(_rope_scaling(config), Llama3Scaling):
         yield "its converter drops a drafter's `rope_type` llama3"
 
 
@@ -120,14 +126,14 @@ def _tensorrt_llm_obstacles(launch: Launch) -> Iterator[str]:
         yield f"it has no model whose `model_type` is {launch.family}"
     if config.embedding_scale != 1:
         yield "it ignores `input_embedding_scale`"
-    if isinstance(config.backbone.rotary.scaling, Llama3Scaling):
+    if isinstance(_rope_scaling(config), Llama3Scaling):
         yield "its drafter has no `rope_type` llama3"
-    if config.selector_rank:
-        if config.candidates < 2:
+    if config.architecture == "dflash2":
+        if config.head.candidates < 2:
             yield "it needs a `selector_top_k` of 2 or more"
-        if config.logit_scale != 1 or config.logit_cap:
+        if config.head.logit_scale != 1 or config.head.logit_cap:
             yield "its selector gets logits without `output_multiplier` and `final_logit_softcapping`"
-    elif any(layer.causal != bool(layer.window) for layer in config.backbone.layers):
+    elif any(layer.causal != bool(layer.window) for layer in config.backbone.attention_layers):
         yield "it ignores `is_causal` in a DFlash drafter, and makes the sliding layers alone causal"
 
 
@@ -138,19 +144,19 @@ def _omlx_obstacles(launch: Launch) -> Iterator[str]:
     if not launch.family.startswith(_OMLX_FAMILIES):
         yield f"it has no DFlash for a target whose `model_type` is {launch.family}"
     if launch.family.startswith("qwen3_5"):  # for these it takes mlx-vlm's drafter in place of dflash-mlx's
-        if config.backbone.qkv_bias:
+        if config.attention.qkv_bias:
             yield "its drafter for Qwen3.5 has no `attention_bias`"
-        if config.selector_rank and any(layer.causal for layer in config.backbone.layers):
+        if config.architecture == "dflash2" and any(layer.causal for layer in config.backbone.attention_layers):
             yield "its DFlash 2 for Qwen3.5 needs an `is_causal` of false"
-        if config.embedding_scale != 1 and not config.selector_rank:
+        if config.embedding_scale != 1 and config.architecture == "dflash":
             yield "it ignores `input_embedding_scale` in a DFlash drafter for Qwen3.5"
 
 
-def tensor_parallel_warning(backbone: ModelConfig) -> str | None:
+def tensor_parallel_warning(config: DrafterConfig) -> str | None:
     """Each GPU takes an equal share of the heads and of the MLP. With fewer key heads than GPUs, they are copied."""
-    heads = backbone.num_heads
-    kv_heads = backbone.num_kv_heads
-    mlp = backbone.intermediate_size
+    heads = config.attention.num_heads
+    kv_heads = config.attention.num_kv_heads
+    mlp = config.mlp_size
     uneven = [str(gpus) for gpus in (2, 4, 8) if heads % gpus or mlp % gpus or (kv_heads % gpus and gpus % kv_heads)]
     if not uneven:
         return None
@@ -179,7 +185,7 @@ def _sglang(launch: Launch) -> list[object]:
 def _llama_cpp(launch: Launch) -> list[object]:
     return [
         *("llama-server", "-m", launch.target_gguf, "-md", launch.folder / GGUF_NAME),
-        *("--spec-type", "draft-dflash2" if launch.config.selector_rank else "draft-dflash"),
+        *("--spec-type", "draft-dflash2" if launch.config.architecture == "dflash2" else "draft-dflash"),
         *("--spec-draft-n-max", launch.config.block_size - 1, "-fa", "on", "--jinja"),
     ]
 

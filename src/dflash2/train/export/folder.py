@@ -1,9 +1,7 @@
 """An export from start to end. Its folder appears complete and verified, or not at all."""
 
 import shutil
-import signal
 import tempfile
-import threading
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,10 +10,8 @@ from safetensors import SafetensorError
 
 from dflash2.config.options import DEFAULT_MODEL
 from dflash2.errors import DFlash2Error, UnsupportedError, first_line, notices
-from dflash2.loader.checkpoint import AdapterCheckpoint, FolderCheckpoint
 from dflash2.loader.drafter_files import DrafterFiles
-from dflash2.loader.model import MTP, ModelFiles, named_target
-from dflash2.loader.open_checkpoint import open_checkpoint
+from dflash2.loader.model_files import MTP, ModelFiles, named_target
 from dflash2.train.export import gguf
 from dflash2.train.export.card import card, commands, source_files
 from dflash2.train.export.engines import ENGINES, Launch, tensor_parallel_warning
@@ -39,7 +35,7 @@ def export(
         raise DFlash2Error("An MTP head is part of its model, and other engines read it there. Name a drafter.")
     if model is None:
         model, revision = named_target(draft, "--model", revision) if draft else (DEFAULT_MODEL, revision)
-    files = ModelFiles(model, draft, drafting=True, whole=False, revision=revision)
+    files = ModelFiles(model, draft, drafting=True, with_weights=False, revision=revision)
     source = _exportable_drafter(files)
     launch = _launch(files, source, out)
     if converter and launch.quantisation == "gguf":
@@ -50,7 +46,7 @@ def export(
     obstacles = _obstacles(launch)
     engines = _choose_engines(obstacles, required, converting=bool(converter))
     split = any(ENGINES[name].tensor_parallel for name in engines)
-    warning = tensor_parallel_warning(source.config.backbone) if split else None
+    warning = tensor_parallel_warning(source.config) if split else None
 
     embed = None
     head = None
@@ -82,21 +78,22 @@ def export(
             notices.warning("%s", obstacle)
     if warning:
         notices.warning("%s", warning)
-    target_path = files.checkpoint.path if files.whole else None
+    target_path = files.checkpoint.path if files.with_weights else None
     return commands(launch, engines, target_path, converted=bool(converter), converter=converter)
 
 
 def _exportable_drafter(files: ModelFiles) -> DrafterFiles:
     if not (drafter := files.drafter_files):
         raise DFlash2Error(f"No drafter is known for {files.name}. Pass one as --draft; `dflash2 train` makes one.")
-    if drafter.path.is_file() or open_checkpoint(drafter.path).quantised:
+    if drafter.checkpoint.quant_method:
         raise UnsupportedError(
             f"The drafter {files.draft_name} is a GGUF or is quantised, and an export holds float weights. "
             "Use it as it is, or give --draft the drafter that it was made from."
         )
-    if drafter.config.markov:
+    if drafter.config.architecture not in ("dflash", "dflash2"):
         raise UnsupportedError(
-            "The drafter is a DSpark, and only DFlash drafters are exported. Use its folder as it is."
+            f"The drafter is a {drafter.config.head_type.title}, and only DFlash drafters are exported. "
+            "Use its folder as it is."
         )
     if drafter.reduced_vocabulary:
         raise UnsupportedError(
@@ -108,7 +105,7 @@ def _exportable_drafter(files: ModelFiles) -> DrafterFiles:
 
 def _launch(files: ModelFiles, drafter: DrafterFiles, out: Path) -> Launch:
     checkpoint = files.checkpoint
-    if isinstance(checkpoint, AdapterCheckpoint):
+    if checkpoint.adapter:
         raise UnsupportedError(
             f"{files.name} is a LoRA adapter, and engines are started on a whole model. "
             "Give --model the adapter's base, or the two merged."
@@ -122,7 +119,7 @@ def _launch(files: ModelFiles, drafter: DrafterFiles, out: Path) -> Launch:
         context_length=files.config.text_model().get(
             "max_position_embeddings", int, drafter.config.backbone.max_positions
         ),
-        quantisation=checkpoint.quant_method if isinstance(checkpoint, FolderCheckpoint) else "gguf",
+        quantisation=checkpoint.quant_method,
     )
 
 
@@ -146,8 +143,8 @@ def _obstacles(launch: Launch) -> dict[str, str]:
 @contextmanager
 def _staged(out: Path) -> Iterator[Path]:
     """A folder to fill, which becomes `out` if all goes well."""
-    existed = out.is_dir()  # then it may be the working directory or a mount point, and so is kept
-    with _sigterm_as_interrupt(), _writing(out):
+    existed = out.is_dir()  # an existing folder is kept, since it may be the working directory or a mount point
+    with _writing(out):
         out.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".dflash2-export-", dir=out if existed else out.parent) as scratch:
             folder = Path(scratch, "drafter")
@@ -158,26 +155,6 @@ def _staged(out: Path) -> Iterator[Path]:
                     shutil.move(path, out)
             else:
                 folder.rename(out)
-
-
-@contextmanager
-def _sigterm_as_interrupt() -> Iterator[None]:
-    """The first SIGTERM acts as Ctrl-C, so that partial files are removed. A second must not interrupt that."""
-    interrupted = False
-
-    def interrupt(number: int, frame: object) -> None:
-        nonlocal interrupted
-        if not interrupted:
-            interrupted = True
-            raise KeyboardInterrupt
-
-    on_main_thread = threading.current_thread() is threading.main_thread()
-    before = signal.signal(signal.SIGTERM, interrupt) if on_main_thread else None
-    try:
-        yield
-    finally:
-        if on_main_thread:
-            signal.signal(signal.SIGTERM, before)
 
 
 @contextmanager

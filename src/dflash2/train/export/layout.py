@@ -13,16 +13,17 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from dflash2.backends.eager.ops import EagerOps
+from dflash2.backends.segments import KV_BLOCK_SIZE, Segment
 from dflash2.backends.select import choose_ops
-from dflash2.engine.contracts import BLOCK_SIZE, Segment
-from dflash2.errors import DFlash2Error, UnsupportedError
-from dflash2.loader.checkpoint import FolderCheckpoint
+from dflash2.errors import DFlash2Error
+from dflash2.loader.checkpoint import Checkpoint
 from dflash2.loader.drafter_files import DrafterFiles
-from dflash2.loader.drafter_layouts import LOGIT_KEYS
+from dflash2.models.family import LOGIT_KEYS
 from dflash2.speculation.drafter.config import DrafterConfig
 from dflash2.speculation.drafter.network import Drafter
-from dflash2.speculation.heads.selector import Embed, ProjectedSelector
-from dflash2.weights.base import OTHER_PARTS, Checkpoint, StoredWeights
+from dflash2.speculation.heads.base import Embed
+from dflash2.speculation.heads.selector import ProjectedSelector
+from dflash2.weights.base import OTHER_PARTS
 from dflash2.weights.matrix import Weight
 from dflash2.weights.safetensors import WeightFiles
 
@@ -81,7 +82,7 @@ class Exporter:
         by_tap = dict(zip(taps, tensors["fc.weight"].chunk(len(taps), 1), strict=True))
         tensors["fc.weight"] = torch.cat([by_tap[tap] for tap in sorted(taps)], 1)
         chunks = torch.arange(source.config.backbone.vocab_size).split(_CODEBOOK_CHUNK)
-        if isinstance(selector := model.candidate_selector, ProjectedSelector):
+        if isinstance(selector := model.head, ProjectedSelector):
             selector.load(lambda name: tensors[f"candidate_selector.{name}"])
             codebooks = zip(*map(selector.codes, chunks), strict=True)
             for side, codes in zip(("predecessor", "successor"), codebooks, strict=True):
@@ -100,27 +101,29 @@ class Exporter:
         """The hidden states and the selector's scores of one block, on random inputs."""
         ops = choose_ops(torch.device("cpu"), torch.float32)
         model = Drafter(ops, config, embed)
-        cache = ops.cache(config.backbone)
+        cache = ops.cache(config.backbone.attention_layers)
         model.load(read)
         generator = torch.Generator().manual_seed(0)
         hidden_size = config.target_width
         states = {tap: torch.randn(_PROBE_CONTEXT, hidden_size, generator=generator) for tap in sorted(config.taps)}
         block = torch.randn(1, config.block_size, hidden_size, generator=generator)
         tokens = torch.randint(
-            config.backbone.vocab_size, (1, config.block_size, config.candidates), generator=generator
+            config.backbone.vocab_size, (1, config.block_size, config.head.candidates), generator=generator
         )
 
-        context = Segment(0, _PROBE_CONTEXT, blocks=range((_PROBE_CONTEXT + config.block_size) // BLOCK_SIZE + 1))
+        context = Segment(0, _PROBE_CONTEXT, blocks=range((_PROBE_CONTEXT + config.block_size) // KV_BLOCK_SIZE + 1))
         features = torch.cat([states[tap] for tap in config.taps], 1)
         for layer, (keys, values) in enumerate(model.context(features, cache.plan([context]))):
             cache.store(layer, keys, values)
         hidden = model(block, cache.plan([context._replace(rows=config.block_size, start=_PROBE_CONTEXT)])[None], cache)
-        return hidden, model.lattice(hidden, tokens[:, 0, 0], tokens, torch.zeros(tokens.shape)).scores
+        return hidden, model.head.lattice(
+            tokens, torch.zeros(tokens.shape), model.head.pair_scores(hidden, tokens[:, 0, 0], tokens)
+        ).scores
 
 
 def read_embedding(target: Checkpoint, drafter: DrafterFiles) -> Embed:
     """Reads the target's embedding table and no other weight. A quantised one is dequantised as rows are needed."""
-    weights = _readable_weights(target)
+    weights = target.readable_weights
     shape = drafter.config.backbone.vocab_size, drafter.config.target_width
     names = [name for name in weights.names if not OTHER_PARTS.match(name)]
     names = [name for name in names if "embed_tokens." in name or "wte." in name] or names
@@ -135,18 +138,9 @@ def read_embedding(target: Checkpoint, drafter: DrafterFiles) -> Embed:
 
 def read_head(target: Checkpoint, embed: Embed) -> Embed:
     """The rows of the target's LM head, which are its embeddings unless it stores one."""
-    weights = _readable_weights(target)
+    weights = target.readable_weights
     name = next((name for name in weights.names if name.endswith("lm_head.weight")), None)
     return _look_up(weights.read(name)) if name else embed
-
-
-def _readable_weights(target: Checkpoint) -> StoredWeights:
-    try:
-        return target.weights
-    except UnsupportedError:  # quantisers that we cannot read still tend to leave these tables in floats
-        if not isinstance(target, FolderCheckpoint):
-            raise
-        return target.files
 
 
 def _look_up(table: Weight) -> Embed:
@@ -168,26 +162,28 @@ def _explicit_config(source: DrafterFiles, dtype: torch.dtype) -> dict[str, Any]
     } | {key: stated.values[key] for key in LOGIT_KEYS if key in stated.values}
     if config.convolution:
         dflash |= {"conv_kernel_size": config.convolution.kernel_size, "conv_group_size": config.convolution.group_size}
-        dflash |= {"selector_rank": config.selector_rank, "selector_top_k": config.candidates}
-    window = max(layer.window or 0 for layer in backbone.layers) or None
-    causal = {layer.causal for layer in backbone.layers}
+        dflash |= {"selector_rank": config.head.rank, "selector_top_k": config.head.candidates}
+    window = max(layer.window or 0 for layer in backbone.attention_layers) or None
+    causal = {layer.causal for layer in backbone.attention_layers}
     return {
         "architectures": stated.get("architectures", list),
         "model_type": "qwen3",
         "dtype": str(dtype).removeprefix("torch."),
         "vocab_size": backbone.vocab_size,
         "hidden_size": backbone.hidden_size,
-        "intermediate_size": backbone.intermediate_size,
+        "intermediate_size": config.mlp_size,
         "num_hidden_layers": len(backbone.layers),
-        "num_attention_heads": backbone.num_heads,
-        "num_key_value_heads": backbone.num_kv_heads,
-        "head_dim": backbone.head_dim,
+        "num_attention_heads": config.attention.num_heads,
+        "num_key_value_heads": config.attention.num_kv_heads,
+        "head_dim": config.attention.head_dim,
         "hidden_act": "silu",
-        "attention_bias": backbone.qkv_bias,
-        "rms_norm_eps": backbone.norm_eps,
+        "attention_bias": config.attention.qkv_bias,
+        "rms_norm_eps": backbone.final_norm.eps,
         "max_position_embeddings": stated.get("max_position_embeddings", int),
-        "rope_parameters": backbone.rotary.parameters(),
-        "layer_types": ["sliding_attention" if layer.window else "full_attention" for layer in backbone.layers],
+        "rope_parameters": backbone.ropes[0].parameters(),
+        "layer_types": [
+            "sliding_attention" if layer.window else "full_attention" for layer in backbone.attention_layers
+        ],
         "use_sliding_window": window is not None,
         "sliding_window": window,
         # Leaving `is_causal` out is the only way to say that the sliding layers alone are causal.

@@ -1,12 +1,16 @@
 """The samples that serving has left, within a memory bound. Nothing in it ever goes to disk."""
 
+import zlib
+from array import array
 from collections import deque
+from collections.abc import Sequence
 
 import torch
 
 from dflash2.train.recorder import Sample
 
 _HELD_OUT = 24
+_HELD_OUT_ONE_IN = 6
 
 
 class SampleBuffer:
@@ -20,8 +24,9 @@ class SampleBuffer:
         self._limit = limit
         self._training_bytes = 0
 
-    def add(self, sample: Sample, *, held_out: bool) -> None:
-        if held_out:
+    def add(self, sample: Sample, prompt: Sequence[int]) -> None:
+        """A hash of the prompt decides whether it is held out, so that a repeated request is never on both sides."""
+        if zlib.crc32(array("q", prompt)) % _HELD_OUT_ONE_IN == 0:
             self.held_out.append(sample)
         else:
             self.training.append(sample)

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from dflash2.errors import DFlash2Error
 from dflash2.loader.drafter_files import TrainedFor, write_drafter
-from dflash2.util.atomic import write_atomically
 from dflash2.util.fields import Fields
+from dflash2.util.files import write_atomically
 
 LEARN_VERSION = 1
 _STATE = "learn.json"

@@ -1,28 +1,35 @@
 """What a server does while idle: rounds of training, each followed by a test and perhaps a swap of weights."""
 
+import random
 from collections.abc import Callable, Generator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
 from itertools import chain, repeat
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from dflash2.config.options import SamplingParams, Speculation
+from dflash2.backends.segments import blocks_for
+from dflash2.config.options import ModelOptions, Speculation
 from dflash2.config.serving import ServeSettings
-from dflash2.engine.contracts import Proposer, blocks_for
+from dflash2.config.training import Recipe
 from dflash2.errors import DFlash2Error, first_line, notices
 from dflash2.loader.drafter import LoadedDrafter
 from dflash2.loader.model import LoadedModel
-from dflash2.speculation.acceptance import Transcript, replay
-from dflash2.train.idle import observer, rehearsal
+from dflash2.speculation.acceptance import Transcript, chain_acceptance
+from dflash2.speculation.drafter.network import feeds_cache
+from dflash2.train.blocks import draw_anchors
+from dflash2.train.idle import rehearsal
 from dflash2.train.idle.buffer import SampleBuffer
 from dflash2.train.idle.folder import LearnFolder
-from dflash2.train.idle.learner import Interrupted, Learner
+from dflash2.train.learner import Interrupted, Learner
+from dflash2.train.matmul import fastest_dtype
 from dflash2.train.optimiser import rate_factor
-from dflash2.train.student import FREQUENT_TOKENS
+from dflash2.train.recorder import Recorder
+from dflash2.train.student import FREQUENT_TOKENS, Student
 
 _ROUND_STEPS = (32, 64, 96)  # the last one repeats. The first are short, since the first steps gain the most
 _MIN_ROUND_STEPS = 16
@@ -33,6 +40,9 @@ _TESTED_TOGETHER = 4
 _MIN_GAIN = 1.01  # in acceptance length on held-out traffic
 _MIN_RETAINED = 0.97  # of the acceptance length on general text before any learning
 _TRIES = 2  # to pass the test, each with weights half as far from those being served
+_REHEARSAL_SHARE = 0.25  # of a step's sequences
+_MAX_CONTEXT = 1024  # the tokens before a sample's reply
+_MAX_REPLY = 512  # a longer reply makes several samples
 _TRAFFIC_SHARE = 0.3  # in the ranking of tokens for the pruned LM head
 
 Work = Generator[None, None, None]  # it yields wherever a request may come first
@@ -51,7 +61,7 @@ class _Scores(NamedTuple):
 
 
 class IdleLearning:
-    """All of it runs on the engine's thread, except for writing the folder."""
+    """All its work runs on the engine's thread, except for writing the folder."""
 
     def __init__(self, loaded: LoadedModel, speculation: Speculation, settings: ServeSettings) -> None:
         assert settings.learn
@@ -62,14 +72,29 @@ class IdleLearning:
         self._folder = LearnFolder(settings.learn)
         self._folder.claim()
         self.swaps = 0
-        self._published = speculation.strategy == "chain"
+        self._as_published = speculation.strategy == "chain"
         self._buffer = SampleBuffer(int(settings.learn_gb * 1e9), files.config.backbone.vocab_size)
-        self._learner = Learner(loaded)
+        config = files.config
+        target = loaded.target
+        self._context = min(config.window or _MAX_CONTEXT, _MAX_CONTEXT)
+        self.recorder = Recorder(target, config.taps, self._buffer.add, self._context, _MAX_REPLY)
+        self._recipe = recipe = Recipe.default(
+            config.backbone.hidden_size, on_cpu=target.device.type == "cpu", continued=True
+        )
+        self._rehearsed = round(recipe.step_sequences * _REHEARSAL_SHARE)
+        self._anchors_a_step = (recipe.step_sequences - self._rehearsed) * recipe.sequence_anchors
+        unscaled = torch.ones((len(config.taps) + 1) * config.target_width)
+        student = Student(loaded, dict(files.fields.values), unscaled, files, matmul_dtype=fastest_dtype(target.device))
+        effort = "none" if loaded.files.drafter_trained_without_thinking else None
+        self._trained_for = replace(student.trained_for, reasoning_effort=effort)
+        self._learner = Learner(student, target, recipe, _is_frozen)
+        self._rng = random.Random(0)
+        self._generator = torch.Generator().manual_seed(0)
         self._tested = LoadedDrafter(files, loaded.target)
-        self._tester = self._tested.proposer(published=self._published)
+        self._tester = self._tested.proposer(as_published=self._as_published)
         self._prior = _zipf_frequencies(files.frequent_tokens(), files.config.backbone.vocab_size)
-        self._stored = dict(self._learner.weights(frozen=True))
-        trained = {name: self._stored[name] for name in self._learner.trained_names}
+        self._stored = {name: _as_stored(weight) for name, weight in self._learner.parameters.items()}
+        trained = {name: self._stored[name] for name in self._learner.trained}
         self._version = _Version(trained, self._prior.argsort(descending=True, stable=True))
         self._trained_anchors = 0
         self._interrupted: Callable[[], bool] = bool
@@ -79,16 +104,13 @@ class IdleLearning:
         if not self._folder.has_drafter:
             self._save()
 
-    def observing(self, proposer: Proposer) -> Proposer:
-        return observer.Observer(proposer, self._files.config, self._loaded.target.layer_count - 1, self._buffer)
-
     def peak_bytes(self) -> int:
-        """The samples, training, four 16-bit copies of the weights, and the requests for the general replies."""
+        """The samples and cached hidden states, training, four copies of the weights, and the general replies."""
         target = self._loaded.target
         config = self._files.config
-        sample_tokens = observer.MAX_CONTEXT + observer.MAX_REPLY
+        sample_tokens = self._context + _MAX_REPLY
         general_tokens = 2 * rehearsal.REPLY_TOKENS
-        rows = observer.RECENT_SAMPLES * sample_tokens + len(rehearsal.prompts()) * general_tokens
+        rows = self._settings.max_idle * sample_tokens + len(rehearsal.prompts()) * general_tokens
         samples = self._settings.learn_gb * 1e9 + rows * (len(config.taps) + 1) * config.target_width * 2
         copies = 4 * sum(weight.nbytes for weight in self._stored.values())
         request = blocks_for(general_tokens) * target.storage.block_bytes + target.state_bytes(general_tokens)
@@ -113,7 +135,7 @@ class IdleLearning:
 
     def _learn(self) -> Work:
         yield from self._wait_for_traffic()
-        general = yield from rehearsal.rehearse(self._loaded, self._files.config, self._settings.reasoning_effort)
+        general = yield from rehearsal.rehearse(self._loaded, self._files.config)
         for steps in chain(_ROUND_STEPS, repeat(_ROUND_STEPS[-1])):
             yield from self._train(general, min(steps, self._steps_due()))
             yield from self._swap_if_better(general)
@@ -126,20 +148,24 @@ class IdleLearning:
         self._waiting = False
 
     def _steps_due(self) -> int:
-        """Anchors that have left the buffer count as trained."""
+        """The steps that the traffic so far calls for. Anchors that have left the buffer count as trained."""
         buffer = self._buffer
         buffered = sum(sample.anchors for sample in buffer.training)
         self._trained_anchors = max(self._trained_anchors, _REUSE * (buffer.added_anchors - buffered))
-        return (_REUSE * buffer.added_anchors - self._trained_anchors) // self._learner.anchors_a_step
+        return (_REUSE * buffer.added_anchors - self._trained_anchors) // self._anchors_a_step
 
     def _train(self, general: rehearsal.Rehearsal, steps: int) -> Work:
         frequencies = self._frequencies()
         step = 0
         while step < steps and self._buffer.training:
             with suppress(Interrupted):
+                anchors = self._recipe.sequence_anchors
+                traffic = self._recipe.step_sequences - self._rehearsed
+                anchored = draw_anchors(self._buffer.training, traffic, anchors, self._rng)
+                anchored += draw_anchors(general.training, self._rehearsed, anchors, self._rng)
                 factor = rate_factor(step, step / steps)
-                self._learner.step(self._buffer.training, general.training, frequencies, factor, self._interrupted)
-                self._trained_anchors += self._learner.anchors_a_step
+                self._learner.step(anchored, frequencies, self._generator, factor, interrupted=self._interrupted)
+                self._trained_anchors += self._anchors_a_step
                 step += 1
             yield
 
@@ -148,8 +174,8 @@ class IdleLearning:
         before = yield from self._test(self._version, held_out, general.held_out)
         for _ in range(_TRIES):
             weights = {}
-            for name, weight in self._learner.weights():
-                weights[name] = weight
+            for name, weight in self._learner.trained.items():
+                weights[name] = _as_stored(weight)
                 yield
             version = _Version(weights, self._frequencies().argsort(descending=True, stable=True))
             after = yield from self._test(version, held_out, general.held_out)
@@ -164,7 +190,9 @@ class IdleLearning:
                     100 * retained,
                 )
                 return
-            yield from self._learner.retreat(self._version.weights)
+            for name, weight in self._learner.trained.items():  # go half the way back to the weights being served
+                weight.data.lerp_(self._version.weights[name].to(weight), 0.5)
+                yield
 
     def _swap(self, version: _Version, retained: float) -> Work:
         """A request that comes in the middle gets drafts from a mix of two close versions."""
@@ -172,24 +200,22 @@ class IdleLearning:
         self._stored = self._stored | dict(version.weights)
         self._folder.retained = retained
         self._writer.submit(self._save).add_done_callback(_note_failure)
-        yield from self._served.overwrite(*version, published=self._published)
+        yield from self._served.overwrite(*version, as_published=self._as_published)
         self.swaps += 1
 
     def _test(
         self, version: _Version, traffic: Sequence[Transcript], general: Sequence[Transcript]
     ) -> Generator[None, None, _Scores]:
-        yield from self._tested.overwrite(*version, published=self._published)
+        yield from self._tested.overwrite(*version, as_published=self._as_published)
         return _Scores((yield from self._acceptance(traffic)), (yield from self._acceptance(general)))
 
     def _acceptance(self, replies: Sequence[Transcript]) -> Generator[None, None, float]:
-        """Of the drafter's top path, through the decoding path."""
+        """The acceptance length of the drafter under test, which runs as in decoding."""
         replies = [replace(reply, tokens=reply.tokens[: reply.reply_start + _TESTED_TOKENS]) for reply in replies]
-        passes = 0
-        for start in range(0, len(replies), _TESTED_TOGETHER):
-            for _ in replay(self._tester, replies[start : start + _TESTED_TOGETHER], SamplingParams()):
-                passes += 1
-                yield
-        return sum(reply.anchors for reply in replies) / passes
+        for latest in chain_acceptance(self._tester, replies, _TESTED_TOGETHER):
+            acceptance = latest
+            yield
+        return acceptance
 
     def _frequencies(self) -> Tensor:
         counts = self._buffer.token_counts
@@ -197,7 +223,26 @@ class IdleLearning:
 
     def _save(self) -> None:
         frequent = self._version.ranking[:FREQUENT_TOKENS]
-        self._folder.save(self._files.fields.values, self._stored, frequent, self._learner.trained_for)
+        self._folder.save(self._files.fields.values, self._stored, frequent, self._trained_for)
+
+
+def with_learned_drafter(options: ModelOptions, folder: Path) -> ModelOptions:
+    if not LearnFolder(folder).has_drafter:
+        return options
+    notices.warning("Going on from the drafter in %s. To start afresh, delete that folder.", folder)
+    return replace(options, draft=folder)
+
+
+def _is_frozen(name: str) -> bool:
+    """The weights that make the drafter's KV cache stay as they are, so that every cached prefix stays valid.
+
+    So does a carried drafter's `head_projection`, of which the pruned LM head is made.
+    """
+    return feeds_cache(name) or name.startswith("head_projection")
+
+
+def _as_stored(weight: Tensor) -> Tensor:
+    return weight.detach().to("cpu", torch.bfloat16)
 
 
 def _learnable_drafter(loaded: LoadedModel) -> LoadedDrafter:
@@ -207,7 +252,7 @@ def _learnable_drafter(loaded: LoadedModel) -> LoadedDrafter:
             "--learn needs a DFlash, DFlash 2 or DSpark drafter, and a strategy that runs it. Name one with --draft; "
             "`dflash2 train` makes one."
         )
-    if drafter.files.path.is_file() or drafter.files.reduced_vocabulary:
+    if drafter.files.checkpoint.is_gguf or drafter.files.reduced_vocabulary:
         raise DFlash2Error(
             "--learn cannot update a drafter from a GGUF file, or one with a `draft_vocab_size`. Name its safetensors "
             "folder with --draft, or convert it with `dflash2 train --init`."

@@ -5,11 +5,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from dflash2.api.prompt_files.prompts import Conversation, read_prompts
-from dflash2.config.options import Effort, SamplingParams
+from dflash2.config.options import SamplingParams, Speculation
 from dflash2.loader.model import LoadedModel
-from dflash2.runner.runner import Runner
 from dflash2.speculation.drafter.config import DrafterConfig
-from dflash2.train.recorder import Recorder, Sample
+from dflash2.train.recorder import Collector, Recorder, Sample
 
 BATCH_REQUESTS = 8
 REPLY_TOKENS = 160
@@ -25,10 +24,11 @@ def prompts() -> list[Conversation]:
     return read_prompts(Path(__file__).with_name("general.txt"))
 
 
-def rehearse(loaded: LoadedModel, config: DrafterConfig, effort: Effort | None) -> Generator[None, None, Rehearsal]:
-    """It yields after each pass of the target, and leaves the server's prefix cache alone."""
-    recorder = Recorder((*config.taps, loaded.target.layer_count - 1), config.target_width, config.window)
-    runner = Runner(loaded, recorder, max_requests=BATCH_REQUESTS, reasoning_effort=effort)
+def rehearse(loaded: LoadedModel, config: DrafterConfig) -> Generator[None, None, Rehearsal]:
+    """Generate the replies. It yields after each pass of the target, and leaves the server's prefix cache alone."""
+    collected = Collector()
+    recorder = Recorder(loaded.target, config.taps, collected, config.window)
+    runner = loaded.runner(Speculation("plain"), observers=[recorder], max_requests=BATCH_REQUESTS)
     generations = [runner.prepare(prompt, SamplingParams(REPLY_TOKENS)) for prompt in prompts()]
     try:
         for generation in generations:
@@ -38,6 +38,6 @@ def rehearse(loaded: LoadedModel, config: DrafterConfig, effort: Effort | None) 
             yield
     finally:
         runner.close()
-    samples = recorder.take_samples()
+    samples = collected.take()
     training = [sample for index, sample in enumerate(samples) if index % _HELD_OUT_ONE_IN]
     return Rehearsal(training, samples[::_HELD_OUT_ONE_IN])

@@ -15,7 +15,7 @@ from dflash2.train.offline.rollouts import Rollouts
 from dflash2.train.recorder import Sample
 
 
-class ReplayBuffer:
+class RolloutBuffer:
     """A round's prompts and sampling seed follow from its number, so a resumed run can regenerate the buffer."""
 
     def __init__(self, rollouts: Rollouts, prompts: Prompts, recipe: Recipe, group: ProcessGroup, seed: str) -> None:
@@ -40,7 +40,7 @@ class ReplayBuffer:
         return self._rollouts.generate(self._prompts.take(start, count, self._seed), sampling_seed, deadline)
 
     def add(self, samples: list[Sample]) -> None:
-        """A round that gave nothing repeats the one before, so that the buffer never becomes empty."""
+        """If a round gave no samples, the one before takes its place, so that the buffer never becomes empty."""
         self.rounds.append(samples if samples or not self.rounds else self.rounds[-1])
         while len(self.rounds) > 1 and self._group.max(self._overfull())[0]:
             self.rounds.popleft()

@@ -1,5 +1,6 @@
-"""A trained drafter's model card."""
+"""What a run reports: its learning curve and the drafter's model card."""
 
+import io
 import json
 import shlex
 from collections.abc import Mapping
@@ -8,9 +9,9 @@ from pathlib import Path
 
 from dflash2.config.training import TrainSettings
 from dflash2.train.offline.loop import Outcome
-from dflash2.util.atomic import write_atomically
+from dflash2.train.offline.store import Metrics
+from dflash2.util.files import write_atomically
 
-_TITLES = {"DFlash2DraftModel": "DFlash 2", "DFlashDraftModel": "DFlash"}
 # Acceptance lengths: an untrained drafter stays below the first, and one below the second does not pay for its time.
 _UNTRAINED = 1.05
 _USEFUL = 1.15
@@ -34,7 +35,7 @@ def usage(settings: TrainSettings, folder: Path) -> str:
         "--draft": str(folder),
     }
     return shlex.join(
-        ["dflash2", "chat", *(word for name, value in options.items() if value for word in (name, value))]
+        ["dflash2", "chat", *(word for name, value in options.items() if value for word in (name, str(value)))]
     )
 
 
@@ -71,7 +72,7 @@ def write_card(folder: Path, settings: TrainSettings, outcome: Outcome, results:
     thinking = _WITHOUT_THINKING if settings.reasoning_effort == "none" else ""
     replies = "the data's replies, or else the target's" if settings.existing_replies else "the target's replies"
     card = f"""\
-# A {_TITLES.get(config["architectures"][0], "DSpark")} drafter
+# A {config.head_type.title} drafter
 
 A draft model for speculative decoding, trained with dflash2. It changes its target's speed, not its output.{thinking}
 
@@ -89,7 +90,7 @@ A draft model for speculative decoding, trained with dflash2. It changes its tar
 
 ## Training
 
-- Size: {outcome.parameters / 1e6:.1f}M parameters in {config["num_hidden_layers"]} layers.
+- Size: {outcome.parameters / 1e6:.1f}M parameters in {config.backbone.depth} layers.
 - Data: {state.written_tokens:,} tokens of {replies}, at {state.written_tokens / state.writing_seconds:.0f} a second.
 - Steps: {state.step:,}, over {state.anchors:,} draft blocks, at \
 {state.anchors / (state.stepping_seconds or 1):.0f} blocks a second.
@@ -103,3 +104,18 @@ A draft model for speculative decoding, trained with dflash2. It changes its tar
 def _block(text: str) -> str:
     """An indented code block, so that names from users are not read as Markdown."""
     return "\n".join(f"    {line}" for line in text.splitlines())
+
+
+def write_curve(folder: Path, metrics: Metrics) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure((9, 3.4), layout="constrained")
+    panels = {"loss": "Training loss", "acceptance": "Held-out acceptance (tokens a pass)"}
+    for axes, (key, title) in zip(figure.subplots(1, 2), panels.items(), strict=True):
+        entries = [entry for entry in metrics if key in entry]
+        axes.plot([entry["seconds"] / 60 for entry in entries], [entry[key] for entry in entries], marker=".")
+        axes.set(title=title, xlabel="Minutes", xlim=(0, None))
+        axes.grid(alpha=0.3)
+    picture = io.BytesIO()
+    figure.savefig(picture, format="png", dpi=110)
+    write_atomically(folder / "curve.png", picture.getvalue())

@@ -12,7 +12,8 @@ from pathlib import Path
 from dflash2.api.prompt_files.prompts import Conversation, read_prompts
 from dflash2.api.prompt_files.records import SUFFIXES, data_files, suffix_of
 from dflash2.errors import DFlash2Error, notices
-from dflash2.weights.hub import download, expanded
+from dflash2.util.files import expanded
+from dflash2.weights.hub import download
 
 _HUB_FILES = [f"*train*{suffix}" for suffix in (".parquet", ".jsonl", ".json", ".csv", ".jsonl.gz", ".json.gz")]
 _TURNS_TOGETHER = 8
@@ -45,7 +46,7 @@ def _files(name: str) -> list[Path]:
 
 
 def _in_training_split(path: Path) -> bool | None:
-    """By the last split that its path names, if it names any."""
+    """Whether a file is for training, by the last split that its path names. None if it names no split."""
     splits = _SPLIT.findall(path.as_posix().lower())
     return bool(splits[-1]) if splits else None
 

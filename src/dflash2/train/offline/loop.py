@@ -14,22 +14,26 @@ import torch
 from dflash2.api.prompt_files.prompts import Conversation
 from dflash2.config.training import Recipe, TrainSettings
 from dflash2.errors import DFlash2Error, notices
+from dflash2.loader.drafter import LoadedDrafter
+from dflash2.loader.drafter_files import DrafterFiles
 from dflash2.loader.model import LoadedModel
+from dflash2.loader.plan import resolve
+from dflash2.speculation.acceptance import chain_acceptance
 from dflash2.speculation.drafter.config import DrafterConfig
+from dflash2.speculation.heads.base import Head
 from dflash2.train.blocks import draw_anchors
 from dflash2.train.carry import Carry
 from dflash2.train.default_config import default_config, stored_heads
-from dflash2.train.evaluate import acceptance_length
-from dflash2.train.loss import Objective, micro_batch_size
+from dflash2.train.learner import Learner
+from dflash2.train.loss import micro_batch_size
 from dflash2.train.matmul import fastest_dtype
 from dflash2.train.offline.budget import Budget
-from dflash2.train.offline.buffer import ReplayBuffer
+from dflash2.train.offline.buffer import RolloutBuffer
 from dflash2.train.offline.data import Prompts, read_data
 from dflash2.train.offline.process_group import ProcessGroup
-from dflash2.train.offline.report import write_metrics
 from dflash2.train.offline.rollouts import Rollouts
-from dflash2.train.offline.store import RunFolder, State
-from dflash2.train.optimiser import Optimiser, rate_factor
+from dflash2.train.offline.store import RunFolder, State, write_metrics
+from dflash2.train.optimiser import rate_factor
 from dflash2.train.recorder import Sample
 from dflash2.train.student import Student
 from dflash2.util.fields import Fields
@@ -49,7 +53,7 @@ _STOPPED_EARLY = "Stopped while the first replies were generated, so there was n
 class Outcome:
     state: State
     recipe: Recipe
-    config: dict[str, Any]
+    config: DrafterConfig
     parameters: int
     held_out: list[Conversation]  # without those that were skipped
     acceptance: dict[str, float]  # "before", "after" and, if it has one, "without selector". Empty if untrained
@@ -75,19 +79,10 @@ class Trainer:
         self._report = report
         conversations = read_data(settings.data, settings.field)
         self._carry = carry = Carry.of(settings)
-        self._loaded = loaded = LoadedModel(
-            settings.model,
-            None if carry else settings.init,
-            backend=settings.backend,
-            device=settings.device,
-            weights=settings.weights,
-            kv_cache_dtype=settings.kv_cache_dtype,
-            revision=settings.revision,
-            chat_template=settings.chat_template,
-            drafting=bool(settings.init) and not carry,
-        )
-        self._initial = initial = carry.files if carry else loaded.drafter_files
-        if not initial and group.is_main and (related := loaded.related_drafter()):
+        draft = None if carry else settings.init
+        self._loaded = loaded = LoadedModel(resolve(replace(settings, draft=draft), drafting=bool(draft)))
+        self._initial = initial = carry.files if carry else loaded.files.drafter_files
+        if not initial and group.is_main and (related := loaded.files.related_drafter()):
             notices.warning("Starting from nothing takes hours. With --init auto, %s gives a head start.", related)
         self._config = default_config(loaded, settings.shape, initial)
         if folder.stored("model") and not initial:  # the run is being resumed
@@ -96,15 +91,16 @@ class Trainer:
             self._config = carry.config(self._config, loaded, settings.shape.taps)
         self._parsed = parsed = DrafterConfig.parse(Fields(self._config, "The drafter's sizes"))
         on_cpu = loaded.target.device.type == "cpu"
-        default_recipe = Recipe.default(settings, parsed.backbone.hidden_size, on_cpu=on_cpu)
-        self._recipe = recipe = replace(default_recipe, **overrides)
+        recipe = Recipe.default(parsed.backbone.hidden_size, on_cpu=on_cpu, continued=bool(settings.init))
+        chosen = {name: value for name in ("learning_rate", "reuse") if (value := getattr(settings, name))}
+        self._recipe = recipe = replace(recipe, **chosen | overrides)
         self._prompts = Prompts(conversations, recipe.held_out)
         max_length = settings.max_length or folder.stored("max_length") or loaded.target.context_length
         self._settings = settings = replace(settings, max_length=max_length)
         self._rollouts = rollouts_class(loaded, parsed.taps, settings, recipe.batch_requests, parsed.window)
         identity = {
             "data fingerprint": self._prompts.fingerprint,
-            "model fingerprint": loaded.checkpoint.fingerprint(),
+            "model fingerprint": loaded.files.checkpoint.fingerprint(),
             "processes": group.size,
         }
         if group.is_main:  # a run may resume with another micro-batch size
@@ -113,8 +109,7 @@ class Trainer:
 
         # The initial drafter is part of the seed, so that a run with --init does not repeat its predecessor's prompts.
         self._seed = f"{settings.seed} {initial.fingerprint() if initial else ''}"
-        self._buffer = ReplayBuffer(self._rollouts, self._prompts, recipe, group, self._seed)
-        self._dtype = fastest_dtype(loaded.target.device)
+        self._buffer = RolloutBuffer(self._rollouts, self._prompts, recipe, group, self._seed)
         self._state = State()
         self._token_counts = torch.zeros(parsed.backbone.vocab_size, dtype=torch.int64)
         self._held_out: list[Sample] = []
@@ -195,14 +190,12 @@ class Trainer:
             if self._carry:
                 fitted = self._fit(self._carry)
             self._channel_rms = self._buffer.channel_rms()
-        self._student = Student(
-            self._loaded, self._config, self._channel_rms, self._settings, self._initial, fitted, self._dtype
-        )
-        self._optimiser = Optimiser(self._student.model, self._recipe.learning_rate, self._dtype)
+        dtype = fastest_dtype(self._loaded.target.device)
+        seed = self._settings.seed
+        self._student = Student(self._loaded, self._config, self._channel_rms, self._initial, fitted, dtype, seed)
+        self._learner = Learner(self._student, self._loaded.target, self._recipe)
         if saved:
-            self._optimiser.restore(tensors)
-        tables = self._loaded.target.embedding_and_head()
-        self._objective = Objective(self._student.model, tables, self._student.feature_scale, self._recipe, self._dtype)
+            self._learner.optimiser.restore(tensors)
         self._micro_batch = self._settings.micro_batch or self._fitting_micro_batch()
         if not saved:
             self._log()
@@ -263,18 +256,22 @@ class Trainer:
         rng = random.Random(f"{self._seed} step {state.step} rank {self._group.rank}")
         anchored = draw_anchors(self._buffer.samples, recipe.step_sequences, recipe.sequence_anchors, rng)
         generator = torch.Generator().manual_seed(rng.getrandbits(62))
-        micro_batches = self._objective.micro_batches(anchored, self._micro_batch, self._token_counts, generator)
         try:
-            losses = self._objective.backward(micro_batches)
+            losses = self._learner.step(
+                anchored,
+                self._token_counts,
+                generator,
+                rate_factor(state.step, progress),
+                micro_batch=self._micro_batch,
+                average_gradients=self._group.average_gradients,
+            )
         except torch.OutOfMemoryError:
             raise DFlash2Error(
                 f"A training step ran out of memory with --micro-batch {self._micro_batch}. Repeat the command with a "
                 "smaller one to resume, or start again with fewer --layers or a smaller --mlp-size."
             ) from None
-        self._group.average_gradients(self._student.model)
-
-        if self._optimiser.step(rate_factor(state.step, progress)):
-            self._losses.append(losses.tolist())
+        if losses:
+            self._losses.append(losses)
             self._bad_in_a_row = 0
         else:
             state.bad_steps += 1
@@ -295,7 +292,7 @@ class Trainer:
         self._saved_at = self._state.seconds
         if self._group.is_main:
             statistics = {"counts": self._token_counts, "sizes": self._channel_rms}
-            self._folder.save(self._state, self._optimiser.tensors() | statistics)
+            self._folder.save(self._state, self._learner.optimiser.tensors() | statistics)
             self._student.save(self._folder.path, self._token_counts)
         self._group.barrier()  # if rank 0 failed to save, the others stop here and not inside a backward pass
 
@@ -314,7 +311,7 @@ class Trainer:
         if last or state.seconds >= self._evaluate_at:
             started = self._budget.elapsed()
             self._student.save(self._folder.path, self._token_counts)
-            entry["acceptance"] = acceptance_length(self._folder.path, self._loaded.target, self._held_out)
+            entry["acceptance"] = self._acceptance()
             self._evaluate_at = started + (self._budget.elapsed() - started) / _EVALUATION_SHARE
             if state.step or self._settings.init:
                 line += f", held-out acceptance {entry['acceptance']:.2f}"
@@ -324,14 +321,20 @@ class Trainer:
             line += f", {self._budget.seconds_left(state) / 60:.1f} minutes left"
         self._report(line)
 
+    def _acceptance(self, *, plain_head: bool = False) -> float:
+        """Of the saved drafter, which runs as in decoding, on the held-out replies."""
+        drafter = LoadedDrafter(DrafterFiles(self._folder.path), self._loaded.target)
+        if plain_head:
+            drafter.model.use_head(Head(drafter.model.ops, self._parsed.head))
+        *_, acceptance = chain_acceptance(drafter.proposer(as_published=True), self._held_out, len(self._held_out))
+        return acceptance
+
     def _conclude(self) -> Outcome:
         state = self._state
         self._log(last=True)
         acceptance = {"before": state.metrics[0]["acceptance"], "after": state.metrics[-1]["acceptance"]}
-        if self._student.model.candidate_selector:
-            acceptance["without selector"] = acceptance_length(
-                self._folder.path, self._loaded.target, self._held_out, selector=False
-            )
+        if self._parsed.architecture == "dflash2":
+            acceptance["without selector"] = self._acceptance(plain_head=True)
         if not (state.step or self._settings.init):
             acceptance = {}
         if state.skipped_prompts:
@@ -342,7 +345,7 @@ class Trainer:
         held_out = [each for each in self._prompts.held_out if self._rollouts.accepts(each)]
         held_out = [each._replace(follow_ups=()) for each in held_out]  # a later turn may be refused
         tokens = sum(sample.anchors for sample in self._held_out)
-        return Outcome(state, self._recipe, self._config, parameters, held_out, acceptance, tokens)
+        return Outcome(state, self._recipe, self._parsed, parameters, held_out, acceptance, tokens)
 
 
 def _listed(skipped: Mapping[str, int]) -> str:

@@ -6,16 +6,15 @@ from dataclasses import replace
 from itertools import pairwise
 
 from dflash2.api.prompt_files.prompts import Conversation
-from dflash2.config.options import SamplingParams
+from dflash2.config.options import SamplingParams, Speculation
 from dflash2.config.training import TrainSettings
 from dflash2.engine.contracts import common_length
-from dflash2.engine.kv_cache.prefix_cache import KVBudget
+from dflash2.engine.kv_cache.prefix_cache import KVLimits
 from dflash2.errors import ContextLengthError, DFlash2Error
 from dflash2.loader.model import LoadedModel
 from dflash2.replies import Reply
 from dflash2.runner.generation import Generation
-from dflash2.runner.runner import Runner
-from dflash2.train.recorder import Recorder, Sample
+from dflash2.train.recorder import Collector, Recorder, Sample
 
 _CACHED_PROMPTS = 4
 _TOKENS_PER_REQUEST = 2048  # of KV cache, on average: fewer requests run at once if their prompts are longer
@@ -36,13 +35,11 @@ class Rollouts:
         self._settings = settings
         self._max_length = min(settings.max_length or target.context_length, target.context_length)
         self._max_running_tokens = batch_requests * _TOKENS_PER_REQUEST
-        self._recorder = Recorder((*taps, target.layer_count - 1), target.embedding_and_head()[1].in_features, window)
-        self._runner = Runner(
-            loaded,
-            self._recorder,
-            budget=KVBudget(prefix_entries=_CACHED_PROMPTS),
-            max_requests=batch_requests,
-            reasoning_effort=settings.reasoning_effort,
+        self._samples = Collector()
+        self._recorder = Recorder(target, taps, self._samples, window)
+        limits = KVLimits(prefix_entries=_CACHED_PROMPTS)
+        self._runner = loaded.runner(
+            Speculation("plain"), observers=[self._recorder], limits=limits, max_requests=batch_requests
         )
 
     def generate(
@@ -90,7 +87,8 @@ class Rollouts:
                     admit()
         for generation in running:
             self._runner.cancel(generation)
-        return self._recorder.take_samples(), +skipped
+        self._recorder.existing.clear()
+        return self._samples.take(), +skipped
 
     def accepts(self, conversation: Conversation) -> bool:
         """Whether `generate` would answer it rather than skip it."""
@@ -108,7 +106,7 @@ class Rollouts:
             raise ContextLengthError
         if settings.existing_replies and seed is not None and (whole := self._with_reply(conversation)):
             start = common_length(prompt.tokens, whole)
-            ends = (at + 1 for at in range(start, len(whole)) if whole[at] in self._runner.loaded.end_tokens)
+            ends = (at + 1 for at in range(start, len(whole)) if whole[at] in self._runner.end_tokens)
             tokens = whole[: min(next(ends, len(whole)), start + max_tokens)]
             if len(tokens) > start + 1:
                 self._recorder.expect(tokens, start)
@@ -118,7 +116,7 @@ class Rollouts:
 
     def _with_reply(self, conversation: Conversation) -> list[int] | None:
         """The tokens of the conversation and its existing reply, as the chat template writes them."""
-        if not (conversation.reply and self._runner.loaded.tokenizer.template):
+        if not (conversation.reply and self._runner.tokenizer.template):
             return None
         request = conversation._replace(messages=[*conversation.messages, conversation.reply]).request()
         return self._runner.prompts.tokens(replace(request, ending="after_message"))

@@ -14,8 +14,10 @@ import torch
 from torch import Tensor
 
 from dflash2.errors import DFlash2Error, notices
-from dflash2.util.atomic import write_atomically
 from dflash2.util.fields import Fields
+from dflash2.util.files import write_atomically
+
+Metrics = list[dict[str, float]]
 
 RUN_VERSION = 2
 _KEPT_CHECKPOINTS = 2
@@ -37,7 +39,7 @@ class State:
     anchors: int = 0
     bad_steps: int = 0  # skipped because the gradient was not finite
     skipped_prompts: dict[str, int] = field(default_factory=dict)
-    metrics: list[dict[str, float]] = field(default_factory=list)
+    metrics: Metrics = field(default_factory=list)
 
 
 class RunFolder:
@@ -84,7 +86,7 @@ class RunFolder:
         self._write_record(now, finished=False)
 
     def stored(self, setting: str) -> Any:
-        """Its value in the run that is being resumed, if one is."""
+        """A setting's value in the run that is being resumed, if one is."""
         return self._record.get("settings", dict, {}).get(setting) if self._checkpoints() else None
 
     def save(self, state: State, tensors: dict[str, Tensor]) -> None:
@@ -149,3 +151,7 @@ def _checksum(progress: str, tensors: Mapping[str, Tensor]) -> str:
 
 def _shown(setting: object) -> object:
     return "not set" if setting is None else setting
+
+
+def write_metrics(folder: Path, metrics: Metrics) -> None:
+    write_atomically(folder / "metrics.jsonl", "".join(json.dumps(entry) + "\n" for entry in metrics))

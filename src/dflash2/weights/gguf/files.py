@@ -82,7 +82,7 @@ def _unpack_rows(tensor: TensorInfo, kind: BlockType, start: int, stop: int) -> 
 
 
 def _read_rows(tensor: TensorInfo, start: int, stop: int) -> Tensor:
-    """[rows, row bytes]. Read, not mapped: a mapped file would stay resident beside the repacked weights."""
+    """[rows, row bytes]. The file is read, since a mapped one would stay resident beside the repacked weights."""
     row_bytes = TYPES[tensor.type_id].row_bytes(tensor.shape[-1])
     data = torch.empty(stop - start, row_bytes, dtype=torch.uint8)
     try:

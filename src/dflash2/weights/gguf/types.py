@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from dflash2.weights import formats
-from dflash2.weights.formats import Format
+from dflash2.weights.formats import WeightFormat
 from dflash2.weights.matrix import QuantisedRows
 
 Bytes = NDArray[np.uint8]
@@ -60,7 +60,7 @@ class FloatType:
 @dataclass(frozen=True)
 class BlockType:
     name: str
-    format: Format
+    format: WeightFormat
     field_bytes: tuple[int, ...]
     """The size of each field of a block, in the order of `unpack_fields`' arguments."""
     unpack_fields: Callable[..., QuantisedRows]

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from dflash2.errors import DFlash2Error, UnsupportedError
 from dflash2.weights import formats
-from dflash2.weights.formats import Format
+from dflash2.weights.formats import WeightFormat
 from dflash2.weights.matrix import QuantisedMatrix
 from dflash2.weights.safetensors import WeightFiles
 
@@ -25,7 +25,7 @@ class StoredMatrix(NamedTuple):
     """A layer's weight, checked against the files' headers. Its tensors are read only by `load`."""
 
     label: str  # the format, as a user knows it
-    format: Format
+    format: WeightFormat
     shape: Shape
     load: Callable[[], QuantisedMatrix]
 
@@ -73,7 +73,7 @@ class StoredLayer:
         assert isinstance(stored, Tensor)
         return stored
 
-    def format(self, make: Callable[..., Format], *arguments: object) -> Format:
+    def format(self, make: Callable[..., WeightFormat], *arguments: object) -> WeightFormat:
         """`make(*arguments)`, with the layer's name in the error if our kernels lack that format."""
         try:
             return make(*arguments)

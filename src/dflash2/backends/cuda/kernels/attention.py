@@ -1,4 +1,4 @@
-"""Paged attention. A block of the KV cache is [layers, 2, BLOCK_SIZE, kv_heads, head_dim].
+"""Paged attention. A block of the KV cache is [layers, 2, KV_BLOCK_SIZE, kv_heads, head_dim].
 
 Block tables hold addresses. `batch` is a `Batch` with the fields of `AttentionPlan`.
 """
@@ -6,11 +6,11 @@ Block tables hold addresses. `batch` is a `Batch` with the fields of `AttentionP
 import triton
 import triton.language as tl
 
-from dflash2.engine import contracts as core
+from dflash2.backends import segments
 
 ROWS, TILE_COUNT, SPLITS, POSITIONS, SLOT_MAPPING, TREE_MASKS, TILES, BLOCK_TABLES = map(tl.constexpr, range(8))
 _TILE_FIELDS = tl.constexpr(6)
-_BLOCK_SIZE = tl.constexpr(core.BLOCK_SIZE)
+_BLOCK_SIZE = tl.constexpr(segments.KV_BLOCK_SIZE)
 _LARGEST_FLOAT16 = tl.constexpr(65504.0)
 _NO_SCORE = tl.constexpr(-1e30)  # finite, so that a row that has seen no key yet gives no NaN
 

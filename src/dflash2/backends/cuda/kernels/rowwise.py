@@ -73,7 +73,7 @@ def convolve(
     out,
     size,
     side,
-    BLOCK_SIZE: tl.constexpr,
+    KV_BLOCK_SIZE: tl.constexpr,
     TAPS: tl.constexpr,
     HIDDEN: tl.constexpr,
     GROUPS: tl.constexpr,
@@ -87,7 +87,7 @@ def convolve(
     for tap in tl.static_range(TAPS):
         shared = dynamic + ((row * 2 + side) * TAPS + tap) * GROUPS + channel // (HIDDEN // GROUPS)
         weight = tl.load(base + (side * TAPS + tap) * HIDDEN + channel).to(tl.float32) + tl.load(shared, inside, 0)
-        total += weight * tl.load(x + index - tap * HIDDEN, inside & (row % BLOCK_SIZE >= tap), 0)
+        total += weight * tl.load(x + index - tap * HIDDEN, inside & (row % KV_BLOCK_SIZE >= tap), 0)
     if residual is not None:
         total += tl.load(residual + index, inside, 0)
     tl.store(out + index, total, inside)

@@ -1,0 +1,147 @@
+"""What a model family says about its checkpoints. The base class reads a Llama, and a family overrides what differs."""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, ClassVar, NamedTuple
+
+from dflash2.errors import UnsupportedError
+from dflash2.models.rotary import RopeSpec, YarnScaling
+from dflash2.models.spec import AttentionSpec, ExpertsSpec, GatedDeltaSpec, LayerSpec, MlpSpec, ModelConfig, NormSpec
+from dflash2.util.fields import Fields
+from dflash2.weights.matrix import Weight
+
+Shape = tuple[int, ...]
+
+# The keys that scale and cap logits. A drafter uses its target's LM head, so it has them too.
+LOGIT_KEYS = ("output_multiplier", "final_logit_softcapping")
+
+
+class Source(NamedTuple):
+    """The stored tensors that one parameter is made from."""
+
+    names: Sequence[str]
+    shape: Callable[[Shape], Shape] = lambda shape: shape  # of each, given the parameter's
+    convert: Callable[..., Weight] = lambda stored: stored
+
+
+class Published(NamedTuple):
+    """A drafter on the hub, and the model that it was made for."""
+
+    model: str
+    drafter: str
+    width: int | None = None  # the model's hidden size, if the drafter is a good one to carry over to other models
+    thinking: bool = True  # whether it was trained with the model's thinking on
+
+
+class Family:
+    """Reads one config.json. Raise `UnsupportedError` for a setting that is left out, so that transformers runs it."""
+
+    model_type: ClassVar[str]
+    # As in transformers: what a key means if a config.json lacks it (a null is a value), and the keys that are fixed.
+    defaults: ClassVar[Mapping[str, Any]] = {}
+    fixed: ClassVar[Mapping[str, Any]] = {}
+    multimodal = False  # its keys may stand in a `text_config`, beside a vision tower's
+    activation_key = "hidden_act"
+    partial_rope = False
+    centred_norms = False  # the norms around its sublayers multiply by 1 + weight
+    transformers_reads_more = False  # so tensors that we do not expect send the model to that backend
+
+    published: ClassVar[Sequence[Published]] = ()  # for each model, the best drafter first
+    vocab_sizes: ClassVar[Collection[int]] = ()  # by which a model with this family's tokenizer is known
+    # If its makers store drafters in a layout of their own: its `model_type`, and the tensors with other names.
+    drafter_model_type: ClassVar[str | None] = None
+    drafter_names: ClassVar[Mapping[str, str]] = {}
+
+    def __init__(self, config: Fields) -> None:
+        stated = config.text_model() if self.multimodal else config
+        self.fields = fields = Fields({**self.defaults, **stated.with_nulls, **self.fixed}, config.source)
+        self.depth = fields.positive("num_hidden_layers", int)
+        self.hidden_size = fields.positive("hidden_size", int)
+        self.eps = fields.positive("rms_norm_eps", float, 1e-6)
+
+    def config(self) -> ModelConfig:
+        layers = tuple(self.layers())
+        positions = self.fields.positive("max_position_embeddings", int)
+        if isinstance(scaling := self.rope(self.attention().head_dim).scaling, YarnScaling):
+            positions = max(positions, int(scaling.factor * scaling.original_positions))
+        return ModelConfig(
+            self.fields.positive("vocab_size", int), self.hidden_size, positions, layers, NormSpec(self.eps)
+        )
+
+    def layers(self) -> list[LayerSpec]:
+        return [self.layer(self.attention())] * self.depth
+
+    def layer(self, mixer: AttentionSpec | GatedDeltaSpec, experts: ExpertsSpec | None = None) -> LayerSpec:
+        return LayerSpec(
+            mixer, experts or self.mlp(), NormSpec(self.eps, "centred" if self.centred_norms else "stored")
+        )
+
+    def attention(self) -> AttentionSpec:
+        """Causal, with RoPE and without a window."""
+        fields = self.fields
+        heads = fields.positive("num_attention_heads", int)
+        kv_heads = fields.positive("num_key_value_heads", int, heads)
+        if heads % kv_heads:
+            fields.fail("num_key_value_heads", f"is {kv_heads}, and must divide the {heads} attention heads")
+        head_dim = fields.positive("head_dim", int, self.hidden_size // heads)
+        if head_dim % 2:
+            fields.fail("head_dim", f"must be even, not {head_dim}")
+        bias = fields.get("attention_bias", bool, False)
+        return AttentionSpec(
+            num_heads=heads,
+            num_kv_heads=kv_heads,
+            head_dim=head_dim,
+            scale=head_dim**-0.5,
+            rope=self.rope(head_dim),
+            qkv_bias=bias,
+            output_bias=bias,
+        )
+
+    def rope(self, head_dim: int) -> RopeSpec:
+        return RopeSpec.parse(self.fields, head_dim, partial=self.partial_rope)
+
+    def mlp(self, size_key: str = "intermediate_size") -> MlpSpec:
+        fields = self.fields
+        if (activation := fields.get(self.activation_key, str, "silu")) != "silu":
+            fields.fail(self.activation_key, f"is {activation!r}; only silu is implemented", UnsupportedError)
+        return MlpSpec(fields.positive(size_key, int), "silu", fields.get("mlp_bias", bool, False))
+
+    def layers_of_type(self, kind: str, usual: Collection[int]) -> list[bool]:
+        """For each layer, whether `layer_types` gives it as `kind`. Without that key, the `usual` layers are."""
+        fields = self.fields
+        kinds = fields.optional("layer_types", list)
+        if kinds is None:
+            return [index in usual for index in range(self.depth)]
+        if len(kinds) != self.depth:
+            fields.fail("layer_types", f"has {len(kinds)} entries, and needs one for each of the {self.depth} layers")
+        for each in kinds:
+            if each not in ("full_attention", kind):
+                fields.fail("layer_types", f"holds {each!r}, which is not implemented", UnsupportedError)
+        return [each == kind for each in kinds]
+
+    def switched_window(self) -> int | None:
+        """The `sliding_window`, in the families where `use_sliding_window` turns it on."""
+        used = self.fields.get("use_sliding_window", bool, False) and "sliding_window" in self.fields.values
+        return self.fields.positive("sliding_window", int) if used else None
+
+    def windowed(self, window: int | None, usual: Collection[int]) -> list[AttentionSpec]:
+        """Each layer's attention. The sliding layers, which by default are the `usual` ones, get the `window`."""
+        sliding = self.layers_of_type("sliding_attention", usual if window else ())
+        if any(sliding) and not window:
+            self.fields.fail("layer_types", "has sliding layers; also set `use_sliding_window` and `sliding_window`")
+        attention = self.attention()
+        return [replace(attention, window=window) if slides else attention for slides in sliding]
+
+    def source(self, name: str) -> Source | None:
+        """The stored tensors of the decoder's parameter `name`, if it is not simply stored under that name."""
+        return None
+
+    @staticmethod
+    def drafter_config(fields: Fields) -> dict[str, Any]:
+        """The config of a drafter of `drafter_model_type`, in the layout of DFlash's authors."""
+        return dict(fields.values)
+
+    @staticmethod
+    def gguf_drafter_defaults(target: Fields) -> dict[str, Any]:
+        """The settings that llama.cpp's converter leaves out of a drafter for this `target`."""
+        return {}
