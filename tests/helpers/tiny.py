@@ -51,6 +51,7 @@ BUILTIN_FAMILIES = {
         "llama",
         {"rope_parameters": {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0} | _ORIGINAL},
     ),
+    "mistral": ("mistral", {"sliding_window": 6}),
     "smollm3": ("smollm3", {}),
     "smollm3-windowed": ("smollm3", {"no_rope_layers": [0, 1, 0, 1], "use_sliding_window": True, "sliding_window": 6}),
     "qwen2": ("qwen2", {}),
