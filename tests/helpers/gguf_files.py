@@ -174,6 +174,10 @@ def text_tensors(folder):
     return dict(sorted(tensors.items()))
 
 
+# How the architectures begin for which llama.cpp's converter leaves queries and keys alone (its ROPE_TYPE_NEOX).
+_UNPERMUTED = ("qwen",)
+
+
 def of_model(folder, *, joined=True):
     config = json.loads((folder / "config.json").read_text())
     config = config.get("text_config", config)
@@ -186,7 +190,7 @@ def of_model(folder, *, joined=True):
     known = {name: key for key, name in gguf.MODEL_ARCH_NAMES.items()}
     names = gguf.get_tensor_name_map(known["qwen3" if muse else architecture], layers + 1)
     for name, tensor in text_tensors(folder).items():
-        if not architecture.startswith("qwen") and re.search(r"[qk]_proj", name):
+        if not architecture.startswith(_UNPERMUTED) and re.search(r"[qk]_proj", name):
             heads = config["num_attention_heads" if "q_proj" in name else "num_key_value_heads"]
             tensor = tensor.unflatten(0, (heads, 2, -1)).transpose(1, 2).flatten(0, 2)
         if muse and name.endswith("layernorm.weight"):

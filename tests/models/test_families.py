@@ -23,7 +23,7 @@ from dflash2.config.training import TrainSettings
 from dflash2.engine.contracts import Draft
 from dflash2.engine.engine import Engine
 from dflash2.engine.kv_cache.prefix_cache import KVLimits
-from dflash2.models.families import family_of
+from dflash2.models.families import FAMILIES, family_of
 from dflash2.models.targets.builtin import BuiltinTarget
 from dflash2.models.targets.hf import TransformersTarget
 from dflash2.util.fields import Fields
@@ -171,11 +171,12 @@ def test_tensors_that_only_transformers_accepts_send_the_model_there(saved, tmp_
     refused("unexpected: value_head.weight", tmp_path, backend="builtin")
 
 
-@pytest.mark.parametrize("model_type", ["qwen3_moe", "qwen3_5_text", "qwen3_5_moe_text", "muse_glimmer_text"])
-def test_a_config_of_sizes_alone_has_the_defaults_of_transformers(model_type):
-    whole = json.loads(transformers.AutoConfig.for_model(model_type).to_json_string(use_diff=False))
-    sizes = {key: whole.get(key) for key in ("model_type", *tiny.SIZES) if key != "num_key_value_heads"}
-    assert family_of(Fields(sizes, "sizes")).config() == family_of(Fields(whole, "whole")).config()
+@pytest.mark.parametrize("more", [{}, {"use_sliding_window": True}])
+@pytest.mark.parametrize("model_type", [each.model_type + "_text" * each.multimodal for each in FAMILIES.values()])
+def test_a_config_of_sizes_alone_has_the_defaults_of_transformers(model_type, more):
+    whole = json.loads(transformers.AutoConfig.for_model(model_type, **more).to_json_string(use_diff=False))
+    sizes = {key: whole[key] for key in ("model_type", *tiny.SIZES) if key in whole and key != "num_key_value_heads"}
+    assert family_of(Fields(sizes | more, "sizes")).config() == family_of(Fields(whole, "whole")).config()
 
 
 def test_the_cost_model_learns_what_share_of_a_pass_is_experts(saved, load):

@@ -1,6 +1,6 @@
 """`Ops`: the one protocol that every backend implements.
 
-The eager backend is the oracle. Another backend may run an op on torch too, and then names the eager one in its class.
+The eager backend is the oracle. A backend that has no kernel for an op takes the eager backend's method for it.
 """
 
 from collections.abc import Callable, Sequence
@@ -175,8 +175,8 @@ class Ops(Protocol):
     def convolve(self, x: Tensor, base: Tensor, dynamic: Tensor, side: int, residual: Tensor | None = None) -> Tensor:
         """Mix each row of [blocks, block_size, hidden] with those before it in its block, and add `residual`.
 
-        A tap's weight is `base` [sides, taps, hidden] plus the row's own `dynamic`
-        [blocks, block_size, sides, taps, groups], which the channels of a group share.
+        `side` is 0 for a sublayer's input and 1 for its output. The kernel is `base` [sides, kernel_size, hidden] plus
+        the row's own `dynamic` [blocks, block_size, sides, kernel_size, groups], which a group's channels share.
         """
 
     def pair_scores(self, gates: Tensor, anchors: Tensor, candidates: Tensor, codes: Sequence[Tensor]) -> Tensor:

@@ -165,7 +165,7 @@ class Proposer(Observer):
     """Drafts the tokens that the target may generate next. Its drafts decide the speed, never the output."""
 
     storage: BlockStorage | None = None  # its own KV cache, if it has one
-    lookahead = 0  # how many of the tokens after a position its KV cache for that position depends on
+    token_shift = 0  # how many of the tokens after a position its KV cache for that position depends on
 
     def flush(self, request: Request, length: int) -> int:
         """Write the first `length` tokens to the request's blocks for good. Returns how many of them may be shared."""

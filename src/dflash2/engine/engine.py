@@ -36,12 +36,12 @@ class Update:
     cached: int = 0  # the prompt tokens that came from the prefix cache
     logprobs: Sequence[Logprobs] = ()  # for each token, if asked for
     prompt_logprobs: Sequence[Logprobs] = ()  # in the first update, if asked for: from the prompt's second token on
-    continued: int = 0  # as in `Hit`
+    earlier_prompt_tokens: int = 0  # of those, the ones that repeat the whole of an earlier prompt
 
     @property
     def reported_cached(self) -> int:
-        """Whole blocks, or a whole earlier prompt. An exact count would confirm guesses about it, token by token."""
-        return max(self.cached - self.cached % KV_BLOCK_SIZE, min(self.cached, self.continued))
+        """Whole blocks, or a whole earlier prompt. An exact count would leak a cached prompt's text, token by token."""
+        return max(self.cached - self.cached % KV_BLOCK_SIZE, min(self.cached, self.earlier_prompt_tokens))
 
 
 def _raise(error: Exception) -> NoReturn:
@@ -158,7 +158,7 @@ class Engine:
             benchmark=benchmark,
             id=next(self._ids),
             prompt_length=len(prompt),
-            hashes=BlockHashes(tokens, cache_salt, self._cache.lookahead),
+            hashes=BlockHashes(tokens, cache_salt, self._cache.token_shift),
             prefill_end=len(prompt),
             # The last token must be computed for its logits, and every token for prompt logprobs.
             max_hit=len(prompt) - 1 if params.prompt_logprobs is None else 0,
@@ -319,7 +319,7 @@ def _columns(features: Tensor, tapped: tuple[int, ...], wanted: tuple[int, ...])
 
 def _update(job: Job, result: Verified, *, drafted: int, prompt_logprobs: Sequence[Logprobs] = ()) -> Update:
     outcome = result.tokens, result.accepted, result.finish_reason
-    return Update(job.id, *outcome, drafted, job.cached, result.logprobs, prompt_logprobs, job.continued)
+    return Update(job.id, *outcome, drafted, job.cached, result.logprobs, prompt_logprobs, job.earlier_prompt_tokens)
 
 
 def _prefill_segment(job: Job, rows: int) -> Segment:

@@ -25,7 +25,7 @@ class Job(CachedRequest):
     on_error: Callable[[Exception], object]
     constraint: Constraint | None
     cached: int  # prompt tokens that came from the prefix cache
-    continued: int = 0  # as in `Hit`
+    earlier_prompt_tokens: int = 0  # of those, the ones that repeat the whole of an earlier prompt
     prompt_logprobs: list[Logprobs] = field(default_factory=list)
     isolated: bool = False  # it was in a pass that failed, so it runs alone until it has decoded once
 
@@ -149,13 +149,13 @@ class Scheduler:
                     pool_is_full |= not self._grow(job)
                 elif not pool_is_full:
                     hit = self._cache.lookup(job)
-                    if not job.isolated and self._cache.follow(job, hit):
+                    if not job.isolated and self._cache.waits_for_shared_prefill(job, hit):
                         places -= 1
                     elif self._cache.can_allocate(job, hit):
                         self._cache.allocate(job, hit)
                         # Report the smallest cache hit: after preemption a request hits its own blocks.
                         if not job.generated and job.computed < job.cached:
-                            job.cached, job.continued = job.computed, hit.continued
+                            job.cached, job.earlier_prompt_tokens = job.computed, hit.earlier_prompt_tokens
                     else:
                         pool_is_full = True
             except Exception as error:

@@ -63,7 +63,7 @@ def load_model(options: ModelOptions, speculation: Speculation) -> LoadedModel:
     loaded = LoadedModel(resolve(options, drafting=speculation.drafting))
     if speculation.strategy == "auto" and not loaded.drafter_or_mtp:
         notices.warning(
-            "No drafter is known for %s, so only lookup will draft. Pass one as the draft, "
+            "No drafter is known for %s, so only lookup will draft. Pass one with --draft, "
             "or make one with `dflash2 train%s`.",
             options.model,
             " --init auto" if loaded.files.related_drafter() else "",

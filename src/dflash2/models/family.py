@@ -37,14 +37,14 @@ class Family:
     """Reads one config.json. Raise `UnsupportedError` for a setting that is left out, so that transformers runs it."""
 
     model_type: ClassVar[str]
-    # As in transformers: what a key means if a config.json lacks it (a null is a value), and the keys that are fixed.
-    defaults: ClassVar[Mapping[str, Any]] = {}
-    fixed: ClassVar[Mapping[str, Any]] = {}
+    defaults: ClassVar[Mapping[str, Any]] = {}  # transformers' values for keys that are missing; a null is not missing
+    default_rope_theta = 10_000.0
+    fixed: ClassVar[Mapping[str, Any]] = {}  # keys that transformers ignores, with the values that it acts on
     multimodal = False  # its keys may stand in a `text_config`, beside a vision tower's
     activation_key = "hidden_act"
     partial_rope = False
     centred_norms = False  # the norms around its sublayers multiply by 1 + weight
-    transformers_reads_more = False  # so tensors that we do not expect send the model to that backend
+    falls_back_on_unexpected_tensors = False  # to the transformers backend, which may know them
 
     published: ClassVar[Sequence[Published]] = ()  # for each model, the best drafter first
     vocab_sizes: ClassVar[Collection[int]] = ()  # by which a model with this family's tokenizer is known
@@ -98,7 +98,7 @@ class Family:
         )
 
     def rope(self, head_dim: int) -> RopeSpec:
-        return RopeSpec.parse(self.fields, head_dim, partial=self.partial_rope)
+        return RopeSpec.parse(self.fields, head_dim, self.default_rope_theta, partial=self.partial_rope)
 
     def mlp(self, size_key: str = "intermediate_size") -> MlpSpec:
         fields = self.fields

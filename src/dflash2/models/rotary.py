@@ -42,7 +42,7 @@ class RopeSpec:
     divisors: tuple[float, ...] | None = None  # one for each frequency: GGUF's form of Llama 3 and linear scaling
 
     @classmethod
-    def parse(cls, fields: Fields, head_dim: int, *, partial: bool = False) -> Self:
+    def parse(cls, fields: Fields, head_dim: int, default_theta: float = 10_000, *, partial: bool = False) -> Self:
         """With `partial`, the family heeds `partial_rotary_factor`."""
         positions = fields.positive("max_position_embeddings", int)
         if partial and "partial_rotary_factor" in fields.section("rope_parameters").values:
@@ -54,7 +54,7 @@ class RopeSpec:
             fields.fail("partial_rotary_factor", "is not implemented", UnsupportedError)
         if (channels := int(head_dim * share)) % 2 or channels < 2:
             fields.fail("partial_rotary_factor", "must leave an even number of channels for RoPE", UnsupportedError)
-        theta = fields.positive("rope_theta", float, 10_000)
+        theta = fields.positive("rope_theta", float, default_theta)
         kind = fields.get("rope_type", str, fields.get("type", str, "default"))
         divisors = fields.optional("frequency_divisors", list)
         if divisors and (kind != "default" or not all(is_kind(each, float) and each > 0 for each in divisors)):

@@ -45,7 +45,7 @@ class DecoderWeights:
         try:
             self._files.check(self.stored_shapes(expected), ignore={_HEAD, *unused})
         except DFlash2Error as error:
-            if self._family.transformers_reads_more:
+            if self._family.falls_back_on_unexpected_tensors:
                 raise UnsupportedError(str(error)) from None
             raise
 

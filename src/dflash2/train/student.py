@@ -87,7 +87,7 @@ class Student:
                 return torch.zeros(shape)
             head = self.model.head
             if (
-                name.startswith(head.attribute)
+                name.startswith(head.tensor_prefix)
                 and (own := head.initial_value(name, shape, generator, embedding_std)) is not None
             ):
                 return own

@@ -53,7 +53,7 @@ class KVCacheManager:
         end_tokens: Collection[int],
     ) -> None:
         self.context_length = min(limits.context or target.context_length, target.context_length)
-        self.lookahead = proposer.lookahead if proposer else 0
+        self.token_shift = proposer.token_shift if proposer else 0
         self.pool = BlockPool(target.allocator, storages_of(target, proposer), limits.blocks)
         self._recurrent = target.state_bytes(1) > 0
         self.prefix_cache = PrefixCache(self.pool, limits, recurrent=self._recurrent)
@@ -70,7 +70,7 @@ class KVCacheManager:
             return Hit(0, [], [], {})
         return self.prefix_cache.lookup(request.hashes, request.max_hit)
 
-    def follow(self, request: CachedRequest, hit: Hit) -> bool:
+    def waits_for_shared_prefill(self, request: CachedRequest, hit: Hit) -> bool:
         """Whether the request should wait, because a running one is about to prefill a prefix that both share."""
         for leader, prefix in self._prefixes.items():
             common = min(hit.common.get(prefix, 0), request.max_hit, leader.prefill_end)
@@ -112,7 +112,7 @@ class KVCacheManager:
         if not self._shares(request):
             return
         prefix = self._prefixes[request]
-        prefix.length = self._flush(request, min(request.computed, request.prefill_end - self.lookahead))
+        prefix.length = self._flush(request, min(request.computed, request.prefill_end - self.token_shift))
         if self._recurrent and (request.computed < request.prefill_end or request.snapshot_points):
             pinned = request.snapshot_points.pop(request.computed, False)
             prefix.add_snapshot(Snapshot(request.computed, self._target.snapshot(request.slot), pinned))
@@ -160,7 +160,7 @@ class KVCacheManager:
     def _turn_ends(self, request: CachedRequest) -> list[int]:
         """The lengths after each turn of the prompt. A prompt that is no chat counts as one turn."""
         prompt = request.tokens[: request.prompt_length - 1]
-        ends = [at + 1 - self.lookahead for at, token in enumerate(prompt) if at and token in self._end_tokens]
+        ends = [at + 1 - self.token_shift for at, token in enumerate(prompt) if at and token in self._end_tokens]
         return ends if ends and ends[-1] + _MAX_REPLY_OPENING >= len(prompt) else [*ends, len(prompt)]
 
     def _plan_snapshots(self, request: CachedRequest, hit: Hit, turn_ends: list[int]) -> None:
@@ -170,7 +170,7 @@ class KVCacheManager:
         speaks again, Qwen's templates drop all reasoning since the user last spoke. So the last turn's snapshot is
         pinned, unless the prompt merely extends an earlier one, as a tool's result does.
         """
-        diverged = [common for prefix, common in hit.common.items() if common < prefix.prompt_length - self.lookahead]
+        diverged = [common for prefix, common in hit.common.items() if common < prefix.prompt_length - self.token_shift]
         extends = len(diverged) < len(hit.common)
         snapshot_points = {turn_ends[-1]: not extends, turn_ends[0]: True}
         request.snapshot_points = {

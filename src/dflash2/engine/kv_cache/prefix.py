@@ -18,12 +18,12 @@ class BlockHashes:
 
     Args:
         tokens: A request's own list, which grows.
-        lookahead: How many of the tokens after a position its KV cache depends on.
+        token_shift: How many of the tokens after a position its KV cache depends on.
     """
 
-    def __init__(self, tokens: list[int], salt: str, lookahead: int) -> None:
+    def __init__(self, tokens: list[int], salt: str, token_shift: int) -> None:
         self.tokens = tokens
-        self.lookahead = lookahead
+        self.token_shift = token_shift
         self._chain = [hashlib.sha256(salt.encode(errors="surrogatepass")).digest()]  # entry n is for n blocks
 
     def of(self, length: int) -> bytes:
@@ -35,17 +35,17 @@ class BlockHashes:
 
     def common_length(self, other: "BlockHashes") -> int:
         """How many leading tokens have the same KV cache in both texts."""
-        known = min(len(self.tokens), len(other.tokens)) - self.lookahead
+        known = min(len(self.tokens), len(other.tokens)) - self.token_shift
         starts = range(0, known + 1, KV_BLOCK_SIZE)
         block = bisect_left(starts, True, key=lambda start: self.of(start) != other.of(start)) - 1
         if block < 0:  # the salts differ
             return 0
         rest = common_length(self._tokens_of(block, KV_BLOCK_SIZE), other._tokens_of(block, KV_BLOCK_SIZE))
-        return max(0, block * KV_BLOCK_SIZE + rest - self.lookahead)
+        return max(0, block * KV_BLOCK_SIZE + rest - self.token_shift)
 
     def _tokens_of(self, block: int, count: int) -> list[int]:
         start = block * KV_BLOCK_SIZE
-        return self.tokens[start : start + count + self.lookahead]
+        return self.tokens[start : start + count + self.token_shift]
 
     def _extend(self, block: int, count: int) -> bytes:
         return hashlib.sha256(self._chain[block] + array("q", self._tokens_of(block, count))).digest()

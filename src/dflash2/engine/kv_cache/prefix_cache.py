@@ -37,7 +37,7 @@ class Hit(NamedTuple):
     blocks: list[int]  # the blocks that hold those tokens. The last may be partly filled, or go on with other tokens
     snapshots: list[Snapshot]  # the last is at `length`
     common: dict[Prefix, int]  # the tokens that each cached prefix has in common with the prompt, computed or not
-    continued: int = 0  # the leading tokens of the hit that are the whole of an earlier prompt, or of it and its reply
+    earlier_prompt_tokens: int = 0  # the hit's first tokens that are a whole earlier prompt, perhaps with its reply
     observed: Mapping[Observer, Any] = {}  # that of the prefix which was hit
 
 
@@ -66,8 +66,15 @@ class PrefixCache:
                 length = snapshots[-1].length if snapshots else 0
             if (length, len(snapshots)) > (best.length, len(best.snapshots)):
                 ends = (prefix.history_length, prefix.prompt_length - 1, prefix.prompt_length, prefix.length)
-                continued = max((end for end in ends if prefix.history_length <= end <= length), default=0)
-                best = Hit(length, prefix.blocks[: blocks_for(length)], snapshots, common, continued, prefix.observed)
+                earlier_prompt_tokens = max((end for end in ends if prefix.history_length <= end <= length), default=0)
+                best = Hit(
+                    length,
+                    prefix.blocks[: blocks_for(length)],
+                    snapshots,
+                    common,
+                    earlier_prompt_tokens,
+                    prefix.observed,
+                )
         return best
 
     def fits(self, hit: Hit, blocks: int) -> bool:

@@ -21,7 +21,7 @@ class MuseGlimmer(Family):
         "final_logit_softcapping": 20.0,
     }
     fixed: ClassVar = {"mlp_bias": False}
-    multimodal = centred_norms = transformers_reads_more = True
+    multimodal = centred_norms = falls_back_on_unexpected_tensors = True
     activation_key = "hidden_activation"
     published = (
         Published("meta-models/Muse-Glimmer-30B", "z-lab/Muse-Glimmer-30B-DFlash2", 6656),

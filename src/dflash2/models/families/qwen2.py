@@ -10,6 +10,7 @@ from dflash2.models.spec import AttentionSpec, LayerSpec
 
 class Qwen2(Family):
     model_type = "qwen2"
+    defaults: ClassVar = {"num_key_value_heads": 32, "sliding_window": 4096}
     fixed: ClassVar = {"attention_bias": False, "mlp_bias": False}
 
     def attention(self) -> AttentionSpec:

@@ -11,7 +11,7 @@ from dflash2.models.spec import AttentionSpec, ExpertsSpec, LayerSpec, MlpSpec, 
 
 class Qwen3(Family):
     model_type = "qwen3"
-    defaults: ClassVar[Mapping[str, Any]] = {"head_dim": 128}
+    defaults: ClassVar[Mapping[str, Any]] = {"head_dim": 128, "num_key_value_heads": 32, "sliding_window": 4096}
     fixed: ClassVar = {"mlp_bias": False}
     published: ClassVar[Sequence[Published]] = (
         Published("Qwen/Qwen3-4B", "z-lab/Qwen3-4B-DFlash-b16", 2560, thinking=False),
@@ -29,8 +29,13 @@ class Qwen3(Family):
 
 class Qwen3Moe(Qwen3):
     model_type = "qwen3_moe"
-    defaults: ClassVar = {"num_key_value_heads": 4, "num_experts": 128, "moe_intermediate_size": 768}
-    transformers_reads_more = True
+    defaults: ClassVar = {
+        "num_key_value_heads": 4,
+        "num_experts": 128,
+        "moe_intermediate_size": 768,
+        "sliding_window": 4096,
+    }
+    falls_back_on_unexpected_tensors = True
     published = (
         Published("Qwen/Qwen3-30B-A3B", "RedHatAI/Qwen3-30B-A3B-speculator.dflash"),
         Published("Qwen/Qwen3-Coder-30B-A3B-Instruct", "z-lab/Qwen3-Coder-30B-A3B-DFlash"),

@@ -89,7 +89,7 @@ class Qwen35Moe(Qwen35):
         "moe_intermediate_size": 512,
         "shared_expert_intermediate_size": 512,
     }
-    transformers_reads_more = True
+    falls_back_on_unexpected_tensors = True
     published = (
         Published("Qwen/Qwen3.6-35B-A3B", "z-lab/Qwen3.6-35B-A3B-DFlash"),
         Published("Qwen/Qwen3.5-35B-A3B", "z-lab/Qwen3.5-35B-A3B-DFlash"),

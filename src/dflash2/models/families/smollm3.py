@@ -12,6 +12,7 @@ from dflash2.util.fields import quoted
 class SmolLm3(Family):
     model_type = "smollm3"
     defaults: ClassVar = {"num_key_value_heads": 4, "tie_word_embeddings": True}
+    default_rope_theta = 2_000_000.0
 
     def layers(self) -> list[LayerSpec]:
         """Despite its name, `no_rope_layers` is 1 for a layer that has RoPE. The others may have a window."""

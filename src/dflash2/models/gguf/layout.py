@@ -23,7 +23,7 @@ MAX_CHANNELS = 1 << 20
 MAX_POSITIONS = 1 << 30
 
 # Keys that change the maths in ways that we do not implement, each with the values that change nothing.
-_FOREIGN_KEYS: dict[str, tuple[Any, ...]] = {
+_UNSUPPORTED_KEYS: dict[str, tuple[Any, ...]] = {
     "attention.causal": (True,),
     "attention.rope_pattern": (),
     "attention.scale": (0,),
@@ -51,7 +51,7 @@ class GgufLayout:
 
     architecture: ClassVar[str]  # `general.architecture`
     model_type: ClassVar[str]
-    implements: ClassVar[Collection[str]] = ()  # of the `_FOREIGN_KEYS`
+    implements: ClassVar[Collection[str]] = ()  # of the `_UNSUPPORTED_KEYS`
     interleaves_rope = False  # in each query and key head, the converter interleaves the two halves that RoPE pairs
     rope_base_keys: ClassVar[Sequence[str]] = ("rope.freq_base",)  # the first that is stated counts
     model_names: ClassVar[Mapping[str, str]] = {}  # for a `general.name` that is only the folder it was converted from
@@ -93,7 +93,7 @@ class GgufLayout:
         self._prefix = f"{self.architecture}."
         for key, value in metadata.values.items():
             own = key.removeprefix(self._prefix)
-            foreign = own in _FOREIGN_KEYS and own not in self.implements and value not in _FOREIGN_KEYS[own]
+            foreign = own in _UNSUPPORTED_KEYS and own not in self.implements and value not in _UNSUPPORTED_KEYS[own]
             if foreign or key.startswith("prism.hadamard."):
                 metadata.fail(key, "is not implemented for GGUF files", UnsupportedError)
         stored = self.size("block_count", MAX_LAYERS)

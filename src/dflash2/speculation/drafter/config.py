@@ -72,7 +72,7 @@ class DrafterConfig:
         names = fields.get("architectures", list, [])
         architecture = next((each for name, each in _BY_CLASS.items() if names == [name]), None)
         head_type = HEADS[architecture] if architecture else Head
-        for key, harmless in head_type.foreign_keys.items():
+        for key, harmless in head_type.unsupported_keys.items():
             if key in fields.values and fields.values[key] not in harmless:
                 fields.fail(key, "is not implemented; use a drafter without it", UnsupportedError)
         if not architecture:

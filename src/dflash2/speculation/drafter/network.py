@@ -38,11 +38,11 @@ class Drafter(Module):
 
     @property
     def head(self) -> Head:
-        return getattr(self, self.config.head_type.attribute)
+        return getattr(self, self.config.head_type.tensor_prefix)
 
     def use_head(self, head: Head) -> None:
         """A plain `Head` in place of its own shows what that one adds."""
-        self.add_module(self.config.head_type.attribute, head)
+        self.add_module(self.config.head_type.tensor_prefix, head)
 
     def embedded(self, rows: Tensor) -> Tensor:
         """Rows of the target's embedding table, as the first layer takes them."""

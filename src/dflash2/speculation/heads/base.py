@@ -37,13 +37,13 @@ class Head(Module):
     """DFlash's head, and the base of the others. Each position's candidates come from the target's LM head alone."""
 
     title = "DFlash"
-    attribute = "plain_head"  # the prefix of its tensors in a checkpoint
+    tensor_prefix = "plain_head"  # in a checkpoint
     convolution = False  # whether its drafter's layers have DFlash 2's convolution
     token_tables: ClassVar[tuple[str, ...]] = ()  # the endings of its tensors that have a row for each token
     prunable = True  # whether it can draft from a pruned LM head
     candidates_type: ClassVar[type[Candidates]] = PairwiseCandidates
     # Keys with which other drafters change the maths, each with the values that change nothing.
-    foreign_keys: ClassVar[dict[str, tuple[Any, ...]]] = {
+    unsupported_keys: ClassVar[dict[str, tuple[Any, ...]]] = {
         "add_swa_attention_sink_bias": (False,),
         "attention_mode": ("gqa",),
         "attention_sink_bias": (False,),

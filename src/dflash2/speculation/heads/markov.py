@@ -19,12 +19,12 @@ from dflash2.util.fields import Fields
 
 class MarkovHead(Head):
     title = "DSpark"
-    attribute = "markov_head"
+    tensor_prefix = "markov_head"
     token_tables = ("markov_w1.weight", "markov_w2.weight")
     prunable = False
-    foreign_keys: ClassVar = {
+    unsupported_keys: ClassVar = {
         key: values
-        for key, values in Head.foreign_keys.items()
+        for key, values in Head.unsupported_keys.items()
         if key not in ("draft_vocab_size", "sample_from_anchor")
     } | {"markov_head_type": ("vanilla",), "projector_type": ("dspark",)}
 

@@ -19,7 +19,7 @@ from dflash2.util.fields import Fields
 
 class Selector(Head):
     title = "DFlash 2"
-    attribute = "candidate_selector"
+    tensor_prefix = "candidate_selector"
     convolution = True
     token_tables = ("_codebook",)
 

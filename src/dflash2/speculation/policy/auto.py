@@ -21,7 +21,7 @@ _Accounts = dict[TreeState, TimeAccount]  # for each request, the account that p
 class AutoProposer(TreeProposer):
     """
     Args:
-        sparsity: The target's experts, which make a row dearer.
+        sparsity: The target's experts, which raise the cost of each verified token.
         on_gpu: The device idles while the host works. So that time counts towards a pass, and the drafter's top path
             is verified as a chain unless a tree repays the time to build it.
     """
@@ -119,7 +119,7 @@ class AutoProposer(TreeProposer):
         if self._ended_at is None:
             return 0, 0
         now = self._clock()
-        return self._usual("between passes", now - self._ended_at), now - started
+        return self._recent_min("between passes", now - self._ended_at), now - started
 
     def _fastest_drafts(self, batch: list[TreeState], host_seconds: float, learning_seconds: float) -> list[Draft]:
         plain_seconds = self._costs.seconds(len(batch)) + host_seconds
@@ -139,7 +139,7 @@ class AutoProposer(TreeProposer):
         nodes = dict(zip(batch, ranking.split(count), strict=True))
 
         if trees and self._costs.is_measured:
-            cost = self._usual("merging", (merging_seconds + learning_seconds) / len(drafted)) * len(drafted)
+            cost = self._recent_min("merging", (merging_seconds + learning_seconds) / len(drafted)) * len(drafted)
             trees.settle(self._gain_over_chains(batch, ranking.tokens(count), overhead - cost) + cost, cost)
         self._settle(drafted, nodes, drafter_cost)
         self._settle(looked_up, nodes, lookup_cost)
@@ -177,15 +177,15 @@ class AutoProposer(TreeProposer):
         merging = self._clock()
         self._build_trees(states, heads)
         now = self._clock()
-        return self._usual(source, (now - started) / len(states)), now - merging
+        return self._recent_min(source, (now - started) / len(states)), now - merging
 
     def _timed_chains(self, states: list[TreeState]) -> float:
         """Chains share their timings with trees. Alone, the first would count the capture of its CUDA graph."""
         started = self._clock()
         self._build_chains(states)
-        return self._usual("drafter", (self._clock() - started) / len(states))
+        return self._recent_min("drafter", (self._clock() - started) / len(states))
 
-    def _usual(self, work: str, seconds: float) -> float:
+    def _recent_min(self, work: str, seconds: float) -> float:
         """The least of the work's recent timings. The others may include a stall, or the drafter catching up."""
         recent = self._recent_seconds[work]
         recent.append(seconds)

@@ -43,7 +43,7 @@ class MtpProposer(NetworkProposer):
             (tap,),
             PrefixCandidates,
             state_bytes=state_bytes,
-            lookahead=1,
+            token_shift=1,
             rejection=rejection,
         )
         self._model = model

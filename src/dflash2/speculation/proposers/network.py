@@ -67,7 +67,7 @@ class NetworkProposer(Proposer, ABC):
 
     Args:
         state_bytes: The size of one token's hidden states.
-        lookahead: How many of the tokens after a position its row depends on. So many of the newest hidden states stay
+        token_shift: How many tokens after a position its row depends on. So many of the newest hidden states stay
             out of the cache between drafts.
         rejection: Draw drafts for rejection sampling.
     """
@@ -82,13 +82,13 @@ class NetworkProposer(Proposer, ABC):
         candidates_type: type[Candidates],
         *,
         state_bytes: int,
-        lookahead: int = 0,
+        token_shift: int = 0,
         rejection: bool,
     ) -> None:
         self.taps = taps
         self._candidates_type = candidates_type
         self.storage = ops.cache(backbone.attention_layers)
-        self.lookahead = lookahead
+        self.token_shift = token_shift
         self._state_bytes = state_bytes
         self._ops = ops
         self._rejection = rejection
@@ -118,7 +118,7 @@ class NetworkProposer(Proposer, ABC):
         pending = self._contexts[request.slot].pending
         pending.append(features)
         if pending.rows >= _MAX_PENDING_ROWS:
-            self._flush([request], held_back=self.lookahead)
+            self._flush([request], held_back=self.token_shift)
 
     def skip_to(self, request: Request, length: int) -> None:
         """Put zeros in place of any hidden states before `length` that were never captured, so positions stay right."""

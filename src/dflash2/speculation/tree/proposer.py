@@ -58,7 +58,7 @@ class TreeProposer(Proposer):
         self._shared_acceptance = {greedy: AcceptanceModel.prior(greedy=greedy) for greedy in (False, True)}
         self._states: dict[int, TreeState] = {}  # by slot
         if drafter:
-            self.taps, self.storage, self.lookahead = drafter.taps, drafter.storage, drafter.lookahead
+            self.taps, self.storage, self.token_shift = drafter.taps, drafter.storage, drafter.token_shift
 
     def request_bytes(self, length: int) -> int:
         drafter_bytes = self._drafter.request_bytes(length) if self._drafter else 0
