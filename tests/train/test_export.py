@@ -9,6 +9,7 @@ import sys
 from pathlib import Path
 from unittest.mock import Mock
 
+import gguf
 import pytest
 import torch
 import transformers
@@ -24,6 +25,7 @@ from dflash2.cli import main
 from dflash2.config.options import DEFAULT_MODEL
 from dflash2.loader import model_files as loader
 from dflash2.loader.checkpoint import open_checkpoint
+from dflash2.loader.drafter_files import DrafterFiles
 from dflash2.train.export import layout
 from dflash2.train.export.engines import ENGINES
 from dflash2.train.export.layout import Exporter
@@ -100,6 +102,7 @@ def test_each_engine_reads_back_what_the_drafter_left_to_defaults_or_said_elsewh
         tiny.drafter_config(own={"target_layer_ids": [2, 0, 1]}, rope_parameters=YARN, attention_bias=True),
         tiny.drafter_config(rope_parameters=YARN | {"mscale": 2.0, "mscale_all_dim": 1.0}),
         tiny.drafter_config(**LLAMA3),
+        tiny.drafter_config(num_attention_heads=9, num_key_value_heads=3, intermediate_size=66, attention_bias=True),
     ],
 )
 def test_the_authors_package_proposes_from_the_export_what_we_do_from_the_source(
@@ -123,7 +126,7 @@ def test_the_commands_count_drafts_as_each_engine_does(export, saved, tmp_path):
     out = tmp_path / "it's $(here)"
     status, printed, _ = export(tiny.drafter_config(own=FEW | {"block_size": 8}), "--out", out)
     commands = [line for line in printed.splitlines() if line and not line.startswith("#")]
-    vllm, sglang, _, _, llama_cpp, tensorrt_llm = map(shlex.split, commands)
+    vllm, sglang, _, llama_cpp, tensorrt_llm = map(shlex.split, commands)
     assert (status, vllm[:3]) == (0, ["vllm", "serve", str(saved("llama")[1])])
     assert json.loads(vllm[-1]) == {"method": "dflash", "model": str(out), "num_speculative_tokens": 7}
     assert sglang[-4:] == ["--speculative-draft-model-path", str(out), "--speculative-num-draft-tokens", "8"]
@@ -162,12 +165,12 @@ def test_settings_files_name_the_export_from_any_working_directory(export, saved
 @pytest.mark.parametrize(
     ("heads", "kv_heads", "mlp", "engine", "gpus"),
     [
-        (20, 5, 64, "vllm", "2, 4 or 8"),
-        (24, 6, 64, "sglang", "4 or 8"),
+        (20, 5, 64, "vllm", None),
+        (6, 3, 64, "sglang", "2, 4 or 8"),
         (4, 2, 64, "tensorrt-llm", "8"),
-        (8, 8, 66, "vllm", "4 or 8"),
+        (8, 8, 66, "vllm", None),
         (8, 2, 64, "vllm", None),
-        (20, 5, 64, "llama.cpp", None),
+        (6, 3, 64, "llama.cpp", None),
     ],
 )
 def test_sizes_that_do_not_divide_over_gpus_get_a_warning(export, tmp_path, heads, kv_heads, mlp, engine, gpus):
@@ -178,7 +181,9 @@ def test_sizes_that_do_not_divide_over_gpus_get_a_warning(export, tmp_path, head
         assert re.findall("tensor parallelism over (.*) GPUs", text) == ([gpus] if gpus else [])
 
 
-def test_a_carried_drafter_that_is_bundled_is_exported_for_vllm_alone(export, saved, tmp_path, monkeypatch):
+def test_a_carried_drafter_that_is_bundled_is_exported_for_engines_that_take_its_tables(
+    export, saved, tmp_path, monkeypatch
+):
     model, folder = saved("qwen3")
     config = tiny.drafter_config(own=FEW, hidden_size=32, dflash2={"target_hidden_size": tiny.HIDDEN})
     source = tiny.save_drafter(tmp_path / "source", config)
@@ -187,13 +192,13 @@ def test_a_carried_drafter_that_is_bundled_is_exported_for_vllm_alone(export, sa
     first = tiny.save_drafter(tmp_path / "bundled" / "another", tiny.drafter_config(num_target_layers=9))
     monkeypatch.setattr(loader, "BUNDLED", first)
 
-    for name, engine in list(ENGINES.items())[1:]:
+    for name in ("sglang", "tensorrt-llm", "omlx"):
         status, _, errors = export("bundled", "--engine", name, family="qwen3")
-        assert (status, "Run it with dflash2 or vLLM." in errors) == (1, True)
-        assert f"{engine.title} cannot run this drafter: it is not known to take one that was carried over" in errors
+        assert (status, "Run it with dflash2 or vLLM or llama.cpp." in errors) == (1, True)
+        assert f"{ENGINES[name].title} cannot run this drafter: it would use the target's embeddings" in errors
+        assert "train --portable" in errors
     status, printed, _ = export("bundled", family="qwen3")
-    assert (status, re.findall("# (.*)", printed)) == (0, ["vLLM"])
-    assert {path.name for path in (tmp_path / "out").iterdir()} == {"README.md", "config.json", "model.safetensors"}
+    assert (status, re.findall(r"# (\S*)\n", printed)) == (0, ["vLLM", "llama.cpp"])
     head = load_file(tmp_path / "out" / "model.safetensors")["lm_head.weight"]
     expected = model.lm_head.weight @ stored["head_projection.weight"]
     torch.testing.assert_close(head.float(), expected, rtol=0.01, atol=0.01)
@@ -303,28 +308,35 @@ def test_nothing_is_overwritten(export, drafter_folder):
 
 @pytest.mark.parametrize("name", ["fc.weight", "candidate_selector.successor_codebook"])
 def test_the_read_back_catches_a_wrong_tensor(export, drafter_folder, tmp_path, monkeypatch, name):
-    right = Exporter._tensors
-    monkeypatch.setattr(Exporter, "_tensors", lambda self: right(self) | {name: right(self)[name].flip(1)})
+    right = Exporter.tensors.func
+    monkeypatch.setattr(Exporter, "tensors", property(lambda self: right(self) | {name: right(self)[name].flip(1)}))
     status, _, errors = export(tiny.make_compact(drafter_folder))
     assert (status, "does not compute what the drafter does" in errors, (tmp_path / "out").exists()) == (1, True, False)
 
 
-def test_a_llama_cpp_tree_has_its_converter_run(export, saved, tmp_path):
+def test_a_llama_cpp_tree_is_named_in_the_command_that_converts_the_target(export, tmp_path):
     config = tiny.drafter_config(own=FEW)
-    tree = tmp_path / "llama.cpp"
-    assert "has no convert_hf_to_gguf.py" in export(config, "--llama-cpp", tree)[2]
-    tree.mkdir()
-    (tree / "convert_hf_to_gguf.py").write_text("raise SystemExit('Model DFlash2DraftModel is not supported')")
-    assert "converter failed (Model DFlash2DraftModel is not supported)" in export(config, "--llama-cpp", tree)[2]
-
-    script = "import os, sys; print(*sorted(os.listdir(sys.argv[1])), *sys.argv[2:-2], file=open(sys.argv[-1], 'w'))"
-    (tree / "convert_hf_to_gguf.py").write_text(script)
-    status, printed, _ = export(config, "--llama-cpp", tree / "convert_hf_to_gguf.py")
-    assert shlex.join([sys.executable, str(tree / "convert_hf_to_gguf.py")]) in printed
+    converter = tmp_path / "convert_hf_to_gguf.py"
+    assert "has no convert_hf_to_gguf.py" in export(config, "--llama-cpp", tmp_path)[2]
+    converter.touch()
+    status, printed, _ = export(config, "--llama-cpp", converter)
+    assert (status, shlex.join([sys.executable, str(converter)]) in printed) == (0, True)
     assert "# LLAMA_CPP stands for" in (tmp_path / "out" / "README.md").read_text()
-    assert (status, "--target-model-dir" in printed) == (0, False)
-    given = f"config.json model.safetensors --target-model-dir {saved('llama')[1]} --outtype bf16\n"
-    assert (tmp_path / "out" / "drafter.gguf").read_text() == given
+
+
+@pytest.mark.parametrize("more", [{}, {"rope_parameters": YARN}, SLIDING | {"is_causal": False}])
+def test_the_gguf_holds_the_drafter_with_its_settings(export, saved, tmp_path, more):
+    assert export(tiny.drafter_config(own=FEW | {"output_multiplier": 0.5}, **more), "--engine", "llama.cpp")[0] == 0
+    target = open_checkpoint(saved("llama")[1]).config
+    source, written = (DrafterFiles(tmp_path / name, target) for name in ("source", "out/drafter.gguf"))
+    for each in ("head", "convolution", "block_size", "mask_token", "taps"):
+        assert getattr(written.config, each) == getattr(source.config, each)
+    assert written.config.backbone.attention_layers == source.config.backbone.attention_layers
+    for name in load_file(tmp_path / "source/model.safetensors"):
+        torch.testing.assert_close(
+            written.read_floats(name).float(), source.read_floats(name).float(), rtol=0, atol=0.01
+        )
+    assert gguf.GGMLQuantizationType.Q8_0 in {each.tensor_type for each in gguf.GGUFReader(written.path).tensors}
 
 
 @pytest.mark.parametrize(("stored", "given"), [("v2", []), ("v1", ["--revision", "v2"])])
@@ -351,19 +363,19 @@ def test_escape_codes_in_a_drafters_config_are_printed_as_text(export, model_fol
     assert all("\x1b" not in text and "\\x1b[2J" in text for text in printed)
 
 
-@pytest.mark.parametrize("stage", ["config", "weights", "source card", "converter"])
+@pytest.mark.parametrize("stage", ["config", "weights", "source card", "gguf"])
 def test_a_full_disk_gives_one_message_and_leaves_nothing(export, tmp_path, monkeypatch, stage):
     drafter = tiny.save_drafter(tmp_path / "source", tiny.drafter_config(own=FEW))
     (drafter / "README.md").touch()
-    script = "raise OSError(28, 'No space left')" if stage == "converter" else "import sys; open(sys.argv[-1], 'w')"
-    (drafter / "convert_hf_to_gguf.py").write_text(script)
     if stage == "config":
         monkeypatch.setattr(Path, "write_text", disk_full)
     elif stage == "weights":
         monkeypatch.setattr(layout, "save_file", Mock(side_effect=SafetensorError("I/O error: No space left")))
     elif stage == "source card":
         monkeypatch.setattr(shutil, "copyfile", disk_full)
-    status, _, errors = export(drafter, "--llama-cpp", drafter)
+    else:
+        monkeypatch.setattr(gguf.GGUFWriter, "write_tensors_to_file", disk_full)
+    status, _, errors = export(drafter)
     (message,) = errors.splitlines()
     assert (status, "No space left" in message, "Free some disk space" in message) == (1, True, True)
     assert list(tmp_path.iterdir()) == [drafter]

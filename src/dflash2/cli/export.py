@@ -1,4 +1,4 @@
-"""Write a drafter in the authors' layout, for vLLM, SGLang, llama.cpp, TensorRT-LLM and oMLX."""
+"""Write a drafter for vLLM, SGLang, llama.cpp, TensorRT-LLM and oMLX."""
 
 import sys
 from argparse import ArgumentParser, Namespace
@@ -27,7 +27,7 @@ def add_arguments(parser: ArgumentParser) -> None:
         "--llama-cpp",
         type=expanded,
         metavar="TREE",
-        help="llama.cpp's source folder: also make a GGUF with its converter",
+        help="llama.cpp's source folder: for the command that converts the target",
     )
 
 

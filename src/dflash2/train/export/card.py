@@ -7,57 +7,47 @@ from collections.abc import Collection, Mapping
 from dataclasses import replace
 from pathlib import Path
 
+from dflash2.errors import DFlash2Error
 from dflash2.train.export.engines import ENGINES, TARGET_GGUF, Launch
-from dflash2.train.export.gguf import CONVERTER, drafter_arguments
 
 SOURCE_CARD = "SOURCE.md"
+_CONVERTER = "convert_hf_to_gguf.py"
 _CONFIRMED_FAMILIES = ("llama", "qwen3", "qwen3_moe", "qwen3_5", "qwen3_5_text", "muse_glimmer")
 
 
 def commands(
-    launch: Launch,
-    engines: Collection[str],
-    target_path: Path | None,
-    *,
-    converted: bool,
-    converter: Path | None = None,
+    launch: Launch, engines: Collection[str], target_path: Path | None, converter: Path | None = None
 ) -> dict[str, list[str]]:
-    """By engine, the shell commands that start it. A path that is not given gets a placeholder and a comment.
-
-    `converted` says that the drafter's GGUF exists already.
-    """
+    """By engine, the shell commands that start it. A path that is not given gets a placeholder and a comment."""
     if launch.quantisation == "gguf" and target_path:
         launch = replace(launch, target_gguf=target_path)
     steps = {name: [*_comments(ENGINES[name].placeholders), ENGINES[name].command(launch)] for name in engines}
-    if "llama.cpp" in steps:
-        steps["llama.cpp"][:0] = _gguf_conversions(launch, target_path, converter, converted=converted)
+    if "llama.cpp" in steps and launch.target_gguf == Path(TARGET_GGUF):
+        steps["llama.cpp"][:0] = _target_conversion(launch, target_path, converter)
     return steps
 
 
-def _gguf_conversions(
-    launch: Launch, target_path: Path | None, converter: Path | None, *, converted: bool
-) -> list[str]:
-    """The commands that make the GGUF files that llama.cpp still lacks, after a comment for each placeholder."""
-    placeholders = {}
-    program = [sys.executable, str(converter)] if converter else ["python", f"LLAMA_CPP/{CONVERTER}"]
-    if not converter:
-        placeholders["LLAMA_CPP"] = "the folder of llama.cpp's source code"
+def find_converter(tree: Path) -> Path:
+    converter = tree if tree.name == _CONVERTER else tree / _CONVERTER
+    if not converter.is_file():
+        raise DFlash2Error(
+            f"{converter.parent} has no {_CONVERTER}. Name the top folder of llama.cpp's source code; a build or an "
+            "installed llama.cpp lacks it."
+        )
+    return converter.absolute()
 
-    folder = Path("TARGET_FOLDER")
-    if launch.quantisation == "gguf":
-        placeholders[folder.name] = "a folder with the config and tokenizer of the model that the GGUF was made from"
-    elif target_path:
-        folder = target_path
-    else:
+
+def _target_conversion(launch: Launch, target_path: Path | None, converter: Path | None) -> list[str]:
+    """The command that makes the target's GGUF file, after a comment for each placeholder."""
+    if launch.quantisation:  # the converter reads only some quantised folders
+        return _comments({TARGET_GGUF: "a GGUF file of the model"})
+    placeholders = {} if converter else {"LLAMA_CPP": "the folder of llama.cpp's source code"}
+    program = [sys.executable, str(converter)] if converter else ["python", f"LLAMA_CPP/{_CONVERTER}"]
+    if not target_path:
         download = shlex.join(["hf", "download", launch.target, *launch.revision_arguments])
-        placeholders[folder.name] = f"the folder that `{download}` prints"
-
-    conversions = [] if converted else [drafter_arguments(launch.folder, folder)]
-    if not launch.quantisation:
-        conversions.append([str(folder), "--outfile", TARGET_GGUF])
-    elif launch.target_gguf == Path(TARGET_GGUF):  # the converter reads only some quantised folders
-        placeholders[TARGET_GGUF] = "a GGUF file of the model"
-    return _comments(placeholders) + [shlex.join([*program, *arguments]) for arguments in conversions]
+        placeholders["TARGET_FOLDER"] = f"the folder that `{download}` prints"
+    conversion = shlex.join([*program, str(target_path or "TARGET_FOLDER"), "--outfile", TARGET_GGUF])
+    return [*_comments(placeholders), "# Any GGUF file of the model will do as well.", conversion]
 
 
 def _comments(placeholders: Mapping[str, str]) -> list[str]:

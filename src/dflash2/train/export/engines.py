@@ -11,6 +11,7 @@ from pathlib import Path
 
 from dflash2.models.rotary import Llama3Scaling, YarnScaling
 from dflash2.speculation.drafter.config import DrafterConfig
+from dflash2.train.export.padding import can_widen
 
 GGUF_NAME = "drafter.gguf"
 TARGET_GGUF = "target.gguf"
@@ -60,12 +61,12 @@ def _last_layer(launch: Launch) -> Iterator[str]:
         yield f"`target_layer_ids` holds the last layer, {last}, whose normed output it does not give to a drafter"
 
 
-def _obstacles_outside_vllm(launch: Launch) -> Iterator[str]:
+def _obstacles_outside_vllm(launch: Launch, *, takes_own_tables: bool = False) -> Iterator[str]:
     yield from _last_layer(launch)
-    if launch.config.carried:
+    if launch.config.carried and not takes_own_tables:
         yield (
-            "it is not known to take one that was carried over from another model, which has a `target_hidden_size` "
-            "and its own embeddings and LM head (one trained without --init has neither)"
+            "it would use the target's embeddings and LM head, and this drafter, which was carried over from another "
+            "model, needs its own (`dflash2 train --portable` makes one that does not)"
         )
     scaling = _rope_scaling(launch.config)
     if isinstance(scaling, YarnScaling) and not (scaling.has_usual_attention and scaling.truncate):
@@ -103,18 +104,20 @@ def _sglang_obstacles(launch: Launch) -> Iterator[str]:
 def _llama_cpp_obstacles(launch: Launch) -> Iterator[str]:
     config = launch.config
     backbone = launch.config.backbone
-    yield from _obstacles_outside_vllm(launch)
+    yield from _obstacles_outside_vllm(launch, takes_own_tables=True)
     yield from _qwen2(launch)
+    if not can_widen(config):
+        yield f"a drafter must have its target's `hidden_size` there, and {backbone.hidden_size} cannot be padded to it"
     if len({layer.causal for layer in backbone.attention_layers}) > 1:
         yield "it has one `is_causal` for all layers, and here only the sliding ones are causal"
-    if config.architecture == "dflash2" and backbone.hidden_size < (
+    if config.architecture == "dflash2" and config.target_width < (
         least := config.head.candidates * (config.head.candidates + 1)
     ):
         yield f"a `selector_top_k` of {config.head.candidates} needs a `hidden_size` of {least} or more there"
     if config.attention.qkv_bias:
         yield "its drafter has no `attention_bias`"
     if isinstance(_rope_scaling(config), Llama3Scaling):
-        yield "its converter drops a drafter's `rope_type` llama3"
+        yield "its drafter has no `rope_type` llama3"
 
 
 def _tensorrt_llm_obstacles(launch: Launch) -> Iterator[str]:

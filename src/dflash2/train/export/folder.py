@@ -8,14 +8,16 @@ from pathlib import Path
 
 from safetensors import SafetensorError
 
+from dflash2.config.flags import command_line
 from dflash2.config.options import DEFAULT_MODEL
 from dflash2.errors import DFlash2Error, UnsupportedError, first_line, notices
 from dflash2.loader.drafter_files import DrafterFiles
 from dflash2.loader.model_files import MTP, ModelFiles, named_target
-from dflash2.train.export import gguf
-from dflash2.train.export.card import card, commands, source_files
-from dflash2.train.export.engines import ENGINES, Launch, tensor_parallel_warning
-from dflash2.train.export.layout import Exporter, read_embedding, read_head
+from dflash2.loader.trained import COMPACT_FOLDER
+from dflash2.train.export.card import card, commands, find_converter, source_files
+from dflash2.train.export.engines import ENGINES, GGUF_NAME, Launch, tensor_parallel_warning
+from dflash2.train.export.gguf import write_gguf
+from dflash2.train.export.layout import Exporter, exported_config, read_embedding, read_head
 
 
 def export(
@@ -30,23 +32,20 @@ def export(
     with _writing(out):
         if any(out.iterdir()) if out.is_dir() else out.exists() or out.is_symlink():
             raise DFlash2Error(f"{out} exists already. Remove it, or give --out another name.")
-    converter = gguf.find_converter(llama_cpp) if llama_cpp else None
+    converter = find_converter(llama_cpp) if llama_cpp else None
     if draft == MTP:
         raise DFlash2Error("An MTP head is part of its model, and other engines read it there. Name a drafter.")
     if model is None:
         model, revision = named_target(draft, "--model", revision) if draft else (DEFAULT_MODEL, revision)
     files = ModelFiles(model, draft, drafting=True, with_weights=False, revision=revision)
     source = _exportable_drafter(files)
+    if draft is None and source.path.name == COMPACT_FOLDER:  # that run's portable drafter suits every engine
+        source = DrafterFiles(source.path.parent, files.config)
     launch = _launch(files, source, out)
-    if converter and launch.quantisation == "gguf":
-        raise UnsupportedError(
-            f"llama.cpp's converter needs the target's config and tokenizer files, and {files.name} is a GGUF. "
-            "Give --model the model that it was made from. The drafter's GGUF is not tied to one quantisation."
-        )
     obstacles = _obstacles(launch)
     engines = _choose_engines(obstacles, required, converting=bool(converter))
     split = any(ENGINES[name].tensor_parallel for name in engines)
-    warning = tensor_parallel_warning(source.config) if split else None
+    warning = tensor_parallel_warning(exported_config(source)) if split else None
 
     embed = None
     head = None
@@ -58,8 +57,8 @@ def export(
     with _staged(out) as folder:
         exporter.write(folder)
         exporter.check(folder)
-        if converter:
-            gguf.convert(converter, folder, files.fetch_weights())
+        if "llama.cpp" in engines:
+            write_gguf(folder / GGUF_NAME, source.config, exporter.tensors, files.checkpoint)
         for engine in engines:
             for name, content in ENGINES[engine].files.items():
                 (folder / name).write_text(content(launch), "utf-8", "replace")
@@ -67,7 +66,7 @@ def export(
         for name, path in kept.items():
             shutil.copyfile(path, folder / name)
         # A card may be published, so it does not give the path of this machine's hub cache.
-        steps = commands(launch, engines, files.checkpoint.path if files.local else None, converted=bool(converter))
+        steps = commands(launch, engines, files.checkpoint.path if files.local else None)
         without_thinking = files.drafter_trained_without_thinking
         text = card(
             launch, steps, obstacles, warning=warning, has_source_card=bool(kept), without_thinking=without_thinking
@@ -79,12 +78,13 @@ def export(
     if warning:
         notices.warning("%s", warning)
     target_path = files.checkpoint.path if files.with_weights else None
-    return commands(launch, engines, target_path, converted=bool(converter), converter=converter)
+    return commands(launch, engines, target_path, converter)
 
 
 def _exportable_drafter(files: ModelFiles) -> DrafterFiles:
     if not (drafter := files.drafter_files):
-        raise DFlash2Error(f"No drafter is known for {files.name}. Pass one as --draft; `dflash2 train` makes one.")
+        command = command_line("train", {"--model": files.name, "--revision": files.revision})
+        raise DFlash2Error(f"No drafter is known for {files.name}. Pass one as --draft, or make one: {command}")
     if drafter.checkpoint.quant_method:
         raise UnsupportedError(
             f"The drafter {files.draft_name} is a GGUF or is quantised, and an export holds float weights. "
@@ -124,7 +124,7 @@ def _launch(files: ModelFiles, drafter: DrafterFiles, out: Path) -> Launch:
 
 
 def _choose_engines(obstacles: Mapping[str, str], required: Collection[str], *, converting: bool) -> list[str]:
-    """Refuses the export if a required engine cannot run the drafter, or if none can. Converting requires llama.cpp."""
+    """Refuses the export if a required engine cannot run the drafter, or if none can. A converter implies llama.cpp."""
     must_work = {*required, *(["llama.cpp"] if converting else [])}
     asked = [name for name in ENGINES if not required or name in must_work]
     engines = [name for name in asked if name not in obstacles]

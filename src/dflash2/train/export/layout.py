@@ -2,8 +2,7 @@
 
 import json
 from collections.abc import Callable
-from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -18,11 +17,13 @@ from dflash2.backends.select import choose_ops
 from dflash2.errors import DFlash2Error
 from dflash2.loader.checkpoint import Checkpoint
 from dflash2.loader.drafter_files import DrafterFiles
+from dflash2.loader.drafter_layouts import with_settings
 from dflash2.models.family import LOGIT_KEYS
 from dflash2.speculation.drafter.config import DrafterConfig
 from dflash2.speculation.drafter.network import Drafter
 from dflash2.speculation.heads.base import Embed
 from dflash2.speculation.heads.selector import ProjectedSelector
+from dflash2.train.export.padding import divisible
 from dflash2.weights.base import OTHER_PARTS
 from dflash2.weights.matrix import Weight
 from dflash2.weights.safetensors import WeightFiles
@@ -40,8 +41,9 @@ class Exporter:
         self._head = head
 
     def write(self, folder: Path) -> None:
-        tensors = self._tensors()
-        config = _explicit_config(self._source, tensors["fc.weight"].dtype)
+        """Padded for tensor parallelism."""
+        sizes, tensors = divisible(self._source.config, self.tensors)
+        config = _explicit_config(self._source, tensors["fc.weight"].dtype) | sizes
         (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
         save_file(tensors, folder / "model.safetensors", {"format": "pt"})
         (folder / "model.safetensors").chmod((folder / "config.json").stat().st_mode)  # safetensors sets mode 600
@@ -49,7 +51,7 @@ class Exporter:
     @torch.inference_mode()
     def check(self, folder: Path) -> None:
         source = self._source
-        config = replace(source.config, taps=tuple(sorted(source.config.taps)))
+        config = exported_config(source)
         same = True
         if config.carried:  # we read no drafter with tables of its own, so the copy runs on the source's projections
             written = WeightFiles.of_model(folder)
@@ -73,7 +75,9 @@ class Exporter:
         files.check(model.shapes())
         return model
 
-    def _tensors(self) -> dict[str, Tensor]:
+    @cached_property
+    def tensors(self) -> dict[str, Tensor]:
+        """In the authors' layout."""
         source = self._source
         taps = self._source.config.taps
         model = self._unloaded(source)
@@ -121,6 +125,11 @@ class Exporter:
         ).scores
 
 
+def exported_config(source: DrafterFiles) -> DrafterConfig:
+    changes = divisible(source.config, {}).settings | {"target_layer_ids": sorted(source.config.taps)}
+    return DrafterConfig.parse(with_settings(source.fields, changes))
+
+
 def read_embedding(target: Checkpoint, drafter: DrafterFiles) -> Embed:
     """Reads the target's embedding table and no other weight. A quantised one is dequantised as rows are needed."""
     weights = target.readable_weights
@@ -163,6 +172,9 @@ def _explicit_config(source: DrafterFiles, dtype: torch.dtype) -> dict[str, Any]
     if config.convolution:
         dflash |= {"conv_kernel_size": config.convolution.kernel_size, "conv_group_size": config.convolution.group_size}
         dflash |= {"selector_rank": config.head.rank, "selector_top_k": config.head.candidates}
+    ours = {key: value for key, value in stated.section("dflash2").values.items() if key != "shared_layers"}
+    if ours:
+        ours["format_version"] = 2 if config.carried else 1
     window = max(layer.window or 0 for layer in backbone.attention_layers) or None
     causal = {layer.causal for layer in backbone.attention_layers}
     return {
@@ -192,5 +204,5 @@ def _explicit_config(source: DrafterFiles, dtype: torch.dtype) -> dict[str, Any]
         **({"target_hidden_size": config.target_hidden_size} if config.carried else {}),
         "num_target_layers": config.target_layers,
         "dflash_config": dflash,
-        **{key: stated.values[key] for key in ["dflash2"] if key in stated.values},
+        **({"dflash2": ours} if ours else {}),
     }
