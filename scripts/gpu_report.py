@@ -124,7 +124,7 @@ def report_training(name: str, target: Target) -> None:
     device = target.device
     stated = PAIRS[name][1] | DFLASH2 | {"num_target_layers": target.layer_count}
     config = DrafterConfig.parse(Fields(stated, "drafter"))
-    recipe = Recipe.default(config.target_width, on_cpu=device.type == "cpu", continued=False)
+    recipe = Recipe.default(config.target_width, config.target_width, on_cpu=device.type == "cpu", start="nothing")
     dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
     tables = target.embedding_and_head()
     shapes = Drafter(torch_ops(), config, tables[0].rows).shapes()

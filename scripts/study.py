@@ -39,6 +39,7 @@ from dflash2.train.offline.loop import Trainer
 from dflash2.train.offline.process_group import ProcessGroup
 from dflash2.train.offline.rollouts import Rollouts
 from dflash2.train.offline.store import RunFolder
+from dflash2.train.prompts.openings import Opening
 from dflash2.train.recorder import Sample
 from dflash2.util.fields import Fields
 from dflash2.util.files import expanded, write_atomically
@@ -74,10 +75,14 @@ def shared_rollouts() -> type[Rollouts]:
 
     class SharedRollouts(Rollouts):
         def generate(
-            self, conversations: Sequence[Conversation], seed: int | None, deadline: Callable[[], bool]
+            self,
+            prompts: Sequence[Conversation | Opening],
+            seed: int | None,
+            deadline: Callable[[], bool],
+            between_passes: Callable[[], None] = lambda: None,
         ) -> tuple[list[Sample], Counter[str]]:
             if seed not in rounds:
-                rounds[seed] = super().generate(conversations, seed, deadline)
+                rounds[seed] = super().generate(prompts, seed, deadline, between_passes)
             return rounds[seed]
 
     return SharedRollouts

@@ -1,6 +1,7 @@
 import functools
 import os
 import shutil
+import uuid
 
 import pytest
 import torch
@@ -14,7 +15,8 @@ if not torch.cuda.is_available():  # Triton reads this when it is first imported
 
 
 @pytest.fixture(autouse=True)
-def _own_environment(monkeypatch):
+def _own_environment(monkeypatch, tmp_path_factory):
+    monkeypatch.setenv("DFLASH2_HOME", str(tmp_path_factory.getbasetemp() / "homes" / uuid.uuid4().hex))
     monkeypatch.delenv("DFLASH2_KERNELS", raising=False)
     torch.manual_seed(0)
 

@@ -19,8 +19,8 @@ from helpers.serving import serving
 from dflash2 import LLM, SamplingParams
 from dflash2.backends.segments import Segment
 from dflash2.config.options import DEFAULT_MODEL, Speculation
-from dflash2.loader.drafter_files import BUNDLED
-from dflash2.weights.hub import locate
+from dflash2.loader.drafter_files import BUNDLED, SHARED_FILE
+from dflash2.weights.hub import locate, weight_bytes
 
 pytestmark = pytest.mark.real
 
@@ -84,6 +84,7 @@ def test_chain_takes_the_passes_that_the_authors_loop_takes(llm, model, tmp_path
 
 def test_a_stray_file_beside_the_bundled_drafters_is_passed_over(tmp_path, monkeypatch):
     (tmp_path / ".DS_Store").touch()
+    shutil.copy(BUNDLED.with_name(SHARED_FILE), tmp_path)
     monkeypatch.setattr("dflash2.loader.model_files.BUNDLED", shutil.copytree(BUNDLED, tmp_path / BUNDLED.name))
     assert LLM(device="cpu")._loaded.files.drafter_files.path == tmp_path / BUNDLED.name
 
@@ -130,3 +131,8 @@ def test_a_served_agent_gets_a_valid_call_with_drafts_accepted_and_its_prefix_re
     assert (call.function.name, json.loads(call.function.arguments)) == ("weather", {"city": "Paris"})
     assert first.usage.completion_tokens_details.accepted_prediction_tokens > 3
     assert second.usage.prompt_tokens_details.cached_tokens >= first.usage.prompt_tokens
+
+
+def test_a_cached_model_is_not_announced_as_a_download():
+    locate(DEFAULT_MODEL)
+    assert weight_bytes(DEFAULT_MODEL) == (pytest.approx(269e6, rel=0.01), True)

@@ -47,8 +47,9 @@ class LLM:
 
     Args:
         model: A hub name, a folder, a GGUF file, or a hub name with a GGUF tag, as in "owner/name:Q4_K_M".
-        draft: A drafter, named like a model, "bundled" for the one shipped for a SmolLM2 model, or "mtp" for the
-            model's MTP head. By default, the bundled or published drafter, or else the MTP head, or else lookup alone.
+        draft: A drafter, named like a model, "bundled" for the one shipped for a SmolLM model, or "mtp" for the
+            model's MTP head. By default, one from `dflash2 train`, the bundled or published one, or else the MTP head,
+            or else lookup alone.
         strategy: "auto" grows a tree of draft tokens from the drafter and from lookup, as wide as pays. "tree"
             uses no lookup, and "lookup" no drafter. "chain" is the published algorithm and nothing else,
             and "plain" does not speculate. All give the same output.

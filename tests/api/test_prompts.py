@@ -12,7 +12,7 @@ from dflash2 import DFlash2Error
 from dflash2.api.prompt_files import records
 from dflash2.api.prompt_files.prompts import read_prompts
 from dflash2.measure.datasets import load_datasets
-from dflash2.train.offline.data import read_data
+from dflash2.train.prompts.data import read_data
 
 A = "Café, or tea?"
 B = "Sort a list"

@@ -193,6 +193,11 @@ def make_compact(folder):
 def expand(compact, embedding, folder):
     """Write a compact drafter in the authors' layout, straight from the format's definition."""
     tensors = load_file(compact / "compact.safetensors")
+    if json.loads((compact / "config.json").read_text()).get("dflash2", {}).get("shared_layers"):
+        tensors |= load_file(compact.parent / "shared.safetensors")
+    for name in [name.removesuffix(".row_scale") for name in tensors if name.endswith(".row_scale")]:
+        rows, columns = (tensors.pop(f"{name}.{axis}_scale") for axis in ("row", "column"))
+        tensors[name] = (tensors[name] * rows[:, None] * columns).bfloat16()
     tensors.pop("frequent_tokens", None)
     for side in ("predecessor", "successor"):
         projection = tensors.pop(f"candidate_selector.{side}_projection").float()

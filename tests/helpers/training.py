@@ -1,6 +1,7 @@
 """Short training runs on tiny models."""
 
 import errno
+import shutil
 import signal
 import time
 from contextlib import contextmanager
@@ -13,6 +14,7 @@ from dflash2.train.offline.budget import Budget
 from dflash2.train.offline.loop import Trainer
 from dflash2.train.offline.process_group import ProcessGroup
 from dflash2.train.offline.store import RunFolder
+from helpers import tiny
 
 SMALL = {"round_prompts": 6, "buffer_rounds": 2, "step_sequences": 3, "sequence_anchors": 8, "held_out": 4}
 # Like Qwen3.5's, it opens the reasoning unless thinking is off, and leaves earlier reasoning out of the history.
@@ -46,7 +48,8 @@ def weights(out):
 
 
 def command(settings, out, *more):
-    return ["train", "--model", settings.model, "--data", *settings.data, "--out", str(out), *map(str, more)]
+    given = ["--model", settings.model, "--data", *settings.data, "--init", "none", "--out", str(out)]
+    return ["train", *given, *map(str, more)]
 
 
 def disk_full(*_, **__):
@@ -70,3 +73,18 @@ def signal_handler(number, handler):
         yield
     finally:
         signal.signal(number, before)
+
+
+def with_another_tokenizer(model, copy):
+    """The same function again, which numbers its tokens in reverse and has other names for its control tokens."""
+    shutil.copytree(model, copy)
+    tiny.save_tokenizer(copy, reverse=True)
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        (copy / name).write_text((copy / name).read_text().replace("<start>", "<turn>").replace("<end>", "</turn>"))
+
+    def renumber(tensors):
+        for name in ("model.embed_tokens.weight", "lm_head.weight"):
+            tensors[name][:256] = tensors[name][:256].flip(0)
+
+    tiny.edit_tensors(copy / "model.safetensors", renumber)
+    return copy

@@ -15,7 +15,7 @@ from dflash2 import LLM, DFlash2Error, SamplingParams
 from dflash2.backends.select import choose_dtype
 from dflash2.chat.tokenizer import Tokenizer
 from dflash2.loader.drafter import LoadedDrafter
-from dflash2.loader.drafter_files import BUNDLED, BUNDLED_TARGET_NORMS, DrafterFiles
+from dflash2.loader.drafter_files import BUNDLED, DrafterFiles
 from dflash2.loader.model_files import ModelFiles
 from dflash2.models.targets.hf import TransformersTarget
 from dflash2.speculation.drafter.config import DrafterConfig
@@ -82,19 +82,19 @@ def test_drafter_tensors_are_all_accounted_for(saved, drafter_folder, change, me
 
 @pytest.mark.parametrize("tokens", [torch.arange(49140, 49160), torch.zeros(20).long(), torch.arange(20.0)])
 def test_the_frequent_tokens_must_be_different_real_tokens(tmp_path, tokens):
-    folder = shutil.copytree(BUNDLED, tmp_path / "drafter")
+    folder = shutil.copytree(BUNDLED.parent, tmp_path / "bundled") / BUNDLED.name
     tiny.edit_tensors(folder / "compact.safetensors", lambda t: t.update(frequent_tokens=tokens))
     with pytest.raises(DFlash2Error, match="frequent_tokens"):
         DrafterFiles(folder).frequent_tokens()
 
 
 def test_the_bundled_drafters_stay_small():
-    assert sum(path.stat().st_size for path in BUNDLED.parent.glob("*/*")) < 48e6
+    assert sum(path.stat().st_size for path in BUNDLED.parent.rglob("*.*")) < 48e6
 
 
 def test_each_bundled_drafter_knows_its_targets_quantised_copies():
     targets = [DrafterFiles(path.parent).trained_for for path in BUNDLED.parent.glob("*/config.json")]
-    assert {target.weights for target in targets} == set(BUNDLED_TARGET_NORMS)
+    assert len({target.norms for target in targets} - {None}) == 4
 
 
 @pytest.mark.parametrize("backend", ["builtin", "transformers"])

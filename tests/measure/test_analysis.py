@@ -281,7 +281,7 @@ def test_shifted_taps_and_another_language_are_named_for_the_real_model(tmp_path
     params = SamplingParams(80, repetition_penalty=1.1)
     assert causes(analyse(ModelOptions(device="cpu"), params=params, **options)) == ["unfamiliar domain"]
 
-    draft = shutil.copytree(BUNDLED, tmp_path / "draft")
+    draft = shutil.copytree(BUNDLED.parent, tmp_path / "bundled") / BUNDLED.name
     taps = list(DrafterFiles(BUNDLED).config.taps)
     own = json.loads((draft / "config.json").read_text())["dflash_config"]
     tiny.edit_json(draft / "config.json", dflash_config=own | {"target_layer_ids": [tap + 1 for tap in taps]})

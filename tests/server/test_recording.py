@@ -11,7 +11,7 @@ from dflash2.api.prompt_files.prompts import user_turns
 from dflash2.api.prompt_files.traffic import TrafficLog, recorded_files
 from dflash2.measure.bench.remote import Server
 from dflash2.measure.datasets import load_datasets
-from dflash2.train.offline.data import read_data
+from dflash2.train.prompts.data import read_data
 
 SCHEMA = {"type": "object", "properties": {"city": {"type": "string"}}}
 

@@ -46,7 +46,7 @@ def _short_rounds(monkeypatch):
     monkeypatch.setattr(loop, "_REUSE", 2)
     monkeypatch.setattr(Recipe, "default", lambda *_, **__: Recipe(0.03, step_sequences=4))
     monkeypatch.setattr(rehearsal, "REPLY_TOKENS", 16)
-    monkeypatch.setattr(rehearsal, "prompts", lambda: [user_turns(f"General {i}") for i in range(5)])
+    monkeypatch.setattr(rehearsal, "general_prompts", lambda: [user_turns(f"General {i}") for i in range(5)])
     monkeypatch.setattr(worker, "_IDLE_SECONDS", 0.01)
 
 

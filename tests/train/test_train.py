@@ -40,11 +40,11 @@ from dflash2.loader.drafter_files import DrafterFiles
 from dflash2.measure.bench.benchmark import Benchmark
 from dflash2.train.loss import Objective
 from dflash2.train.offline.card import findings
-from dflash2.train.offline.data import Prompts
 from dflash2.train.offline.loop import Outcome, Trainer
 from dflash2.train.offline.process_group import ProcessGroup
 from dflash2.train.offline.rollouts import Rollouts
 from dflash2.train.offline.store import RunFolder, State
+from dflash2.train.prompts.data import Prompts
 
 FAST_LEARNING = ["--learning-rate", 0.04]
 ONE_STEP = ["--tokens", 1, "--reply-tokens", 4, "--layers", 1]
@@ -123,7 +123,7 @@ def test_a_run_that_is_stopped_at_once_or_learns_nothing_says_so(settings, tmp_p
     with monkeypatch.context() as patch, signal_handler(signal.SIGINT, signal.SIG_IGN):
         patch.setattr(Trainer, "_generate_round", lambda _: signal.raise_signal(signal.SIGINT))
         assert main(arguments) == 130
-    assert "nothing new to save" in capsys.readouterr().err
+    assert "Stopped before the first step" in capsys.readouterr().err
     assert main(arguments) == 0
     printed = capsys.readouterr()
     assert "too little to help" in printed.out
@@ -342,7 +342,7 @@ def test_a_full_disk_at_any_write_gives_one_message_and_the_run_can_finish(few_p
         assert not list(out.rglob("*.partial"))
     assert {name for name, _ in failed} == {
         *("run.json", "step-000000001.safetensors", "config.json", "compact.safetensors"),
-        *("metrics.jsonl", "curve.png", "README.md"),
+        *("metrics.jsonl", "curve.png", "README.md", "held-out.safetensors", "000000-rank-0-replies.safetensors"),
     }
     assert "Thinking was off" not in (out / "README.md").read_text()
 
@@ -363,7 +363,7 @@ def test_repeated_sigterms_during_the_last_save_let_it_finish_and_then_stop_the_
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 @pytest.mark.parametrize(
     ("owner", "stage", "message"),
-    [(Rollouts, "generate", "nothing new to save"), (Benchmark, "run", "Stopped during the measurements")],
+    [(Rollouts, "generate", "Stopped before the first step"), (Benchmark, "run", "Stopped during the measurements")],
 )
 def test_a_signal_inside_a_finalizer_still_stops_the_run(
     few_prompts, tmp_path, monkeypatch, capsys, number, owner, stage, message

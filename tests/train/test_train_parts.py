@@ -24,11 +24,11 @@ from dflash2.train.blocks import DraftBlocks, run_blocks
 from dflash2.train.default_config import default_config
 from dflash2.train.loss import copy_sources
 from dflash2.train.matmul import linear
-from dflash2.train.offline.data import Prompts, read_data, turns
 from dflash2.train.offline.rollouts import Rollouts
+from dflash2.train.prompts.data import Prompts, read_data, turns
 from dflash2.train.student import Student
 
-SETTINGS = TrainSettings("model", (), tokens=0, reply_tokens=24, max_length=250)
+SETTINGS = TrainSettings("model", ("prompts",), tokens=0, reply_tokens=24, max_length=250)
 CPU = torch.device("cpu")
 
 
@@ -93,7 +93,7 @@ def test_each_turn_of_an_agent_log_sees_what_a_server_would_give_it(model_folder
     blocks = DraftBlocks.of([(sample, [sample.reply_start, len(sample.tokens) - 2])], config, CPU)
     assert blocks.tokens[1, :2].tolist() == sample.tokens[-2:].tolist()
     assert blocks.valid[1].tolist() == [True] + [False] * 6
-    assert torch.equal(blocks.finals[:, 0], sample.finals[[0, -1]])
+    assert torch.equal(blocks.finals[blocks.final_rows[:, 0]], sample.finals[[0, -1]])
 
 
 def test_later_turns_follow_the_targets_own_reply_and_long_prompts_are_counted(saved):

@@ -77,16 +77,18 @@ def test_a_drafter_learns_from_a_gguf_and_is_exported_for_it(original, quantised
     floats = gguf_files.of_model(original).quantise(TYPES).dequantised().write(tmp_path / "floats.gguf")
     expected = train(replace(settings, model=str(floats)), tmp_path / "floats", loss_tokens=20)
     assert outcome.state.metrics[1]["loss"] == pytest.approx(expected.state.metrics[1]["loss"], rel=0.02)
-    reply = LLM(path, out, strategy="chain").chat(outcome.held_out[0].messages, SamplingParams(20))
+    messages = outcome.held_out[0].messages
+    reply = LLM(path, out, strategy="chain").chat(messages, SamplingParams(20))
     assert reply.stats.acceptance_length > 2
 
     limit_candidates(out)
     status, printed, errors = export("--draft", out)
     assert status == 0
     assert_codebooks_come_from(table, out, tmp_path / "exported")
-    conversion, server = (shlex.split(line) for line in printed.splitlines() if not line.startswith("#"))
-    assert conversion[3:5] == ["--target-model-dir", "TARGET_FOLDER"]
-    assert "# TARGET_FOLDER stands for" in printed
+    server = shlex.split(printed.splitlines()[-1])
+    assert printed.count("\n") == 2
+    reply = LLM(path, tmp_path / "exported/drafter.gguf", strategy="chain").chat(messages, SamplingParams(20))
+    assert reply.stats.acceptance_length > 2
     assert server[:3] == ["llama-server", "-m", str(path)]
     assert errors.count("target in GGUF format (give --model") == 4
 
@@ -142,11 +144,8 @@ def test_a_gguf_drafter_can_be_trained_further_and_is_not_exported(original, qua
     assert "is a GGUF or is quantised" in errors
 
 
-@pytest.mark.parametrize("option", ["--llama-cpp", "--engine"])
-def test_what_cannot_work_from_a_gguf_is_refused_with_the_fix(quantised, compact, tmp_path, export, option):
-    (tmp_path / "convert_hf_to_gguf.py").touch()
-    value = tmp_path if option == "--llama-cpp" else "vllm"
-    status, _, errors = export("--model", quantised[0], "--draft", compact, option, value)
+def test_what_cannot_work_from_a_gguf_is_refused_with_the_fix(quantised, compact, tmp_path, export):
+    status, _, errors = export("--model", quantised[0], "--draft", compact, "--engine", "vllm")
     assert status == 1
     assert "GGUF" in errors
     assert "ive --model the model that" in errors

@@ -51,7 +51,9 @@ def test_the_sampled_softmax_estimates_the_whole_one():
         sampled = LossVocabulary.draw(present, counts, 2000, generator)
         assert len(sampled.tokens) < 2600
         assert (counts[sampled.tokens] >= 47).sum() == (counts >= 47).sum() < 2000
-        estimates.append(sampled.log_softmax(logits[sampled.tokens])[torch.searchsorted(sampled.tokens, present)])
+        estimates.append(
+            sampled.log_probs(logits[sampled.tokens].expand(2, -1), torch.searchsorted(sampled.tokens, present))
+        )
     torch.testing.assert_close(torch.stack(estimates).mean(0), logits.log_softmax(0)[present], rtol=0, atol=0.06)
     assert LossVocabulary.draw(present, counts, len(counts), generator) is None
 
@@ -120,7 +122,7 @@ def test_a_default_step_fits_a_gpu(name, limit):
         "dflash_config": stated["dflash_config"] | published.SELECTOR,
     }
     config = published.parse(stated)
-    recipe = Recipe.default(config.backbone.hidden_size, on_cpu=False, continued=False)
+    recipe = Recipe.default(config.backbone.hidden_size, config.target_width, on_cpu=False, start="nothing")
     model, objective, anchored = parts(config, recipe, "meta", torch.bfloat16, 2048)
     size = micro_batch_size(config, recipe, 2048, 80e9)
     assert micro_batch_size(config, recipe, 2048, 4e9) == 1

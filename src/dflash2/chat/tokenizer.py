@@ -4,6 +4,7 @@ import hashlib
 import itertools
 import operator
 from collections.abc import Collection, Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -133,6 +134,10 @@ class Tokenizer:
 
     def fingerprint(self) -> str:
         """Identifies the ordinary tokens and their ids. Added tokens, which fine-tunes change, do not count."""
+        return self._fingerprint
+
+    @cached_property
+    def _fingerprint(self) -> str:
         digest = hashlib.sha256()
         for token in range(self.backend.get_vocab_size(with_added_tokens=False)):
             if token not in self._listed_as_added:

@@ -8,7 +8,7 @@ import signal
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import NoReturn
 
 from dflash2.errors import DFlash2Error, notices
@@ -23,7 +23,7 @@ def run_command(command: Callable[[], int]) -> int:
     """Run the command with notes on standard error, and return its exit status. A user's mistake gives one line."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # a terminal need not know every character a model does
-    handler = logging.StreamHandler()
+    handler = _NoteHandler()
     handler.setFormatter(_NoteFormatter())
     notices.addHandler(handler)
     level = notices.level
@@ -50,6 +50,13 @@ def run_command(command: Callable[[], int]) -> int:
     finally:
         notices.setLevel(level)
         notices.removeHandler(handler)
+
+
+class _NoteHandler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        """`sys.stderr` is looked up each time, since a progress bar replaces it."""
+        with suppress(OSError):
+            print(self.format(record), file=sys.stderr, flush=True)
 
 
 class _NoteFormatter(logging.Formatter):

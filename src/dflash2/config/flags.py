@@ -1,6 +1,8 @@
 """A setting is declared once, as a dataclass field with its help. The commands derive their flags from the fields."""
 
+import shlex
 from argparse import ArgumentTypeError
+from collections.abc import Mapping
 from dataclasses import field
 from pathlib import Path
 from typing import Any
@@ -43,3 +45,8 @@ def api_key(text: str) -> str:
     if not text.strip():
         raise ArgumentTypeError("is empty. Give a key, or leave the flag out")
     return text.strip()
+
+
+def command_line(command: str, options: Mapping[str, object]) -> str:
+    """A `dflash2` command for a user to paste, with those of the flags that have a value."""
+    return shlex.join(["dflash2", command, *(str(word) for pair in options.items() if pair[1] for word in pair)])

@@ -61,8 +61,8 @@ class ModelOptions:
     _: KW_ONLY
     draft: Location | None = flag(
         None,
-        "a drafter's hub name, folder or .gguf file; `bundled` for the one shipped for a SmolLM2 model; `mtp` for the "
-        "model's MTP head (default: the bundled or published drafter, or else the MTP head)",
+        "a drafter's hub name, folder or .gguf file; `bundled` for the one shipped for a SmolLM model; `mtp` for the "
+        "model's MTP head (default: one that you trained, the bundled or published one, or else the MTP head)",
     )
     revision: str | None = flag(None, "a hub branch, tag or commit of the model (default: main)", "REF")
     chat_template: Location | None = flag(None, "a Jinja file, in place of the model's chat template", "FILE")

@@ -8,10 +8,13 @@ from dflash2.config.flags import count, flag
 from dflash2.config.options import ModelOptions
 from dflash2.errors import DFlash2Error
 
-DEFAULT_MINUTES = 60
+DEFAULT_MINUTES = 15
+DEFAULT_MINUTES_WITH_DATA = 60
 # The kinds of drafter, each with the class that its config.json names.
 ARCHITECTURES = {"dflash2": "DFlash2DraftModel", "dflash": "DFlashDraftModel", "dspark": "DSparkDraftModel"}
 EXPORT_ENGINES = ("vllm", "sglang", "llama.cpp", "tensorrt-llm", "omlx")
+# Of the learning rate, by what training starts from. The better a drafter fits its text already, the lower.
+_RATE_SHARES = {"nothing": 1, "other traffic": 1 / 3, "another model": 1 / 6, "this model": 1 / 12}
 
 
 @dataclass(frozen=True)
@@ -32,16 +35,29 @@ class DrafterSizes:
 @dataclass(frozen=True)
 class TrainSettings(ModelOptions):
     data: tuple[str, ...] = flag(
-        (), "files, folders or hub data sets", "FILE", nargs="+", action="extend", required=True
+        (),
+        "files, folders or hub data sets of prompts (default: the model writes its own)",
+        "FILE",
+        nargs="+",
+        action="extend",
     )
-    minutes: float | None = flag(None, f"how long the whole run takes (default: {DEFAULT_MINUTES})", "N", type=float)
+    minutes: float | None = flag(
+        None,
+        f"how long the whole run takes (default: {DEFAULT_MINUTES}, or {DEFAULT_MINUTES_WITH_DATA} with --data)",
+        "N",
+        type=float,
+    )
     tokens: int | None = flag(None, "or how many tokens of replies it trains on", "N", type=int)
     init: str | None = flag(
         None,
-        "start from a drafter, of any model with this tokenizer: a folder, a hub name, `bundled`, or `auto`",
+        "start from any model's drafter: a folder, a hub name, `bundled`, `none`, or `auto` for the best known one "
+        "(default: auto, unless sizes are given)",
         "DRAFT",
     )
     init_model: str | None = flag(None, "the model that it was made for (default: the one that it names)", "MODEL")
+    portable: bool = flag(
+        False, "end in the authors' plain layout, which SGLang, TensorRT-LLM and oMLX need", action="store_true"
+    )
     field: str | None = flag(None, "the column, key or dotted path of the prompts, if it is an unusual one", "NAME")
     reply_tokens: int = flag(256, "the longest reply", "N", type=count)
     max_length: int | None = flag(None, "the longest prompt and reply (default: the model's context)", "N", type=count)
@@ -49,8 +65,12 @@ class TrainSettings(ModelOptions):
         False, "learn from the data's own replies, which is faster than new ones", action="store_true"
     )
     temperature: float = flag(0.0, "of the replies trained on", "X", type=float)
-    learning_rate: float | None = flag(None, "of the Muon optimiser (default: by the model's width)", "X", type=float)
-    reuse: float | None = flag(None, "draft blocks trained on for each token generated (default: 1)", "X", type=float)
+    learning_rate: float | None = flag(
+        None, "of the Muon optimiser (default: by the width and the start)", "X", type=float
+    )
+    reuse: float | None = flag(
+        None, "draft blocks trained on for each token generated (default: 1 to 4)", "X", type=float
+    )
     micro_batch: int | None = flag(
         None, "sequences in one backward pass (default: by the free memory)", "N", type=count
     )
@@ -69,11 +89,13 @@ class TrainSettings(ModelOptions):
                 raise DFlash2Error(f"--{name} must be zero or more, not {value}.")
         if self.reply_tokens < 2:
             raise DFlash2Error("--reply-tokens must be 2 or more, since drafting begins after a reply's first token.")
+        if (self.field or self.existing_replies) and not self.data:
+            raise DFlash2Error("--field and --existing-replies apply to your own prompts. Give those as --data.")
         if self.init == "mtp":
             raise DFlash2Error("An MTP head cannot be trained here. Leave out --init, or name a drafter.")
-        if self.init and self.shape != DrafterSizes(taps=self.shape.taps):
+        if self.init not in (None, "none") and self.shape != DrafterSizes(taps=self.shape.taps):
             raise DFlash2Error("A run that continues from a drafter keeps its sizes. Leave out the sizes, or --init.")
-        if self.init_model and not self.init:
+        if self.init_model and self.init in (None, "none", "auto"):
             raise DFlash2Error("--init-model names the model that a drafter was made for. Give that drafter as --init.")
 
 
@@ -94,12 +116,17 @@ class Recipe:
     selector_weight: float = 1.0  # at zero, a new drafter's selector stays a no-op
     copy_weight: float = 0.3  # of the loss that points attention at text to copy
     held_out: int = 24
-    save_seconds: float = 120  # between checkpoints
+    save_seconds: float = 100  # between checkpoints, so that a kill loses under two minutes
 
     @classmethod
-    def default(cls, hidden_size: int, *, on_cpu: bool, continued: bool) -> Self:
-        """A run that is `continued` from a drafter takes a lower rate."""
-        rate = 0.012 * math.sqrt(576 / max(hidden_size, 576)) / (3 if continued else 1)
+    def default(cls, hidden_size: int, target_width: int, *, on_cpu: bool, start: str) -> Self:
+        """`start` is a key of `_RATE_SHARES`.
+
+        The wider a target is than its drafter, the more a reply costs beside a step, and the more often it is used.
+        A sequence's context then costs more too, so more anchors share it.
+        """
+        rate = 0.012 * math.sqrt(576 / max(hidden_size, 576)) * _RATE_SHARES[start]
         if on_cpu:
-            return cls(rate)
+            anchors = 48 if target_width > hidden_size else cls.sequence_anchors
+            return cls(rate, reuse=min(4, max(1, target_width / hidden_size)), sequence_anchors=anchors)
         return cls(rate, round_prompts=256, batch_requests=64, sequence_anchors=128, loss_tokens=None, held_out=64)

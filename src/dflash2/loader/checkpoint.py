@@ -82,6 +82,13 @@ class Checkpoint(ABC):
     def fingerprint(self) -> str:
         """Identifies these very weights. A fine-tune or a quantised copy has another."""
 
+    def norm_fingerprint(self) -> str | None:
+        """A quantised copy has its original's. None for a quantisation that only transformers reads."""
+        try:
+            return self.weights.norm_fingerprint()
+        except UnsupportedError:
+            return None
+
     @abstractmethod
     def origins(self) -> list[str]:
         """The names that the files give for the model that they were converted from, most telling first."""
@@ -256,7 +263,7 @@ class GgufCheckpoint(Checkpoint):
         # The architecture is checked before the tensors' types, since another size of a foreign model would not help.
         self._layout = layout = _layout_of(files)
         files.check_tensors()
-        self._metadata = files.metadata
+        self.metadata = files.metadata
         self.path = files.path
         self.config = Fields(layout.config(), str(self.path))
         self._weights = GgufWeights(layout, family_of(self.config).config())
@@ -276,19 +283,19 @@ class GgufCheckpoint(Checkpoint):
         return self._vocabulary.end_tokens()
 
     def generation_config(self) -> Fields:
-        values = {name: self._metadata.values.get(f"general.sampling.{key}") for name, key in _SAMPLING_KEYS.items()}
+        values = {name: self.metadata.values.get(f"general.sampling.{key}") for name, key in _SAMPLING_KEYS.items()}
         return Fields(values, str(self.path))
 
     def fingerprint(self) -> str:
         return self.weights.fingerprint()
 
     def origins(self) -> list[str]:
-        names = map(self._metadata.values.get, _ORIGIN_KEYS)
+        names = map(self.metadata.values.get, _ORIGIN_KEYS)
         return [self._layout.model_names.get(name, name) for name in names if isinstance(name, str)]
 
     @cached_property
     def _vocabulary(self) -> GgufVocabulary:
-        return GgufVocabulary(self._metadata, self.config.get("vocab_size", int))
+        return GgufVocabulary(self.metadata, self.config.get("vocab_size", int))
 
 
 def _layout_of(files: GgufFiles) -> GgufLayout:

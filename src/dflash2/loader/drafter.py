@@ -149,7 +149,7 @@ def build_proposer(
     if strategy in ("chain", "tree") and drafter is None:
         raise DFlash2Error(
             f"Strategy {strategy} needs a drafter, and none is known for this model. "
-            "Pass one as the draft (`dflash2 train` makes one), or use strategy auto."
+            "Pass one as the draft (`dflash2 train --model MODEL` makes one), or use strategy auto."
         )
     if drafter and strategy == "chain":
         return drafter.proposer(as_published=True, rejection=speculation.verification == "rejection")

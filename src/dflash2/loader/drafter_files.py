@@ -28,13 +28,9 @@ from dflash2.weights.matrix import Weight
 from dflash2.weights.safetensors import RoundedFiles, WeightFiles
 
 BUNDLED = Path(__file__).parent / "bundled" / "smollm2-135m-instruct"
-# From the `fingerprint` of each bundled drafter's target to its `norm_fingerprint`, which quantised copies share.
-BUNDLED_TARGET_NORMS = {
-    "417885b7d8cf94ae": "3eb9c869067fc677",  # SmolLM2-135M-Instruct
-    "e45b431a72fd0e18": "12ced43fdff49251",  # SmolLM2-360M-Instruct
-    "e74dd55482c10ddf": "2bdbe68e5ddfb28b",  # SmolLM2-1.7B-Instruct
-}
-COMPACT_VERSION = 2  # only a drafter that was carried over needs it; any other is written as version 1
+SHARED_FILE = "shared.safetensors"  # beside the folders of drafters that have their layers in common
+# Each drafter is written in the first version that can hold it: 2 if it was carried over, and 3 if it shares layers.
+COMPACT_VERSION = 3
 
 _FREQUENT = "frequent_tokens"
 # On disk the projections have no `.weight` suffix, like the codebooks that they replace.
@@ -62,13 +58,15 @@ _UNREAD = [
 
 @dataclass(frozen=True)
 class TrainedFor:
-    """The target a drafter was trained against: its name and two fingerprints."""
+    """The target a drafter was trained against: its name and its fingerprints."""
 
     name: str
     tokenizer: str
     weights: str
     reasoning_effort: str | None = None  # of the replies that it was trained on, if one was set
     revision: str | None = None  # of the target on the hub, if one was asked for
+    norms: str | None = None  # the fingerprint of its norms' weights, which its quantised copies share
+    quantised: bool | None = None  # whether it was itself such a copy, or a GGUF file
 
 
 class DrafterFiles:
@@ -103,13 +101,17 @@ class DrafterFiles:
         self.trained_for: TrainedFor | None = None
         if known.values:
             name, tokenizer, weights = (known.get(key, str) for key in ("name", "tokenizer", "weights"))
-            effort, revision = (known.optional(key, str) for key in ("reasoning_effort", "revision"))
-            self.trained_for = TrainedFor(name, tokenizer, weights, effort, revision)
+            effort, revision, norms = (known.optional(key, str) for key in ("reasoning_effort", "revision", "norms"))
+            quantised = known.optional("quantised", bool)
+            self.trained_for = TrainedFor(name, tokenizer, weights, effort, revision, norms, quantised)
 
         compact = path / "compact.safetensors"
         self.compact = compact.exists()
-        self._files = RoundedFiles([compact]) if self.compact else checkpoint.weights
-        self._fingerprint = WeightFiles([compact]).fingerprint if self.compact else checkpoint.fingerprint
+        paths = [compact]
+        if self.compact and ours.get("shared_layers", bool, False):
+            paths.append(path.absolute().parent / SHARED_FILE)
+        self._files = RoundedFiles(paths) if self.compact else checkpoint.weights
+        self._fingerprint = WeightFiles(paths).fingerprint if self.compact else checkpoint.fingerprint
         self.size = self._files.size
         self._names = family.drafter_names if (family := family_with_layout(stored)) else _RENAMED
         self._extras = (
@@ -208,6 +210,11 @@ class DrafterFiles:
         return tokens.long()
 
 
+def is_shared(name: str) -> bool:
+    """Whether a tensor is the same for every target of a drafter. The others map from or to one target's states."""
+    return name.startswith(("layers.", "norm.", "hidden_norm.", "candidate_selector.hidden_projection."))
+
+
 def resize_rows(table: Tensor, rows: int) -> Tensor:
     """Cut, or padded with zeros."""
     return F.pad(table, (0, 0, 0, rows - len(table)))
@@ -224,7 +231,7 @@ def write_drafter(
     stated = {key: value for key, value in asdict(target).items() if value is not None}
     ours: dict[str, Any] = {"format_version": 1, "target": stated}
     if width := config.get("dflash2", {}).get("target_hidden_size"):
-        ours |= {"format_version": COMPACT_VERSION, "target_hidden_size": width}
+        ours |= {"format_version": 2, "target_hidden_size": width}
     write_atomically(folder / "config.json", json.dumps({**config, "dflash2": ours}, indent=2) + "\n")
     weights = safetensors.torch.save(tensors, {"format": "pt"})
     write_atomically(folder / ("compact.safetensors" if compact else "model.safetensors"), weights)

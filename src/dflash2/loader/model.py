@@ -3,7 +3,9 @@
 import logging
 from typing import Any
 
+from dflash2.config.flags import command_line
 from dflash2.config.options import ModelOptions, Speculation
+from dflash2.config.training import DEFAULT_MINUTES
 from dflash2.engine.contracts import Proposer
 from dflash2.errors import notices
 from dflash2.loader.drafter import LoadedDrafter, LoadedMtp, build_proposer
@@ -62,10 +64,11 @@ def load_model(options: ModelOptions, speculation: Speculation) -> LoadedModel:
     """A model, with its drafter if `speculation` runs one."""
     loaded = LoadedModel(resolve(options, drafting=speculation.drafting))
     if speculation.strategy == "auto" and not loaded.drafter_or_mtp:
+        given = {"--model": options.model, "--revision": options.revision, "--chat-template": options.chat_template}
         notices.warning(
-            "No drafter is known for %s, so only lookup will draft. Pass one with --draft, "
-            "or make one with `dflash2 train%s`.",
+            "No drafter is known for %s, so only lookup will draft. This makes one in %d minutes: %s",
             options.model,
-            " --init auto" if loaded.files.related_drafter() else "",
+            DEFAULT_MINUTES,
+            command_line("train", given),
         )
     return loaded

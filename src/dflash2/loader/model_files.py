@@ -1,11 +1,12 @@
 """Find a model, its tokenizer and its drafter on disk or on the hub, and check them against each other."""
 
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from dflash2.config.options import Location
-from dflash2.errors import DFlash2Error, UnsupportedError, notices
+from dflash2.errors import DFlash2Error, notices
 from dflash2.loader.checkpoint import Checkpoint, open_checkpoint
-from dflash2.loader.drafter_files import BUNDLED, BUNDLED_TARGET_NORMS, DrafterFiles
+from dflash2.loader.drafter_files import BUNDLED, DrafterFiles
 from dflash2.loader.drafter_layouts import is_drafter
 from dflash2.loader.mtp_files import has_mtp
 from dflash2.loader.published import (
@@ -16,6 +17,7 @@ from dflash2.loader.published import (
     published_target,
     trained_without_thinking,
 )
+from dflash2.loader.trained import trained_drafters
 from dflash2.weights.hub import MODEL_FILES, SMALL_FILES, cached_name, is_local, locate
 
 MTP = "mtp"  # as a draft: the model's own MTP head
@@ -73,25 +75,34 @@ class ModelFiles:
             self.with_weights = True
         return self.checkpoint.path
 
-    def related_drafter(self) -> str | None:
-        """The best known drafter to train on from: the model's own, its base's, or another's with its tokenizer."""
-        if self._has_tokenizer_of(DrafterFiles(BUNDLED)):
-            return "bundled"
+    def published_drafters(self) -> tuple[str | None, str | None]:
+        """To train on from: the model's own or its base's, and another model's with this vocabulary."""
         known = [*map(published_drafter, self._names()), *map(drafter_of_base, self._base_names())]
         sizes = (self.config.text_model().get(key, int, 0) for key in ("vocab_size", "hidden_size"))
-        return next(filter(None, known), None) or drafter_of_relative(*sizes)
+        return next(filter(None, known), None), drafter_of_relative(*sizes)
+
+    def bundled_drafter(self) -> DrafterFiles | None:
+        """The bundled drafter for a model with this tokenizer, width and depth."""
+        folders = [config.parent for config in sorted(BUNDLED.parent.glob("*/config.json"))]
+        return next(self._fitting(folders), None) if "hidden_size" in self.config.text_model().values else None
+
+    def trained_drafter(self) -> DrafterFiles | None:
+        """The newest in the user's cache that was trained for this model, or for another copy of it."""
+        return next(filter(self._is_target_of, self._fitting(trained_drafters())), None)
 
     def locate_drafter(self, draft: Location) -> Path:
         """Here `bundled` means the bundled drafter for this model, if there is one."""
-        bundled = self._bundled_drafter() if draft == "bundled" else None
+        bundled = self.bundled_drafter() if draft == "bundled" else None
         return bundled.path if bundled else locate_drafter(draft)
 
     def fits(self, draft: Location) -> bool:
-        """Whether the model has the sizes that the drafter was made for."""
+        """Whether the model has the sizes and the tokenizer that the drafter was made for."""
         checkpoint = open_checkpoint(self.locate_drafter(draft))
         if not is_drafter(checkpoint.config):
             raise DFlash2Error(f"{draft} is not a drafter. Name a DFlash, DFlash 2 or DSpark drafter.")
-        return not DrafterFiles(checkpoint, self.config).mismatches(self.config.text_model().values)
+        files = DrafterFiles(checkpoint, self.config)
+        same_tokenizer = not files.trained_for or self._has_tokenizer_of(files)
+        return same_tokenizer and not files.mismatches(self.config.text_model().values)
 
     def _names(self) -> list[str]:
         """What the model is called, or the model that it is a quantised copy of."""
@@ -104,7 +115,10 @@ class ModelFiles:
 
     def _find_drafter(self) -> None:
         """The model's own drafter, or else its base's: a fine-tune accepts nearly as many of its draft tokens."""
-        if bundled := self._bundled_drafter():
+        if trained := self.trained_drafter():
+            self.draft_name, self.drafter_files, self.matched = str(trained.path), trained, True
+            return
+        if bundled := self.bundled_drafter():
             self.draft_name = "bundled"
             self.drafter_files = bundled
             self.matched = self._is_target_of(bundled)
@@ -120,14 +134,16 @@ class ModelFiles:
             except DFlash2Error as error:  # nobody asked for it, and the model runs without it
                 notices.warning("The published drafter %s is not used. %s", published, error)
 
-    def _bundled_drafter(self) -> DrafterFiles | None:
-        """The bundled drafter for a model with this tokenizer, width and depth."""
+    def _fitting(self, folders: Iterable[Path]) -> Iterator[DrafterFiles]:
         sizes = self.config.text_model().values
-        for config in sorted(BUNDLED.parent.glob("*/config.json")):
-            files = DrafterFiles(config.parent, self.config)
-            if "hidden_size" in sizes and not files.mismatches(sizes) and self._has_tokenizer_of(files):
-                return files
-        return None
+        for folder in folders:
+            try:
+                files = DrafterFiles(folder, self.config)
+            except DFlash2Error as error:
+                notices.warning("The drafter in %s is passed over. %s", folder, error)
+                continue
+            if not files.mismatches(sizes) and self._has_tokenizer_of(files):
+                yield files
 
     def _open_drafter(self, draft: Location) -> None:
         checkpoint = open_checkpoint(self.locate_drafter(draft))
@@ -140,7 +156,7 @@ class ModelFiles:
         if files.trained_for and not self._has_tokenizer_of(files):
             raise DFlash2Error(
                 f"The drafter was trained for {files.trained_for.name}, whose tokenizer differs from that of "
-                f"{self.name}. Name the model that it was made for, or use this model's own drafter."
+                f"{self.name}. Name the model that it was made for, or carry it over with `dflash2 train --init`."
             )
         files.check_target(self.config.text_model().values)
         self.matched = self._is_target_of(files) if files.trained_for else None
@@ -158,20 +174,17 @@ class ModelFiles:
         return drafter.trained_for is not None and drafter.trained_for.tokenizer == self.tokenizer.fingerprint()
 
     def _is_target_of(self, drafter: DrafterFiles) -> bool:
-        """Whether this model has the weights that the drafter was trained for, or is a quantised or GGUF copy."""
-        assert drafter.trained_for
+        """Whether the drafter was trained for these weights, or either is a quantised or GGUF copy of the other."""
+        target = drafter.trained_for
+        assert target
         self.fetch_weights()
-        if drafter.trained_for.weights == self.checkpoint.fingerprint():
+        if target.weights == self.checkpoint.fingerprint():
             return True
-        if self.checkpoint.adapter or not self.checkpoint.quant_method:
+        if self.checkpoint.adapter or not (self.checkpoint.quant_method or target.quantised):
             return False
-        if any(is_copy_of(name, drafter.trained_for.name) for name in self._names()):
+        if any(is_copy_of(name, target.name) or is_copy_of(target.name, name) for name in self._names()):
             return True
-        norms = BUNDLED_TARGET_NORMS.get(drafter.trained_for.weights)
-        try:
-            return norms is not None and self.checkpoint.weights.norm_fingerprint() == norms
-        except UnsupportedError:  # a quantisation that only transformers reads
-            return False
+        return target.norms is not None and target.norms == self.checkpoint.norm_fingerprint()
 
 
 def locate_drafter(draft: Location) -> Path:

@@ -35,10 +35,10 @@ def drafter_of_base(model: str) -> str | None:
 
 
 def drafter_of_relative(vocab_size: int, hidden_size: int) -> str | None:
-    """The drafter of the widest known model with this vocabulary that is no wider, or else of the narrowest."""
+    """The drafter of the widest known model with this vocabulary that is no wider. A wider one's would be too slow."""
     families = (family for family in FAMILIES.values() if vocab_size in family.vocab_sizes)
     donors = {each.width: each.drafter for family in families for each in family.published if each.width}
-    return donors.get(max((width for width in donors if width <= hidden_size), default=min(donors, default=0)))
+    return donors.get(max((width for width in donors if width <= hidden_size), default=0))
 
 
 def published_target(drafter: str) -> str | None:

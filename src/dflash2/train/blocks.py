@@ -19,6 +19,7 @@ from dflash2.speculation.drafter.network import Drafter
 from dflash2.train.recorder import Sample
 
 Anchored = tuple[Sample, list[int]]  # a sample, and the positions of its anchors
+_EXPLICIT_SCORES = 1 << 23  # of one sequence in one layer. Up to so many, a CPU is faster without the fused kernel
 _FUSED_ROWS = 512  # in one call of the attention kernel, which scores every pair of them
 
 
@@ -38,7 +39,8 @@ class DraftBlocks:
     context_tokens: list[Tensor]  # [context] for each sequence
     positions: list[Tensor]  # [blocks, block_size] for each sequence
     tokens: Tensor  # [blocks, 1 + drafts]: the anchor and the tokens that followed it
-    finals: Tensor  # [blocks, drafts, hidden]: the target's final states that predicted those tokens
+    finals: Tensor  # [positions, hidden]: the target's final states that predicted those tokens, each once
+    final_rows: Tensor  # [blocks, drafts]: each draft's row of `finals`
     valid: Tensor  # [blocks, drafts]: false past the end of the reply
 
     @classmethod
@@ -48,7 +50,8 @@ class DraftBlocks:
         context_tokens = []
         positions = []
         tokens = []
-        finals = []
+        finals: list[Tensor] = []
+        final_rows = []
         valid = []
         for sample, anchors in anchored:
             first = max(0, anchors[0] - config.window) if config.window else 0
@@ -59,9 +62,11 @@ class DraftBlocks:
             positions.append(block_positions[:, : config.block_size].to(device))
             within = block_positions.clamp(max=len(sample.tokens) - 1)
             tokens.append(sample.tokens[within])
-            finals.append(sample.finals[within[:, 1:] - 1 - sample.reply_start])
+            distinct, rows = (within[:, 1:] - 1 - sample.reply_start).unique(return_inverse=True)
+            final_rows.append(rows + sum(map(len, finals)))
+            finals.append(sample.finals[distinct])
             valid.append((block_positions == within)[:, 1:])
-        joined = (torch.cat(parts).to(device) for parts in (tokens, finals, valid))
+        joined = (torch.cat(parts).to(device) for parts in (tokens, finals, final_rows, valid))
         return cls(torch.cat(features).to(device), context_positions, context_tokens, positions, *joined)
 
 
@@ -103,12 +108,13 @@ def run_blocks(drafter: Drafter, embedding: LinearMap, blocks: DraftBlocks, feat
 def _attend(
     queries: Tensor, keys: Tensor, values: Tensor, context_keys: Tensor, context_values: Tensor, mask: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """Attention for one sequence. The copying loss needs the weights of the first KV head; the others run fused."""
+    """Attention for one sequence. The copying loss needs the weights of the first KV head; the others may run fused."""
+    few_scores = queries.is_cpu and queries.shape[:3].numel() * mask.shape[-1] <= _EXPLICIT_SCORES
+    if few_scores or keys.shape[2] == 1:
+        return _explicit(queries, mask, keys, values, context_keys, context_values)
     group = queries.shape[2] // keys.shape[2]
-    first_kv = (each[..., 0, :] for each in (keys, values, context_keys, context_values))
+    first_kv = (each[..., :1, :] for each in (keys, values, context_keys, context_values))
     first, weights = _explicit(queries[:, :, :group], mask, *first_kv)
-    if keys.shape[2] == 1:
-        return first, weights
     context = [context_keys[:, 1:], context_values[:, 1:]]
     others = queries[:, :, group:], mask, keys[:, :, 1:], values[:, :, 1:]
     # Recomputing is cheap on a GPU, and frees the masks, and the scores too where the device has no fused kernel.
@@ -120,16 +126,17 @@ def _attend(
 def _explicit(
     queries: Tensor, mask: Tensor, keys: Tensor, values: Tensor, context_keys: Tensor, context_values: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """For one KV head: the output, and the mean weights on the context."""
-    # Axes: a block, r query row, g query head, d head_dim, c context, j key row in the block.
-    queries = queries * queries.shape[-1] ** -0.5
-    context_scores = torch.einsum("argd,cd->garc", queries, context_keys)
-    block_scores = torch.einsum("argd,ajd->garj", queries, keys)
-    weights = (torch.cat([context_scores, block_scores], -1) + mask).softmax(-1, torch.float32)
-    on_context, on_block = weights.to(values.dtype).split([len(context_keys), keys.shape[1]], -1)
-    from_context = torch.einsum("garc,cd->argd", on_context, context_values)
-    from_block = torch.einsum("garj,ajd->argd", on_block, values)
-    return from_context + from_block, on_context.mean(0, dtype=torch.float32)
+    """The output, and the first KV head's mean weights on the context."""
+    # Axes: k KV head, a block, r query row, g query head in its group, d head_dim, c context, j key row in the block.
+    queries = queries.unflatten(2, (keys.shape[2], -1)).permute(2, 0, 1, 3, 4).contiguous() * queries.shape[-1] ** -0.5
+    context_scores = torch.einsum("kargd,ckd->kargc", queries, context_keys)
+    block_scores = torch.einsum("kargd,ajkd->kargj", queries, keys)
+    weights = (torch.cat([context_scores, block_scores], -1) + mask[:, :, None]).softmax(-1)
+    on_context, on_block = weights.split([len(context_keys), keys.shape[1]], -1)
+    from_context = torch.einsum("kargc,ckd->kargd", on_context, context_values)
+    from_block = torch.einsum("kargj,ajkd->kargd", on_block, values)
+    output = (from_context + from_block).permute(1, 2, 0, 3, 4).flatten(2, 3)
+    return output, on_context[0].mean(2).float()
 
 
 def _fused(

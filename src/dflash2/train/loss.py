@@ -16,6 +16,7 @@ from dflash2.train.blocks import Anchored, DraftBlocks, run_blocks
 from dflash2.train.matmul import linear
 
 _ZIPF_SCALE = 150  # a rare token is sampled with this probability, divided by its rank in frequency
+_LABELS = 16  # the target's likeliest tokens at each position. At the labels' temperature they hold nearly all its mass
 _CHUNK_LOGITS = 3 << 24  # the loss is computed over this many at a time
 _LOSS_BYTES = 6 * 4 * _CHUNK_LOGITS
 _SATURATING_ROWS = 2048  # a micro-batch with more rows takes more memory, and is no faster
@@ -44,11 +45,16 @@ class LossVocabulary(NamedTuple):
         tokens = (torch.rand(len(counts), generator=generator) < chances).nonzero()[:, 0]
         return cls(tokens.to(present.device), -chances[tokens].log().to(present.device))
 
-    def log_softmax(self, logits: Tensor) -> Tensor:
-        """From these tokens' logits, an estimate of their log probabilities among all tokens."""
+    def log_probs(self, logits: Tensor, entries: Tensor) -> Tensor:
+        """From all these tokens' logits, estimates of some `entries`' log probabilities in the whole vocabulary."""
         if self.log_weights is None:
-            return logits.log_softmax(-1)
-        return (logits + self.log_weights).log_softmax(-1) - self.log_weights
+            return logits.log_softmax(-1).gather(-1, entries)
+        return (logits + self.log_weights).log_softmax(-1).gather(-1, entries) - self.log_weights[entries]
+
+
+class _Labels(NamedTuple):
+    entries: Tensor  # [blocks, drafts, labels], of the `LossVocabulary`
+    probabilities: Tensor
 
 
 def micro_batch_size(config: DrafterConfig, recipe: Recipe, context: int, free_bytes: float) -> int:
@@ -113,13 +119,14 @@ class Objective:
             head_rows = self._whole_head
         else:
             head_rows = self._head.rows(vocabulary.tokens).to(self._dtype)
+        labels = self._labels(blocks, vocabulary, head_rows)
         leaf = hidden.detach().requires_grad_()
         size = max(1, _CHUNK_LOGITS // (len(head_rows) * hidden.shape[1]))
         losses = []
         weights = []
         for start in range(0, len(hidden), size):
             chunk = slice(start, start + size)
-            loss, weight = self._cross_entropies(leaf[chunk], blocks, chunk, vocabulary, head_rows)
+            loss, weight = self._cross_entropies(leaf[chunk], blocks, labels, chunk, vocabulary, head_rows)
             loss.sum().backward()
             losses.append(loss.detach())
             weights.append(weight)
@@ -128,31 +135,54 @@ class Objective:
         (copying + (hidden * leaf.grad).sum()).backward()
         return torch.stack([*torch.stack(losses).sum(0), copying.detach(), torch.cat(weights).sum()])
 
+    @torch.no_grad()
+    def _labels(self, blocks: DraftBlocks, sampled: LossVocabulary, head_rows: Tensor) -> _Labels:
+        """Blocks overlap, so the target's logits are computed once for each position."""
+        parts = [
+            self._logits(finals, head_rows, sampled).topk(min(_LABELS, len(head_rows)))
+            for finals in blocks.finals.split(max(1, _CHUNK_LOGITS // len(head_rows)))
+        ]
+        logits, entries = (torch.cat(each)[blocks.final_rows] for each in zip(*parts, strict=True))
+        return _Labels(entries, (logits / self._recipe.label_temperature).softmax(-1))
+
+    def _logits(self, states: Tensor, head_rows: Tensor, sampled: LossVocabulary) -> Tensor:
+        bias = None if self._head.bias is None else self._head.bias[sampled.tokens].to(head_rows)
+        return self._drafter.head.shaped(linear(states.to(head_rows), head_rows, bias))
+
     def _cross_entropies(
-        self, hidden: Tensor, blocks: DraftBlocks, chunk: slice, sampled: LossVocabulary, head_rows: Tensor
+        self,
+        hidden: Tensor,
+        blocks: DraftBlocks,
+        labels: _Labels,
+        chunk: slice,
+        sampled: LossVocabulary,
+        head_rows: Tensor,
     ) -> tuple[Tensor, Tensor]:
         """[2] for the layers and for the head's own loss, and the [blocks, drafts] weights of the positions."""
-        drafter = self._drafter
-        head = drafter.head
-        vocabulary = sampled.tokens
+        head = self._drafter.head
         tokens = blocks.tokens[chunk]
-        true_indices = torch.searchsorted(vocabulary, tokens)
-        bias = None if self._head.bias is None else self._head.bias[vocabulary].to(hidden)
-        with torch.no_grad():
-            labels = head.shaped(linear(blocks.finals[chunk].to(head_rows), head_rows, bias))
-            labels = labels.div_(self._recipe.label_temperature).softmax(-1)
-        states = drafter.head_projection(hidden) if drafter.head_projection else hidden
-        logits = head.shaped(linear(states.to(head_rows), head_rows, bias))
-        logits = head.corrected(logits, tokens[:, :-1], vocabulary, linear)
-        log_probs = sampled.log_softmax(logits)
-        del logits
-        confidence = log_probs.detach().gather(-1, true_indices[:, 1:, None])[..., 0].exp()
-        weights = _position_weights(confidence, blocks.valid[chunk])
-        labels *= weights[..., None]
-        own = self._recipe.selector_weight * head.log_likelihood(
-            hidden, log_probs, labels, true_indices[:, :-1], vocabulary
+        entries, probabilities = (each[chunk] for each in labels)
+        states = hidden
+        if projection := self._drafter.head_projection:
+            if len(head_rows) < self._head.out_features:  # few rows: narrowing them makes the logits cheaper too
+                head_rows = linear(head_rows, projection.weight.T)
+            else:
+                states = projection(hidden)
+        logits = head.corrected(self._logits(states, head_rows, sampled), tokens[:, :-1], sampled.tokens, linear)
+        true_entries = torch.searchsorted(sampled.tokens, tokens)
+        candidates = logits.detach().topk(head.config.candidates, sorted=False).indices
+        wanted = true_entries[:, 1:, None], entries, candidates
+        true, of_labels, of_candidates = sampled.log_probs(logits, torch.cat(wanted, -1)).split(
+            [each.shape[-1] for each in wanted], -1
         )
-        return -torch.stack([(labels * log_probs).sum(), own]), weights
+        weights = _position_weights(true.detach()[..., 0].exp(), blocks.valid[chunk])
+        probabilities = probabilities * weights[..., None]
+        own = weights.new_zeros(())
+        if (added := head.taught_scores(hidden, true_entries[:, :-1], candidates, sampled.tokens)) is not None:
+            # A softmax over each position's candidates. The labels' mass on other tokens is dropped.
+            shares = ((candidates[..., None] == entries[..., None, :]) * probabilities[..., None, :]).sum(-1)
+            own = self._recipe.selector_weight * (shares * (of_candidates + added).log_softmax(-1)).sum()
+        return -torch.stack([(probabilities * of_labels).sum(), own]), weights
 
     @cached_property
     def _whole_head(self) -> Tensor:

@@ -40,6 +40,51 @@ class TrainingOps(EagerOps):
             outputs.append(linear(x, each.weight, each.bias))
         return outputs if residual is None else [each + residual for each in outputs]
 
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float, residual: Tensor | None = None) -> Tensor:
+        """Its result feeds a matmul, so it is in that type already."""
+        assert residual is None, "a drafter has no norm after a sublayer"
+        return _RmsNorm.apply(x, weight, eps, self._matmul_dtype)
+
+    @staticmethod
+    def rotate(x: Tensor, rotation: Tensor) -> Tensor:
+        return EagerOps.rotate(x, rotation.to(x.dtype))
+
+    def convolve(self, x: Tensor, base: Tensor, dynamic: Tensor, side: int, residual: Tensor | None = None) -> Tensor:
+        """A matmul spreads each group's weight over its channels, which is far faster than a broadcast and its sum."""
+        blocks, block_size, hidden = x.shape
+        groups = dynamic.shape[-1]
+        spread = torch.eye(groups, dtype=x.dtype, device=x.device).repeat_interleave(hidden // groups, 1)
+        first, *earlier = (
+            torch.addmm(own.to(x.dtype), each.flatten(0, 1), spread).view(x.shape)
+            for own, each in zip(base[side], dynamic[:, :, side].unbind(2), strict=True)
+        )
+        total = first * x
+        for back, weights in enumerate(earlier[: block_size - 1], 1):
+            total = total.addcmul(weights, torch.cat([x.new_zeros(blocks, back, hidden), x[:, :-back]], 1))
+        return total if residual is None else total + residual
+
+
+class _RmsNorm(torch.autograd.Function):
+    """With a third of the passes over memory that autograd takes."""
+
+    @staticmethod
+    def forward(context: Any, x: Tensor, weight: Tensor, eps: float, dtype: torch.dtype) -> Tensor:
+        scale = (
+            torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=torch.float32).square() / len(weight) + eps
+        ).rsqrt()
+        normed = x.to(dtype) * scale.to(dtype)
+        weight = weight.to(dtype)
+        context.save_for_backward(normed, weight, scale)
+        return normed * weight
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None, None]:
+        normed, weight, scale = context.saved_tensors
+        products = gradient * normed
+        along = (products @ weight)[..., None] / len(weight)
+        x_gradient = (gradient * weight).addcmul_(normed, along, value=-1).mul_(scale.to(normed.dtype))
+        return x_gradient, products.flatten(0, -2).sum(0), None, None
+
 
 class _Matmul(torch.autograd.Function):
     @staticmethod

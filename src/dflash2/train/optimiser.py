@@ -1,7 +1,9 @@
 """Muon for the matrices and AdamW for the rest, with their state as plain tensors."""
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Mapping
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -75,6 +77,10 @@ class Optimiser:
         self._muon.zero_grad()
         self._adam.zero_grad()
         return finite
+
+    def keep_state_in(self, state: defaultdict[Tensor, Any]) -> None:
+        """For optimisers that have parameters in common, and so should have their momentum in common."""
+        self._muon.state = self._adam.state = state
 
     def tensors(self) -> dict[str, Tensor]:
         """Every parameter as `name`, and its optimiser's state as `name:key`."""

@@ -31,7 +31,7 @@ class Sample(Transcript):
         return self.features.nbytes + self.finals.nbytes
 
 
-@dataclass
+@dataclass(eq=False)
 class _Recording:
     """The hidden states of one request, from position `first` up to `end`."""
 
@@ -48,6 +48,15 @@ class _Recording:
             return end, deque()
         starts = accumulate(map(len, self.pieces), initial=self.first)
         return self.first, deque(piece[: end - at] for at, piece in zip(starts, self.pieces, strict=False) if at < end)
+
+    def sample(self, context: int, hidden: int) -> Sample | None:
+        """Of the reply from `reply_start` on, if it has a token to predict."""
+        first = max(self.first, self.reply_start - context)
+        end = min(self.end, len(self.tokens) - 1)  # a reply may end on a draft token, which was committed
+        if not first <= self.reply_start < end:
+            return None
+        states = torch.cat(list(self.pieces))[first - self.first : end - self.first]
+        return Sample.of(torch.tensor(self.tokens[first : end + 1]), self.reply_start - first, states, hidden)
 
     def forget_before(self, position: int) -> None:
         while self.pieces and self.first + len(self.pieces[0]) <= position:
@@ -80,6 +89,7 @@ class Recorder(Observer):
         self._on_sample = on_sample
         self._context = context or target.context_length
         self._max_reply = max_reply
+        self._running: dict[_Recording, None] = {}
         self.existing: dict[tuple[int, ...], tuple[list[int], int]] = {}
 
     def expect(self, tokens: list[int], reply_start: int) -> None:
@@ -96,6 +106,7 @@ class Recorder(Observer):
             tokens, start = self.existing.get(tuple(request.tokens), (request.tokens, len(request.tokens)))
             first, pieces = cached.until(request.computed) if cached else (request.computed, deque())
             request.observed[self] = _Recording(tokens, start, start, first, request.computed, pieces)
+            self._running[request.observed[self]] = None
 
     def observe(self, request: Request, features: Tensor) -> None:
         if recording := request.observed.get(self):
@@ -108,18 +119,18 @@ class Recorder(Observer):
 
     def close(self, request: Request) -> None:
         if recording := request.observed.get(self):
+            self._running.pop(recording, None)
             self._take_sample(recording)
+
+    def unfinished(self) -> list[Sample]:
+        """The samples that the running requests would give if they ended now."""
+        return [sample for each in self._running if (sample := each.sample(self._context, self._hidden_size))]
 
     def _take_sample(self, recording: _Recording) -> None:
         """The recording goes on from there, with the end of this sample as its context."""
-        first = max(recording.first, recording.reply_start - self._context)
-        end = min(recording.end, len(recording.tokens) - 1)  # a reply may end on a draft token, which was committed
-        if first <= recording.reply_start < end:
-            states = torch.cat(list(recording.pieces))[first - recording.first : end - recording.first]
-            tokens = torch.tensor(recording.tokens[first : end + 1])
-            sample = Sample.of(tokens, recording.reply_start - first, states, self._hidden_size)
+        if sample := recording.sample(self._context, self._hidden_size):
             self._on_sample(sample, recording.tokens[: recording.prompt_length])
-            recording.reply_start = end
+            recording.reply_start += sample.anchors
 
 
 class Collector(list[tuple[Sequence[int], Sample]]):

@@ -13,6 +13,7 @@ from dflash2.loader.drafter_files import DrafterFiles, TrainedFor, resize_rows, 
 from dflash2.loader.model import LoadedModel
 from dflash2.speculation.drafter.config import DrafterConfig
 from dflash2.speculation.drafter.network import Drafter
+from dflash2.train.carry.tokens import in_new_vocabulary
 from dflash2.train.matmul import TrainingOps
 from dflash2.util.fields import Fields
 
@@ -29,6 +30,7 @@ class Student:
         channel_rms: [(taps + 1) * target hidden], for the tapped hidden states and then the target's final state.
         initial: The drafter to take parameters from.
         fitted: Parameters that replace those, for a drafter that is carried over.
+        shared_tokens: For an `initial` drafter of another tokenizer: its token for each of the target's, or -1.
     """
 
     def __init__(
@@ -40,19 +42,28 @@ class Student:
         fitted: Mapping[str, Tensor] = {},
         matmul_dtype: torch.dtype = torch.float32,
         seed: int = 0,
+        shared_tokens: Tensor | None = None,
     ) -> None:
         self.matmul_dtype = matmul_dtype
-        self._config = config
-        self._initial = initial
-        fingerprints = loaded.tokenizer.fingerprint(), loaded.files.checkpoint.fingerprint()
+        self.config = config
+        self._frequent = initial.frequent_tokens() if initial else None
+        if self._frequent is not None and shared_tokens is not None:
+            self._frequent = in_new_vocabulary(self._frequent, shared_tokens)
+        checkpoint = loaded.files.checkpoint
         self.trained_for = TrainedFor(
-            loaded.files.name, *fingerprints, loaded.options.reasoning_effort, loaded.options.revision
+            loaded.files.name,
+            loaded.tokenizer.fingerprint(),
+            checkpoint.fingerprint(),
+            loaded.options.reasoning_effort,
+            loaded.options.revision,
+            checkpoint.norm_fingerprint(),
+            bool(checkpoint.quant_method) or None,
         )
-        embedding, _ = loaded.target.embedding_and_head()
+        self.embedding = embedding = loaded.target.embedding_and_head()[0]
         inherited = (
             Drafter(EagerOps(), initial.config, embedding.rows if initial.compact else None).shapes() if initial else {}
         )
-        stored_codebooks = "candidate_selector.successor_codebook" in inherited
+        stored_codebooks = "candidate_selector.successor_codebook" in inherited and shared_tokens is None
         parsed = DrafterConfig.parse(Fields(config, "The drafter's config"))
         self.model = Drafter(
             TrainingOps(loaded.target.device, matmul_dtype), parsed, None if stored_codebooks else embedding.rows
@@ -75,6 +86,8 @@ class Student:
                 value = initial.read_floats(name).float()
                 if name == "fc.weight":
                     return value * self.feature_scale.cpu()
+                if shared_tokens is not None and name.endswith(self.model.head.token_tables):
+                    return value[shared_tokens] * (shared_tokens >= 0)[:, None]
                 return value if len(value) == shape[0] else resize_rows(value, shape[0])  # for another vocabulary size
             if name == "norm.weight":
                 # Scaled like the target's final states, less their outlier channels, which would make the loss spike.
@@ -97,14 +110,21 @@ class Student:
         self.model.load(initial_value)
         self.model.requires_grad_(True)
 
-    def save(self, folder: Path, counts: Tensor) -> None:
-        """`counts` says how often each token was in a reply."""
+    def parameters(self) -> dict[str, Tensor]:
+        """As they are stored, for features that are not scaled."""
         parameters: dict[str, Tensor] = dict(self.model.named_parameters())
-        parameters["fc.weight"] = parameters["fc.weight"] / self.feature_scale
-        # Ties are broken by the initial drafter's list, and then by id, which is roughly by frequency.
+        return parameters | {"fc.weight": parameters["fc.weight"] / self.feature_scale}
+
+    def frequent_tokens(self, counts: Tensor) -> Tensor:
+        """`counts` says how often each token was in a reply.
+
+        Ties are broken by the initial drafter's list, and then by id, which is roughly by frequency.
+        """
         rank = counts.double()
-        if self._initial and (earlier := self._initial.frequent_tokens()) is not None:
-            earlier = earlier[earlier < len(rank)]
+        if self._frequent is not None:
+            earlier = self._frequent[self._frequent < len(rank)]
             rank[earlier] += torch.linspace(0.9, 0.1, len(earlier), dtype=torch.float64)
-        frequent = rank.sort(descending=True, stable=True).indices[:FREQUENT_TOKENS]
-        write_drafter(folder, self._config, parameters, frequent, self.trained_for)
+        return rank.sort(descending=True, stable=True).indices[:FREQUENT_TOKENS]
+
+    def save(self, folder: Path, counts: Tensor) -> None:
+        write_drafter(folder, self.config, self.parameters(), self.frequent_tokens(counts), self.trained_for)

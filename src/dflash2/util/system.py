@@ -64,6 +64,14 @@ def trim_heap() -> None:
         ctypes.CDLL(None).malloc_trim(0)
 
 
+def keep_freed_memory() -> None:
+    """Have glibc reuse freed memory. By default it returns large blocks, and faulting them in anew slows training."""
+    with contextlib.suppress(AttributeError, OSError, TypeError):
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(-1, 1 << 30)  # M_TRIM_THRESHOLD
+        mallopt(-3, 1 << 25)  # M_MMAP_THRESHOLD, at its maximum
+
+
 def describe(device: torch.device) -> dict[str, object]:
     """The hardware, as benchmark results and reports record it."""
     model = re.search(r"model name\s*: (.*)", _proc("cpuinfo"))

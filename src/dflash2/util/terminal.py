@@ -2,11 +2,13 @@
 
 import re
 import sys
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # all control characters but tab and newline
+_bars: list[Any] = []  # the display of progress bars, while there is one
 
 
 def printable(text: object) -> str:
@@ -20,21 +22,22 @@ def without_controls(text: str) -> str:
 
 @contextmanager
 def progress(*, log: bool = False) -> Iterator[Callable[..., None]]:
-    """Yields `show(text, done, total)`, of which the counts are optional.
+    """Yields `show(text, done, total)`, of which the counts are optional. Without a `total`, `done` may be a share.
 
     A terminal gets one line on standard error, which is gone at the end. Elsewhere nothing is written, unless `log`
     asks for a line for each new text and for the last count.
     """
-    bar: Any = None
+    task = None
     latest = None
 
-    def show(text: str, done: int = 0, total: int | None = None) -> None:
-        nonlocal bar, latest
+    def show(text: str, done: float | None = None, total: int | None = None) -> None:
+        nonlocal task, latest
         line = printable(text) + (f": {done:,} of {total:,}" if total else "")
-        if sys.stderr.isatty():
-            bar = bar or cleanup.enter_context(_bar())
-            bar.update(0, description=line, completed=done, total=total, refresh=True)
-        elif log and (text != latest or done == total):
+        if _bars or sys.stderr.isatty():
+            task = cleanup.enter_context(_task()) if task is None else task
+            whole = total or (None if done is None else 1)
+            _bars[0].update(task, description=line, completed=done, total=whole, refresh=True)
+        elif log and (text != latest or (total and done == total)):
             print(line, file=sys.stderr)
         latest = text
 
@@ -42,12 +45,40 @@ def progress(*, log: bool = False) -> Iterator[Callable[..., None]]:
         yield show
 
 
-def _bar() -> Any:
+@contextmanager
+def following(status: Callable[[], tuple[str, float]]) -> Iterator[None]:
+    """A progress bar that shows `status()` every second, also while the caller is inside one long call."""
+    ended = threading.Event()
+    with progress() as show:
+
+        def follow() -> None:
+            while not ended.wait(1):
+                show(*status())
+
+        show(*status())
+        thread = threading.Thread(target=follow, daemon=True)
+        thread.start()
+        try:
+            yield
+        finally:
+            ended.set()
+            thread.join()
+
+
+@contextmanager
+def _task() -> Iterator[int]:
+    """A line in the one display. While that is shown, whatever is written to `sys.stderr` appears above it."""
     from rich.console import Console
     from rich.progress import BarColumn, Progress, TextColumn
 
-    columns = TextColumn("{task.description}", markup=False), BarColumn()
-    # Redrawing from a thread of its own would take time from the kernels.
-    bar = Progress(*columns, console=Console(stderr=True), auto_refresh=False, transient=True, redirect_stdout=False)
-    bar.add_task("", total=None)
-    return bar
+    with ExitStack() as cleanup:
+        if not _bars:
+            columns = TextColumn("{task.description}", markup=False), BarColumn()
+            console = Console(file=sys.stderr, soft_wrap=True)
+            # Redrawing many times a second would take time from the kernels.
+            bars = Progress(*columns, console=console, auto_refresh=False, transient=True, redirect_stdout=False)
+            _bars.append(cleanup.enter_context(bars))
+            cleanup.callback(_bars.clear)
+        task = _bars[0].add_task("", total=None)
+        cleanup.callback(_bars[0].remove_task, task)
+        yield task

@@ -77,7 +77,7 @@ class StoredWeights(ABC):
         """Identifies a model by its norms' weights, which a fine-tune changes and most quantisers leave alone."""
         digest = hashlib.sha256()
         for name in sorted(self.names):
-            if name.endswith("norm.weight") and not OTHER_PARTS.match(name):
+            if name.endswith(("norm.weight", "ln_f.weight")) and not OTHER_PARTS.match(name):
                 digest.update(self.read_floats(name).bfloat16().float().numpy().tobytes())
         return digest.hexdigest()[:16]
 

@@ -134,6 +134,20 @@ def announced_size(name: str | os.PathLike[str], revision: str | None = None) ->
         return None
 
 
+def weight_bytes(name: str) -> tuple[int, bool]:
+    """The size of a hub repository's safetensors files, and whether they are cached. It raises if the hub refuses."""
+    from huggingface_hub import snapshot_download
+    from huggingface_hub.utils import disable_progress_bars
+
+    wanted: dict[str, Any] = {"allow_patterns": "*.safetensors", "ignore_patterns": "*/*"}
+    with suppress(OSError):
+        if cached := list(Path(snapshot_download(name, local_files_only=True, **wanted)).glob("*.safetensors")):
+            return sum(path.stat().st_size for path in cached), True
+    with _hub_errors(name, "model", None, "choose a drafter with --init"), disable_progress_bars():
+        files = snapshot_download(name, dry_run=True, **wanted)
+    return sum(each.file_size or 0 for each in files), False
+
+
 def download(
     name: str,
     kind: str,

@@ -14,6 +14,7 @@ from dflash2.api.responses import ResponsesConversation
 from dflash2.chat.request import ChatRequest
 from dflash2.chat.template import Message
 from dflash2.chat.tokenizer import Tokenizer
+from dflash2.config.options import Effort
 from dflash2.errors import DFlash2Error, notices
 
 _LIST_FIELDS = ("messages", "conversations", "conversation", "turns")
@@ -34,9 +35,10 @@ class Conversation(NamedTuple):
     follow_ups: tuple[str, ...] = ()  # the user's later turns, each sent after a reply
     tools: list[Any] | None = None  # as in chat completions
     reply: Message | None = None  # the file's own answer to the last message
+    effort: Effort | None = None  # of the model's reasoning, in place of the default
 
     def request(self) -> ChatRequest:
-        return read_chat(self.messages, tools=self.tools)
+        return read_chat(self.messages, tools=self.tools, reasoning_effort=self.effort)
 
     def as_input(self, tokenizer: Tokenizer) -> ChatRequest | str:
         request = self.request()
@@ -129,7 +131,7 @@ def _conversation(record: Record, field: str | None) -> Conversation | None:
         )
     items = [value] if isinstance(value, str) else value
     try:
-        messages, follow_ups, tools, _ = _read(turns or items, field, row)
+        messages, follow_ups, tools, *_ = _read(turns or items, field, row)
     except DFlash2Error as error:
         raise DFlash2Error(f"{record.where}: {error}") from None
     answer = None if follow_ups else next(filter(_has_text, map(row.get, _REPLY_FIELDS)), None)

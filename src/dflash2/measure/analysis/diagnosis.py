@@ -158,7 +158,7 @@ def _train(results: Results, *more: str, anew: bool = False) -> str:
         "--model": results["model"],
         "--revision": results["revision"],
         "--reasoning-effort": results["reasoning_effort"],
-        "--init": init,
+        "--init": "none" if anew else init,
         "--out": f"{Path(init).name}-tuned" if init else "new-drafter",
         "--field": results["field"],
     }

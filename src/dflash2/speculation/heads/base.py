@@ -134,8 +134,9 @@ class Head(Module):
         """The [anchors, drafts, vocabulary] logits, given the [anchors, drafts] tokens `before` their positions."""
         return logits
 
-    def log_likelihood(
-        self, hidden: Tensor, log_probs: Tensor, labels: Tensor, before: Tensor, vocabulary: Tensor
-    ) -> Tensor:
-        """Of the soft `labels`, for a head that has a loss of its own. Here `before` indexes the `vocabulary`."""
-        return log_probs.new_zeros(())
+    def taught_scores(self, hidden: Tensor, before: Tensor, candidates: Tensor, vocabulary: Tensor) -> Tensor | None:
+        """[anchors, drafts, k]: what it adds to the candidates' logits, if it has a loss of its own over them.
+
+        Here `before` and `candidates` index the `vocabulary`.
+        """
+        return None

@@ -64,19 +64,14 @@ class Selector(Head):
             return torch.randn(shape, generator=generator) * (1 / embedding_std) / math.sqrt(shape[1])
         return torch.zeros(shape) if "successor_projection" in name else None
 
-    def log_likelihood(
-        self, hidden: Tensor, log_probs: Tensor, labels: Tensor, before: Tensor, vocabulary: Tensor
-    ) -> Tensor:
-        """A softmax over each position's candidates. The labels' mass on other tokens is dropped."""
-        unary, candidates = log_probs.topk(self.config.candidates)
+    def taught_scores(self, hidden: Tensor, before: Tensor, candidates: Tensor, vocabulary: Tensor) -> Tensor:
         before = before[..., None]
         if len(vocabulary) < candidates.numel():
             predecessors, successors = (codes.float() for codes in self.codes(vocabulary))
             codes = F.embedding(before, predecessors), F.embedding(candidates, successors)
         else:
             codes = self.codes(vocabulary[before])[0].float(), self.codes(vocabulary[candidates])[1].float()
-        log_selected = (unary + self(hidden, *codes)[:, :, 0]).log_softmax(-1)
-        return (labels.gather(-1, candidates) * log_selected).sum()
+        return self(hidden, *codes)[:, :, 0]
 
     def _codebooks(self) -> Sequence[Tensor]:
         """The `codes` of all tokens, if they are stored."""

@@ -28,6 +28,7 @@ from dflash2.train.idle.folder import LearnFolder
 from dflash2.train.learner import Interrupted, Learner
 from dflash2.train.matmul import fastest_dtype
 from dflash2.train.optimiser import rate_factor
+from dflash2.train.prompts.openings import general_prompts
 from dflash2.train.recorder import Recorder
 from dflash2.train.student import FREQUENT_TOKENS, Student
 
@@ -79,7 +80,7 @@ class IdleLearning:
         self._context = min(config.window or _MAX_CONTEXT, _MAX_CONTEXT)
         self.recorder = Recorder(target, config.taps, self._buffer.add, self._context, _MAX_REPLY)
         self._recipe = recipe = Recipe.default(
-            config.backbone.hidden_size, on_cpu=target.device.type == "cpu", continued=True
+            config.backbone.hidden_size, config.target_width, on_cpu=target.device.type == "cpu", start="other traffic"
         )
         self._rehearsed = round(recipe.step_sequences * _REHEARSAL_SHARE)
         self._anchors_a_step = (recipe.step_sequences - self._rehearsed) * recipe.sequence_anchors
@@ -110,7 +111,7 @@ class IdleLearning:
         config = self._files.config
         sample_tokens = self._context + _MAX_REPLY
         general_tokens = 2 * rehearsal.REPLY_TOKENS
-        rows = self._settings.max_idle * sample_tokens + len(rehearsal.prompts()) * general_tokens
+        rows = self._settings.max_idle * sample_tokens + len(general_prompts()) * general_tokens
         samples = self._settings.learn_gb * 1e9 + rows * (len(config.taps) + 1) * config.target_width * 2
         copies = 4 * sum(weight.nbytes for weight in self._stored.values())
         request = blocks_for(general_tokens) * target.storage.block_bytes + target.state_bytes(general_tokens)

@@ -1,13 +1,12 @@
 """The target's replies to general prompts. Training on some, and measuring on the others, keeps a drafter general."""
 
 from collections.abc import Generator
-from pathlib import Path
 from typing import NamedTuple
 
-from dflash2.api.prompt_files.prompts import Conversation, read_prompts
 from dflash2.config.options import SamplingParams, Speculation
 from dflash2.loader.model import LoadedModel
 from dflash2.speculation.drafter.config import DrafterConfig
+from dflash2.train.prompts.openings import general_prompts
 from dflash2.train.recorder import Collector, Recorder, Sample
 
 BATCH_REQUESTS = 8
@@ -20,16 +19,12 @@ class Rehearsal(NamedTuple):
     held_out: list[Sample]
 
 
-def prompts() -> list[Conversation]:
-    return read_prompts(Path(__file__).with_name("general.txt"))
-
-
 def rehearse(loaded: LoadedModel, config: DrafterConfig) -> Generator[None, None, Rehearsal]:
     """Generate the replies. It yields after each pass of the target, and leaves the server's prefix cache alone."""
     collected = Collector()
     recorder = Recorder(loaded.target, config.taps, collected, config.window)
     runner = loaded.runner(Speculation("plain"), observers=[recorder], max_requests=BATCH_REQUESTS)
-    generations = [runner.prepare(prompt, SamplingParams(REPLY_TOKENS)) for prompt in prompts()]
+    generations = [runner.prepare(prompt, SamplingParams(REPLY_TOKENS)) for prompt in general_prompts()]
     try:
         for generation in generations:
             runner.submit(generation)

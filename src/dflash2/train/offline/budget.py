@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from dflash2.config.training import TrainSettings
-from dflash2.train.offline.store import State
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
@@ -19,6 +18,8 @@ class Budget:
         self.seconds = settings.minutes * 60 if settings.minutes else float("inf")
         self.reserve = 0.0  # the seconds kept back for the measurements after the last step
         self.interrupted = False
+        self.phase = "Loading the model"
+        self.trained_tokens = 0.0
 
     def elapsed(self) -> float:
         return time.monotonic() - self._started
@@ -27,16 +28,20 @@ class Budget:
         """Set the clock to a checkpoint's time, so that reloading and refilling the buffer cost no budget."""
         self._started = time.monotonic() - elapsed
 
-    def progress(self, state: State) -> float:
-        """From 0 to 1, and beyond once the budget is spent."""
+    def progress(self, seconds: float) -> float:
+        """Of training at that time: from 0 to 1, and beyond once the budget is spent."""
         if self._tokens is not None:
-            return state.trained_tokens / self._tokens if self._tokens else 1
-        return state.seconds / max(self.seconds - self.reserve, self.seconds / 2)
+            return self.trained_tokens / self._tokens if self._tokens else 1
+        return seconds / max(self.seconds - self.reserve, self.seconds / 2)
 
-    def seconds_left(self, state: State) -> float:
-        if self._tokens is None:
-            return max(0, self.seconds - state.seconds)
-        return state.seconds * max(0, 1 / max(self.progress(state), 1e-6) - 1)
+    def status(self) -> tuple[str, float]:
+        """The phase and the time left, and the share of the run that is done."""
+        elapsed = self.elapsed()
+        done = min(1, elapsed / self.seconds if self._tokens is None else self.progress(elapsed))
+        if not done and self._tokens:
+            return f"{self.phase}, {self._tokens:,} tokens left", 0
+        left = max(0, self.seconds - elapsed) if self._tokens is None else elapsed * (1 / done - 1)
+        return f"{self.phase}, {left / 60:.1f} minutes left", done
 
     def deadline(self, share: float) -> Callable[[], bool]:
         """A function that is true once this share of the time budget has passed from now, or the run is to stop."""

@@ -2,21 +2,19 @@
 
 import io
 import json
-import shlex
 from collections.abc import Mapping
 from dataclasses import asdict
 from pathlib import Path
 
+from dflash2.config.flags import command_line
 from dflash2.config.training import TrainSettings
-from dflash2.train.offline.loop import Outcome
+from dflash2.train.offline.loop import USEFUL_ACCEPTANCE, Outcome
 from dflash2.train.offline.store import Metrics
 from dflash2.util.files import write_atomically
 
-# Acceptance lengths: an untrained drafter stays below the first, and one below the second does not pay for its time.
-_UNTRAINED = 1.05
-_USEFUL = 1.15
+_UNTRAINED = 1.05  # the acceptance length of an untrained drafter is lower
 _FEW_TOKENS = 1000  # an acceptance length on fewer is mostly noise
-_TOO_SHORT = "That is too little to help yet. Train on with --init, a larger budget and thousands of prompts."
+_TOO_SHORT = "That is too little to help yet. Train on with --init and a larger budget."
 _NO_STEP = "The run took no training step, so this is the drafter as it starts. Give it a larger budget."
 _WORSE = (
     "That is less than the drafter it began from, so keep that one. Try more prompts, a larger budget or a lower "
@@ -26,17 +24,20 @@ _WITHOUT_THINKING = " Thinking was off, so fewer of its draft tokens are accepte
 _RECIPE_SETTINGS = ("weights", "seed", "reply_tokens", "max_length", "temperature", "reasoning_effort")
 
 
-def usage(settings: TrainSettings, folder: Path) -> str:
+def usage(settings: TrainSettings, folder: Path | None) -> str:
     options = {
         "--model": settings.model,
         "--revision": settings.revision,
         "--chat-template": settings.chat_template,
         "--reasoning-effort": settings.reasoning_effort,
-        "--draft": str(folder),
+        "--draft": folder,
     }
-    return shlex.join(
-        ["dflash2", "chat", *(word for name, value in options.items() if value for word in (name, str(value)))]
-    )
+    return command_line("chat", options)
+
+
+def export_command(settings: TrainSettings, folder: Path) -> str:
+    options = {"--model": settings.model, "--revision": settings.revision, "--draft": folder, "--out": "exported"}
+    return command_line("export", options)
 
 
 def findings(outcome: Outcome, speedups: Mapping[str, float], requests: int) -> list[str]:
@@ -56,7 +57,7 @@ def findings(outcome: Outcome, speedups: Mapping[str, float], requests: int) -> 
 def _advice(before: float, after: float) -> list[str]:
     if round(after, 2) < round(before, 2) and before > _UNTRAINED:
         return [_WORSE]
-    return [_TOO_SHORT] if after < _USEFUL else []
+    return [_TOO_SHORT] if after < USEFUL_ACCEPTANCE else []
 
 
 def write_card(folder: Path, settings: TrainSettings, outcome: Outcome, results: list[str], machine: str) -> None:
@@ -66,7 +67,7 @@ def write_card(folder: Path, settings: TrainSettings, outcome: Outcome, results:
         "target": settings.model,
         "revision": settings.revision,
         "continued from": settings.init,
-        "prompts": [Path(name).name for name in settings.data],
+        "prompts": [Path(name).name for name in settings.data] or "written by the target",
     }
     recipe = {key: getattr(settings, key) for key in _RECIPE_SETTINGS}
     thinking = _WITHOUT_THINKING if settings.reasoning_effort == "none" else ""
@@ -76,7 +77,7 @@ def write_card(folder: Path, settings: TrainSettings, outcome: Outcome, results:
 
 A draft model for speculative decoding, trained with dflash2. It changes its target's speed, not its output.{thinking}
 
-{_block(usage(settings, folder))}
+{_block(usage(settings, outcome.drafter))}
 
 `dflash2 export` converts it for other engines, such as vLLM. DFlash and DFlash 2 are the work of Z Lab and Inco AI.
 

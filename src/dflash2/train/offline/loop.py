@@ -1,12 +1,13 @@
 """The training loop: rounds of rollouts and optimiser steps, until the budget is spent."""
 
-import gc
 import math
 import random
 import time
 from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, replace
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -18,27 +19,32 @@ from dflash2.loader.drafter import LoadedDrafter
 from dflash2.loader.drafter_files import DrafterFiles
 from dflash2.loader.model import LoadedModel
 from dflash2.loader.plan import resolve
+from dflash2.loader.trained import COMPACT_FOLDER
 from dflash2.speculation.acceptance import chain_acceptance
 from dflash2.speculation.drafter.config import DrafterConfig
 from dflash2.speculation.heads.base import Head
 from dflash2.train.blocks import draw_anchors
-from dflash2.train.carry import Carry
+from dflash2.train.carry.fit import Carry, Contexts
 from dflash2.train.default_config import default_config, stored_heads
 from dflash2.train.learner import Learner
 from dflash2.train.loss import micro_batch_size
 from dflash2.train.matmul import fastest_dtype
 from dflash2.train.offline.budget import Budget
 from dflash2.train.offline.buffer import RolloutBuffer
-from dflash2.train.offline.data import Prompts, read_data
 from dflash2.train.offline.process_group import ProcessGroup
+from dflash2.train.offline.replies import saved_contexts
 from dflash2.train.offline.rollouts import Rollouts
 from dflash2.train.offline.store import RunFolder, State, write_metrics
 from dflash2.train.optimiser import rate_factor
+from dflash2.train.portable import check_portable, write_portable
+from dflash2.train.prompts.data import Prompts, read_data
+from dflash2.train.prompts.openings import Openings
 from dflash2.train.recorder import Sample
 from dflash2.train.student import Student
 from dflash2.util.fields import Fields
 from dflash2.util.system import memory_limit, resident_bytes
 
+USEFUL_ACCEPTANCE = 1.15  # a drafter with a lower acceptance length does not pay for its time
 _MOST_BAD_STEPS_IN_A_ROW = 5
 # The largest shares of a time budget for generating the held-out replies, for one round's rollouts, and for evaluation.
 _HELD_OUT_SHARE = 0.05
@@ -46,7 +52,7 @@ _ROUND_SHARE = 0.12
 _EVALUATION_SHARE = 0.04
 _FIT_SHARE = 0.35  # after which no round begins for the regression that carries a drafter over
 _FIT_TOKENS_PER_INPUT = 16  # of `fc`
-_STOPPED_EARLY = "Stopped while the first replies were generated, so there was nothing new to save."
+_STOPPED_EARLY = "Stopped before the first step. Repeat the command to go on from the replies so far."
 
 
 @dataclass(frozen=True)
@@ -56,8 +62,16 @@ class Outcome:
     config: DrafterConfig
     parameters: int
     held_out: list[Conversation]  # without those that were skipped
-    acceptance: dict[str, float]  # "before", "after" and, if it has one, "without selector". Empty if untrained
+    acceptance: dict[str, float]  # "before", "after", perhaps "without selector" and "portable". Empty if untrained
     held_out_tokens: int  # in the replies that `acceptance` was measured on, which a time budget may cut short
+    drafter: Path = Path()  # its folder
+    replaces: bool = False  # whether it began as a drafter that this model could use as it was
+
+    @property
+    def improved(self) -> bool:
+        """Whether it is of more use than what the model had."""
+        before, after = (self.acceptance.get(when, 1) for when in ("before", "after"))
+        return after > (before if self.replaces else USEFUL_ACCEPTANCE)
 
 
 class Trainer:
@@ -77,45 +91,60 @@ class Trainer:
         self._group = group
         self._budget = budget
         self._report = report
+        self._drafter_path = folder.path / COMPACT_FOLDER if settings.portable else folder.path
         conversations = read_data(settings.data, settings.field)
         self._carry = carry = Carry.of(settings)
         draft = None if carry else settings.init
         self._loaded = loaded = LoadedModel(resolve(replace(settings, draft=draft), drafting=bool(draft)))
         self._initial = initial = carry.files if carry else loaded.files.drafter_files
-        if not initial and group.is_main and (related := loaded.files.related_drafter()):
-            notices.warning("Starting from nothing takes hours. With --init auto, %s gives a head start.", related)
         self._config = default_config(loaded, settings.shape, initial)
         if folder.stored("model") and not initial:  # the run is being resumed
-            self._config |= stored_heads(folder.path)
+            self._config |= stored_heads(self._drafter_path)
         if carry:
             self._config = carry.config(self._config, loaded, settings.shape.taps)
         self._parsed = parsed = DrafterConfig.parse(Fields(self._config, "The drafter's sizes"))
+        if settings.portable:
+            check_portable(parsed)
         on_cpu = loaded.target.device.type == "cpu"
-        recipe = Recipe.default(parsed.backbone.hidden_size, on_cpu=on_cpu, continued=bool(settings.init))
+        widths = parsed.backbone.hidden_size, parsed.target_width
+        start = "another model" if carry else "this model" if initial else "nothing"
+        recipe = Recipe.default(*widths, on_cpu=on_cpu, start=start)
+        if folder.stored("model"):  # the defaults may have changed since the run began
+            recipe = replace(recipe, **{name: folder.stored(name) or value for name, value in asdict(recipe).items()})
         chosen = {name: value for name in ("learning_rate", "reuse") if (value := getattr(settings, name))}
         self._recipe = recipe = replace(recipe, **chosen | overrides)
-        self._prompts = Prompts(conversations, recipe.held_out)
         max_length = settings.max_length or folder.stored("max_length") or loaded.target.context_length
         self._settings = settings = replace(settings, max_length=max_length)
         self._rollouts = rollouts_class(loaded, parsed.taps, settings, recipe.batch_requests, parsed.window)
+        self._prompts: Prompts | Openings
+        if settings.data:
+            self._prompts = Prompts(conversations, recipe.held_out)
+        else:
+            varies = self._rollouts.can_reason and not settings.reasoning_effort
+            self._prompts = Openings(recipe.held_out, chat=bool(loaded.tokenizer.template), thinking_varies=varies)
         identity = {
-            "data fingerprint": self._prompts.fingerprint,
+            "data fingerprint": self._prompts.fingerprint if isinstance(self._prompts, Prompts) else None,
             "model fingerprint": loaded.files.checkpoint.fingerprint(),
             "processes": group.size,
         }
         if group.is_main:  # a run may resume with another micro-batch size
             folder.claim(asdict(replace(settings, micro_batch=None)) | asdict(recipe) | identity)
+            self._drafter_path.mkdir(exist_ok=True)
         group.barrier()  # nobody reads the folder before rank 0 has claimed it
 
         # The initial drafter is part of the seed, so that a run with --init does not repeat its predecessor's prompts.
         self._seed = f"{settings.seed} {initial.fingerprint() if initial else ''}"
-        self._buffer = RolloutBuffer(self._rollouts, self._prompts, recipe, group, self._seed)
+        self._buffer = RolloutBuffer(
+            self._rollouts, self._prompts, recipe, group, budget, self._seed, folder.replies, self._save_if_due
+        )
         self._state = State()
         self._token_counts = torch.zeros(parsed.backbone.vocab_size, dtype=torch.int64)
         self._held_out: list[Sample] = []
         self._losses: list[list[float]] = []
         self._bad_in_a_row = 0
+        self._started = False  # whether there is a drafter yet
         self._saved_at = self._evaluate_at = 0.0
+        self._needed_from = 0  # the first round that the checkpoint before the latest needs
 
     def run(self) -> Outcome | None:
         """Train to the end of the budget. Only rank 0 gets the outcome.
@@ -132,24 +161,33 @@ class Trainer:
                 )
             self._save()
             self._stop_if_interrupted(f"Stopped and saved at step {self._state.step}. Repeat the command to resume.")
-            self._report(f"Saved at step {self._state.step}. The drafter is being measured.")
+            self._begin("Measuring the drafter")
             return self._conclude() if self._group.is_main else None
 
     def _train(self) -> None:
         state = self._state
         budget = self._budget
         while True:
-            state.seconds, interrupted = self._group.max(budget.elapsed(), budget.interrupted)
-            progress = budget.progress(state)
+            shared = self._group.max(budget.elapsed(), budget.interrupted, state.evaluating_seconds, self._saved_at)
+            state.seconds, interrupted, evaluating_seconds, saved_at = shared
+            # The last step is followed by two evaluations and a short benchmark.
+            budget.reserve = (2 + 2 * self._settings.portable) * evaluating_seconds + min(30, 0.05 * budget.seconds)
+            budget.trained_tokens = state.trained_tokens
+            progress = budget.progress(state.seconds)
             if interrupted or progress >= 1:
                 return
-            if state.seconds - self._saved_at >= self._recipe.save_seconds:
+            if state.seconds - saved_at >= self._recipe.save_seconds:
                 self._save()
             if state.steps_due or not self._time_for_a_round():
+                budget.phase = "Training"
                 self._step(progress)
             else:
                 self._log()
                 self._generate_round()
+
+    def _begin(self, phase: str) -> None:
+        self._budget.phase = phase
+        self._report(f"{self._budget.status()[0]}.")
 
     def _stop_if_interrupted(self, message: str) -> None:
         if self._group.max(self._budget.interrupted)[0]:
@@ -160,23 +198,21 @@ class Trainer:
         """Generate the held-out replies and fill the buffer, then initialise or restore the drafter."""
         budget = self._budget
         saved = self._folder.latest()
-        prompts = self._prompts
-        self._report(f"{len(prompts.training):,} prompts to train on, and {len(prompts.held_out)} held out.")
-        started = budget.elapsed()
+        if isinstance(prompts := self._prompts, Prompts):
+            self._report(f"{len(prompts.training):,} prompts to train on, and {len(prompts.held_out)} held out.")
+        self._begin("Generating replies" if self._settings.data else "Generating prompts and replies")
         if self._group.is_main:
-            self._held_out, skipped = self._rollouts.generate(prompts.held_out, None, budget.deadline(_HELD_OUT_SHARE))
+            self._held_out, skipped, _ = self._buffer.held_out(_HELD_OUT_SHARE)
             if not self._held_out:
                 raise _nothing_to_learn(skipped)
         self._stop_if_interrupted(_STOPPED_EARLY)
-        # An evaluation takes about as long as generating those replies did, and the last step is followed by two.
-        budget.reserve = self._group.max(2 * (budget.elapsed() - started) + min(40, 0.05 * budget.seconds))[0]
 
         fitted = {}
         if saved:
             self._state, tensors = saved
-            self._report(f"Resuming at step {self._state.step}. The latest replies are being generated again.")
+            self._report(f"Resuming at step {self._state.step}.")
             for number in range(self._state.rounds - self._state.buffered_rounds, self._state.rounds):
-                self._buffer.add(self._buffer.generate(number, budget.deadline(_ROUND_SHARE))[0])
+                self._buffer.add(self._buffer.round(number, _ROUND_SHARE).samples)
                 self._stop_if_interrupted(_STOPPED_EARLY)
             self._token_counts = tensors.pop("counts")
             self._channel_rms = tensors.pop("sizes")
@@ -190,15 +226,27 @@ class Trainer:
             if self._carry:
                 fitted = self._fit(self._carry)
             self._channel_rms = self._buffer.channel_rms()
-        dtype = fastest_dtype(self._loaded.target.device)
-        seed = self._settings.seed
-        self._student = Student(self._loaded, self._config, self._channel_rms, self._initial, fitted, dtype, seed)
-        self._learner = Learner(self._student, self._loaded.target, self._recipe)
+        target = self._loaded.target
+        self._student = Student(
+            self._loaded,
+            self._config,
+            self._channel_rms,
+            self._initial,
+            fitted,
+            fastest_dtype(target.device),
+            self._settings.seed,
+            self._carry.shared_tokens(target.vocab_size) if self._carry else None,
+        )
+        self._learner = Learner(self._student, target, self._recipe)
         if saved:
             self._learner.optimiser.restore(tensors)
         self._micro_batch = self._settings.micro_batch or self._fitting_micro_batch()
+        self._started = True
         if not saved:
+            self._state.seconds = budget.elapsed()
             self._log()
+        if fitted:
+            self._save()
 
     def _fitting_micro_batch(self) -> int:
         device = self._loaded.target.device
@@ -218,9 +266,15 @@ class Trainer:
             self._generate_round()
             self._stop_if_interrupted(_STOPPED_EARLY)
         self._report(f"Carrying the drafter over from {carry.model}, by a fit to {state.written_tokens:,} tokens.")
-        fitted = carry.fit(self._settings, self._loaded.target, self._parsed, self._buffer.samples, self._group.sum)
-        gc.collect()  # the old target
-        return fitted
+        self._begin("Fitting")
+        samples: list[tuple[Sample, Contexts]] = []
+        for number, replies in enumerate(self._buffer.rounds, state.rounds - state.buffered_rounds):
+            contexts = saved_contexts(
+                self._buffer.path(number, "contexts"), replies, partial(carry.contexts, self._settings)
+            )
+            samples += zip(replies, contexts, strict=True)
+            self._stop_if_interrupted(_STOPPED_EARLY)
+        return carry.fit(self._settings, self._loaded.target, self._parsed, samples, self._group.sum)
 
     def _time_for_a_round(self) -> bool:
         """Whether the time budget has enough left to generate another round and train on it."""
@@ -231,8 +285,8 @@ class Trainer:
     def _generate_round(self) -> None:
         state = self._state
         recipe = self._recipe
-        started = time.monotonic()
-        samples, skipped = self._buffer.generate(state.rounds, self._budget.deadline(_ROUND_SHARE))
+        self._budget.phase = "Generating replies"
+        samples, skipped, seconds = self._buffer.round(state.rounds, _ROUND_SHARE)
         if self._group.max(self._budget.interrupted)[0]:
             return
         self._buffer.add(samples)
@@ -244,7 +298,7 @@ class Trainer:
         state.rounds += 1
         state.buffered_rounds = len(self._buffer.rounds)
         state.written_tokens += generated
-        state.writing_seconds += time.monotonic() - started
+        state.writing_seconds += seconds
         state.skipped_prompts = dict(Counter(state.skipped_prompts) + skipped)
         anchors_a_step = recipe.step_sequences * recipe.sequence_anchors * self._group.size
         state.steps_due += math.ceil(generated * recipe.reuse / anchors_a_step)
@@ -289,12 +343,24 @@ class Trainer:
         state.stepping_seconds += time.monotonic() - started
 
     def _save(self) -> None:
-        self._saved_at = self._state.seconds
-        if self._group.is_main:
-            statistics = {"counts": self._token_counts, "sizes": self._channel_rms}
-            self._folder.save(self._state, self._learner.optimiser.tensors() | statistics)
-            self._student.save(self._folder.path, self._token_counts)
+        self._write_checkpoint()
         self._group.barrier()  # if rank 0 failed to save, the others stop here and not inside a backward pass
+
+    def _save_if_due(self) -> bool:
+        """Between the passes of a round, which may take longer than the time between two checkpoints."""
+        if due := self._budget.elapsed() - self._saved_at >= max(self._recipe.save_seconds, 1):
+            self._write_checkpoint()
+        return due
+
+    def _write_checkpoint(self) -> None:
+        state = self._state
+        self._saved_at = self._budget.elapsed()
+        if self._started and self._group.is_main:
+            statistics = {"counts": self._token_counts, "sizes": self._channel_rms}
+            self._folder.save(state, self._learner.optimiser.tensors() | statistics)
+            self._student.save(self._drafter_path, self._token_counts)
+            self._buffer.delete_before(self._needed_from)
+            self._needed_from = state.rounds - state.buffered_rounds
 
     def _log(self, *, last: bool = False) -> None:
         """Record the steps since the last entry, and held-out acceptance when there is time for it."""
@@ -310,20 +376,19 @@ class Trainer:
             line += f", loss {entry['loss']:.3f}"
         if last or state.seconds >= self._evaluate_at:
             started = self._budget.elapsed()
-            self._student.save(self._folder.path, self._token_counts)
-            entry["acceptance"] = self._acceptance()
-            self._evaluate_at = started + (self._budget.elapsed() - started) / _EVALUATION_SHARE
+            self._student.save(self._drafter_path, self._token_counts)
+            entry["acceptance"] = self._acceptance(self._drafter_path)
+            state.evaluating_seconds = self._budget.elapsed() - started
+            self._evaluate_at = started + state.evaluating_seconds / _EVALUATION_SHARE
             if state.step or self._settings.init:
                 line += f", held-out acceptance {entry['acceptance']:.2f}"
         state.metrics.append(entry)
         write_metrics(self._folder.path, state.metrics)
-        if state.step and not last:
-            line += f", {self._budget.seconds_left(state) / 60:.1f} minutes left"
-        self._report(line)
+        self._report(f"{self._budget.status()[0]}: {line}")
 
-    def _acceptance(self, *, plain_head: bool = False) -> float:
+    def _acceptance(self, folder: Path, *, plain_head: bool = False) -> float:
         """Of the saved drafter, which runs as in decoding, on the held-out replies."""
-        drafter = LoadedDrafter(DrafterFiles(self._folder.path), self._loaded.target)
+        drafter = LoadedDrafter(DrafterFiles(folder), self._loaded.target)
         if plain_head:
             drafter.model.use_head(Head(drafter.model.ops, self._parsed.head))
         *_, acceptance = chain_acceptance(drafter.proposer(as_published=True), self._held_out, len(self._held_out))
@@ -334,7 +399,12 @@ class Trainer:
         self._log(last=True)
         acceptance = {"before": state.metrics[0]["acceptance"], "after": state.metrics[-1]["acceptance"]}
         if self._parsed.architecture == "dflash2":
-            acceptance["without selector"] = self._acceptance(plain_head=True)
+            acceptance["without selector"] = self._acceptance(self._drafter_path, plain_head=True)
+        if self._settings.portable:
+            write_portable(
+                self._folder.path, self._drafter_path, self._student, self._buffer.samples, self._token_counts
+            )
+            acceptance["portable"] = self._acceptance(self._folder.path)
         if not (state.step or self._settings.init):
             acceptance = {}
         if state.skipped_prompts:
@@ -345,7 +415,10 @@ class Trainer:
         held_out = [each for each in self._prompts.held_out if self._rollouts.accepts(each)]
         held_out = [each._replace(follow_ups=()) for each in held_out]  # a later turn may be refused
         tokens = sum(sample.anchors for sample in self._held_out)
-        return Outcome(state, self._recipe, self._parsed, parameters, held_out, acceptance, tokens)
+        replaces = bool(self._initial and not self._carry)
+        return Outcome(
+            state, self._recipe, self._parsed, parameters, held_out, acceptance, tokens, self._drafter_path, replaces
+        )
 
 
 def _listed(skipped: Mapping[str, int]) -> str:

@@ -14,9 +14,11 @@ from dflash2.errors import ContextLengthError, DFlash2Error
 from dflash2.loader.model import LoadedModel
 from dflash2.replies import Reply
 from dflash2.runner.generation import Generation
+from dflash2.train.prompts.openings import Opening
 from dflash2.train.recorder import Collector, Recorder, Sample
 
-_CACHED_PROMPTS = 4
+_CACHED_PROMPTS = 8
+_NOT_RECORDED = "opening"  # as a `cache_salt`, which the recorder passes over
 _TOKENS_PER_REQUEST = 2048  # of KV cache, on average: fewer requests run at once if their prompts are longer
 
 
@@ -34,7 +36,7 @@ class Rollouts:
         target = loaded.target
         self._settings = settings
         self._max_length = min(settings.max_length or target.context_length, target.context_length)
-        self._max_running_tokens = batch_requests * _TOKENS_PER_REQUEST
+        self._batch_requests = batch_requests
         self._samples = Collector()
         self._recorder = Recorder(target, taps, self._samples, window)
         limits = KVLimits(prefix_entries=_CACHED_PROMPTS)
@@ -42,8 +44,16 @@ class Rollouts:
             Speculation("plain"), observers=[self._recorder], limits=limits, max_requests=batch_requests
         )
 
+    @property
+    def can_reason(self) -> bool:
+        return self._runner.prompts.can_reason
+
     def generate(
-        self, conversations: Sequence[Conversation], seed: int | None, deadline: Callable[[], bool]
+        self,
+        prompts: Sequence[Conversation | Opening],
+        seed: int | None,
+        deadline: Callable[[], bool],
+        between_passes: Callable[[], None] = lambda: None,
     ) -> tuple[list[Sample], Counter[str]]:
         """The samples, and a count by reason of the prompts that gave none. Without a `seed`, replies are greedy.
 
@@ -51,44 +61,54 @@ class Rollouts:
         Once there is one usable reply and the `deadline` has passed, the unfinished replies are cut short.
         """
         skipped: Counter[str] = Counter()
-        waiting: deque[tuple[Generation, Conversation]] = deque()
-        running: dict[Generation, Conversation] = {}
+        waiting: deque[tuple[Generation, Conversation | Opening]] = deque()
+        running: dict[Generation, Conversation | Opening] = {}
 
-        def submit(conversation: Conversation, seed_offset: int) -> None:
+        def prepared(prompt: Conversation | Opening, offset: int) -> list[tuple[Generation, Conversation | Opening]]:
             try:
-                waiting.append(
-                    (self._prepare(conversation, None if seed is None else seed + seed_offset), conversation)
-                )
+                return [(self._prepare(prompt, None if seed is None else seed + offset), prompt)]
             except ContextLengthError:
                 skipped["are too long to get a reply within --max-length"] += 1
             except DFlash2Error as error:
                 skipped[f"were refused ({error})"] += 1
+            return []
 
         def admit() -> None:
-            while waiting and (not running or _distinct_tokens([waiting[0][0], *running]) <= self._max_running_tokens):
-                generation, conversation = waiting.popleft()
-                running[generation] = conversation
+            while waiting and len(running) < self._batch_requests:
+                if running and _distinct_tokens([waiting[0][0], *running]) > self._batch_requests * _TOKENS_PER_REQUEST:
+                    return
+                generation, prompt = waiting.popleft()
+                running[generation] = prompt
                 self._runner.submit(generation)
 
-        for index, conversation in enumerate(conversations):
-            submit(conversation, index)
+        for index, prompt in enumerate(prompts):
+            waiting += prepared(prompt, index)
         admit()
         usable = False
         while running and not (usable and deadline()):
             for generation in self._runner.step():
+                prompt = running[generation]
                 prefilled = generation.params.max_tokens == 1
-                usable |= prefilled or len(generation.outputs) > 1  # nothing is drafted, so each output is one token
-                if generation.finished:
-                    conversation = running.pop(generation)
-                    reply = generation.result()
+                # Nothing is drafted, so each output is one token.
+                usable |= isinstance(prompt, Conversation) and (prefilled or len(generation.outputs) > 1)
+                if not generation.finished:
+                    continue
+                del running[generation]
+                reply = generation.result()
+                if isinstance(prompt, Conversation):
                     skipped["got an empty reply"] += not prefilled and len(reply.token_ids) < 2
-                    if conversation.follow_ups:
-                        submit(_next_turn(conversation, reply), len(reply.token_ids))
-                    admit()
+                if following := _next_prompt(prompt, reply):  # it goes first, while its prefix is cached
+                    waiting.extendleft(prepared(following, len(reply.token_ids)))
+            admit()
+            between_passes()
         for generation in running:
             self._runner.cancel(generation)
         self._recorder.existing.clear()
         return self._samples.take(), +skipped
+
+    def so_far(self) -> list[Sample]:
+        """During `generate`: the samples of the finished replies, and of the others as they stand."""
+        return [sample for _, sample in self._samples] + self._recorder.unfinished()
 
     def accepts(self, conversation: Conversation) -> bool:
         """Whether `generate` would answer it rather than skip it."""
@@ -98,8 +118,11 @@ class Rollouts:
             return False
         return True
 
-    def _prepare(self, conversation: Conversation, seed: int | None) -> Generation:
+    def _prepare(self, conversation: Conversation | Opening, seed: int | None) -> Generation:
         settings = self._settings
+        if isinstance(conversation, Opening):
+            tokens = self._runner.prompt(conversation).tokens
+            return self._runner.prepare(tokens, conversation.params, cache_salt=_NOT_RECORDED)
         prompt = self._runner.prompt(conversation)
         max_tokens = min(settings.reply_tokens, self._max_length - len(prompt.tokens))
         if max_tokens < 2:
@@ -128,6 +151,10 @@ def _distinct_tokens(generations: Iterable[Generation]) -> int:
     return sum(map(len, prompts)) - sum(common_length(*pair) for pair in pairwise(prompts))
 
 
-def _next_turn(conversation: Conversation, reply: Reply) -> Conversation:
-    messages = [*conversation.messages, reply.message, {"role": "user", "content": conversation.follow_ups[0]}]
-    return Conversation(messages, conversation.follow_ups[1:], conversation.tools)
+def _next_prompt(prompt: Conversation | Opening, reply: Reply) -> Conversation | None:
+    if isinstance(prompt, Opening):
+        return prompt.completed(reply.text, cut_short=reply.finish_reason == "length")
+    if not prompt.follow_ups:
+        return None
+    messages = [*prompt.messages, reply.message, {"role": "user", "content": prompt.follow_ups[0]}]
+    return prompt._replace(messages=messages, follow_ups=prompt.follow_ups[1:], reply=None)

@@ -1,6 +1,8 @@
 """A training run from start to end: claim the folder, train, measure the drafter's speed, and write its card."""
 
 import gc
+import hashlib
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -8,17 +10,20 @@ from pathlib import Path
 from dflash2.api.prompt_files.prompts import Conversation
 from dflash2.backends.select import choose_device
 from dflash2.config.options import ModelOptions, SamplingParams
-from dflash2.config.training import TrainSettings
+from dflash2.config.training import DrafterSizes, TrainSettings
 from dflash2.errors import notices
-from dflash2.loader.model_files import ModelFiles
+from dflash2.loader.plan import resolve
+from dflash2.loader.trained import drafters_folder, use_by_default
+from dflash2.train.carry.start import best_start
 from dflash2.train.offline import card
 from dflash2.train.offline.budget import Budget
 from dflash2.train.offline.loop import Trainer
 from dflash2.train.offline.process_group import ProcessGroup
-from dflash2.train.offline.store import RunFolder
-from dflash2.util.system import describe
+from dflash2.train.offline.store import RunFolder, is_finished
+from dflash2.util.system import describe, keep_freed_memory
 
 _MAX_BENCHMARK_SECONDS = 40
+_BENCHMARK_TOKENS = 96  # of a reply. The benchmark stops only between prompts
 
 # Given the options, the prompts, the sampling, and a function that says when to stop: each strategy's speedup, and
 # the number of prompts that were run.
@@ -28,14 +33,14 @@ Speedups = Callable[
 
 
 def train(
-    settings: TrainSettings, out: Path, started: float, log: Callable[[str], None], speedups: Speedups
+    settings: TrainSettings, given_out: Path | None, budget: Budget, log: Callable[[str], None], speedups: Speedups
 ) -> list[str]:
-    """Returns the lines of its findings, on rank 0. The time budget counts from `started`, a `time.monotonic`."""
+    """Returns the lines of its findings, on rank 0. Without an `out`, the drafter goes to the user's cache."""
+    out = given_out or _folder_in_cache(settings)
     folder = RunFolder(out)
-    if settings.init == "auto":
-        settings = replace(settings, init=_related_drafter(settings))
+    settings = replace(settings, init=_initial_drafter(settings, folder))
+    keep_freed_memory()
     group = ProcessGroup(settings.device)
-    budget = Budget(settings, started)
     try:
         trainer = Trainer(settings, folder, group, budget, log if group.is_main else lambda _: None)
         with budget.catching_signals():
@@ -45,7 +50,8 @@ def train(
             gc.collect()  # the benchmark loads the target again
             end = min(budget.elapsed() + _MAX_BENCHMARK_SECONDS, budget.seconds)
             if not budget.interrupted:
-                options, params = replace(settings, draft=out), SamplingParams(settings.reply_tokens)
+                options = replace(settings, draft=outcome.drafter)
+                params = SamplingParams(min(settings.reply_tokens, _BENCHMARK_TOKENS))
                 speeds = speedups(
                     options, outcome.held_out, params, lambda: budget.interrupted or budget.elapsed() > end
                 )
@@ -57,17 +63,39 @@ def train(
             hardware = f"{group.size} x {machine['device']} ({machine['processor']}, threads: {machine['threads']})"
             card.write_curve(out, outcome.state.metrics)
             card.write_card(out, settings, outcome, results, hardware)
+            if by_default := not given_out and outcome.improved:
+                use_by_default(out)
+                results.append(f"The drafter is in {out}, and every command now finds it for this model.")
             folder.finish()  # only now, since it deletes the checkpoints
-            return [*results, f"Use it with: {card.usage(settings, out)}"]
+            if settings.portable:
+                results.append(f"For other engines: {card.export_command(settings, out)}")
+            return [*results, f"Use it with: {card.usage(settings, None if by_default else outcome.drafter)}"]
     finally:
         folder.release()
         group.close()
 
 
-def _related_drafter(settings: TrainSettings) -> str | None:
-    files = ModelFiles(settings.model, None, drafting=False, with_weights=False, revision=settings.revision)
-    if related := files.related_drafter():
-        notices.warning("`--init auto` chose this drafter to start from: %s.", related)
-    else:
-        notices.warning("No drafter is known for a model with this tokenizer, so this one starts from nothing.")
-    return related
+def _folder_in_cache(settings: TrainSettings) -> Path:
+    """The same command gets the same folder, and so resumes, until that run has finished."""
+    name = re.sub(r"[^\w.-]+", "-", Path(settings.model).name.removesuffix(".gguf")).strip(".-")[:80] or "model"
+    digest = hashlib.sha256(repr(replace(settings, micro_batch=None)).encode(errors="replace")).hexdigest()[:8]
+    number = 1
+    while is_finished(folder := drafters_folder() / f"{name}-{digest}-{number}"):
+        number += 1
+    for other in sorted(drafters_folder().glob("*/run/replies")):
+        if other.parents[1] != folder:
+            notices.warning(
+                "%s holds an unfinished run, with gigabytes of replies. Delete it, or resume it.", other.parents[1]
+            )
+    return folder
+
+
+def _initial_drafter(settings: TrainSettings, folder: RunFolder) -> str | None:
+    """Sizes, unless `--init` is given too, ask for a new drafter. A resumed run keeps what was chosen for it."""
+    if settings.init not in (None, "auto"):
+        return None if settings.init == "none" else settings.init
+    if folder.stored("model"):
+        return folder.stored("init")
+    if settings.init is None and settings.shape != DrafterSizes():
+        return None
+    return best_start(settings, resolve(settings, drafting=False).files)

@@ -1,6 +1,7 @@
 """A run's folder: its settings, and the checkpoints from which it can resume (docs/training.md)."""
 
 import json
+import shutil
 import zlib
 from collections.abc import Mapping
 from contextlib import suppress
@@ -19,18 +20,19 @@ from dflash2.util.files import write_atomically
 
 Metrics = list[dict[str, float]]
 
-RUN_VERSION = 2
+RUN_VERSION = 3
 _KEPT_CHECKPOINTS = 2
 
 
 @dataclass
 class State:
-    """A run's progress, stored in each checkpoint under these names. Replies are not stored but generated again."""
+    """A run's progress, stored in each checkpoint under these names."""
 
     step: int = 0
     seconds: float = 0
     writing_seconds: float = 0  # spent on rollouts
     stepping_seconds: float = 0  # spent on optimiser steps
+    evaluating_seconds: float = 0  # that the latest held-out acceptance took
     rounds: int = 0
     buffered_rounds: int = 0
     steps_due: int = 0  # before the next round
@@ -46,6 +48,7 @@ class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self._run = path / "run"
+        self.replies = self._run / "replies"
         self._record_path = self._run / "run.json"
         self._lock = filelock.FileLock(self._run / "lock")
         self._read_record()  # so that a folder is refused before a model is loaded for it
@@ -83,6 +86,9 @@ class RunFolder:
                 f"{self.path} holds an unfinished run with other settings: {'; '.join(changed)}. "
                 "Repeat its command to resume it, or pass it as --init with a new --out."
             )
+        if any(now.get(key, was) != was for key, was in before.items() if key not in ("minutes", "tokens")):
+            shutil.rmtree(self.replies, ignore_errors=True)
+        self.replies.mkdir(0o700, exist_ok=True)  # they hold the text of the prompts
         self._write_record(now, finished=False)
 
     def stored(self, setting: str) -> Any:
@@ -118,6 +124,7 @@ class RunFolder:
         self._write_record(self._record.values["settings"], finished=True)
         for path in self._checkpoints():
             path.unlink()
+        shutil.rmtree(self.replies, ignore_errors=True)
         self.release()
 
     def release(self) -> None:
@@ -132,6 +139,10 @@ class RunFolder:
         return sorted(self._run.glob("step-*.safetensors"), reverse=True)
 
 
+def is_finished(path: Path) -> bool:
+    return Fields.read(path / "run" / "run.json", required=False).get("finished", bool, False)
+
+
 def _upgraded_settings(record: Fields) -> dict[str, Any]:
     """The settings of a run of any version, as the current version records them."""
     settings = dict(record.get("settings", dict, {}))
@@ -139,7 +150,7 @@ def _upgraded_settings(record: Fields) -> dict[str, Any]:
         settings.pop("data fingerprint", None)  # it hashed messages and tools as the file spelled them
         unset = dict.fromkeys(["init_model", "revision", "reasoning_effort", "chat_template"])
         settings = unset | {"existing_replies": False, "kv_cache_dtype": "auto"} | settings
-    return settings
+    return {"portable": False} | settings
 
 
 def _checksum(progress: str, tensors: Mapping[str, Tensor]) -> str:

@@ -1,0 +1,1 @@
+"""What a model is asked in training: the user's prompts, or those that it writes itself."""
