@@ -21,11 +21,13 @@ BATCH_REQUESTS = 32
 LONGEST_PROMPT = 900  # characters; prefill takes as long as generating, and gives no anchors
 
 
-def record(settings: TrainSettings, taps: tuple[int, ...], context: int, out: Path) -> None:
+def record(
+    settings: TrainSettings, taps: tuple[int, ...], context: int, out: Path, longest: int = LONGEST_PROMPT
+) -> None:
     assert settings.minutes
     end = time.monotonic() + 60 * settings.minutes
     rollouts = Rollouts(LoadedModel(resolve(settings, drafting=False)), taps, settings, BATCH_REQUESTS, context)
-    short = [each for each in read_data(settings.data, None) if len(each.messages[-1]["content"]) <= LONGEST_PROMPT]
+    short = [each for each in read_data(settings.data, None) if len(each.messages[-1]["content"]) <= longest]
     data = Prompts(short, held_out=1)
     openings = Openings(0, chat=True, thinking_varies=rollouts.can_reason)
     seed = f"{out.name} {settings.seed}"
@@ -54,9 +56,10 @@ if __name__ == "__main__":
     add("--data", nargs="+", required=True, help="files or folders of prompts")
     add("--taps", type=int, nargs="+", required=True, help="the layers that the model's drafter reads")
     add("--context", type=int, default=512, help="the most tokens to keep of a prompt")
+    add("--longest", type=int, default=LONGEST_PROMPT, help="prompts of more characters are left out")
     add("--reply-tokens", type=int, default=320)
     add("--minutes", type=float, required=True)
     add("--seed", type=int, default=0, help="processes that share --out need one each")
     add("--out", type=Path, required=True)
     options = parser.parse_args()
-    record(from_flags(TrainSettings, options), tuple(options.taps), options.context, options.out)
+    record(from_flags(TrainSettings, options), tuple(options.taps), options.context, options.out, options.longest)

@@ -67,7 +67,7 @@ def test_every_form_gives_the_same_prompts(tmp_path, name, encoding, newline):
 
 def test_parquet(tmp_path):
     pyarrow.parquet.write_table(pyarrow.table({"prompt": [[A, B]]}), tmp_path / "set.parquet")
-    assert read_prompts(tmp_path / "set.parquet") == [([{"role": "user", "content": A}], (B,), None, None)]
+    assert read_prompts(tmp_path / "set.parquet") == [([{"role": "user", "content": A}], (B,), None, None, None)]
 
 
 def test_history_system_text_and_context_are_kept(tmp_path):

@@ -53,7 +53,7 @@ def parse(config):
         ({}, {"vocab_size": 300}, "another model.*vocab_size.* 300, not 260"),
         ({}, {"intermediate_size": 80}, r"wrong shape.*gate_proj.weight is \[72, 48\], not \[80, 48\]"),
         ({}, {"architectures": ["DFlashDraftModel"]}, "unexpected: candidate_selector"),
-        ({}, {"dflash2": {"format_version": 3}}, "format_version.* is 3.*upgrade"),
+        ({}, {"dflash2": {"format_version": 4}}, "format_version.* is 4.*upgrade"),
     ],
 )
 def test_a_drafter_config_that_is_wrong_names_its_field(saved, drafter_folder, own, top, message):

@@ -180,7 +180,7 @@ def test_figures_lead_to_their_cause(results, expected):
         ),
         (made_up({4096: 0.1}) | {"reasoning_effort": "low"}, {"max_length": 8448, "reasoning_effort": "low"}),
         (made_up({0: 0.4}) | {"draft": "mtp"}, {"init": None}),
-        (made_up({0: 0.4}, {"speedup": 0.8, "drafting": 1.4}), {"init": None, "layers": 2}),
+        (made_up({0: 0.4}, {"speedup": 0.8, "drafting": 1.4}), {"init": "none", "layers": 2}),
     ],
 )
 def test_the_next_command_can_be_pasted(results, expected, monkeypatch):

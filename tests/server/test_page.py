@@ -86,7 +86,7 @@ def test_it_chats_colours_compares_and_keeps_text_as_text(page, actor):
 
         expect(page.locator(".verdict")).to_contain_text("The same text. Speculation ran at")
         expect(page.get_by_role("alert")).to_be_hidden()
-        expect(page.locator("#model")).to_have_text(client.service.model)
+        expect(page.locator("#model")).to_have_text(client.service.model.name)
         expect(page.locator(".asked")).to_have_text(MARKUP)
         expect(page.locator(".text")).to_have_text([actor.says] * 2)
         expect(page.locator(".figures")).to_contain_text(["4.00 tokens/pass", "1.00 tokens/pass"])
