@@ -2,8 +2,10 @@
 
 import argparse
 import json
+from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import asdict
+from itertools import filterfalse
 from pathlib import Path
 
 import torch
@@ -11,6 +13,10 @@ from safetensors.torch import load_file, save
 
 from dflash2.loader.drafter_files import BUNDLED, COMPACT_VERSION, SHARED_FILE, TrainedFor, is_shared
 from dflash2.loader.model_files import ModelFiles
+from dflash2.loader.ngram_file import SLOTS, write_ngrams
+from dflash2.measure.bench.answers import is_looping
+from dflash2.speculation.lookup.successors import Successors
+from dflash2.train.offline.replies import load_replies
 from dflash2.weights.safetensors import rounded
 
 
@@ -37,9 +43,23 @@ def bundle(drafters: Mapping[str, Path], out: Path) -> None:
     (out / SHARED_FILE).write_bytes(save(rounded(shared), {"format": "pt"}))
 
 
+def bundle_ngrams(replies: Mapping[str, Path], out: Path) -> None:
+    """Models with one tokenizer get one table, from the replies of them all. Replies that loop are left out."""
+    texts: defaultdict[str, list[list[int]]] = defaultdict(list)
+    tokenizers = {model: ModelFiles(model, None, drafting=False).tokenizer.fingerprint() for model in replies}
+    for model, folder in replies.items():
+        samples = (sample for path in sorted(folder.glob("*.safetensors")) for sample in load_replies(path)[0])
+        texts[tokenizers[model]] += (sample.tokens[sample.reply_start :].tolist() for sample in samples)
+    for model, tokenizer in tokenizers.items():
+        table = Successors.empty(SLOTS)
+        table.add_texts(filterfalse(is_looping, texts[tokenizer]))
+        write_ngrams(out / Path(model).name.lower(), table)
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--part", nargs=2, action="append", required=True, metavar=("MODEL", "DRAFT"))
+    parser.add_argument("--part", nargs=3, action="append", required=True, metavar=("MODEL", "DRAFT", "REPLIES"))
     parser.add_argument("--out", type=Path, default=BUNDLED.parent)
     options = parser.parse_args()
-    bundle({model: Path(draft) for model, draft in options.part}, options.out)
+    bundle({model: Path(draft) for model, draft, _ in options.part}, options.out)
+    bundle_ngrams({model: Path(replies) for model, _, replies in options.part}, options.out)

@@ -1,52 +1,52 @@
-"""Fit the initial weights of `auto`'s acceptance model, on a drafter's candidates for training prompts."""
+"""Fit the initial weights of `auto`'s acceptance model, on the trees of a drafter for training prompts."""
 
 from argparse import ArgumentParser
-from collections.abc import Iterable, Iterator
+from collections.abc import Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from dflash2 import SamplingParams
+from dflash2.cli.arguments import add_flags, from_flags
 from dflash2.config.options import ModelOptions, Speculation
 from dflash2.engine.contracts import Request
-from dflash2.engine.sampler import Floats, Sampler
-from dflash2.loader.model import LoadedModel, load_model
-from dflash2.measure.bench.teacher_forcing import hidden_states
+from dflash2.engine.sampler import Floats
+from dflash2.loader.model import load_model
 from dflash2.measure.datasets import load_datasets
-from dflash2.speculation.acceptance import Transcript, simulate_chain
 from dflash2.speculation.heads.candidates import Candidates
-from dflash2.speculation.lookup.ngram import NgramIndex
-from dflash2.speculation.tree.acceptance_model import AcceptanceModel
 from dflash2.speculation.tree.candidates import find_candidates
+from dflash2.speculation.tree.proposer import Sources, TreeProposer, TreeState
 from dflash2.speculation.tree.tree import Tree
 
-MAX_NODES = 8
+WIDTH = 8
 WEIGHT_DECAY = 2e-4
-Pass = tuple[list[int], Candidates | None, list[int]]  # the text, the candidates after it, and the rest of the reply
 
 
-def passes(loaded: LoadedModel, prompt: list[int], reply: list[int], params: SamplingParams) -> Iterator[Pass]:
-    assert loaded.drafter
-    proposer = loaded.drafter.proposer(as_published=False)
-    text = prompt + reply
-    transcript = Transcript(torch.tensor(text), len(prompt), hidden_states(loaded.target, text[:-1], proposer.taps))
-    for step in simulate_chain(proposer, [transcript], params):
-        yield text[: -len(step.truth)], step.candidates, step.truth
+class RecordingProposer(TreeProposer):
+    """Beside each tree it builds one from lookup alone, and it judges both against the finished reply."""
 
+    def __init__(self, sources: Sources) -> None:
+        super().__init__(sources, WIDTH)
+        self._trees: dict[Request, list[Tree]] = {}
+        # For each node with a known outcome: the model's input, then whether it was scored and was accepted.
+        self.examples: list[tuple[Floats, Floats]] = []
 
-def examples(every: Iterable[Pass], params: SamplingParams) -> Iterator[tuple[Floats, Floats]]:
-    """For each node with a known outcome: the model's input, then whether the drafter scored it and it was accepted."""
-    sampler = Sampler(params, (), 0)
-    for text, candidates, truth in every:
-        index = NgramIndex()
-        request = Request(text, len(text) + len(truth) + 1, sampler)
-        index.extend(text)
-        for source in (None, candidates):
-            if paths := find_candidates(request, index, source, MAX_NODES):
-                tree = Tree(paths, AcceptanceModel.prior(greedy=True), MAX_NODES, branches=True)
-                nodes, accepted = tree.outcomes(truth)
-                yield paths.evidence.columns[nodes], np.stack([paths.evidence.scored[nodes], accepted], 1)
+    def close(self, request: Request) -> None:
+        for tree in self._trees.pop(request, []):
+            nodes, accepted = tree.outcomes(request.tokens[tree.start :])
+            evidence = tree.paths.evidence
+            self.examples.append((evidence.columns[nodes], np.stack([evidence.scored[nodes], accepted], 1)))
+        super().close(request)
+
+    def _build_trees(self, states: Sequence[TreeState], heads: Sequence[Candidates | None]) -> None:
+        super()._build_trees(states, heads)
+        for state in states:
+            trees = self._trees.setdefault(state.request, [])
+            if isinstance(state.tree, Tree):
+                trees.append(state.tree)
+            if paths := find_candidates(state.request, state.index, None, state.max_nodes):
+                trees.append(Tree(paths, state.acceptance, state.max_nodes, branches=True))
 
 
 def fit(evidence: Tensor, accepted: Tensor) -> list[float]:
@@ -63,32 +63,23 @@ def fit(evidence: Tensor, accepted: Tensor) -> list[float]:
     return [round(weight, 2) for weight in weights.tolist()]
 
 
-def weights_for(found: Iterable[tuple[Floats, Floats]]) -> list[list[float]]:
-    evidence, labels = (torch.tensor(np.concatenate(parts)).float() for parts in zip(*found, strict=True))
-    return [fit(evidence[labels[:, 0] == scored], labels[labels[:, 0] == scored, 1]) for scored in (0, 1)]
-
-
 def main() -> None:
     parser = ArgumentParser(description=__doc__)
-    parser.add_argument("files", nargs="+", help="of training prompts, never those of a benchmark")
+    parser.add_argument("files", nargs="+", help="of prompts that neither the drafter's training nor a benchmark uses")
     parser.add_argument("--prompts", type=int, default=12, help="from each file")
-    parser.add_argument("--draft", default="bundled", help="a drafter for SmolLM2-135M-Instruct")
+    add_flags(parser, ModelOptions)
     options = parser.parse_args()
-    loaded = load_model(ModelOptions(draft=options.draft, device="cpu"), Speculation())
-    runner = loaded.runner(Speculation())
-    sets = load_datasets(options.files, options.prompts)
-    prompts = [runner.prompt(each).tokens for own in sets.values() for each in own]
+    loaded = load_model(from_flags(ModelOptions, options), Speculation())
+    assert loaded.drafter
+    prompts = [each for own in load_datasets(options.files, options.prompts).values() for each in own]
     for temperature in (0, 0.7):
-        found: list[tuple[Floats, Floats]] = []
-        generations = [
-            runner.prepare(prompt, SamplingParams(512, temperature=temperature, seed=seed))
-            for seed, prompt in enumerate(prompts)
-        ]
-        list(runner.complete(generations))
-        for prompt, generation in zip(prompts, generations, strict=True):
-            params = generation.params
-            found += examples(passes(loaded, list(prompt), generation.result().token_ids, params), params)
-        print(f"Temperature {temperature}, without and with a score from the drafter:", *weights_for(found), sep="\n")
+        proposer = RecordingProposer(Sources(loaded.drafter.proposer(as_published=False), ngrams=loaded.drafter.ngrams))
+        loaded.runner(Speculation(), proposer, max_requests=1).generate(prompts, SamplingParams(200, temperature))
+        evidence, labels = (
+            torch.tensor(np.concatenate(parts)).float() for parts in zip(*proposer.examples, strict=True)
+        )
+        weights = [fit(evidence[labels[:, 0] == scored], labels[labels[:, 0] == scored, 1]) for scored in (0, 1)]
+        print(f"Temperature {temperature}, without and with a score from the drafter:", *weights, sep="\n")
 
 
 if __name__ == "__main__":

@@ -21,6 +21,7 @@ from dflash2.cli import main
 from dflash2.config.training import DrafterSizes, Recipe, TrainSettings
 from dflash2.loader.drafter_files import DrafterFiles
 from dflash2.loader.drafter_layouts import with_settings
+from dflash2.loader.ngram_file import read_ngrams
 from dflash2.loader.published import drafter_of_relative
 from dflash2.speculation.drafter.config import DrafterConfig
 from dflash2.speculation.drafter.network import Drafter
@@ -158,11 +159,11 @@ def test_it_is_exported_for_vllm_with_tables_of_its_own(relative, carried, tmp_p
 
 
 @pytest.mark.parametrize("backend", ["builtin", "transformers"])
-def test_it_crosses_to_another_tokenizer_and_template(relative, carrying, tmp_path, backend):
+def test_it_crosses_to_another_tokenizer_and_template(relative, carrying, carried, tmp_path, backend):
     model = with_another_tokenizer(relative, tmp_path / "model")
     outcome = train(replace(carrying, model=str(model), init_model=str(OLD), backend=backend), tmp_path / "out")
     original = acceptance(OLD, DRAFTER)
-    assert outcome.acceptance["before"] > 0.85 * original
+    assert outcome.acceptance["before"] > 0.95 * carried[1].acceptance["before"]  # as good as with one tokenizer
     assert acceptance(model, tmp_path / "out", strategy="tree", width=8) > 0.85 * original
 
 
@@ -217,9 +218,11 @@ def test_the_scripts_train_one_set_of_layers_for_two_models_and_bundle_it_once(r
     recipe = Recipe(0.002, step_sequences=2, sequence_anchors=8)
     shared["train"](parts, recipe, 0.02, tmp_path / "run", ProcessGroup("cpu"))
     bundle["bundle"]({str(model): tmp_path / "run" / name for name, (model, _) in models.items()}, tmp_path / "bundle")
+    bundle["bundle_ngrams"]({str(model): tmp_path / name for name, (model, _) in models.items()}, tmp_path / "bundle")
 
     name = "layers.0.mlp.down_proj.weight"
     assert not torch.equal(DrafterFiles(tmp_path / "run/old").read(name), DrafterFiles(DRAFTER).read(name))
     for model, _ in models.values():
         assert name not in load_file(tmp_path / "bundle" / model.name / "compact.safetensors")
         assert acceptance(model, tmp_path / "bundle" / model.name) > 2
+        assert read_ngrams(tmp_path / "bundle" / model.name, 1000).shares.any()

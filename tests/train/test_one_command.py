@@ -58,6 +58,7 @@ def test_the_note_gives_a_command_whose_drafter_every_copy_of_the_model_then_fin
     assert "--draft" not in printed.out
 
     (folder,) = drafters_folder().iterdir()
+    assert LLM(model)._loaded.drafter.ngrams.shares.any()
     copy = gguf_files.of_model(model).quantise(["Q8_0"]).write(tmp_path / "renamed.gguf")
     for each in (model, copy):
         llm = LLM(each, strategy="chain")
@@ -141,6 +142,7 @@ def test_after_a_kill_no_reply_is_generated_again(settings, tmp_path, monkeypatc
         settings, init=str(RECORDINGS / "dense-drafter"), init_model=str(RECORDINGS / "dense"), tokens=200
     )
     train(settings, tmp_path / "whole")
+    assert not (tmp_path / "whole/ngrams.safetensors").exists()  # they would give the user's data away
     with monkeypatch.context() as patch:
         patch.setattr(owner, stage, kill)
         with pytest.raises(Killed):

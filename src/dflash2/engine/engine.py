@@ -268,6 +268,8 @@ class Engine:
         result = verify(job, draft, output.logits, self._end_tokens, sampled)
         self._commit(job, result.rows, output)
         job.isolated = False
+        if self._proposer and draft.tokens:
+            self._proposer.verified(job, draft, result.rows, output.logits)
         if draft.top_path:
             self._monitor.record(draft.top_path, result.tokens)
         if result.finish_reason:

@@ -14,6 +14,7 @@ from dflash2.engine.contracts import Proposer, Target
 from dflash2.errors import DFlash2Error
 from dflash2.loader.drafter_files import DrafterFiles
 from dflash2.loader.mtp_files import MtpFiles
+from dflash2.loader.ngram_file import read_ngrams
 from dflash2.loader.self_check import checked_drafter
 from dflash2.models.modules import Linear
 from dflash2.models.mtp import Mtp
@@ -47,6 +48,7 @@ class LoadedDrafter:
         self.shapes = self._unloaded(int8=False).shapes()
         files.check(self.shapes)
         self._frequent_tokens = files.frequent_tokens()
+        self.ngrams = read_ngrams(files.path, self.head.out_features) if files.compact else None
 
     @cached_property
     def model(self) -> Drafter:
@@ -112,6 +114,7 @@ class LoadedMtp:
     """The target's own MTP head, in a drafter's place."""
 
     drafts = 7  # as many as the published comparisons verify
+    ngrams = None
     _FAST_DRAFTS = 3  # each draft token takes a pass of its own
 
     def __init__(self, files: MtpFiles, target: Target) -> None:
@@ -154,7 +157,8 @@ def build_proposer(
     if drafter and strategy == "chain":
         return drafter.proposer(as_published=True, rejection=speculation.verification == "rejection")
     fast = drafter.proposer(as_published=False) if drafter and speculation.drafting else None
-    sources = Sources(fast, lookup=strategy != "tree", history=history, branches=target.supports_trees)
+    ngrams = drafter.ngrams if drafter else None
+    sources = Sources(fast, lookup=strategy != "tree", history=history, branches=target.supports_trees, ngrams=ngrams)
     if speculation.width:
         return TreeProposer(sources, speculation.width)
     return AutoProposer(sources, sparsity=target.sparsity, on_gpu=target.capabilities.asynchronous)

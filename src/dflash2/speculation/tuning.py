@@ -8,6 +8,7 @@ ACCEPTANCE_BY_RANK = (0.65, 0.13, 0.055, 0.03)  # typical of a position's best c
 MIN_LOG_PROBABILITY = -8.0  # given to a token that is not among a head's candidates
 NOISE_WEIGHT = 0.8  # of the target's Gumbel noise in a head's scores; below 1, since those are not the target's
 DEPTH_PER_MATCHED_TOKEN = 4  # lookup drafts at most this many tokens for each token of its match
+REJECTED_SLOTS = 1 << 13  # in a request's table of what the target predicted in rejected rows
 MERGE_RATE = 0.25  # how far the shared acceptance model moves towards the copy that a finished request has trained
 CHAIN_RATE_DECAY = 0.97  # with each pass, of the counts behind the acceptance rate of a top path on a GPU
 

@@ -1,5 +1,6 @@
 """One timed reply, and what can be wrong with it: it loops, or it differs from plain decoding."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -46,7 +47,7 @@ class Answer:
         return is_looping(self.token_ids)
 
 
-def is_looping(tokens: list[int]) -> bool:
+def is_looping(tokens: Sequence[int]) -> bool:
     """Whether over 30% of a reply's 8-grams are repeats. Such text inflates any drafter's acceptance."""
     ngrams = [tuple(tokens[i : i + _LOOP_NGRAM]) for i in range(len(tokens) - _LOOP_NGRAM + 1)]
     return len(ngrams) - len(set(ngrams)) > _LOOP_SHARE * len(ngrams)

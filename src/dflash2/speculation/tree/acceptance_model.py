@@ -1,5 +1,6 @@
 """Predict each draft token's acceptance probability, with a logistic model that learns during decoding."""
 
+from collections.abc import Sequence
 from typing import Self
 
 import numpy as np
@@ -9,6 +10,7 @@ from dflash2.engine.contracts import MAX_DRAFT_NODES
 from dflash2.engine.sampler import Floats
 from dflash2.speculation import tuning
 from dflash2.speculation.lookup.ngram import NGRAM_SIZES
+from dflash2.speculation.lookup.successors import FEATURES
 
 NodeIndices = tuple[NDArray[np.intp], ...]  # the paths and the depths of some draft tokens
 
@@ -16,32 +18,41 @@ NodeIndices = tuple[NDArray[np.intp], ...]  # the paths and the depths of some d
 _BIAS, _DEPTH, _NOISE, _LOG_PROBABILITY, _PROBABILITY = range(5)
 _COUNTS_WITH = slice(5, 5 + len(NGRAM_SIZES))  # of the n-grams that end with the draft token
 _COUNTS_BEFORE = slice(_COUNTS_WITH.stop, _COUNTS_WITH.stop + len(NGRAM_SIZES))  # of those that end just before it
+_SUCCESSORS = slice(_COUNTS_BEFORE.stop, _COUNTS_BEFORE.stop + 2 * FEATURES)  # rejected rows', then training replies'
 
 # The initial weights, by whether decoding is greedy and whether the drafter has scored the token.
 # scripts/fit_calibration.py fits such weights on training prompts.
 _PRIORS = {
     (True, True): (
-        (-2.78, 0.25, 0, 0.05, 3.9),
-        (0.07, 0.56, 1.29, 1.46, 1.78, 2.25, 2.43),
-        (-0.16, -0.49, -0.11, -0.67, -0.66, -1.09, -0.81),
+        (-2.64, 0.13, 0, 0.06, 3.43),
+        (0.06, 0.61, 1.06, 1.4, 1.43, 2.25, 2.43),
+        (-0.14, -0.21, -0.22, -0.33, -0.12, -1.09, -0.81),
+        (0.51, 0.27, -0.03, 0.51, 0.27, -0.03, -0.35, -0.25, -0.34),
+        (-0.33, -0.16, 0.44, 0.81, 1.24, 1.19, -0.1, -0.42, -0.44),
     ),
     (True, False): (
         (-0.98, 0.4, 0, 0, 0),
         (0.17, 0.47, 2.05, 1, 1.62, 2.73, 3.93),
         (-0.37, -0.79, -0.16, -0.95, -0.55, -1.72, -1.12),
+        (0.13, -0.03, -0.21, 0.13, -0.03, -0.21, 0.05, -0.57, 0.32),
+        (-0.24, 0.41, 0.35, 1.04, 1.07, 1.69, 0.43, -1.11, -0.46),
     ),
     (False, True): (
-        (-2.82, 0.22, 0, 0.09, 3.45),
-        (0.19, 0.67, 1.34, 1.37, 1.65, 2.24, 2.08),
-        (-0.24, -0.37, -0.11, -0.32, -0.4, -0.82, -0.52),
+        (-2.73, 0.05, 0, 0.11, 3.05),
+        (0.12, 0.58, 1.32, 1.0, 0.96, 2.24, 2.08),
+        (-0.08, -0.28, -0.06, -0.29, -0.03, -0.82, -0.52),
+        (0.56, 0.17, 0.26, 0.56, 0.17, 0.26, -0.35, -0.21, -0.27),
+        (-0.33, 0.04, 0.3, 0.84, 0.99, 1.03, -0.12, -0.3, -0.37),
     ),
     (False, False): (
         (-1.25, 0.39, 0.3, 0, 0),
         (0.3, 0.68, 1.88, 1.23, 1, 2.95, 3.42),
         (-0.59, -0.72, -0.33, -0.37, 0.13, -1.24, -0.97),
+        (0.11, -0.24, -0.04, 0.11, -0.24, -0.04, -0.68, -0.31, -0.52),
+        (0.62, -0.62, 0.42, 1.34, 0.79, 1.2, 0.52, 0.31, -0.71),
     ),
 }
-_LEARNING_RATES = np.array([0.06, 0.005, 0.01, 0.005, 0.06, *[0.006] * (2 * len(NGRAM_SIZES))], np.float32)
+_LEARNING_RATES = np.array([0.06, 0.005, 0.01, 0.005, 0.06, *[0.006] * (_SUCCESSORS.stop - 5)], np.float32)
 _LOG_DEPTHS = np.log1p(np.arange(MAX_DRAFT_NODES, dtype=np.float32))
 
 
@@ -57,7 +68,7 @@ class Evidence:
         counts = np.log1p(counts)
         shape = len(counts), counts.shape[1] - 1
         self.scored = np.zeros(shape, np.intp)
-        self.columns = np.zeros((*shape, _COUNTS_BEFORE.stop), np.float32)
+        self.columns = np.zeros((*shape, _SUCCESSORS.stop), np.float32)
         self.columns[..., _BIAS] = 1
         self.columns[..., _DEPTH] = _LOG_DEPTHS[: shape[1]]
         self.columns[..., _COUNTS_WITH] = counts[:, 1:]
@@ -66,6 +77,11 @@ class Evidence:
     def add_noise(self, centred_gumbel: Floats) -> None:
         """The Gumbel noise that the target's sampler will add to each token's logit."""
         self.columns[..., _NOISE] = centred_gumbel
+
+    def add_successors(self, features: Sequence[Floats]) -> None:
+        """From `Successors.features`, of one table or of both."""
+        for first, own in zip(range(_SUCCESSORS.start, _SUCCESSORS.stop, FEATURES), features, strict=False):
+            self.columns[..., first : first + FEATURES] = own
 
     def add_drafter(self, log_probabilities: Floats, scored: NDArray[np.bool_]) -> None:
         """Both are [paths, drafts]."""

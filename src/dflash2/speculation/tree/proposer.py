@@ -11,6 +11,7 @@ from dflash2.speculation import tuning
 from dflash2.speculation.heads.candidates import Candidates
 from dflash2.speculation.lookup.history import HistoryIndex, ReplyHistory
 from dflash2.speculation.lookup.ngram import NgramIndex, index_bytes
+from dflash2.speculation.lookup.successors import CONTEXT, Successors
 from dflash2.speculation.proposers.network import NetworkProposer
 from dflash2.speculation.tree.acceptance_model import AcceptanceModel
 from dflash2.speculation.tree.candidates import find_candidates
@@ -22,6 +23,7 @@ class Sources(NamedTuple):
     lookup: bool = True
     history: ReplyHistory | None = None  # the earlier replies, for lookup to draft from too
     branches: bool = True  # whether the target can verify a tree. If not, every draft is a chain
+    ngrams: Successors | None = None  # of the drafter's training replies
 
 
 @dataclass(eq=False)
@@ -32,6 +34,7 @@ class TreeState:
     acceptance: AcceptanceModel
     index: NgramIndex
     max_nodes: int
+    tables: Sequence[Successors] = ()  # its own of rejected rows, and then the drafter's, if it has one
     tree: Tree | Chain | None = None  # of the latest pass
     rate: AcceptanceRate = field(default_factory=AcceptanceRate)  # for chains
     decoding: bool = False  # its prefill is done
@@ -68,7 +71,9 @@ class TreeProposer(Proposer):
         acceptance = AcceptanceModel(self._shared_acceptance[request.sampler.greedy].weights)
         history = self._sources.history
         index = HistoryIndex(history, request) if history and not request.benchmark else NgramIndex()
-        self._states[request.slot] = TreeState(request, acceptance, index, self._width - 1)
+        self._states[request.slot] = state = TreeState(request, acceptance, index, self._width - 1)
+        if self._drafter and self._sources.lookup:
+            state.tables = [Successors.empty(tuning.REJECTED_SLOTS), *filter(None, [self._sources.ngrams])]
         if self._drafter:
             self._drafter.open(request)
 
@@ -88,6 +93,12 @@ class TreeProposer(Proposer):
             self._extend(state)
         self._build_trees(states, self._head_candidates(states))
         return [state.draft(len(state.probabilities)) for state in states]
+
+    def verified(self, request: Request, draft: Draft, accepted: Sequence[int], logits: Tensor) -> None:
+        tables = self._states[request.slot].tables
+        if tables and draft.top_path and len(accepted) < len(logits) and logits.is_cpu:
+            before = request.tokens[-len(accepted) - CONTEXT : -len(accepted)]
+            tables[0].add_rejected(before, draft, accepted, logits.float().numpy().argmax(1))
 
     def close(self, request: Request) -> None:
         if state := self._states.pop(request.slot, None):
@@ -115,7 +126,7 @@ class TreeProposer(Proposer):
 
     def _build_trees(self, states: Sequence[TreeState], heads: Sequence[Candidates | None]) -> None:
         for state, head in zip(states, heads, strict=True):
-            if paths := find_candidates(state.request, state.index, head, state.max_nodes):
+            if paths := find_candidates(state.request, state.index, head, state.max_nodes, state.tables):
                 state.tree = Tree(paths, state.acceptance, state.max_nodes, branches=self._sources.branches)
 
     def _build_chains(self, states: Sequence[TreeState]) -> None:

@@ -18,11 +18,13 @@ from dflash2.errors import DFlash2Error, notices
 from dflash2.loader.drafter import LoadedDrafter
 from dflash2.loader.drafter_files import DrafterFiles
 from dflash2.loader.model import LoadedModel
+from dflash2.loader.ngram_file import SLOTS, write_ngrams
 from dflash2.loader.plan import resolve
 from dflash2.loader.trained import COMPACT_FOLDER
 from dflash2.speculation.acceptance import chain_acceptance
 from dflash2.speculation.drafter.config import DrafterConfig
 from dflash2.speculation.heads.base import Head
+from dflash2.speculation.lookup.successors import Successors
 from dflash2.train.blocks import draw_anchors
 from dflash2.train.carry.fit import Carry, Contexts
 from dflash2.train.default_config import default_config, stored_heads
@@ -128,7 +130,7 @@ class Trainer:
             "processes": group.size,
         }
         if group.is_main:  # a run may resume with another micro-batch size
-            folder.claim(asdict(replace(settings, micro_batch=None)) | asdict(recipe) | identity)
+            folder.claim(asdict(replace(settings, micro_batch=None, threads=None)) | asdict(recipe) | identity)
             self._drafter_path.mkdir(exist_ok=True)
         group.barrier()  # nobody reads the folder before rank 0 has claimed it
 
@@ -394,12 +396,22 @@ class Trainer:
         *_, acceptance = chain_acceptance(drafter.proposer(as_published=True), self._held_out, len(self._held_out))
         return acceptance
 
+    def _write_ngrams(self) -> None:
+        """Those of the buffer's replies, over those of the initial drafter, if that was this model's."""
+        earlier = self._loaded.drafter.ngrams if self._loaded.drafter else None
+        table = earlier or Successors.empty(SLOTS)
+        table.add_texts(sample.tokens[sample.reply_start :].tolist() for sample in self._buffer.samples)
+        write_ngrams(self._drafter_path, table)
+
     def _conclude(self) -> Outcome:
         state = self._state
         self._log(last=True)
         acceptance = {"before": state.metrics[0]["acceptance"], "after": state.metrics[-1]["acceptance"]}
         if self._parsed.architecture == "dflash2":
             acceptance["without selector"] = self._acceptance(self._drafter_path, plain_head=True)
+        # N-grams could give a user's own data away.
+        if not self._settings.data and DrafterFiles(self._drafter_path).compact:
+            self._write_ngrams()
         if self._settings.portable:
             write_portable(
                 self._folder.path, self._drafter_path, self._student, self._buffer.samples, self._token_counts
