@@ -12,8 +12,10 @@ namespace dflash2 {
 
 using Index = std::ptrdiff_t;
 
+// In bytes.
 constexpr Index kCacheLine = 64;
-constexpr Index kPrefetchDistance = 8192;  // bytes
+constexpr Index kPage = 4096;
+constexpr Index kPrefetchDistance = 8192;
 
 // Arguments of __builtin_prefetch. Weights go to the second-level cache, leaving the first to activations.
 enum Access { kRead, kWrite };
@@ -102,7 +104,7 @@ struct Combine {
   bool normalise;  // the softmax covers only the chosen experts
 };
 
-// Rounds activations to int8, in the form in which a matmul with this matrix reads them.
+// Rounds activations to int8 or bfloat16, in the form in which a matmul with this matrix reads them.
 struct Quantise {
   Matrix matrix;
   const float* x;
@@ -123,6 +125,20 @@ struct TakeRows {
   float* out;
 };
 
+// Where a file keeps the codes of a block. dflash2/weights/packing.py explains the fields.
+struct BitField {
+  Index offset;
+  Index size;
+  int width;
+  Index span;
+};
+
+struct Packing {
+  Index block_bytes;  // 0 if the codes are unpacked already
+  BitField low;
+  BitField high;
+};
+
 // Writes rows of a quantised matrix, from `first_row` on. dflash2/weights/matrix.py describes the tensors.
 struct Repack {
   Matrix matrix;
@@ -132,6 +148,7 @@ struct Repack {
   const uint8_t* offsets;
   const uint8_t* group_scales;
   const uint8_t* group_offsets;
+  Packing packing = {};
 };
 
 // A few rows of activations times one panel.
@@ -153,16 +170,16 @@ struct Format {
   void (*take_row)(const Matrix&, const uint8_t* panel, Index output, float* out);
   void (*float_tile)(const Tile&);
   // Null for floats, which torch repacks.
-  void (*repack_row)(const Repack&, Index row) = nullptr;
-  // The rest is for the integer formats. Those with the same `quantise_row` can share activations.
+  void (*repack_row)(const Repack&, Index row, const uint8_t* codes) = nullptr;
   void (*dequantise_slice)(const Matrix&, const uint8_t* panel, Index input, float* out) = nullptr;
+  // The rest is for the formats that round activations. Those with the same `quantise_row` can share them.
   void (*quantise_row)(const float* x, Index width, void* out) = nullptr;
   Index (*quantised_row_bytes)(Index width) = nullptr;
-  void (*integer_tile)(const Tile&) = nullptr;
-  Index integer_tile_rows = 0;
+  void (*rounded_tile)(const Tile&) = nullptr;
+  Index rounded_tile_rows = 0;
 };
 
-static inline bool rounds_activations(const Matrix& matrix) { return matrix.format->integer_tile && !matrix.exact; }
+static inline bool rounds_activations(const Matrix& matrix) { return matrix.format->rounded_tile && !matrix.exact; }
 
 // Of one row of a matmul's `x`.
 static inline Index activation_bytes(const Matrix& matrix) {
@@ -253,6 +270,7 @@ struct Segment {
 struct Batch {
   const Segment* segments;
   Index count;
+  Index threads = 1;  // attention makes at least so many items, where it can
 };
 
 constexpr Index kBlock = 32;  // the positions in a block of the KV cache; BLOCK_SIZE in Python
@@ -339,6 +357,13 @@ struct Advance {
   DeltaSizes sizes;
 };
 
+// Measures one of the machine's two limits. A row reads kSize bytes, or does as many int8 multiply-adds.
+struct Probe {
+  static constexpr Index kSize = 1 << 20;
+  const uint8_t* memory;  // null for the arithmetic
+  float* out;             // [rows], so that the work has a result
+};
+
 template <class Args>
 struct Kernel {
   Index (*items)(const Args&, Index rows);
@@ -361,6 +386,7 @@ struct Kernels {
   Kernel<Quantise> quantise;
   Kernel<Gather> gather;
   Kernel<TakeRows> take_rows;
+  Kernel<Matrix> touch;
   Kernel<Repack> repack;
   Kernel<RmsNorm> rms_norm;
   Kernel<SoftCap> soft_cap;
@@ -375,9 +401,10 @@ struct Kernels {
   Kernel<Gate> gate;
   Kernel<Recur> recur;
   Kernel<Advance> advance;
+  Kernel<Probe> probe;
 };
 
-extern const Kernels avx512, avx512bw, avx2, neon, portable;
+extern const Kernels avx512bf16, avx512, avx512bw, avxvnni, avx2, neon, portable;
 
 // At least `count` floats that belong to the calling thread until its next call.
 float* scratch(Index count);

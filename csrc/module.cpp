@@ -76,7 +76,7 @@ void init_matrix(Matrix* self, const Format& format, Index outputs, Index inputs
 struct Plan {
   using SegmentFields = std::tuple<Address, Address, Index, Index, std::optional<std::vector<Index>>>;
 
-  void set(std::vector<SegmentFields> given) {
+  void set(std::vector<SegmentFields> given, Index threads) {
     fields = std::move(given);
     segments.clear();
     Index first_row = 0;
@@ -84,7 +84,7 @@ struct Plan {
       segments.push_back({In(cache), Out(scores), start, first_row, rows, parents ? parents->data() : nullptr});
       first_row += rows;
     }
-    batch = {segments.data(), Index(segments.size())};
+    batch = {segments.data(), Index(segments.size()), threads};
   }
 
   std::vector<SegmentFields> fields;
@@ -114,6 +114,8 @@ NB_MODULE(_kernels, module) {
       .def("set_panels", [](Matrix& self, Address panels) { self.panels = reinterpret_cast<uint8_t*>(panels); });
 
   nb::class_<Routes>(module, "Routes").def("__init__", init_routes);
+  nb::class_<BitField>(module, "BitField").def(nb::init<Index, Index, int, Index>());
+  nb::class_<Packing>(module, "Packing").def(nb::init<Index, BitField, BitField>());
   nb::class_<KVShape>(module, "KVShape").def(nb::init<Index, Index, bool>());
   nb::class_<DeltaSizes>(module, "DeltaSizes").def(nb::init<Index, Index, Index, Index, Index, Index>());
 
@@ -124,6 +126,7 @@ NB_MODULE(_kernels, module) {
   nb::class_<Program> program(module, "Program");
   program.def(nb::init<const Kernels&>())
       .def("run", &Program::run, nb::call_guard<nb::gil_scoped_release>())
+      .def("time_items", &Program::time_items)
       .def("linear", add_linear)
       .def("swiglu", add_swiglu)
       .def("expert_matmul", add_expert_matmul);
@@ -132,7 +135,8 @@ NB_MODULE(_kernels, module) {
   bind<Routes, In, In, In, Out, Index, bool>(program, "combine", &Kernels::combine);
   bind<Matrix, In, void*>(program, "quantise", &Kernels::quantise);
   bind<In, const int64_t*, Out, Index>(program, "gather", &Kernels::gather);
-  bind<Matrix, Index, Raw, Raw, Raw, Raw, Raw>(program, "repack", &Kernels::repack);
+  bind<Matrix>(program, "touch", &Kernels::touch);
+  bind<Matrix, Index, Raw, Raw, Raw, Raw, Raw, Packing>(program, "repack", &Kernels::repack);
   bind<Matrix, const int64_t*, Out>(program, "take_rows", &Kernels::take_rows);
   bind<In, In, Out, Index, float, In>(program, "rms_norm", &Kernels::rms_norm);
   bind<In, Out, Index, float, float>(program, "soft_cap", &Kernels::soft_cap);
@@ -148,4 +152,6 @@ NB_MODULE(_kernels, module) {
   bind<In, In, Out, Index, bool, bool>(program, "gate", &Kernels::gate);
   bind<const Batch*, Out const*, In, In, In, In, In, In, Out, Index, DeltaSizes>(program, "recur", &Kernels::recur);
   bind<Out, Out, const int64_t*, DeltaSizes>(program, "advance", &Kernels::advance);
+  bind<Raw, Out>(program, "probe", &Kernels::probe);
+  module.attr("PROBE_SIZE") = Probe::kSize;
 }

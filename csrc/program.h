@@ -19,11 +19,14 @@ class Program {
   template <class Args>
   void add(Kernel<Args> kernel, Index rows_each, const Args& args) {
     steps_.push_back({[=](Index count) { return kernel.items(args, count * rows_each); },
-                      [=](Index count, Index item) { kernel.run(args, count * rows_each, item); },
-                      [=](Index item) { return kernel.stream ? kernel.stream(args, item) : nullptr; }});
+                      [=](Index count, Index item) { kernel.run(args, count * rows_each, item); }, nullptr});
+    if (kernel.stream) steps_.back().stream = [=](Index item) { return kernel.stream(args, item); };
   }
 
   void run(Index count, int threads) const;
+
+  // Runs on one thread, and returns the seconds of each item of each step.
+  std::vector<std::vector<double>> time_items(Index count) const;
 
   const Kernels& kernels;
 
@@ -33,6 +36,9 @@ class Program {
     std::function<void(Index count, Index item)> run;
     std::function<const void*(Index item)> stream;
   };
+  // Where a thread's share of a step starts streaming weights, or null.
+  const void* first_weights(size_t step, Index count, int thread, int threads) const;
+
   std::vector<Step> steps_;
 };
 

@@ -39,7 +39,7 @@ def test_every_way_of_asking_gives_the_same_reply(llm):
     for reply in replies:
         assert (reply.text, reply.token_ids) == ("".join(p.text for p in pieces), [p.token_id for p in pieces])
         assert reply.text == llm.tokenizer.decode(reply.token_ids)
-        assert (reply.stats.kernels, reply.stats.prompt_tokens) == (tiny.NATIVE[0], len(ids))
+        assert (reply.stats.kernels, reply.stats.prompt_tokens) == (tiny.BEST, len(ids))
     assert [piece.reply for piece in pieces[:-1]] == [None] * (len(pieces) - 1)
 
 

@@ -20,6 +20,7 @@ from dflash2 import LLM, SamplingParams
 from dflash2.backends.segments import Segment
 from dflash2.config.options import DEFAULT_MODEL, Speculation
 from dflash2.loader.drafter_files import BUNDLED, SHARED_FILE
+from dflash2.measure.bench.kl_divergence import compare_logits
 from dflash2.weights.hub import locate, weight_bytes
 
 pytestmark = pytest.mark.real
@@ -45,13 +46,17 @@ def model():
 
 
 @torch.inference_mode()
-def test_prompts_and_logits_agree_with_transformers(llm, model):
+def test_prompts_and_logits_agree_with_transformers(llm, model, load):
     tokens = prompt_ids(llm, PROMPTS[1])
-    target = llm._loaded.target
     tokenizer = transformers.AutoTokenizer.from_pretrained(locate(DEFAULT_MODEL))
     assert tokens == tokenizer.apply_chat_template(PROMPTS[1], add_generation_prompt=True)["input_ids"]
-    (output,) = target.forward([Segment.of(target.open(len(tokens)), tokens, range(-1, len(tokens) - 1))], ())
-    torch.testing.assert_close(output.logits, model(torch.tensor([tokens])).logits[0], rtol=0, atol=1e-3)
+    exact, rounded = (
+        target.forward([Segment.of(target.open(len(tokens)), tokens, range(-1, len(tokens) - 1))], ())[0].logits
+        for target in (load(locate(DEFAULT_MODEL)), llm._loaded.target)
+    )
+    expected = model(torch.tensor([tokens])).logits[0]
+    torch.testing.assert_close(exact, expected, rtol=0, atol=1e-3)
+    assert compare_logits([(expected, rounded)]).kl_divergence < 0.002
 
 
 @pytest.mark.parametrize(
@@ -92,6 +97,13 @@ def test_a_stray_file_beside_the_bundled_drafters_is_passed_over(tmp_path, monke
 def test_a_copy_of_the_model_finds_the_bundled_drafter(tmp_path):
     folder = shutil.copytree(locate(DEFAULT_MODEL), tmp_path / "copy", copy_function=lambda a, b: Path(b).symlink_to(a))
     assert LLM(folder, device="cpu")._loaded.plan.draft_name == "bundled"
+
+
+def test_a_cached_model_starts_without_asking_the_hub_or_hashing_its_tokenizer(llm, monkeypatch):
+    monkeypatch.setattr("socket.socket.connect", lambda *_: pytest.fail("it connected"))
+    monkeypatch.setattr("huggingface_hub.HfApi.repo_info", lambda *_, **__: pytest.fail("it asked the hub"))
+    monkeypatch.setattr("dflash2.chat.tokenizer.Tokenizer.fingerprint", lambda _: pytest.fail("it hashed"))
+    assert LLM(device="cpu")._loaded.plan.draft_name == "bundled"
 
 
 def test_a_cached_model_draws_no_progress_bar_on_a_terminal(llm):

@@ -13,7 +13,6 @@ namespace {
 constexpr Index kMaxQueries = 48;      // that share one reading of the keys and values
 constexpr Index kCachedContext = 512;  // up to this many positions, rereading them from the CPU cache is cheap
 constexpr Index kSplitBlocks = 8;      // the keys in an item, where a context is split between threads
-constexpr Index kPage = 4096;          // bytes
 constexpr Index kPagesAhead = 4;       // blocks are scattered, so a page is first touched this many blocks early
 
 struct Range {
@@ -239,9 +238,12 @@ struct QueryGroup {
     scores = segment.scores + (head * segment.rows * sharing + queries.begin) * per_query;
     float* buffer = scratch(count * channels);
     switch (args.stage) {
-      case Attend::kScores: return score_keys(blocks.part(part, parts), buffer);
-      case Attend::kSoftmax: return softmax(Range{0, count}.part(part, parts));
-      default: return sum_values({part * kBlock, (part + 1) * kBlock}, buffer);
+      case Attend::kScores:
+        return score_keys(blocks.part(part, parts), buffer);
+      case Attend::kSoftmax:
+        return softmax(Range{0, count}.part(part, parts));
+      default:
+        return sum_values({part * kBlock, (part + 1) * kBlock}, buffer);
     }
   }
 };
@@ -257,10 +259,13 @@ struct Cut {
     const Index context = least(segment.start + segment.rows, args.window ? args.window + segment.rows : PTRDIFF_MAX);
     queries = segment.rows * (args.num_heads / args.shape.heads);
     groups = ceil_div(queries, context <= kCachedContext ? kTileRows : kMaxQueries);
+    // Smaller groups read the keys and values more often, which is still better than idle threads.
+    const Index value_parts = segment.scores ? ceil_div(args.shape.head_dim, kBlock) : 1;
+    groups = most(groups, least(queries, args.batch->threads / (args.batch->count * args.shape.heads * value_parts)));
     if (!segment.scores) parts = args.stage == Attend::kScores;
     else if (args.stage == Attend::kScores) parts = ceil_div(context, kSplitBlocks * kBlock);
     else if (args.stage == Attend::kSoftmax) parts = ceil_div(queries, groups);
-    else parts = ceil_div(args.shape.head_dim, kBlock);
+    else parts = value_parts;
   }
   Index items(const Attend& args) const { return args.shape.heads * groups * parts; }
 };

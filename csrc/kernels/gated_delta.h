@@ -104,9 +104,12 @@ struct DeltaRows {
     return row >= 0 ? args.x + (segment.first_row + row) * at.channels : state + at.conv_state + row * at.channels;
   }
 
+  void write_inputs(Index row, Index first, Index width) const {
+    __builtin_memcpy(entry(row) + first, input(row) + first, width * sizeof(float));
+  }
+
   // The convolution of `width` channels over the row and its ancestors, through SiLU.
   void causal_conv(Index row, Index first, Index width, float* out) const {
-    __builtin_memcpy(entry(row) + first, input(row) + first, width * sizeof(float));
     for (Index i = 0; i < width; i += kLanes) {
       Vec total{};
       for (Index tap = at.kernel_size - 1, source = row; tap >= 0; --tap, source = parent(source)) {
@@ -117,12 +120,16 @@ struct DeltaRows {
     }
   }
 
+  // The row's key follows its `query`.
   void step(Index row, Index head, const float* query, const float* from, float* to) const {
     const Index own = (segment.first_row + row) * at.value_heads + head;
     const float dt = args.dt[own] + args.dt_bias[head];
     entry(row)[at.decays + head] = args.A[head] * (dt > 20 ? dt : __builtin_log1pf(__builtin_expf(dt)));
-    const Update update(at, entry(row), head);
-    causal_conv(row, 2 * at.key_heads * at.key_dim + head * at.value_dim, at.value_dim, update.delta);
+    Update update(at, entry(row), head);
+    update.key = query + at.key_dim;  // another thread may not have written it to the journal yet
+    const Index first = 2 * at.key_heads * at.key_dim + head * at.value_dim;
+    write_inputs(row, first, at.value_dim);
+    causal_conv(row, first, at.value_dim, update.delta);
     const float beta = sigmoid(splat(args.beta[own]))[0];
     float* out = args.out + own * at.value_dim;
     Index column = 0;
@@ -134,7 +141,7 @@ struct DeltaRows {
   // Depth first. A row's last child takes over its state, and the others use the scratch memory after it.
   void descend(Index row, Index head, const float* queries, const float* from, float* own) const {
     for (Index last; row >= 0; row = last, from = own) {
-      step(row, head, queries + row * at.key_dim, from, own);
+      step(row, head, queries + 2 * row * at.key_dim, from, own);
       last = -1;
       for (Index child = row + 1; child < (segment.parents ? segment.rows : least(segment.rows, row + 2)); ++child) {
         if (parent(child) != row) continue;
@@ -145,27 +152,33 @@ struct DeltaRows {
   }
 };
 
-// An item is one key head of one segment, with the value heads that share it.
-Index recur_items(const Recur& args, Index) { return args.batch->count * args.sizes.key_heads; }
+// An item is one value head of one segment. Heads that share a key head each compute its query and key, and the first
+// of them writes the journal.
+Index recur_items(const Recur& args, Index) { return args.batch->count * args.sizes.value_heads; }
 
 void recur(const Recur& args, Index, Index item) {
-  const DeltaRows rows{args, args.batch->segments[item / args.sizes.key_heads]};
+  const DeltaRows rows{args, args.batch->segments[item / args.sizes.value_heads]};
   const DeltaLayout& at = rows.at;
-  const Index key_head = item % at.key_heads;
+  const Index head = item % at.value_heads;
+  const Index first_query = head / at.group * at.key_dim;
+  const Index first_key = at.key_heads * at.key_dim + first_query;
   const Index count = rows.segment.rows;
   const Index states_size = (rows.segment.parents ? count / 2 + 1 : 1) * at.head_state;
-  float* states = scratch(states_size + count * at.key_dim);
+  float* states = scratch(states_size + 2 * count * at.key_dim);
   float* queries = states + states_size;
   for (Index row = 0; row < count; ++row) {
-    float* query = queries + row * at.key_dim;
-    float* key = rows.entry(row) + at.keys + key_head * at.key_dim;
-    rows.causal_conv(row, key_head * at.key_dim, at.key_dim, query);
-    rows.causal_conv(row, (at.key_heads + key_head) * at.key_dim, at.key_dim, key);
+    float* query = queries + 2 * row * at.key_dim;
+    float* key = query + at.key_dim;
+    rows.causal_conv(row, first_query, at.key_dim, query);
+    rows.causal_conv(row, first_key, at.key_dim, key);
     l2_normalise(query, at.key_dim, 1 / __builtin_sqrtf(at.key_dim));
     l2_normalise(key, at.key_dim, 1);
+    if (head % at.group) continue;
+    rows.write_inputs(row, first_query, at.key_dim);
+    rows.write_inputs(row, first_key, at.key_dim);
+    __builtin_memcpy(rows.entry(row) + at.keys + first_query, key, at.key_dim * sizeof(float));
   }
-  for (Index head = key_head * at.group; head < (key_head + 1) * at.group; ++head)
-    rows.descend(0, head, queries, rows.state + at.conv_state + head * at.head_state, states);
+  rows.descend(0, head, queries, rows.state + at.conv_state + head * at.head_state, states);
 }
 
 // An item is one value head of one layer.

@@ -30,8 +30,8 @@ struct PanelMatmul {
   const Index panel;
   const Matrix& matrix = matmul.matrix;
   const Format& format = *matrix.format;
-  const bool integers = rounds_activations(matrix);
-  const Index tile_rows = integers ? format.integer_tile_rows : kTileRows;
+  const bool rounded = rounds_activations(matrix);
+  const Index tile_rows = rounded ? format.rounded_tile_rows : kTileRows;
   const Index row_bytes = activation_bytes(matrix);
   const Index bytes = format.panel_bytes(matrix);
   const uint8_t* const weights = matrix.panels + (matmul.first_output / kPanel + panel) * bytes;
@@ -60,7 +60,7 @@ struct PanelMatmul {
     const Index ahead = tile.count == 1 ? kPrefetchDistance : bytes + bytes * tile.index / tile.count;
     const void* x = static_cast<const char*>(matmul.x) + tile.first_row * row_bytes;
     const Tile args{matrix, weights, x, tile.rows, sums[0], weights + ahead, tile.count};
-    integers ? format.integer_tile(args) : format.float_tile(args);
+    rounded ? format.rounded_tile(args) : format.float_tile(args);
     if (!matmul.bias) return;
     for (Index row = 0; row < tile.rows; ++row)
       for (Index i = 0; i < width; ++i) sums[row][skipped + i] += matmul.bias[first + i];
@@ -141,13 +141,62 @@ void swiglu(const SwiGlu& args, Index rows, Index panel) {
   });
 }
 
-void quantise(const Quantise& args, Index row) {
-  const Matrix& matrix = args.matrix;
-  void* out = static_cast<char*>(args.out) + row * activation_bytes(matrix);
-  matrix.format->quantise_row(args.x + row * matrix.inputs, matrix.inputs, out);
+// An item is part of a row, or a few short rows.
+constexpr Index kQuantisedInputs = 2048;
+
+Index quantise_parts(const Quantise& args) { return ceil_div(args.matrix.inputs, kQuantisedInputs); }
+Index quantise_rows(const Quantise& args) { return most(1, kQuantisedInputs / args.matrix.inputs); }
+Index quantise_items(const Quantise& args, Index rows) {
+  return ceil_div(rows, quantise_rows(args)) * quantise_parts(args);
 }
 
-void repack(const Repack& args, Index row) { args.matrix.format->repack_row(args, row); }
+void quantise(const Quantise& args, Index rows, Index item) {
+  const Matrix& matrix = args.matrix;
+  const Format& format = *matrix.format;
+  const Index first_row = item / quantise_parts(args) * quantise_rows(args);
+  const Index first = item % quantise_parts(args) * kQuantisedInputs;
+  for (Index row = first_row; row < least(rows, first_row + quantise_rows(args)); ++row) {
+    void* out = static_cast<char*>(args.out) + row * activation_bytes(matrix) + format.quantised_row_bytes(first);
+    format.quantise_row(args.x + row * matrix.inputs + first, least(kQuantisedInputs, matrix.inputs - first), out);
+  }
+}
+
+// A page lies in the memory of the socket that writes to it first. A row of this kernel is a panel, as in a matmul.
+void touch_panel(const Matrix& matrix, Index panel) {
+  const Index bytes = matrix.format->panel_bytes(matrix);
+  for (Index at = 0; at < bytes; at += kPage) matrix.panels[panel * bytes + at] = 0;
+}
+
+// Adds one field of a block to its codes, as their bits from `shift` on.
+void unpack_field(const BitField& field, const uint8_t* block, int shift, uint8_t* __restrict codes) {
+  const Index span = field.span;
+  const uint8_t mask = (1 << field.width) - 1;
+  for (const uint8_t* run = block + field.offset; run < block + field.offset + field.size; run += span) {
+    for (int bit = 0; bit < 8; bit += field.width, codes += span) {
+      Index i = 0;
+      for (; i + 16 <= span; i += 16) {
+        using Words = uint32_t __attribute__((vector_size(16)));
+        const Words joined = load<Words>(codes + i) | (load<Words>(run + i) >> bit & mask * 0x01010101u) << shift;
+        __builtin_memcpy(codes + i, &joined, sizeof joined);
+      }
+      for (; i < span; ++i) codes[i] |= (run[i] >> bit & mask) << shift;
+    }
+  }
+}
+
+void repack(const Repack& args, Index row) {
+  const Matrix& matrix = args.matrix;
+  const Packing& packing = args.packing;
+  if (!packing.block_bytes) return matrix.format->repack_row(args, row, args.codes + row * matrix.inputs);
+  auto* codes = reinterpret_cast<uint8_t*>(scratch(ceil_div(matrix.inputs, sizeof(float))));
+  __builtin_memset(codes, 0, matrix.inputs);
+  const uint8_t* block = args.codes + row * (matrix.inputs / matrix.block_size) * packing.block_bytes;
+  for (Index first = 0; first < matrix.inputs; first += matrix.block_size, block += packing.block_bytes) {
+    unpack_field(packing.low, block, 0, codes + first);
+    unpack_field(packing.high, block, packing.low.width, codes + first);
+  }
+  matrix.format->repack_row(args, row, codes);
+}
 
 // An id outside the table gives a row of NaNs, never a read outside it.
 void take_row(const TakeRows& args, Index row) {

@@ -145,5 +145,16 @@ constexpr Kernel<Args> by_rows() {
           }};
 }
 
+// The same for rows of `args.width` values, which may be one head's or a whole layer's.
+template <class Args, void (*Function)(const Args&, Index)>
+constexpr Kernel<Args> by_width() {
+  constexpr Index kValues = 2048;  // in an item
+  return {[](const Args& args, Index rows) { return ceil_div(rows, most(1, kValues / args.width)); },
+          [](const Args& args, Index rows, Index item) {
+            const Index size = most(1, kValues / args.width);
+            for (Index row = item * size; row < least(rows, (item + 1) * size); ++row) Function(args, row);
+          }};
+}
+
 }  // namespace
 }  // namespace dflash2

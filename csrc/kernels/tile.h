@@ -6,21 +6,26 @@
 namespace dflash2 {
 namespace {
 
-// How each storage type becomes float32 vectors. `order` puts their lanes in the order of the outputs.
-struct Float32 {
+// What the storage types that are widened to float32 have in common.
+struct Widened {
+  static DFLASH2_INLINE void order(Vec*) {}  // puts the lanes of the sums in the order of the outputs
+  static DFLASH2_INLINE Vec multiply_add(Vec weights, const float* x, Vec sums) {
+    return fma(weights, splat(*x), sums);
+  }
+};
+
+struct Float32 : Widened {
   using Element = float;
   static DFLASH2_INLINE float value(Element stored) { return stored; }
-  static DFLASH2_INLINE void order(Vec*) {}
   static DFLASH2_INLINE void read(const Element* from, Vec* to) {
     DFLASH2_UNROLL
     for (int v = 0; v < kVectors; ++v) to[v] = load(from + v * kLanes);
   }
 };
 
-struct Float16 {
+struct Float16 : Widened {
   using Element = uint16_t;
   static DFLASH2_INLINE float value(Element stored) { return widen(Halves{stored})[0]; }
-  static DFLASH2_INLINE void order(Vec*) {}
   static DFLASH2_INLINE void read(const Element* from, Vec* to) {
     DFLASH2_UNROLL
     for (int v = 0; v < kVectors; ++v) to[v] = widen(load<Halves>(from + v * kLanes));
@@ -28,7 +33,7 @@ struct Float16 {
 };
 
 // A shift widens the even outputs and a mask the odd ones, so they come out in separate vectors.
-struct BFloat16 {
+struct BFloat16 : Widened {
   using Element = uint16_t;
   static DFLASH2_INLINE float value(Element stored) { return ((Vec)(Bits{stored} << 16))[0]; }
   static DFLASH2_INLINE void order(Vec* vectors) {
@@ -77,9 +82,8 @@ DFLASH2_OUT_OF_LINE void tile(Strided<const float> x, const typename Type::Eleme
     Type::read(panel, weights);
     DFLASH2_UNROLL
     for (int row = 0; row < Rows; ++row) {
-      const Vec activation = splat(x[row][input]);
       DFLASH2_UNROLL
-      for (int v = 0; v < kVectors; ++v) sums[row][v] = fma(weights[v], activation, sums[row][v]);
+      for (int v = 0; v < kVectors; ++v) sums[row][v] = Type::multiply_add(weights[v], x[row] + input, sums[row][v]);
     }
   }
   DFLASH2_UNROLL

@@ -3,12 +3,14 @@
 
 #include "../kernels.h"
 
-// The two AVX-512 sets differ only in the byte dot products: `avx512` has VNNI.
+// The two sets of each width differ only in the byte dot products: `avx512` and `avxvnni` have VNNI.
 #if defined(DFLASH2_avx512) || defined(DFLASH2_avx512bw)
 #define DFLASH2_ANY_AVX512
+#elif defined(DFLASH2_avxvnni) || defined(DFLASH2_avx2)
+#define DFLASH2_ANY_AVX2
 #endif
 
-#if defined(DFLASH2_ANY_AVX512) || defined(DFLASH2_avx2)
+#if defined(DFLASH2_ANY_AVX512) || defined(DFLASH2_ANY_AVX2)
 #include <immintrin.h>
 #elif defined(DFLASH2_neon)
 #include <arm_neon.h>
@@ -32,7 +34,7 @@ constexpr int kVectors = 2;
 constexpr int kTileRows = 12;
 constexpr int kInt8TileRows = 12;
 constexpr int kInt4TileRows = 8;
-#elif defined(DFLASH2_avx2)
+#elif defined(DFLASH2_ANY_AVX2)
 constexpr int kLanes = 8;
 constexpr int kVectors = 2;
 constexpr int kTileRows = 6;
@@ -99,7 +101,7 @@ DFLASH2_INLINE Vec fma(Vec a, Vec b, Vec c) { return _mm512_fmadd_ps(a, b, c); }
 DFLASH2_INLINE Vec larger(Vec a, Vec b) { return _mm512_maskz_max_ps(0xffff, a, b); }
 DFLASH2_INLINE Vec widen(Halves h) { return _mm512_maskz_cvtph_ps(0xffff, (__m256i)h); }
 DFLASH2_INLINE bool any_above(Vec a, Vec b) { return _mm512_cmp_ps_mask(a, b, _CMP_GT_OQ); }
-#elif defined(DFLASH2_avx2)
+#elif defined(DFLASH2_ANY_AVX2)
 DFLASH2_INLINE Vec fma(Vec a, Vec b, Vec c) { return _mm256_fmadd_ps(a, b, c); }
 DFLASH2_INLINE Vec larger(Vec a, Vec b) { return _mm256_max_ps(a, b); }
 DFLASH2_INLINE Vec widen(Halves h) { return _mm256_cvtph_ps((__m128i)h); }
@@ -135,11 +137,16 @@ DFLASH2_INLINE Vec to_float(Ints v) { return __builtin_convertvector(v, Vec); }
 // `dot_small` is for weights below 128. Without a dot product instruction, it saves a multiplication by keeping two
 // 16-bit sums in each lane, of the first two and of the last two products. They may wrap on the way, but must end in
 // range. `small_sums` gives a lane whose sums start at two values, and `finish_small` adds the two up.
-#if defined(DFLASH2_avx512) || defined(DFLASH2_neon)
+#if defined(DFLASH2_avx512) || defined(DFLASH2_avxvnni) || defined(DFLASH2_neon)
 #if defined(DFLASH2_avx512)
 constexpr int kDotBias = 0;
 DFLASH2_INLINE Ints dot_small(Bits weights, Bits activations, Ints sums) {
   return (Ints)_mm512_dpbusd_epi32((__m512i)sums, (__m512i)weights, (__m512i)activations);
+}
+#elif defined(DFLASH2_avxvnni)
+constexpr int kDotBias = 0;
+DFLASH2_INLINE Ints dot_small(Bits weights, Bits activations, Ints sums) {
+  return (Ints)_mm256_dpbusd_avx_epi32((__m256i)sums, (__m256i)weights, (__m256i)activations);
 }
 #else
 constexpr int kDotBias = 128;  // the instruction takes signed weights
@@ -196,6 +203,19 @@ constexpr bool kFinishMultipliesFree = false;
 DFLASH2_INLINE Ints finish_small(Ints sums, Ints factors) { return finish_small(sums) * factors; }
 #endif
 
+// AVX512_BF16, which only `avx512bf16` runs. They are assembly, so that this set can share the object file of `avx512`.
+#if defined(DFLASH2_avx512)
+DFLASH2_INLINE Vec dot_bfloat16_pairs(Bits a, Bits b, Vec sums) {
+  asm("vdpbf16ps %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b));
+  return sums;
+}
+DFLASH2_INLINE Halves to_bfloat16(Vec v) {
+  Halves rounded;
+  asm("vcvtneps2bf16 %1, %0" : "=v"(rounded) : "v"(v));
+  return rounded;
+}
+#endif
+
 // Makes the compiler hold `v` in a register here. It would reorder a long chain of integer sums, and spill them.
 DFLASH2_INLINE void pin(Ints& v) {
 #if defined(__x86_64__)
@@ -209,7 +229,7 @@ DFLASH2_INLINE void pin(Ints& v) {
 DFLASH2_INLINE Bits look_up(Bytes table, Bits indices) {
 #if defined(DFLASH2_ANY_AVX512)
   return (Bits)_mm512_shuffle_epi8((__m512i)table, (__m512i)indices);
-#elif defined(DFLASH2_avx2)
+#elif defined(DFLASH2_ANY_AVX2)
   return (Bits)_mm256_shuffle_epi8((__m256i)table, (__m256i)indices);
 #elif defined(DFLASH2_neon)
   return (Bits)vqtbl1q_u8(table, (uint8x16_t)indices);
@@ -225,7 +245,7 @@ DFLASH2_INLINE Bits look_up(Bytes table, Bits indices) {
 DFLASH2_INLINE Ints load_bytes(const uint8_t* from) {
 #if defined(DFLASH2_ANY_AVX512)  // the compiler would move them one by one
   return (Ints)_mm512_maskz_cvtepi8_epi32(0xffff, load<__m128i>(from));
-#elif defined(DFLASH2_avx2)
+#elif defined(DFLASH2_ANY_AVX2)
   return (Ints)_mm256_cvtepi8_epi32(_mm_loadl_epi64((const __m128i*)from));
 #elif defined(DFLASH2_neon)
   return vmovl_s16(vget_low_s16(vmovl_s8((int8x8_t)vdup_n_u32(load<uint32_t>(from)))));
@@ -238,7 +258,7 @@ DFLASH2_INLINE Ints load_bytes(const uint8_t* from) {
 DFLASH2_INLINE Vec load_e4m3(const uint8_t* from) {
 #if defined(DFLASH2_ANY_AVX512)
   const Halves extended = (Halves)_mm256_cvtepi8_epi16(load<__m128i>(from));
-#elif defined(DFLASH2_avx2)
+#elif defined(DFLASH2_ANY_AVX2)
   const Halves extended = (Halves)_mm_cvtepi8_epi16(_mm_loadl_epi64((const __m128i*)from));
 #else
   const Halves extended = __builtin_convertvector(load_bytes(from), Halves);
@@ -249,7 +269,7 @@ DFLASH2_INLINE Vec load_e4m3(const uint8_t* from) {
 DFLASH2_INLINE Vec load_bfloat16(const uint8_t* from) {
 #if defined(DFLASH2_ANY_AVX512)
   return (Vec)((Bits)_mm512_maskz_cvtepu16_epi32(0xffff, load<__m256i>(from)) << 16);
-#elif defined(DFLASH2_avx2)
+#elif defined(DFLASH2_ANY_AVX2)
   return (Vec)((Bits)_mm256_cvtepu16_epi32(load<__m128i>(from)) << 16);
 #else
   return (Vec)(__builtin_convertvector(load<Halves>(from), Bits) << 16);
@@ -261,7 +281,7 @@ DFLASH2_INLINE Vec swap_neighbours(Vec v) { return (Vec)((Pairs)v << 32 | (Pairs
 DFLASH2_INLINE void store_low_bytes(int8_t* to, Bits v) {
 #if defined(DFLASH2_ANY_AVX512)  // the compiler would move them one by one
   const __m128i bytes = _mm512_maskz_cvtepi32_epi8(0xffff, (__m512i)v);
-#elif defined(DFLASH2_avx2)
+#elif defined(DFLASH2_ANY_AVX2)
   const __m256i halves = _mm256_shuffle_epi8((__m256i)v, _mm256_set1_epi32(0x0c080400));
   const __m128i bytes = _mm_unpacklo_epi32(_mm256_castsi256_si128(halves), _mm256_extracti128_si256(halves, 1));
 #else
@@ -303,7 +323,7 @@ DFLASH2_INLINE Quad fold(Vec v, Combine combine) {
   const __m256 eight = combine((__m256)_mm512_maskz_extractf64x4_pd(0xff, (__m512d)v, 0),
                                (__m256)_mm512_maskz_extractf64x4_pd(0xff, (__m512d)v, 1));
   return combine(_mm256_castps256_ps128(eight), _mm256_extractf128_ps(eight, 1));
-#elif defined(DFLASH2_avx2)
+#elif defined(DFLASH2_ANY_AVX2)
   return combine(_mm256_castps256_ps128(v), _mm256_extractf128_ps(v, 1));
 #else
   return v;

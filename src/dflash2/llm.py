@@ -63,9 +63,10 @@ class LLM:
         width: The tokens in a pass for each request, in place of the number that measures fastest.
         revision: A hub branch, tag or commit of the model.
         reasoning_effort: The default for the chats that give none. By default, the chat template decides.
-        kv_cache_dtype: "float16" halves the KV cache, which makes long contexts faster and changes the output slightly.
-            "auto" takes 16 bits for a quantised checkpoint and on a GPU, and otherwise "float32".
+        kv_cache_dtype: "auto" keeps the KV cache in 16 bits. "float32" rounds nothing, at twice the size.
         chat_template: A Jinja file, to use in place of the model's chat template.
+        threads: The CPU threads, which torch's own ops then use too. By default, the physical cores that the container
+            and the model can use. No bit of a reply depends on it.
     """
 
     def __init__(
@@ -83,6 +84,7 @@ class LLM:
         reasoning_effort: Effort | None = None,
         kv_cache_dtype: str = "auto",
         chat_template: Location | None = None,
+        threads: int | None = None,
     ) -> None:
         self._speculation = speculation = Speculation(strategy, verification, width)
         options = ModelOptions(
@@ -95,6 +97,7 @@ class LLM:
             weights=weights,
             kv_cache_dtype=kv_cache_dtype,
             reasoning_effort=reasoning_effort,
+            threads=threads,
         )
         loaded = load_model(options, speculation)
         self._open_model: LoadedModel | None = loaded

@@ -10,7 +10,7 @@ import torch
 from helpers import tiny
 from torch.testing import assert_close
 
-from dflash2.backends.cpu.ops import NativeOps
+from dflash2.backends.cpu.ops import NativeOps, instruction_sets
 from dflash2.backends.eager.ops import EagerOps
 from dflash2.models.modules import Linear
 
@@ -47,7 +47,9 @@ def test_matmuls_and_rows(ops, dtype, rows, inputs, outputs):
 
 
 @pytest.mark.parametrize("name", tiny.NATIVE)
-@pytest.mark.parametrize(("rows", "inputs", "outputs"), [(1, 1, 1), (6, 64, 96), (13, 37, 45), (50, 130, 1100)])
+@pytest.mark.parametrize(
+    ("rows", "inputs", "outputs"), [(1, 1, 1), (6, 64, 96), (13, 37, 45), (50, 130, 1100), (3, 4130, 40)]
+)
 def test_int8_matmuls_are_those_of_the_rounded_weights_and_activations(name, rows, inputs, outputs):
     ops = NativeOps(name, int8=True)
     weight = torch.randn(outputs, inputs) / inputs**0.5
@@ -72,6 +74,25 @@ def test_int8_matmuls_are_those_of_the_rounded_weights_and_activations(name, row
     assert_close(ops.swiglu(x, table, table), torch.nn.functional.silu(expected) * expected, rtol=1e-4, atol=1e-4)
     assert torch.equal(table(x), torch.cat([table(row[None]) for row in x]))
     assert table(x * torch.nan).isnan().all()
+
+
+@pytest.mark.skipif("avx512bf16" not in instruction_sets(), reason="the processor has no bfloat16 dot product")
+@pytest.mark.parametrize(("rows", "inputs", "outputs"), [(1, 2, 1), (6, 64, 96), (13, 38, 45), (50, 4130, 70)])
+def test_bfloat16_dot_products_are_those_of_the_rounded_activations(rows, inputs, outputs):
+    ops = NativeOps("avx512bf16")
+    weight = (torch.randn(outputs, inputs) / inputs**0.5).bfloat16()
+    x = torch.randn(rows, inputs)
+    table = linear(ops, weight)
+    assert_close(table(x), x.bfloat16().float() @ weight.float().T, rtol=1e-5, atol=1e-4)
+    assert torch.equal(table(x), torch.cat([table(row[None]) for row in x]))
+    assert table(x * torch.nan).isnan().all()
+    weight[outputs // 2 :] *= 2
+    ops.put_rows(table, outputs // 2, weight[outputs // 2 :].float())
+    assert torch.equal(table.rows(torch.arange(outputs)), weight.float())
+
+    exact = Linear(ops, inputs, outputs, exact=True)
+    exact.load(lambda _: weight)
+    assert_close(exact(x), x @ weight.float().T, rtol=1e-5, atol=1e-4)
 
 
 @pytest.mark.parametrize(("k", "rank"), [(1, 1), (4, 12), (16, 128)])

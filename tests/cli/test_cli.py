@@ -78,12 +78,12 @@ def test_generate_streams_the_reply_with_its_speed_under_it(folder, capsys, monk
     printed = capsys.readouterr()
     assert printed.out == reply["text"] + "\n"
     figures = rf"[\d.]+ tokens per second, {reply['stats']['acceptance_length']:.2f} tokens per pass"
-    assert re.fullmatch(rf"\[30 tokens \(cut at the limit\), {figures}, {tiny.NATIVE[0]} kernels\]\n", printed.err)
+    assert re.fullmatch(rf"\[30 tokens \(cut at the limit\), {figures}, {tiny.BEST} kernels\]\n", printed.err)
 
 
 def test_a_reply_of_one_token_has_no_speed(folder, capsys):
     assert main(["generate", "Hi", "--model", folder, "--strategy", "lookup", "--max-tokens", "1"]) == 0
-    assert capsys.readouterr().err == f"[1 token (cut at the limit), {tiny.NATIVE[0]} kernels]\n"
+    assert capsys.readouterr().err == f"[1 token (cut at the limit), {tiny.BEST} kernels]\n"
 
 
 def test_chat_keeps_history_colours_drafts_and_survives_a_long_message(folder, capsys, monkeypatch):

@@ -101,7 +101,7 @@ def test_only_the_same_model_drafter_and_settings_read_an_entry(model_folder, dr
     def change_last_row(tensors):
         tensors[next(name for name in tensors if name.endswith("k_proj.weight"))][-1] += 1
 
-    for options in ({}, {"weights": "int8"}, {"kv_cache_dtype": "float16"}, {"backend": "transformers"}):
+    for options in ({}, {"weights": "int8"}, {"kv_cache_dtype": "float32"}, {"backend": "transformers"}):
         assert [cached(**options), cached(**options)] == [0, 64]
     assert [cached(drafter_folder), cached(drafter_folder)] == [0, 64]
     tiny.edit_tensors(drafter_folder / "model.safetensors", change_last_row)

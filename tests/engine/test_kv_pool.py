@@ -304,7 +304,9 @@ def test_the_plan_is_what_a_full_hybrid_holds(saved, backend):
     plan = service.plan
     engine = service.runner.engine
     assert 0.9 < (plan.total_bytes - plan.working_bytes) / 0.0003e9 <= 1
-    assert plan.block_bytes == KV_BLOCK_SIZE * 2 * 4 * 2 * 32  # one layer of the four attends
+    assert (
+        plan.block_bytes == KV_BLOCK_SIZE * 2 * (2 if backend == "builtin" else 4) * 2 * 32
+    )  # one layer of the four attends
     assert plan.state_bytes == pytest.approx(4 * 3 * (4 * 8 * 8 + 3 * 64), rel=0.2)  # transformers keeps more inputs
     peak_states = 0
     peak_blocks = 0

@@ -18,7 +18,9 @@ try:
 except ImportError as error:
     raise SystemExit("The tests need the native kernels. Install a C++ compiler, delete .venv, and rerun.") from error
 
-NATIVE = list(instruction_sets())
+# The set that rounds activations for bfloat16 weights is `avx512` in all else, and has tests of its own.
+NATIVE = [name for name in instruction_sets() if name != "avx512bf16"]
+BEST = next(iter(instruction_sets()))
 KERNELS = [*NATIVE, "torch"]
 
 VOCAB = 260

@@ -16,7 +16,7 @@ from dflash2.loader.model import load_model
 
 
 @pytest.mark.parametrize("kernels", [tiny.NATIVE[0], "torch"])
-def test_only_a_quantised_checkpoint_gets_16_bits_unasked(saved, model_folder, drafter_folder, kernels, monkeypatch):
+def test_model_and_drafter_get_16_bits_unasked(saved, model_folder, drafter_folder, kernels, monkeypatch):
     def dtypes(model, **options):
         loaded = load_model(ModelOptions(model, draft=drafter_folder, **options), Speculation())
         return {loaded.target.kv_dtype, loaded.drafter.model.ops.cache(loaded.drafter.backbone.attention_layers).dtype}
@@ -25,14 +25,13 @@ def test_only_a_quantised_checkpoint_gets_16_bits_unasked(saved, model_folder, d
     config, quantise = SCHEMES["fp8-tensor"]
     quantised = shutil.copytree(model_folder, model_folder.with_name("quantised"))
     quantise_folder(model_folder, quantised, config, lambda layer: quantise if "proj" in layer else None)
-    assert dtypes(quantised) == dtypes(model_folder, kv_cache_dtype="float16") == {torch.float16}
-    assert dtypes(model_folder) == dtypes(quantised, kv_cache_dtype="float32") == {torch.float32}
+    assert dtypes(quantised) == dtypes(model_folder) == {torch.float16}
+    assert dtypes(quantised, kv_cache_dtype="float32") == {torch.float32}
 
 
-def test_a_gpu_keeps_a_16_bit_model_s_own_type_and_halves_float32():
-    gpu = torch.device("cuda")
-    assert choose_kv_dtype("auto", gpu, torch.bfloat16, quantised=True) is None
-    assert choose_kv_dtype("auto", gpu, torch.float32, quantised=False) == torch.float16
+def test_a_16_bit_model_keeps_its_own_type():
+    assert choose_kv_dtype("auto", torch.bfloat16) is None
+    assert choose_kv_dtype("auto", torch.float32) == torch.float16
 
 
 @pytest.mark.parametrize("family", ["qwen3-windowed", "hybrid"])

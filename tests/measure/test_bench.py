@@ -248,9 +248,9 @@ def test_the_command_prints_and_saves_and_never_overwrites(bench, server, capsys
     rows = [(row["contender"], row["requests"], row["equal"]) for row in results["summary"]]
     assert rows == [("plain", 2, 2), ("auto", 2, 2), ("chain", 2, 2), (f"127.0.0.1:{server.server_port}", 2, 0)]
     assert results["summary"][0]["tokens"] > 12
-    assert [cost["tokens"] for cost in results["pass_costs"]] == [1, 2, 4, 6, 8, 12, 16]
+    assert [cost["tokens"] for cost in results["pass_costs"]] == [1, 2, 4, 6, 8, 12, 16, 32]
     assert results["memory"]["peak_bytes"] > 10**8
-    assert results["kernels"] == tiny.NATIVE[0]
+    assert results["kernels"] == tiny.BEST
     assert all(words in printed.out for words in ("[bold]mine.txt", "Peak memory", "Loops", "mean over requests"))
     assert "Skipped a prompt" in printed.err
     assert bench() == (1, results)
@@ -373,9 +373,20 @@ def test_a_gguf_model_is_benchmarked_with_its_kl_divergence(bench, quantised, ca
     assert "Against the dequantised weights" in capsys.readouterr().out
 
 
+def test_a_quantised_pass_is_compared_with_the_machines_limit(bench, quantised, capsys):
+    _, results = bench("--model", quantised[0], "--strategy", "lookup", "--costs")
+    limits = [cost["limit"] for cost in results["pass_costs"]]
+    assert limits == sorted(limits)
+    assert 0 < limits[0] < limits[-1] <= 32.01 * limits[0]
+    assert "the limit" in capsys.readouterr().out
+
+
 def test_a_kl_divergence_that_cannot_be_measured_is_refused_before_the_run(bench, quantised, monkeypatch, capsys):
     monkeypatch.setattr("dflash2.measure.bench.kl_divergence.memory_limit", lambda _: quantised[1].stat().st_size)
-    for options, message in [([], "Add --weights int8"), (["--model", quantised[0]], "needs a float32 copy")]:
+    for options, message in [
+        (["--backend", "transformers"], "is for the builtin backend"),
+        (["--model", quantised[0]], "needs a float32 copy"),
+    ]:
         with pytest.raises(FileNotFoundError):  # nothing was saved
             bench("--distance", "--strategy", "lookup", *options)
         assert message in capsys.readouterr().err

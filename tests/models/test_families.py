@@ -28,7 +28,7 @@ from dflash2.models.targets.builtin import BuiltinTarget
 from dflash2.models.targets.hf import TransformersTarget
 from dflash2.util.fields import Fields
 
-BEST = tiny.NATIVE[0]
+BEST = tiny.BEST
 PUBLISHED = ["qwen3.5", "qwen3.5-experts", "qwen3-moe", "muse"]
 BACKENDS = [*itertools.product(PUBLISHED, [BEST, "torch"]), ("qwen3.5", "transformers"), ("muse", "transformers")]
 GREEDY = SamplingParams(13)

@@ -35,7 +35,7 @@ from dflash2.util.fields import Fields
 from dflash2.weights.gguf.files import GgufFiles, read_tensor
 from dflash2.weights.matrix import QuantisedMatrix
 
-BEST = tiny.NATIVE[0]
+BEST = tiny.BEST
 # The pattern in the tokenizer.json of GPT-4o and Llama 4, as llama.cpp's source quotes it.
 O200K = (
     r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+(?i:'s|'t|'re|'ve|'m|'ll|'d)?|"

@@ -30,7 +30,7 @@ from dflash2.speculation.drafter.network import Drafter
 from dflash2.speculation.policy.auto import AutoProposer
 from dflash2.speculation.tree.proposer import Sources
 
-BEST = tiny.NATIVE[0]
+BEST = tiny.BEST
 SAMPLED = SamplingParams(30, 0.9, seed=3)
 
 

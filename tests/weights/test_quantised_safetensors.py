@@ -23,7 +23,7 @@ from dflash2.loader.target import load_target
 from dflash2.models.targets.hf import TransformersTarget
 from dflash2.weights.packed import PackedMatrix
 
-BEST = tiny.NATIVE[0]
+BEST = tiny.BEST
 EXPERT_SIZES = {"num_experts": 4, "moe_intermediate_size": 64, "shared_expert_intermediate_size": 64}
 
 

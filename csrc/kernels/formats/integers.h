@@ -129,8 +129,7 @@ struct IntegerFormat {
         block_end += matrix.block_size;
       }
       DFLASH2_UNROLL
-      for (int group = 0; group < Panel::kGroups; ++group, ++x.data)
-        multiply_group(block, at, group, x, ahead, totals);
+      for (int group = 0; group < Panel::kGroups; ++group, ++x.data) multiply_group(block, at, group, x, ahead, totals);
       prefetch_weights(ahead, kLines, ceil_div(Panel::kSliceBytes, kCacheLine));
       at += Panel::kSliceBytes;
       ahead += slice_step;
@@ -144,9 +143,9 @@ struct IntegerFormat {
   }
 
   template <int Rows = kFormat.tile_rows>
-  static void integer_tile(const Tile& args) {
+  static void rounded_tile(const Tile& args) {
     if constexpr (Rows > 1) {
-      if (args.rows < Rows) return integer_tile<Rows - 1>(args);
+      if (args.rows < Rows) return rounded_tile<Rows - 1>(args);
     }
     multiply<Rows>(args);
   }
@@ -156,8 +155,8 @@ struct IntegerFormat {
     format.dequantise_slice = Panel::dequantise_slice;
     format.quantise_row = Activations::quantise_row;
     format.quantised_row_bytes = Activations::row_bytes;
-    format.integer_tile = integer_tile<>;
-    format.integer_tile_rows = kFormat.tile_rows;
+    format.rounded_tile = rounded_tile<>;
+    format.rounded_tile_rows = kFormat.tile_rows;
     return format;
   }
 };

@@ -152,12 +152,11 @@ struct Layout {
     else if (kFormat.offsets) to[kPanel] = args.group_offsets[index];
   }
 
-  static void repack_row(const Repack& args, Index row) {
+  static void repack_row(const Repack& args, Index row, const uint8_t* codes) {
     const Matrix& matrix = args.matrix;
     const Index inputs = matrix.inputs;
     const Index output = (args.first_row + row) % kPanel;
     const Index groups = ceil_div(inputs, kFormat.group);
-    const uint8_t* codes = args.codes + row * inputs;
     uint8_t last_codes[kSlice] = {};  // of a slice that falls short
     __builtin_memcpy(last_codes, codes + inputs - inputs % kSlice, inputs % kSlice);
     uint8_t* panel = matrix.panels + (args.first_row + row) / kPanel * panel_bytes(matrix);

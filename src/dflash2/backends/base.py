@@ -73,6 +73,13 @@ class Sparsity(NamedTuple):
 DENSE = Sparsity()
 
 
+class Peaks(NamedTuple):
+    """What the device does in a second at best."""
+
+    bytes_read: float
+    int8_multiply_adds: float
+
+
 class Norm(Protocol):
     """An RMS norm."""
 
@@ -126,6 +133,10 @@ class Ops(Protocol):
     def capture_torch(self, function: Function) -> Function:
         """Like `capture`, for a `function` that also uses torch ops. Only CUDA graphs can hold those."""
         return self.capture(function) if self.capabilities.graphs else function
+
+    def peak_meter(self, size: int) -> Callable[[], Peaks] | None:
+        """A function that measures the device's limits, reading `size` bytes. None if the backend has no such probe."""
+        return None
 
     def linear(self, x: Tensor, *maps: LinearMap, residual: Tensor | None = None) -> list[Tensor]:
         """Each of up to three maps applied to `x`, plus `residual`. Their formats may differ.

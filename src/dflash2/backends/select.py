@@ -8,7 +8,8 @@ import torch
 from dflash2.backends.base import Ops
 from dflash2.backends.eager.ops import EagerOps
 from dflash2.errors import DFlash2Error, first_line, notices
-from dflash2.util.system import memory_limit, use_one_thread_after_fork
+from dflash2.util.system import memory_limit
+from dflash2.util.threads import use_one_thread_after_fork
 
 KERNELS_VARIABLE = "DFLASH2_KERNELS"
 
@@ -47,11 +48,11 @@ def choose_dtype(device: torch.device, stored: torch.dtype | None, size: int) ->
     return stored
 
 
-def choose_kv_dtype(name: str, device: torch.device, dtype: torch.dtype, *, quantised: bool) -> torch.dtype | None:
+def choose_kv_dtype(name: str, dtype: torch.dtype) -> torch.dtype | None:
     """What `kv_cache_dtype` means for a model that torch would run in `dtype`. None is the type of its activations."""
     if name != "auto":
         return {"float16": torch.float16, "float32": torch.float32}[name]
-    return torch.float16 if dtype.itemsize > 2 and (quantised or device.type != "cpu") else None
+    return torch.float16 if dtype.itemsize > 2 else None
 
 
 def choose_ops(

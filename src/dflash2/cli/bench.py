@@ -52,8 +52,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add(
         "--distance",
         action="store_true",
-        help="also measure the KL divergence of a quantised model from its weights in float32, "
-        "or of --weights int8 from the stored weights",
+        help="also measure the KL divergence from the stored weights in float32",
     )
     add("--out", type=expanded, metavar="FILE", help="a new file for the results (default: bench-DATE-TIME.json)")
     add("--json", action="store_true", help="print the results as JSON instead of tables")

@@ -67,14 +67,15 @@ def print_results(results: Results) -> None:
         headings = ["Turn", "Run", "Cached\ntokens", "First\ntoken", "Against\nturn 1", "Tokens/s", "Equal"]
         printer.table(headings, map(_turn_cells, rows), labels=2)
     if divergence := results["distance"]:
-        reference = "the dequantised weights in float32" if results["quantised"] else "the stored weights"
+        reference = "the dequantised weights in float32" if results["quantised"] else "the stored weights in float32"
         printer.line(
             f"Against {reference}, over {divergence['tokens']:,} tokens: "
             f"KL divergence {divergence['kl_divergence']:.2g}, "
             f"the same top token {divergence['top_token_agreement']:.1%} of the time."
         )
     if rows := results["pass_costs"]:
-        printer.table(["Tokens in a pass", "Time", "Against one"], map(_pass_cells, rows))
+        limits = ["The machine's\nlimit", "Against\nthe limit"] if rows[0]["limit"] else []
+        printer.table(["Tokens in a pass", "Time", "Against one", *limits], map(_pass_cells, rows))
     if rows := results["prefill_costs"]:
         printer.table(["Prompt tokens", "Prefill", "Tokens/s", "Added memory"], map(_prefill_cells, rows))
     _print_memory(printer, results["memory"])
@@ -165,7 +166,8 @@ def _turn_cells(row: Results) -> list[str]:
 
 
 def _pass_cells(row: Results) -> list[str]:
-    return [str(row["tokens"]), f"{row['seconds'] * 1000:.1f} ms", f"{row['relative']:.2f}x"]
+    limit = [f"{row['limit'] * 1000:.1f} ms", f"{row['seconds'] / row['limit']:.2f}x"] if row["limit"] else []
+    return [str(row["tokens"]), f"{row['seconds'] * 1000:.1f} ms", f"{row['relative']:.2f}x", *limit]
 
 
 def _prefill_cells(row: Results) -> list[str]:

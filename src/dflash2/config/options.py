@@ -31,6 +31,7 @@ Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 EFFORTS: tuple[Effort, ...] = get_args(Effort)  # from the least reasoning to the most
 
 MAX_WIDTH = 64  # the rows of one request in a pass: its newest token and its draft
+MAX_THREADS = 1024
 MAX_STOPS = 64
 MAX_STOP_LENGTH = 1024
 MAX_LOGPROBS = 20
@@ -83,7 +84,7 @@ class ModelOptions:
     )
     kv_cache_dtype: str = flag(
         "auto",
-        "auto is 16 bits for a quantised checkpoint and on a GPU, and otherwise float32",
+        "auto is 16 bits; float32 takes twice the memory, and rounds nothing",
         choices=("auto", "float16", "float32"),
     )
     reasoning_effort: Effort | None = flag(
@@ -92,9 +93,17 @@ class ModelOptions:
         "off (default: the template's own)",
         choices=EFFORTS,
     )
+    threads: int | None = flag(
+        None,
+        "CPU threads (default: OMP_NUM_THREADS, or the physical cores that the container and the model can use)",
+        "N",
+        type=count,
+    )
 
     def __post_init__(self) -> None:
         _check_choices(self)
+        if self.threads is not None and not (is_kind(self.threads, int) and 1 <= self.threads <= MAX_THREADS):
+            raise DFlash2Error(f"threads must be a whole number from 1 to {MAX_THREADS}, not {self.threads!r}.")
 
 
 @dataclass(frozen=True)

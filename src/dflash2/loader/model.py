@@ -1,11 +1,12 @@
 """Load what a plan says, and make runners on it."""
 
 import logging
+import math
 from typing import Any
 
 from dflash2.config.flags import command_line
 from dflash2.config.options import ModelOptions, Speculation
-from dflash2.config.training import DEFAULT_MINUTES
+from dflash2.config.training import DEFAULT_MINUTES, TrainSettings
 from dflash2.engine.contracts import Proposer
 from dflash2.errors import notices
 from dflash2.loader.drafter import LoadedDrafter, LoadedMtp, build_proposer
@@ -13,6 +14,7 @@ from dflash2.loader.plan import Plan, resolve
 from dflash2.loader.target import load_target
 from dflash2.runner.runner import Runner
 from dflash2.util.system import trim_heap
+from dflash2.util.threads import use_threads
 
 
 class LoadedModel:
@@ -27,6 +29,9 @@ class LoadedModel:
         if tokenizer.end_token is not None:
             self.end_tokens.add(tokenizer.end_token)
         self.end_tokens |= tokenizer.turn_end(self.end_tokens)
+        # Training multiplies many rows at once, so even a small model occupies every core.
+        training = isinstance(options, TrainSettings)
+        use_threads(options.threads, math.inf if training else files.checkpoint.readable_weights.text_size())
         if notices.isEnabledFor(logging.INFO):
             notices.info("%s", str(plan))
         self.target = load_target(

@@ -171,7 +171,12 @@ class ModelFiles:
         self.drafter_files = files
 
     def _has_tokenizer_of(self, drafter: DrafterFiles) -> bool:
-        return drafter.trained_for is not None and drafter.trained_for.tokenizer == self.tokenizer.fingerprint()
+        """Hashing a vocabulary is slow, and needless for the very model that the drafter was trained for."""
+        if not (target := drafter.trained_for):
+            return False
+        if self.with_weights and target.norms and target.norms == self.checkpoint.norm_fingerprint():
+            return True
+        return target.tokenizer == self.tokenizer.fingerprint()
 
     def _is_target_of(self, drafter: DrafterFiles) -> bool:
         """Whether the drafter was trained for these weights, or either is a quantised or GGUF copy of the other."""

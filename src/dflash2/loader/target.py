@@ -73,7 +73,7 @@ def load_builtin(
     kv_cache_dtype: str = "auto",
 ) -> Target:
     dtype = _torch_dtype(files, device)
-    kv_dtype = choose_kv_dtype(kv_cache_dtype, device, dtype, quantised=bool(files.quantisation))
+    kv_dtype = choose_kv_dtype(kv_cache_dtype, dtype)
     ops = choose_ops(device, dtype, int8=weights == "int8", kv_dtype=kv_dtype)
     if ops.capabilities.repacks_weights:
         rounded = weights == "int8" and not files.quantisation

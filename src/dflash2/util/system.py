@@ -1,4 +1,4 @@
-"""The machine and this process: hardware, memory limits, memory use and threads."""
+"""The machine and this process: hardware, memory limits and memory use."""
 
 import contextlib
 import ctypes
@@ -6,7 +6,6 @@ import os
 import platform
 import re
 import sys
-from functools import cache
 from pathlib import Path
 
 import torch
@@ -45,17 +44,6 @@ def check_fit(device: torch.device, model: float, drafter: float = 0) -> None:
 
 def _gigabytes(size: float) -> str:
     return f"{size / 1e9:.3g} GB"
-
-
-@cache  # register once
-def use_one_thread_after_fork() -> None:
-    """Keep a loaded model working in a forked child.
-
-    OpenMP's worker threads do not survive a fork, and the child's first parallel region would wait for them for ever.
-    Torch's ops and our kernels both take their thread count from torch, and on one thread neither needs a worker.
-    """
-    if hasattr(os, "register_at_fork"):
-        os.register_at_fork(after_in_child=lambda: torch.set_num_threads(1))
 
 
 def trim_heap() -> None:

@@ -8,6 +8,7 @@ import os
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -137,7 +138,7 @@ def announced_size(name: str | os.PathLike[str], revision: str | None = None) ->
 def weight_bytes(name: str) -> tuple[int, bool]:
     """The size of a hub repository's safetensors files, and whether they are cached. It raises if the hub refuses."""
     from huggingface_hub import snapshot_download
-    from huggingface_hub.utils import disable_progress_bars
+    from huggingface_hub.utils.tqdm import disable_progress_bars
 
     wanted: dict[str, Any] = {"allow_patterns": "*.safetensors", "ignore_patterns": "*/*"}
     with suppress(OSError):
@@ -157,7 +158,7 @@ def download(
     otherwise: str,
     revision: str | None = None,
 ) -> Path:
-    """Fetch the matching files of a hub repository. A cached copy is used when the hub cannot be reached."""
+    """Fetch the matching files of a hub repository. The hub is not asked if they are known to be cached."""
     from huggingface_hub import snapshot_download
     from huggingface_hub.utils.tqdm import tqdm
 
@@ -171,11 +172,23 @@ def download(
             if self.unit == "B" and self.n and self.total and self.format_dict["elapsed"] >= 1:
                 show(f"Downloading {name}, MB", self.n // 10**6, self.total // 10**6)
 
+    fetch = partial(
+        snapshot_download, name, repo_type=kind, revision=revision, allow_patterns=files, ignore_patterns=ignore
+    )
     with _hub_errors(name, kind, revision, otherwise), progress() as show:
-        folder = snapshot_download(
-            name, repo_type=kind, revision=revision, allow_patterns=files, ignore_patterns=ignore, tqdm_class=Bar
-        )
-    return Path(folder)
+        if _cached_listing(name, kind, revision):  # without one, the client takes any cached folder as whole
+            with suppress(FileNotFoundError):
+                return Path(fetch(local_files_only=True))
+        return Path(fetch(tqdm_class=Bar))
+
+
+def _cached_listing(name: str, kind: str, revision: str | None) -> dict[str, int]:
+    """The size of each file that a repository had at its last download, if there was one."""
+    from huggingface_hub import errors, get_cached_repo_tree
+
+    with suppress(errors.CachedRepoTreeNotFoundError):
+        return {each.path: each.size for each in get_cached_repo_tree(name, repo_type=kind, revision=revision)}
+    return {}
 
 
 def _check_revision(revision: object) -> None:
@@ -256,6 +269,8 @@ def _hub_gguf_files(name: str, revision: str | None, otherwise: str) -> dict[str
     from huggingface_hub import errors, model_info, snapshot_download
 
     with _hub_errors(name, "model", revision, otherwise):
+        if known := _cached_listing(name, "model", revision):
+            return {path: size for path, size in known.items() if path.lower().endswith(".gguf")}
         try:
             listed = model_info(name, revision=revision, files_metadata=True, timeout=10).siblings or []
             return {each.rfilename: each.size or 0 for each in listed if each.rfilename.lower().endswith(".gguf")}

@@ -24,8 +24,10 @@ from torch import Tensor
 
 from dflash2.errors import UnsupportedError
 from dflash2.weights.formats import E4M3_LEVELS, WeightFormat
+from dflash2.weights.packing import Packing
 
 _CHUNK_WEIGHTS = 1 << 21  # few enough to stay in the processor's caches while they are unpacked
+_PACKED_CHUNKS = 4  # so many at once, where they are unpacked a row at a time
 _CHUNK_MULTIPLE = 32
 _LONGEST_GAP = 256  # unwanted rows that are read and dropped, to save another call of the reader
 
@@ -67,6 +69,8 @@ class QuantisedMatrix:
     Blocks run along the stored columns. For GPTQ's `g_idx`, this is `g_idx.argsort(stable=True)`, and the reader
     gives `codes[:, input_order]`.
     """
+    packing: Packing | None = None
+    """If given, `read` leaves the codes as they are stored: in their place it gives the file's [rows, row bytes]."""
 
     def __post_init__(self) -> None:
         order = self.input_order
@@ -97,13 +101,18 @@ class QuantisedMatrix:
         inverse = columns.argsort()
         return replace(self, input_order=inverse if self.input_order is None else inverse[self.input_order])
 
-    def chunks(self) -> Iterator[tuple[int, QuantisedRows]]:
-        """Every row in order, a few at a time, with the index of each chunk's first row."""
-        step = rows_per_chunk(self.shape[1])
+    def chunks(self, *, packed: bool = False) -> Iterator[tuple[int, QuantisedRows]]:
+        """Every row in order, a few at a time, with the index of each chunk's first row.
+
+        With `packed`, the caller applies the matrix's `packing`, if it has one.
+        """
+        step = rows_per_chunk(self.shape[1]) * (_PACKED_CHUNKS if packed and self.packing else 1)
         for start in range(0, len(self), step):
             stop = min(start + step, len(self))
             rows = self.read(start, stop)
             self._check(rows, stop - start)
+            if self.packing and not packed:
+                rows = rows._replace(codes=torch.from_numpy(self.packing.unpack(rows.codes.numpy())))
             yield start, rows
 
     def dequantise(self, dtype: torch.dtype = torch.float32) -> Tensor:
@@ -131,8 +140,9 @@ class QuantisedMatrix:
         inputs = self.shape[1]
         per_block = (format.scale_dtype, (count, -(-inputs // format.block_size)))
         per_group = (format.group_dtype, (count, -(-inputs // format.group_size))) if format.group_size else None
+        code_bytes = inputs // format.block_size * self.packing.block_bytes if self.packing else inputs
         expected = [
-            (torch.uint8, (count, inputs)),
+            (torch.uint8, (count, code_bytes)),
             per_block,
             per_block if format.offsets else None,
             per_group,
@@ -175,7 +185,7 @@ def _same_form(first: Weight, second: Weight) -> bool:
         same_order = first.input_order is second.input_order
     else:
         same_order = torch.equal(first.input_order, second.input_order)
-    return same_order and first.format == second.format and first.shape == second.shape
+    return same_order and (first.format, first.shape, first.packing) == (second.format, second.shape, second.packing)
 
 
 def rows_per_chunk(inputs: int) -> int:

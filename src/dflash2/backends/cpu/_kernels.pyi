@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+PROBE_SIZE: int  # the bytes that a row of the `probe` kernel reads, or its multiply-adds
+
 class Format: ...
 
 class Kernels:
@@ -28,6 +30,12 @@ class Matrix:
 class Routes:
     def __init__(self, experts: int, k: int, choices: int, places: int, groups: int, group_count: int, /) -> None: ...
 
+class BitField:
+    def __init__(self, offset: int, size: int, width: int, span: int, /) -> None: ...
+
+class Packing:
+    def __init__(self, block_bytes: int, low: BitField, high: BitField, /) -> None: ...
+
 class KVShape:
     def __init__(self, heads: int, head_dim: int, float16: bool, /) -> None: ...
 
@@ -38,12 +46,13 @@ class DeltaSizes:
 
 class Plan:
     address: int
-    def set(self, segments: Sequence[tuple[int, int, int, int, Sequence[int] | None]], /) -> None: ...
+    def set(self, segments: Sequence[tuple[int, int, int, int, Sequence[int] | None]], threads: int, /) -> None: ...
 
 class Program:
     """Also has a method named after each kernel, which appends a call of it."""
 
     def __init__(self, kernels: Kernels, /) -> None: ...
     def run(self, count: int, threads: int, /) -> None: ...
+    def time_items(self, count: int, /) -> list[list[float]]: ...
 
 def available() -> list[Kernels]: ...

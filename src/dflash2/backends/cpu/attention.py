@@ -75,7 +75,8 @@ class NativeKVCache(KVCache):
             [
                 (table.buffer_info()[0], address(shared), segment.start, segment.rows, segment.parents)
                 for segment, table, shared in zip(segments, tables, scores, strict=True)
-            ]
+            ],
+            torch.get_num_threads(),
         )
 
     def _move_rows(self, segment: Segment, path: Tensor) -> None:

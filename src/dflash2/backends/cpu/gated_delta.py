@@ -41,8 +41,8 @@ class NativeStates(RecurrentStates):
 
     def _set_batch(self, segments: Sequence[Segment]) -> None:
         self._journal_pointer.fill_(address(self._journal))
-        # The plan's fields for attention's scores and for the context's length are unused here.
-        self._plan.set([(address(self.slots[each.slot]), 0, 0, each.rows, each.parents) for each in segments])
+        # The plan's fields for attention's scores, the context's length and the threads are unused here.
+        self._plan.set([(address(self.slots[each.slot]), 0, 0, each.rows, each.parents) for each in segments], 1)
 
     def _advance(self, state: Tensor, journal: Tensor, path: Tensor) -> None:
         self._launch("advance", path.shape, address(state), address(journal), address(path, torch.int64), self._sizes)

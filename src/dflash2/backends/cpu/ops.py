@@ -14,6 +14,7 @@ from dflash2.backends.cpu.arena import Arena
 from dflash2.backends.cpu.attention import NativeKVCache
 from dflash2.backends.cpu.gated_delta import NativeStates
 from dflash2.backends.cpu.graph import CapturedFunction, Launcher, address
+from dflash2.backends.cpu.peaks import PeakMeter
 from dflash2.backends.cpu.repack import RepackedMatrix
 from dflash2.backends.eager.ops import EagerOps
 from dflash2.backends.kv_cache import AttentionShape
@@ -60,6 +61,9 @@ class NativeOps(Ops):
 
     def capture(self, function: Function) -> Function:
         return CapturedFunction(self._launch, function)
+
+    def peak_meter(self, size: int) -> PeakMeter:
+        return PeakMeter(self._launch, size)
 
     def linear(self, x: Tensor, *maps: LinearMap, residual: Tensor | None = None) -> list[Tensor]:
         outputs = [self._launch.empty(*x.shape[:-1], each.out_features) for each in maps]

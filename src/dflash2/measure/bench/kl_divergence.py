@@ -1,4 +1,4 @@
-"""How far a model's predictions move when its weights are rounded to int8, or run on the quantised kernels."""
+"""How far the kernels' rounding, and that of int8 weights, moves a model's predictions from those in float32."""
 
 import math
 from collections.abc import Iterable
@@ -12,7 +12,6 @@ from dflash2.engine.contracts import Target
 from dflash2.errors import DFlash2Error
 from dflash2.loader.checkpoint import Checkpoint
 from dflash2.loader.model import LoadedModel
-from dflash2.loader.target import load_target
 from dflash2.measure.bench.teacher_forcing import reply_logits
 from dflash2.models.targets.builtin import BuiltinTarget
 from dflash2.util.system import memory_limit
@@ -30,25 +29,21 @@ class KLDivergence:
 
 def check_reference(loaded: LoadedModel) -> None:
     """Refuse, before anything is measured, a model that has no reference, or whose reference does not fit."""
-    if not loaded.files.checkpoint.quantised:
-        if loaded.options.weights != "int8":
-            raise DFlash2Error("--distance is for quantised weights. Add --weights int8, or use a quantised model.")
-        return
+    if not loaded.plan.builtin:
+        raise DFlash2Error("--distance is for the builtin backend, and this model runs on transformers. Leave it out.")
     weights = loaded.files.checkpoint.weights
     parameters = sum(math.prod(weights.shape(name)) for name in weights.names if not OTHER_PARTS.match(name))
     needed = weights.text_size() + parameters * torch.float32.itemsize
     if needed > (limit := memory_limit(loaded.target.device)):
         raise DFlash2Error(
-            f"The KL divergence needs a float32 copy beside the quantised model, {needed / 1e9:.3g} GB in all, "
+            f"The KL divergence needs a float32 copy beside the model, {needed / 1e9:.3g} GB in all, "
             f"and the device has {limit / 1e9:.3g} GB. Measure it on a smaller model."
         )
 
 
 def load_reference(checkpoint: Checkpoint, device: torch.device) -> Target:
-    """The reference runs unquantised weights as stored. Quantised ones are dequantised, and run on torch in float32."""
-    if checkpoint.quantised:
-        return BuiltinTarget(checkpoint.config, checkpoint.weights, torch_ops(device), dequantise=True)
-    return load_target(checkpoint, "builtin", device)
+    """The stored weights, dequantised if need be, on torch in float32."""
+    return BuiltinTarget(checkpoint.config, checkpoint.weights, torch_ops(device), dequantise=True)
 
 
 @torch.inference_mode()

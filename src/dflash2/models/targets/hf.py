@@ -21,7 +21,7 @@ from dflash2.errors import DFlash2Error, UnsupportedError, first_line, notices
 from dflash2.models.targets.base import PagedTarget
 from dflash2.models.targets.hf_cache import PagedLayer, PagedStorage
 from dflash2.models.targets.hf_matrices import NativeMatrix, compute_in_float32
-from dflash2.util.system import use_one_thread_after_fork
+from dflash2.util.threads import use_one_thread_after_fork
 from dflash2.weights.base import OTHER_PARTS
 from dflash2.weights.lora import Adapter
 from dflash2.weights.safetensors import WeightFiles

@@ -63,6 +63,6 @@ def compute_in_float32(model: nn.Module, ops: Ops) -> None:
 
 
 def _native(stored: Tensor, ops: Ops) -> NativeMatrix:
-    matrix = Linear(ops, stored.shape[1], stored.shape[0])
+    matrix = Linear(ops, stored.shape[1], stored.shape[0], exact=True)
     matrix.load(lambda _: stored.detach())
     return NativeMatrix(matrix)

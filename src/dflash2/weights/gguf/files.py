@@ -2,7 +2,6 @@
 
 import math
 from collections import Counter
-from functools import partial
 from pathlib import Path
 
 import torch
@@ -12,7 +11,7 @@ from dflash2.errors import DFlash2Error, UnsupportedError
 from dflash2.weights.gguf.header import Header, TensorInfo, damaged, file_version, read_header
 from dflash2.weights.gguf.types import OTHER_TYPES, TYPES, BlockType, FloatType
 from dflash2.weights.hub import GGUF_PART
-from dflash2.weights.matrix import QuantisedMatrix, QuantisedRows, Weight
+from dflash2.weights.matrix import QuantisedMatrix, Weight
 
 
 class GgufFiles:
@@ -73,12 +72,9 @@ def read_tensor(tensor: TensorInfo) -> Weight:
     rows = math.prod(tensor.shape[:-1])
     if isinstance(kind, FloatType):
         return _read_rows(tensor, 0, rows).view(kind.dtype).view(tensor.shape)
-    matrix = QuantisedMatrix(kind.format, (rows, tensor.shape[-1]), partial(_unpack_rows, tensor, kind))
+    shape = rows, tensor.shape[-1]
+    matrix = QuantisedMatrix(kind.format, shape, lambda *at: kind.read(_read_rows(tensor, *at)), packing=kind.packing)
     return matrix if len(tensor.shape) == 2 else matrix.dequantise().view(tensor.shape)
-
-
-def _unpack_rows(tensor: TensorInfo, kind: BlockType, start: int, stop: int) -> QuantisedRows:
-    return kind.unpack(_read_rows(tensor, start, stop).numpy())
 
 
 def _read_rows(tensor: TensorInfo, start: int, stop: int) -> Tensor:

@@ -15,8 +15,7 @@ from torch import Tensor
 from dflash2.weights import formats
 from dflash2.weights.formats import WeightFormat
 from dflash2.weights.matrix import QuantisedRows
-
-Bytes = NDArray[np.uint8]
+from dflash2.weights.packing import BitField, Bytes, Packing, unpack_runs
 
 # IQ3_S's codebook, as ggml defines it: 512 entries of four magnitudes. Each octal digit d stands for the magnitude
 # 2d + 1, and the last digit is that of the first weight.
@@ -62,36 +61,26 @@ class BlockType:
     name: str
     format: WeightFormat
     field_bytes: tuple[int, ...]
-    """The size of each field of a block, in the order of `unpack_fields`' arguments."""
-    unpack_fields: Callable[..., QuantisedRows]
+    """The size of each field of a block, in the order of `read_fields`' arguments."""
+    read_fields: Callable[..., QuantisedRows]
+    """With `code_fields`, it leaves the codes out."""
+    code_fields: tuple[tuple[int, int, int], ...] = ()
+    """The low and the high bits of the codes: which field has them, and its `width` and `span` as in `BitField`."""
+
+    @property
+    def packing(self) -> Packing | None:
+        sizes = self.field_bytes
+        fields = [BitField(sum(sizes[:index]), sizes[index], *layout) for index, *layout in self.code_fields]
+        return Packing(sum(sizes), *fields) if fields else None
 
     def row_bytes(self, inputs: int) -> int:
         return inputs // self.format.block_size * sum(self.field_bytes)
 
-    def unpack(self, rows: Bytes) -> QuantisedRows:
-        """From the [rows, row bytes] of a file."""
-        blocks = rows.reshape(len(rows), -1, sum(self.field_bytes))
-        return self.unpack_fields(*np.split(blocks, np.cumsum(self.field_bytes[:-1]), axis=-1))
-
-
-def _bits(packed: Bytes, width: int, span: int) -> Bytes:
-    """The `width`-bit numbers in [rows, blocks, bytes].
-
-    Each run of `span` bytes holds `span` consecutive numbers in its lowest bits, the next `span` in the bits above
-    those, and so on.
-    """
-    rows, blocks, size = packed.shape
-    # This is most of the time that a load takes. NumPy is slow on short axes and on fresh memory, so a field is
-    # copied as one item, each run is repeated for every number in a byte, and whole rows are shifted in place.
-    runs = np.ascontiguousarray(packed.view(f"V{size}")).view(np.uint8).reshape(-1, span)
-    if width == span == 1:
-        return np.unpackbits(runs, bitorder="little").reshape(rows, blocks, -1)
-    numbers = runs.repeat(8 // width, axis=0).reshape(rows, -1)
-    words = numbers.view(f"<u{min(span, 8)}")
-    shifts = np.arange(0, 8, width, dtype=words.dtype).repeat(span // words.itemsize)
-    words >>= np.tile(shifts, words.shape[1] // len(shifts))
-    numbers &= 2**width - 1
-    return numbers.reshape(rows, blocks, -1)
+    def read(self, rows: Tensor) -> QuantisedRows:
+        """From the [rows, row bytes] of a file. If the type has a `packing`, those bytes stand for the codes."""
+        blocks = rows.numpy().reshape(len(rows), -1, sum(self.field_bytes))
+        terms = self.read_fields(*np.split(blocks, np.cumsum(self.field_bytes[:-1]), axis=-1))
+        return terms._replace(codes=rows) if self.code_fields else terms
 
 
 def _joined(low: Bytes, high: Bytes, low_width: int) -> Bytes:
@@ -110,39 +99,32 @@ def _half(field: Bytes) -> Tensor:
     return torch.from_numpy(field.view(np.float16)[..., 0].copy())
 
 
-def _q4_0(d: Bytes, low: Bytes) -> QuantisedRows:
-    return QuantisedRows(_flat(_bits(low, 4, 16)), _half(d))
+def _scale(d: Bytes, *_: Bytes) -> QuantisedRows:
+    return QuantisedRows(torch.empty(0), _half(d))
 
 
-def _q4_1(d: Bytes, m: Bytes, low: Bytes) -> QuantisedRows:
-    return _q4_0(d, low)._replace(offsets=_half(m))
-
-
-def _q5_0(d: Bytes, high: Bytes, low: Bytes) -> QuantisedRows:
-    return QuantisedRows(_flat(_joined(_bits(low, 4, 16), _bits(high, 1, 1), 4)), _half(d))
-
-
-def _q5_1(d: Bytes, m: Bytes, high: Bytes, low: Bytes) -> QuantisedRows:
-    return _q5_0(d, high, low)._replace(offsets=_half(m))
+def _scale_and_offset(d: Bytes, m: Bytes, *_: Bytes) -> QuantisedRows:
+    return _scale(d)._replace(offsets=_half(m))
 
 
 def _q8_0(d: Bytes, signed: Bytes) -> QuantisedRows:
     return QuantisedRows(_flat(signed) ^ 128, _half(d))
 
 
-def _q2_k(groups: Bytes, low: Bytes, d: Bytes, dmin: Bytes) -> QuantisedRows:
-    group_scales = _flat(groups & 15, torch.int8)
-    group_offsets = _flat(groups >> 4, torch.int8)
-    return QuantisedRows(_flat(_bits(low, 2, 32)), _half(d), -_half(dmin), group_scales, group_offsets)
+def _with_minimums(d: Bytes, dmin: Bytes, group_scales: Tensor, group_offsets: Tensor) -> QuantisedRows:
+    return _scale(d)._replace(offsets=-_half(dmin), group_scales=group_scales, group_offsets=group_offsets)
 
 
-def _q3_k(high: Bytes, low: Bytes, scales_low: Bytes, scales_high: Bytes, d: Bytes) -> QuantisedRows:
-    codes = _joined(_bits(low, 2, 32), _bits(high, 1, 32), 2)
-    scales = _joined(_bits(scales_low, 4, 8), _bits(scales_high, 2, 4), 4)
-    return QuantisedRows(_flat(codes), _half(d), group_scales=_flat(scales, torch.int8) - 32)
+def _q2_k(groups: Bytes, _low: Bytes, d: Bytes, dmin: Bytes) -> QuantisedRows:
+    return _with_minimums(d, dmin, _flat(groups & 15, torch.int8), _flat(groups >> 4, torch.int8))
 
 
-def _q4_k(d: Bytes, dmin: Bytes, groups: Bytes, low: Bytes) -> QuantisedRows:
+def _q3_k(_high: Bytes, _low: Bytes, scales_low: Bytes, scales_high: Bytes, d: Bytes) -> QuantisedRows:
+    scales = _joined(unpack_runs(scales_low, 4, 8), unpack_runs(scales_high, 2, 4), 4)
+    return _scale(d)._replace(group_scales=_flat(scales, torch.int8) - 32)
+
+
+def _q4_k(d: Bytes, dmin: Bytes, groups: Bytes, *_: Bytes) -> QuantisedRows:
     """Twelve bytes hold the 6-bit scales and offsets of eight groups.
 
     Groups 0 to 3 have their scales in the low six bits of the first four bytes, and their offsets in those of the next
@@ -154,51 +136,43 @@ def _q4_k(d: Bytes, dmin: Bytes, groups: Bytes, low: Bytes) -> QuantisedRows:
         halves = [word & 0x3F3F3F3F, (word >> 2 & 0x30303030) | (low_bits & 0x0F0F0F0F)]
         return _flat(np.stack(halves, axis=-1).view(np.uint8), torch.int8)
 
-    codes = _flat(_bits(low, 4, 32))
-    return QuantisedRows(codes, _half(d), -_half(dmin), of_groups(scales, nibbles), of_groups(offsets, nibbles >> 4))
+    return _with_minimums(d, dmin, of_groups(scales, nibbles), of_groups(offsets, nibbles >> 4))
 
 
-def _q5_k(d: Bytes, dmin: Bytes, groups: Bytes, high: Bytes, low: Bytes) -> QuantisedRows:
-    rows = _q4_k(d, dmin, groups, low)
-    rows.codes.add_(_flat(_bits(high, 1, 32)), alpha=16)
-    return rows
+def _q6_k(_low: Bytes, _high: Bytes, scales: Bytes, d: Bytes) -> QuantisedRows:
+    return _scale(d)._replace(group_scales=_flat(scales, torch.int8))
 
 
-def _q6_k(low: Bytes, high: Bytes, scales: Bytes, d: Bytes) -> QuantisedRows:
-    codes = _joined(_bits(low, 4, 64), _bits(high, 2, 32), 4)
-    return QuantisedRows(_flat(codes), _half(d), group_scales=_flat(scales, torch.int8))
-
-
-def _iq4_xs(d: Bytes, scales_high: Bytes, scales_low: Bytes, low: Bytes) -> QuantisedRows:
-    scales = _joined(_bits(scales_low, 4, 1), _bits(scales_high, 2, 1), 4)
-    return _q4_0(d, low)._replace(group_scales=_flat(scales, torch.int8) - 32)
+def _iq4_xs(d: Bytes, scales_high: Bytes, scales_low: Bytes, _low: Bytes) -> QuantisedRows:
+    scales = _joined(unpack_runs(scales_low, 4, 1), unpack_runs(scales_high, 2, 1), 4)
+    return _scale(d)._replace(group_scales=_flat(scales, torch.int8) - 32)
 
 
 def _iq3_s(d: Bytes, index_low: Bytes, index_high: Bytes, signs: Bytes, scales: Bytes) -> QuantisedRows:
     """Each four weights are an entry of the codebook, chosen by 9 bits, and each weight has a sign bit."""
-    index = index_low | _bits(index_high, 1, 1).astype(np.uint16) << 8
+    index = index_low | unpack_runs(index_high, 1, 1).astype(np.uint16) << 8
     digits = _IQ3_S_DIGITS.view(np.uint32)[:, 0].take(index).view(np.uint8)
-    codes = (digits + 8) ^ _bits(signs, 1, 1) * 15  # 8 + d if positive, and 7 - d if negative
-    return QuantisedRows(_flat(codes), _half(d), group_scales=_flat(_bits(scales, 4, 1) * 2 + 1, torch.int8))
+    codes = (digits + 8) ^ unpack_runs(signs, 1, 1) * 15  # 8 + d if positive, and 7 - d if negative
+    return QuantisedRows(_flat(codes), _half(d), group_scales=_flat(unpack_runs(scales, 4, 1) * 2 + 1, torch.int8))
 
 
 TYPES: dict[int, FloatType | BlockType] = {
     0: FloatType("F32", torch.float32),
     1: FloatType("F16", torch.float16),
     30: FloatType("BF16", torch.bfloat16),
-    2: BlockType("Q4_0", formats.Q4_0, (2, 16), _q4_0),
-    3: BlockType("Q4_1", formats.Q4_1, (2, 2, 16), _q4_1),
-    6: BlockType("Q5_0", formats.Q5_0, (2, 4, 16), _q5_0),
-    7: BlockType("Q5_1", formats.Q5_1, (2, 2, 4, 16), _q5_1),
+    2: BlockType("Q4_0", formats.Q4_0, (2, 16), _scale, ((1, 4, 16),)),
+    3: BlockType("Q4_1", formats.Q4_1, (2, 2, 16), _scale_and_offset, ((2, 4, 16),)),
+    6: BlockType("Q5_0", formats.Q5_0, (2, 4, 16), _scale, ((2, 4, 16), (1, 1, 1))),
+    7: BlockType("Q5_1", formats.Q5_1, (2, 2, 4, 16), _scale_and_offset, ((3, 4, 16), (2, 1, 1))),
     8: BlockType("Q8_0", formats.Q8_0, (2, 32), _q8_0),
-    10: BlockType("Q2_K", formats.Q2_K, (16, 64, 2, 2), _q2_k),
-    11: BlockType("Q3_K", formats.Q3_K, (32, 64, 8, 4, 2), _q3_k),
-    12: BlockType("Q4_K", formats.Q4_K, (2, 2, 12, 128), _q4_k),
-    13: BlockType("Q5_K", formats.Q5_K, (2, 2, 12, 32, 128), _q5_k),
-    14: BlockType("Q6_K", formats.Q6_K, (128, 64, 16, 2), _q6_k),
-    20: BlockType("IQ4_NL", formats.IQ4_NL, (2, 16), _q4_0),
+    10: BlockType("Q2_K", formats.Q2_K, (16, 64, 2, 2), _q2_k, ((1, 2, 32),)),
+    11: BlockType("Q3_K", formats.Q3_K, (32, 64, 8, 4, 2), _q3_k, ((1, 2, 32), (0, 1, 32))),
+    12: BlockType("Q4_K", formats.Q4_K, (2, 2, 12, 128), _q4_k, ((3, 4, 32),)),
+    13: BlockType("Q5_K", formats.Q5_K, (2, 2, 12, 32, 128), _q4_k, ((4, 4, 32), (3, 1, 32))),
+    14: BlockType("Q6_K", formats.Q6_K, (128, 64, 16, 2), _q6_k, ((0, 4, 64), (1, 2, 32))),
+    20: BlockType("IQ4_NL", formats.IQ4_NL, (2, 16), _scale, ((1, 4, 16),)),
     21: BlockType("IQ3_S", formats.IQ3_S, (2, 64, 8, 32, 4), _iq3_s),
-    23: BlockType("IQ4_XS", formats.IQ4_XS, (2, 2, 4, 128), _iq4_xs),
+    23: BlockType("IQ4_XS", formats.IQ4_XS, (2, 2, 4, 128), _iq4_xs, ((3, 4, 16),)),
 }
 
 # The types that we do not read, each with the recipe nearest in size that holds only types that we do.
