@@ -24,6 +24,7 @@ COMPUTE_BOUND_ABOVE = 0.6
 MEMORY_BOUND_BELOW = 0.3
 MIN_COMPUTE_BOUND_BATCH = 4  # requests; a smaller batch never counts as compute-bound
 SHORT_PREFILL = 512  # tokens; a request with no more left to prefill counts as part of the batch
+REST_PASSES = 7  # after a compute-bound pass without drafts, so many follow in which none is looked for
 # A compute-bound batch verifies drafts only for this gain. A smaller one is lost again, since the few requests that
 # run ahead leave a smaller batch behind.
 MIN_COMPUTE_BOUND_SPEEDUP = 1.06
@@ -47,4 +48,5 @@ OUTCOME_WEIGHT = 0.5  # one run's outcome is noisy, so it counts for less than t
 INITIAL_BALANCE = 3  # of an account, in multiples of the work's cost
 MAX_BALANCE = 16  # likewise. With a cap, work that stops paying is dropped within a few runs
 TRUST_RATE = 0.01  # of the moving average of whether the drafter ran, which scales a new request's initial balance
-RECENT_TIMINGS = 8  # the usual time of a piece of work is the least of so many
+RECENT_TIMINGS = 8  # the usual time of a piece of work is the mean of so many
+LONGEST_USUAL = 2  # times the least of them. A longer timing counts as this

@@ -52,6 +52,7 @@ class AutoProposer(TreeProposer):
         self._rows = 0
         self._ended_at: float | None = None  # on a GPU
         self._compute_bound = False
+        self._resting = 0  # the passes for which no draft is looked for
 
     def open(self, request: Request) -> None:
         super().open(request)
@@ -65,13 +66,16 @@ class AutoProposer(TreeProposer):
             super().observe(request, features)
 
     def propose(self, requests: Sequence[Request]) -> list[Draft]:
-        started = self._clock() if self._on_gpu else 0
+        if self._resting and len(requests) >= tuning.MIN_COMPUTE_BOUND_BATCH:
+            return self._rest(requests)
+        started = self._clock()
         batch = [self._update(request) for request in requests]
         drafts = []
         if batch:
             self._compute_bound = self._is_compute_bound(batch)
             drafts = self._fastest_drafts(batch, *self._host_seconds(started))
         self._rows = sum(1 + len(draft.tokens) for draft in drafts)
+        self._resting = tuning.REST_PASSES if self._compute_bound and self._rows == len(drafts) else 0
         self._choose_taps()
         return drafts
 
@@ -85,6 +89,17 @@ class AutoProposer(TreeProposer):
         self._prefilling.discard(request.slot)
         self._compute_bound_slots.discard(request.slot)
         self._drafter_accounts.pop(request.slot, None)
+
+    def _rest(self, requests: Sequence[Request]) -> list[Draft]:
+        """Even looking for drafts costs a percent of a small model's pass, so a batch that had none is left alone."""
+        self._resting -= 1
+        self._rows = len(requests)
+        if self._prefilling:
+            for request in requests:
+                self._prefilling.discard(request.slot)
+                self._states[request.slot].decoding = True
+            self._choose_taps()
+        return [Draft()] * len(requests)
 
     def _choose_taps(self) -> None:
         """A compute-bound batch runs no drafter, so only a prompt's hidden states are captured then."""
@@ -116,10 +131,10 @@ class AutoProposer(TreeProposer):
 
     def _host_seconds(self, started: float) -> tuple[float, float]:
         """How long the host usually works between two passes, and how much of that it has just spent on learning."""
-        if self._ended_at is None:
-            return 0, 0
         now = self._clock()
-        return self._recent_min("between passes", now - self._ended_at), now - started
+        if self._ended_at is None:
+            return 0, 0 if self._on_gpu else now - started
+        return self._usual("between passes", now - self._ended_at), now - started
 
     def _fastest_drafts(self, batch: list[TreeState], host_seconds: float, learning_seconds: float) -> list[Draft]:
         plain_seconds = self._costs.seconds(len(batch)) + host_seconds
@@ -131,6 +146,8 @@ class AutoProposer(TreeProposer):
         else:
             drafter_cost, merging_seconds = self._timed_trees(list(drafted), "drafter")
         lookup_cost, _ = self._timed_trees(list(looked_up), "lookup")
+        if drafted and not self._on_gpu:  # each tree is also learned from, in the next pass
+            drafter_cost += self._usual("learning", learning_seconds / len(batch))
 
         ranking = Ranking([state.probabilities for state in batch])
         overhead = host_seconds + drafter_cost * len(drafted) + lookup_cost * len(looked_up)
@@ -139,7 +156,7 @@ class AutoProposer(TreeProposer):
         nodes = dict(zip(batch, ranking.split(count), strict=True))
 
         if trees and self._costs.is_measured:
-            cost = self._recent_min("merging", (merging_seconds + learning_seconds) / len(drafted)) * len(drafted)
+            cost = self._usual("merging", (merging_seconds + learning_seconds) / len(drafted)) * len(drafted)
             trees.settle(self._gain_over_chains(batch, ranking.tokens(count), overhead - cost) + cost, cost)
         self._settle(drafted, nodes, drafter_cost)
         self._settle(looked_up, nodes, lookup_cost)
@@ -177,19 +194,23 @@ class AutoProposer(TreeProposer):
         merging = self._clock()
         self._build_trees(states, heads)
         now = self._clock()
-        return self._recent_min(source, (now - started) / len(states)), now - merging
+        return self._usual(source, (now - started) / len(states)), now - merging
 
     def _timed_chains(self, states: list[TreeState]) -> float:
         """Chains share their timings with trees. Alone, the first would count the capture of its CUDA graph."""
         started = self._clock()
         self._build_chains(states)
-        return self._recent_min("drafter", (self._clock() - started) / len(states))
+        return self._usual("drafter", (self._clock() - started) / len(states))
 
-    def _recent_min(self, work: str, seconds: float) -> float:
-        """The least of the work's recent timings. The others may include a stall, or the drafter catching up."""
+    def _usual(self, work: str, seconds: float) -> float:
+        """The mean of the work's recent timings. One that is far above the least was a stall, and is clipped.
+
+        On a GPU it is the least, since the others may include the capture of a graph.
+        """
         recent = self._recent_seconds[work]
         recent.append(seconds)
-        return min(recent)
+        longest = min(recent) * (1 if self._on_gpu else tuning.LONGEST_USUAL)
+        return sum(min(each, longest) for each in recent) / len(recent)
 
     def _gain_over_chains(self, batch: list[TreeState], tokens: float, overhead: float) -> float:
         """How much sooner the trees yield their `tokens` than top paths would, which take `overhead` to draft."""
