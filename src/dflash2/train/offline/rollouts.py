@@ -18,6 +18,7 @@ from dflash2.train.prompts.openings import Opening
 from dflash2.train.recorder import Collector, Recorder, Sample
 
 _CACHED_PROMPTS = 8
+_UNBATCHED_REQUESTS = 2
 _NOT_RECORDED = "opening"  # as a `cache_salt`, which the recorder passes over
 _TOKENS_PER_REQUEST = 2048  # of KV cache, on average: fewer requests run at once if their prompts are longer
 
@@ -36,7 +37,9 @@ class Rollouts:
         target = loaded.target
         self._settings = settings
         self._max_length = min(settings.max_length or target.context_length, target.context_length)
-        self._batch_requests = batch_requests
+        # The transformers backend runs one request after another, so a batch would only leave more replies unfinished.
+        self._batch_requests = batch_requests if loaded.plan.builtin else _UNBATCHED_REQUESTS
+        self._most_tokens = batch_requests * _TOKENS_PER_REQUEST
         self._samples = Collector()
         self._recorder = Recorder(target, taps, self._samples, window)
         limits = KVLimits(prefix_entries=_CACHED_PROMPTS)
@@ -75,7 +78,7 @@ class Rollouts:
 
         def admit() -> None:
             while waiting and len(running) < self._batch_requests:
-                if running and _distinct_tokens([waiting[0][0], *running]) > self._batch_requests * _TOKENS_PER_REQUEST:
+                if running and _distinct_tokens([waiting[0][0], *running]) > self._most_tokens:
                     return
                 generation, prompt = waiting.popleft()
                 running[generation] = prompt
