@@ -21,12 +21,13 @@ _COUNTS_BEFORE = slice(_COUNTS_WITH.stop, _COUNTS_WITH.stop + len(NGRAM_SIZES)) 
 _SUCCESSORS = slice(_COUNTS_BEFORE.stop, _COUNTS_BEFORE.stop + 2 * FEATURES)  # rejected rows', then training replies'
 
 # The initial weights, by whether decoding is greedy and whether the drafter has scored the token.
-# scripts/fit_calibration.py fits such weights on training prompts.
+# scripts/fit_calibration.py fits such weights on training prompts. The first three rows of each are from a fit without
+# successor tables, since a published drafter has no n-grams, and a GPU no rejected rows.
 _PRIORS = {
     (True, True): (
-        (-2.64, 0.13, 0, 0.06, 3.43),
-        (0.06, 0.61, 1.06, 1.4, 1.43, 2.25, 2.43),
-        (-0.14, -0.21, -0.22, -0.33, -0.12, -1.09, -0.81),
+        (-2.78, 0.25, 0, 0.05, 3.9),
+        (0.07, 0.56, 1.29, 1.46, 1.78, 2.25, 2.43),
+        (-0.16, -0.49, -0.11, -0.67, -0.66, -1.09, -0.81),
         (0.51, 0.27, -0.03, 0.51, 0.27, -0.03, -0.35, -0.25, -0.34),
         (-0.33, -0.16, 0.44, 0.81, 1.24, 1.19, -0.1, -0.42, -0.44),
     ),
@@ -38,9 +39,9 @@ _PRIORS = {
         (-0.24, 0.41, 0.35, 1.04, 1.07, 1.69, 0.43, -1.11, -0.46),
     ),
     (False, True): (
-        (-2.73, 0.05, 0, 0.11, 3.05),
-        (0.12, 0.58, 1.32, 1.0, 0.96, 2.24, 2.08),
-        (-0.08, -0.28, -0.06, -0.29, -0.03, -0.82, -0.52),
+        (-2.82, 0.22, 0, 0.09, 3.45),
+        (0.19, 0.67, 1.34, 1.37, 1.65, 2.24, 2.08),
+        (-0.24, -0.37, -0.11, -0.32, -0.4, -0.82, -0.52),
         (0.56, 0.17, 0.26, 0.56, 0.17, 0.26, -0.35, -0.21, -0.27),
         (-0.33, 0.04, 0.3, 0.84, 0.99, 1.03, -0.12, -0.3, -0.37),
     ),
