@@ -95,8 +95,8 @@ def test_mistakes_in_a_page_are_found(tmp_path):
         'SETS="--dataset gsm8k"\n'
         "dflash2 bench $SETS --prompts 2 > out.txt  # it's good\n"
         "A=1 ./run serve \\\n    --gone\n"
-        "torchrun -m dflash2 train --out new\n"
+        "torchrun -m dflash2 train --out\n"
         "```\n"
     )
     assert broken_links(page) == ["page.md#gone", "gone.svg"]
-    assert refused_commands(page) == ["serve --gone", "train --out new"]
+    assert refused_commands(page) == ["serve --gone", "train --out"]

@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 import termios
+from functools import partial
 from pathlib import Path
 from statistics import fmean
 
@@ -45,6 +46,13 @@ def model():
     return transformers.AutoModelForCausalLM.from_pretrained(locate(DEFAULT_MODEL), dtype=torch.float32).eval()
 
 
+@pytest.fixture
+def in_float32(monkeypatch):
+    """Makes an `LLM` that rounds neither activations nor its KV cache."""
+    monkeypatch.setenv("DFLASH2_KERNELS", tiny.NATIVE[0])
+    return partial(LLM, device="cpu", kv_cache_dtype="float32")
+
+
 @torch.inference_mode()
 def test_prompts_and_logits_agree_with_transformers(llm, model, load):
     tokens = prompt_ids(llm, PROMPTS[1])
@@ -79,10 +87,10 @@ def test_rejection_sampling_accepts_drafts_too(llm):
 
 
 @pytest.mark.parametrize("backend", ["builtin", "transformers"])
-def test_chain_takes_the_passes_that_the_authors_loop_takes(llm, model, tmp_path, backend):
+def test_chain_takes_the_passes_that_the_authors_loop_takes(llm, model, in_float32, tmp_path, backend):
     folder = tiny.expand(BUNDLED, model.get_input_embeddings().weight.detach(), tmp_path / "expanded")
     tokens, passes = authors.decode(authors.load(folder), model, prompt_ids(llm, PROMPTS[0]), 40)
-    reply = LLM(draft=folder, strategy="chain", backend=backend, device="cpu").chat(PROMPTS[0], SamplingParams(40))
+    reply = in_float32(draft=folder, strategy="chain", backend=backend).chat(PROMPTS[0], SamplingParams(40))
     assert reply.token_ids == tokens
     assert reply.stats.passes == len(passes) < 30
 
@@ -119,12 +127,12 @@ def test_a_cached_model_draws_no_progress_bar_on_a_terminal(llm):
 @pytest.mark.parametrize(
     ("draft", "passes"), [("bundled", [41, 39, 26, 31]), (os.environ.get("DFLASH2_TEST_PILOT"), [93, 56, 55, 62])]
 )
-def test_a_drafter_takes_the_passes_on_its_card(draft, passes):
+def test_a_drafter_takes_the_passes_on_its_card(in_float32, draft, passes):
     if not draft:
         pytest.skip("set DFLASH2_TEST_PILOT to the pilot drafter's folder")
     rows = Path(os.environ["DFLASH2_TEST_DATA"], "gsm8k.jsonl").read_text().splitlines()[:4]
     prompts = [[{"role": "user", "content": json.loads(row)["question"]}] for row in rows]
-    replies = LLM(draft=draft, strategy="chain", device="cpu").batch(prompts, SamplingParams(128))
+    replies = in_float32(draft=draft, strategy="chain").batch(prompts, SamplingParams(128))
     assert [len(reply.token_ids) for reply in replies] == [128, 105, 114, 93]
     assert [reply.stats.passes for reply in replies] == passes
 

@@ -16,7 +16,7 @@ COMPLETIONS = "/v1/completions"
 
 @pytest.fixture(scope="module")
 def client(saved):
-    with serving(LLM(saved("llama")[1], strategy="lookup", device="cpu")) as client:
+    with serving(LLM(saved("llama")[1], strategy="lookup", device="cpu", kv_cache_dtype="float32")) as client:
         yield client
 
 

@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from dflash2.errors import DFlash2Error
+from dflash2.loader.drafter_files import BUNDLED
 from dflash2.train.export.engines import ENGINES, TARGET_GGUF, Launch
 
 SOURCE_CARD = "SOURCE.md"
@@ -56,6 +57,8 @@ def _comments(placeholders: Mapping[str, str]) -> list[str]:
 
 def source_files(folder: Path) -> dict[str, Path]:
     """A drafter's own card and the pictures that it shows, by the names that they get in an export."""
+    if folder.parent == BUNDLED.parent:
+        folder = folder.parent  # the bundled drafters have one card
     # If the drafter is itself an export, the original card is its SOURCE.md.
     cards = [path for name in (SOURCE_CARD, "README.md") if (path := folder / name).is_file()]
     if not cards:
