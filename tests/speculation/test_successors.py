@@ -8,7 +8,7 @@ import pytest
 from helpers.loading import with_speculation
 from safetensors.numpy import save_file
 
-from dflash2 import LLM, DFlash2Error, SamplingParams
+from dflash2 import LLM, SamplingParams
 from dflash2.config.options import Speculation
 from dflash2.engine.contracts import Draft
 from dflash2.loader.ngram_file import NGRAM_FILE, read_ngrams, write_ngrams
@@ -64,7 +64,7 @@ def test_stored_tables_keep_their_slots():
 
 
 @pytest.mark.parametrize("fault", ["cut", "version", "missing", "type", "empty"])
-def test_a_damaged_file_is_refused_with_a_way_on(tmp_path, fault):
+def test_a_damaged_file_is_passed_over_with_a_note(tmp_path, fault, caplog):
     path = tmp_path / NGRAM_FILE
     tensors = Successors.empty(0 if fault == "empty" else 64)._asdict()
     if fault == "missing":
@@ -74,8 +74,8 @@ def test_a_damaged_file_is_refused_with_a_way_on(tmp_path, fault):
     save_file(tensors, path, {"format_version": "2" if fault == "version" else "1"})
     if fault == "cut":
         path.write_bytes(path.read_bytes()[:-9])
-    with pytest.raises(DFlash2Error, match=r"ngrams\.safetensors cannot be read.*delete it"):
-        read_ngrams(tmp_path, 100)
+    assert read_ngrams(tmp_path, 100) is None
+    assert "ngrams.safetensors cannot be read" in caplog.text
 
 
 @pytest.mark.real

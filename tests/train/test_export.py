@@ -195,7 +195,7 @@ def test_a_carried_drafter_that_is_bundled_is_exported_for_engines_that_take_its
     for name in ("sglang", "tensorrt-llm", "omlx"):
         status, _, errors = export("bundled", "--engine", name, family="qwen3")
         assert (status, "Run it with dflash2 or vLLM or llama.cpp." in errors) == (1, True)
-        assert f"{ENGINES[name].title} cannot run this drafter: it would use the target's embeddings" in errors
+        assert f"{ENGINES[name].title} cannot run this drafter: it would ignore the embeddings" in errors
         assert "train --portable" in errors
     status, printed, _ = export("bundled", family="qwen3")
     assert (status, re.findall(r"# (\S*)\n", printed)) == (0, ["vLLM", "llama.cpp"])
@@ -216,6 +216,7 @@ def test_a_carried_drafter_that_is_bundled_is_exported_for_engines_that_take_its
         ("llama.cpp", "is_causal", VARIANTS["causal-window-then-full"], "llama"),
         ("llama.cpp", "attention_bias", tiny.drafter_config(own=FEW, attention_bias=True), "llama"),
         ("llama.cpp", "rope_type", tiny.drafter_config(own=FEW, **LLAMA3), "llama"),
+        ("llama.cpp", "no hidden states", tiny.drafter_config(), "smollm3"),
         ("tensorrt-llm", "qwen2", tiny.drafter_config(), "qwen2"),
         ("tensorrt-llm", "muse_glimmer", tiny.drafter_config(), "muse"),
         ("tensorrt-llm", "input_embedding_scale", VARIANTS["scaled"], "llama"),

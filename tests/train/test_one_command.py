@@ -22,7 +22,7 @@ from dflash2.loader.trained import drafters_folder
 from dflash2.runner.runner import Runner
 from dflash2.train.carry import start
 from dflash2.train.carry.fit import Carry
-from dflash2.train.offline.loop import Trainer
+from dflash2.train.offline.loop import Outcome, Trainer
 from dflash2.train.offline.rollouts import Rollouts
 from dflash2.train.prompts.openings import Openings
 from dflash2.util.terminal import following
@@ -72,6 +72,12 @@ def test_the_note_gives_a_command_whose_drafter_every_copy_of_the_model_then_fin
     assert LLM(model)._loaded.plan.draft_name == str(folder)
     (folder / "compact.safetensors").write_bytes(b"damaged")
     assert not LLM(model)._loaded.drafter
+
+
+@pytest.mark.parametrize(("tokens", "after", "improved"), [(150, 2.56, False), (150, 2.8, True), (5000, 2.56, True)])
+def test_a_gain_within_the_noise_replaces_no_drafter(tokens, after, improved):
+    outcome = Outcome(None, None, None, 0, [], {"before": 2.5, "after": after}, tokens, replaces=True)
+    assert outcome.improved == improved
 
 
 def test_openings_span_domains_languages_tools_and_thinking():

@@ -6,7 +6,7 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
-from dflash2.errors import DFlash2Error, first_line
+from dflash2.errors import first_line, notices
 from dflash2.speculation.lookup.successors import Successors
 from dflash2.util.files import write_atomically
 
@@ -27,9 +27,8 @@ def read_ngrams(folder: Path, vocab_size: int) -> Successors | None:
         if [(each.dtype, each.shape) for each in table] != [(each.dtype, each.shape) for each in expected]:
             raise ValueError("its tensors have the wrong types or shapes")
     except (OSError, SafetensorError, TypeError, ValueError) as error:
-        raise DFlash2Error(
-            f"{path} cannot be read ({first_line(error)}). Fetch it again, or delete it: the drafter runs without."
-        ) from None
+        notices.warning("%s cannot be read (%s), so the drafter runs without it. Delete it.", path, first_line(error))
+        return None
     # A fine-tune may have a smaller vocabulary.
     return table._replace(shares=np.where((table.tokens >= 0) & (table.tokens < vocab_size), table.shares, np.uint8(0)))
 

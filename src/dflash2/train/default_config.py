@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from dflash2.config.training import ARCHITECTURES, DrafterSizes
-from dflash2.errors import UnsupportedError
+from dflash2.errors import DFlash2Error, UnsupportedError
 from dflash2.loader.drafter_files import DrafterFiles
 from dflash2.loader.model import LoadedModel
 from dflash2.models.family import LOGIT_KEYS
@@ -54,6 +54,8 @@ def _backbone(loaded: LoadedModel, sizes: DrafterSizes) -> dict[str, Any]:
     hidden = head.in_features
     on_cpu = target.device.type == "cpu"
     layers = sizes.layers or (2 if on_cpu else 3 if hidden < 2048 else 5)
+    if not all(0 <= tap < target.layer_count for tap in sizes.taps or ()):
+        raise DFlash2Error(f"--taps must list layers from 0 to {target.layer_count - 1}, which are this model's.")
     mask_token = loaded.tokenizer.unused_token(head.out_features) if sizes.mask_token is None else sizes.mask_token
     dflash = {
         "block_size": sizes.block_size or 8,

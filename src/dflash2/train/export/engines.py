@@ -63,10 +63,10 @@ def _last_layer(launch: Launch) -> Iterator[str]:
 
 def _obstacles_outside_vllm(launch: Launch, *, takes_own_tables: bool = False) -> Iterator[str]:
     yield from _last_layer(launch)
-    if launch.config.carried and not takes_own_tables:
+    if launch.config.carried and not takes_own_tables and launch.quantisation != "gguf":  # that is refused anyway
         yield (
-            "it would use the target's embeddings and LM head, and this drafter, which was carried over from another "
-            "model, needs its own (`dflash2 train --portable` makes one that does not)"
+            "it would ignore the embeddings and LM head that this drafter needs (`dflash2 train --portable`, with this "
+            "--model, makes one that needs none)"
         )
     scaling = _rope_scaling(launch.config)
     if isinstance(scaling, YarnScaling) and not (scaling.has_usual_attention and scaling.truncate):
@@ -77,13 +77,13 @@ def _target_format(launch: Launch, *refused: str) -> Iterator[str]:
     if launch.quantisation and launch.quantisation in refused:
         yield (
             f"it is not known to run DFlash with a target in {launch.quantisation.upper()} format "
-            "(give --model the model that this one was made from)"
+            "(give --model the unquantised model)"
         )
 
 
-def _qwen2(launch: Launch) -> Iterator[str]:
-    if launch.family == "qwen2":
-        yield "it gives a drafter no hidden states of a target whose `model_type` is qwen2"
+def _without_hidden_states(launch: Launch, *families: str) -> Iterator[str]:
+    if launch.family in families:
+        yield f"it gives a drafter no hidden states of a target whose `model_type` is {launch.family}"
 
 
 def _vllm_obstacles(launch: Launch) -> Iterator[str]:
@@ -96,7 +96,7 @@ def _vllm_obstacles(launch: Launch) -> Iterator[str]:
 def _sglang_obstacles(launch: Launch) -> Iterator[str]:
     yield from _obstacles_outside_vllm(launch)
     yield from _target_format(launch, "gguf", "mlx")
-    yield from _qwen2(launch)
+    yield from _without_hidden_states(launch, "qwen2")
     if launch.config.embedding_scale != 1:
         yield "it ignores `input_embedding_scale`"
 
@@ -105,7 +105,7 @@ def _llama_cpp_obstacles(launch: Launch) -> Iterator[str]:
     config = launch.config
     backbone = launch.config.backbone
     yield from _obstacles_outside_vllm(launch, takes_own_tables=True)
-    yield from _qwen2(launch)
+    yield from _without_hidden_states(launch, "qwen2", "smollm3", "gpt2", "phi3", "gemma2", "gemma3", "gemma3_text")
     if not can_widen(config):
         yield f"a drafter must have its target's `hidden_size` there, and {backbone.hidden_size} cannot be padded to it"
     if len({layer.causal for layer in backbone.attention_layers}) > 1:
@@ -124,7 +124,7 @@ def _tensorrt_llm_obstacles(launch: Launch) -> Iterator[str]:
     config = launch.config
     yield from _obstacles_outside_vllm(launch)
     yield from _target_format(launch, "gguf", "mlx")
-    yield from _qwen2(launch)
+    yield from _without_hidden_states(launch, "qwen2")
     if launch.family.startswith("muse_glimmer"):
         yield f"it has no model whose `model_type` is {launch.family}"
     if config.embedding_scale != 1:

@@ -24,15 +24,15 @@ _WITHOUT_THINKING = " Thinking was off, so fewer of its draft tokens are accepte
 _RECIPE_SETTINGS = ("weights", "seed", "reply_tokens", "max_length", "temperature", "reasoning_effort")
 
 
-def usage(settings: TrainSettings, folder: Path | None) -> str:
+def usage(settings: TrainSettings, outcome: Outcome, *, by_default: bool = False) -> str:
     options = {
         "--model": settings.model,
         "--revision": settings.revision,
         "--chat-template": settings.chat_template,
         "--reasoning-effort": settings.reasoning_effort,
-        "--draft": folder,
+        "--draft": None if by_default else outcome.drafter,
     }
-    return command_line("chat", options)
+    return command_line("chat", options) if outcome.chats else f"{command_line('generate', options)} 'Once upon a time'"
 
 
 def export_command(settings: TrainSettings, folder: Path) -> str:
@@ -77,7 +77,7 @@ def write_card(folder: Path, settings: TrainSettings, outcome: Outcome, results:
 
 A draft model for speculative decoding, trained with dflash2. It changes its target's speed, not its output.{thinking}
 
-{_block(usage(settings, outcome.drafter))}
+{_block(usage(settings, outcome))}
 
 `dflash2 export` converts it for other engines, such as vLLM. DFlash and DFlash 2 are the work of Z Lab and Inco AI.
 

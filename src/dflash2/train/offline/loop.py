@@ -68,12 +68,14 @@ class Outcome:
     held_out_tokens: int  # in the replies that `acceptance` was measured on, which a time budget may cut short
     drafter: Path = Path()  # its folder
     replaces: bool = False  # whether it began as a drafter that this model could use as it was
+    chats: bool = True  # whether the model has a chat template
 
     @property
     def improved(self) -> bool:
-        """Whether it is of more use than what the model had."""
+        """Whether it is of more use than what the model had, by more than the noise of so few held-out tokens."""
         before, after = (self.acceptance.get(when, 1) for when in ("before", "after"))
-        return after > (before if self.replaces else USEFUL_ACCEPTANCE)
+        noise = 1 / math.sqrt(max(self.held_out_tokens, 1))
+        return after > (before * (1 + noise) if self.replaces else USEFUL_ACCEPTANCE)
 
 
 class Trainer:
@@ -202,7 +204,10 @@ class Trainer:
         saved = self._folder.latest()
         if isinstance(prompts := self._prompts, Prompts):
             self._report(f"{len(prompts.training):,} prompts to train on, and {len(prompts.held_out)} held out.")
-        self._begin("Generating replies" if self._settings.data else "Generating prompts and replies")
+        generating = "Generating replies" if self._settings.data else "Generating prompts and replies"
+        if saved:
+            budget.resume(saved[0].seconds)
+        self._begin("Reading the saved replies" if saved else generating)
         if self._group.is_main:
             self._held_out, skipped, _ = self._buffer.held_out(_HELD_OUT_SHARE)
             if not self._held_out:
@@ -428,9 +433,9 @@ class Trainer:
         held_out = [each._replace(follow_ups=()) for each in held_out]  # a later turn may be refused
         tokens = sum(sample.anchors for sample in self._held_out)
         replaces = bool(self._initial and not self._carry)
-        return Outcome(
-            state, self._recipe, self._parsed, parameters, held_out, acceptance, tokens, self._drafter_path, replaces
-        )
+        measured = held_out, acceptance, tokens
+        chats = bool(self._loaded.tokenizer.template)
+        return Outcome(state, self._recipe, self._parsed, parameters, *measured, self._drafter_path, replaces, chats)
 
 
 def _listed(skipped: Mapping[str, int]) -> str:

@@ -65,11 +65,13 @@ def train(
             card.write_card(out, settings, outcome, results, hardware)
             if by_default := not given_out and outcome.improved:
                 use_by_default(out)
-                results.append(f"The drafter is in {out}, and every command now finds it for this model.")
+                results.append(f"Every command now finds the drafter for this model, until you delete {out}.")
+            elif not given_out:
+                results.append("That is no clear gain, so commands use this drafter only if --draft names it.")
             folder.finish()  # only now, since it deletes the checkpoints
             if settings.portable:
                 results.append(f"For other engines: {card.export_command(settings, out)}")
-            return [*results, f"Use it with: {card.usage(settings, None if by_default else outcome.drafter)}"]
+            return [*results, f"Use it with: {card.usage(settings, outcome, by_default=by_default)}"]
     finally:
         folder.release()
         group.close()
@@ -78,14 +80,18 @@ def train(
 def _folder_in_cache(settings: TrainSettings) -> Path:
     """The same command gets the same folder, and so resumes, until that run has finished."""
     name = re.sub(r"[^\w.-]+", "-", Path(settings.model).name.removesuffix(".gguf")).strip(".-")[:80] or "model"
-    digest = hashlib.sha256(repr(replace(settings, micro_batch=None)).encode(errors="replace")).hexdigest()[:8]
+    digest = hashlib.sha256(
+        repr(replace(settings, micro_batch=None, threads=None)).encode(errors="replace")
+    ).hexdigest()[:8]
     number = 1
     while is_finished(folder := drafters_folder() / f"{name}-{digest}-{number}"):
         number += 1
     for other in sorted(drafters_folder().glob("*/run/replies")):
         if other.parents[1] != folder:
             notices.warning(
-                "%s holds an unfinished run, with gigabytes of replies. Delete it, or resume it.", other.parents[1]
+                "%s holds an unfinished run, with %s MB of replies. Delete it, or repeat its command to resume it.",
+                other.parents[1],
+                f"{sum(path.stat().st_size for path in other.glob('*.safetensors')) / 1e6:,.0f}",
             )
     return folder
 
