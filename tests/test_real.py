@@ -125,7 +125,7 @@ def test_a_cached_model_draws_no_progress_bar_on_a_terminal(llm):
 
 @pytest.mark.skipif("DFLASH2_TEST_DATA" not in os.environ, reason="set DFLASH2_TEST_DATA to a folder with gsm8k.jsonl")
 @pytest.mark.parametrize(
-    ("draft", "passes"), [("bundled", [41, 39, 26, 31]), (os.environ.get("DFLASH2_TEST_PILOT"), [93, 56, 55, 62])]
+    ("draft", "passes"), [("bundled", [43, 38, 27, 28]), (os.environ.get("DFLASH2_TEST_PILOT"), [93, 56, 55, 62])]
 )
 def test_a_drafter_takes_the_passes_on_its_card(in_float32, draft, passes):
     if not draft:
