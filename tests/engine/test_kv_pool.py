@@ -299,14 +299,12 @@ def test_the_plan_counts_the_drafter_and_names_the_context_that_fits(saved, draf
 
 @pytest.mark.parametrize("backend", ["builtin", "transformers"])
 def test_the_plan_is_what_a_full_hybrid_holds(saved, backend):
-    llm = LLM(saved("hybrid")[1], strategy="lookup", backend=backend, width=2)
+    llm = LLM(saved("hybrid")[1], strategy="lookup", backend=backend, width=2, kv_cache_dtype="float32")
     service = Service(llm._loaded, llm._speculation, ServeSettings(cache_gb=0.0003, max_requests=2, lookup_history=0))
     plan = service.plan
     engine = service.runner.engine
     assert 0.9 < (plan.total_bytes - plan.working_bytes) / 0.0003e9 <= 1
-    assert (
-        plan.block_bytes == KV_BLOCK_SIZE * 2 * (2 if backend == "builtin" else 4) * 2 * 32
-    )  # one layer of the four attends
+    assert plan.block_bytes == KV_BLOCK_SIZE * 2 * 4 * 2 * 32  # one layer of the four attends
     assert plan.state_bytes == pytest.approx(4 * 3 * (4 * 8 * 8 + 3 * 64), rel=0.2)  # transformers keeps more inputs
     peak_states = 0
     peak_blocks = 0

@@ -238,7 +238,7 @@ def test_a_time_budget_ends_the_run(settings, tmp_path, monkeypatch):
     ("more", "message"),
     [
         (["--max-length", 10], "nothing to learn.* 16 are too long"),
-        (["--taps", 9], "target_layer_ids.* 0 to 3"),
+        (["--taps", 9], "--taps.* 0 to 3"),
         (["--minutes", 0], "--minutes must be"),
         (["--learning-rate", -1], "--learning-rate must be"),
         (["--reply-tokens", 1], "--reply-tokens must be 2"),

@@ -198,7 +198,8 @@ WINDOWED = tiny.drafter_config(
 
 
 @pytest.mark.parametrize("config", [tiny.drafter_config(), WINDOWED, WINDOWED | {"is_causal": False}])
-def test_the_training_path_equals_the_decoding_path_and_never_peeks(saved, tmp_path, config):
+def test_the_training_path_equals_the_decoding_path_and_never_peeks(saved, tmp_path, config, monkeypatch):
+    monkeypatch.setenv("DFLASH2_KERNELS", tiny.NATIVE[0])
     loaded = load_on_cpu(saved("llama")[1], tiny.save_drafter(tmp_path, config), kv_cache_dtype="float32")
     student = student_of(loaded)
     (embedding, head) = loaded.target.embedding_and_head()

@@ -148,7 +148,7 @@ def test_what_cannot_work_from_a_gguf_is_refused_with_the_fix(quantised, compact
     status, _, errors = export("--model", quantised[0], "--draft", compact, "--engine", "vllm")
     assert status == 1
     assert "GGUF" in errors
-    assert "ive --model the model that" in errors
+    assert "ive --model the unquantised" in errors
     assert not (tmp_path / "exported").exists()
 
 

@@ -175,7 +175,7 @@ class Proposer(Observer):
         return [Draft()] * len(requests)
 
     def verified(self, request: Request, draft: Draft, accepted: Sequence[int], logits: Tensor) -> None:
-        """Is shown the target's logits for a draft. The request has gained a token for each `accepted` row."""
+        """Is shown a draft's logits, if they are on the host. The request has a new token for each `accepted` row."""
 
     def timed(self, seconds: float) -> None:
         """Is told how long the target took for a pass that held the last drafts and no prefill."""

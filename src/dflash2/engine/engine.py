@@ -268,7 +268,7 @@ class Engine:
         result = verify(job, draft, output.logits, self._end_tokens, sampled)
         self._commit(job, result.rows, output)
         job.isolated = False
-        if self._proposer and draft.tokens:
+        if self._proposer and draft.tokens and output.logits.is_cpu and not self._target.capabilities.asynchronous:
             self._proposer.verified(job, draft, result.rows, output.logits)
         if draft.top_path:
             self._monitor.record(draft.top_path, result.tokens)

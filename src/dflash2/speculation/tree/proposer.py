@@ -96,7 +96,7 @@ class TreeProposer(Proposer):
 
     def verified(self, request: Request, draft: Draft, accepted: Sequence[int], logits: Tensor) -> None:
         tables = self._states[request.slot].tables
-        if tables and draft.top_path and len(accepted) < len(logits) and logits.is_cpu:
+        if tables and draft.top_path and len(accepted) < len(logits):
             before = request.tokens[-len(accepted) - CONTEXT : -len(accepted)]
             tables[0].add_rejected(before, draft, accepted, logits.float().numpy().argmax(1))
 
