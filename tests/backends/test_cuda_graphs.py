@@ -13,6 +13,8 @@ from helpers import tiny
 from helpers.loading import load_on_cpu
 from helpers.triton import DEVICE  # before anything that imports Triton
 
+from dflash2.speculation.tree.proposer import TreeProposer
+
 # isort: split
 from helpers import graphs
 from helpers.drafting import make_drafter, prune_tiny_heads
@@ -92,6 +94,7 @@ def proposer_for(name, target, speculation):
 @pytest.mark.parametrize("name", ["dense", "hybrid"])
 def test_chains_and_trees_give_the_tokens_of_plain_decoding(recorded, unchecked, monkeypatch, name):
     """Two requests at once. The tokens and the acceptance are those of the eager backend with the host's sampler."""
+    monkeypatch.setattr(TreeProposer, "verified", lambda *_: None)  # only a CPU drafts from rejected rows
     requests = [(text(5), GREEDY), (text(3, 1), SAMPLED)]
     target = load(RECORDINGS / name)
     assert target.kernels == "triton"
