@@ -22,6 +22,7 @@ from dflash2.backends.cuda.ops import TritonOps
 from dflash2.backends.segments import Segment
 from dflash2.models.decoder import LanguageModel
 from dflash2.models.experts import SparseMoe
+from dflash2.models.spec import ExpertsSpec, MlpSpec
 from dflash2.speculation.drafter.network import Drafter
 
 # For each architecture: its processors, and the shared memory that a kernel may take. What is compiled for an A100 is
@@ -129,7 +130,8 @@ def test_the_other_traits_of_formats_and_the_largest_tiles(ops, format, rows):
 
 @pytest.mark.parametrize("quantised", [False, True])
 def test_the_experts_of_qwen3_30b_a3b(ops, quantised):
-    experts = loaded(SparseMoe(ops, 2048, num_experts=128, top_k=8, expert_size=768), quantised=quantised)
+    spec = ExpertsSpec(MlpSpec(768, "silu"), count=128, active=8, routing="softmax of the top k")
+    experts = loaded(SparseMoe(ops, 2048, spec), quantised=quantised)
     for rows in (1, 512):
         experts(empty(rows, 2048), empty(rows, 2048))
 
