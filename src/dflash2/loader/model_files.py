@@ -1,6 +1,7 @@
 """Find a model, its tokenizer and its drafter on disk or on the hub, and check them against each other."""
 
 from collections.abc import Iterable, Iterator
+from functools import cached_property
 from pathlib import Path
 
 from dflash2.config.options import Location
@@ -170,11 +171,16 @@ class ModelFiles:
         self.draft_name = str(draft)
         self.drafter_files = files
 
+    @cached_property
+    def _norms(self) -> str | None:
+        """Their fingerprint reads every norm, so it is asked for only once the weights are fetched."""
+        return self.checkpoint.norm_fingerprint()
+
     def _has_tokenizer_of(self, drafter: DrafterFiles) -> bool:
         """Hashing a vocabulary is slow, and needless for the very model that the drafter was trained for."""
         if not (target := drafter.trained_for):
             return False
-        if self.with_weights and target.norms and target.norms == self.checkpoint.norm_fingerprint():
+        if self.with_weights and target.norms and target.norms == self._norms:
             return True
         return target.tokenizer == self.tokenizer.fingerprint()
 
@@ -189,7 +195,7 @@ class ModelFiles:
             return False
         if any(is_copy_of(name, target.name) or is_copy_of(target.name, name) for name in self._names()):
             return True
-        return target.norms is not None and target.norms == self.checkpoint.norm_fingerprint()
+        return target.norms is not None and target.norms == self._norms
 
 
 def locate_drafter(draft: Location) -> Path:
