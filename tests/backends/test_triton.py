@@ -7,12 +7,14 @@ import pytest
 import torch
 from helpers import published
 from helpers.meta import META, held_bytes, loaded
-from helpers.quantised import FORMATS, random_matrix
-from helpers.triton import DEVICE, on_device
+from helpers.quantised import FORMATS, from_rows, random_matrix, random_rows
+from helpers.triton import DEVICE, on_device, tl, triton
 from torch.testing import assert_close
 
 from dflash2.backends.cuda import matmul
 from dflash2.backends.cuda.attention import AttentionPlan
+from dflash2.backends.cuda.card import Card
+from dflash2.backends.cuda.kernels.formats import dequantise_tile
 from dflash2.backends.cuda.ops import TritonOps
 from dflash2.backends.eager.ops import EagerOps
 from dflash2.backends.kv_cache import AttentionShape, Visibility
@@ -81,8 +83,37 @@ def test_a_format_is_multiplied_and_looked_up_at_its_stored_size(ops, name):
     ids = torch.randint(len(weight), (2, 3)).to(DEVICE)
     close(ops.take_rows(ours, ids), theirs.weight[ids])
     assert torch.equal(EAGER.take_rows(ours, ids), theirs.weight[ids])
-    whole_blocks = random_matrix(FORMATS[name], 2, 1024)
-    assert ops.load_matrix(whole_blocks).nbytes == whole_blocks.nbytes
+    whole_tiles = random_matrix(FORMATS[name], 64, 1024)
+    assert 1 <= ops.load_matrix(whole_tiles).nbytes / whole_tiles.nbytes < 1.035
+
+
+@triton.jit
+def first_tile(matrix, out, TRAITS: tl.constexpr):
+    weights = dequantise_tile(matrix, out.dtype.element_ty, TRAITS, True)
+    tl.store(out + tl.arange(0, 64)[:, None] * 256 + tl.arange(0, 256), weights)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("name", FORMATS)
+def test_weights_that_are_made_in_pairs_are_off_by_a_rounding(ops, name, dtype):
+    rows = random_rows(FORMATS[name], 64, 256)
+    weight = from_rows(FORMATS[name], rows._replace(scales=rows.scales * 16))  # clear of float16's denormals
+    matrix = ops.load_matrix(weight)
+    out = torch.empty(64, 256, dtype=dtype, device=DEVICE)
+    first_tile[(1,)](matrix.words, out, matrix.traits)
+    close(out, weight.dequantise().to(DEVICE), dtype)
+
+
+@pytest.mark.parametrize("name", ["Q4_0", "Q4_K", "Q6_K", "IQ4_XS"])
+@pytest.mark.parametrize("rows", [1, 16])
+def test_programs_that_share_tiles_multiply_in_half_precision(name, rows, monkeypatch):
+    if DEVICE == "cpu":
+        monkeypatch.setattr(matmul, "card", lambda: Card(processors=7, capability=86))
+    ops = TritonOps(DEVICE, HALF)
+    ours, theirs = zip(*(maps(ops, random_matrix(FORMATS[name], 130, 1024), bias=True) for _ in range(2)), strict=True)
+    x = ops.cast(randn(rows, 1024))
+    close(ops.swiglu(x, *ours), EAGER.swiglu(x.float(), *theirs), HALF)
+    close(ops.linear(x, *ours)[1], EAGER.linear(x.float(), *theirs)[1], HALF)
 
 
 @pytest.mark.parametrize(
@@ -135,6 +166,10 @@ def test_norms_and_gates(ops, dtype):
     weight = randn(200)
     close(ops.rms_norm(x, weight, 0.5), EAGER.rms_norm(x.float(), weight, 0.5), dtype)
     close(ops.rms_norm(x, weight, 0.5, gates / 30), EAGER.rms_norm(x.float(), weight, 0.5) + gates / 30, dtype)
+    norm = RmsNorm(EAGER, 200, 0.5)
+    norm.load(lambda _: weight)
+    flat = gates.flatten(-2) / 9
+    close(ops.norm_and_gate(x, norm, flat), EAGER.norm_and_gate(x.float(), norm, flat.float()), dtype)
     for silu in (False, True):
         close(ops.gate(x, gates / 9, silu=silu), EAGER.gate(x.float(), (gates / 9).float(), silu=silu), dtype)
 

@@ -11,7 +11,7 @@ META = torch.device("meta")
 
 
 class _OneChunk(QuantisedMatrix):
-    def chunks(self):
+    def chunks(self, device=None):
         """Nothing is stored, so the first row may stand for all."""
         yield 0, self.read(0, 1)
 

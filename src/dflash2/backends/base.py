@@ -139,7 +139,7 @@ class Ops(Protocol):
         return None
 
     def linear(self, x: Tensor, *maps: LinearMap, residual: Tensor | None = None) -> list[Tensor]:
-        """Each of up to three maps applied to `x`, plus `residual`. Their formats may differ.
+        """Each of up to four maps applied to `x`, plus `residual`. Their formats may differ.
 
         `x` may be in another type: a float16 target's LM head is given hidden states in its drafter's type.
         """
@@ -182,6 +182,10 @@ class Ops(Protocol):
         """Each of `heads` through its norm and through `rotate`, where given. A GPU does them in one launch."""
         normed = [norm(x) if norm else x for x, norm in zip(heads, norms, strict=True)]
         return normed if rotation is None else [self.rotate(x, rotation) for x in normed]
+
+    def norm_and_gate(self, x: Tensor, norm: Norm, gates: Tensor) -> Tensor:
+        """[..., heads, head_dim] through `norm`, flattened, times the SiLU of `gates`. A GPU does it in one launch."""
+        return self.gate(norm(x).flatten(-2), gates, silu=True)
 
     def convolve(self, x: Tensor, base: Tensor, dynamic: Tensor, side: int, residual: Tensor | None = None) -> Tensor:
         """Mix each row of [blocks, block_size, hidden] with those before it in its block, and add `residual`.

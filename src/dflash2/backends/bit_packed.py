@@ -1,5 +1,7 @@
 """Quantised matrices for torch ops. They stay at their stored size, and are dequantised a few rows at a time."""
 
+from abc import abstractmethod
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -7,10 +9,31 @@ from torch import Tensor
 from dflash2.weights.matrix import QuantisedMatrix, QuantisedRows, Weight, dequantise, rows_per_chunk
 from dflash2.weights.packed import PackedMatrix
 
-_GPU_CHUNKS_AT_ONCE = 16  # a GPU pays for each kernel launch, and a CPU for leaving its cache
+
+class DequantisingMatrix(PackedMatrix):
+    """A layout that torch ops can read."""
+
+    def linear(self, x: Tensor, bias: Tensor | None, outputs: range | None = None) -> Tensor:
+        """With `outputs`, only those rows of the matrix are used."""
+        outputs = outputs or range(self.shape[0])
+        if self.input_order is not None:
+            x = x.index_select(-1, self.input_order)
+        step = rows_per_chunk(self.shape[1], x.device)
+        chunks = (self._dequantise(slice(start, min(start + step, outputs.stop))) for start in outputs[::step])
+        out = torch.cat([F.linear(x, chunk.to(x.dtype)) for chunk in chunks], -1)
+        return out if bias is None else out + bias
+
+    def take_rows(self, ids: Tensor) -> Tensor:
+        """[..., inputs] in float32."""
+        rows = self._dequantise(ids.flatten()).view(*ids.shape, self.shape[1])
+        return rows if self.inverse_order is None else rows.index_select(-1, self.inverse_order)
+
+    @abstractmethod
+    def _dequantise(self, which: slice | Tensor) -> Tensor:
+        """[rows, stored columns] in float32."""
 
 
-class BitPackedMatrix(PackedMatrix):
+class BitPackedMatrix(DequantisingMatrix):
     def __init__(self, weight: QuantisedMatrix, device: torch.device) -> None:
         super().__init__(weight, device)
         self._format = weight.format
@@ -22,21 +45,6 @@ class BitPackedMatrix(PackedMatrix):
     def nbytes(self) -> int:
         return sum(tensor.nbytes for tensor in self._rows if tensor is not None)
 
-    def linear(self, x: Tensor, bias: Tensor | None, outputs: range | None = None) -> Tensor:
-        """With `outputs`, only those rows of the matrix are used."""
-        outputs = outputs or range(self.shape[0])
-        if self.input_order is not None:
-            x = x.index_select(-1, self.input_order)
-        step = rows_per_chunk(self.shape[1]) * (1 if x.is_cpu else _GPU_CHUNKS_AT_ONCE)
-        chunks = (self._dequantise(slice(start, min(start + step, outputs.stop))) for start in outputs[::step])
-        out = torch.cat([F.linear(x, chunk.to(x.dtype)) for chunk in chunks], -1)
-        return out if bias is None else out + bias
-
-    def take_rows(self, ids: Tensor) -> Tensor:
-        """[..., inputs] in float32."""
-        rows = self._dequantise(ids.flatten()).view(*ids.shape, self.shape[1])
-        return rows if self.inverse_order is None else rows.index_select(-1, self.inverse_order)
-
     def _write(self, first: int, rows: Weight) -> None:
         assert isinstance(rows, QuantisedMatrix)
         for start, chunk in rows.chunks():
@@ -46,17 +54,11 @@ class BitPackedMatrix(PackedMatrix):
 
     def _pack(self, rows: QuantisedRows) -> QuantisedRows:
         rows = rows.apply(lambda tensor: tensor.view(torch.uint8) if tensor.dtype == torch.float8_e4m3fn else tensor)
-        return rows._replace(codes=self._pack_codes(rows.codes))
-
-    def _pack_codes(self, codes: Tensor) -> Tensor:
-        return pack_bits(codes, self._format.bits)
-
-    def _unpack_codes(self, packed: Tensor) -> Tensor:
-        return unpack_bits(packed, self._format.bits)
+        return rows._replace(codes=pack_bits(rows.codes, self._format.bits))
 
     def _dequantise(self, which: slice | Tensor) -> Tensor:
         rows = self._rows.apply(lambda tensor: tensor[which])
-        codes = self._unpack_codes(rows.codes)[:, : self.shape[1]]
+        codes = unpack_bits(rows.codes, self._format.bits)[:, : self.shape[1]]
         return dequantise(self._format, rows._replace(codes=codes))
 
 

@@ -81,14 +81,14 @@ class RecurrentStates(ABC):
 
     def commit(self, slot: int, rows: Sequence[int]) -> None:
         """Apply the updates of `rows`, the accepted path of the last pass."""
-        shape = self.shape
         journal = self.journals[slot]
         check_path(rows, len(journal))
-        path = upload(rows, self.device)
-        self._advance(self.slots[slot], journal, path)
-        conv_state, _ = self._unpack_state(self.slots[slot])
-        newest = journal[path[max(0, len(rows) - shape.kernel_size + 1) :], :, : shape.channels]
-        conv_state.copy_(torch.cat([conv_state[:, len(rows) :], newest.transpose(0, 1)], 1))
+        self._advance(self.slots[slot], journal, upload(rows, self.device))
+
+    def _advance_conv_state(self, state: Tensor, journal: Tensor, path: Tensor) -> None:
+        conv_state, _ = self._unpack_state(state)
+        newest = journal[path[max(0, len(path) - self.shape.kernel_size + 1) :], :, : self.shape.channels]
+        conv_state.copy_(torch.cat([conv_state[:, len(path) :], newest.transpose(0, 1)], 1))
 
     def _unpack_state(self, state: Tensor) -> tuple[Tensor, Tensor]:
         """Views of the conv state and of the recurrent state."""
@@ -108,4 +108,4 @@ class RecurrentStates(ABC):
 
     @abstractmethod
     def _advance(self, state: Tensor, journal: Tensor, path: Tensor) -> None:
-        """Apply the journal's rows on `path` to every layer's recurrent state."""
+        """Apply the journal's rows on `path` to every layer's conv state and recurrent state."""

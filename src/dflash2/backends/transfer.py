@@ -1,10 +1,11 @@
 """Copies from the host to a device."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
 
@@ -14,6 +15,12 @@ def upload(data: ArrayLike | Tensor, device: torch.device) -> Tensor:
     if device.type == "cuda":
         return tensor.pin_memory().to(device, non_blocking=True)
     return tensor if device.type == "cpu" else tensor.to(device)
+
+
+def upload_to(destination: Tensor, data: NDArray[Any]) -> None:
+    """Like `upload`, into a tensor that exists."""
+    tensor = torch.from_numpy(data)
+    destination.copy_(tensor.pin_memory() if destination.is_cuda else tensor, non_blocking=True)
 
 
 def upload_keys(keys: Sequence[int], device: torch.device) -> Tensor:

@@ -51,7 +51,6 @@ class GatedDeltaNet(Module):
         return stored.float().to(self.ops.device)
 
     def forward(self, x: Tensor, residual: Tensor | None, rotations: Sequence[Tensor], cache: Recur) -> Tensor:
-        qkv, gates = self.ops.linear(x, self.in_proj_qkv, self.in_proj_z)
-        dt, beta = self.ops.linear(x, self.in_proj_a, self.in_proj_b)
+        qkv, gates, dt, beta = self.ops.linear(x, self.in_proj_qkv, self.in_proj_z, self.in_proj_a, self.in_proj_b)
         out = cache.recur(self.index, qkv, dt, beta, DeltaWeights(self.conv1d.weight, self.A_log, self.dt_bias))
-        return self.out_proj(self.ops.gate(self.norm(out).flatten(-2), gates, silu=True), residual)
+        return self.out_proj(self.ops.norm_and_gate(out, self.norm, gates), residual)

@@ -38,12 +38,12 @@ class Attention(Module):
         self.k_norm = norm_for(ops, spec.k_norm, spec.head_dim) if spec.k_norm else None
 
     def forward(self, x: Tensor, residual: Tensor | None, rotations: Sequence[Tensor], attend: Attend) -> Tensor:
-        queries, keys, values = self._heads(x, self.q_proj, self.k_proj, self.v_proj)
+        queries, keys, values, *gates = self._heads(x, self.q_proj, self.k_proj, self.v_proj, self.gate_proj)
         queries, keys = self.ops.norm_and_rotate((queries, keys), (self.q_norm, self.k_norm), self._own(rotations))
         if self._query_scale != 1:
             queries = self.ops.soft_cap(queries, self._query_scale, 0)
         out = attend(self.index, queries, keys, values).flatten(-2)
-        return self.o_proj(self.ops.gate(out, self.gate_proj(x)) if self.gate_proj else out, residual)
+        return self.o_proj(self.ops.gate(out, gates[0].flatten(-2)) if gates else out, residual)
 
     def keys_and_values(self, x: Tensor, rotations: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
         """For tokens that need KV cache entries and no queries: a drafter's context."""
@@ -53,8 +53,8 @@ class Attention(Module):
     def _own(self, rotations: Sequence[Tensor]) -> Tensor | None:
         return None if self._rope is None else rotations[self._rope]
 
-    def _heads(self, x: Tensor, *projections: Linear) -> list[Tensor]:
-        return [out.unflatten(-1, (-1, self.head_dim)) for out in self.ops.linear(x, *projections)]
+    def _heads(self, x: Tensor, *projections: Linear | None) -> list[Tensor]:
+        return [out.unflatten(-1, (-1, self.head_dim)) for out in self.ops.linear(x, *filter(None, projections))]
 
 
 class Mlp(Module):

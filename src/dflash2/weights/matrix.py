@@ -27,6 +27,7 @@ from dflash2.weights.formats import E4M3_LEVELS, WeightFormat
 from dflash2.weights.packing import Packing
 
 _CHUNK_WEIGHTS = 1 << 21  # few enough to stay in the processor's caches while they are unpacked
+_GPU_CHUNK_WEIGHTS = 1 << 25  # more, since a GPU pays for each kernel launch
 _PACKED_CHUNKS = 4  # so many at once, where they are unpacked a row at a time
 _CHUNK_MULTIPLE = 32
 _LONGEST_GAP = 256  # unwanted rows that are read and dropped, to save another call of the reader
@@ -101,18 +102,22 @@ class QuantisedMatrix:
         inverse = columns.argsort()
         return replace(self, input_order=inverse if self.input_order is None else inverse[self.input_order])
 
-    def chunks(self, *, packed: bool = False) -> Iterator[tuple[int, QuantisedRows]]:
+    def chunks(
+        self, device: torch.device | None = None, *, packed: bool = False
+    ) -> Iterator[tuple[int, QuantisedRows]]:
         """Every row in order, a few at a time, with the index of each chunk's first row.
 
-        With `packed`, the caller applies the matrix's `packing`, if it has one.
+        They are unpacked on `device`. With `packed`, the caller applies the matrix's `packing`, if it has one.
         """
-        step = rows_per_chunk(self.shape[1]) * (_PACKED_CHUNKS if packed and self.packing else 1)
+        step = rows_per_chunk(self.shape[1], device) * (_PACKED_CHUNKS if packed and self.packing else 1)
         for start in range(0, len(self), step):
             stop = min(start + step, len(self))
             rows = self.read(start, stop)
             self._check(rows, stop - start)
+            if device:
+                rows = rows.apply(lambda tensor: tensor.to(device))
             if self.packing and not packed:
-                rows = rows._replace(codes=torch.from_numpy(self.packing.unpack(rows.codes.numpy())))
+                rows = rows._replace(codes=self.packing.unpack(rows.codes))
             yield start, rows
 
     def dequantise(self, dtype: torch.dtype = torch.float32) -> Tensor:
@@ -188,8 +193,9 @@ def _same_form(first: Weight, second: Weight) -> bool:
     return same_order and (first.format, first.shape, first.packing) == (second.format, second.shape, second.packing)
 
 
-def rows_per_chunk(inputs: int) -> int:
-    return max(1, _CHUNK_WEIGHTS // (inputs * _CHUNK_MULTIPLE)) * _CHUNK_MULTIPLE
+def rows_per_chunk(inputs: int, device: torch.device | None = None) -> int:
+    weights = _GPU_CHUNK_WEIGHTS if device and device.type != "cpu" else _CHUNK_WEIGHTS
+    return max(1, weights // (inputs * _CHUNK_MULTIPLE)) * _CHUNK_MULTIPLE
 
 
 def dequantise(format: WeightFormat, rows: QuantisedRows) -> Tensor:

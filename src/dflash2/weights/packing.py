@@ -3,7 +3,9 @@
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
 Bytes = NDArray[np.uint8]
 
@@ -16,8 +18,10 @@ class BitField(NamedTuple):
     width: int = 1
     span: int = 1
 
-    def unpack(self, blocks: Bytes) -> Bytes:
-        return unpack_runs(blocks[..., self.offset : self.offset + self.size], self.width, self.span)
+    def unpack(self, blocks: Tensor) -> Tensor:
+        runs = blocks[..., self.offset : self.offset + self.size].unflatten(-1, (-1, 1, self.span))
+        shifts = torch.arange(0, 8, self.width, dtype=torch.uint8, device=blocks.device)
+        return (runs >> shifts[:, None]).flatten(1).bitwise_and_(2**self.width - 1)
 
 
 class Packing(NamedTuple):
@@ -25,13 +29,13 @@ class Packing(NamedTuple):
     low: BitField
     high: BitField = BitField()  # the bits above those, if the codes have more
 
-    def unpack(self, rows: Bytes) -> Bytes:
-        """[rows, inputs] codes, from the [rows, row bytes] of a file."""
+    def unpack(self, rows: Tensor) -> Tensor:
+        """[rows, inputs] codes, from the [rows, row bytes] of a file, on their device."""
         blocks = rows.reshape(len(rows), -1, self.block_bytes)
         codes = self.low.unpack(blocks)
         if self.high.size:
             codes |= self.high.unpack(blocks) * 2**self.low.width
-        return codes.reshape(len(rows), -1)
+        return codes
 
 
 def unpack_runs(packed: Bytes, width: int, span: int) -> Bytes:

@@ -45,4 +45,5 @@ class NativeStates(RecurrentStates):
         self._plan.set([(address(self.slots[each.slot]), 0, 0, each.rows, each.parents) for each in segments], 1)
 
     def _advance(self, state: Tensor, journal: Tensor, path: Tensor) -> None:
+        self._advance_conv_state(state, journal, path)
         self._launch("advance", path.shape, address(state), address(journal), address(path, torch.int64), self._sizes)

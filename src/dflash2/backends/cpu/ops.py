@@ -66,6 +66,8 @@ class NativeOps(Ops):
         return PeakMeter(self._launch, size)
 
     def linear(self, x: Tensor, *maps: LinearMap, residual: Tensor | None = None) -> list[Tensor]:
+        if len(maps) > 3:  # the most in one step of a program
+            return self.linear(x, *maps[:2], residual=residual) + self.linear(x, *maps[2:], residual=residual)
         outputs = [self._launch.empty(*x.shape[:-1], each.out_features) for each in maps]
         inputs = self._matmul_inputs(x, maps)
         matmuls = [_matmul(*each, residual) for each in zip(maps, inputs, outputs, strict=True)]

@@ -5,18 +5,17 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-import triton.language as tl
 from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
 from dflash2.backends.cuda.batch import Batch, check_rows, tree_masks
+from dflash2.backends.cuda.card import card, launch
 from dflash2.backends.cuda.kernels import attention as kernels
-from dflash2.backends.cuda.tiling import padded, processors, rows_per_program, tiles, warps
+from dflash2.backends.cuda.tiling import TRITON_TYPES, padded, rows_per_program, tiles, warps
 from dflash2.backends.kv_cache import AttentionShape, KVCache
 from dflash2.backends.segments import KV_BLOCK_SIZE, Segment, depths
 from dflash2.backends.transfer import upload
 
-_TYPES = {torch.float32: tl.float32, torch.float16: tl.float16, torch.bfloat16: tl.bfloat16}
 _SLAB_BLOCKS = 32  # the pool grows by at least so many blocks
 _TILE_BYTES = 1 << 14  # of the keys in one step of attention
 _QUERY_BYTES = 128  # in one channel of the queries that share a reading of a KV head
@@ -54,7 +53,7 @@ class TritonKVCache(KVCache):
         self._group = shape.num_heads // shape.num_kv_heads
         self._tile_rows = max(1, _QUERY_BYTES // query_dtype.itemsize // self._group)
         # A short batch splits its contexts until each processor has two programs.
-        self._programs = min(_MAX_SPLITS, tiles(2 * processors(device), shape.num_kv_heads))
+        self._programs = min(_MAX_SPLITS, tiles(2 * card().processors, shape.num_kv_heads))
 
     def reserve(self, blocks: int) -> None:
         if (missing := blocks - len(self._blocks)) > 0:
@@ -70,12 +69,12 @@ class TritonKVCache(KVCache):
             check_rows(each, self._rows, (self.shape.num_kv_heads, self.shape.head_dim)) for each in (keys, values)
         )
         step = rows_per_program(self._width)
-        kernels.store[tiles(rows, step), 2](
+        launch(kernels.store, tiles(rows, step), 2)(
             self.batch.data,
             keys.contiguous(),
             values.contiguous(),
             layer,
-            KV=_TYPES[self.dtype],
+            KV=TRITON_TYPES[self.dtype],
             WIDTH=self._width,
             BLOCK_R=step,
             BLOCK_D=padded(self._width),
@@ -94,14 +93,14 @@ class TritonKVCache(KVCache):
         channels = padded(shape.head_dim)
         head_bytes = channels * max(queries.itemsize, self.dtype.itemsize)
         # A tile has at least one row, so there are enough programs however the rows divide into segments.
-        kernels.attend[max(rows, self._programs), shape.num_kv_heads](
+        launch(kernels.attend, max(rows, self._programs), shape.num_kv_heads)(
             self.batch.data,
             queries.contiguous(),
             out,
             partials,
             log_sums,
             layer,
-            KV=_TYPES[self.dtype],
+            KV=TRITON_TYPES[self.dtype],
             KV_HEADS=shape.num_kv_heads,
             GROUP=self._group,
             DIM=shape.head_dim,
@@ -115,7 +114,7 @@ class TritonKVCache(KVCache):
         )
         splits = 1 << (self._programs - 1).bit_length()
         step = rows_per_program(splits * channels)
-        kernels.merge[(tiles(rows * shape.num_heads, step),)](
+        launch(kernels.merge, tiles(rows * shape.num_heads, step))(
             self.batch.data, out, partials, log_sums, rows, shape.num_heads, shape.head_dim, splits, step, channels
         )
         return out
@@ -161,8 +160,13 @@ class TritonKVCache(KVCache):
     def _move_rows(self, segment: Segment, path: Tensor) -> None:
         moves = np.array([(row, place) for place, row in enumerate(path.tolist()) if row != place])
         addresses = upload(self._slots(self._table(segment), segment.start + moves), self.device)
-        kernels.move_rows[(2 * len(self.layers),)](
-            addresses, len(moves), _TYPES[self.dtype], self._width, padded(self._width), num_warps=warps(self._width)
+        launch(kernels.move_rows, 2 * len(self.layers))(
+            addresses,
+            len(moves),
+            TRITON_TYPES[self.dtype],
+            self._width,
+            padded(self._width),
+            num_warps=warps(self._width),
         )
 
     def _table(self, segment: Segment) -> NDArray[np.int64]:

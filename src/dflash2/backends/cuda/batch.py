@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from dflash2.backends.segments import Segment
-from dflash2.backends.transfer import upload
+from dflash2.backends.transfer import upload_to
 from dflash2.errors import DFlash2Error
 
 _CAPACITY = 1 << 20  # integers; block tables take one for each block
@@ -38,7 +38,7 @@ class Batch:
                 size += arrays[-1].size
         if size > _CAPACITY:
             raise DFlash2Error("These requests hold too many tokens for one pass. Run fewer at once.")
-        self.data[:size] = upload(np.concatenate([header, *arrays]), self.data.device)
+        upload_to(self.data[:size], np.concatenate([header, *arrays]))
 
 
 def is_chain(segment: Segment) -> bool:

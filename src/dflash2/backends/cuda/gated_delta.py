@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import accumulate, chain
 from typing import NamedTuple
 
 import numpy as np
@@ -9,27 +10,30 @@ import torch
 from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
-from dflash2.backends.cuda.batch import Batch, check_rows, tree_masks
+from dflash2.backends.cuda.batch import Batch, check_rows
+from dflash2.backends.cuda.card import launch
 from dflash2.backends.cuda.kernels import gated_delta as kernels
 from dflash2.backends.cuda.tiling import padded, tiles
 from dflash2.backends.recurrent import DeltaWeights, GatedDeltaShape, RecurrentStates
 from dflash2.backends.segments import Segment
 
-_CONV_ROWS = 16
-_VALUE_CHANNELS = 32  # of a head's state, in one program
-_SEGMENTS_AT_ONCE = 4  # the heads of one segment nearly fill a GPU
+_CONV_ROWS = 4
+# Of a head's state, in one program. The delta rule's is one warp, so that its sums need no barrier.
+_RULE_CHANNELS = 8
+_COMMIT_CHANNELS = 32
+_PATHS_AT_ONCE = 4  # the heads of a few paths fill a GPU
 
 
 class DeltaPlan(NamedTuple):
     """The fields of the states' `Batch`. Slots and the journal go by address, so they may come and go."""
 
     rows: int
-    segment_count: int
+    path_count: int
     journal: int
     states: ArrayLike  # [rows]: the address of each row's slot
     conv_inputs: ArrayLike  # [rows, kernel_size]: rows of the pass, or if negative, from the end of the conv state
-    tree_masks: ArrayLike  # [rows]
-    segments: ArrayLike  # [segments, 2]: the first row, and the number of rows
+    paths: ArrayLike  # [paths + 1]: where each begins in `steps`
+    steps: ArrayLike  # the rows of every path from a root to a leaf, and two more, since the kernel reads ahead
 
 
 @dataclass(frozen=True)
@@ -75,8 +79,6 @@ class TritonStates(RecurrentStates):
             log_decays_at=channels + keys + values,
             entry=sum(self._entry_sizes),
         )
-        self._head_grid = shape.value_heads, tiles(shape.value_dim, _VALUE_CHANNELS)
-        self._head_constants = self._sizes, padded(shape.key_dim), _VALUE_CHANNELS
 
     def new_journal(self, rows: int) -> Tensor:
         """The old journal is freed first. A prefill chunk's takes gigabytes, and a full card cannot hold two."""
@@ -91,7 +93,7 @@ class TritonStates(RecurrentStates):
             check_rows(each, rows, [shape.value_heads])
         qkv = x.new_empty(x.shape, dtype=torch.float32)
         out = x.new_empty(rows, shape.value_heads, shape.value_dim)
-        kernels.convolve[tiles(rows, _CONV_ROWS), 2 * shape.key_heads + shape.value_heads](
+        launch(kernels.convolve, tiles(rows, _CONV_ROWS), 2 * shape.key_heads + shape.value_heads)(
             self.batch.data,
             *(each.contiguous() for each in (x, dt, *weights)),
             qkv,
@@ -102,24 +104,33 @@ class TritonStates(RecurrentStates):
             BLOCK_R=_CONV_ROWS,
             BLOCK_D=padded(max(shape.key_dim, shape.value_dim)),
         )
-        # One stage: a load that ran ahead would read deltas before they are written.
-        kernels.delta_rule[min(rows, _SEGMENTS_AT_ONCE), *self._head_grid](
-            self.batch.data, qkv, beta.contiguous(), out, layer, *self._head_constants, num_stages=1
+        grid = tiles(shape.value_dim, _RULE_CHANNELS), shape.value_heads, min(rows, _PATHS_AT_ONCE)
+        launch(kernels.delta_rule, *grid)(
+            self.batch.data,
+            qkv,
+            beta.contiguous(),
+            out,
+            layer,
+            self._sizes,
+            padded(shape.key_dim),
+            _RULE_CHANNELS,
+            num_warps=1,
         )
         return out
 
     def _set_batch(self, segments: Sequence[Segment]) -> None:
         sizes = [segment.rows for segment in segments]
-        firsts = np.cumsum([0, *sizes[:-1]])
+        firsts = list(accumulate(sizes[:-1], initial=0))
+        paths = [path for each in zip(segments, firsts, strict=True) for path in _paths(*each)]
         self._rows = sum(sizes)
         plan = DeltaPlan(
             rows=self._rows,
-            segment_count=len(segments),
+            path_count=len(paths),
             journal=self._journal.data_ptr(),
             states=np.repeat([self.slots[segment.slot].data_ptr() for segment in segments], sizes),
             conv_inputs=np.concatenate([self._conv_inputs(*each) for each in zip(segments, firsts, strict=True)]),
-            tree_masks=[mask for segment in segments for mask in tree_masks(segment)],
-            segments=np.stack([firsts, sizes], 1),
+            paths=list(accumulate(map(len, paths), initial=0)),
+            steps=[*chain.from_iterable(paths), 0, 0],
         )
         self.batch.fill(plan)
 
@@ -134,6 +145,20 @@ class TritonStates(RecurrentStates):
         return np.where(inputs < 0, inputs, first + inputs)
 
     def _advance(self, state: Tensor, journal: Tensor, path: Tensor) -> None:
-        kernels.advance[len(state), *self._head_grid](
-            state, journal, path, len(path), *self._head_constants, num_stages=1
+        shape = self.shape
+        blocks = tiles(shape.value_dim, _COMMIT_CHANNELS)
+        conv_channels = padded(tiles(shape.channels, blocks * shape.value_heads))
+        launch(kernels.advance, blocks, shape.value_heads, self.depth)(
+            state, journal, path, len(path), self._sizes, padded(shape.key_dim), _COMMIT_CHANNELS, conv_channels
         )
+
+
+def _paths(segment: Segment, first: int) -> list[Sequence[int]]:
+    """The pass's rows from the segment's root to each of its leaves."""
+    if not segment.parents:
+        return [range(first, first + segment.rows)]
+    paths: list[list[int]] = []
+    for row, parent in enumerate(segment.parents):
+        paths.append([*(paths[parent] if row else ()), first + row])
+    inner = set(segment.parents)
+    return [path for row, path in enumerate(paths) if row not in inner]

@@ -1,77 +1,166 @@
 """Launch the matmul for few rows, and dequantise for cuBLAS when there are many."""
 
+import os
 from collections.abc import Sequence
-from itertools import accumulate
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from dflash2.backends.base import LinearMap
 from dflash2.backends.cuda.batch import check_rows
+from dflash2.backends.cuda.card import card, launch, launch_options
 from dflash2.backends.cuda.kernels import matmul as kernels
-from dflash2.backends.cuda.tiling import padded, processors, tiles
-from dflash2.backends.cuda.weights import Operand
+from dflash2.backends.cuda.tiling import tiles
+from dflash2.backends.cuda.weights import TILE_INPUTS, TILE_OUTPUTS, Traits, TritonMatrix
+from dflash2.weights.packed import PackedMatrix
 
 FEW_ROWS = 128  # with more, a matmul is bound by arithmetic, at which cuBLAS is better
 DEQUANTISED_WEIGHTS = 1 << 25  # at once, for cuBLAS
 
-_TILE_OUTPUTS = 64
-_TILE_INPUTS = 256  # a split has a multiple of these, so it begins with a block of scales
-_STEP_BYTES = 256  # of a row of activations. With more, too few programs would fit on a processor
-_PROGRAMS_PER_PROCESSOR = 4
-_MAX_SPLITS = 8
-_MAX_SHARED_TILES = 1 << 16
-_DEQUANTISED_ROWS = 16  # in one program
+_MATRICES = 4  # in one launch
+_MAX_TILES = 1 << 16
+KNOBS = dict(
+    rows=(8, 16, 32),
+    gather=True,
+    prefetch=256,
+    stages=3,
+    occupancy=8,
+    aligned=0.0,
+    step_bytes=256,
+    min_steps=2,
+    maxnreg=None,
+    warps=4,
+)
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """What the matmul is compiled for, beside its format."""
+
+    rows: int
+    inputs: int  # in one step
+    even: bool  # whether the inputs are a whole number of steps
+    paired: bool  # whether weights are dequantised two at a time
+    parts: int  # the partial sums that are loaded at once
+    prefetch: int  # lines
+    gather: bool
+    run: int
+
+    @classmethod
+    def of(cls, x: Tensor, rows: int, traits: Traits | None) -> "Tiling":
+        size = next((size for size in KNOBS["rows"] if size >= rows), KNOBS["rows"][-1])
+        step = TILE_INPUTS if traits else KNOBS["step_bytes"] // x.itemsize
+        paired = x.itemsize == 2 and card().capability >= 75
+        return cls(
+            size,
+            step,
+            x.shape[-1] % step == 0,
+            paired,
+            max(1, 64 // size),
+            KNOBS["prefetch"],
+            KNOBS["gather"],
+            2
+            if card().capability == 90 and size > 8 and KNOBS["warps"] == 4 and not os.environ.get("DISABLE_MMA_V3")
+            else 8
+            if traits and traits.groups
+            else 4,
+        )
+
+
+class _Operand(NamedTuple):
+    data: Tensor
+    traits: Traits | None
+    input_order: Tensor | None
+    outputs: int
+    bias: Tensor | None
+
+    @classmethod
+    def of(cls, x: Tensor, weight: Tensor | PackedMatrix, bias: Tensor | None) -> "_Operand":
+        outputs, inputs = weight.shape
+        check_rows(x, 0, [inputs])
+        if isinstance(weight, Tensor):
+            return cls(weight.contiguous(), None, None, outputs, bias)
+        if not isinstance(weight, TritonMatrix):
+            raise TypeError("This matrix was loaded by another backend")
+        return cls(weight.words, weight.traits, weight.input_order, outputs, bias)
+
+    @property
+    def kind(self) -> object:
+        """Matrices of one kind can share a launch."""
+        return self.traits, self.data.dtype, id(self.input_order)
 
 
 class FusedMatmul:
-    """Several matrices in one launch, with their biases and a residual or SwiGLU. Calls must not overlap in time."""
+    """One launch for all matrices of a format, with their biases and an epilogue. Calls must not overlap in time."""
 
     def __init__(self, device: torch.device) -> None:
-        self._programs = _PROGRAMS_PER_PROCESSOR * processors(device)
-        self._arrivals = torch.zeros(_MAX_SHARED_TILES, dtype=torch.int32, device=device)
+        self._arrivals = torch.zeros(_MAX_TILES, dtype=torch.int32, device=device)
+        self._resident: dict[object, int] = {}
 
-    def __call__(
-        self, x: Tensor, maps: Sequence[LinearMap], residual: Tensor | None = None, *, swiglu: bool = False
-    ) -> list[Tensor]:
-        operands = [Operand.of(each.weight) for each in maps]
-        traits = tuple(operand.traits for operand in operands)
-        rows = x.shape[:-1].numel()
-        outputs = [x.new_empty(*x.shape[:-1], each.outputs) for each in traits[swiglu:]]
-        for each in traits:
-            check_rows(x, rows, [each.inputs])
-            if residual is not None:
-                check_rows(residual, rows, [each.outputs])
-
-        first_tiles = tuple(accumulate((tiles(each.outputs, _TILE_OUTPUTS) for each in traits), initial=0))
-        # A matrix with few outputs splits its inputs too. The number of rows has no say in that.
-        splits = min(_MAX_SPLITS, max(1, self._programs // first_tiles[-1]))
-        share = tiles(x.shape[-1], splits * _TILE_INPUTS) * _TILE_INPUTS
-        tile_rows = min(64, padded(rows))
-        grid = first_tiles[-1], tiles(x.shape[-1], share), tiles(rows, tile_rows)
-        shared_tiles = grid[0] * grid[2] if swiglu or grid[1] > 1 else 0
-        assert shared_tiles <= _MAX_SHARED_TILES
-        partials = x.new_empty(shared_tiles * grid[1] * tile_rows * _TILE_OUTPUTS, dtype=torch.float32)
-        kernels.matmul[grid](
-            tuple(_in_stored_order(x, operand) for operand in operands),
-            tuple(operand.tensors for operand in operands),
-            tuple(each.bias for each in maps),
-            tuple(outputs * 2 if swiglu else outputs),
-            None if residual is None else residual.contiguous(),
-            partials,
-            self._arrivals,
-            rows,
-            TRAITS=traits,
-            TILES=first_tiles,
-            SWIGLU=swiglu,
-            SPLITS=grid[1],
-            SHARE=share,
-            BLOCK_M=tile_rows,
-            BLOCK_N=_TILE_OUTPUTS,
-            BLOCK_K=_STEP_BYTES // x.itemsize,
-            num_stages=3,
-        )
+    def linear(self, x: Tensor, maps: Sequence[LinearMap], residual: Tensor | None) -> list[Tensor]:
+        operands = [_Operand.of(x, each.weight, each.bias) for each in maps]
+        outputs = [x.new_empty(*x.shape[:-1], each.outputs) for each in operands]
+        epilogue = kernels.PLAIN if residual is None else kernels.RESIDUAL
+        for kind in dict.fromkeys(each.kind for each in operands):
+            alike = [pair for pair in zip(operands, outputs, strict=True) if pair[0].kind == kind]
+            self._launch(x, alike, epilogue.value, residual)
         return outputs
+
+    def swiglu(self, x: Tensor, *maps: LinearMap) -> Tensor:
+        gate, up = (_Operand.of(x, each.weight, each.bias) for each in maps)
+        out = x.new_empty(*x.shape[:-1], up.outputs)
+        if gate.kind == up.kind:
+            self._launch(x, [(gate, out), (up, out)], kernels.SWIGLU.value, None)
+        else:
+            self._launch(x, [(up, out)], kernels.GATED.value, self.linear(x, maps[:1], None)[0])
+        return out
+
+    def _launch(self, x: Tensor, jobs: list[tuple[_Operand, Tensor]], epilogue: int, other: Tensor | None) -> None:
+        first = jobs[0][0]
+        rows = x.shape[:-1].numel()
+        x = _in_stored_order(x, first.input_order)
+        if other is not None:
+            for operand, _ in jobs:
+                check_rows(other, rows, [operand.outputs])
+        tiling = Tiling.of(x, rows, first.traits)
+        count = sum(tiles(operand.outputs, TILE_OUTPUTS) for operand, _ in jobs)
+        blocks = tiles(rows, tiling.rows)
+        assert len(jobs) <= _MATRICES
+        assert count * blocks <= _MAX_TILES
+        # Whatever is absent has a stand-in of its type, so that no other kernel is compiled for it.
+        operands, outputs = zip(*(jobs * _MATRICES)[:_MATRICES], strict=True)
+        arguments = {
+            "x": x,
+            "matrices": tuple(each.data for each in operands),
+            "widths": tuple(each.outputs for each in operands),
+            "biases": tuple(x if each.bias is None else each.bias for each in operands),
+            "outputs": outputs,
+            "other": x if other is None else other.contiguous(),
+            "arrivals": self._arrivals,
+            "inputs": x.shape[-1],
+            "rows": rows,
+            "tiles": count,
+            "biased": sum(1 << index for index, each in enumerate(operands) if each.bias is not None),
+            "epilogue": epilogue,
+            "TRAITS": first.traits,
+            "TILING": tiling,
+            "num_stages": KNOBS["stages"],
+            "maxnreg": KNOBS["maxnreg"],
+            "num_warps": KNOBS["warps"],
+        }
+        if (key := (first.traits, x.dtype, tiling)) not in self._resident:
+            kernel = kernels.matmul.warmup(
+                grid=[1], partials=x.new_empty(0, dtype=torch.float32), **arguments, **launch_options()
+            )
+            self._resident[key] = card().resident_programs(kernel)
+        resident = min(self._resident[key], KNOBS["occupancy"] * card().processors)
+        programs = max(1, min(resident // blocks, count * tiles(x.shape[-1], tiling.inputs) // KNOBS["min_steps"]))
+        if KNOBS["aligned"] and programs // count * count >= KNOBS["aligned"] * programs:
+            programs = programs // count * count
+        partials = x.new_empty(blocks * (count + programs) * TILE_OUTPUTS * tiling.rows, dtype=torch.float32)
+        launch(kernels.matmul, programs, blocks)(partials=partials, **arguments)
 
 
 def grouped_linear(x: Tensor, stacked: LinearMap, order: Tensor, bounds: Tensor) -> Tensor:
@@ -79,51 +168,49 @@ def grouped_linear(x: Tensor, stacked: LinearMap, order: Tensor, bounds: Tensor)
 
     A choice is one row's use of one expert. Each row of `x` is the input of as many consecutive choices.
     """
-    operand = Operand.of(stacked.weight)
-    rows = check_rows(x, 0, [operand.traits.inputs])
+    operand = _Operand.of(x, stacked.weight, None)
+    rows = x.shape[:-1].numel()
     count = len(bounds) - 1
-    outputs = operand.traits.outputs // count
+    outputs = operand.outputs // count
     out = x.new_empty(len(order), outputs)
-    kernels.grouped_matmul[tiles(outputs, _TILE_OUTPUTS), 1, count](
-        _in_stored_order(x, operand),
-        operand.tensors,
+    launch(kernels.grouped_matmul, tiles(outputs, TILE_OUTPUTS) + bool(outputs % TILE_OUTPUTS), count)(
+        _in_stored_order(x, operand.input_order),
+        operand.data,
         order,
         bounds,
         out,
+        x.shape[-1],
+        outputs,
         rows,
-        TRAITS=operand.traits,
-        OUTPUTS=outputs,
-        CHOICES=len(order) // rows,
-        BLOCK_M=min(64, padded(tiles(len(order), count))),
-        BLOCK_N=_TILE_OUTPUTS,
-        BLOCK_K=_STEP_BYTES // x.itemsize,
-        num_stages=3,
+        len(order) // rows,
+        operand.traits,
+        Tiling.of(x, tiles(len(order), count), operand.traits),
+        num_stages=KNOBS["stages"],
     )
     return out
 
 
-def dequantised_linear(x: Tensor, operand: Operand, bias: Tensor | None) -> Tensor:
+def dequantised_linear(x: Tensor, matrix: TritonMatrix, bias: Tensor | None) -> Tensor:
     """cuBLAS on a few outputs at a time, so that a matrix is never whole in floats."""
-    outputs = operand.traits.outputs
-    rows = _in_stored_order(x, operand).view(-1, x.shape[-1])
+    outputs, inputs = matrix.shape
+    rows = _in_stored_order(x, matrix.input_order).view(-1, inputs)
     out = x.new_empty(len(rows), outputs)
-    step = tiles(DEQUANTISED_WEIGHTS, operand.traits.inputs * _TILE_OUTPUTS) * _TILE_OUTPUTS
+    step = tiles(DEQUANTISED_WEIGHTS, inputs * TILE_OUTPUTS) * TILE_OUTPUTS
     for first in range(0, outputs, step):
         part = out[:, first : first + step]
-        torch.mm(rows, dequantise(operand, x.new_empty(part.shape[1], operand.traits.inputs), first=first).T, out=part)
+        torch.mm(rows, dequantise(matrix, x.new_empty(part.shape[1], inputs), first=first).T, out=part)
     if bias is not None:
         out += bias
     return out.view(*x.shape[:-1], outputs)
 
 
-def dequantise(operand: Operand, out: Tensor, *, ids: Tensor | None = None, first: int = 0) -> Tensor:
-    """Fill `out`, [..., stored inputs], with the rows in `ids`, or else with those from `first` on."""
+def dequantise(matrix: TritonMatrix, out: Tensor, *, ids: Tensor | None = None, first: int = 0) -> Tensor:
+    """Fill `out`, [..., stored inputs], with the rows in `ids`, or else with those from `first` on, a tile's first."""
     count = out.shape[:-1].numel()
-    kernels.dequantise[tiles(out.shape[-1], _TILE_INPUTS), tiles(count, _DEQUANTISED_ROWS)](
-        operand.tensors, ids, out, first, count, operand.traits, _DEQUANTISED_ROWS, _TILE_INPUTS
-    )
+    grid = tiles(count, TILE_OUTPUTS) if ids is None else count, tiles(out.shape[-1], TILE_INPUTS)
+    launch(kernels.dequantise, *grid)(matrix.words, ids, out, out.shape[-1], first, count, matrix.traits)
     return out
 
 
-def _in_stored_order(x: Tensor, operand: Operand) -> Tensor:
-    return x.contiguous() if operand.input_order is None else x.index_select(-1, operand.input_order)
+def _in_stored_order(x: Tensor, input_order: Tensor | None) -> Tensor:
+    return x.contiguous() if input_order is None else x.index_select(-1, input_order)

@@ -1,6 +1,7 @@
 """The ops on our Triton kernels. A launch depends on shapes alone, and no op reads a value on the host."""
 
 from collections.abc import Sequence
+from typing import cast
 
 import torch
 import torch.nn.functional as F
@@ -9,11 +10,12 @@ from torch import Tensor
 from dflash2.backends.base import Capabilities, Experts, Function, LinearMap, Norm, Ops
 from dflash2.backends.cuda.attention import TritonKVCache
 from dflash2.backends.cuda.batch import check_rows
+from dflash2.backends.cuda.card import launch
 from dflash2.backends.cuda.gated_delta import TritonStates
 from dflash2.backends.cuda.kernels import rowwise as kernels
 from dflash2.backends.cuda.matmul import FEW_ROWS, FusedMatmul, dequantise, dequantised_linear, grouped_linear
 from dflash2.backends.cuda.tiling import padded, rows_per_program, tiles, warps
-from dflash2.backends.cuda.weights import Operand, TritonMatrix
+from dflash2.backends.cuda.weights import TritonMatrix
 from dflash2.backends.eager.ops import EagerOps, combine, rotation_table, route
 from dflash2.backends.kv_cache import AttentionShape
 from dflash2.backends.recurrent import GatedDeltaShape
@@ -57,20 +59,19 @@ class TritonOps(Ops):
 
     def linear(self, x: Tensor, *maps: LinearMap, residual: Tensor | None = None) -> list[Tensor]:
         x = x.to(self.dtype)
-        plain = len(maps) == 1 and residual is None and isinstance(maps[0].weight, Tensor)  # one call of cuBLAS
-        if _has_few_rows(x) and not plain:
-            return self._matmul(x, maps, residual)
+        if _has_few_rows(x):
+            return self._matmul.linear(x, maps, residual)
         outputs = [
-            F.linear(x, each.weight, each.bias)
-            if isinstance(each.weight, Tensor)
-            else dequantised_linear(x, Operand.of(each.weight), each.bias)
+            dequantised_linear(x, each.weight, each.bias)
+            if isinstance(each.weight, TritonMatrix)
+            else F.linear(x, cast(Tensor, each.weight), each.bias)
             for each in maps
         ]
         return outputs if residual is None else [out.add_(residual) for out in outputs]
 
     def swiglu(self, x: Tensor, gate: LinearMap, up: LinearMap) -> Tensor:
         if _has_few_rows(x):
-            return self._matmul(x, (gate, up), swiglu=True)[0]
+            return self._matmul.swiglu(x, gate, up)
         gates, ups = self.linear(x, gate, up)
         return self.gate(ups, gates, silu=True)
 
@@ -90,27 +91,20 @@ class TritonOps(Ops):
         if isinstance(weight, Tensor):
             return F.embedding(ids, weight)
         assert isinstance(weight, TritonMatrix)
-        rows = dequantise(
-            weight.operand, ids.new_empty(*ids.shape, weight.shape[1], dtype=self.dtype), ids=ids.contiguous()
-        )
+        rows = dequantise(weight, ids.new_empty(*ids.shape, weight.shape[1], dtype=self.dtype), ids=ids.contiguous())
         return rows if weight.inverse_order is None else rows.index_select(-1, weight.inverse_order)
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float, residual: Tensor | None = None) -> Tensor:
-        width = len(weight)
-        rows = check_rows(x, 0, [width])
-        if residual is not None:
-            check_rows(residual, rows, [width])
-            residual = residual.contiguous()
-        out = x.new_empty(x.shape)
-        step = rows_per_program(width)
-        kernels.rms_norm[(tiles(rows, step),)](
-            x.contiguous(), weight, residual, out, rows, eps, width, step, padded(width), num_warps=warps(width)
-        )
-        return out
+        return _rms_norm(x, weight, eps, residual, None)
+
+    def norm_and_gate(self, x: Tensor, norm: Norm, gates: Tensor) -> Tensor:
+        return _rms_norm(x, norm.weight, norm.eps, None, gates.view_as(x)).flatten(-2)
 
     def gate(self, x: Tensor, gates: Tensor, *, silu: bool = False) -> Tensor:
         out = x.new_empty(x.shape)
-        kernels.gate[_elementwise(x)](x.contiguous(), gates.expand_as(x).contiguous(), out, x.numel(), silu, _ELEMENTS)
+        launch(kernels.gate, tiles(x.numel(), _ELEMENTS))(
+            x.contiguous(), gates.expand_as(x).contiguous(), out, x.numel(), silu, _ELEMENTS
+        )
         return out
 
     def rotation(self, positions: Tensor, frequencies: Tensor, scale: float) -> Tensor:
@@ -126,7 +120,7 @@ class TritonOps(Ops):
         counts = tuple(x.shape[-2] for x in heads)
         outputs = [x.new_empty(x.shape) for x in heads]
         step = rows_per_program(4 * head_dim)  # it holds four values for each channel
-        kernels.norm_and_rotate[tiles(rows * max(counts), step), len(heads)](
+        launch(kernels.norm_and_rotate, tiles(rows * max(counts), step), len(heads))(
             tuple(x.contiguous() for x in heads),
             tuple(norm.weight if norm else None for norm in norms),
             tuple(outputs),
@@ -146,14 +140,16 @@ class TritonOps(Ops):
         taps, groups = dynamic.shape[-2:]
         out = x.new_empty(x.shape)
         tensors = (None if each is None else each.contiguous() for each in (x, base, dynamic, residual))
-        kernels.convolve[_elementwise(x)](*tensors, out, x.numel(), side, block_size, taps, hidden, groups, _ELEMENTS)
+        launch(kernels.convolve, tiles(x.numel(), _ELEMENTS))(
+            *tensors, out, x.numel(), side, block_size, taps, hidden, groups, _ELEMENTS
+        )
         return out
 
     def pair_scores(self, gates: Tensor, anchors: Tensor, candidates: Tensor, codes: Sequence[Tensor]) -> Tensor:
         blocks, drafts, k = candidates.shape
         out = gates.new_empty(blocks, drafts, k, k, dtype=torch.float32)
         tensors = (each.contiguous() for each in (gates, anchors, candidates, *codes))
-        kernels.pair_scores[(blocks * drafts,)](*tensors, out, drafts, k, gates.shape[-1], padded(k), BLOCK_D=64)
+        launch(kernels.pair_scores, blocks * drafts)(*tensors, out, drafts, k, gates.shape[-1], padded(k), BLOCK_D=64)
         return out
 
 
@@ -161,5 +157,15 @@ def _has_few_rows(x: Tensor) -> bool:
     return 0 < x.shape[:-1].numel() <= FEW_ROWS
 
 
-def _elementwise(x: Tensor) -> tuple[int]:
-    return (tiles(x.numel(), _ELEMENTS),)
+def _rms_norm(x: Tensor, weight: Tensor, eps: float, residual: Tensor | None, gates: Tensor | None) -> Tensor:
+    width = len(weight)
+    rows = check_rows(x, 0, [width])
+    if residual is not None:
+        check_rows(residual, rows, [width])
+    out = x.new_empty(x.shape)
+    step = rows_per_program(width)
+    tensors = (None if each is None else each.contiguous() for each in (x, weight, residual, gates))
+    launch(kernels.rms_norm, tiles(rows, step))(
+        *tensors, out, rows, eps, width, step, padded(width), num_warps=warps(width)
+    )
+    return out

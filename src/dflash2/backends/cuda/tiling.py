@@ -1,16 +1,11 @@
 """Tile sizes. They follow from shapes alone and are never autotuned, so a launch can be captured."""
 
 import torch
+import triton.language as tl
+
+TRITON_TYPES = {torch.float32: tl.float32, torch.float16: tl.float16, torch.bfloat16: tl.bfloat16}
 
 _ELEMENTS_PER_PROGRAM = 2048  # of a kernel that does little with each
-_INTERPRETED_PROCESSORS = 4
-
-
-def processors(device: torch.device) -> int:
-    """A GPU's streaming multiprocessors. Under Triton's interpreter, enough for work to be split."""
-    if device.type != "cuda":
-        return _INTERPRETED_PROCESSORS
-    return torch.cuda.get_device_properties(device).multi_processor_count
 
 
 def tiles(size: int, tile: int) -> int:

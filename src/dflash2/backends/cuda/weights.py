@@ -1,116 +1,160 @@
 """Quantised matrices in the layout of our Triton matmul, and what it is compiled for."""
 
+import math
 from dataclasses import dataclass, replace
-from typing import NamedTuple, Self
+from itertools import accumulate
 
-import numpy as np
 import torch
 import torch.nn.functional as F
+import triton.language as tl
 from torch import Tensor
 
-from dflash2.backends.bit_packed import BitPackedMatrix
-from dflash2.backends.cuda.tiling import tiles
-from dflash2.weights.formats import BLOCK_MULTIPLE, E4M3_LEVELS, WeightFormat
-from dflash2.weights.matrix import QuantisedMatrix
-from dflash2.weights.packed import PackedMatrix
+from dflash2.backends.bit_packed import DequantisingMatrix
+from dflash2.backends.cuda.tiling import TRITON_TYPES, tiles
+from dflash2.weights.formats import E4M3_LEVELS, WeightFormat
+from dflash2.weights.matrix import QuantisedMatrix, QuantisedRows, Weight, dequantise
+
+TILE_OUTPUTS = 64
+TILE_INPUTS = 256
 
 
 @dataclass(frozen=True)
 class Traits:
-    """A matrix's shape and `WeightFormat`, as plain numbers. Counts are for one row."""
+    """A `WeightFormat` as plain numbers. Counts are for one row of a tile, and places count a tile's 32-bit words."""
 
-    outputs: int
-    inputs: int
-    bits: int = 0  # none for floats
-    low_bits: int = 0  # in the first plane
-    plane_bytes: int = 0  # for each bit of a code
-    span: int = 0  # inputs that are known to share a scale and an offset
-    spans: int = 0
-    block_size: int = 0
-    blocks: int = 0
-    zero: int = 0
-    zero_points: bool = False
-    e4m3_codes: bool = False
-    e4m3_groups: bool = False
-    # A table of 16 levels is that many signed bytes, in two integers, times a step.
-    table_low: int = 0
-    table_high: int = 0
-    table_step: float = 0
-
-    @classmethod
-    def of(cls, format: WeightFormat, outputs: int, inputs: int) -> Self:
-        span = format.group_size or BLOCK_MULTIPLE
-        traits = cls(
-            outputs,
-            inputs,
-            format.bits,
-            low_bits=_planes(format.bits)[0],
-            plane_bytes=tiles(inputs, BLOCK_MULTIPLE) * BLOCK_MULTIPLE // 8,
-            span=span,
-            spans=tiles(inputs, span),
-            block_size=format.block_size,
-            blocks=tiles(inputs, format.block_size),
-            zero=format.zero,
-            zero_points=format.offsets == "zero points",
-            e4m3_codes=format.table == E4M3_LEVELS,
-            e4m3_groups=format.group_dtype == torch.float8_e4m3fn,
-        )
-        if not format.table or traits.e4m3_codes:
-            return traits
-        step = 0.5 if any(level % 1 for level in format.table) else 1.0
-        low, high = (np.array(format.table) / step).astype(np.int8).view("<i8").tolist()
-        return replace(traits, table_low=low, table_high=high, table_step=step)
+    bits: int
+    low_bits: int  # in the first plane
+    field_bits: int  # that a code has once the kernel has joined its planes
+    blocks: int
+    block_terms: int  # 2 if each scale is followed by an offset or by padding
+    groups: int
+    scale_type: tl.dtype
+    zero: int
+    offsets: bool
+    zero_points: bool
+    e4m3_codes: bool
+    e4m3_groups: bool
+    # In units of its step, a table's first half is negative and its second positive. Byte i has the size of each half's
+    # level for the code whose low three bits are i.
+    table_step: float
+    negative_levels: int
+    positive_levels: int
+    high_bits_at: int
+    blocks_at: int
+    group_scales_at: int
+    group_offsets_at: int
+    words: int
 
 
-class Operand(NamedTuple):
-    """A matrix, as a kernel takes it."""
+class TritonMatrix(DequantisingMatrix):
+    """Tiles of 64 outputs by 256 inputs, in the order in which the matmul reads them. Edges are padded with zeros.
 
-    tensors: tuple[Tensor | None, ...]
-    traits: Traits
-    input_order: Tensor | None = None
-
-    @classmethod
-    def of(cls, weight: Tensor | PackedMatrix) -> "Operand":
-        if isinstance(weight, Tensor):
-            return cls((weight.contiguous(),), Traits(len(weight), weight.shape[1]))
-        if not isinstance(weight, TritonMatrix):
-            raise TypeError("This matrix was loaded by another backend")
-        return weight.operand
-
-
-class TritonMatrix(BitPackedMatrix):
-    """A row's codes are one or two bit planes, of 8, 4, 2 or 1 bits, so that no field straddles a word.
+    A tile holds the planes of its codes, and then the other terms of `QuantisedRows`, each row by row. A plane has 8,
+    4, 2 or 1 bits of each code, placed so that one shift and one mask move them into the fields of a word.
 
     The eager backend can compute with it too, which lets it check these kernels on the same weights.
     """
 
     def __init__(self, weight: QuantisedMatrix, device: torch.device) -> None:
-        self._device = device
         super().__init__(weight, device)
-        self.operand = Operand(tuple(self._rows), Traits.of(weight.format, *weight.shape), self.input_order)
+        self._format = format = weight.format
+        outputs, inputs = weight.shape
+        # A block that reaches into several tiles has its scale in each.
+        self._block_size = TILE_INPUTS if format.block_size >= inputs else math.gcd(format.block_size, TILE_INPUTS)
+        self.traits, sizes = _layout(format, self._block_size)
+        shape = tiles(outputs, TILE_OUTPUTS), tiles(inputs, TILE_INPUTS), self.traits.words
+        self.words = torch.zeros(shape, dtype=torch.int32, device=device)
+        parts = self.words.view(torch.uint8).split([TILE_OUTPUTS * size for size in sizes], -1)
+        # Each is [tiles of outputs, TILE_OUTPUTS, tiles of inputs, bytes].
+        self._parts = [part.unflatten(2, (TILE_OUTPUTS, -1)).transpose(1, 2) for part in parts if part.numel()]
+        self._write(0, weight)
 
-    def _pack_codes(self, codes: Tensor) -> Tensor:
-        codes = F.pad(codes.to(self._device), (0, -codes.shape[1] % BLOCK_MULTIPLE))
+    @property
+    def nbytes(self) -> int:
+        return self.words.nbytes
+
+    def _write(self, first: int, rows: Weight) -> None:
+        assert isinstance(rows, QuantisedMatrix)
+        device = self.words.device
+        steps = self.words.shape[1]
+        blocks = torch.arange(0, steps * TILE_INPUTS, self._block_size, device=device) // self._format.block_size
+        for start, chunk in rows.chunks(device):
+            codes, scales, offsets, *group_terms = chunk
+            values = self._to_planes(F.pad(codes, (0, -codes.shape[1] % TILE_INPUTS)))
+            terms = torch.stack([scales, scales if offsets is None else offsets][: self.traits.block_terms], -1)
+            values.append(terms[:, blocks.clamp(max=scales.shape[1] - 1)].flatten(1))
+            values += [each.view(torch.uint8) for each in group_terms if each is not None]
+            ids = torch.arange(first + start, first + start + len(codes), device=device)
+            where = ids // TILE_OUTPUTS, ids % TILE_OUTPUTS
+            for part, value in zip(self._parts, values, strict=True):
+                data = value.contiguous().view(torch.uint8)
+                part[where] = F.pad(data, (0, steps * part.shape[3] - data.shape[1])).unflatten(1, (steps, -1))
+
+    def _dequantise(self, which: slice | Tensor) -> Tensor:
+        format = self._format
+        device = self.words.device
+        ids = torch.arange(which.start, which.stop, device=device) if isinstance(which, slice) else which
+        values = (part[ids // TILE_OUTPUTS, ids % TILE_OUTPUTS].flatten(1) for part in self._parts)
+        codes = self._from_plane(next(values), self.traits.low_bits)
+        if high_bits := format.bits - self.traits.low_bits:
+            codes |= self._from_plane(next(values), high_bits) << self.traits.low_bits
+        terms = next(values).view(format.scale_dtype).unflatten(1, (-1, self.traits.block_terms))
+        group_terms = (each.view(format.group_dtype) for each in values)
+        rows = QuantisedRows(codes, terms[..., 0], terms[..., 1] if format.offsets else None, *group_terms)
+        return dequantise(replace(format, block_size=self._block_size), rows)[:, : self.shape[1]]
+
+    def _to_planes(self, codes: Tensor) -> list[Tensor]:
         planes = []
-        for bits in _planes(self._format.bits):
-            fields = (codes & (2**bits - 1)).unflatten(1, (-1, 8 // bits))
-            planes.append((fields << self._shifts(bits)).sum(-1, dtype=torch.uint8))
+        for bits in filter(None, (self.traits.low_bits, self.traits.bits - self.traits.low_bits)):
+            by_word = (codes & 2**bits - 1).unflatten(
+                1, (-1, self.traits.field_bits // bits, 32 // self.traits.field_bits)
+            )
+            by_byte = by_word.mT.flatten(1).unflatten(1, (-1, 8 // bits))
+            planes.append((by_byte << self._shifts(bits)).sum(-1, dtype=torch.uint8))
             codes = codes >> bits
-        return torch.cat(planes, 1)
+        return planes
 
-    def _unpack_codes(self, packed: Tensor) -> Tensor:
-        planes = _planes(self._format.bits)
-        low, *high = (
-            (plane[..., None] >> self._shifts(bits)).flatten(1) & (2**bits - 1)
-            for plane, bits in zip(packed.split(planes[0] * self.operand.traits.plane_bytes, 1), planes, strict=True)
-        )
-        return low | high[0] << planes[0] if high else low
+    def _from_plane(self, plane: Tensor, bits: int) -> Tensor:
+        codes = (plane[..., None] >> self._shifts(bits)).flatten(1) & 2**bits - 1
+        return codes.unflatten(1, (-1, 32 // self.traits.field_bits, self.traits.field_bits // bits)).mT.flatten(1)
 
     def _shifts(self, bits: int) -> Tensor:
-        return torch.arange(0, 8, bits, dtype=torch.uint8, device=self._device)
+        return torch.arange(0, 8, bits, dtype=torch.uint8, device=self.words.device)
 
 
-def _planes(bits: int) -> list[int]:
-    """The bits of a code in each plane, lowest first."""
-    low = 1 << bits.bit_length() - 1
-    return [low, bits - low] if bits > low else [low]
+def _layout(format: WeightFormat, block_size: int) -> tuple[Traits, list[int]]:
+    """Also the bytes that one row of a tile has in each part."""
+    low_bits = 1 << format.bits.bit_length() - 1
+    blocks = TILE_INPUTS // block_size
+    groups = TILE_INPUTS // format.group_size if format.group_size else 0
+    sizes = [TILE_INPUTS * bits // 8 for bits in (low_bits, format.bits - low_bits)]
+    # Triton loads ahead only where each thread takes four bytes or more.
+    block_terms = 2 if format.offsets or (blocks < 4 and format.scale_dtype.itemsize == 2) else 1
+    sizes += [blocks * block_terms * format.scale_dtype.itemsize, groups, groups if format.offsets else 0]
+    table = None if format.table == E4M3_LEVELS else format.table
+    traits = Traits(
+        format.bits,
+        low_bits,
+        4 if table else 8,
+        blocks,
+        block_terms,
+        groups,
+        TRITON_TYPES[format.scale_dtype],
+        format.zero,
+        bool(format.offsets),
+        format.offsets == "zero points",
+        format.table == E4M3_LEVELS,
+        format.group_dtype == torch.float8_e4m3fn,
+        *(_byte_tables(table) if table else (0, 0, 0)),
+        *accumulate(size * TILE_OUTPUTS // 4 for size in sizes),
+    )
+    return traits, sizes
+
+
+def _byte_tables(table: tuple[float, ...]) -> tuple[float, int, int]:
+    step = math.copysign(0.5 if any(level % 1 for level in table) else 1, table[-1])
+    half = len(table) // 2
+    sizes = [int(level / step) * (-1 if code < half else 1) for code, level in enumerate(table)]
+    assert all(0 <= size < 128 for size in sizes)
+    shifted = [size << code % 8 * 8 for code, size in enumerate(sizes)]
+    return step, sum(shifted[:half]), sum(shifted[half:])

@@ -83,6 +83,7 @@ class EagerStates(RecurrentStates):
         self._ancestries = [Ancestry.of(parents, self.shape.kernel_size, self.device) for parents in trees]
 
     def _advance(self, state: Tensor, journal: Tensor, path: Tensor) -> None:
+        self._advance_conv_state(state, journal, path)
         shape = self.shape
         _, recurrent_state = self._unpack_state(state)
         _, keys, deltas, log_decay = journal[path].split(self._entry_sizes, -1)

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from dflash2.backends.base import Capabilities, Experts, Function, LinearMap, Ops
-from dflash2.backends.bit_packed import BitPackedMatrix
+from dflash2.backends.bit_packed import BitPackedMatrix, DequantisingMatrix
 from dflash2.backends.eager import sampling
 from dflash2.backends.eager.attention import EagerKVCache
 from dflash2.backends.eager.gated_delta import EagerStates
@@ -148,8 +148,8 @@ def _expert_matmul(x: Tensor, stacked: LinearMap, expert: int, count: int) -> Te
     return weight.linear(x, None, outputs)
 
 
-def _loaded(weight: Tensor | PackedMatrix) -> Tensor | BitPackedMatrix:
-    if not isinstance(weight, Tensor | BitPackedMatrix):
+def _loaded(weight: Tensor | PackedMatrix) -> Tensor | DequantisingMatrix:
+    if not isinstance(weight, Tensor | DequantisingMatrix):
         raise TypeError("This matrix was loaded by another backend")
     return weight
 

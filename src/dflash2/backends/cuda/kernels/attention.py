@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 
 from dflash2.backends import segments
+from dflash2.backends.cuda.kernels.card import dot, wait_for_inputs
 
 ROWS, TILE_COUNT, SPLITS, POSITIONS, SLOT_MAPPING, TREE_MASKS, TILES, BLOCK_TABLES = map(tl.constexpr, range(8))
 _TILE_FIELDS = tl.constexpr(6)
@@ -24,19 +25,21 @@ def store(
     channel = tl.arange(0, BLOCK_D)[None, :]
     planned = row < tl.load(batch + ROWS)
     inside = planned[:, None] & (channel < WIDTH)
+    slot = tl.load(batch + tl.load(batch + SLOT_MAPPING) + row, planned, 0).to(tl.pointer_type(KV))
+    if WIDTH % 8 == 0:
+        slot = tl.multiple_of(slot, 16)
+    wait_for_inputs()
     source = keys if tl.program_id(1) == 0 else values
     new = tl.load(source + row[:, None] * WIDTH + channel, inside).to(tl.float32)
     if tl.float16 == KV:  # an infinity would end in NaN
         new = tl.clamp(new, -_LARGEST_FLOAT16, _LARGEST_FLOAT16, tl.PropagateNan.ALL)
-    slot = tl.load(batch + tl.load(batch + SLOT_MAPPING) + row, planned, 0).to(tl.pointer_type(KV))
-    if WIDTH % 8 == 0:
-        slot = tl.multiple_of(slot, 16)
     tl.store(slot[:, None] + (2 * layer + tl.program_id(1)) * (_BLOCK_SIZE * WIDTH) + channel, new, inside)
 
 
 @triton.jit(do_not_specialize=["count"])
 def move_rows(moves, count, KV: tl.constexpr, WIDTH: tl.constexpr, BLOCK_D: tl.constexpr):
     """Grid: (layers * 2,). `moves` is [count, 2]: source and destination addresses, in the order of a path."""
+    wait_for_inputs()
     channel = tl.arange(0, BLOCK_D)
     offset = tl.program_id(0) * (_BLOCK_SIZE * WIDTH) + channel
     for move in range(count):
@@ -84,7 +87,6 @@ def attend(
     row = tl.minimum(tile_start + query // GROUP, tile_stop - 1)  # within the segment
     head = ((segment_row + row) * KV_HEADS + tl.program_id(1)) * GROUP + query % GROUP
     channel = tl.arange(0, BLOCK_D)[None, :]
-    q = tl.load(queries + head[:, None] * DIM + channel, channel < DIM, 0)
     positions = batch + tl.load(batch + POSITIONS) + segment_row
     position = tl.load(positions + row).to(tl.int32)
     ancestors = tl.load(batch + tl.load(batch + TREE_MASKS) + segment_row + row)
@@ -95,6 +97,8 @@ def attend(
     first += split * share
     stop = tl.minimum(stop, first + share)
 
+    wait_for_inputs()
+    q = tl.load(queries + head[:, None] * DIM + channel, channel < DIM, 0)
     width: tl.constexpr = KV_HEADS * DIM
     largest = tl.full([BLOCK_M], _NO_SCORE, tl.float32)
     total = tl.full([BLOCK_M], 0, tl.float32)
@@ -107,7 +111,7 @@ def attend(
         token = block + (2 * layer * _BLOCK_SIZE + stored % _BLOCK_SIZE) * width + tl.program_id(1) * DIM
         k = tl.load(token[:, None] + channel, channel < DIM, 0).to(q.dtype)
         v = tl.load(token[:, None] + _BLOCK_SIZE * width + channel, channel < DIM, 0).to(q.dtype)
-        scores = tl.dot(q, tl.trans(k), input_precision="tf32x3") * DIM**-0.5
+        scores = dot(q, tl.trans(k), None) * DIM**-0.5
 
         new = key - context  # the key's row in the segment
         if WINDOW:
@@ -124,7 +128,7 @@ def attend(
         weights = tl.exp(scores - largest[:, None])
         rescale = tl.exp(before - largest)
         total = total * rescale + tl.sum(weights, 1)
-        result = tl.dot(weights.to(q.dtype), v, result * rescale[:, None], "tf32x3")
+        result = dot(weights.to(q.dtype), v, result * rescale[:, None])
 
     total = tl.maximum(total, 1)  # it is 0 for a split with no visible key, and at least 1 otherwise
     result /= total[:, None]
@@ -156,6 +160,7 @@ def merge(
     head = tl.program_id(0).to(tl.int64) * BLOCK_R + tl.arange(0, BLOCK_R)
     channel = tl.arange(0, BLOCK_D)[None, :]
     result = tl.full([BLOCK_R, BLOCK_D], 0, tl.float32)
+    wait_for_inputs()
     if splits > 1:
         split = tl.arange(0, BLOCK_S)[:, None]
         part = split * planned + head[None, :]

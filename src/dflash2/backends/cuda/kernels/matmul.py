@@ -1,214 +1,215 @@
 """Matmuls for few rows, which read each weight once, at its stored size.
 
-A `matrix` is a tuple of pointers: the fields of `QuantisedRows`, or one pointer to floats. Its `TRAITS` are a
-`weights.Traits`.
+A matrix is a pointer to floats, with `TRAITS` None, or to the words of a `TritonMatrix`. Shapes are arguments, so one
+kernel serves all the matrices of a format.
 """
 
 import triton
 import triton.language as tl
 
-_TINY = tl.constexpr(2.0**-26)
+from dflash2.backends.cuda.kernels.card import dot, prefetch, wait_for_inputs
+from dflash2.backends.cuda.kernels.formats import INPUTS, OUTPUTS, dequantise_tile
+
+# Epilogues. With SWIGLU two matrices give one output. RESIDUAL adds `other`, and GATED multiplies by its SiLU.
+PLAIN, SWIGLU, RESIDUAL, GATED = map(tl.constexpr, range(4))
 
 
-@triton.jit
-def _plane(row, word, inside, BITS: tl.constexpr, COUNT: tl.constexpr):
-    """The `COUNT` fields of each little-endian word of a bit plane, along the last axis, and the bit each starts at."""
-    unit: tl.constexpr = tl.uint32 if BITS * COUNT == 32 else tl.uint16 if BITS * COUNT == 16 else tl.uint8
-    packed = tl.load(row.to(tl.pointer_type(unit)) + word, inside, 0).to(tl.int32)
-    start = tl.arange(0, COUNT)[None, None, None, :] * BITS
-    return (packed >> (start & 16)) & (2**BITS - 1 << (start & 15)), start & 15
-
-
-@triton.jit
-def _tiny_float(field, start):
-    """The field's value times `_TINY`. Read as a denormal float, it needs neither a shift nor a slow conversion."""
-    return field.to(tl.float32, bitcast=True) * (250 - start << 23).to(tl.float32, bitcast=True)
-
-
-@triton.jit
-def _e4m3(top_byte):
-    """Ampere has no FP8 type. With its exponent widened, a code is a float32 that is 2 ** 120 times too small."""
-    return (top_byte >> 4 & ~0x780FFFFF).to(tl.float32, bitcast=True) * 2.0**120
-
-
-@triton.jit
-def _top_byte(values, index, inside):
-    """A byte, at the top of an int32. Loading it as a byte would make Triton choose a slower layout for the product."""
-    return tl.load(values.to(tl.pointer_type(tl.int32)) + (index >> 2), inside, 0) << (
-        24 - (index.to(tl.int32) & 3) * 8
-    )
-
-
-@triton.jit
-def _dequantise(matrix, output, start, TRAITS: tl.constexpr, BLOCK_K: tl.constexpr):
-    """[outputs, BLOCK_K] in float32, for the inputs from `start` on. Past the end of a row they are finite."""
-    # The axes are output, span, word and code. A span is the inputs that share a scale.
-    count: tl.constexpr = 4 if TRAITS.bits == 8 else 8
-    row = output[:, None, None, None]
-    span = start // TRAITS.span + tl.arange(0, BLOCK_K // TRAITS.span)[None, :, None, None]
-    word = span * (TRAITS.span // count) + tl.arange(0, TRAITS.span // count)[None, None, :, None]
-    inside = (span < TRAITS.spans) | (TRAITS.inputs % BLOCK_K == 0)
-
-    block = row * TRAITS.blocks + span // (TRAITS.block_size // TRAITS.span)
-    scale = tl.load(matrix[1] + block, inside, 0).to(tl.float32)
-    offset = tl.load(matrix[2] + block, inside, 0).to(tl.float32) if matrix[2] is not None else 0.0
-    if matrix[3] is not None:
-        group_scale = _top_byte(matrix[3], row * TRAITS.spans + span, inside)
-        scale *= _e4m3(group_scale) if TRAITS.e4m3_groups else (group_scale >> 24).to(tl.float32)
-    if matrix[4] is not None:
-        offset *= (_top_byte(matrix[4], row * TRAITS.spans + span, inside) >> 24).to(tl.float32)
-    if TRAITS.zero_points:
-        offset *= -scale
-
-    planes = matrix[0] + row * (TRAITS.plane_bytes * TRAITS.bits)
-    codes, bit = _plane(planes, word, inside, TRAITS.low_bits, count)
-    if TRAITS.e4m3_codes:
-        weights = _e4m3(codes << (24 - bit)) * scale
-    elif TRAITS.table_step > 0:
-        half = tl.where(codes >> bit < 8, tl.full([], TRAITS.table_low, tl.int64), TRAITS.table_high)
-        level = (half >> (codes >> bit & 7) * 8).to(tl.int32) << 24 >> 24
-        weights = level.to(tl.float32) * (scale * TRAITS.table_step)
+@triton.jit(do_not_specialize=["first", "count"], do_not_specialize_on_alignment=["ids"])
+def dequantise(matrix, ids, out, inputs, first, count, TRAITS: tl.constexpr):
+    """Grid: (tiles of outputs, or `ids`; tiles of inputs). Writes the rows in `ids`, or `count` rows from `first` on."""
+    wait_for_inputs()
+    index = tl.program_id(0).to(tl.int64)
+    own = tl.arange(0, OUTPUTS)[:, None]
+    if ids is None:
+        start = first + index * OUTPUTS
+        row = index * OUTPUTS + own
+        wanted = row < count
     else:
-        levels = _tiny_float(codes, bit)
-        if TRAITS.bits > TRAITS.low_bits:
-            planes += TRAITS.plane_bytes * TRAITS.low_bits
-            high, bit = _plane(planes, word, inside, TRAITS.bits - TRAITS.low_bits, count)
-            levels += _tiny_float(high, bit - TRAITS.low_bits)
-        weights = levels * (scale * (1 / _TINY)) + (offset - scale * TRAITS.zero)
-    return tl.reshape(weights, [output.shape[0], BLOCK_K])
-
-
-@triton.jit(do_not_specialize=["first", "count"])
-def dequantise(matrix, ids, out, first, count, TRAITS: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr):
-    """Grid: (blocks of inputs, blocks of rows). Writes `count` rows: those in `ids`, or else those from `first` on."""
-    index = tl.program_id(1).to(tl.int64) * BLOCK_N + tl.arange(0, BLOCK_N)
-    output = first + tl.minimum(index, count - 1)
-    if ids is not None:
-        output = tl.load(ids + output)
-    start = tl.program_id(0) * BLOCK_K
-    column = start + tl.arange(0, BLOCK_K)[None, :]
-    weights = _dequantise(matrix, output, start, TRAITS, BLOCK_K)
-    tl.store(
-        out + index[:, None] * TRAITS.inputs + column, weights, (index[:, None] < count) & (column < TRAITS.inputs)
-    )
+        start = tl.load(ids + index)
+        row = index + 0 * own
+        wanted = own == start % OUTPUTS
+    tile = matrix + (start // OUTPUTS * tl.num_programs(1) + tl.program_id(1)) * TRAITS.words
+    column = tl.program_id(1) * INPUTS + tl.arange(0, INPUTS)[None, :]
+    weights = dequantise_tile(tile, out.dtype.element_ty, TRAITS, False)
+    tl.store(out + row * inputs + column, weights, wanted & (column < inputs))
 
 
 @triton.jit
-def _product(x, matrix, row, rows, output, TRAITS: tl.constexpr, SHARE: tl.constexpr, BLOCK_K: tl.constexpr):
-    """[outputs, rows], summed over this program's `SHARE` of the inputs.
+def _interleave(values, RUN: tl.constexpr):
+    """[rows, INPUTS] in an order in which each thread of a tensor core gets a run of neighbouring inputs.
+
+    It then needs only that run's codes and scales. The order changes no sum, since both operands take it.
+    """
+    rows: tl.constexpr = values.shape[0]
+    return tl.reshape(tl.permute(tl.reshape(values, [rows, 2, 4, 32 // RUN, RUN]), [0, 1, 3, 2, 4]), [rows, INPUTS])
+
+
+@triton.jit
+def _product(x, matrix, inputs, outputs, row, rows, tile, first, stop, TRAITS: tl.constexpr, TILING: tl.constexpr):
+    """[OUTPUTS, rows]: one tile of outputs, summed over the steps of inputs from `first` up to `stop`.
 
     The weights are the left operand, so that the warps divide them and each dequantises only its own.
     """
-    output = tl.minimum(output, TRAITS.outputs - 1).to(tl.int64)
-    first = tl.program_id(1) * SHARE
-    total = tl.full([output.shape[0], row.shape[0]], 0, tl.float32)
-    for step in range((tl.minimum(SHARE, TRAITS.inputs - first) + BLOCK_K - 1) // BLOCK_K):
-        start = first + step * BLOCK_K
-        column = start + tl.arange(0, BLOCK_K)[None, :]
-        inside = (column < TRAITS.inputs) | (TRAITS.inputs % BLOCK_K == 0)
-        values = tl.load(x + row[:, None] * TRAITS.inputs + column, (row[:, None] < rows) & inside, 0)
-        if TRAITS.bits:
-            weights = _dequantise(matrix, output, start, TRAITS, BLOCK_K)
+    column = tl.arange(0, TILING.inputs)
+    if TRAITS is None:
+        output = tl.minimum(tile * OUTPUTS + tl.arange(0, OUTPUTS), outputs - 1)
+        matrix += output[:, None].to(tl.int64) * inputs + column[None, :]
+    else:
+        matrix += tile.to(tl.int64) * tl.cdiv(inputs, INPUTS) * TRAITS.words
+        if TILING.gather:
+            run: tl.constexpr = TILING.run
+            column = column // 128 * 128 + column // run % 4 * 32 + column % 128 // (4 * run) * run + column % run
+            column = tl.max_contiguous(tl.multiple_of(column, run), run)
+    x += row[:, None] * inputs + column[None, :]
+    total = tl.full([OUTPUTS, row.shape[0]], 0, tl.float32)
+    for step in range(first, stop):
+        start = step * TILING.inputs
+        inside = (start + column[None, :] < inputs) | TILING.even
+        values = tl.load(x + start, (row[:, None] < rows) & inside, 0)
+        if TRAITS is None:
+            weights = tl.load(matrix + start, inside, 0)
         else:
-            weights = tl.load(matrix[0] + output[:, None] * TRAITS.inputs + column, inside, 0)
-        total = tl.dot(weights.to(values.dtype), tl.trans(values), total, "tf32x3")
+            weights = _interleave(
+                dequantise_tile(matrix + step * TRAITS.words, values.dtype, TRAITS, TILING.paired), TILING.run
+            )
+            if not TILING.gather:
+                values = _interleave(values, TILING.run)
+        total = dot(weights.to(values.dtype), tl.trans(values), total)
     return total
 
 
 @triton.jit
-def _sum_splits(partial, wanted, STRIDE: tl.constexpr, SPLITS: tl.constexpr):
-    """Other programs wrote these, so the loads bypass this processor's cache."""
-    total = tl.load(partial, wanted, 0, cache_modifier=".cg")
-    for split in tl.static_range(1, SPLITS):
-        total += tl.load(partial + split * STRIDE, wanted, 0, cache_modifier=".cg")
+def _item(items, index):
+    item = items[0]
+    for i in tl.static_range(1, len(items)):
+        item = items[i] if index == i else item
+    return item
+
+
+@triton.jit
+def _locate(tile, widths, swiglu):
+    """Which matrix has this tile of the launch, and which of its own tiles that is. SwiGLU's two matrices alternate."""
+    which = 0
+    own = tile
+    for i in tl.static_range(len(widths) - 1):
+        later = (which == i) & (own >= tl.cdiv(widths[i], OUTPUTS))
+        which += later.to(tl.int32)
+        own -= later * tl.cdiv(widths[i], OUTPUTS)
+    return tl.where(swiglu, tile % 2, which), tl.where(swiglu, tile // 2, own)
+
+
+@triton.jit
+def _sum_parts(partials, tile, steps, work, wanted, AT_ONCE: tl.constexpr):
+    """The parts of a tile, added in a fixed order. Other programs wrote them, so the loads bypass the L1 cache."""
+    first = ((tile * steps + 1) * tl.num_programs(0) - 1) // work
+    last = ((tile + 1) * steps * tl.num_programs(0) - 1) // work
+    total = tl.full(partials.shape, 0, tl.float32)
+    for start in tl.range(first, last + 1, AT_ONCE, num_stages=1):
+        for i in tl.static_range(AT_ONCE):
+            part = partials + (tile + start + i) * partials.numel
+            total += tl.load(part, wanted & (start + i <= last), 0, cache_modifier=".cg")
     return total
 
 
-@triton.jit(do_not_specialize=["rows"])
+@triton.jit(do_not_specialize=["rows", "tiles", "biased", "epilogue"])
 def matmul(
-    inputs,
+    x,
     matrices,
+    widths,
     biases,
     outputs,
-    residual,
+    other,
     partials,
     arrivals,
+    inputs,
     rows,
+    tiles,
+    biased,
+    epilogue,
     TRAITS: tl.constexpr,
-    TILES: tl.constexpr,
-    SWIGLU: tl.constexpr,
-    SPLITS: tl.constexpr,
-    SHARE: tl.constexpr,
-    BLOCK_M: tl.constexpr,
-    BLOCK_N: tl.constexpr,
-    BLOCK_K: tl.constexpr,
+    TILING: tl.constexpr,
 ):
-    """Grid: (tiles of outputs, splits of the inputs, blocks of rows). Matrix i has the tiles from `TILES[i]` on.
+    """Grid: (programs, blocks of rows). The tuples have an item for each matrix, and `biased` has a bit.
 
-    The programs that share a tile, or with `SWIGLU` a tile of both matrices, write to `partials` and count themselves
-    in `arrivals`. The last one adds the parts in a fixed order, and sets the count back to zero.
+    The steps of all tiles are divided evenly among the programs (stream-K). Those that share a tile write to
+    `partials` and count their steps in `arrivals`. The last one adds the parts, and sets the count back to zero.
     """
-    row = tl.program_id(2) * BLOCK_M + tl.arange(0, BLOCK_M)
+    steps = tl.cdiv(inputs, TILING.inputs)
+    work = tiles * steps
+    at = tl.program_id(0) * work // tl.num_programs(0)
+    end = (tl.program_id(0) + 1) * work // tl.num_programs(0)
+    swiglu = epilogue == SWIGLU
+    if TILING.prefetch:
+        which, own = _locate(at // steps, widths, swiglu)
+        _prefetch(_item(matrices, which), inputs, _item(widths, which), own, at % steps, TRAITS, TILING)
+    wait_for_inputs()
+
+    row = tl.program_id(1) * TILING.rows + tl.arange(0, TILING.rows)
     wanted = row[None, :] < rows
-    size: tl.constexpr = BLOCK_N * BLOCK_M
-    element = tl.arange(0, BLOCK_N)[:, None] + tl.arange(0, BLOCK_M)[None, :] * BLOCK_N
-    for i in tl.static_range(len(TRAITS)):
-        if (tl.program_id(0) >= TILES[i]) & (tl.program_id(0) < TILES[i + 1]):
-            traits: tl.constexpr = TRAITS[i]
-            output = (tl.program_id(0) - TILES[i]) * BLOCK_N + tl.arange(0, BLOCK_N)
-            exists = output < traits.outputs
-            total = _product(inputs[i], matrices[i], row, rows, output, traits, SHARE, BLOCK_K)
-            if biases[i] is not None:
-                total += tl.load(biases[i] + output, exists & (tl.program_id(1) == 0), 0)[:, None]
+    partials += tl.program_id(1) * (tiles + tl.num_programs(0)) * (OUTPUTS * TILING.rows)
+    partials += tl.arange(0, OUTPUTS)[:, None] + tl.arange(0, TILING.rows)[None, :] * OUTPUTS
+    while at < end:
+        tile = at // steps
+        first = at % steps
+        count = tl.minimum(steps - first, end - at)
+        at += count
+        which, own = _locate(tile, widths, swiglu)
+        width = _item(widths, which)
+        total = _product(x, _item(matrices, which), inputs, width, row, rows, own, first, first + count, TRAITS, TILING)
+        output = own * OUTPUTS + tl.arange(0, OUTPUTS)[:, None]
+        if (biased >> which & 1 != 0) & (first == 0):
+            total += tl.load(_item(biases, which) + output, output < width, 0)
 
-            last = True
-            if SWIGLU or SPLITS > 1:
-                tile = tl.program_id(2) * tl.num_programs(0) + tl.program_id(0)
-                tl.store(partials + (tile * SPLITS + tl.program_id(1)) * size + element, total, wanted)
-                if SWIGLU:
-                    tile -= TILES[i]
-                tl.debug_barrier()  # all threads have stored before one of them says so
-                last = tl.atomic_add(arrivals + tile, 1, sem="acq_rel") == SPLITS * (1 + SWIGLU) - 1
-                if last:
-                    tl.store(arrivals + tile, 0)
-                    partial = partials + tile * (SPLITS * size) + element
-                    total = _sum_splits(partial, wanted, size, SPLITS)
-                    if SWIGLU:
-                        total *= tl.sigmoid(total) * _sum_splits(
-                            partial + TILES[1] * SPLITS * size, wanted, size, SPLITS
-                        )
-
-            index = row[None, :] * traits.outputs + output[:, None]
-            inside = exists[:, None] & wanted & last
-            if residual is not None:
-                total += tl.load(residual + index, inside, 0)
-            tl.store(outputs[i] + index, total, inside)
+        finished = count == steps
+        if swiglu | ~finished:
+            tl.store(partials + (tile + tl.program_id(0)) * partials.numel, total, wanted)
+            tl.debug_barrier()  # all threads have stored before one of them says so
+            counter = arrivals + tl.program_id(1) * tiles + tl.where(swiglu, own, tile)
+            finished = tl.atomic_add(counter, count, sem="acq_rel") + count == steps + steps * swiglu
+            if finished:
+                tl.store(counter, 0)
+                total = _sum_parts(partials, tl.where(swiglu, 2 * own, tile), steps, work, wanted, TILING.parts)
+                if swiglu:
+                    total *= tl.sigmoid(total) * _sum_parts(partials, 2 * own + 1, steps, work, wanted, TILING.parts)
+        if finished:
+            index = row[None, :] * width + output
+            inside = wanted & (output < width)
+            given = tl.load(other + index, inside & (epilogue >= RESIDUAL), 0).to(tl.float32)
+            total = total * given * tl.sigmoid(given) if epilogue == GATED else total + given
+            tl.store(_item(outputs, which) + index, total, inside)
 
 
-@triton.jit(do_not_specialize=["rows"])
+@triton.jit
+def _prefetch(matrix, inputs, outputs, tile, first, TRAITS: tl.constexpr, TILING: tl.constexpr):
+    """Some lines of 128 bytes, from the step `first` of a tile on."""
+    line = tl.arange(0, TILING.prefetch)
+    if TRAITS is None:
+        output = tl.minimum(tile * OUTPUTS + line % OUTPUTS, outputs - 1).to(tl.int64)
+        column = first * TILING.inputs + line // OUTPUTS * (1024 // matrix.dtype.element_ty.primitive_bitwidth)
+        prefetch(matrix + output * inputs + tl.minimum(column, inputs - 1))
+    else:
+        words = tl.cdiv(inputs, INPUTS) * TRAITS.words
+        last = tl.cdiv(outputs, OUTPUTS).to(tl.int64) * words - 1
+        prefetch(matrix + tl.minimum(tile.to(tl.int64) * words + first * TRAITS.words + line * 32, last))
+
+
+@triton.jit(do_not_specialize=["rows", "choices"])
 def grouped_matmul(
-    x,
-    matrix,
-    order,
-    bounds,
-    out,
-    rows,
-    TRAITS: tl.constexpr,
-    OUTPUTS: tl.constexpr,
-    CHOICES: tl.constexpr,
-    BLOCK_M: tl.constexpr,
-    BLOCK_N: tl.constexpr,
-    BLOCK_K: tl.constexpr,
+    x, matrix, order, bounds, out, inputs, outputs, rows, choices, TRAITS: tl.constexpr, TILING: tl.constexpr
 ):
-    """Grid: (tiles of an expert's outputs, 1, experts). The programs of an expert that no row chose end at once."""
-    expert = tl.program_id(2)
-    output = tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N)
+    """Grid: (tiles that an expert's `outputs` touch, experts). Those of an expert that no row chose end at once."""
+    wait_for_inputs()
+    expert = tl.program_id(1)
+    tile = expert * outputs // OUTPUTS + tl.program_id(0)
+    output = tile * OUTPUTS - expert * outputs + tl.arange(0, OUTPUTS)[:, None]
     first = tl.load(bounds + expert)
     end = tl.load(bounds + expert + 1)
-    while first < end:
-        position = first + tl.arange(0, BLOCK_M)
-        choice = tl.load(order + position, position < end, rows * CHOICES)
-        total = _product(x, matrix, choice // CHOICES, rows, expert * OUTPUTS + output, TRAITS, TRAITS.inputs, BLOCK_K)
-        inside = (position[None, :] < end) & (output[:, None] < OUTPUTS)
-        tl.store(out + choice[None, :] * OUTPUTS + output[:, None], total, inside)
-        first += BLOCK_M
+    while (first < end) & (tile * OUTPUTS < (expert + 1) * outputs):
+        position = first + tl.arange(0, TILING.rows)
+        choice = tl.load(order + position, position < end, rows * choices).to(tl.int32)
+        steps = tl.cdiv(inputs, TILING.inputs)
+        stacked = outputs * tl.num_programs(1)
+        total = _product(x, matrix, inputs, stacked, choice // choices, rows, tile, 0, steps, TRAITS, TILING)
+        inside = (position[None, :] < end) & (output >= 0) & (output < outputs)
+        tl.store(out + choice[None, :] * outputs + output, total, inside)
+        first += TILING.rows

@@ -3,16 +3,23 @@
 import triton
 import triton.language as tl
 
+from dflash2.backends.cuda.kernels.card import dot, wait_for_inputs
+
 
 @triton.jit(do_not_specialize=["rows"])
-def rms_norm(x, weight, residual, out, rows, eps, WIDTH: tl.constexpr, BLOCK_R: tl.constexpr, BLOCK_D: tl.constexpr):
+def rms_norm(
+    x, weight, residual, gates, out, rows, eps, WIDTH: tl.constexpr, BLOCK_R: tl.constexpr, BLOCK_D: tl.constexpr
+):
     row = tl.program_id(0).to(tl.int64) * BLOCK_R + tl.arange(0, BLOCK_R)[:, None]
     channel = tl.arange(0, BLOCK_D)[None, :]
     inside = (row < rows) & (channel < WIDTH)
-    values = tl.load(x + row * WIDTH + channel, inside, 0).to(tl.float32)
     weights = tl.load(weight + channel, channel < WIDTH).to(tl.float32)
-    scale = tl.rsqrt(tl.sum(values * values, 1)[:, None] / WIDTH + eps)
-    result = values * scale * weights
+    wait_for_inputs()
+    values = tl.load(x + row * WIDTH + channel, inside, 0).to(tl.float32)
+    if gates is not None:
+        raw = tl.load(gates + row * WIDTH + channel, inside, 0).to(tl.float32)
+        weights *= raw * tl.sigmoid(raw)
+    result = values * tl.rsqrt(tl.sum(values * values, 1)[:, None] / WIDTH + eps) * weights
     if residual is not None:
         result += tl.load(residual + row * WIDTH + channel, inside, 0)
     tl.store(out + row * WIDTH + channel, result, inside)
@@ -33,6 +40,7 @@ def norm_and_rotate(
     BLOCK_D: tl.constexpr,
 ):
     """Grid: (blocks of heads, tensors). The tuples have an item for each tensor; one with no norm has weight None."""
+    wait_for_inputs()
     head = tl.program_id(0).to(tl.int64) * BLOCK_R + tl.arange(0, BLOCK_R)[:, None]
     channel = tl.arange(0, BLOCK_D)[None, :]
     partner = tl.where(channel < PAIRS, channel + PAIRS, channel - PAIRS)
@@ -56,6 +64,7 @@ def norm_and_rotate(
 
 @triton.jit
 def gate(x, gates, out, size, SILU: tl.constexpr, BLOCK: tl.constexpr):
+    wait_for_inputs()
     index = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     raw = tl.load(gates + index, index < size, 0).to(tl.float32)
     result = tl.load(x + index, index < size, 0).to(tl.float32) * tl.sigmoid(raw)
@@ -64,7 +73,7 @@ def gate(x, gates, out, size, SILU: tl.constexpr, BLOCK: tl.constexpr):
     tl.store(out + index, result, index < size)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["side"])
 def convolve(
     x,
     base,
@@ -79,6 +88,7 @@ def convolve(
     GROUPS: tl.constexpr,
     BLOCK: tl.constexpr,
 ):
+    wait_for_inputs()
     index = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     inside = index < size
     row = index // HIDDEN
@@ -108,6 +118,7 @@ def pair_scores(
     BLOCK_D: tl.constexpr,
 ):
     """Grid: (blocks * drafts,)."""
+    wait_for_inputs()
     position = tl.program_id(0)
     k = tl.arange(0, BLOCK_K)
     first = position % DRAFTS == 0
@@ -121,5 +132,5 @@ def pair_scores(
         predecessors = tl.load(predecessor_codes + before[:, None] * RANK + channel, channel < RANK, 0).to(tl.float32)
         successors = tl.load(successor_codes + after[:, None] * RANK + channel, channel < RANK, 0).to(tl.float32)
         predecessors *= tl.load(gates + position * RANK + channel, channel < RANK, 0).to(tl.float32)
-        scores = tl.dot(predecessors, tl.trans(successors), scores, "tf32x3")
+        scores = dot(predecessors, tl.trans(successors), scores)
     tl.store(out + (position * K + k[:, None]) * K + k[None, :], scores, (k[:, None] < K) & (k[None, :] < K))

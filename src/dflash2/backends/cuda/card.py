@@ -1,0 +1,49 @@
+"""What the kernels' launches depend on in the card that Triton compiles for."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache, partial
+from typing import Any
+
+import torch
+from triton.language.target_info import current_target
+
+_REGISTERS = 1 << 16  # of a processor, on every NVIDIA card
+_RESERVED_SHARED_BYTES = 1024  # for each program
+
+
+@dataclass(frozen=True)
+class Card:
+    """The defaults are for Triton's interpreter."""
+
+    processors: int = 4  # streaming multiprocessors
+    shared_bytes: int = 1 << 16  # of one processor
+    capability: int = 0  # CUDA's compute capability, such as 86. It is 0 on AMD
+
+    def resident_programs(self, kernel: Any) -> int:
+        """How many programs of a compiled kernel the card runs at once."""
+        if kernel is None:  # the interpreter compiles nothing
+            return self.processors
+        kernel._init_handles()  # which counts its registers
+        by_registers = _REGISTERS // (32 * kernel.metadata.num_warps * -(-kernel.n_regs // 8) * 8)
+        by_memory = self.shared_bytes // (kernel.metadata.shared + _RESERVED_SHARED_BYTES)
+        return self.processors * max(1, min(by_registers, by_memory, 8))
+
+
+@cache
+def card() -> Card:
+    if (target := current_target()) is None:
+        return Card()
+    properties = torch.cuda.get_device_properties()
+    if target.backend != "cuda":
+        return Card(properties.multi_processor_count)
+    return Card(properties.multi_processor_count, properties.shared_memory_per_multiprocessor, target.arch)
+
+
+def launch_options() -> dict[str, bool]:
+    """With these, a kernel may start early, as kernels/card.py describes."""
+    return {"launch_pdl": True} if card().capability >= 90 else {}
+
+
+def launch(kernel: Any, *grid: int) -> Callable[..., object]:
+    return partial(kernel[grid], **launch_options())
