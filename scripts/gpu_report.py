@@ -2,11 +2,14 @@
 
 import argparse
 import os
+import platform
 import random
+import re
 import tempfile
 import time
 from collections.abc import Callable
 from dataclasses import replace
+from importlib.metadata import distributions
 from pathlib import Path
 from statistics import median
 
@@ -162,13 +165,28 @@ def report_threads(name: str) -> None:
         print(f"  {threads:3} threads: {1 / single.seconds:6.1f} tokens/s, and 8 tokens cost {wide.relative:.2f}x")
 
 
+def report_versions(device: torch.device) -> None:
+    facts = describe(device) | {"python": platform.python_version()}
+    if device.type == "cuda":
+        card = torch.cuda.get_device_properties(device)
+        facts["architecture"] = card.gcnArchName if torch.version.hip else f"sm_{card.major}{card.minor}"
+        facts["memory"] = f"{memory_limit(device) / 1e9:.1f} GB free of {card.total_memory / 1e9:.1f}"
+    libraries = {each.name.lower(): each.version for each in distributions()}
+    facts |= {name: version for name, version in libraries.items() if re.search("triton|^transformers$", name)}
+    print("\n".join(f"{name}: {value}" for name, value in facts.items()))
+
+
 @without_acceptance_notices()  # a random drafter is never right
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("pair", choices=PAIRS)
+    parser.add_argument("pair", choices=PAIRS, nargs="?", default="qwen3-4b")
     parser.add_argument("--device", choices=DEVICES, default="auto")
     parser.add_argument("--threads", action="store_true", help="time the CPU kernels by their threads instead")
+    parser.add_argument("--versions", action="store_true", help="describe the machine and its libraries instead")
     options = parser.parse_args()
+    if options.versions:
+        report_versions(choose_device(options.device))
+        return
     if options.threads:
         report_threads(options.pair)
         return

@@ -23,6 +23,7 @@ from helpers.requests import text
 from helpers.scripted import run, run_all, tokens_of
 from helpers.targets import TAPS, assert_matches, chain, prefill
 from torch.utils._pytree import tree_map_only
+from triton.compiler.errors import CompilationError
 from triton.runtime.interpreter import InterpretedFunction
 
 from dflash2 import LLM, SamplingParams
@@ -290,6 +291,13 @@ def plant_failing_capture(monkeypatch):
     monkeypatch.setattr(FakeCapturer, "__call__", lambda *_: 1 / 0)
 
 
+def plant_failing_compile(monkeypatch):
+    def compile(*_):
+        raise CompilationError("source", None) from CompilationError("source", None, "no such instruction")
+
+    monkeypatch.setattr(GraphedOps, "rms_norm", compile)
+
+
 def notices_in(caplog):
     return [record.getMessage() for record in caplog.records if "CUDA" in record.getMessage()]
 
@@ -303,6 +311,7 @@ def notices_in(caplog):
         (plant_lost_commit, "of a batch differ"),
         (plant_stale_inputs, "of a batch differ"),
         (plant_failing_capture, "ZeroDivisionError"),
+        (plant_failing_compile, "CompilationError: no such instruction"),
     ],
 )
 def test_a_planted_fault_gives_one_notice_and_the_eager_path(

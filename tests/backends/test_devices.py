@@ -4,6 +4,8 @@ import runpy
 import sys
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -16,15 +18,13 @@ from dflash2 import LLM, DFlash2Error, SamplingParams
 from dflash2.backends.eager import attention
 from dflash2.backends.eager.ops import EagerOps
 from dflash2.backends.segments import Segment
-from dflash2.backends.select import choose_device
+from dflash2.backends.select import choose_device, choose_dtype
 from dflash2.cli import main
-from dflash2.config.serving import ServeSettings
 from dflash2.loader.drafter import _drafting_ops
 from dflash2.loader.published import published_drafter
 from dflash2.models.decoder import LanguageModel
 from dflash2.models.families import family_of
 from dflash2.models.targets.builtin import BuiltinTarget
-from dflash2.server.memory_plan import MemoryPlan
 from dflash2.util.fields import Fields
 from dflash2.weights.safetensors import WeightFiles
 
@@ -62,10 +62,15 @@ def test_eager_attention_suits_the_fused_kernels_and_bounds_its_scores(saved, lo
     assert 2000 < max(calls) <= 4000
 
 
+def with_cards(monkeypatch, built, **properties):
+    answers = {"is_available": True, "device_count": 2, "current_device": 0, "get_arch_list": built}
+    for name, answer in (answers | {"get_device_properties": SimpleNamespace(name="Card", **properties)}).items():
+        monkeypatch.setattr(torch.cuda, name, Mock(return_value=answer))
+
+
 def test_a_cuda_device_is_chosen_by_number_and_never_gets_cudnns_attention(monkeypatch):
     chosen = []
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    with_cards(monkeypatch, ["sm_86"], major=8, minor=6)
     monkeypatch.setattr(torch.cuda, "set_device", chosen.append)
     assert [choose_device("cuda:1")] == chosen == [torch.device("cuda", 1)]
     assert not torch.backends.cuda.cudnn_sdp_enabled()
@@ -95,14 +100,44 @@ def test_a_float16_targets_drafter_keeps_its_stored_size_if_the_card_can(monkeyp
     assert _drafting_ops(target).dtype == dtype
 
 
-def test_the_memory_plan_leaves_a_fifth_of_a_nearly_full_card(saved, monkeypatch):
-    """A hybrid's journal takes most of what the weights leave."""
-    loaded = LLM(saved("hybrid")[1], strategy="plain")._loaded
-    free = 1.6 * MemoryPlan.make(loaded.target, None, ServeSettings()).working_bytes
-    loaded.target.device = torch.device("cuda")
-    monkeypatch.setattr("dflash2.server.memory_plan.memory_limit", lambda _: free)
-    plan = MemoryPlan.make(loaded.target, None, ServeSettings())
-    assert plan.total_bytes == pytest.approx(0.8 * free, abs=plan.block_bytes)
+@pytest.mark.parametrize(
+    ("card", "hip", "built", "driven"),
+    [
+        ({"major": 6, "minor": 1}, None, ["sm_75", "sm_80", "compute_120"], False),
+        ({"major": 8, "minor": 9}, None, ["sm_75", "sm_86", "sm_90a"], True),
+        ({"major": 12, "minor": 0}, None, ["sm_80", "sm_90"], False),
+        ({"major": 12, "minor": 0}, None, ["sm_80", "compute_90"], True),
+        ({"gcnArchName": "gfx942:sramecc+"}, "7.0", ["gfx942", "gfx1100"], True),
+        ({"gcnArchName": "gfx1010"}, "7.0", ["gfx942", "gfx1100"], False),
+    ],
+)
+def test_auto_passes_over_a_card_that_torch_cannot_drive(monkeypatch, caplog, card, hip, built, driven):
+    with_cards(monkeypatch, built, **card)
+    monkeypatch.setattr(torch.version, "hip", hip)
+    assert {choose_device("auto").type for _ in range(2)} == {"cuda" if driven else "cpu"}
+    assert caplog.text.count("cannot drive the Card") == (not driven)
+    if not driven:
+        with pytest.raises(DFlash2Error, match="Install a build of torch"):
+            choose_device("cuda")
+
+
+def test_a_card_without_bfloat16_computes_in_float16(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda including_emulation: False)
+    assert choose_dtype(torch.device("cuda"), torch.bfloat16, 1) == torch.float16
+
+
+@pytest.mark.parametrize(
+    "error",
+    [torch.OutOfMemoryError("CUDA"), MemoryError(), RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED")],
+    ids=repr,
+)
+@pytest.mark.parametrize("stage", ["__init__", "forward"])
+def test_running_out_of_memory_is_one_clear_message(saved, monkeypatch, capsys, error, stage):
+    monkeypatch.setattr(BuiltinTarget, stage, Mock(side_effect=error))
+    assert main(["generate", "Hi", "--model", str(saved("llama")[1]), "--strategy", "plain"]) == 1
+    assert capsys.readouterr().err.startswith("error: The device ran out of memory. Close other programs")
+    with pytest.raises(DFlash2Error, match="ran out of memory"):
+        LLM(saved("llama")[1], strategy="plain").generate("Hi")
 
 
 @pytest.fixture

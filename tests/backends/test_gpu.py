@@ -178,3 +178,12 @@ def test_a_drafter_trains_and_drafts(predictable, tmp_path, device):
     assert main(["train", *paths, *recipe, f"--device={device}"]) == 0
     llm = LLM(predictable["llama"], out, strategy="chain", device=device)
     assert llm.chat([{"role": "user", "content": "Hi"}], SamplingParams(20)).stats.acceptance_length > 1.5
+
+
+def test_a_drafter_is_carried_over_to_another_model_and_trained_on(tmp_path, device):
+    model = RECORDINGS / "hybrid"
+    paths = [f"--model={model}", f"--data={RECORDINGS / 'prompts.jsonl'}", f"--out={tmp_path / 'out'}"]
+    start = [f"--init={RECORDINGS / 'dense-drafter'}", f"--init-model={RECORDINGS / 'dense'}"]
+    assert main(["train", *paths, *start, "--tokens=3000", "--reply-tokens=32", f"--device={device}"]) == 0
+    llm = LLM(model, tmp_path / "out", strategy="chain", device=device)
+    assert llm.chat([{"role": "user", "content": "Hi"}], SamplingParams(32)).stats.acceptance_length > 1.2

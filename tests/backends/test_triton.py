@@ -5,8 +5,6 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from helpers import published
-from helpers.meta import META, held_bytes, loaded
 from helpers.quantised import FORMATS, from_rows, random_matrix, random_rows
 from helpers.triton import DEVICE, on_device, tl, triton
 from torch.testing import assert_close
@@ -20,10 +18,8 @@ from dflash2.backends.eager.ops import EagerOps
 from dflash2.backends.kv_cache import AttentionShape, Visibility
 from dflash2.backends.recurrent import DeltaWeights, GatedDeltaShape
 from dflash2.backends.segments import KV_BLOCK_SIZE, Segment, blocks_for
-from dflash2.models.decoder import LanguageModel
 from dflash2.models.experts import StackedMlps
 from dflash2.models.modules import RmsNorm
-from dflash2.speculation.drafter.network import Drafter
 
 pytestmark = on_device
 EAGER = EagerOps(DEVICE)
@@ -89,7 +85,7 @@ def test_a_format_is_multiplied_and_looked_up_at_its_stored_size(ops, name):
 
 @triton.jit
 def first_tile(matrix, out, TRAITS: tl.constexpr):
-    weights = dequantise_tile(matrix, out.dtype.element_ty, TRAITS, True)
+    weights = dequantise_tile(matrix, 0, 1, out.dtype.element_ty, TRAITS, True)
     tl.store(out + tl.arange(0, 64)[:, None] * 256 + tl.arange(0, 256), weights)
 
 
@@ -326,25 +322,3 @@ def test_the_delta_rule_is_stable_when_a_token_repeats(ops):
         states.plan([Segment(0, 48)])
         results.append(states(0, *inputs, weights))
     close(*results)
-
-
-def test_the_27b_in_4_bits_fits_a_24_gb_card_with_its_drafter_and_32k_tokens():
-    ops = TritonOps(META, torch.bfloat16)
-    config = published.target("Qwen3.8-27B")
-    drafter_config = published.parse(published.NATIVE["Qwen3.8-27B-DFlash2"][0])
-    target = loaded(LanguageModel(ops, config, tied=False), quantised=True)
-    drafter = loaded(Drafter(ops, drafter_config), quantised=True)
-    states = ops.states(config.recurrent_layers)
-    chunk = ops.capabilities.prefill_chunk
-    sizes = {
-        "target": held_bytes(target),
-        "drafter": held_bytes(drafter),
-        "KV cache": blocks_for(32768)
-        * sum(ops.cache(each.attention_layers).block_bytes for each in (config, drafter_config.backbone)),
-        "recurrent states": 4 * states.state_bytes,
-        "journal": chunk * states.journal_row_bytes,
-        "dequantised weights": 2 * matmul.DEQUANTISED_WEIGHTS,
-        "activations": 2 * chunk * (3 * config.layers[0].feed_forward.size + 16 * config.hidden_size),
-    }
-    assert 16.4e9 < sizes["target"] < 16.9e9  # as in the file
-    assert sum(sizes.values()) < 24 * 2**30 - 2e9, sizes  # CUDA itself takes some

@@ -5,11 +5,13 @@ import random
 import pytest
 import torch
 from helpers import tiny
+from helpers.requests import text
 from helpers.scripted import FunctionTarget, Scripted, right_for, run, run_all, tokens_of
 
 from dflash2 import ContextLengthError, DFlash2Error, SamplingParams
 from dflash2.engine.contracts import MAX_DRAFT_NODES, Draft
 from dflash2.engine.engine import Engine
+from dflash2.engine.kv_cache.prefix_cache import KVLimits
 
 PROMPT = [5, 80, 31, 7, 200, 9]
 GREEDY = SamplingParams(max_tokens=31)
@@ -153,3 +155,16 @@ def test_a_cancelled_or_failed_request_frees_its_slot():
             engine.step()
     assert not target.slots
     assert engine.step() == []
+
+
+def test_a_limit_on_the_rows_of_a_pass_holds_and_changes_no_token(target, monkeypatch):
+    requests = [(text(30, seed), GREEDY) for seed in range(3)]
+    expected = [tokens_of(run(target, None, *request)) for request in requests]
+    sizes = []
+    usual = target.forward
+    monkeypatch.setattr(
+        target, "forward", lambda rows, taps: sizes.append(sum(each.rows for each in rows)) or usual(rows, taps)
+    )
+    engine = Engine(target, Scripted(lambda _: Draft.chain([1] * 9)), limits=KVLimits(pass_rows=12))
+    assert list(map(tokens_of, run_all(engine, requests))) == expected
+    assert max(sizes) == 12

@@ -1,5 +1,7 @@
 """Models at their real sizes on meta tensors, which have shapes and take no memory."""
 
+from dataclasses import replace
+
 import torch
 
 from dflash2.weights import formats
@@ -14,6 +16,9 @@ class _OneChunk(QuantisedMatrix):
     def chunks(self, device=None):
         """Nothing is stored, so the first row may stand for all."""
         yield 0, self.read(0, 1)
+
+    def __getitem__(self, rows):
+        return replace(self, shape=(len(torch.arange(len(self))[rows]), self.shape[1]))
 
 
 def meta_matrix(format, outputs, inputs):

@@ -571,7 +571,7 @@ def test_min_tokens_and_ignore_eos_reach_servers_only_when_set(bench, server, tm
 
 
 def test_the_revision_is_fetched_and_recorded(model_folder, tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr("dflash2.loader.target.announced_size", lambda *_: None)
+    monkeypatch.setattr("dflash2.loader.preflight.announced_folder", lambda *_: None)
     monkeypatch.setattr("dflash2.loader.model_files.locate", lambda *_, revision, **__: {"v2": model_folder}[revision])
     out = tmp_path / "out.json"
     assert main(["bench", "--model=owner/name", "--revision=v2", "--strategy=plain", "--costs", f"--out={out}"]) == 0

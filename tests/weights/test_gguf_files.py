@@ -1,6 +1,7 @@
 """Which GGUF file is taken, which drafter it finds, and what is said about one that is wrong."""
 
 import fnmatch
+import io
 import shutil
 import struct
 import subprocess
@@ -81,6 +82,10 @@ def hub(monkeypatch, tmp_path):
             (repository / "refs" / "main").write_text("abc")
         return snapshot
 
+    def read_ranges(_, path, mode, **options):
+        return io.BytesIO((state.root / path).read_bytes())
+
+    monkeypatch.setattr(huggingface_hub.HfFileSystem, "open", read_ranges)
     monkeypatch.setattr(huggingface_hub, "model_info", model_info)
     monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(cache))
@@ -146,6 +151,32 @@ def test_a_hub_file_runs_unless_it_is_absent_or_too_large(hub, saved, contents, 
     assert reply("me/m:F32") == reply(saved("llama")[1])
 
 
+def test_a_refusal_comes_before_the_download_and_names_a_file_that_works(hub, contents, tmp_path, monkeypatch):
+    whole = contents.write(hub.root / "me/m" / "m-F32.gguf")
+    contents.quantise(["F16"]).write(hub.root / "me/m" / "F16" / "m-F16.gguf", split_max_tensors=20)
+    contents.tensors["blk.0.ffn_up.weight"] = "TQ2_0", np.zeros((72, 66), np.uint8)
+    for tag in ("TQ2_0", "UD-TQ2_0"):
+        contents.write(hub.root / "me/m" / f"m-{tag}.gguf")
+    refused(r"type TQ2_0, which dflash2 does not read\. Take me/m:m-F16.gguf instead", "me/m:TQ2_0")
+    (tmp_path / "memory.max").write_text(str(whole.stat().st_size * 3 // 4))
+    monkeypatch.setattr(system, "_CONTAINER_LIMITS", [tmp_path / "memory.max"])
+    refused(r"does not fit.* me/m:m-F16.gguf fits as it is", "me/m:F32")
+    assert not hub.fetched
+    assert len(reply("me/m:m-F16.gguf")) == 6
+
+
+@pytest.mark.parametrize("published", [True, False])
+def test_a_quantised_model_gets_the_quantised_drafter_if_it_is_there(hub, saved, contents, drafter_folder, published):
+    name = "z-lab/Qwen3.8-27B-DFlash2"
+    shutil.copytree(drafter_folder, hub.root / name)
+    if published:
+        gguf_files.of_drafter(drafter_folder, saved("llama")[1]).write(hub.root / f"{name}-GGUF" / "dflash-Q4_K_M.gguf")
+    contents.write(hub.root / "me/Qwen3.8-27B-GGUF" / "m-F32.gguf")
+    contents.quantise(["Q8_0"]).write(hub.root / "me/Qwen3.8-27B-GGUF" / "m-Q8_0.gguf")
+    drafts = [LLM(f"me/Qwen3.8-27B-GGUF:{tag}")._loaded.plan.draft_name for tag in ("F32", "Q8_0")]
+    assert drafts == [name, f"{name}-GGUF:Q4_K_M" if published else name]
+
+
 @pytest.mark.parametrize(
     ("file", "metadata"),
     [
@@ -192,17 +223,15 @@ def test_the_base_model_of_a_card_leads_to_its_drafter(hub, model_folder, drafte
 
 
 def test_the_types_have_the_numbers_and_names_of_the_gguf_package():
-    ours = {number: kind.name for number, kind in TYPES.items()} | {
-        number: name for number, (name, _) in OTHER_TYPES.items()
-    }
+    ours = {number: kind.name for number, kind in TYPES.items()} | OTHER_TYPES
     assert {kind.value: kind.name for kind in gguf.GGMLQuantizationType}.items() <= ours.items()
 
 
 def test_another_type_is_refused_by_name_with_a_file_to_take(contents, tmp_path):
-    contents.tensors["blk.0.ffn_up.weight"] = "IQ2_XXS", np.zeros((72, 66), np.uint8)
-    refused("type IQ2_XXS, .* Take the model's Q2_K file", contents.write(tmp_path / "model.gguf"))
-    contents.architecture = "gpt-oss"
-    refused("architecture 'gpt-oss'.* safetensors", contents.write(tmp_path / "model.gguf"))
+    contents.tensors["blk.0.ffn_up.weight"] = "TQ2_0", np.zeros((72, 66), np.uint8)
+    refused("type TQ2_0, .* Take the model's Q4_K_M or Q8_0 file", contents.write(tmp_path / "model.gguf"))
+    contents.architecture = "rwkv7"
+    refused("architecture 'rwkv7'.* safetensors", contents.write(tmp_path / "model.gguf"))
 
 
 @pytest.mark.parametrize(

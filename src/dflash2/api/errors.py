@@ -1,7 +1,15 @@
 """What a failure looks like to a client."""
 
 from dflash2.api.objects import Json
-from dflash2.errors import CannotReasonError, ContextLengthError, DFlash2Error, FieldError, NumericalError, notices
+from dflash2.errors import (
+    CannotReasonError,
+    ContextLengthError,
+    DFlash2Error,
+    FieldError,
+    FitError,
+    NumericalError,
+    notices,
+)
 
 _TYPES = {
     401: "authentication_error",
@@ -25,7 +33,7 @@ class ApiError(Exception):
         """Agents shorten their history on a context error, so no other failure may look like one."""
         if isinstance(error, ApiError):
             return error
-        if isinstance(error, NumericalError):
+        if isinstance(error, NumericalError | FitError):
             notices.error("%s", error)
             return cls(500, str(error), code="server_error")
         if isinstance(error, CannotReasonError):

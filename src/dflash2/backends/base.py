@@ -16,6 +16,7 @@ from dflash2.weights.packed import PackedMatrix
 
 Function = Callable[..., Sequence[Tensor]]
 
+ROW_TILES = (8, 16, 32)  # a GPU has a matmul for up to so many rows, which it compiles when it first meets them
 GOLDEN_GAMMA = 0x9E3779B97F4A7C15  # SplitMix64's increment
 SPLITMIX_ROUNDS = (30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)  # each a shift and a factor
 UNDECIDED = -1  # in place of a token, where the host must look at the row itself

@@ -29,6 +29,16 @@ class GatedDeltaShape:
         """The width of the short convolution, which covers queries, keys and values."""
         return 2 * self.key_heads * self.key_dim + self.value_heads * self.value_dim
 
+    @property
+    def state_sizes(self) -> list[int]:
+        """The floats in the parts of one layer's state, which `RecurrentStates` describes."""
+        return [(self.kernel_size - 1) * self.channels, self.value_heads * self.value_dim * self.key_dim]
+
+    @property
+    def entry_sizes(self) -> list[int]:
+        """Likewise, of an entry in the journal."""
+        return [self.channels, self.key_heads * self.key_dim, self.value_heads * self.value_dim, self.value_heads]
+
 
 class DeltaWeights(NamedTuple):
     """One layer's small parameters, in float32."""
@@ -54,11 +64,9 @@ class RecurrentStates(ABC):
         self.device = device
         self.slots: dict[int, Tensor] = {}
         self.journals: dict[int, Tensor] = {}  # by slot, its rows of the current pass
-        value_size = shape.value_heads * shape.value_dim
-        self._state_sizes = [(shape.kernel_size - 1) * shape.channels, value_size * shape.key_dim]
-        self._entry_sizes = [shape.channels, shape.key_heads * shape.key_dim, value_size, shape.value_heads]
+        self._state_sizes = shape.state_sizes
+        self._entry_sizes = shape.entry_sizes
         self.state_bytes = 4 * self.depth * sum(self._state_sizes)
-        self.journal_row_bytes = 4 * self.depth * sum(self._entry_sizes)
         self._journal = self.new_journal(0)
 
     def open(self, slot: int, state: Tensor | None = None) -> None:

@@ -1,6 +1,8 @@
 """Choose the device, the dtype and the backend."""
 
 import os
+import re
+from functools import cache
 from importlib import import_module
 
 import torch
@@ -21,6 +23,9 @@ def choose_device(name: str, *, native: bool = True) -> torch.device:
     """
     present = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
     if name == "auto":
+        if present["cuda"] and (problem := _undriven(torch.cuda.current_device())):
+            _pass_over(problem)
+            del present["cuda"]
         if present["mps"] and native and _has_native_kernels():
             del present["mps"]
         name = next(kind for kind, available in present.items() if available)
@@ -30,6 +35,8 @@ def choose_device(name: str, *, native: bool = True) -> torch.device:
     if device.type == "cuda":
         if device.index and device.index >= (count := torch.cuda.device_count()):
             raise DFlash2Error(f"There is no {name}: torch finds cuda:0 to cuda:{count - 1}. Name one of those.")
+        if problem := _undriven(torch.cuda.current_device() if device.index is None else device.index):
+            raise DFlash2Error(f"{problem} Or use device cpu.")
         if device.index is not None:
             torch.cuda.set_device(device)  # Triton launches on the current device, wherever the tensors are
         # Torch prefers cuDNN's attention on Hopper, which builds a new plan for every context length.
@@ -37,15 +44,46 @@ def choose_device(name: str, *, native: bool = True) -> torch.device:
     return device
 
 
+def _undriven(index: int) -> str | None:
+    """Why this build of torch has no code for a card, if it has none. It would find the card all the same."""
+    card = torch.cuda.get_device_properties(index)
+    built = torch.cuda.get_arch_list()
+    if torch.version.hip:
+        own = card.gcnArchName.partition(":")[0]
+        driven = own in built or any("generic" in each for each in built)
+    else:
+        own = f"sm_{card.major}{card.minor}"
+        # Machine code runs on later cards of its own major version, and PTX (compute_) on all later ones.
+        found = (re.match(r"(sm|compute)_(\d+)(\d)", each) for each in built)
+        older = [each for each in found if each and (int(each[2]), int(each[3])) <= (card.major, card.minor)]
+        driven = any(each[1] == "compute" or int(each[2]) == card.major for each in older)
+    if driven or not built:
+        return None
+    return (
+        f"torch {torch.__version__} cannot drive the {card.name} ({own}), since it is built for {', '.join(built)}. "
+        "Install a build of torch for that card."
+    )
+
+
+@cache  # so that it is said once
+def _pass_over(problem: str) -> None:
+    notices.warning("%s Until then the CPU runs the model.", problem)
+
+
+def has_bfloat16(device: torch.device) -> bool:
+    """NVIDIA's cards have it from Ampere on."""
+    return device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+
+
 def choose_dtype(device: torch.device, stored: torch.dtype | None, size: int) -> torch.dtype:
     """The dtype in which the eager backend runs a model whose weights take `size` bytes in the `stored` dtype.
 
     On a CPU that is float32 if it fits. Half precision is often slower there, and its rounding can change the top
-    token when two logits are close.
+    token when two logits are close. A card without bfloat16 takes float16.
     """
     if stored is None or (device.type == "cpu" and size * 4 / stored.itemsize < 0.6 * memory_limit(device)):
         return torch.float32
-    return stored
+    return torch.float16 if stored == torch.bfloat16 and device.type == "cuda" and not has_bfloat16(device) else stored
 
 
 def choose_kv_dtype(name: str, dtype: torch.dtype) -> torch.dtype | None:
@@ -63,7 +101,7 @@ def choose_ops(
     kv_dtype: torch.dtype | None = None,
     graphs: bool = True,
 ) -> Ops:
-    """The fastest kernels that the device runs, or else the eager backend. Only the CPU's kernels heed `int8`.
+    """The fastest kernels that the device runs, or else the eager backend. That one ignores `int8`.
 
     Without `graphs`, CUDA gets the eager backend.
     """
@@ -73,7 +111,7 @@ def choose_ops(
         try:
             from dflash2.backends.cuda.graph import GraphedOps
 
-            return GraphedOps(device, dtype, kv_dtype)
+            return GraphedOps(device, dtype, kv_dtype, int8=int8)
         except Exception as error:
             fall_back(f"The fast CUDA path needs a working Triton ({first_line(error)})")
     if device.type != "cpu" or wanted in ("torch", "triton"):

@@ -35,6 +35,13 @@ def run_command(command: Callable[[], int]) -> int:
     except DFlash2Error as error:
         print_error(error)
         return 1
+    except (MemoryError, RuntimeError) as error:
+        from dflash2.util.system import explained  # it imports torch, which --help must not wait for
+
+        if explained(error) is error:
+            raise
+        print_error(explained(error))
+        return 1
     except KeyboardInterrupt:
         print(file=sys.stderr)
         return 130

@@ -45,14 +45,14 @@ class Draft:
         children = range(node + 1, len(self.tokens))
         return next((i for i in children if self.parents[i] == node and self.tokens[i] == token), None)
 
-    def pruned(self, depth: int, *, branches: bool) -> "Draft":
-        """The first nodes that lie within `depth` of the root; without `branches`, first children only."""
-        if branches and len(self.tokens) <= min(depth, MAX_DRAFT_NODES):
+    def pruned(self, depth: int, most: int = MAX_DRAFT_NODES, *, branches: bool) -> "Draft":
+        """The first `most` nodes that lie within `depth` of the root; without `branches`, first children only."""
+        if branches and len(self.tokens) <= min(depth, most):
             return self
         kept = {-1: -1}  # the new index of each node that is kept
         depths = {-1: 0}
         for node, parent in enumerate(self.parents):
-            fits = parent in kept and depths[parent] < depth and len(kept) <= MAX_DRAFT_NODES
+            fits = parent in kept and depths[parent] < depth and len(kept) <= most
             if fits and (branches or kept[parent] == len(kept) - 2):
                 kept[node] = len(kept) - 1
                 depths[node] = depths[parent] + 1
@@ -147,8 +147,11 @@ class Observer:
 
     taps: tuple[int, ...] = ()  # the target layers whose outputs it reads
 
-    def request_bytes(self, length: int) -> int:
-        """The most that it holds, beside any KV cache, for a running request of `length` tokens."""
+    def request_bytes(self, length: int, *, on_host: bool) -> int:
+        """The most that it holds, beside any KV cache, for a running request of `length` tokens.
+
+        That is in the host's memory, or else on the target's device.
+        """
         return 0
 
     def open(self, request: Request) -> None:

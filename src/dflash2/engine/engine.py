@@ -13,15 +13,16 @@ from dflash2.backends.segments import KV_BLOCK_SIZE, Segment, TargetOutput
 from dflash2.backends.transfer import upload
 from dflash2.config.options import SamplingParams
 from dflash2.engine.acceptance_monitor import AcceptanceMonitor
-from dflash2.engine.contracts import Constraint, Draft, Observer, Proposer, Target
+from dflash2.engine.contracts import MAX_DRAFT_NODES, Constraint, Draft, Observer, Proposer, Target
 from dflash2.engine.kv_cache.manager import KVCacheManager
 from dflash2.engine.kv_cache.prefix import BlockHashes
 from dflash2.engine.kv_cache.prefix_cache import KVLimits
 from dflash2.engine.sampler import Logprobs, Sampler, check_tokens
-from dflash2.engine.scheduler import Batch, Job, Scheduler
+from dflash2.engine.scheduler import Batch, Job, Scheduler, affordable_rows
 from dflash2.engine.verify import Verified, sample_on_device, score_prompt, verify
 from dflash2.errors import ContextLengthError, DFlash2Error
 from dflash2.replies import FinishReason
+from dflash2.util.system import explained
 
 
 @dataclass(frozen=True)
@@ -71,9 +72,9 @@ class Engine:
         self._end_tokens = end_tokens
         self._observers = [proposer, *observers] if proposer else observers
         self._cache = KVCacheManager(target, proposer, self._observers, limits or KVLimits(), end_tokens)
-        self._scheduler = Scheduler(
-            self._cache, max_requests, prefill_rows or target.capabilities.prefill_chunk, self._report_failure
-        )
+        self._pass_rows = (limits and limits.pass_rows) or affordable_rows(target, max_requests)
+        prefill_rows = prefill_rows or target.capabilities.prefill_chunk
+        self._scheduler = Scheduler(self._cache, max_requests, prefill_rows, self._pass_rows, self._report_failure)
         self._monitor = AcceptanceMonitor()
         self._ids = itertools.count()
         # About the latest pass:
@@ -198,7 +199,7 @@ class Engine:
             return []
         try:
             started = time.perf_counter()
-            drafts = self._propose(batch.decodes)
+            drafts = self._propose(batch)
             self.drafting_seconds = time.perf_counter() - started
             outputs, sampled = self._forward(drafts, batch.prefills)
         except Exception as error:
@@ -216,13 +217,18 @@ class Engine:
                 self._report_failure(job, error)
         return updates
 
-    def _propose(self, jobs: list[Job]) -> dict[Job, Draft]:
+    def _propose(self, batch: Batch) -> dict[Job, Draft]:
+        jobs = batch.decodes
         drafts = dict.fromkeys(jobs, Draft())
         if self._proposer:
             drafting = [job for job in jobs if job.speculate]
-            for job, draft in zip(drafting, self._proposer.propose(drafting), strict=True):
+            proposed = self._proposer.propose(drafting)
+            room = self._pass_rows - sum(batch.prefills.values()) - len(jobs)
+            fits = sum(len(draft.tokens) for draft in proposed) <= room
+            nodes = MAX_DRAFT_NODES if fits else min(MAX_DRAFT_NODES, room // len(drafting))
+            for job, draft in zip(drafting, proposed, strict=True):
                 # A pass yields one token more than it accepts, so deeper nodes would lie past the limit.
-                drafts[job] = draft.pruned(job.limit - len(job.tokens) - 1, branches=self._target.supports_trees)
+                drafts[job] = draft.pruned(job.limit - len(job.tokens) - 1, nodes, branches=self._target.supports_trees)
         return drafts
 
     def _forward(
@@ -288,7 +294,7 @@ class Engine:
                 observer.observe(job, _columns(features, self._tapped, taps))
 
     def _report_failure(self, job: Job, error: Exception) -> None:
-        self._failures.append((job, error))
+        self._failures.append((job, explained(error)))
 
     def _run_deferred(self) -> None:
         self._stepping = True

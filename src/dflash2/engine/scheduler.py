@@ -1,19 +1,40 @@
 """Which requests run in the next forward pass."""
 
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from dflash2.engine.contracts import Constraint
+from dflash2.engine.contracts import Constraint, Target
 from dflash2.engine.kv_cache.manager import CachedRequest, KVCacheManager
 from dflash2.engine.sampler import Logprobs
 from dflash2.errors import first_line, notices
+from dflash2.util.system import memory_limit
 
+ROWS_PER_REQUEST = 4  # in a decode step of a full batch
+_FEWEST_PASS_ROWS = 64
+_PASS_SHARE = 1 / 8  # of a card's free memory
 _PASSES_BEFORE_REGROWTH = 4096  # a batch size that was halved doubles again after this many passes
 # After this many passes with prefill, one pass only decodes. Strategy `auto` can time only such a pass, and it is
 # much shorter than the others.
 _PREFILL_PASSES_IN_A_ROW = 3
 _SCORED_CHUNK = 48  # the rows of a prefill chunk that needs logits for all of them
+
+
+def pass_sizes(prefill_chunk: int, max_requests: int) -> list[int]:
+    """Limits on the tokens in a pass, from the usual one down to the least that serves a full batch."""
+    least = max(_FEWEST_PASS_ROWS, ROWS_PER_REQUEST * max_requests)
+    return [*(least + prefill_chunk // part for part in (1, 2, 4, 8)), least]
+
+
+def affordable_rows(target: Target, max_requests: int) -> int:
+    """The most tokens in a pass. A hybrid's journal takes megabytes for each, which a nearly full card cannot spare."""
+    if target.device.type == "cuda":
+        budget = _PASS_SHARE * memory_limit(target.device)
+        usual, *smaller = pass_sizes(target.capabilities.prefill_chunk, max_requests)
+        if target.pass_bytes(usual, 0) > budget:
+            return next((rows for rows in smaller if target.pass_bytes(rows, 0) <= budget), smaller[-1])
+    return sys.maxsize
 
 
 @dataclass(eq=False, kw_only=True)
@@ -66,7 +87,12 @@ class Scheduler:
     """
 
     def __init__(
-        self, cache: KVCacheManager, max_requests: int, prefill_chunk: int, fail: Callable[[Job, Exception], None]
+        self,
+        cache: KVCacheManager,
+        max_requests: int,
+        prefill_chunk: int,
+        pass_rows: int,
+        fail: Callable[[Job, Exception], None],
     ) -> None:
         """`fail` is told of a request that has been dropped because of an error."""
         self.jobs: dict[int, Job] = {}  # waiting and running, by id, oldest first
@@ -74,6 +100,7 @@ class Scheduler:
         self._cache = cache
         self._max_requests = max_requests
         self._prefill_chunk = prefill_chunk
+        self._pass_rows = pass_rows
         self._fail = fail
         self._batch_size = max_requests  # smaller after a batch has failed
         self._size_before_failure = max_requests
@@ -97,7 +124,8 @@ class Scheduler:
             self._prefill_passes = 0
             return Batch(decodes, {})
         self._prefill_passes += 1
-        return Batch(decodes, self._share_chunk([job for job in jobs if job.uncomputed]))
+        chunk = min(self._prefill_chunk, self._pass_rows - len(decodes))
+        return Batch(decodes, self._share_chunk([job for job in jobs if job.uncomputed], chunk))
 
     def finish(self, job: Job) -> None:
         """Remove a request, and leave its KV cache to the prefix cache."""
@@ -182,10 +210,10 @@ class Scheduler:
         job.max_hit = len(job.prompt_logprobs) if job.scores_prompt else job.prefill_end - 1
         self._cache.release(job, keep=keep)
 
-    def _share_chunk(self, jobs: list[Job]) -> dict[Job, int]:
+    def _share_chunk(self, jobs: list[Job], chunk: int) -> dict[Job, int]:
         """The oldest prompt gets half of the chunk, so that it cannot starve. The shortest prompts get the rest."""
-        reserved = {jobs[0]: min(jobs[0].next_chunk, -(-self._prefill_chunk // 2))}
-        remaining = self._prefill_chunk - reserved[jobs[0]]
+        reserved = {jobs[0]: min(jobs[0].next_chunk, -(-chunk // 2))}
+        remaining = chunk - reserved[jobs[0]]
         prefills = {}
         for job in sorted(jobs, key=lambda job: job.uncomputed):
             own = reserved.get(job, 0)

@@ -8,14 +8,14 @@ import torch
 from torch import Tensor
 
 from dflash2.backends.base import Ops
-from dflash2.backends.select import choose_ops
+from dflash2.backends.select import choose_ops, has_bfloat16
 from dflash2.config.options import Speculation
 from dflash2.engine.contracts import Proposer, Target
 from dflash2.errors import DFlash2Error
 from dflash2.loader.drafter_files import DrafterFiles
 from dflash2.loader.mtp_files import MtpFiles
 from dflash2.loader.ngram_file import read_ngrams
-from dflash2.loader.self_check import checked_drafter
+from dflash2.loader.self_check import checked_drafter, checked_mtp
 from dflash2.models.modules import Linear
 from dflash2.models.mtp import Mtp
 from dflash2.speculation.drafter.network import Drafter
@@ -118,10 +118,11 @@ class LoadedMtp:
     _FAST_DRAFTS = 3  # each draft token takes a pass of its own
 
     def __init__(self, files: MtpFiles, target: Target) -> None:
-        self.model = Mtp(_drafting_ops(target), files.target)
+        model = Mtp(_drafting_ops(target), files.target)
+        model.load(files.read)
+        self.model = checked_mtp(model)
+        self.backbone = model.backbone
         self._target = target
-        self.backbone = self.model.backbone
-        self.model.load(files.read)
 
     def proposer(self, *, as_published: bool, rejection: bool = False) -> MtpProposer:
         target = self._target
@@ -168,6 +169,5 @@ def _drafting_ops(target: Target, *, int8: bool = False) -> Ops:
     """A drafter's activations can overflow float16. It then takes bfloat16, or float32 at twice the size."""
     dtype = target.dtype
     if dtype == torch.float16:
-        has_bfloat16 = target.device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-        dtype = torch.bfloat16 if has_bfloat16 else torch.float32
+        dtype = torch.bfloat16 if has_bfloat16(target.device) else torch.float32
     return choose_ops(target.device, dtype, int8=int8, kv_dtype=target.kv_dtype, graphs=target.capabilities.graphs)

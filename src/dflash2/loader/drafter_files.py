@@ -113,6 +113,7 @@ class DrafterFiles:
         self._files = RoundedFiles(paths) if self.compact else checkpoint.weights
         self._fingerprint = WeightFiles(paths).fingerprint if self.compact else checkpoint.fingerprint
         self.size = self._files.size
+        self.quantised = checkpoint.quantised
         self._names = family.drafter_names if (family := family_with_layout(stored)) else _RENAMED
         self._extras = (
             _UNREAD if SPECULATORS_KEY in stored.values or self.config.architecture == "dspark" else [_FREQUENT]

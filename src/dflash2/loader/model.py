@@ -13,13 +13,14 @@ from dflash2.loader.drafter import LoadedDrafter, LoadedMtp, build_proposer
 from dflash2.loader.plan import Plan, resolve
 from dflash2.loader.target import load_target
 from dflash2.runner.runner import Runner
-from dflash2.util.system import trim_heap
+from dflash2.util.system import explaining_memory_errors, trim_heap
 from dflash2.util.threads import use_threads
 
 
 class LoadedModel:
     """A target and its drafter, in memory. Several runners may share them, taking turns."""
 
+    @explaining_memory_errors()
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
         self.options = options = plan.options
@@ -47,6 +48,7 @@ class LoadedModel:
         self.drafter_or_mtp = self.drafter or (LoadedMtp(plan.mtp, self.target) if plan.mtp else None)
         self._noted_thinking = False
 
+    @explaining_memory_errors()
     def runner(self, speculation: Speculation, proposer: Proposer | None = None, **options: Any) -> Runner:
         """With the proposer that a strategy calls for, unless one is given. The `options` are those of `Runner`."""
         proposer = proposer or build_proposer(speculation, self.target, self.drafter_or_mtp)
@@ -65,9 +67,9 @@ class LoadedModel:
             )
 
 
-def load_model(options: ModelOptions, speculation: Speculation) -> LoadedModel:
-    """A model, with its drafter if `speculation` runs one."""
-    loaded = LoadedModel(resolve(options, drafting=speculation.drafting))
+def load_model(options: ModelOptions, speculation: Speculation, context: int | None = None) -> LoadedModel:
+    """A model, with its drafter if `speculation` runs one. `context` is one that it must have room for."""
+    loaded = LoadedModel(resolve(options, drafting=speculation.drafting, context=context))
     if speculation.strategy == "auto" and not loaded.drafter_or_mtp:
         given = {"--model": options.model, "--revision": options.revision, "--chat-template": options.chat_template}
         notices.warning(

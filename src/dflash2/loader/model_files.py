@@ -11,6 +11,7 @@ from dflash2.loader.drafter_files import BUNDLED, DrafterFiles
 from dflash2.loader.drafter_layouts import is_drafter
 from dflash2.loader.mtp_files import has_mtp
 from dflash2.loader.published import (
+    drafter_copies,
     drafter_of_base,
     drafter_of_relative,
     is_copy_of,
@@ -29,7 +30,8 @@ class ModelFiles:
     """A model and its drafter on disk, with every check that is quick. Loading the weights may take minutes.
 
     Without `drafting`, no drafter is looked for. Without `with_weights`, a hub model's safetensors files are not
-    downloaded until `fetch_weights` is called. `revision` is the model's, not the drafter's.
+    downloaded until `fetch_weights` is called. `revision` is the model's, not the drafter's. With
+    `quantised_drafter`, a quantised model gets the quantised copy of its published drafter.
     """
 
     def __init__(
@@ -40,7 +42,9 @@ class ModelFiles:
         drafting: bool,
         with_weights: bool = True,
         revision: str | None = None,
+        quantised_drafter: bool = False,
     ) -> None:
+        self._quantised_drafter = quantised_drafter
         self.name = str(model)
         self.revision = revision
         path = locate(model, files=MODEL_FILES if with_weights else SMALL_FILES, revision=revision)
@@ -127,13 +131,16 @@ class ModelFiles:
                 notices.warning(_BASES_DRAFTER, self.name, bundled.trained_for and bundled.trained_for.name)
             return
         own = next(filter(None, map(published_drafter, self._names())), None)
-        if published := own or next(filter(None, map(drafter_of_base, self._base_names())), None):
+        published = own or next(filter(None, map(drafter_of_base, self._base_names())), None)
+        for name in drafter_copies(published, quantised=self.checkpoint.quantised and self._quantised_drafter):
             try:
-                self._open_drafter(published)
-                if not own:
-                    notices.warning(_BASES_DRAFTER, self.name, published_target(published))
+                self._open_drafter(name)
             except DFlash2Error as error:  # nobody asked for it, and the model runs without it
-                notices.warning("The published drafter %s is not used. %s", published, error)
+                notices.warning("The published drafter %s is not used. %s", name, error)
+            else:
+                if not own:
+                    notices.warning(_BASES_DRAFTER, self.name, published_target(name))
+                return
 
     def _fitting(self, folders: Iterable[Path]) -> Iterator[DrafterFiles]:
         sizes = self.config.text_model().values

@@ -9,9 +9,11 @@ import torch
 from dflash2.backends.select import choose_device, torch_ops
 from dflash2.config.options import GREEDY, ModelOptions, SamplingParams
 from dflash2.errors import DFlash2Error, notices
+from dflash2.loader.fit import Needs
 from dflash2.loader.model_files import MTP, ModelFiles
 from dflash2.loader.mtp_files import MtpFiles, has_mtp
-from dflash2.loader.target import check_before_download, is_builtin
+from dflash2.loader.preflight import check_before_download
+from dflash2.loader.target import is_builtin
 from dflash2.models.mtp import Mtp
 from dflash2.util.fields import Fields
 from dflash2.util.files import expanded
@@ -46,16 +48,23 @@ class Plan:
         )
 
 
-def resolve(options: ModelOptions, *, drafting: bool) -> Plan:
+def resolve(options: ModelOptions, *, drafting: bool, context: int | None = None) -> Plan:
     """It downloads what is missing. Without `drafting`, no drafter is looked for."""
-    check_before_download(options.model, choose_device(options.device), options.weights, options.revision)
-    files = ModelFiles(options.model, options.draft, drafting=drafting, revision=options.revision)
+    check_before_download(options, choose_device(options.device), context, drafting=drafting)
+    files = ModelFiles(
+        options.model, options.draft, drafting=drafting, revision=options.revision, quantised_drafter=True
+    )
     if options.chat_template is not None:
         files.tokenizer.use_template(expanded(options.chat_template))
     builtin = is_builtin(files.checkpoint, options.backend)
     mtp = _find_mtp(files, asked=options.draft is not None) if drafting and not files.drafter_files else None
     sampling = recommended_sampling(files.checkpoint.generation_config())
-    return Plan(options, files, mtp, builtin, choose_device(options.device, native=builtin), sampling)
+    device = choose_device(options.device, native=builtin)
+    if builtin and device.type == "cuda":
+        Needs.of(files.checkpoint.config, files.checkpoint.weights.text_size(), files.drafter_files, options).check(
+            device, context
+        )
+    return Plan(options, files, mtp, builtin, device, sampling)
 
 
 def _find_mtp(model: ModelFiles, *, asked: bool) -> MtpFiles | None:

@@ -28,6 +28,12 @@ def published_drafter(model: str) -> str | None:
     return next((each.drafter for each in PUBLISHED if is_copy_of(model, each.model)), None)
 
 
+def drafter_copies(drafter: str | None, *, quantised: bool) -> list[str]:
+    """The names to try in turn for a published drafter. A `quantised` model gets a quantised one, if there is one."""
+    small = [each.gguf for each in PUBLISHED if quantised and each.drafter == drafter]
+    return [name for name in (*small, drafter) if name]
+
+
 def drafter_of_base(model: str) -> str | None:
     """The drafter of a known model whose name is a part of this one's, as in Qwen3-4B-sql or Tulu-Qwen3-8B."""
     name = f"-{_plain_name(model)}-"

@@ -1,6 +1,5 @@
 """Pick a backend for a checkpoint, check that the model fits in memory, and load it."""
 
-import os
 from pathlib import Path
 
 import torch
@@ -9,14 +8,11 @@ from dflash2.backends.select import choose_dtype, choose_kv_dtype, choose_ops
 from dflash2.engine.contracts import Target
 from dflash2.errors import UnsupportedError, notices
 from dflash2.loader.checkpoint import Checkpoint, FolderCheckpoint, open_checkpoint
+from dflash2.loader.fit import INT8_BYTES, Needs
 from dflash2.loader.self_check import checked_target
 from dflash2.models.targets.builtin import BuiltinTarget
 from dflash2.util.fields import Fields
-from dflash2.util.system import check_fit
 from dflash2.weights.base import StoredWeights
-from dflash2.weights.hub import announced_size
-
-_INT8_BYTES = 1.06  # for each weight, with its share of a scale
 
 
 def load_target(
@@ -48,14 +44,6 @@ def load_target(
     return _load_with_transformers(checkpoint, device, weights, drafter_size, kv_cache_dtype)
 
 
-def check_before_download(
-    model: str | os.PathLike[str], device: torch.device, weights: str, revision: str | None = None
-) -> None:
-    """Refuse a hub model that cannot fit, before its weights are downloaded."""
-    if size := announced_size(model, revision):
-        check_fit(device, size * (_INT8_BYTES / 2 if weights == "int8" else 1))
-
-
 def is_builtin(checkpoint: Checkpoint, backend: str) -> bool:
     if checkpoint.is_gguf:
         if backend == "transformers":
@@ -74,11 +62,11 @@ def load_builtin(
 ) -> Target:
     dtype = _torch_dtype(files, device)
     kv_dtype = choose_kv_dtype(kv_cache_dtype, dtype)
-    ops = choose_ops(device, dtype, int8=weights == "int8", kv_dtype=kv_dtype)
+    ops = choose_ops(device, dtype, int8=weights == "int8" and device.type == "cpu", kv_dtype=kv_dtype)
     if ops.capabilities.repacks_weights:
         rounded = weights == "int8" and not files.quantisation
-        shrink = _INT8_BYTES / (files.main_dtype() or dtype).itemsize if rounded else 1
-        check_fit(device, files.text_size() * shrink, drafter_size)
+        shrink = INT8_BYTES / (files.main_dtype() or dtype).itemsize if rounded else 1
+        Needs(files.text_size() * shrink, drafter_size).check(device)
     else:
         _check_torch_ops(files, device, dtype, weights, drafter_size)
     return checked_target(BuiltinTarget(config, files, ops))
@@ -143,4 +131,4 @@ def _check_torch_ops(
             "Use weights auto."
         )
     growth = dtype.itemsize / (files.main_dtype() or dtype).itemsize
-    check_fit(device, files.text_size() * (1 if files.quantisation else growth), drafter_size * growth)
+    Needs(files.text_size() * (1 if files.quantisation else growth), drafter_size * growth).check(device)

@@ -38,7 +38,6 @@ class LanguageModel(Module):
     def __init__(self, ops: Ops, config: ModelConfig, *, tied: bool) -> None:
         super().__init__(ops)
         self._config = config
-        self.rescales_logits = bool(config.logit_cap) or config.logit_scale != 1
         self.model = Decoder(ops, config)
         self.lm_head = None if tied else Linear(ops, config.hidden_size, config.vocab_size)
 
@@ -50,4 +49,6 @@ class LanguageModel(Module):
         """A drafter borrows the bare `head`, and its own config says how to scale and cap the result."""
         config = self._config
         logits = self.head(hidden)
-        return self.ops.soft_cap(logits, config.logit_scale, config.logit_cap or 0) if self.rescales_logits else logits
+        return (
+            self.ops.soft_cap(logits, config.logit_scale, config.logit_cap or 0) if config.rescales_logits else logits
+        )

@@ -31,6 +31,7 @@ class Published(NamedTuple):
     drafter: str
     width: int | None = None  # the model's hidden size, if the drafter is a good one to carry over to other models
     thinking: bool = True  # whether it was trained with the model's thinking on
+    gguf: str | None = None  # a quantised copy of the drafter, which a quantised model gets
 
 
 class Family:

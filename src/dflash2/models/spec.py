@@ -77,6 +77,10 @@ class ModelConfig:
     def depth(self) -> int:
         return len(self.layers)
 
+    @property
+    def rescales_logits(self) -> bool:
+        return bool(self.logit_cap) or self.logit_scale != 1
+
     @cached_property
     def attention_layers(self) -> list[AttentionSpec]:
         return [layer.mixer for layer in self.layers if isinstance(layer.mixer, AttentionSpec)]
@@ -94,3 +98,20 @@ class ModelConfig:
     def experts(self) -> ExpertsSpec | None:
         """Those of its first layer that has any."""
         return next((each.feed_forward for each in self.layers if isinstance(each.feed_forward, ExpertsSpec)), None)
+
+    def kv_bytes(self, itemsize: int) -> int:
+        """The size of one token's keys and values."""
+        return sum(2 * each.num_kv_heads * each.head_dim * itemsize for each in self.attention_layers)
+
+    @property
+    def state_bytes(self) -> int:
+        """The size of one request's recurrent state."""
+        return sum(4 * sum(each.state_sizes) for each in self.recurrent_layers)
+
+    def pass_bytes(self, prefill_rows: int, decode_rows: int, itemsize: int) -> int:
+        """Logits, a hybrid's journal and the experts' outputs. Other activations are small, since layers share them."""
+        rows = prefill_rows + decode_rows
+        values = decode_rows * self.vocab_size * (2 if self.rescales_logits else 1)
+        if experts := self.experts:
+            values += rows * experts.active * (experts.expert.size + self.hidden_size)
+        return values * itemsize + rows * sum(4 * sum(each.entry_sizes) for each in self.recurrent_layers)

@@ -13,21 +13,22 @@ from dflash2.engine.contracts import Observer, Proposer, Target
 from dflash2.engine.kv_cache.manager import draft_rows, storages_of
 from dflash2.engine.kv_cache.prefix import MAX_SNAPSHOTS
 from dflash2.engine.kv_cache.prefix_cache import KVLimits
-from dflash2.errors import DFlash2Error, notices
+from dflash2.engine.scheduler import ROWS_PER_REQUEST, affordable_rows, pass_sizes
+from dflash2.errors import DFlash2Error, FitError, notices
+from dflash2.loader.fit import CARD_RESERVE, FEWEST_STATES
 from dflash2.util.system import memory_limit, resident_bytes
 
-_FREE_MEMORY_SHARE = {"cuda": 0.8}  # elsewhere half, since other programs need the memory too
+_HOST_SHARE = 0.5  # of the free memory, since other programs need it too
+_CARD_SHARE = 0.9  # unless --context asks for more
 _SHORTEST_CONTEXT = 64
-_ROWS_PER_REQUEST = 4  # in a decode step of a full batch
-# The recurrent states that are set aside before the context is fitted: as many as a quarter of the memory holds,
-# within these bounds. One of them is for the copy that is made before an older snapshot is evicted.
-_FEWEST_STATES = 2
+# The recurrent states that are set aside before the context is fitted: as many as a quarter of the memory
+# holds, up to this.
 _ENOUGH_STATES = 8
 
 
 @dataclass(frozen=True)
 class MemoryPlan:
-    """Sizes are in bytes. `--cache-gb` covers the blocks and the states."""
+    """Sizes are in bytes. `--cache-gb` covers the blocks and the states. For a card, the host's memory is left out."""
 
     limits: KVLimits
     context: int
@@ -36,7 +37,7 @@ class MemoryPlan:
     block_bytes: int  # of target and drafter together
     states: int
     state_bytes: int
-    working_bytes: int  # a pass's buffers, and each running request's n-gram table and pending hidden states
+    working_bytes: int  # a pass's buffers, and each running request's pending hidden states and n-gram table
     other_bytes: Mapping[str, int]  # by what they are for
 
     @classmethod
@@ -55,18 +56,43 @@ class MemoryPlan:
         wanted = settings.context or target.context_length
         block_bytes = sum(storage.block_bytes for storage in storages_of(target, proposer)) or 1
 
-        def working_bytes(context: int) -> int:
-            buffers = target.pass_bytes(target.capabilities.prefill_chunk, _ROWS_PER_REQUEST * settings.max_requests)
-            return buffers + settings.max_requests * sum(
-                each.request_bytes(context) for each in (proposer, *observers) if each
-            )
+        on_card = target.device.type == "cuda"
+        decode_rows = ROWS_PER_REQUEST * settings.max_requests
+        usual_rows = target.capabilities.prefill_chunk + decode_rows
+        pass_rows = affordable_rows(target, settings.max_requests)
 
-        beside_cache = working_bytes(wanted), sum(other_bytes.values())
-        memory = settings.cache_gb * 1e9 if settings.cache_gb else _default_memory(target.device, *beside_cache)
-        states = int(min(max(_FEWEST_STATES, memory / 4 // (target.state_bytes(wanted) or 1)), _ENOUGH_STATES))
+        def working_bytes(context: int) -> int:
+            held = (
+                each.request_bytes(context, on_host=on_host)
+                for each in (proposer, *observers)
+                for on_host in ([False] if on_card else [False, True])
+                if each
+            )
+            buffers = target.pass_bytes(min(pass_rows, usual_rows) - decode_rows, decode_rows)
+            return buffers + settings.max_requests * sum(held)
 
         def needed(context: int) -> float:
             return (context + draft_rows(proposer)) * block_bytes / KV_BLOCK_SIZE + states * target.state_bytes(context)
+
+        def unclaimed() -> float:
+            """All of a card but what the passes and the other parts need."""
+            return memory_limit(target.device) - CARD_RESERVE - working_bytes(wanted) - sum(other_bytes.values())
+
+        if settings.cache_gb:
+            memory = settings.cache_gb * 1e9
+        elif on_card:
+            memory = max(0, unclaimed() - (1 - _CARD_SHARE) * memory_limit(target.device))
+        else:
+            memory = _host_memory(target.device, working_bytes(wanted) + sum(other_bytes.values()))
+        states = int(min(max(FEWEST_STATES, memory / 4 // (target.state_bytes(wanted) or 1)), _ENOUGH_STATES))
+        # A context that was asked for comes before spare states, and on a card before a margin and large passes.
+        if settings.context and needed(wanted) > memory:
+            states = FEWEST_STATES
+        if settings.context and needed(wanted) > memory and on_card and not settings.cache_gb:
+            smaller = [rows for rows in pass_sizes(usual_rows - decode_rows, settings.max_requests) if rows < pass_rows]
+            while smaller and needed(wanted) > unclaimed():
+                pass_rows = smaller.pop(0)
+            memory = max(0, min(needed(wanted), unclaimed()))
 
         context = bisect_right(range(1, wanted + 1), memory, key=needed)
         if context < wanted:
@@ -75,7 +101,10 @@ class MemoryPlan:
                 f"and there are {memory / 1e9:.3g} GB, which hold {context:,} tokens."
             )
             if settings.context or context < _SHORTEST_CONTEXT:
-                raise DFlash2Error(f"{problem} Lower --context, raise --cache-gb, or use a smaller model.")
+                shorter = f"Use --context {context}" if context >= _SHORTEST_CONTEXT else "Use a smaller model"
+                raise FitError(
+                    f"{problem} {shorter}{'' if on_card and not settings.cache_gb else ', or raise --cache-gb'}."
+                )
             notices.warning("%s That is the context, unless you raise --cache-gb.", problem)
 
         # What one full context leaves goes half to more states and the rest to more blocks, as far as they are of use.
@@ -85,7 +114,7 @@ class MemoryPlan:
         states = min(states + int((memory - needed(context)) / 2 // state_bytes), usable_states) if state_bytes else 0
         table = blocks_for(context + draft_rows(proposer))
         blocks = min(max(table, int((memory - states * state_bytes) // block_bytes)), conversations * (table + 1))
-        limits = KVLimits(context, blocks, max(0, states - 1), settings.max_idle)
+        limits = KVLimits(context, blocks, max(0, states - 1), settings.max_idle, pass_rows)
         sizes = blocks, block_bytes, states, state_bytes, working_bytes(context), other_bytes
         return cls(limits, context, settings.max_requests, *sizes)
 
@@ -111,9 +140,6 @@ class MemoryPlan:
         )
 
 
-def _default_memory(device: torch.device, working_bytes: int, other_bytes: int) -> float:
-    free = memory_limit(device) - ((resident_bytes() or 0) if device.type == "cpu" else 0)
-    share = min(max(0, free), 1e15) * _FREE_MEMORY_SHARE.get(device.type, 0.5)
-    memory = max(share - working_bytes - other_bytes, share / 2)
-    # What a card has beyond the share is needed for activations and CUDA graphs, so a pass cannot borrow from it.
-    return min(memory, max(0, share - working_bytes)) if device.type == "cuda" else memory
+def _host_memory(device: torch.device, other_bytes: int) -> float:
+    share = _HOST_SHARE * max(0, memory_limit(device) - (resident_bytes() if device.type == "cpu" else 0))
+    return max(share - other_bytes, share / 2)

@@ -46,7 +46,8 @@ class Service:
         history = None
         if settings.lookup_history and speculation.strategy in ("auto", "lookup"):
             history = ReplyHistory(settings.lookup_history)
-            other_bytes["earlier replies"] = history.nbytes
+            if loaded.target.device.type != "cuda":
+                other_bytes["earlier replies"] = history.nbytes
         proposer = build_proposer(speculation, loaded.target, loaded.drafter_or_mtp, history)
         observers = [learning.recorder] if learning else []
         if learning:

@@ -96,9 +96,9 @@ class Recorder(Observer):
         """A request for all but the last of these `tokens` will prefill a reply that exists already."""
         self.existing[tuple(tokens[:-1])] = tokens, reply_start
 
-    def request_bytes(self, length: int) -> int:
+    def request_bytes(self, length: int, *, on_host: bool) -> int:
         rows = min(length, self._context + self._max_reply) if self._max_reply else length
-        return rows * len(self.taps) * self._hidden_size * torch.bfloat16.itemsize
+        return rows * len(self.taps) * self._hidden_size * torch.bfloat16.itemsize if on_host else 0
 
     def open(self, request: Request) -> None:
         cached = request.observed.pop(self, None)

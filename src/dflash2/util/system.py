@@ -6,12 +6,17 @@ import os
 import platform
 import re
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 
+import psutil
 import torch
 
-from dflash2.errors import DFlash2Error
+from dflash2.errors import FitError
 
+_CPU_INFO = Path("/proc/cpuinfo")
+# Only CUDA's allocator has an error type of its own.
+_OUT_OF_MEMORY = re.compile(r"out of memory|can't allocate memory|not enough memory|_STATUS_ALLOC_FAILED")
 _CONTAINER_LIMITS = Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
@@ -22,28 +27,30 @@ def memory_limit(device: torch.device) -> float:
         return torch.cuda.mem_get_info(device)[0] + unused
     if device.type == "mps":
         return torch.mps.recommended_max_memory() - torch.mps.current_allocated_memory()
-    physical = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if hasattr(os, "sysconf") else float("inf")
+    physical = psutil.virtual_memory().total
     container_limits = [path.read_text().strip() for path in _CONTAINER_LIMITS if os.access(path, os.R_OK)]
     return min([physical, *(int(limit) for limit in container_limits if limit.isdecimal())])
 
 
-def check_fit(device: torch.device, model: float, drafter: float = 0) -> None:
-    """Refuse a model and drafter whose weights, in bytes, exceed the device's memory."""
-    limit = memory_limit(device)
-    if model + drafter <= limit:
-        return
-    needs = f"its weights need {_gigabytes(model)}" + (f" and its drafter's {_gigabytes(drafter)}" if drafter else "")
-    if model <= limit:
-        fix = "Use strategy lookup, which needs no drafter"
-    elif device.type == "cpu":
-        fix = "Use a smaller model, or weights int8 if about half of the stored size would fit"
-    else:
-        fix = "Use a smaller model or device cpu, or export the drafter to an engine that spans several GPUs"
-    raise DFlash2Error(f"The model does not fit: {needs}, and the {device.type} device has {_gigabytes(limit)}. {fix}.")
+def explained(error: Exception) -> Exception:
+    """A `FitError` in place of any library's way to say that memory ran out. Other errors come back as they are."""
+    by_message = isinstance(error, RuntimeError) and _OUT_OF_MEMORY.search(str(error))
+    if not (by_message or isinstance(error, MemoryError | torch.OutOfMemoryError)):
+        return error
+    return FitError(
+        "The device ran out of memory. Close other programs that use it, shorten the context, run fewer requests at "
+        "once, or take a smaller copy of the model."
+    )
 
 
-def _gigabytes(size: float) -> str:
-    return f"{size / 1e9:.3g} GB"
+@contextlib.contextmanager
+def explaining_memory_errors() -> Iterator[None]:
+    try:
+        yield
+    except (MemoryError, RuntimeError) as error:
+        if (clearer := explained(error)) is error:
+            raise
+        raise clearer from None
 
 
 def trim_heap() -> None:
@@ -62,7 +69,7 @@ def keep_freed_memory() -> None:
 
 def describe(device: torch.device) -> dict[str, object]:
     """The hardware, as benchmark results and reports record it."""
-    model = re.search(r"model name\s*: (.*)", _proc("cpuinfo"))
+    model = re.search(r"model name\s*: (.*)", _CPU_INFO.read_text()) if _CPU_INFO.exists() else None
     return {
         "system": f"{platform.system()} {platform.machine()}",
         "processor": model[1] if model else platform.processor(),
@@ -73,29 +80,18 @@ def describe(device: torch.device) -> dict[str, object]:
     }
 
 
-def resident_bytes() -> int | None:
-    """The process's resident set size, or None where the system does not report it."""
-    return _status_bytes("VmRSS")
+def resident_bytes() -> int:
+    return psutil.Process().memory_info().rss
 
 
-def peak_bytes() -> int | None:
+def peak_bytes() -> int:
     """The process's peak resident set size, loading included."""
-    if sys.platform == "darwin":
-        import resource
+    if sys.platform == "win32":
+        return psutil.Process().memory_info().peak_wset
+    import resource  # psutil has the peak on Windows only
 
-        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    return _status_bytes("VmHWM")
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
 def peak_device_bytes(device: torch.device) -> int | None:
     return torch.cuda.max_memory_allocated(device) if device.type == "cuda" else None
-
-
-def _status_bytes(key: str) -> int | None:
-    found = re.search(rf"{key}:\s*(\d+) kB", _proc("self/status"))
-    return int(found[1]) * 1024 if found else None
-
-
-def _proc(name: str) -> str:
-    path = Path("/proc", name)
-    return path.read_text() if path.exists() else ""

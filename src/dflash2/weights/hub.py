@@ -6,11 +6,12 @@ import io
 import json
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import Any, BinaryIO, NamedTuple, cast
+from urllib.parse import quote
 
 from dflash2.errors import DFlash2Error, first_line
 from dflash2.util.files import expanded
@@ -27,6 +28,7 @@ _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 _HUB_PAGE = re.compile(r"(?:https?://)?(?:huggingface|hf)\.co/([\w.-]+/[\w.-]+(:[\w.-]+)?)")
 _TAGGED = re.compile(r"(.{2,}):([\w.-]+)")
 _REVISION = re.compile(r"(?!.*\.\.)\w[^\s\\~^:?*\[\x00-\x1f]*")  # git's rules; it becomes a path in the hub cache
+_RANGE_BYTES = 4 << 20
 _DEFAULT_TAGS = ("Q4_K_M", "Q8_0")  # as in llama.cpp
 # GGUF files that are published beside a model and are not the model.
 _DRAFTER_FILE = re.compile(r"(^|[-_.])(dflash2?|dspark|draft)[-_.]", re.IGNORECASE)
@@ -110,29 +112,66 @@ def base_models(folder: Path) -> list[str]:
     return [each for each in (stated if isinstance(stated, list) else [stated]) if isinstance(each, str)]
 
 
-def announced_size(name: str | os.PathLike[str], revision: str | None = None) -> int | None:
-    """The bytes of a hub model's weights, if they are not downloaded yet and the hub tells without a download."""
-    if not isinstance(name, str):
-        return None
-    try:
+class HubGguf(NamedTuple):
+    """A GGUF model of a repository."""
+
+    name: str  # which selects it
+    size: int
+    path: Path  # of its first part. It can be opened and read, by range requests
+
+
+class _RemotePath(PurePosixPath):
+    @contextmanager
+    def open(self, mode: str) -> Iterator[BinaryIO]:
+        from huggingface_hub import HfFileSystem
+
+        with _hub_errors(str(self), "file", None, ""), HfFileSystem().open(str(self), "rb", cache_type="none") as file:
+            yield io.BufferedReader(file, _RANGE_BYTES)
+
+
+def announced_ggufs(name: str | os.PathLike[str], revision: str | None) -> list[HubGguf]:
+    """The GGUF that `name` selects on the hub, unless it is cached, and then the others, the nearest in size first."""
+    from huggingface_hub import try_to_load_from_cache
+
+    with suppress(OSError, DFlash2Error):  # the download reports what is wrong
         source, tag = _split_tag(name)
-        if not _HUB_NAME.fullmatch(source) or is_local(name):
-            return None
-        _check_revision(revision)
-        if tag or source.upper().endswith("-GGUF"):
+        if _is_on_hub(name, revision) and (tag or source.upper().endswith("-GGUF")):
             sizes = _hub_gguf_files(source, revision, otherwise="")
-            return sum(sizes[part] for part in _choose_gguf(list(sizes), tag, source, drafter=False))
+            root = _RemotePath(f"{source}@{quote(revision, safe='')}" if revision else source)
 
-        from huggingface_hub import try_to_load_from_cache
+            def described(parts: list[str]) -> HubGguf:
+                own = PurePosixPath(GGUF_PART.sub("", parts[0])).name
+                return HubGguf(f"{source}:{own}", sum(map(sizes.__getitem__, parts)), cast(Path, root / parts[0]))
 
-        cached = try_to_load_from_cache(name, "config.json", revision=revision)
-        if isinstance(cached, str) and any(Path(cached).parent.glob("*.safetensors")):
-            return None
-        # If it is asked for the index alone, the hub's client warns about every model that has none.
-        index = download(name, "model", ["config.json", _INDEX], otherwise="", revision=revision) / _INDEX
-        return int(json.loads(index.read_bytes())["metadata"]["total_size"])
-    except (OSError, ValueError, LookupError, TypeError):  # the real download reports what is wrong
-        return None
+            chosen = _choose_gguf(list(sizes), tag, source, drafter=False)
+            if not all(try_to_load_from_cache(source, part, revision=revision) for part in chosen):
+                parts = _by_model(sizes)
+                models = [described(parts[each]) for each in _of_kind(parts, drafter=False) if parts[each] != chosen]
+                wanted = described(chosen)
+                return [wanted, *sorted(models, key=lambda each: abs(each.size - wanted.size))]
+    return []
+
+
+def announced_folder(name: str | os.PathLike[str], revision: str | None) -> tuple[Path, int] | None:
+    """A folder with a hub model's config, and the bytes of its weights, if they are sharded and not downloaded yet."""
+    from huggingface_hub import try_to_load_from_cache
+
+    with suppress(OSError, ValueError, LookupError, TypeError):  # the download reports what is wrong
+        if isinstance(name, str) and _is_on_hub(name, revision) and _HUB_NAME.fullmatch(name):
+            cached = try_to_load_from_cache(name, "config.json", revision=revision)
+            if name.upper().endswith("-GGUF") or (
+                isinstance(cached, str) and any(Path(cached).parent.glob("*.safetensors"))
+            ):
+                return None
+            # If it is asked for the index alone, the hub's client warns about every model that has none.
+            folder = download(name, "model", ["config.json", _INDEX], otherwise="", revision=revision)
+            return folder, int(json.loads((folder / _INDEX).read_bytes())["metadata"]["total_size"])
+    return None
+
+
+def _is_on_hub(name: str | os.PathLike[str], revision: str | None) -> bool:
+    _check_revision(revision)
+    return isinstance(name, str) and bool(_HUB_NAME.fullmatch(_split_tag(name)[0])) and not is_local(name)
 
 
 def weight_bytes(name: str) -> tuple[int, bool]:
@@ -221,6 +260,19 @@ def _gguf_files_in(folder: Path, *, subfolders: bool) -> list[str]:
     return sorted(path.relative_to(folder).as_posix() for path in paths)
 
 
+def _by_model(names: Iterable[str]) -> dict[str, list[str]]:
+    """The parts of each GGUF, under its name without their numbers."""
+    parts: dict[str, list[str]] = {}
+    for name in sorted(names):
+        parts.setdefault(GGUF_PART.sub("", name), []).append(name)
+    return parts
+
+
+def _of_kind(names: Iterable[str], *, drafter: bool) -> list[str]:
+    models = [name for name in names if not _COMPANION_FILE.search(PurePosixPath(name).name)]
+    return [name for name in models if bool(_DRAFTER_FILE.search(PurePosixPath(name).name)) == drafter] or models
+
+
 def _choose_gguf(
     names: list[str], tag: str | None, source: str, *, drafter: bool, same_model: bool = True
 ) -> list[str]:
@@ -229,11 +281,8 @@ def _choose_gguf(
     A hub repository holds one model in many sizes, so there is a default tag. A local folder may hold any models,
     so without `same_model` the choice must be the only one.
     """
-    parts: dict[str, list[str]] = {}
-    for name in sorted(names):
-        parts.setdefault(GGUF_PART.sub("", name), []).append(name)
-    models = [name for name in parts if not _COMPANION_FILE.search(PurePosixPath(name).name)]
-    models = [name for name in models if bool(_DRAFTER_FILE.search(PurePosixPath(name).name)) == drafter] or models
+    parts = _by_model(names)
+    models = _of_kind(parts, drafter=drafter)
 
     def tagged(tag: str, among: Sequence[str]) -> list[str]:
         pattern = re.compile(rf"(^|[-./]){re.escape(tag)}([-.]|$)", re.IGNORECASE)

@@ -34,7 +34,7 @@ _LONGEST_GAP = 256  # unwanted rows that are read and dropped, to save another c
 
 
 class QuantisedRows(NamedTuple):
-    """Some rows of a matrix, on the CPU, with any strides. `formats` gives the meaning of each term."""
+    """Some rows of a matrix, with any strides. `formats` gives the meaning of each term."""
 
     codes: Tensor
     """[rows, inputs], uint8: one code to a byte, each below `2 ** bits`."""

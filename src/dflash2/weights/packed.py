@@ -14,6 +14,7 @@ class PackedMatrix(ABC):
     def __init__(self, weight: Weight, device: torch.device | str = "cpu") -> None:
         outputs, inputs = weight.shape
         self.shape = (outputs, inputs)
+        self._device = device
         self.format = weight.format if isinstance(weight, QuantisedMatrix) else None  # None for floats
         order = weight.input_order if isinstance(weight, QuantisedMatrix) else None
         self.input_order = None if order is None else order.to(device, torch.int64).contiguous()
@@ -31,7 +32,7 @@ class PackedMatrix(ABC):
         if self.input_order is not None:
             rows = rows.index_select(1, self.input_order)
         if len(rows):
-            self._write(first, quantise(rows.cpu(), self.format) if self.format else rows)
+            self._write(first, quantise(rows.to(self._device), self.format) if self.format else rows)
 
     @abstractmethod
     def _write(self, first: int, rows: Weight) -> None:

@@ -51,7 +51,8 @@ class TritonKVCache(KVCache):
         self._addresses = np.empty(0, np.int64)
         self._width = shape.num_kv_heads * shape.head_dim
         self._group = shape.num_heads // shape.num_kv_heads
-        self._tile_rows = max(1, _QUERY_BYTES // query_dtype.itemsize // self._group)
+        self._shrink = 1 if card().capability >= 80 else 2  # for 64 KB of shared memory
+        self._tile_rows = max(1, _QUERY_BYTES // self._shrink**2 // query_dtype.itemsize // self._group)
         # A short batch splits its contexts until each processor has two programs.
         self._programs = min(_MAX_SPLITS, tiles(2 * card().processors, shape.num_kv_heads))
 
@@ -106,11 +107,11 @@ class TritonKVCache(KVCache):
             DIM=shape.head_dim,
             CAUSAL=visibility.causal,
             WINDOW=visibility.window or 0,
-            BLOCK_M=padded(tile_rows * self._group),
-            BLOCK_N=min(64, padded(_TILE_BYTES // head_bytes)),
+            BLOCK_M=16 if tile_rows * self._group <= 16 else padded(self._tile_rows * self._group),
+            BLOCK_N=min(64, padded(_TILE_BYTES // self._shrink // head_bytes)),
             BLOCK_D=channels,
             num_warps=4 if head_bytes <= 512 else 8,
-            num_stages=3 if queries.itemsize == 2 else 1,
+            num_stages=3 if queries.itemsize == 2 and self._shrink == 1 else 1,
         )
         splits = 1 << (self._programs - 1).bit_length()
         step = rows_per_program(splits * channels)

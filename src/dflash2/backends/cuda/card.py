@@ -20,10 +20,19 @@ class Card:
     shared_bytes: int = 1 << 16  # of one processor
     capability: int = 0  # CUDA's compute capability, such as 86. It is 0 on AMD
 
+    def step(self, dtype: torch.dtype) -> int:
+        """The inputs that one product may take, unless tensor cores of Ampere or later do it in half precision.
+
+        Triton does not use Turing's tensor cores, and a longer product without them would not fit in registers.
+        """
+        return 64 if dtype.itemsize == 2 and not self.capability else 32
+
     def resident_programs(self, kernel: Any) -> int:
         """How many programs of a compiled kernel the card runs at once."""
         if kernel is None:  # the interpreter compiles nothing
             return self.processors
+        if not self.capability:
+            return self.processors * max(1, min(4, self.shared_bytes // max(1, kernel.metadata.shared)))
         kernel._init_handles()  # which counts its registers
         by_registers = _REGISTERS // (32 * kernel.metadata.num_warps * -(-kernel.n_regs // 8) * 8)
         by_memory = self.shared_bytes // (kernel.metadata.shared + _RESERVED_SHARED_BYTES)

@@ -25,8 +25,10 @@ Step = Callable[[], Sequence[Tensor]]
 
 
 class GraphedOps(TritonOps):
-    def __init__(self, device: torch.device | str, dtype: torch.dtype, kv_dtype: torch.dtype | None = None) -> None:
-        super().__init__(device, dtype, kv_dtype)
+    def __init__(
+        self, device: torch.device | str, dtype: torch.dtype, kv_dtype: torch.dtype | None = None, *, int8: bool = False
+    ) -> None:
+        super().__init__(device, dtype, kv_dtype, int8=int8)
         self.capabilities = Capabilities(asynchronous=True, graphs=True)
 
     def capture(self, function: Function) -> Function:

@@ -19,6 +19,7 @@ from dflash2.weights.packed import PackedMatrix
 FEW_ROWS = 128  # with more, a matmul is bound by arithmetic, at which cuBLAS is better
 DEQUANTISED_WEIGHTS = 1 << 25  # at once, for cuBLAS
 
+_EXPERT_ROWS = 16  # at once
 _MATRICES = 4  # in one launch
 _MAX_TILES = 1 << 16
 KNOBS = dict(
@@ -51,8 +52,8 @@ class Tiling:
     @classmethod
     def of(cls, x: Tensor, rows: int, traits: Traits | None) -> "Tiling":
         size = next((size for size in KNOBS["rows"] if size >= rows), KNOBS["rows"][-1])
-        step = TILE_INPUTS if traits else KNOBS["step_bytes"] // x.itemsize
-        paired = x.itemsize == 2 and card().capability >= 75
+        paired = x.itemsize == 2 and card().capability >= 80
+        step = (TILE_INPUTS if traits else KNOBS["step_bytes"] // 2) if paired else card().step(x.dtype)
         return cls(
             size,
             step,
@@ -147,7 +148,7 @@ class FusedMatmul:
             "TRAITS": first.traits,
             "TILING": tiling,
             "num_stages": KNOBS["stages"],
-            "maxnreg": KNOBS["maxnreg"],
+            **({"maxnreg": KNOBS["maxnreg"]} if KNOBS["maxnreg"] else {}),
             "num_warps": KNOBS["warps"],
         }
         if (key := (first.traits, x.dtype, tiling)) not in self._resident:
@@ -184,7 +185,7 @@ def grouped_linear(x: Tensor, stacked: LinearMap, order: Tensor, bounds: Tensor)
         rows,
         len(order) // rows,
         operand.traits,
-        Tiling.of(x, tiles(len(order), count), operand.traits),
+        Tiling.of(x, _EXPERT_ROWS, operand.traits),
         num_stages=KNOBS["stages"],
     )
     return out

@@ -20,7 +20,8 @@ from dflash2.backends.eager.ops import EagerOps, combine, rotation_table, route
 from dflash2.backends.kv_cache import AttentionShape
 from dflash2.backends.recurrent import GatedDeltaShape
 from dflash2.backends.transfer import indexed
-from dflash2.weights.matrix import QuantisedMatrix, Weight
+from dflash2.weights.formats import INT8
+from dflash2.weights.matrix import QuantisedMatrix, Weight, quantise
 
 _ELEMENTS = 1024  # in one program of an elementwise kernel
 
@@ -38,7 +39,11 @@ class TritonOps(Ops):
     sample = staticmethod(EagerOps.sample)
     gumbel = staticmethod(EagerOps.gumbel)
 
-    def __init__(self, device: torch.device | str, dtype: torch.dtype, kv_dtype: torch.dtype | None = None) -> None:
+    def __init__(
+        self, device: torch.device | str, dtype: torch.dtype, kv_dtype: torch.dtype | None = None, *, int8: bool = False
+    ) -> None:
+        """With `int8`, float matrices are rounded as they are loaded."""
+        self._int8 = int8
         self.device = indexed(device)
         self.dtype = dtype
         self.kv_dtype = kv_dtype or dtype
@@ -46,6 +51,8 @@ class TritonOps(Ops):
         self._matmul = FusedMatmul(self.device)
 
     def load_matrix(self, weight: Weight, *, exact: bool = False) -> Tensor | TritonMatrix:
+        if self._int8 and not exact and isinstance(weight, Tensor):
+            weight = quantise(weight.to(self.device), INT8)
         return TritonMatrix(weight, self.device) if isinstance(weight, QuantisedMatrix) else self.cast(weight)
 
     def cache(self, layers: Sequence[AttentionShape]) -> TritonKVCache:

@@ -20,6 +20,7 @@ class KVLimits:
         blocks: The size of the pool, which holds at least the context. By default it grows as needed.
         states: The most recurrent states, those of running requests and snapshots together.
         prefix_entries: How many finished requests stay cached. With none, running requests share nothing either.
+        pass_rows: The most tokens in one pass, of prompts and drafts together. By default, what the device affords.
         disk: Where prefixes are kept across restarts.
     """
 
@@ -27,6 +28,7 @@ class KVLimits:
     blocks: int | None = None
     states: int | None = None
     prefix_entries: int = 0
+    pass_rows: int | None = None
     disk: DiskCache | None = None
 
 

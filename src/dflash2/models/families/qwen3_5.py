@@ -25,7 +25,7 @@ class Qwen35(Family):
     fixed: ClassVar = {"mlp_bias": False, "norm_topk_prob": True}
     multimodal = partial_rope = centred_norms = True
     published: ClassVar[Sequence[Published]] = (
-        Published("Qwen/Qwen3.8-27B", "z-lab/Qwen3.8-27B-DFlash2", 5120),
+        Published("Qwen/Qwen3.8-27B", "z-lab/Qwen3.8-27B-DFlash2", 5120, gguf="z-lab/Qwen3.8-27B-DFlash2-GGUF:Q4_K_M"),
         Published("Qwen/Qwen3.6-27B", "z-lab/Qwen3.6-27B-DFlash"),
         Published("Qwen/Qwen3.5-4B", "z-lab/Qwen3.5-4B-DFlash", 2560),
         Published("Qwen/Qwen3.5-9B", "z-lab/Qwen3.5-9B-DFlash", 4096),

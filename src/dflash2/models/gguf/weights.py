@@ -16,7 +16,7 @@ from dflash2.models.gguf.layout import GATE_UP, ROPE_DIVISORS, GgufLayout
 from dflash2.models.mtp import mtp_layer
 from dflash2.models.spec import ExpertsSpec, ModelConfig
 from dflash2.weights.base import StoredWeights, as_floats, first_few
-from dflash2.weights.gguf.files import read_tensor, stored_bytes
+from dflash2.weights.gguf.files import loaded_bytes, read_tensor, stored_bytes
 from dflash2.weights.gguf.header import TensorInfo, damaged
 from dflash2.weights.gguf.types import TYPES, FloatType
 from dflash2.weights.matrix import Weight
@@ -63,7 +63,7 @@ class GgufWeights(StoredWeights):
         return kind.dtype if isinstance(kind, FloatType) else torch.bfloat16
 
     def size_of(self, names: Iterable[str]) -> int:
-        return sum(stored_bytes(self._tensors[name]) for name in names)
+        return sum(loaded_bytes(self._tensors[name]) for name in names)
 
     def read(self, name: str) -> Weight:
         """Valid once `check` has passed, since rows are reordered by the config's sizes."""

@@ -63,13 +63,7 @@ class BuiltinTarget(PagedTarget):
         return self._states.state_bytes if self._states else 0
 
     def pass_bytes(self, prefill_rows: int, decode_rows: int) -> int:
-        """Logits, a hybrid's journal and the experts' outputs. Other activations are small, since layers share them."""
-        config = self._config
-        rows = prefill_rows + decode_rows
-        values = decode_rows * self.vocab_size * (2 if self.model.rescales_logits else 1)
-        if experts := config.experts:
-            values += rows * experts.active * (experts.expert.size + config.hidden_size)
-        return values * self.dtype.itemsize + (rows * self._states.journal_row_bytes if self._states else 0)
+        return self._config.pass_bytes(prefill_rows, decode_rows, self.dtype.itemsize)
 
     def forward(self, segments: Sequence[Segment], taps: tuple[int, ...]) -> list[TargetOutput]:
         # A decode step needs logits for every row, so its captured graph includes the LM head, which saves

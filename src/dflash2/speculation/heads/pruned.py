@@ -7,7 +7,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
-from dflash2.backends.base import LinearMap, Ops
+from dflash2.backends.base import ROW_TILES, LinearMap, Ops
 from dflash2.backends.transfer import upload
 from dflash2.engine.contracts import Request
 from dflash2.models.modules import Linear
@@ -32,6 +32,12 @@ def default_frequent_tokens(vocab_size: int) -> Tensor | None:
     """
     count = min(vocab_size // 6, _MAX_FREQUENT)
     return torch.arange(count) if count >= _MIN_FREQUENT else None
+
+
+def pruned_entries(vocab_size: int) -> int:
+    """The rows of a pruned head with the default frequent tokens."""
+    frequent = default_frequent_tokens(vocab_size)
+    return 0 if frequent is None else len(frequent) + _DYNAMIC_ENTRIES
 
 
 def most_frequent_tokens(listed: Tensor, layer_parameters: int, hidden_size: int) -> Tensor:
@@ -72,6 +78,8 @@ class PrunedVocabulary:
         self.head = Linear(ops, full_head.in_features, size)
         self.head.load(lambda _: torch.zeros((), dtype=torch.bfloat16).expand(size, full_head.in_features))
         self.refill(frequent)
+        for rows in ROW_TILES if ops.capabilities.graphs else ():  # so that no request waits for the compiler
+            self.head(self.codes.new_zeros(rows, full_head.in_features))
 
     @torch.inference_mode()
     def refill(self, ranking: Tensor) -> None:
@@ -138,6 +146,8 @@ class PrunedScorer:
         self._fallback = fallback
         self.vocabulary = PrunedVocabulary(head.ops, lm_head, frequent, head.codes, head.config.rank)
         self._top_candidates = head.ops.capture(self._score)
+        if head.ops.capabilities.graphs:  # so that no request waits for the compiler
+            self._score(head.ops.cast(torch.zeros(1, 1, lm_head.in_features)), upload([0], head.ops.device))
 
     def __call__(self, requests: Sequence[Request], hidden: Tensor) -> Lattice:
         vocabulary = self.vocabulary

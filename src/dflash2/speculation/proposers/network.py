@@ -19,7 +19,7 @@ from dflash2.speculation.heads.candidates import Candidates
 from dflash2.speculation.heads.walk import DeviceWalk, Lattice
 
 PREFILL_CHUNK = 96  # rows; on a CPU, more would only take more memory
-_MAX_PENDING_ROWS = 128
+MAX_PENDING_ROWS = 128
 
 
 def joined_rows(pieces: Sequence[Tensor]) -> Tensor:
@@ -106,8 +106,8 @@ class NetworkProposer(Proposer, ABC):
     def _prefill(self, states: dict[Request, Tensor]) -> object:
         """Append [rows, taps * hidden] hidden states to each request's cache."""
 
-    def request_bytes(self, length: int) -> int:
-        return min(length, _MAX_PENDING_ROWS) * self._state_bytes
+    def request_bytes(self, length: int, *, on_host: bool) -> int:
+        return 0 if on_host else min(length, MAX_PENDING_ROWS) * self._state_bytes
 
     def open(self, request: Request) -> None:
         self._contexts[request.slot] = _Context(request.computed, request.limit)
@@ -117,7 +117,7 @@ class NetworkProposer(Proposer, ABC):
             self._zero_row = features.new_zeros(1, features.shape[1])
         pending = self._contexts[request.slot].pending
         pending.append(features)
-        if pending.rows >= _MAX_PENDING_ROWS:
+        if pending.rows >= MAX_PENDING_ROWS:
             self._flush([request], held_back=self.token_shift)
 
     def skip_to(self, request: Request, length: int) -> None:

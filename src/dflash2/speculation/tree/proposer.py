@@ -63,9 +63,9 @@ class TreeProposer(Proposer):
         if drafter:
             self.taps, self.storage, self.token_shift = drafter.taps, drafter.storage, drafter.token_shift
 
-    def request_bytes(self, length: int) -> int:
-        drafter_bytes = self._drafter.request_bytes(length) if self._drafter else 0
-        return drafter_bytes + (index_bytes(length - 1) if self._sources.lookup else 0)
+    def request_bytes(self, length: int, *, on_host: bool) -> int:
+        drafter_bytes = self._drafter.request_bytes(length, on_host=on_host) if self._drafter else 0
+        return drafter_bytes + (index_bytes(length - 1) if on_host and self._sources.lookup else 0)
 
     def open(self, request: Request) -> None:
         acceptance = AcceptanceModel(self._shared_acceptance[request.sampler.greedy].weights)

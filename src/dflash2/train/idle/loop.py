@@ -113,6 +113,8 @@ class IdleLearning:
         general_tokens = 2 * rehearsal.REPLY_TOKENS
         rows = self._settings.max_idle * sample_tokens + len(general_prompts()) * general_tokens
         samples = self._settings.learn_gb * 1e9 + rows * (len(config.taps) + 1) * config.target_width * 2
+        if target.device.type == "cuda":  # the samples stay on the host
+            samples = 0
         copies = 4 * sum(weight.nbytes for weight in self._stored.values())
         request = blocks_for(general_tokens) * target.storage.block_bytes + target.state_bytes(general_tokens)
         return int(samples + self._learner.peak_bytes(sample_tokens) + copies + rehearsal.BATCH_REQUESTS * request)

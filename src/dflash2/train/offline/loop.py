@@ -257,7 +257,7 @@ class Trainer:
 
     def _fitting_micro_batch(self) -> int:
         device = self._loaded.target.device
-        free = memory_limit(device) - (resident_bytes() or 0 if device.type == "cpu" else 0)
+        free = memory_limit(device) - (resident_bytes() if device.type == "cpu" else 0)
         free -= 2 * sum(parameter.nbytes for parameter in self._student.model.parameters())  # gradients and momentum
         context = max(len(sample.tokens) for sample in self._buffer.samples)
         return micro_batch_size(self._parsed, self._recipe, context, free)

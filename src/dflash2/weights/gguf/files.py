@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from dflash2.errors import DFlash2Error, UnsupportedError
+from dflash2.errors import DFlash2Error, UnreadTypeError
 from dflash2.weights.gguf.header import Header, TensorInfo, damaged, file_version, read_header
 from dflash2.weights.gguf.types import OTHER_TYPES, TYPES, BlockType, FloatType
 from dflash2.weights.hub import GGUF_PART
@@ -36,11 +36,9 @@ class GgufFiles:
         if (stated := self.metadata.get("split.tensors.count", int, len(self.tensors))) != len(self.tensors):
             damaged(self.path, f"its parts hold {len(self.tensors)} tensors, not {stated}")
         if unread := sorted({tensor.type_id for tensor in self.tensors.values()} - TYPES.keys()):
-            described = [OTHER_TYPES.get(each, (f"number {each}", "Q4_K_M")) for each in unread[:8]]
-            raise UnsupportedError(
-                f"{self.path} has tensors of type {', '.join(name for name, _ in described)}, which dflash2 does not "
-                f"read. Take the model's {described[0][1]} file instead."
-            )
+            names = ", ".join(OTHER_TYPES.get(each, f"number {each}") for each in unread[:8])
+            problem = f"{self.path} has tensors of type {names}, which dflash2 does not read."
+            raise UnreadTypeError(problem, "the model's Q4_K_M or Q8_0 file")
         for header in self._headers:
             end = 0
             for tensor in sorted(header.tensors, key=lambda tensor: tensor.offset):
@@ -64,6 +62,13 @@ class GgufFiles:
 
 def stored_bytes(tensor: TensorInfo) -> int:
     return math.prod(tensor.shape[:-1]) * TYPES[tensor.type_id].row_bytes(tensor.shape[-1])
+
+
+def loaded_bytes(tensor: TensorInfo) -> int:
+    """A little more than in the file, since scales are unpacked. Codebook types grow most."""
+    kind = TYPES[tensor.type_id]
+    bits = kind.format.bits_per_weight if isinstance(kind, BlockType) else 8 * kind.dtype.itemsize
+    return round(math.prod(tensor.shape) * bits / 8)
 
 
 def read_tensor(tensor: TensorInfo) -> Weight:

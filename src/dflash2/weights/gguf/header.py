@@ -9,6 +9,7 @@ Numbers are little-endian. A string is a u64 length and UTF-8 bytes. An array is
 the items. Nothing in a file is trusted: every count is checked against a limit before it is allocated or looped over.
 """
 
+import io
 import os
 import struct
 from dataclasses import dataclass
@@ -75,7 +76,10 @@ def read_header(path: Path) -> Header:
 
 def file_version(file: BinaryIO) -> tuple[int, ...]:
     """It changes when the file is replaced or written to."""
-    status = os.fstat(file.fileno())
+    try:
+        status = os.fstat(file.fileno())
+    except io.UnsupportedOperation:  # it is on the hub
+        return ()
     return status.st_ino, status.st_size, status.st_mtime_ns
 
 
@@ -87,7 +91,8 @@ class _Reader:
     def __init__(self, path: Path, file: BinaryIO) -> None:
         self._path = path
         self._file = file
-        self._file_size = os.fstat(file.fileno()).st_size
+        self._file_size = file.seek(0, os.SEEK_END)
+        file.seek(0)
         self._version = file_version(file)
         self._bytes_left = min(self._file_size, MAX_HEADER_BYTES)
         self._items_left = MAX_ARRAY_ITEMS

@@ -1,7 +1,7 @@
 """Dequantise one tile of a `TritonMatrix`, whose `TRAITS` are a `weights.Traits`.
 
-On NVIDIA cards, weights in half precision are made two at a time, in the halves of an int32. That takes about two
-instructions a weight. Other cards, and float32, take one weight at a time.
+From Ampere on, weights in half precision are made two at a time, in the halves of an int32. That takes about two
+instructions a weight. Other cards, and float32, take one weight at a time, and a piece of a tile.
 
 Triton keeps the weights in registers on their way to the tensor cores only if they are computed from loads and
 constants alone. So fields are cut out of words with `tl.join`, and never by shifting with a `tl.arange`.
@@ -17,25 +17,25 @@ INPUTS = tl.constexpr(weights.TILE_INPUTS)
 
 
 @triton.jit
-def dequantise_tile(tile, DTYPE: tl.constexpr, TRAITS: tl.constexpr, PAIRED: tl.constexpr):
-    """[OUTPUTS, INPUTS] in `DTYPE`. `tile` points to its first word."""
-    scale, offset = _scale_and_offset(tile, TRAITS)
-    words = _plane(tile, TRAITS.low_bits, TRAITS.field_bits)
+def dequantise_tile(tile, piece, PIECES: tl.constexpr, DTYPE: tl.constexpr, TRAITS: tl.constexpr, PAIRED: tl.constexpr):
+    """[OUTPUTS, INPUTS / PIECES] in `DTYPE`: one piece of the inputs of the tile that `tile` points to."""
+    width: tl.constexpr = INPUTS // PIECES
+    scale, offset = _scale_and_offset(tile, piece, PIECES, TRAITS)
+    spans: tl.constexpr = scale.shape[1]
+    words = _plane(tile, piece, PIECES, TRAITS.low_bits, TRAITS.field_bits)
     if TRAITS.bits > TRAITS.low_bits:
-        high = _plane(tile + TRAITS.high_bits_at, TRAITS.bits - TRAITS.low_bits, TRAITS.field_bits)
+        high = _plane(tile + TRAITS.high_bits_at, piece, PIECES, TRAITS.bits - TRAITS.low_bits, TRAITS.field_bits)
         words |= high << TRAITS.low_bits
     if PAIRED:
-        levels = tl.reshape(
-            _paired_levels(words, DTYPE, TRAITS), [OUTPUTS, scale.shape[1], INPUTS // 2 // scale.shape[1]]
-        )
+        levels = tl.reshape(_paired_levels(words, DTYPE, TRAITS), [OUTPUTS, spans, width // 2 // spans])
         if TRAITS.offsets and TRAITS.bits == 8:
             offset += scale * 128
         pairs = _paired_fma(levels, _twice(scale, DTYPE), _twice(offset, DTYPE) if TRAITS.offsets else 0, DTYPE)
-        result = _shifts(tl.reshape(pairs, [OUTPUTS, INPUTS // 2]), 16, 2).to(tl.int16).to(DTYPE, bitcast=True)
+        result = _shifts(tl.reshape(pairs, [OUTPUTS, width // 2]), 16, 2).to(tl.int16).to(DTYPE, bitcast=True)
     else:
-        levels = _levels(_shifts(words, TRAITS.field_bits, 32 // TRAITS.field_bits) & (2**TRAITS.bits - 1), TRAITS)
-        result = (tl.reshape(levels, [OUTPUTS, scale.shape[1], INPUTS // scale.shape[1]]) * scale + offset).to(DTYPE)
-    return tl.reshape(result, [OUTPUTS, INPUTS])
+        codes = _shifts(words, TRAITS.field_bits, 32 // TRAITS.field_bits) & (2**TRAITS.bits - 1)
+        result = (tl.reshape(_levels(codes, TRAITS), [OUTPUTS, spans, width // spans]) * scale + offset).to(DTYPE)
+    return tl.reshape(result, [OUTPUTS, width])
 
 
 @triton.jit
@@ -53,38 +53,42 @@ def _shifts(words, STEP: tl.constexpr, COUNT: tl.constexpr):
 
 
 @triton.jit
-def _plane(plane, BITS: tl.constexpr, FIELD_BITS: tl.constexpr):
+def _plane(plane, piece, PIECES: tl.constexpr, BITS: tl.constexpr, FIELD_BITS: tl.constexpr):
     """[OUTPUTS, words], with a plane's `BITS` bits of each code at the bottom of a field of `FIELD_BITS`."""
-    # The tile's halves are loaded one after the other, so that two rows do not share banks of shared memory.
-    count: tl.constexpr = INPUTS * BITS // 64
-    half = tl.arange(0, 2)[:, None, None] * count
-    words = tl.load(plane + half + tl.arange(0, OUTPUTS)[:, None] * (2 * count) + tl.arange(0, count))
-    words = tl.reshape(tl.permute(words, [1, 0, 2]), [OUTPUTS, 2 * count])
+    count: tl.constexpr = INPUTS * BITS // 32
+    if PIECES == 1:
+        # The tile's halves are loaded one after the other, so that two rows do not share banks of shared memory.
+        half = tl.arange(0, 2)[:, None, None] * (count // 2) + tl.arange(0, count // 2)
+        words = tl.load(plane + tl.arange(0, OUTPUTS)[:, None] * count + half)
+        words = tl.reshape(tl.permute(words, [1, 0, 2]), [OUTPUTS, count])
+    else:
+        words = _load(plane, piece, PIECES, count, tl.int32)
     if BITS < FIELD_BITS:
         words = _shifts(words, BITS, FIELD_BITS // BITS) & (2**BITS - 1) * (2**32 // (2**FIELD_BITS - 1))
     return words
 
 
 @triton.jit
-def _load(part, COUNT: tl.constexpr, DTYPE: tl.constexpr):
-    """[OUTPUTS, COUNT]: a part of a tile."""
-    return tl.load(part.to(tl.pointer_type(DTYPE)) + tl.arange(0, OUTPUTS)[:, None] * COUNT + tl.arange(0, COUNT))
+def _load(part, piece, PIECES: tl.constexpr, COUNT: tl.constexpr, DTYPE: tl.constexpr):
+    """[OUTPUTS, values]: of the `COUNT` values that each row has in a part of a tile, those that serve a piece."""
+    column = piece * COUNT // PIECES + tl.arange(0, (COUNT + PIECES - 1) // PIECES)
+    return tl.load(part.to(tl.pointer_type(DTYPE)) + tl.arange(0, OUTPUTS)[:, None] * COUNT + column)
 
 
 @triton.jit
-def _scale_and_offset(tile, TRAITS: tl.constexpr):
+def _scale_and_offset(tile, piece, PIECES: tl.constexpr, TRAITS: tl.constexpr):
     """Both [OUTPUTS, spans, 1] in float32, such that a weight is `scale * level + offset`."""
     stored: tl.constexpr = TRAITS.scale_type
     if TRAITS.block_terms == 2:
         wide: tl.constexpr = stored == tl.float32
-        both = _load(tile + TRAITS.blocks_at, TRAITS.blocks, tl.int64 if wide else tl.int32)
+        both = _load(tile + TRAITS.blocks_at, piece, PIECES, TRAITS.blocks, tl.int64 if wide else tl.int32)
         scale = both.to(tl.int32 if wide else tl.int16).to(stored, bitcast=True)
         offset = (both >> (32 if wide else 16)).to(tl.int32 if wide else tl.int16).to(stored, bitcast=True)
     else:
-        scale = _load(tile + TRAITS.blocks_at, TRAITS.blocks, stored)
-    scale = _by_group(scale.to(tl.float32), tile + TRAITS.group_scales_at, TRAITS)
+        scale = _load(tile + TRAITS.blocks_at, piece, PIECES, TRAITS.blocks, stored)
+    scale = _by_group(scale.to(tl.float32), tile + TRAITS.group_scales_at, piece, PIECES, TRAITS)
     if TRAITS.offsets:
-        offset = _by_group(offset.to(tl.float32), tile + TRAITS.group_offsets_at, TRAITS)
+        offset = _by_group(offset.to(tl.float32), tile + TRAITS.group_offsets_at, piece, PIECES, TRAITS)
         if TRAITS.zero_points:
             offset *= -scale
     else:
@@ -95,13 +99,13 @@ def _scale_and_offset(tile, TRAITS: tl.constexpr):
 
 
 @triton.jit
-def _by_group(of_blocks, part, TRAITS: tl.constexpr):
+def _by_group(of_blocks, part, piece, PIECES: tl.constexpr, TRAITS: tl.constexpr):
     """In a two-level format, each block's term times those of its groups."""
     if TRAITS.groups:
-        codes = _load(part, TRAITS.groups, tl.int8)
+        codes = _load(part, piece, PIECES, TRAITS.groups, tl.int8)
         of_groups = _e4m3(codes.to(tl.int32)) if TRAITS.e4m3_groups else codes.to(tl.float32)
-        of_groups = tl.reshape(of_groups, [OUTPUTS, TRAITS.blocks, TRAITS.groups // TRAITS.blocks])
-        of_blocks = tl.reshape(of_blocks[:, :, None] * of_groups, [OUTPUTS, TRAITS.groups])
+        of_groups = tl.reshape(of_groups, [OUTPUTS, of_blocks.shape[1], codes.shape[1] // of_blocks.shape[1]])
+        of_blocks = tl.reshape(of_blocks[:, :, None] * of_groups, codes.shape)
     return of_blocks
 
 

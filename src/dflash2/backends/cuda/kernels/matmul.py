@@ -16,7 +16,7 @@ PLAIN, SWIGLU, RESIDUAL, GATED = map(tl.constexpr, range(4))
 
 @triton.jit(do_not_specialize=["first", "count"], do_not_specialize_on_alignment=["ids"])
 def dequantise(matrix, ids, out, inputs, first, count, TRAITS: tl.constexpr):
-    """Grid: (tiles of outputs, or `ids`; tiles of inputs). Writes the rows in `ids`, or `count` rows from `first` on."""
+    """Grid: (tiles of outputs, or `ids`; tiles of inputs). Writes the rows in `ids`, or `count` from `first` on."""
     wait_for_inputs()
     index = tl.program_id(0).to(tl.int64)
     own = tl.arange(0, OUTPUTS)[:, None]
@@ -30,7 +30,7 @@ def dequantise(matrix, ids, out, inputs, first, count, TRAITS: tl.constexpr):
         wanted = own == start % OUTPUTS
     tile = matrix + (start // OUTPUTS * tl.num_programs(1) + tl.program_id(1)) * TRAITS.words
     column = tl.program_id(1) * INPUTS + tl.arange(0, INPUTS)[None, :]
-    weights = dequantise_tile(tile, out.dtype.element_ty, TRAITS, False)
+    weights = dequantise_tile(tile, 0, 1, out.dtype.element_ty, TRAITS, False)
     tl.store(out + row * inputs + column, weights, wanted & (column < inputs))
 
 
@@ -56,7 +56,7 @@ def _product(x, matrix, inputs, outputs, row, rows, tile, first, stop, TRAITS: t
         matrix += output[:, None].to(tl.int64) * inputs + column[None, :]
     else:
         matrix += tile.to(tl.int64) * tl.cdiv(inputs, INPUTS) * TRAITS.words
-        if TILING.gather:
+        if TILING.paired and TILING.gather:
             run: tl.constexpr = TILING.run
             column = column // 128 * 128 + column // run % 4 * 32 + column % 128 // (4 * run) * run + column % run
             column = tl.max_contiguous(tl.multiple_of(column, run), run)
@@ -68,12 +68,17 @@ def _product(x, matrix, inputs, outputs, row, rows, tile, first, stop, TRAITS: t
         values = tl.load(x + start, (row[:, None] < rows) & inside, 0)
         if TRAITS is None:
             weights = tl.load(matrix + start, inside, 0)
-        else:
+        elif TILING.paired:
             weights = _interleave(
-                dequantise_tile(matrix + step * TRAITS.words, values.dtype, TRAITS, TILING.paired), TILING.run
+                dequantise_tile(matrix + step * TRAITS.words, 0, 1, values.dtype, TRAITS, True), TILING.run
             )
             if not TILING.gather:
                 values = _interleave(values, TILING.run)
+        else:
+            pieces: tl.constexpr = INPUTS // TILING.inputs
+            weights = dequantise_tile(
+                matrix + step // pieces * TRAITS.words, step % pieces, pieces, values.dtype, TRAITS, False
+            )
         total = dot(weights.to(values.dtype), tl.trans(values), total)
     return total
 
@@ -190,7 +195,10 @@ def _prefetch(matrix, inputs, outputs, tile, first, TRAITS: tl.constexpr, TILING
     else:
         words = tl.cdiv(inputs, INPUTS) * TRAITS.words
         last = tl.cdiv(outputs, OUTPUTS).to(tl.int64) * words - 1
-        prefetch(matrix + tl.minimum(tile.to(tl.int64) * words + first * TRAITS.words + line * 32, last))
+        prefetch(
+            matrix
+            + tl.minimum(tile.to(tl.int64) * words + first * TILING.inputs // INPUTS * TRAITS.words + line * 32, last)
+        )
 
 
 @triton.jit(do_not_specialize=["rows", "choices"])

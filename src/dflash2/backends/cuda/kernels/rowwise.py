@@ -103,7 +103,7 @@ def convolve(
     tl.store(out + index, total, inside)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["drafts"])
 def pair_scores(
     gates,
     anchors,
@@ -111,7 +111,7 @@ def pair_scores(
     predecessor_codes,
     successor_codes,
     out,
-    DRAFTS: tl.constexpr,
+    drafts,
     K: tl.constexpr,
     RANK: tl.constexpr,
     BLOCK_K: tl.constexpr,
@@ -121,10 +121,9 @@ def pair_scores(
     wait_for_inputs()
     position = tl.program_id(0)
     k = tl.arange(0, BLOCK_K)
-    first = position % DRAFTS == 0
-    before = tl.load(
-        tl.where(first, anchors + position // DRAFTS + 0 * k, candidates + (position - 1) * K + k), k < K, 0
-    )
+    first = position % drafts == 0
+    anchor = tl.load(anchors + position // drafts)
+    before = tl.where(first, anchor, tl.load(candidates + (position - 1) * K + k, (k < K) & ~first, 0))
     after = tl.load(candidates + position * K + k, k < K, 0)
     scores = tl.full([BLOCK_K, BLOCK_K], 0, tl.float32)
     for start in range(0, RANK, BLOCK_D):
