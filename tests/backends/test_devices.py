@@ -4,11 +4,11 @@ import runpy
 import sys
 from dataclasses import replace
 from pathlib import Path
-from types import SimpleNamespace
 from unittest.mock import Mock
 
 import pytest
 import torch
+from helpers.loading import with_cards
 from helpers.published import NATIVE, parse
 from helpers.requests import text
 from helpers.targets import ROUNDING, TAPS, prefill
@@ -60,12 +60,6 @@ def test_eager_attention_suits_the_fused_kernels_and_bounds_its_scores(saved, lo
     monkeypatch.setattr(attention, "_MAX_SCORES", 4000)
     assert_close(prefill(load(folder, "torch"), text(90))[1].logits[0], expected, **ROUNDING)
     assert 2000 < max(calls) <= 4000
-
-
-def with_cards(monkeypatch, built, **properties):
-    answers = {"is_available": True, "device_count": 2, "current_device": 0, "get_arch_list": built}
-    for name, answer in (answers | {"get_device_properties": SimpleNamespace(name="Card", **properties)}).items():
-        monkeypatch.setattr(torch.cuda, name, Mock(return_value=answer))
 
 
 def test_a_cuda_device_is_chosen_by_number_and_never_gets_cudnns_attention(monkeypatch):

@@ -10,12 +10,12 @@ from compat.common import RECORDINGS
 from helpers.requests import text
 from helpers.scripted import run, run_all, tokens_of
 from helpers.targets import check_every_rejection
+from helpers.training import save_relative
 from torch import Tensor
 from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.utils._pytree import tree_map_only
 
 from dflash2 import LLM, SamplingParams
-from dflash2.backends.base import Draw
 from dflash2.backends.eager.sampling import sample
 from dflash2.cli import main
 from dflash2.config.options import Speculation
@@ -67,7 +67,7 @@ def test_the_device_samples_the_hosts_tokens(device):
     settings = [{}, {"top_k": 20, "top_p": 0.9}, {"top_p": 0.8}, {"min_p": 0.1}]
     samplers = [Sampler(SamplingParams(temperature=0.7, seed=i, **settings[i % 4]), [], 151936) for i in range(24)]
     expected = [sampler.choose(row, 5) for sampler, row in zip(samplers, logits.float().numpy(), strict=True)]
-    assert sample(logits.to(device), [Draw(sampler, 5) for sampler in samplers]).tolist() == expected
+    assert sample(logits.to(device), [sampler.draw(5) for sampler in samplers]).tolist() == expected
 
 
 @pytest.fixture
@@ -174,16 +174,16 @@ def test_a_drafter_trains_and_drafts(predictable, tmp_path, device):
     prompts.write_text("\n".join(f"Prompt {i * 7919}" for i in range(400)))
     out = tmp_path / "out"
     paths = [f"--model={predictable['llama']}", f"--data={prompts}", f"--out={out}"]
-    recipe = ["--tokens=6000", "--reply-tokens=20", "--reuse=16", "--learning-rate=0.03"]
+    recipe = ["--init=none", "--tokens=6000", "--reply-tokens=20", "--reuse=16", "--learning-rate=0.03"]
     assert main(["train", *paths, *recipe, f"--device={device}"]) == 0
     llm = LLM(predictable["llama"], out, strategy="chain", device=device)
     assert llm.chat([{"role": "user", "content": "Hi"}], SamplingParams(20)).stats.acceptance_length > 1.5
 
 
 def test_a_drafter_is_carried_over_to_another_model_and_trained_on(tmp_path, device):
-    model = RECORDINGS / "hybrid"
+    model = save_relative(tmp_path / "model")
     paths = [f"--model={model}", f"--data={RECORDINGS / 'prompts.jsonl'}", f"--out={tmp_path / 'out'}"]
     start = [f"--init={RECORDINGS / 'dense-drafter'}", f"--init-model={RECORDINGS / 'dense'}"]
-    assert main(["train", *paths, *start, "--tokens=3000", "--reply-tokens=32", f"--device={device}"]) == 0
+    assert main(["train", *paths, *start, "--tokens=600", "--reply-tokens=32", f"--device={device}"]) == 0
     llm = LLM(model, tmp_path / "out", strategy="chain", device=device)
-    assert llm.chat([{"role": "user", "content": "Hi"}], SamplingParams(32)).stats.acceptance_length > 1.2
+    assert llm.chat([{"role": "user", "content": "Hi"}], SamplingParams(32)).stats.acceptance_length > 1.5

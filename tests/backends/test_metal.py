@@ -10,6 +10,7 @@ import torch
 import torchgen
 import yaml
 from helpers.drafting import make_drafter
+from helpers.loading import with_cards
 from helpers.quantised import FORMATS, random_matrix
 from helpers.requests import text
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -147,5 +148,5 @@ def test_on_a_mac_auto_prefers_the_native_kernels_where_they_can_run_the_model(m
     with monkeypatch.context() as patch:
         patch.setitem(sys.modules, "dflash2.backends.cpu._kernels", None)  # as if they had not been built
         assert choose_device("auto").type == "mps"
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    with_cards(monkeypatch, ["sm_86"], major=8, minor=6)
     assert choose_device("auto").type == "cuda"

@@ -1,8 +1,11 @@
 """Checks on what loading says, and shortcuts for a loaded model."""
 
 import copy
+from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
+import torch
 
 from dflash2 import LLM, DFlash2Error
 from dflash2.config.options import ModelOptions
@@ -31,3 +34,9 @@ def with_speculation(llm, speculation):
 def load_on_cpu(model, draft=None, *, drafting=None, **options):
     options = ModelOptions(model, draft=draft, device="cpu", **options)
     return LoadedModel(resolve(options, drafting=bool(draft) if drafting is None else drafting))
+
+
+def with_cards(monkeypatch, built, **properties):
+    answers = {"is_available": True, "device_count": 2, "current_device": 0, "get_arch_list": built}
+    for name, answer in (answers | {"get_device_properties": SimpleNamespace(name="Card", **properties)}).items():
+        monkeypatch.setattr(torch.cuda, name, Mock(return_value=answer))

@@ -1,6 +1,7 @@
 """Short training runs on tiny models."""
 
 import errno
+import json
 import shutil
 import signal
 import time
@@ -8,7 +9,9 @@ from contextlib import contextmanager
 
 import huggingface_hub
 import pytest
-from safetensors.torch import load_file
+import torch
+from compat.common import RECORDINGS
+from safetensors.torch import load_file, save_file
 
 from dflash2.train.offline.budget import Budget
 from dflash2.train.offline.loop import Trainer
@@ -88,3 +91,32 @@ def with_another_tokenizer(model, copy):
 
     tiny.edit_tensors(copy / "model.safetensors", renumber)
     return copy
+
+
+def save_relative(folder):
+    """The tiny dense model in another form: twice as wide, rotated, a layer deeper, with spare tokens."""
+    folder = shutil.copytree(RECORDINGS / "dense", folder)
+    config = json.loads((folder / "config.json").read_text())
+    old = {name: each.float() for name, each in load_file(folder / "model.safetensors").items()}
+    hidden = config["hidden_size"]
+    depth = config["num_hidden_layers"]
+    torch.manual_seed(0)
+    basis = torch.linalg.qr(torch.randn(2 * hidden, hidden))[0]
+    norms = {"lm_head": "model.norm", "self_attn": "input_layernorm", "mlp": "post_attention_layernorm"}
+    new = {}
+    for name, value in old.items():
+        if name.endswith(("layernorm.weight", "model.norm.weight")):
+            value = torch.ones(2 * hidden)
+        elif name.endswith(("o_proj.weight", "down_proj.weight")):
+            value = basis @ value * 2**0.5
+        elif "embed_tokens" in name:
+            value = value @ basis.T * 2**0.5
+        elif value.ndim == 2:
+            part = next(part for part in norms if part in name)
+            value = value * old[f"{name.partition(part)[0]}{norms[part]}.weight"] @ basis.T / 2**0.5
+        new[name] = torch.nn.functional.pad(value, (0, 0, 0, 60)) if len(value) == config["vocab_size"] else value
+    new |= {name.replace(".0.", f".{depth}."): torch.zeros_like(new[name]) for name in old if ".0." in name}
+    save_file({name: each.contiguous() for name, each in new.items()}, folder / "model.safetensors", {"format": "pt"})
+    sizes = {"hidden_size": 2 * hidden, "num_hidden_layers": depth + 1, "vocab_size": config["vocab_size"] + 60}
+    tiny.edit_json(folder / "config.json", **sizes, layer_types=None, dtype="float32")
+    return folder

@@ -55,3 +55,19 @@ if DEVICE == "cpu":
         scope.set_attr(tensor, "__index__", lambda self: self.handle.data.item())
 
     interpreter._patch_lang_tensor = _patch_tensor
+
+    # It would patch triton.language anew for every call of one kernel function by another, which takes half its time.
+    _patched = set()
+
+    def _launch(executor, *args, usual=interpreter.GridExecutor.__call__, **kwargs):
+        _patched.clear()
+        return usual(executor, *args, **kwargs)
+
+    def _patch_once(function, usual=interpreter._patch_lang):
+        if function.__module__ not in _patched:
+            _patched.add(function.__module__)
+            return usual(function)
+        return None
+
+    interpreter.GridExecutor.__call__ = _launch
+    interpreter._patch_lang = _patch_once

@@ -184,7 +184,8 @@ def test_a_float16_target_gets_a_wider_drafter(drafter_folder, monkeypatch):
     assert LoadedDrafter(DrafterFiles(drafter_folder), target).model.fc.weight.dtype == torch.float32
 
 
-def test_torch_ops_on_a_cpu_use_float32_while_it_fits():
+def test_torch_ops_on_a_cpu_use_float32_while_it_fits(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda including_emulation: True)
     cpu = torch.device("cpu")
     gpu = torch.device("cuda")
     assert choose_dtype(cpu, torch.bfloat16, 10**6) == torch.float32

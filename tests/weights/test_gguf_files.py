@@ -16,7 +16,7 @@ from helpers import gguf_files, gguf_fuzz, tiny
 from helpers.loading import refused
 
 from dflash2 import LLM, DFlash2Error, SamplingParams
-from dflash2.loader.checkpoint import open_checkpoint
+from dflash2.loader.checkpoint import GgufCheckpoint, open_checkpoint
 from dflash2.loader.model_files import ModelFiles
 from dflash2.util import system
 from dflash2.weights.gguf.header import MAX_ARRAY_ITEMS
@@ -166,13 +166,16 @@ def test_a_refusal_comes_before_the_download_and_names_a_file_that_works(hub, co
 
 
 @pytest.mark.parametrize("published", [True, False])
-def test_a_quantised_model_gets_the_quantised_drafter_if_it_is_there(hub, saved, contents, drafter_folder, published):
+def test_a_quantised_model_gets_the_quantised_drafter_if_it_is_there(
+    hub, saved, contents, drafter_folder, monkeypatch, published
+):
     name = "z-lab/Qwen3.8-27B-DFlash2"
     shutil.copytree(drafter_folder, hub.root / name)
     if published:
         gguf_files.of_drafter(drafter_folder, saved("llama")[1]).write(hub.root / f"{name}-GGUF" / "dflash-Q4_K_M.gguf")
     contents.write(hub.root / "me/Qwen3.8-27B-GGUF" / "m-F32.gguf")
-    contents.quantise(["Q8_0"]).write(hub.root / "me/Qwen3.8-27B-GGUF" / "m-Q8_0.gguf")
+    monkeypatch.setattr(GgufCheckpoint, "quantised", property(lambda own: "Q8_0" in own.path.name))
+    contents.write(hub.root / "me/Qwen3.8-27B-GGUF" / "m-Q8_0.gguf")
     drafts = [LLM(f"me/Qwen3.8-27B-GGUF:{tag}")._loaded.plan.draft_name for tag in ("F32", "Q8_0")]
     assert drafts == [name, f"{name}-GGUF:Q4_K_M" if published else name]
 

@@ -22,7 +22,7 @@ CARD_RESERVE = 0.3e9  # for CUDA graphs, activations, sampling and the allocator
 FEWEST_STATES = 2  # a running request's recurrent state, and the copy that is made for a snapshot
 
 _LEAST_CONTEXT = 1024
-_PADDING = 1.005  # of weights in a card's layout
+_PADDING = 1.007  # of weights in a card's layout
 _ROUNDED_DRAFTER = 0.6  # of its size in 16 bits, since its tables and `fc` are not rounded to int8
 
 
@@ -49,7 +49,7 @@ class Needs:
             return needs
         own = drafter.config
         size = drafter.size * (1 if drafter.quantised else _ROUNDED_DRAFTER)
-        head = pruned_entries(own.backbone.vocab_size) * own.backbone.hidden_size * INT8_BYTES
+        head = pruned_entries(own.backbone.vocab_size) * (own.backbone.hidden_size * INT8_BYTES + 4 * own.head.rank)
         pending = requests * MAX_PENDING_ROWS * len(own.taps) * own.target_width * 2
         return replace(needs, drafter=size + head + pending, drafter_token=own.backbone.kv_bytes(itemsize))
 

@@ -51,7 +51,7 @@ class TritonKVCache(KVCache):
         self._addresses = np.empty(0, np.int64)
         self._width = shape.num_kv_heads * shape.head_dim
         self._group = shape.num_heads // shape.num_kv_heads
-        self._shrink = 1 if card().capability >= 80 else 2  # for 64 KB of shared memory
+        self._shrink = 1 if card().shared_bytes > 1 << 16 else 2  # for Turing and AMD
         self._tile_rows = max(1, _QUERY_BYTES // self._shrink**2 // query_dtype.itemsize // self._group)
         # A short batch splits its contexts until each processor has two programs.
         self._programs = min(_MAX_SPLITS, tiles(2 * card().processors, shape.num_kv_heads))

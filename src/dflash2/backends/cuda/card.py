@@ -9,6 +9,7 @@ import torch
 from triton.language.target_info import current_target
 
 _REGISTERS = 1 << 16  # of a processor, on every NVIDIA card
+_AMD_SHARED_BYTES = 1 << 16
 _RESERVED_SHARED_BYTES = 1024  # for each program
 
 
@@ -17,7 +18,7 @@ class Card:
     """The defaults are for Triton's interpreter."""
 
     processors: int = 4  # streaming multiprocessors
-    shared_bytes: int = 1 << 16  # of one processor
+    shared_bytes: int = 1 << 17  # of one processor
     capability: int = 0  # CUDA's compute capability, such as 86. It is 0 on AMD
 
     def step(self, dtype: torch.dtype) -> int:
@@ -45,7 +46,7 @@ def card() -> Card:
         return Card()
     properties = torch.cuda.get_device_properties()
     if target.backend != "cuda":
-        return Card(properties.multi_processor_count)
+        return Card(properties.multi_processor_count, _AMD_SHARED_BYTES)
     return Card(properties.multi_processor_count, properties.shared_memory_per_multiprocessor, target.arch)
 
 

@@ -76,8 +76,9 @@ def _product(x, matrix, inputs, outputs, row, rows, tile, first, stop, TRAITS: t
                 values = _interleave(values, TILING.run)
         else:
             pieces: tl.constexpr = INPUTS // TILING.inputs
+            whole = step // pieces
             weights = dequantise_tile(
-                matrix + step // pieces * TRAITS.words, step % pieces, pieces, values.dtype, TRAITS, False
+                matrix + whole * TRAITS.words, step - whole * pieces, pieces, values.dtype, TRAITS, False
             )
         total = dot(weights.to(values.dtype), tl.trans(values), total)
     return total
