@@ -55,10 +55,14 @@ struct Linear {
   int count;
 };
 
-// silu(gate) * up. Only the gate's `out` is written.
+// What a gate goes through. `Activation` in dflash2/backends/base.py has the same order, and the formulas.
+enum Activation { kSilu, kSigmoid, kGelu, kRelu, kSoftplus, kClampedSilu };
+
+// activation(gate) * up. Only the gate's `out` is written.
 struct SwiGlu {
   Matmul gate;
   Matmul up;
+  int activation = kSilu;
 };
 
 // The choices that fell on one expert, once they are sorted.
@@ -78,6 +82,19 @@ struct Routes {
   int64_t* group_count;
 };
 
+// Picks each row's experts by the router's logits, and weighs them. `Routing` in Python explains the fields.
+struct Route {
+  const float* logits;  // [rows, experts]
+  const float* bias;    // [experts], or null
+  const float* scales;  // [experts], or null
+  int64_t* choices;     // [rows, k]
+  float* weights;       // [rows, k]
+  Index experts;
+  Index k;
+  bool sigmoid;
+  bool normalise;
+};
+
 // Copies each row, of floats or of rounded activations, to the place of each of its choices.
 struct Dispatch {
   Routes routes;
@@ -91,17 +108,17 @@ struct ExpertMatmul {
   Routes routes;
   Matmul matmuls[2];  // each matrix holds the outputs of one expert after another
   int count;
+  int activation = kSilu;
 };
 
-// Sums each row's experts, weighted by the softmax of the router's logits.
+// The weighted sum of each row's experts.
 struct Combine {
   Routes routes;
-  const float* logits;    // [rows, experts]
+  const float* weights;   // [rows, k]
   const float* x;         // [rows * k, width], sorted
   const float* residual;  // or null
   float* out;
   Index width;
-  bool normalise;  // the softmax covers only the chosen experts
 };
 
 // Rounds activations to int8 or bfloat16, in the form in which a matmul with this matrix reads them.
@@ -193,6 +210,7 @@ struct RmsNorm {
   Index width;
   float eps;
   const float* residual;  // added after the norm, or null
+  Index groups = 1;       // so many rows in turn have weights of their own
 };
 
 // cap * tanh(x * scale / cap), or x * scale if the cap is 0.
@@ -312,19 +330,21 @@ struct Attend {
   Index window;  // 0 for none
   bool causal;
   int stage;
+  const float* sinks = nullptr;  // [heads]: a score that joins each softmax, and has no value
 };
 
-// x times the sigmoid of its gates, or their SiLU.
+// activation(gates) * x.
 struct Gate {
   const float* x;
   const float* gates;
   float* out;
   Index width;
-  bool silu;
+  Index stride;  // between the rows of x
+  int activation;
   bool per_row;  // one gate for each row
 };
 
-// The shape of a model's Gated DeltaNet layers.
+// The shape of a model's Gated DeltaNet or Mamba-2 layers.
 struct DeltaSizes {
   Index layers;
   Index key_heads;
@@ -332,9 +352,10 @@ struct DeltaSizes {
   Index key_dim;
   Index value_dim;
   Index kernel_size;
+  bool mamba = false;
 };
 
-// One Gated DeltaNet layer. Here a segment's cache is its recurrent state.
+// One recurrent layer. Here a segment's cache is its recurrent state.
 struct Recur {
   const Batch* batch;
   float* const* journal;
@@ -347,6 +368,8 @@ struct Recur {
   float* out;
   Index layer;
   DeltaSizes sizes;
+  const float* conv_bias = nullptr;  // [channels]
+  const float* D = nullptr;          // [value heads], in Mamba-2
 };
 
 // Applies the journal's updates for the accepted rows to a recurrent state.
@@ -379,6 +402,7 @@ struct Kernels {
   Index format_count;
   Kernel<Linear> linear;
   Kernel<SwiGlu> swiglu;
+  Kernel<Route> route;
   Kernel<Routes> sort_choices;
   Kernel<Dispatch> dispatch;
   Kernel<ExpertMatmul> expert_matmul;

@@ -39,8 +39,8 @@ Matmul to_matmul(const MatmulFields& fields) {
   return {matrix, In(x), In(bias), In(residual), Out(out)};
 }
 
-void add_swiglu(Program& self, Index rows_each, const MatmulFields& gate, const MatmulFields& up) {
-  self.add(self.kernels.swiglu, rows_each, SwiGlu{to_matmul(gate), to_matmul(up)});
+void add_swiglu(Program& self, Index rows_each, const MatmulFields& gate, const MatmulFields& up, int activation) {
+  self.add(self.kernels.swiglu, rows_each, SwiGlu{to_matmul(gate), to_matmul(up), activation});
 }
 
 void add_linear(Program& self, Index rows_each, const std::vector<MatmulFields>& matmuls) {
@@ -50,9 +50,10 @@ void add_linear(Program& self, Index rows_each, const std::vector<MatmulFields>&
   self.add(self.kernels.linear, rows_each, args);
 }
 
-void add_expert_matmul(Program& self, Index rows_each, const Routes& routes, const std::vector<MatmulFields>& matmuls) {
+void add_expert_matmul(Program& self, Index rows_each, const Routes& routes, const std::vector<MatmulFields>& matmuls,
+                       int activation) {
   if (matmuls.empty() || matmuls.size() > 2) throw nb::value_error("an expert has one matmul, or a gate and an up");
-  ExpertMatmul args{routes};
+  ExpertMatmul args{routes, {}, 0, activation};
   for (const MatmulFields& fields : matmuls) args.matmuls[args.count++] = to_matmul(fields);
   self.add(self.kernels.expert_matmul, rows_each, args);
 }
@@ -117,7 +118,7 @@ NB_MODULE(_kernels, module) {
   nb::class_<BitField>(module, "BitField").def(nb::init<Index, Index, int, Index>());
   nb::class_<Packing>(module, "Packing").def(nb::init<Index, BitField, BitField>());
   nb::class_<KVShape>(module, "KVShape").def(nb::init<Index, Index, bool>());
-  nb::class_<DeltaSizes>(module, "DeltaSizes").def(nb::init<Index, Index, Index, Index, Index, Index>());
+  nb::class_<DeltaSizes>(module, "DeltaSizes").def(nb::init<Index, Index, Index, Index, Index, Index, bool>());
 
   nb::class_<Plan>(module, "Plan").def(nb::init<>()).def("set", &Plan::set).def_prop_ro("address", [](Plan& self) {
     return Address(&self.batch);
@@ -130,15 +131,16 @@ NB_MODULE(_kernels, module) {
       .def("linear", add_linear)
       .def("swiglu", add_swiglu)
       .def("expert_matmul", add_expert_matmul);
+  bind<In, In, In, int64_t*, Out, Index, Index, bool, bool>(program, "route", &Kernels::route);
   bind<Routes>(program, "sort_choices", &Kernels::sort_choices);
   bind<Routes, Raw, uint8_t*, Index>(program, "dispatch", &Kernels::dispatch);
-  bind<Routes, In, In, In, Out, Index, bool>(program, "combine", &Kernels::combine);
+  bind<Routes, In, In, In, Out, Index>(program, "combine", &Kernels::combine);
   bind<Matrix, In, void*>(program, "quantise", &Kernels::quantise);
   bind<In, const int64_t*, Out, Index>(program, "gather", &Kernels::gather);
   bind<Matrix>(program, "touch", &Kernels::touch);
   bind<Matrix, Index, Raw, Raw, Raw, Raw, Raw, Packing>(program, "repack", &Kernels::repack);
   bind<Matrix, const int64_t*, Out>(program, "take_rows", &Kernels::take_rows);
-  bind<In, In, Out, Index, float, In>(program, "rms_norm", &Kernels::rms_norm);
+  bind<In, In, Out, Index, float, In, Index>(program, "rms_norm", &Kernels::rms_norm);
   bind<In, Out, Index, float, float>(program, "soft_cap", &Kernels::soft_cap);
   bind<const int64_t*, In, Out, Index, float>(program, "rotation", &Kernels::rotation);
   bind<In, In, Out, Index, Index, Index>(program, "rotate", &Kernels::rotate);
@@ -148,9 +150,10 @@ NB_MODULE(_kernels, module) {
       program, "pair_scores", &Kernels::pair_scores);
   bind<const Batch*, In, In, Index, KVShape>(program, "store", &Kernels::store);
   bind<const void*, const int64_t*, Index, Index, KVShape>(program, "keep", &Kernels::keep);
-  bind<const Batch*, In, Out, Index, KVShape, Index, Index, bool, int>(program, "attend", &Kernels::attend);
-  bind<In, In, Out, Index, bool, bool>(program, "gate", &Kernels::gate);
-  bind<const Batch*, Out const*, In, In, In, In, In, In, Out, Index, DeltaSizes>(program, "recur", &Kernels::recur);
+  bind<const Batch*, In, Out, Index, KVShape, Index, Index, bool, int, In>(program, "attend", &Kernels::attend);
+  bind<In, In, Out, Index, Index, int, bool>(program, "gate", &Kernels::gate);
+  bind<const Batch*, Out const*, In, In, In, In, In, In, Out, Index, DeltaSizes, In, In>(program, "recur",
+                                                                                         &Kernels::recur);
   bind<Out, Out, const int64_t*, DeltaSizes>(program, "advance", &Kernels::advance);
   bind<Raw, Out>(program, "probe", &Kernels::probe);
   module.attr("PROBE_SIZE") = Probe::kSize;

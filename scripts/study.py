@@ -61,6 +61,7 @@ VARIANTS = {
     "DFlash": Variant("dflash", DrafterSizes("dflash", layers=2), published=4.92),
     "With the convolution": Variant("with-the-convolution", DrafterSizes(layers=2), selector_weight=0, selector=False),
     "DSpark": Variant("dspark", DrafterSizes("dspark", layers=2), published=5.49),
+    "Domino": Variant("domino", DrafterSizes("domino", layers=2)),
     "DFlash 2": Variant("dflash2", DrafterSizes(layers=2), published=5.97),
     "DFlash 2, selector off": Variant("dflash2", DrafterSizes(layers=2), selector=False),
     "Deeper DFlash": Variant("deeper", DrafterSizes("dflash", layers=4)),

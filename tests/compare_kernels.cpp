@@ -67,7 +67,7 @@ std::vector<Floats> run_all(const Kernels& kernels, Index rows) {
     for (const int count : {1, 2}) {
       program.add(kernels.expert_matmul, 1, {routes, {matmul, matmul}, count});
       program.add(kernels.combine, 1,
-                  {routes, y.data(), matmul.out, x.data(), out(kExpertOutputs), kExpertOutputs, count == 1});
+                  {routes, y.data(), matmul.out, x.data(), out(kExpertOutputs), kExpertOutputs});
     }
   };
   const auto add_matmuls = [&](const Matrix& matrix) {

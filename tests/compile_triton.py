@@ -138,7 +138,7 @@ def test_a_weight_takes_at_most_seven_instructions(ops, format, tmp_path):
 @pytest.mark.parametrize("card", ["sm_86"])
 @pytest.mark.parametrize("quantised", [False, True])
 def test_the_experts_of_qwen3_30b_a3b(ops, quantised):
-    spec = ExpertsSpec(MlpSpec(768, "silu"), count=128, active=8, routing="softmax of the top k")
+    spec = ExpertsSpec(MlpSpec(768, "silu"), count=128, active=8, normalise=True)
     experts = loaded(SparseMoe(ops, 2048, spec), quantised=quantised)
     for rows in (1, 512):
         experts(empty(rows, 2048), empty(rows, 2048))

@@ -104,10 +104,11 @@ struct QueryGroup {
 
   Index row(Index query) const { return (queries.begin + query) / sharing; }
 
+  Index own_head(Index query) const { return head * sharing + (queries.begin + query) % sharing; }
+
   // Of a query, and of its output.
   Index offset(Index query) const {
-    const Index own_head = head * sharing + (queries.begin + query) % sharing;
-    return ((segment.first_row + row(query)) * args.num_heads + own_head) * head_dim;
+    return ((segment.first_row + row(query)) * args.num_heads + own_head(query)) * head_dim;
   }
 
   Range visible(Index row) const {
@@ -176,7 +177,7 @@ struct QueryGroup {
       const Range seen = visible(row(query));
       for (Index at = blocks.begin * kBlock; at < seen.begin; ++at) score(query, at) = -kInfinity;
       for (Index at = seen.end; at < blocks.end * kBlock; ++at) score(query, at) = -kInfinity;
-      peaks[query] = splat(-kInfinity);
+      peaks[query] = splat(args.sinks ? args.sinks[own_head(query)] : -kInfinity);
       totals[query] = Vec{};
     }
     for_each_vector(part, peaks, [](Index, const float* at, Vec peak) { return larger(load(at), peak); });
@@ -188,6 +189,7 @@ struct QueryGroup {
     });
     for (Index query = part.begin; query < part.end; ++query) {
       total(query) = sum(totals[query]);
+      if (args.sinks) total(query) += exp(args.sinks[own_head(query)] - peaks[query])[0];
       to_row_order(query, row(query), depth_of(segment, row(query)));
     }
   }

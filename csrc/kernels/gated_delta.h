@@ -1,25 +1,15 @@
-// The gated delta rule of Qwen3.5's Gated DeltaNet layers, for chains and trees of new rows.
+// The gated delta rule of Gated DeltaNet layers, and Mamba-2's simpler rule, for chains and trees of new rows.
 //
 // A pass leaves a request's state alone, and writes each row's update to a journal. A commit applies the updates of
 // the accepted rows with the same arithmetic, so a state depends only on the tokens that it has processed.
 #pragma once
 
-#include "vec.h"
+#include "activation.h"
 
 namespace dflash2 {
 namespace {
 
-DFLASH2_INLINE Vec sigmoid(Vec x) { return 1.f / (1.f + exp(-x)); }
-
-void gate(const Gate& args, Index row) {
-  for (Index i = row * args.width, end = i + args.width; i < end; i += kLanes) {
-    const Vec gates = args.per_row ? splat(args.gates[row]) : load(args.gates + i, end - i);
-    const Vec open = sigmoid(gates);
-    store(args.out + i, load(args.x + i, end - i) * (args.silu ? gates * open : open), end - i);
-  }
-}
-
-// Sizes and offsets, in floats. dflash2/backends/eager/gated_delta.py describes the state and the journal.
+// Sizes and offsets, in floats. dflash2/backends/recurrent.py describes the state and the journal.
 struct DeltaLayout : DeltaSizes {
   Index group = value_heads / key_heads;
   Index channels = 2 * key_heads * key_dim + value_heads * value_dim;
@@ -49,14 +39,15 @@ struct Update {
 
 // The delta rule for `Vectors` vectors of a head's columns. `update.delta` holds the row's value, and becomes
 // beta * (value - decay * key . state). The state goes from `from` to `to`, and the output is query . new state.
+// Mamba-2 leaves out the key's product with the state, and adds `skip` times the value to the output.
 template <int Vectors>
-void delta_rule(const DeltaLayout& at, const Update& update, float beta, const float* query, const float* from,
-                float* to, float* out, Index column) {
+void delta_rule(const DeltaLayout& at, const Update& update, float beta, float skip, const float* query,
+                const float* from, float* to, float* out, Index column) {
   const Index left = Vectors > 1 ? kLanes : at.value_dim - column;
   Vec recalled[Vectors]{};
   Vec delta[Vectors];
   Vec output[Vectors]{};
-  for (Index i = 0; i < at.key_dim; ++i) {
+  for (Index i = 0; i < (at.mamba ? 0 : at.key_dim); ++i) {
     DFLASH2_UNROLL
     for (int v = 0; v < Vectors; ++v)
       recalled[v] = fma(splat(update.key[i]), load(from + i * at.value_dim + column + v * kLanes, left), recalled[v]);
@@ -64,6 +55,7 @@ void delta_rule(const DeltaLayout& at, const Update& update, float beta, const f
   DFLASH2_UNROLL
   for (int v = 0; v < Vectors; ++v) {
     float* slot = update.delta + column + v * kLanes;
+    if (at.mamba) output[v] = load(slot, left) * skip;
     delta[v] = (load(slot, left) - recalled[v] * update.decay) * beta;
     store(slot, delta[v], left);
   }
@@ -111,7 +103,7 @@ struct DeltaRows {
   // The convolution of `width` channels over the row and its ancestors, through SiLU.
   void causal_conv(Index row, Index first, Index width, float* out) const {
     for (Index i = 0; i < width; i += kLanes) {
-      Vec total{};
+      Vec total = args.conv_bias ? load(args.conv_bias + first + i, width - i) : Vec{};
       for (Index tap = at.kernel_size - 1, source = row; tap >= 0; --tap, source = parent(source)) {
         const Vec weight = load(args.conv + tap * at.channels + first + i, width - i);
         total = fma(weight, load(input(source) + first + i, width - i), total);
@@ -123,19 +115,20 @@ struct DeltaRows {
   // The row's key follows its `query`.
   void step(Index row, Index head, const float* query, const float* from, float* to) const {
     const Index own = (segment.first_row + row) * at.value_heads + head;
-    const float dt = args.dt[own] + args.dt_bias[head];
-    entry(row)[at.decays + head] = args.A[head] * (dt > 20 ? dt : __builtin_log1pf(__builtin_expf(dt)));
+    const float dt = softplus(args.dt[own] + args.dt_bias[head]);
+    entry(row)[at.decays + head] = args.A[head] * dt;
     Update update(at, entry(row), head);
     update.key = query + at.key_dim;  // another thread may not have written it to the journal yet
     const Index first = 2 * at.key_heads * at.key_dim + head * at.value_dim;
     write_inputs(row, first, at.value_dim);
     causal_conv(row, first, at.value_dim, update.delta);
-    const float beta = sigmoid(splat(args.beta[own]))[0];
+    const float beta = at.mamba ? dt : sigmoid(splat(args.beta[own]))[0];
+    const float skip = at.mamba ? args.D[head] : 0;
     float* out = args.out + own * at.value_dim;
     Index column = 0;
     for (; column + 4 * kLanes <= at.value_dim; column += 4 * kLanes)
-      delta_rule<4>(at, update, beta, query, from, to, out, column);
-    for (; column < at.value_dim; column += kLanes) delta_rule<1>(at, update, beta, query, from, to, out, column);
+      delta_rule<4>(at, update, beta, skip, query, from, to, out, column);
+    for (; column < at.value_dim; column += kLanes) delta_rule<1>(at, update, beta, skip, query, from, to, out, column);
   }
 
   // Depth first. A row's last child takes over its state, and the others use the scratch memory after it.
@@ -171,8 +164,10 @@ void recur(const Recur& args, Index, Index item) {
     float* key = query + at.key_dim;
     rows.causal_conv(row, first_query, at.key_dim, query);
     rows.causal_conv(row, first_key, at.key_dim, key);
-    l2_normalise(query, at.key_dim, 1 / __builtin_sqrtf(at.key_dim));
-    l2_normalise(key, at.key_dim, 1);
+    if (!at.mamba) {
+      l2_normalise(query, at.key_dim, 1 / __builtin_sqrtf(at.key_dim));
+      l2_normalise(key, at.key_dim, 1);
+    }
     if (head % at.group) continue;
     rows.write_inputs(row, first_query, at.key_dim);
     rows.write_inputs(row, first_key, at.key_dim);

@@ -1,6 +1,7 @@
 // Matmuls with repacked weights of any format, and the kernels that move rows in and out of such weights.
 #pragma once
 
+#include "activation.h"
 #include "formats/table.h"
 
 namespace dflash2 {
@@ -134,8 +135,8 @@ void swiglu(const SwiGlu& args, Index rows, Index panel) {
     for (Index row = 0; row < tile.rows; ++row) {
       float* out = args.gate.out + gate.at(tile.first_row + row);
       for (Index i = 0; i < gate.width; i += kLanes) {
-        const Vec value = gate.read(gates[row], i);
-        store(out + i, value / (1.f + exp(-value)) * up.read(ups[row], i), gate.width - i);
+        const Vec open = activated(args.activation, gate.read(gates[row], i));
+        store(out + i, open * gated_value(args.activation, up.read(ups[row], i)), gate.width - i);
       }
     }
   });

@@ -3,9 +3,33 @@
 #pragma once
 
 #include "matmul.h"
+#include "rowwise.h"
 
 namespace dflash2 {
 namespace {
+
+void route(const Route& args, Index row) {
+  const Index experts = args.experts;
+  const float* logits = args.logits + row * experts;
+  int64_t* choices = args.choices + row * args.k;
+  float* weights = args.weights + row * args.k;
+  float* scores = scratch(2 * experts);  // sigmoids, or the softmax before it is divided by its total
+  float* biased = scores + experts;
+  for (Index i = 0; args.sigmoid && i < experts; i += kLanes) {
+    const Vec score = sigmoid(load(logits + i, experts - i));
+    store(scores + i, score, experts - i);
+    store(biased + i, args.bias ? score + load(args.bias + i, experts - i) : score, experts - i);
+  }
+  top_k({args.sigmoid ? biased : logits, weights, choices, experts, args.k}, 0);
+  for (Index i = 0; !args.sigmoid && i < experts; i += kLanes)
+    store(scores + i, exp(load(logits + i, experts - i) - logits[choices[0]]), experts - i);
+
+  float total = args.sigmoid && !args.normalise ? 1 : 1e-20f;
+  for (Index j = 0; args.normalise && j < args.k; ++j) total += scores[choices[j]];
+  for (Index i = 0; !args.normalise && !args.sigmoid && i < experts; ++i) total += scores[i];
+  for (Index j = 0; j < args.k; ++j)
+    weights[j] = scores[choices[j]] / total * (args.scales ? args.scales[choices[j]] : 1);
+}
 
 Index one_item(const Routes&, Index rows) { return least(rows, 1); }
 
@@ -37,6 +61,7 @@ void dispatch(const Dispatch& args, Index row) {
 Matmul of_expert(Matmul matmul, const Routes& routes, const ExpertRows& group) {
   matmul.matrix.outputs /= routes.experts;
   matmul.first_output = group.expert * matmul.matrix.outputs;
+  if (matmul.bias) matmul.bias += matmul.first_output;
   matmul.x = static_cast<const char*>(matmul.x) + group.first_row * activation_bytes(matmul.matrix);
   matmul.out += group.first_row * matmul.matrix.outputs;
   return matmul;
@@ -67,31 +92,19 @@ void expert_matmul(const ExpertMatmul& args, Index rows, Index item) {
   const Matmul first = of_expert(args.matmuls[0], routes, group);
   if (panel >= panel_count(first)) return;
   if (args.count == 1) linear_panel(first, group.rows, panel);
-  else swiglu({first, of_expert(args.matmuls[1], routes, group)}, group.rows, panel);
+  else swiglu({first, of_expert(args.matmuls[1], routes, group), args.activation}, group.rows, panel);
 }
 
 void combine(const Combine& args, Index row) {
   const Routes& routes = args.routes;
   const Index width = args.width;
-  const int64_t* choices = routes.choices + row * routes.k;
   const int64_t* places = routes.places + row * routes.k;
-  const float* logits = args.logits + row * routes.experts;
+  const float* weights = args.weights + row * routes.k;
   for (Index j = 0; j < routes.k; ++j) prefetch<kRead>(args.x + places[j] * width, width);
-
-  float* weights = scratch(routes.experts);  // the softmax, before it is divided by its total
-  for (Index i = 0; i < routes.experts; i += kLanes)
-    store(weights + i, exp(load(logits + i, routes.experts - i) - logits[choices[0]]), routes.experts - i);
-  float total = 0;
-  if (args.normalise)
-    for (Index j = 0; j < routes.k; ++j) total += weights[choices[j]];
-  else
-    for (Index i = 0; i < routes.experts; ++i) total += weights[i];
-
   for (Index i = 0; i < width; i += kLanes) {
     Vec value{};
     for (Index j = 0; j < routes.k; ++j)
-      value = fma(load(args.x + places[j] * width + i, width - i), splat(weights[choices[j]]), value);
-    value /= total;
+      value = fma(load(args.x + places[j] * width + i, width - i), splat(weights[j]), value);
     if (args.residual) value += load(args.residual + row * width + i, width - i);
     store(args.out + row * width + i, value, width - i);
   }

@@ -9,6 +9,7 @@ namespace {
 void rms_norm(const RmsNorm& args, Index row) {
   const Index width = args.width;
   const float* x = args.x + row * width;
+  const float* weight = args.weight + row % args.groups * width;
   prefetch<kRead>(x, width);
   prefetch<kWrite>(args.out + row * width, width);
   Vec squares{};
@@ -18,7 +19,7 @@ void rms_norm(const RmsNorm& args, Index row) {
   }
   const float scale = 1 / __builtin_sqrtf(sum(squares) / width + args.eps);
   for (Index i = 0; i < width; i += kLanes) {
-    Vec value = load(x + i, width - i) * scale * load(args.weight + i, width - i);
+    Vec value = load(x + i, width - i) * scale * load(weight + i, width - i);
     if (args.residual) value += load(args.residual + row * width + i, width - i);
     store(args.out + row * width + i, value, width - i);
   }

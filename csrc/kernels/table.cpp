@@ -18,6 +18,7 @@ constexpr Kernels DFLASH2_ISA = {
     kFormats.kCount,
     {linear_items, linear, linear_stream},
     {swiglu_items, swiglu, swiglu_stream},
+    by_rows<Route, route, 4>(),
     {one_item, sort_choices},
     by_rows<Dispatch, dispatch, 2>(),
     {expert_items, expert_matmul},

@@ -13,6 +13,7 @@ from helpers import tiny
 from helpers.loading import load_on_cpu
 from helpers.triton import DEVICE  # before anything that imports Triton
 
+from dflash2.backends.base import Routing
 from dflash2.speculation.tree.proposer import TreeProposer
 
 # isort: split
@@ -337,13 +338,15 @@ def test_the_check_of_experts_passes_a_tied_router_and_catches_a_wrong_sum(recor
         if moe.ops.name == "torch":
             return forward(moe, x, residual)
         logits = moe.gate(x) + 1e-6 * x[:, : moe.gate.out_features]
-        return moe.ops.experts(x, logits, moe.experts, moe.top_k, normalise=True, residual=residual)
+        return moe.ops.experts(x, logits, moe.experts, Routing(2, True), residual)
 
     monkeypatch.setattr(SparseMoe, "forward", with_other_rounding)
     assert load(folder).kernels == "triton"
     assert notices_in(caplog) == []
     usual = GraphedOps.experts
-    monkeypatch.setattr(GraphedOps, "experts", lambda *args, normalise, **rest: usual(*args, normalise=False, **rest))
+    monkeypatch.setattr(
+        GraphedOps, "experts", lambda *args: usual(*args[:4], args[4]._replace(normalise=False), *args[5:])
+    )
     assert load(folder).kernels == "torch"
     assert "of prefill differ" in notices_in(caplog)[0]
 

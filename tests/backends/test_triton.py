@@ -9,6 +9,7 @@ from helpers.quantised import FORMATS, from_rows, random_matrix, random_rows
 from helpers.triton import DEVICE, on_device, tl, triton
 from torch.testing import assert_close
 
+from dflash2.backends.base import ACTIVATIONS, Routing
 from dflash2.backends.cuda import matmul
 from dflash2.backends.cuda.attention import AttentionPlan
 from dflash2.backends.cuda.card import Card
@@ -18,8 +19,9 @@ from dflash2.backends.eager.ops import EagerOps
 from dflash2.backends.kv_cache import AttentionShape, Visibility
 from dflash2.backends.recurrent import DeltaWeights, GatedDeltaShape
 from dflash2.backends.segments import KV_BLOCK_SIZE, Segment, blocks_for
-from dflash2.models.experts import StackedMlps
+from dflash2.models.experts import Mlp
 from dflash2.models.modules import RmsNorm
+from dflash2.models.spec import MlpSpec
 
 pytestmark = on_device
 EAGER = EagerOps(DEVICE)
@@ -138,14 +140,14 @@ def test_experts_mix_formats_and_ignore_padding(rows, dtype):
         "up_proj": torch.randn(4 * 40, 72) / 8,
         "down_proj": random_matrix(FORMATS["Q6_K"], 4 * 72, 40),
     }
-    ours, theirs = (StackedMlps(each, 4, 72, 40) for each in (ops, EAGER))
+    ours, theirs = (Mlp(each, 72, MlpSpec(40, "silu"), 4) for each in (ops, EAGER))
     for experts in (ours, theirs):
         experts.load(lambda name: weights[name.removesuffix(".weight")])
     x = ops.cast(randn(rows, 72))
     logits = randn(rows, 4) + torch.tensor([0, 9, -9, 0], device=DEVICE)  # one expert has every row, and one has none
     padded = with_padding(x)
-    actual = ops.experts(padded, with_padding(logits), ours, 2, normalise=False, residual=padded)
-    close(actual[:rows], EAGER.experts(x.float(), logits, theirs, 2, normalise=False, residual=x.float()), dtype)
+    actual = ops.experts(padded, with_padding(logits), ours, Routing(2, False), padded)
+    close(actual[:rows], EAGER.experts(x.float(), logits, theirs, Routing(2, False), x.float()), dtype)
 
 
 def test_rows_are_replaced_and_looked_up_in_shuffled_columns(ops):
@@ -166,8 +168,8 @@ def test_norms_and_gates(ops, dtype):
     norm.load(lambda _: weight)
     flat = gates.flatten(-2) / 9
     close(ops.norm_and_gate(x, norm, flat), EAGER.norm_and_gate(x.float(), norm, flat.float()), dtype)
-    for silu in (False, True):
-        close(ops.gate(x, gates / 9, silu=silu), EAGER.gate(x.float(), (gates / 9).float(), silu=silu), dtype)
+    for activation in ACTIVATIONS:
+        close(ops.gate(x, gates / 9, activation), EAGER.gate(x.float(), (gates / 9).float(), activation), dtype)
 
 
 @pytest.mark.parametrize(("head_dim", "pairs", "normed"), [(24, 12, True), (32, 4, True), (16, 8, False)])
@@ -231,8 +233,9 @@ def test_attention_over_random_trees_and_block_tables(seen, split):
         inputs = [randn(sum(sizes), each, config[0].head_dim).to(dtype) for each in heads]
         assert_close(*(cache.plan(segments) for cache in caches))
         assert not split or caches[0].batch.data[AttentionPlan._fields.index("splits")] > 1
-        actual = caches[0](1, *map(with_padding, inputs))
-        close(actual, with_padding(caches[1](1, *(each.float() for each in inputs))).nan_to_num(0), dtype)
+        sinks = randn(shape.num_heads) + 2 if seen.window else None
+        actual = caches[0](1, *map(with_padding, inputs), sinks)
+        close(actual, with_padding(caches[1](1, *(each.float() for each in inputs), sinks)).nan_to_num(0), dtype)
         for index, segment in enumerate(segments):
             path = random_path(rng, segment)
             starts[index] += len(path)
@@ -279,6 +282,7 @@ def test_what_a_kernel_cannot_take_is_refused(ops):
         # Each pass has a number of rows for each slot. A negative one is a prefill chunk.
         (GatedDeltaShape(1, 2, 12, 20, 4), torch.float32, [(-70, 1), (40, -2)]),
         (GatedDeltaShape(2, 2, 16, 8, 3), HALF, [(1, 2, 1, 5, -17), (8, 1, 1, 1, 3)]),
+        (GatedDeltaShape(2, 4, 12, 10, 4, mamba=True), torch.float32, [(-9, 1), (12, -2)]),
         (GatedDeltaShape(1, 1, 20, 40, 2), torch.float32, [(-3,), (64,)]),
     ],
 )
@@ -292,6 +296,8 @@ def test_the_delta_rule_and_its_commit_over_random_trees(config, dtype, passes):
     weights = DeltaWeights(
         randn(config.kernel_size, config.channels), -randn(config.value_heads).abs() / 9, randn(config.value_heads)
     )
+    if config.mamba:
+        weights = weights._replace(conv_bias=randn(config.channels), D=randn(config.value_heads))
     for sizes in passes:
         segments = [
             Segment(slot, abs(rows), random_tree(rng, rows) if rows > 0 else None) for slot, rows in enumerate(sizes)

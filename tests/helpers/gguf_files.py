@@ -29,7 +29,9 @@ SCALE_OFFSETS = {
     "Q6_K": [208],
     "IQ4_NL": [0],
     "IQ4_XS": [0],
-    "IQ3_S": [0],
+    **{name: [0] for name in ("IQ3_S", "IQ3_XXS", "IQ2_S", "IQ2_XS", "IQ2_XXS", "IQ1_S")},
+    "IQ1_M": [],
+    "MXFP4": [],
 }
 TYPES = ["F32", "F16", "BF16", *SCALE_OFFSETS]
 # Every matrix's rows are whole blocks of 256, and a block of `out_proj` spans several value heads.
@@ -136,6 +138,10 @@ def random_blocks(kind, shape, seed=0, size=1.0):
             blocks[..., offset : offset + 2] = values[..., index, None].astype(np.float16).view(np.uint8)
         return blocks.reshape(shape[0], -1)
 
+    if kind == "MXFP4":
+        blocks[..., 0] = np.log2(size) + 125 + blocks[..., 0] % 3
+    if kind == "IQ1_M":  # the top nibble of its scale, which keeps that small and finite
+        blocks[..., 55] = blocks[..., 55] & 0x8F | 0x10
     return with_scales(scales * size / gguf.dequantize(with_scales(scales), Type[kind]).std())
 
 

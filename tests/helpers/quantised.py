@@ -6,6 +6,7 @@ from dflash2.weights import formats
 from dflash2.weights.matrix import QuantisedMatrix, QuantisedRows
 
 _GGUF = ["Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "IQ4_NL", "IQ4_XS", "IQ3_S"]
+_GGUF += ["IQ3_XXS", "IQ2", "IQ1", "MXFP4"]
 FORMATS = {name: getattr(formats, name) for name in [*_GGUF, "INT8"]} | {
     "symmetric4-bf16": formats.symmetric(4, 128, torch.bfloat16),
     "symmetric8-f32": formats.symmetric(8, 1024, torch.float32),

@@ -106,7 +106,7 @@ class FunctionTarget(PagedTarget):
     def snapshot(self, slot):
         return torch.tensor([float(self._sums[slot])])
 
-    def _start(self, slot, state):
+    def _start(self, slot, length, state):
         self._sums[slot] = 0 if state is None else int(state)
 
     def _keep(self, segment, rows):

@@ -53,6 +53,7 @@ BUILTIN_FAMILIES = {
         "llama",
         {"rope_parameters": {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0} | _ORIGINAL},
     ),
+    "llama-linear-rope": ("llama", {"rope_parameters": {"rope_type": "linear", "factor": 2.0, "rope_theta": 1e4}}),
     "mistral": ("mistral", {"sliding_window": 6}),
     "smollm3": ("smollm3", {}),
     "smollm3-windowed": ("smollm3", {"no_rope_layers": [0, 1, 0, 1], "use_sliding_window": True, "sliding_window": 6}),
@@ -69,6 +70,40 @@ BUILTIN_FAMILIES = {
         | {"rope_parameters": {"rope_type": "yarn", "partial_rotary_factor": 0.5} | _ORIGINAL},
     ),
 }
+_SLIDING = {"head_dim": 16, "sliding_window": 6, "layer_types": ["sliding_attention", "full_attention"] * 2}
+_GEMMA4 = _SLIDING | {"global_head_dim": 32, "hidden_size_per_layer_input": 0, "final_logit_softcapping": 9.0}
+_NEMOTRON = {"head_dim": 16, "mamba_num_heads": 6, "mamba_head_dim": 10, "n_groups": 2, "ssm_state_size": 12}
+_NEMOTRON_EXPERTS = {"n_routed_experts": 6, "moe_intermediate_size": 20, "moe_shared_expert_intermediate_size": 24}
+_LINEAR = {"rope_type": "linear", "factor": 8.0, "rope_theta": 1e6}
+# The other families that DFlash's authors name.
+NAMED_FAMILIES = {
+    "gemma3": ("gemma3_text", _SLIDING | {"query_pre_attn_scalar": 16, "rope_parameters": {"full_attention": _LINEAR}}),
+    "gemma4": ("gemma4_text", _GEMMA4 | {"attention_k_eq_v": True, "num_global_key_value_heads": 1}),
+    "gemma4-unified": ("gemma4_unified_text", _GEMMA4),
+    "gemma4-e": (
+        "gemma4_text",
+        _GEMMA4
+        | {"hidden_size_per_layer_input": 8, "vocab_size_per_layer_input": VOCAB}
+        | {"num_kv_shared_layers": 2, "use_double_wide_mlp": True},
+    ),
+    "gemma4-experts": (
+        "gemma4_text",
+        _GEMMA4 | {"enable_moe_block": True, "num_experts": 6, "top_k_experts": 2, "moe_intermediate_size": 20},
+    ),
+    "gpt-oss": ("gpt_oss", _SLIDING | {"num_local_experts": 4, "num_experts_per_tok": 2}),
+    "laguna": (
+        "laguna",
+        _SLIDING
+        | _EXPERTS
+        | {"layer_types": ["full_attention", *["sliding_attention"] * 3], "num_attention_heads_per_layer": [4, 6, 6, 6]}
+        | {"shared_expert_intermediate_size": 24, "moe_routed_scaling_factor": 2.5},
+    ),
+    "nemotron": ("nemotron_h", _NEMOTRON | {"hybrid_override_pattern": "M-*M"}),
+    "nemotron-experts": (
+        "nemotron_h",
+        _NEMOTRON | _NEMOTRON_EXPERTS | {"hybrid_override_pattern": "ME*E", "routed_scaling_factor": 2.5},
+    ),
+}
 EXPERT_FAMILIES = {
     "qwen3-moe": ("qwen3_moe", _EXPERTS | {"head_dim": 16, "norm_topk_prob": True}),
     "qwen3-moe-unusual": (
@@ -80,13 +115,9 @@ EXPERT_FAMILIES = {
 OTHER_FAMILIES = {
     "gpt2": ("gpt2", {}),
     "gemma2": ("gemma2", {"head_dim": 16, "sliding_window": 6}),
-    "gemma4": (
-        "gemma4_text",
-        {"head_dim": 16, "global_head_dim": 32, "sliding_window": 6, "hidden_size_per_layer_input": 0},
-    ),
-    "gpt-oss": ("gpt_oss", {"head_dim": 16, "sliding_window": 6, "num_local_experts": 4, "num_experts_per_tok": 2}),
+    "mixtral": ("mixtral", {"num_local_experts": 4}),
     "phi3": ("phi3", {"sliding_window": 6}),
-    "llama-linear-rope": ("llama", {"rope_parameters": {"rope_type": "linear", "factor": 2.0, "rope_theta": 1e4}}),
+    "llama-dynamic-rope": ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}),
 }
 
 
@@ -99,13 +130,14 @@ WITH_VISION = {
         {"vision_config": _VISION | {"out_hidden_size": HIDDEN}},
     ),
     "qwen3.5-experts": ("qwen3_5_moe", _HYBRID_EXPERTS, {"vision_config": _VISION | {"out_hidden_size": HIDDEN}}),
+    "gemma3-vision": ("gemma3", _SLIDING | {"tie_word_embeddings": True}, {"vision_config": _VISION}),
     "muse": (
         "muse_glimmer",
         {"head_dim": 16, "sliding_window": 6, "output_multiplier": 0.7, "final_logit_softcapping": 4.0},
         {"vision_config": _VISION, "out_hidden_size": 64, "projector_hidden_size": 16},
     ),
 }
-_FAMILIES = BUILTIN_FAMILIES | EXPERT_FAMILIES | OTHER_FAMILIES | WITH_VISION
+_FAMILIES = BUILTIN_FAMILIES | NAMED_FAMILIES | EXPERT_FAMILIES | OTHER_FAMILIES | WITH_VISION
 
 
 def random_model(family, seed=0, **overrides):
@@ -123,6 +155,9 @@ def random_model(family, seed=0, **overrides):
         parameter.add_(torch.randn_like(parameter) * 0.15)
         if name.endswith("A_log"):  # from recurrent states that last a token to ones that last hundreds
             parameter.copy_(torch.linspace(1, -6, len(parameter)))
+    for name, buffer in model.named_buffers():
+        if name.endswith(("layer_scalar", "correction_bias")):
+            buffer.add_(torch.randn_like(buffer) * 0.15)
     model.get_output_embeddings().weight[END] *= 0.01  # so that greedy replies run to their limit
     return model
 

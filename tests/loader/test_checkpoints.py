@@ -158,7 +158,7 @@ def test_what_is_taken_for_a_models_folder_gets_the_way_to_the_real_one(model_fo
 
 def test_no_pickle_is_loaded_and_no_shipped_code_is_run(model_folder, drafter_folder):
     (drafter_folder / "mask_embedding.pt").touch()
-    refused("mask_embedding.pt.*never loaded", model_folder, drafter_folder)
+    refused("mask_embedding.pt must hold just one tensor", model_folder, drafter_folder)
     (model_folder / "own.py").write_text(f"open({str(model_folder / 'ran')!r}, 'w')")
     classes = {"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"}
     tiny.edit_json(model_folder / "config.json", model_type="own", auto_map=classes)

@@ -8,10 +8,11 @@ from torch.testing import assert_close
 from transformers.models.qwen3_5_moe import modeling_qwen3_5_moe as qwen3_5
 from transformers.models.qwen3_moe import modeling_qwen3_moe as qwen3
 
+from dflash2.backends.base import Routing
 from dflash2.backends.cpu.ops import NativeOps
 from dflash2.backends.eager.ops import EagerOps
 from dflash2.errors import UnsupportedError
-from dflash2.models.experts import SparseMoe, StackedMlps
+from dflash2.models.experts import Mlp, SparseMoe
 from dflash2.models.modules import Linear
 from dflash2.models.spec import ExpertsSpec, MlpSpec
 from dflash2.weights.matrix import concatenate
@@ -25,7 +26,7 @@ def ops(request):
 
 
 def stacked(ops, count, gate, up, down):
-    experts = StackedMlps(ops, count, gate.shape[1], down.shape[1])
+    experts = Mlp(ops, gate.shape[1], MlpSpec(down.shape[1], "silu"), count)
     experts.load({"gate_proj.weight": gate, "up_proj.weight": up, "down_proj.weight": down}.get)
     return experts
 
@@ -63,9 +64,10 @@ def test_the_module_is_that_of_transformers(kernels, shared_size, normalise):
         weights[f"experts.{name}_proj.weight"] = value.flatten(0, 1)
 
     ops = TORCH if kernels == "torch" else NativeOps(kernels)
-    routing = "softmax of the top k" if normalise else "softmax"
     shared = MlpSpec(shared_size, "silu") if shared_size else None
-    ours = SparseMoe(ops, 40, ExpertsSpec(MlpSpec(24, "silu"), 7, 3, routing, shared))
+    ours = SparseMoe(
+        ops, 40, ExpertsSpec(MlpSpec(24, "silu"), 7, 3, normalise, shared=shared, shared_gate=bool(shared))
+    )
     ours.load(weights.get)
     x, residual = torch.randn(2, 3, 11, 40)
     assert_close(ours(x, None), theirs(x))
@@ -87,10 +89,10 @@ def test_experts_in_every_format_and_mixed(name):
     x = torch.randn(21, hidden)
     logits = torch.randn(21, count)
     floats = stacked(TORCH, count, *(each.dequantise() for each in weights))
-    expected = TORCH.experts(x, logits, floats, 2, normalise=True)
-    assert_close(TORCH.experts(x, logits, stacked(TORCH, count, *weights), 2, normalise=True), expected)
+    expected = TORCH.experts(x, logits, floats, Routing(2, True))
+    assert_close(TORCH.experts(x, logits, stacked(TORCH, count, *weights), Routing(2, True)), expected)
     for ops in map(NativeOps, tiny.NATIVE):
-        actual = ops.experts(x, logits, stacked(ops, count, *weights), 2, normalise=True)
+        actual = ops.experts(x, logits, stacked(ops, count, *weights), Routing(2, True))
         assert (actual - expected).norm() < 0.04 * expected.norm()
         assert_close(actual, one_by_one(ops, x, logits, 2, weights))
 
@@ -104,7 +106,7 @@ def test_a_row_is_the_same_to_the_bit_in_any_batch_on_any_threads_and_in_a_repla
     logits = torch.randn(40, 9) + torch.arange(9) / 2  # some experts have every row, and some none
 
     def function(x, logits):
-        return [ops.experts(x, logits, experts, 4, normalise=False, residual=x)]
+        return [ops.experts(x, logits, experts, Routing(4, False), x)]
 
     (together,) = function(x, logits)
     replay = ops.capture(function)
@@ -121,13 +123,13 @@ def test_a_broken_router_spoils_only_its_own_rows(ops):
     experts = stacked(ops, 4, *torch.randn(3, 4 * 8, 8))
     x = torch.randn(3, 8)
     logits = torch.randn(3, 4)
-    expected = ops.experts(x, logits, experts, 2, normalise=True)
+    expected = ops.experts(x, logits, experts, Routing(2, True))
     logits[1] = torch.nan
-    actual = ops.experts(x, logits, experts, 2, normalise=True)
+    actual = ops.experts(x, logits, experts, Routing(2, True))
     assert actual[1].isnan().all()
     assert torch.equal(actual[::2], expected[::2])
     with pytest.raises(ValueError, match="shape"):
-        ops.experts(x, torch.randn(3, 8), experts, 2, normalise=True)
+        ops.experts(x, torch.randn(3, 8), experts, Routing(2, True))
 
 
 def test_experts_that_are_stored_apart_are_joined():

@@ -1,4 +1,4 @@
-"""Hybrids, mixtures of experts and Muse Glimmer, saved as they are published, from loading to a trained drafter."""
+"""The families beyond Llama's kind, saved as they are published, from loading to a trained drafter."""
 
 import itertools
 import json
@@ -30,7 +30,9 @@ from dflash2.util.fields import Fields
 
 BEST = tiny.BEST
 PUBLISHED = ["qwen3.5", "qwen3.5-experts", "qwen3-moe", "muse"]
-BACKENDS = [*itertools.product(PUBLISHED, [BEST, "torch"]), ("qwen3.5", "transformers"), ("muse", "transformers")]
+BUILTIN = [*itertools.product(PUBLISHED, [BEST, "torch"]), *((family, BEST) for family in tiny.NAMED_FAMILIES)]
+BUILTIN += [("gemma4-e", "torch"), ("nemotron", "torch")]
+BACKENDS = [*BUILTIN, ("qwen3.5", "transformers"), ("muse", "transformers")]
 GREEDY = SamplingParams(13)
 
 
@@ -53,8 +55,7 @@ def test_speculation_gives_what_transformers_generates_after_any_two_rejections(
     assert [update.accepted for update in updates[1:]] == pattern
 
 
-@pytest.mark.parametrize("kernels", [BEST, "torch"])
-@pytest.mark.parametrize("family", PUBLISHED)
+@pytest.mark.parametrize(("family", "kernels"), BUILTIN)
 def test_requests_that_share_a_prefix_and_draft_trees_get_what_transformers_generates(saved, load, family, kernels):
     model, folder = saved(family)
     opening = text(64)

@@ -150,7 +150,7 @@ def test_weights_are_held_once_in_their_stored_type(tmp_path, load):
     assert held == pytest.approx((folder / "model.safetensors").stat().st_size, rel=0.01)
 
 
-@pytest.mark.parametrize(("family", "field"), [("gpt2", "model_type"), ("llama-linear-rope", "rope_type")])
+@pytest.mark.parametrize(("family", "field"), [("gpt2", "model_type"), ("llama-dynamic-rope", "rope_type")])
 def test_the_builtin_backend_refuses_what_it_does_not_implement(saved, family, field):
     assert isinstance(load_target(saved("llama")[1], "auto", CPU), BuiltinTarget)
     assert isinstance(load_target(saved(family)[1], "auto", CPU), TransformersTarget)
@@ -207,7 +207,7 @@ def test_the_transformers_backend_computes_in_float32_without_widening_the_weigh
 
 
 def test_fused_experts_stay_in_their_stored_type_on_the_transformers_backend(tmp_path, caplog):
-    folder = tiny.save_model(tmp_path, tiny.random_model("gpt-oss").bfloat16())
+    folder = tiny.save_model(tmp_path, tiny.random_model("mixtral").bfloat16())
     assert load_target(folder, "auto", torch.device("cpu")).dtype == torch.bfloat16
-    assert "`model_type` is 'gpt_oss'" in caplog.text
+    assert "`model_type` is 'mixtral'" in caplog.text
     assert "runs on the transformers backend" in caplog.text

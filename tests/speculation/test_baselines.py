@@ -124,7 +124,7 @@ def test_what_is_not_implemented_for_dspark_is_refused_by_name(saved, tmp_path, 
     refused("markov_head_type.* not implemented", model, drafter)
 
 
-@pytest.mark.parametrize("kind", ["dspark", "dflash"])
+@pytest.mark.parametrize("kind", ["dspark", "dflash", "domino"])
 def test_a_baseline_is_trained_and_decodes_as_reported(settings, tmp_path, kind):
     settings = replace(settings, tokens=900, reuse=3, learning_rate=0.03, shape=DrafterSizes(kind))
     outcome = train(settings, tmp_path / "out")

@@ -153,7 +153,7 @@ def test_padded_to_its_targets_width_it_computes_the_same(carried):
     wide.load(tensors.get)
     block, positions = torch.randn(2, 4, config.target_width), torch.arange(4).expand(2, 4)
 
-    def attend(layer, queries, keys, values):
+    def attend(layer, queries, keys, values, sinks):
         return queries * (keys + values).mean((1, 2), keepdim=True)
 
     padded = wide(pad(narrow.embedded(block), -1, config.target_width), positions, attend)

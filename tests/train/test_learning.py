@@ -267,7 +267,7 @@ def test_refusals(start, drafter_folder, tmp_path):
 
 
 @pytest.mark.parametrize("kernels", [tiny.NATIVE[0], "torch"])
-@pytest.mark.parametrize("architecture", ["dflash", "dflash2", "dspark"])
+@pytest.mark.parametrize("architecture", ["dflash", "dflash2", "dspark", "domino"])
 def test_each_kind_of_drafter_takes_a_step_and_a_swap(predictable, tmp_path, monkeypatch, architecture, kernels):
     """DFlash 2 has the authors' codebooks here."""
     monkeypatch.setenv("DFLASH2_KERNELS", kernels)

@@ -23,7 +23,7 @@ struct IntegerFormat {
   static constexpr int kLines = kFormat.bits * Panel::kWordBytes / kCacheLine;  // of a slice's codes
   // Levels of 8 bits gain nothing from a group that is unrolled whole, so to keep the build short, their loop over its
   // quads is unrolled only up to where codes start on a new word again.
-  static constexpr int kUnrolledQuads = Activations::kSmall ? kGroupQuads : 8 / kFormat.bits;
+  static constexpr int kUnrolledQuads = Activations::kSmall || 8 % kFormat.bits ? kGroupQuads : 8 / kFormat.bits;
 
   // Where a group's scale can be applied to its integer sum for free, the totals are kept in units of the current
   // block's scale. That saves one multiplication for each group and row, of about twenty.

@@ -65,6 +65,7 @@ struct Layout {
       if (kFormat.offsets && kGroupBytes == 0 && matrix.zero_points) block.offsets[v] *= -block.scales[v];
       // `load_e4m3` divides by 256, and the table holds twice the levels.
       if (kFormat.group_terms == GroupTerms::e4m3) block.scales[v] *= 128;
+      if (kFormat.table.step != 1) block.scales[v] *= kFormat.table.step;
     }
     return block;
   }

@@ -15,9 +15,10 @@ enum class Limit {
   pair_sums,  // |a|, |b| and |a + b|
 };
 
-// The level of each 4-bit code, or all zeros.
+// The level of each code, in units of `step`, or all zeros.
 struct Table {
   int8_t levels[16];
+  float step = 1;
   constexpr explicit operator bool() const { return levels[0] != levels[1]; }
 };
 
@@ -40,6 +41,9 @@ struct Traits {
 constexpr Table kIq4Levels{{-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113}};
 constexpr Table kOddLevels{{-15, -13, -11, -9, -7, -5, -3, -1, 1, 3, 5, 7, 9, 11, 13, 15}};
 constexpr Table kTwiceE2m1{{0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12}};
+constexpr Table kIq3Levels{{-31, -26, -22, -18, -14, -10, -6, -2, 2, 6, 10, 14, 18, 22, 26, 31}, 0.5f};
+constexpr Table kIq2Levels{{0, -43, -25, -8, 8, 25, 43, 0}, 0.125f};
+constexpr Table kIq1Levels{{0, -9, -7, -1, 1, 7, 9, 0}, 0.125f};
 
 constexpr int kFewRows = least(3, kInt4TileRows / 2);
 constexpr int kWideRows = least(kInt4TileRows, kInt8TileRows);
@@ -65,6 +69,10 @@ constexpr Traits kTraits[] = {
   {"iq4_nl",     4,   16,   128,   kIq4Levels, GroupTerms::none,    false,   Limit::pair_sums,  kFewRows},
   {"iq4_xs",     4,   32,   128,   kIq4Levels, GroupTerms::int8,    false,   Limit::pair_sums,  kWideRows},
   {"iq3_s",      4,   32,   16,    kOddLevels, GroupTerms::int8,    false,   Limit::each,       kFewRows},
+  {"iq3_xxs",    4,   32,   128,   kIq3Levels, GroupTerms::int8,    false,   Limit::pair_sums,  kFewRows},
+  {"iq2",        3,   16,   128,   kIq2Levels, GroupTerms::int8,    false,   Limit::pair_sums,  kFewRows},
+  {"iq1",        3,   16,   16,    kIq1Levels, GroupTerms::int8,    false,   Limit::each,       kFewRows},
+  {"mxfp4",      4,   32,   16,    kTwiceE2m1, GroupTerms::none,    false,   Limit::each,       kInt4TileRows},
   {"nvfp4",      4,   16,   32,    kTwiceE2m1, GroupTerms::e4m3,    false,   Limit::each,       kWideRows},
 };
 // clang-format on

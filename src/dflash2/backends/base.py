@@ -4,7 +4,7 @@ The eager backend is the oracle. A backend that has no kernel for an op takes th
 """
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, Protocol
+from typing import Literal, NamedTuple, Protocol, get_args
 
 import torch
 from torch import Tensor
@@ -17,6 +17,11 @@ from dflash2.weights.packed import PackedMatrix
 Function = Callable[..., Sequence[Tensor]]
 
 ROW_TILES = (8, 16, 32)  # a GPU has a matmul for up to so many rows, which it compiles when it first meets them
+# What a gate goes through. GELU is the tanh form. gpt-oss's clamped SiLU is g * sigmoid(1.702 g) for g = min(gate, 7),
+# and it multiplies clamp(x, -7, 7) + 1 in place of x.
+Activation = Literal["silu", "sigmoid", "gelu", "relu", "softplus", "clamped silu"]
+ACTIVATIONS: tuple[Activation, ...] = get_args(Activation)
+
 GOLDEN_GAMMA = 0x9E3779B97F4A7C15  # SplitMix64's increment
 SPLITMIX_ROUNDS = (30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)  # each a shift and a factor
 UNDECIDED = -1  # in place of a token, where the host must look at the row itself
@@ -92,14 +97,28 @@ class Norm(Protocol):
 
 
 class Experts(Protocol):
-    """SwiGLU MLPs without biases. Each map holds the outputs of expert 0, then those of expert 1, and so on."""
+    """MLPs. Each map holds the outputs of expert 0, then those of expert 1, and so on."""
 
     @property
-    def gate_proj(self) -> LinearMap: ...
+    def activation(self) -> Activation: ...
+    @property
+    def gate_proj(self) -> LinearMap | None:
+        """Without one, `up_proj` gates itself."""
+
     @property
     def up_proj(self) -> LinearMap: ...
     @property
     def down_proj(self) -> LinearMap: ...
+
+
+class Routing(NamedTuple):
+    """How a router's logits choose `k` experts and weigh them, in float32."""
+
+    k: int
+    normalise: bool  # the chosen experts' weights are divided by their sum
+    sigmoid: bool = False  # the weights are sigmoids, and not a softmax
+    bias: Tensor | None = None  # [experts]: added to the sigmoids, for the choice alone
+    scales: Tensor | None = None  # [experts]: a last factor on each weight
 
 
 class Ops(Protocol):
@@ -145,16 +164,13 @@ class Ops(Protocol):
         `x` may be in another type: a float16 target's LM head is given hidden states in its drafter's type.
         """
 
-    def swiglu(self, x: Tensor, gate: LinearMap, up: LinearMap) -> Tensor:
-        """silu(gate(x)) * up(x)."""
+    def swiglu(self, x: Tensor, gate: LinearMap, up: LinearMap, activation: Activation = "silu") -> Tensor:
+        """activation(gate(x)) * up(x)."""
 
     def experts(
-        self, x: Tensor, logits: Tensor, experts: Experts, k: int, *, normalise: bool, residual: Tensor | None = None
+        self, x: Tensor, logits: Tensor, experts: Experts, routing: Routing, residual: Tensor | None = None
     ) -> Tensor:
-        """The weighted sum of each row's top `k` experts by the router's `logits` [..., experts], plus `residual`.
-
-        The weights are a float32 softmax over all the logits, or with `normalise`, over the top `k`.
-        """
+        """The weighted sum of the experts that the router's `logits` [..., experts] choose, plus `residual`."""
 
     def take_rows(self, table: LinearMap, ids: Tensor) -> Tensor:
         """[..., inputs]: an embedding lookup."""
@@ -163,13 +179,13 @@ class Ops(Protocol):
         """Overwrites rows from `first` on. The table holds floats, or a format that `quantise` can round to."""
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float, residual: Tensor | None = None) -> Tensor:
-        """`residual` is added after the norm."""
+        """`weight` is [width], or [groups, width] for `x` [..., groups, width]. `residual` is added after the norm."""
 
     def soft_cap(self, x: Tensor, scale: float, cap: float) -> Tensor:
         """cap * tanh(x * scale / cap), or x * scale if `cap` is 0."""
 
-    def gate(self, x: Tensor, gates: Tensor, *, silu: bool = False) -> Tensor:
-        """`x` times the sigmoid of `gates`, or their SiLU. There is a gate for each value, or one for each row."""
+    def gate(self, x: Tensor, gates: Tensor, activation: Activation) -> Tensor:
+        """activation(gates) * x. There is a gate for each value, or one for each row."""
 
     def rotation(self, positions: Tensor, frequencies: Tensor, scale: float) -> Tensor:
         """[..., head_dim]: the cosines, then the sines, of each position's angles."""
@@ -186,7 +202,7 @@ class Ops(Protocol):
 
     def norm_and_gate(self, x: Tensor, norm: Norm, gates: Tensor) -> Tensor:
         """[..., heads, head_dim] through `norm`, flattened, times the SiLU of `gates`. A GPU does it in one launch."""
-        return self.gate(norm(x).flatten(-2), gates, silu=True)
+        return self.gate(norm(x).flatten(-2), gates, "silu")
 
     def convolve(self, x: Tensor, base: Tensor, dynamic: Tensor, side: int, residual: Tensor | None = None) -> Tensor:
         """Mix each row of [blocks, block_size, hidden] with those before it in its block, and add `residual`.

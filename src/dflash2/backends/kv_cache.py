@@ -96,8 +96,17 @@ class KVCache(ABC):
         """Write the batch's keys and values, each [..., kv_heads, head_dim], to the cache."""
 
     @abstractmethod
-    def __call__(self, layer: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-        """Store the batch's keys and values, and return attention for its [..., heads, head_dim] queries."""
+    def attend(self, layer: int, queries: Tensor, sinks: Tensor | None = None) -> Tensor:
+        """Attention of the batch's [..., heads, head_dim] queries to what is stored.
+
+        `sinks` is [heads] in float32: a score that joins each softmax, and has no value.
+        """
+
+    def __call__(
+        self, layer: int, queries: Tensor, keys: Tensor, values: Tensor, sinks: Tensor | None = None
+    ) -> Tensor:
+        self.store(layer, keys, values)
+        return self.attend(layer, queries, sinks)
 
     def copy_block(self, source: int, destination: int) -> None:
         self._block(max(source, destination))  # growing the pool may move it, so that comes before any view is taken

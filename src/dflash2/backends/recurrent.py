@@ -1,7 +1,10 @@
-"""The recurrent states of Gated DeltaNet layers, by slot: the bookkeeping that all backends share.
+"""The recurrent states of Gated DeltaNet or Mamba-2 layers, by slot: the bookkeeping that all backends share.
 
 A state cannot be rolled back, so a forward pass leaves it alone. The pass writes each row's update to a journal,
 and `commit` applies the updates of the accepted rows.
+
+Both kinds decay a head's state and add key x delta to it. Mamba-2's C, B and x are the queries, keys and values here,
+and its groups the key heads. Its delta is the value times the step size, and it normalises neither queries nor keys.
 """
 
 from abc import ABC, abstractmethod
@@ -23,6 +26,7 @@ class GatedDeltaShape:
     key_dim: int
     value_dim: int
     kernel_size: int
+    mamba: bool = False
 
     @property
     def channels(self) -> int:
@@ -46,6 +50,8 @@ class DeltaWeights(NamedTuple):
     conv: Tensor  # [kernel_size, channels], for the oldest input first
     A: Tensor  # [value_heads]: -exp(A_log). A step multiplies a head's state by exp(A * softplus(dt + dt_bias))
     dt_bias: Tensor  # [value_heads]
+    conv_bias: Tensor | None = None  # [channels]
+    D: Tensor | None = None  # [value_heads]: in Mamba-2, the output gains the value times this
 
 
 class RecurrentStates(ABC):
@@ -109,7 +115,10 @@ class RecurrentStates(ABC):
 
     @abstractmethod
     def __call__(self, layer: int, x: Tensor, dt: Tensor, beta: Tensor, weights: DeltaWeights) -> Tensor:
-        """[rows, value_heads, value_dim], from `x` [rows, channels] and the raw `dt` and `beta` [rows, value_heads]."""
+        """[rows, value_heads, value_dim], from `x` [rows, channels] and the raw `dt` and `beta` [rows, value_heads].
+
+        Mamba-2 ignores `beta`.
+        """
 
     @abstractmethod
     def _set_batch(self, segments: Sequence[Segment]) -> None: ...

@@ -22,7 +22,7 @@ _MAX_PIECE_LENGTH = 64  # SentencePiece's own limit is 16
 # A file names one end token, and a chat model often has several.
 _END_TEXTS = (
     *("<|endoftext|>", "<|im_end|>", "<|end_of_text|>", "<|eot|>", "<|eot_id|>", "<|eom_id|>", "<|end|>"),
-    *("<|return|>", "<|call|>", "<end_of_turn>", "<turn|>", "</s>"),
+    *("<|return|>", "<|call|>", "<end_of_turn>", "<turn|>", "<eos>", "<|tool_response>", "</s>"),
 )
 _MARKER = re.compile(r"<[^<>]*[A-Za-z][^<>]*>|\[/?[A-Z_]{3,}\]")
 
@@ -79,6 +79,8 @@ _SPLITTINGS = {
     "deepseek-r1-qwen": _QWEN2,
     "qwen35": _Splitting((_words(r"\p{L}\p{M}", r"\p{N}"),), nfc=True),
     "tekken": _Splitting((_cased_words("", r"\p{N}"),), ignore_merges=True, adds_bos=True),
+    "pixtral": _Splitting((_cased_words("", r"\p{N}"),), ignore_merges=True, adds_bos=True),  # and Nemotron
+    "laguna": _Splitting((r"[^\n]+|\n+", *_QWEN2.patterns)),
     "gpt-4o": _Splitting((_O200K,), ignore_merges=True),
     "llama4": _Splitting((_O200K,), ignore_merges=True),  # and Muse Glimmer
 }
@@ -137,11 +139,11 @@ class GgufVocabulary:
             splitting = self._splitting()
             backend = self._byte_level_bpe(splitting)
             adds_bos = splitting.adds_bos
-        elif model == "llama":
-            backend = self._sentencepiece_bpe()
+        elif model in ("llama", "gemma4"):
+            backend = self._sentencepiece_bpe(self._merges() if model == "gemma4" else self._scored_merges())
             adds_bos = True
         else:
-            problem = f"is {quoted(model)}; only gpt2 and llama are implemented"
+            problem = f"is {quoted(model)}; only gpt2, llama and gemma4 are implemented"
             metadata.fail(_PREFIX + "model", problem, UnsupportedError)
         self._add_tokens(backend)
 
@@ -168,7 +170,7 @@ class GgufVocabulary:
             self._metadata.fail(_PREFIX + "pre", problem, UnsupportedError)
         return _SPLITTINGS[name]
 
-    def _byte_level_bpe(self, splitting: _Splitting) -> Any:
+    def _merges(self) -> list[tuple[str, str]]:
         ids = self._ids
         merges = []
         for merge in self._list("merges", str, required=False):
@@ -176,7 +178,10 @@ class GgufVocabulary:
             if left not in ids or right not in ids or left + right not in ids:
                 self._metadata.fail(_PREFIX + "merges", f"has {quoted(merge)}, which is not in the vocabulary")
             merges.append((left, right))
-        backend = Tokenizer(models.BPE(ids, merges, ignore_merges=splitting.ignore_merges))
+        return merges
+
+    def _byte_level_bpe(self, splitting: _Splitting) -> Any:
+        backend = Tokenizer(models.BPE(self._ids, self._merges(), ignore_merges=splitting.ignore_merges))
         if splitting.nfc:
             backend.normalizer = normalizers.NFC()
         splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in splitting.patterns]
@@ -185,21 +190,23 @@ class GgufVocabulary:
         backend.decoder = decoders.ByteLevel()
         return backend
 
-    def _sentencepiece_bpe(self) -> Any:
+    def _scored_merges(self) -> list[tuple[str, str]]:
         """SentencePiece has no list of merges: it joins the two neighbours whose union has the best score."""
         ids = self._ids
         scores = self._list("scores", float, len(self._metadata.get(_PREFIX + "tokens", list)))
         pieces = [token for token, kind in enumerate(self._types) if kind == _TokenType.NORMAL]
         best_first = [self._texts[token] for token in sorted(pieces, key=lambda token: -scores[token])]
-        merges = [
+        return [
             (text[:cut], text[cut:])
             for text in best_first
             for cut in range(1, min(len(text), _MAX_PIECE_LENGTH))
             if text[:cut] in ids and text[cut:] in ids
         ]
+
+    def _sentencepiece_bpe(self, merges: list[tuple[str, str]]) -> Any:
         unknown = self._token("unknown")
         unknown_text = None if unknown is None else self._texts[unknown]
-        backend = Tokenizer(models.BPE(ids, merges, unk_token=unknown_text, fuse_unk=True, byte_fallback=True))
+        backend = Tokenizer(models.BPE(self._ids, merges, unk_token=unknown_text, fuse_unk=True, byte_fallback=True))
         encoding: list[Any] = [normalizers.Replace(" ", _SPACE)]
         decoding = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
         if self._metadata.get(_PREFIX + "add_space_prefix", bool, True):

@@ -11,7 +11,12 @@ from dflash2.errors import DFlash2Error
 DEFAULT_MINUTES = 15
 DEFAULT_MINUTES_WITH_DATA = 60
 # The kinds of drafter, each with the class that its config.json names.
-ARCHITECTURES = {"dflash2": "DFlash2DraftModel", "dflash": "DFlashDraftModel", "dspark": "DSparkDraftModel"}
+ARCHITECTURES = {
+    "dflash2": "DFlash2DraftModel",
+    "dflash": "DFlashDraftModel",
+    "dspark": "DSparkDraftModel",
+    "domino": "DominoDraftModel",
+}
 EXPORT_ENGINES = ("vllm", "sglang", "llama.cpp", "tensorrt-llm", "omlx")
 # Of the learning rate, by what training starts from. The better a drafter fits its text already, the lower.
 _RATE_SHARES = {"nothing": 1, "other traffic": 1 / 3, "another model": 1 / 6, "this model": 1 / 12}

@@ -106,7 +106,7 @@ class Target(Protocol):
     context_length: int
     sparsity: Sparsity
     supports_trees: bool
-    portable_states: bool  # a snapshot is one float32 tensor, so it can be stored
+    portable_states: bool  # a snapshot can be turned into bytes and back
     allocator: BlockAllocator
 
     @property
@@ -138,6 +138,11 @@ class Target(Protocol):
 
     def snapshot(self, slot: int) -> State:
         """A copy of the slot's state, from which any number of slots may go on."""
+
+    def state_to_bytes(self, state: State) -> list[Tensor]:
+        """A snapshot as uint8 tensors on the CPU, of `state_bytes` together. Only with `portable_states`."""
+
+    def state_from_bytes(self, length: int, data: Tensor) -> State: ...
 
     def close(self, slot: int) -> None: ...
 

@@ -19,6 +19,7 @@ from dflash2.weights.base import StoredWeights, first_few
 from dflash2.weights.gguf.files import GgufFiles
 from dflash2.weights.hub import ADAPTER_CONFIG, base_models, is_local, locate
 from dflash2.weights.lora import Adapter, MergedWeights
+from dflash2.weights.quantised.mlx import MlxWeights, is_mlx_layout
 from dflash2.weights.quantised.weights import read_quantised
 from dflash2.weights.safetensors import WeightFiles
 
@@ -114,7 +115,7 @@ class FolderCheckpoint(Checkpoint):
         if method := self.quant_method:
             return read_quantised(self.files, method, self.config, self.quantization_config)
         self.refuse_undeclared_quantisation()
-        return self.files
+        return MlxWeights(self.files) if is_mlx_layout(self.files) else self.files
 
     @property
     def readable_weights(self) -> StoredWeights:

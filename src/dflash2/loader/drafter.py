@@ -102,7 +102,9 @@ class LoadedDrafter:
 
     def _unloaded(self, *, int8: bool) -> Drafter:
         ops = _drafting_ops(self._target, int8=int8)
-        return Drafter(ops, self.files.config, self.embedding.rows if self.files.compact else None)
+        config = self.files.config
+        embeds = self.files.compact or config.head_type.reads_embeddings
+        return Drafter(ops, config, self.embedding.rows if embeds else None)
 
     def _load(self, *, int8: bool) -> Drafter:
         model = self._unloaded(int8=int8)

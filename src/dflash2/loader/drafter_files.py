@@ -1,6 +1,7 @@
 """A drafter's folder or GGUF file, in any of the layouts that we read (docs/drafters.md)."""
 
 import json
+import re
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -18,9 +19,12 @@ from dflash2.loader.drafter_layouts import (
     family_with_layout,
     from_gguf,
     in_authors_layout,
+    with_settings,
     with_vocab_size,
 )
-from dflash2.speculation.drafter.config import DrafterConfig
+from dflash2.loader.drafter_tensors import MASK_EMBEDDING_FILE, read_mask_embedding, source_of
+from dflash2.models.family import Source
+from dflash2.speculation.drafter.config import HEADS, MASK_EMBEDDING_KEY, DrafterConfig
 from dflash2.util.fields import Fields
 from dflash2.util.files import write_atomically
 from dflash2.weights.base import as_floats
@@ -38,6 +42,7 @@ _RENAMED = {
     f"candidate_selector.{side}_projection.weight": f"candidate_selector.{side}_projection"
     for side in ("predecessor", "successor")
 }
+_STORED_NAMES = _RENAMED | {name: stored for head in HEADS.values() for name, stored in head.stored_names.items()}
 # A fine-tune that adds tokens resizes its embedding table: up, or down to its tokenizer if there were spare rows.
 _MAX_VOCABULARY_CHANGE = 0.05
 _HEAD = "lm_head.weight"
@@ -90,13 +95,10 @@ class DrafterFiles:
         wanted = target.get("vocab_size", int, vocab_size)
         if 0 < abs(wanted - vocab_size) <= vocab_size * _MAX_VOCABULARY_CHANGE:
             fields = with_vocab_size(fields, wanted)
+        if (path / MASK_EMBEDDING_FILE).exists():
+            fields = with_settings(fields, {MASK_EMBEDDING_KEY: True})
         self.fields = fields
         self.config = DrafterConfig.parse(fields)
-        if (path / "mask_embedding.pt").exists():
-            raise UnsupportedError(
-                f"{path} has a mask_embedding.pt, which is a pickle and is never loaded. "
-                "Use a drafter that takes its mask token from the target's embeddings."
-            )
         known = ours.section("target")
         self.trained_for: TrainedFor | None = None
         if known.values:
@@ -114,10 +116,11 @@ class DrafterFiles:
         self._fingerprint = WeightFiles(paths).fingerprint if self.compact else checkpoint.fingerprint
         self.size = self._files.size
         self.quantised = checkpoint.quantised
-        self._names = family.drafter_names if (family := family_with_layout(stored)) else _RENAMED
-        self._extras = (
-            _UNREAD if SPECULATORS_KEY in stored.values or self.config.architecture == "dspark" else [_FREQUENT]
-        )
+        self._names = family.drafter_names if (family := family_with_layout(stored)) else _STORED_NAMES
+        foreign = SPECULATORS_KEY in stored.values or self.config.architecture == "dspark"
+        self._extras = [*_UNREAD] if foreign else [_FREQUENT]
+        if pattern := self.config.head_type.unread_tensors:
+            self._extras += [name for name in self._files.names if re.search(pattern, name)]
         head_size = stored.with_section("dflash_config").positive("draft_vocab_size", int, vocab_size)
         self.reduced_vocabulary = head_size if head_size != vocab_size else None
         if self.reduced_vocabulary and not self.config.head.candidates <= head_size < vocab_size:
@@ -128,17 +131,19 @@ class DrafterFiles:
         hidden = self.config.backbone.hidden_size
         width = self.config.target_width
         taps = len(self.config.taps)
-        fc = self._stored_name("fc.weight")
+        (fc,) = self._source("fc.weight").names
         shape = self._files.shape(fc) if fc in self._files.names else ()
         if len(shape) == 2 and shape[0] == hidden and shape[1] != taps * width:
             fields.fail("target_layer_ids", f"lists {taps} layers, but fc.weight reads {shape[1] / width:g}")
 
     def check(self, expected: Mapping[str, tuple[int, ...]]) -> None:
         """Refuse files that do not hold exactly the `expected` parameters."""
-        shapes = {self._stored_name(name): shape for name, shape in expected.items()}
-        for name, (rows, *rest) in shapes.items():
-            if name.endswith(self.config.head_type.token_tables) and rows == self.config.backbone.vocab_size:
-                shapes[name] = self._stored_vocab_size, *rest
+        shapes: dict[str, tuple[int, ...]] = {}
+        for name, (rows, *rest) in expected.items():
+            if self._is_token_table(name) and rows == self.config.backbone.vocab_size:
+                rows = self._stored_vocab_size
+            source = self._source(name)
+            shapes |= dict.fromkeys(source.names, source.shape((rows, *rest)))
         if self.reduced_vocabulary:
             shapes[_HEAD] = self.reduced_vocabulary, self.config.backbone.hidden_size
         self._files.check(shapes, ignore=self._extras)
@@ -160,9 +165,10 @@ class DrafterFiles:
             )
 
     def read(self, name: str) -> Weight:
-        stored = self._files.read(self._stored_name(name))
+        source = self._source(name)
+        stored = source.convert(*map(self._files.read, source.names))
         vocab_size = self.config.backbone.vocab_size
-        if name.endswith(self.config.head_type.token_tables) and len(stored) == self._stored_vocab_size != vocab_size:
+        if self._is_token_table(name) and len(stored) == self._stored_vocab_size != vocab_size:
             return resize_rows(as_floats(stored), vocab_size)
         return stored
 
@@ -193,8 +199,18 @@ class DrafterFiles:
         tokens = self._checked_tokens(_HEAD_OFFSETS, tokens)
         return self.read_floats(_HEAD), tokens.clamp(max=self.config.backbone.vocab_size - 1)
 
-    def _stored_name(self, name: str) -> str:
-        return self._names.get(name, name)
+    def require_trainable(self, action: str, instead: str) -> None:
+        if part := self.config.untrainable_part:
+            raise UnsupportedError(f"The drafter in {self.path} has {part}, and so cannot be {action}. {instead}")
+
+    def _source(self, name: str) -> Source:
+        if name == "mask_embedding":
+            path = self.path / MASK_EMBEDDING_FILE
+            return Source([], convert=lambda: read_mask_embedding(path, self.config.target_width))
+        return source_of(self._names.get(name, name), self.config, self._files.names)
+
+    def _is_token_table(self, name: str) -> bool:
+        return name.endswith((*self.config.head_type.token_tables, "embed_tokens.weight"))
 
     def _checked_tokens(self, name: str, tokens: Tensor) -> Tensor:
         config = self.config
@@ -225,7 +241,7 @@ def write_drafter(
     folder: Path, config: Mapping[str, Any], parameters: Mapping[str, Tensor], frequent: Tensor, target: TrainedFor
 ) -> None:
     """Save in the compact layout if the selector is projected, and otherwise in the authors'."""
-    tensors = {_RENAMED.get(name, name): value.detach().cpu().bfloat16() for name, value in parameters.items()}
+    tensors = {_STORED_NAMES.get(name, name): value.detach().cpu().bfloat16() for name, value in parameters.items()}
     compact = any(name in parameters for name in _RENAMED)
     if compact:
         tensors[_FREQUENT] = frequent.int()

@@ -32,6 +32,8 @@ def in_authors_layout(fields: Fields, target: Fields) -> Fields:
     elif family := family_with_layout(fields):
         values = family.drafter_config(fields)
     else:
+        if "num_target_layers" not in fields.with_section("dflash_config").values:  # NVIDIA's drafters leave it out
+            fields = with_settings(fields, {"num_target_layers": target.values.get("num_hidden_layers")})
         return _with_gemma_scale(fields, target)
     borrowed = {key: target.values.get(key) for key in ("vocab_size", *LOGIT_KEYS)}
     borrowed["num_target_layers"] = target.values.get("num_hidden_layers")

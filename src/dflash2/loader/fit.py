@@ -43,8 +43,10 @@ class Needs:
         needs = cls(weights * (INT8_BYTES / 2 if options.weights == "int8" else 1))
         with suppress(DFlash2Error):  # of a family that we do not know, only the weights count
             model = family_of(config).config()
-            working = model.pass_bytes(0, pass_sizes(0, requests)[-1], 2) + FEWEST_STATES * model.state_bytes
-            needs = replace(needs, working=CARD_RESERVE + working, token=model.kv_bytes(itemsize))
+            working = model.pass_bytes(0, pass_sizes(0, requests)[-1], 2) + FEWEST_STATES * model.state_bytes(itemsize)
+            needs = replace(
+                needs, working=CARD_RESERVE + working, token=max(1, model.kv_bytes(itemsize, windowed=False))
+            )
         if not drafter:
             return needs
         own = drafter.config

@@ -104,7 +104,7 @@ class ModelFiles:
         """Whether the model has the sizes and the tokenizer that the drafter was made for."""
         checkpoint = open_checkpoint(self.locate_drafter(draft))
         if not is_drafter(checkpoint.config):
-            raise DFlash2Error(f"{draft} is not a drafter. Name a DFlash, DFlash 2 or DSpark drafter.")
+            raise DFlash2Error(f"{draft} is not a drafter. Name a DFlash, DFlash 2, DSpark, Domino or DSpine drafter.")
         files = DrafterFiles(checkpoint, self.config)
         same_tokenizer = not files.trained_for or self._has_tokenizer_of(files)
         return same_tokenizer and not files.mismatches(self.config.text_model().values)

@@ -10,11 +10,9 @@ PUBLISHED = (
     *(each for family in FAMILIES.values() for each in family.published),
     # For models that run through transformers:
     Published("Qwen/Qwen3-Coder-Next", "z-lab/Qwen3-Coder-Next-DFlash"),
-    Published("openai/gpt-oss-20b", "z-lab/gpt-oss-20b-DFlash"),
-    Published("openai/gpt-oss-120b", "z-lab/gpt-oss-120b-DFlash"),
-    Published("google/gemma-4-12B-it", "z-lab/gemma4-12B-it-DFlash"),
-    Published("google/gemma-4-26B-A4B-it", "z-lab/gemma-4-26B-A4B-it-DFlash"),
-    Published("google/gemma-4-31B-it", "z-lab/gemma-4-31B-it-DFlash"),
+    Published("moonshotai/Kimi-K2.6", "nvidia/Kimi-K2.6-DFlash"),
+    Published("moonshotai/Kimi-K3", "modal-labs/Kimi-K3-DFlash"),
+    Published("XiaomiMiMo/MiMo-V2.5-Pro", "XiaomiMiMo/MiMo-V2.5-Pro-FP4-DFlash"),
 )
 
 # What quantisers append to a model's name, in any number and order.

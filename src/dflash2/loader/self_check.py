@@ -86,10 +86,10 @@ def _fixed_routing(ops: Ops) -> Ops:
     Where a router nearly ties, rounding alone picks another expert, and that changes a row as much as a fault would.
     """
 
-    def experts(x: Tensor, logits: Tensor, *arguments: Any, **options: Any) -> Tensor:
+    def experts(x: Tensor, logits: Tensor, *arguments: Any) -> Tensor:
         rows, count = logits.shape
         ranks = (torch.arange(count, device=x.device) + torch.arange(rows, device=x.device)[:, None]) % count
-        return ops.experts(x, (ranks / -4).to(logits.dtype), *arguments, **options)
+        return ops.experts(x, (ranks / -4).to(logits.dtype), *arguments)
 
     fixed = copy.copy(ops)
     vars(fixed)["experts"] = experts
@@ -145,12 +145,12 @@ def _run_drafter(drafter: Drafter, report: _Progress) -> _Results:
     sizes = (1, *ROW_TILES[1:], PROMPT_LENGTH)
 
     def draft(x: Tensor, positions: Tensor, tokens: Tensor) -> list[Tensor]:
-        hidden = drafter(x, positions, cache)
+        hidden = drafter(x, positions, cache, tokens[:, 0, 0])
         pairs = drafter.head.pair_scores(hidden, tokens[:, 0, 0], tokens)
         lattice = drafter.head.lattice(tokens, torch.zeros_like(tokens), pairs)
         return [hidden, lattice.scores.flatten(1)]
 
-    run = ops.capture(draft)
+    run = drafter.capture(draft)
     for done, rows in enumerate(sizes):
         report(done, len(sizes))
         count = -(-rows // config.block_size)

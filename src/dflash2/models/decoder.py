@@ -1,5 +1,9 @@
 """The decoder of every family, with its LM head."""
 
+import math
+from collections.abc import Sequence
+from functools import partial
+
 from torch import Tensor, nn
 
 from dflash2.backends.base import Ops
@@ -9,11 +13,30 @@ from dflash2.models.rotary import Rotary
 from dflash2.models.spec import ModelConfig
 
 
+class LayerInputs(Module):
+    """In Gemma 4's E sizes, each layer gets a small embedding of its own, plus a projection of the usual one."""
+
+    def __init__(self, ops: Ops, config: ModelConfig) -> None:
+        super().__init__(ops)
+        self._shape = config.depth, config.layer_input_size
+        self.table = Linear(ops, math.prod(self._shape), config.vocab_size)
+        self.projection = Linear(ops, config.hidden_size, math.prod(self._shape))
+        self.norm = norm_for(ops, config.final_norm, config.layer_input_size)
+
+    def forward(self, tokens: Tensor, embedded: Tensor) -> Sequence[Tensor]:
+        scaled = partial(self.ops.soft_cap, cap=0)
+        own = scaled(self.table.rows(tokens), self._shape[1] ** 0.5).unflatten(-1, self._shape)
+        projected = scaled(self.projection(embedded), embedded.shape[-1] ** -0.5).unflatten(-1, self._shape)
+        return scaled(self.norm(projected, own), 0.5**0.5).unbind(-2)
+
+
 class Decoder(Module):
     def __init__(self, ops: Ops, config: ModelConfig) -> None:
         super().__init__(ops)
         self.embed_tokens = Linear(ops, config.hidden_size, config.vocab_size)
         self.embed_norm = norm_for(ops, config.embedding_norm, config.hidden_size) if config.embedding_norm else None
+        self._embedding_scale = config.embedding_scale
+        self.layer_inputs = LayerInputs(ops, config) if config.layer_input_size else None
         self.rotaries = [Rotary(ops, rope) for rope in config.ropes]
         self.layers = nn.ModuleList(Layer(ops, config, index) for index in range(config.depth))
         self.norm = norm_for(ops, config.final_norm, config.hidden_size)
@@ -23,10 +46,13 @@ class Decoder(Module):
         x = self.embed_tokens.rows(tokens)
         if self.embed_norm:
             x = self.embed_norm(x)
+        if self._embedding_scale != 1:
+            x = self.ops.soft_cap(x, self._embedding_scale, 0)
+        inputs = self.layer_inputs(tokens, x) if self.layer_inputs else None
         rotations = [rotary(positions) for rotary in self.rotaries]
         states = {}
         for index, layer in enumerate(self.layers):
-            x = layer(x, rotations, attend)
+            x = layer(x, rotations, attend, inputs[index] if inputs else None)
             if index in taps:
                 states[index] = x
         # As in transformers, which drafters are trained against, the last layer's output includes the final norm.

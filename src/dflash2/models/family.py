@@ -1,19 +1,23 @@
 """What a model family says about its checkpoints. The base class reads a Llama, and a family overrides what differs."""
 
+import copy
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, Self
 
+from dflash2.backends.base import Activation
 from dflash2.errors import UnsupportedError
 from dflash2.models.rotary import RopeSpec, YarnScaling
 from dflash2.models.spec import AttentionSpec, ExpertsSpec, GatedDeltaSpec, LayerSpec, MlpSpec, ModelConfig, NormSpec
-from dflash2.util.fields import Fields
+from dflash2.util.fields import Fields, quoted
 from dflash2.weights.matrix import Weight
 
 Shape = tuple[int, ...]
 
 # The keys that scale and cap logits. A drafter uses its target's LM head, so it has them too.
 LOGIT_KEYS = ("output_multiplier", "final_logit_softcapping")
+
+_ACTIVATIONS: dict[str, Activation] = {"silu": "silu", "gelu_pytorch_tanh": "gelu"}
 
 
 class Source(NamedTuple):
@@ -43,9 +47,14 @@ class Family:
     fixed: ClassVar[Mapping[str, Any]] = {}  # keys that transformers ignores, with the values that it acts on
     multimodal = False  # its keys may stand in a `text_config`, beside a vision tower's
     activation_key = "hidden_act"
-    partial_rope = False
+    partial_rope = 0.0  # the default of `partial_rotary_factor`, if the family heeds that key
+    eps_key = "rms_norm_eps"
     centred_norms = False  # the norms around its sublayers multiply by 1 + weight
     falls_back_on_unexpected_tensors = False  # to the transformers backend, which may know them
+
+    # Patterns in the names of the decoder's parameters, each with what a checkpoint may have in its place.
+    renames: ClassVar[Sequence[tuple[str, str]]] = ()
+    unused_tensors = r"rotary_emb\.inv_freq$"  # a pattern
 
     published: ClassVar[Sequence[Published]] = ()  # for each model, the best drafter first
     vocab_sizes: ClassVar[Collection[int]] = ()  # by which a model with this family's tokenizer is known
@@ -58,13 +67,18 @@ class Family:
         self.fields = fields = Fields({**self.defaults, **stated.with_nulls, **self.fixed}, config.source)
         self.depth = fields.positive("num_hidden_layers", int)
         self.hidden_size = fields.positive("hidden_size", int)
-        self.eps = fields.positive("rms_norm_eps", float, 1e-6)
+        self.eps = fields.positive(self.eps_key, float, 1e-6)
 
     def config(self) -> ModelConfig:
         layers = tuple(self.layers())
         positions = self.fields.positive("max_position_embeddings", int)
-        if isinstance(scaling := self.rope(self.attention().head_dim).scaling, YarnScaling):
-            positions = max(positions, int(scaling.factor * scaling.original_positions))
+        for mixer in (layer.mixer for layer in layers):
+            if (
+                isinstance(mixer, AttentionSpec)
+                and mixer.rope
+                and isinstance(scaling := mixer.rope.scaling, YarnScaling)
+            ):
+                positions = max(positions, int(scaling.factor * scaling.original_positions))
         return ModelConfig(
             self.fields.positive("vocab_size", int), self.hidden_size, positions, layers, NormSpec(self.eps)
         )
@@ -103,18 +117,43 @@ class Family:
 
     def mlp(self, size_key: str = "intermediate_size") -> MlpSpec:
         fields = self.fields
-        if (activation := fields.get(self.activation_key, str, "silu")) != "silu":
-            fields.fail(self.activation_key, f"is {activation!r}; only silu is implemented", UnsupportedError)
-        return MlpSpec(fields.positive(size_key, int), "silu", fields.get("mlp_bias", bool, False))
+        if (stated := fields.get(self.activation_key, str, "silu")) not in _ACTIVATIONS:
+            fields.fail(
+                self.activation_key, f"is {stated!r}, and not one of {', '.join(_ACTIVATIONS)}", UnsupportedError
+            )
+        return MlpSpec(fields.positive(size_key, int), _ACTIVATIONS[stated], fields.get("mlp_bias", bool, False))
+
+    def expert_counts(self, count_key: str, active_key: str = "num_experts_per_tok") -> tuple[int, int]:
+        count = self.fields.positive(count_key, int)
+        if (active := self.fields.positive(active_key, int)) > count:
+            self.fields.fail(active_key, f"is {active}, more than the {count} experts")
+        return count, active
+
+    def variant(self, changes: Mapping[str, Any]) -> Self:
+        """This family with other values of some keys, for the layers that differ from the rest."""
+        other = copy.copy(self)
+        other.fields = Fields({**self.fields.values, **changes}, self.fields.source)
+        return other
+
+    def per_layer(self, key: str, usual: list[Any]) -> list[Any]:
+        if len(values := self.fields.get(key, list, usual)) != self.depth:
+            self.fields.fail(key, f"has {len(values)} entries, and needs one for each of the {self.depth} layers")
+        return values
+
+    def require(self, **implemented: Collection[Any]) -> None:
+        """Each key that is stated must have one of its `implemented` values."""
+        for key, values in implemented.items():
+            if key in self.fields.values and self.fields.values[key] not in values:
+                self.fields.fail(
+                    key, f"is {quoted(self.fields.values[key])}, which is not implemented", UnsupportedError
+                )
 
     def layers_of_type(self, kind: str, usual: Collection[int]) -> list[bool]:
         """For each layer, whether `layer_types` gives it as `kind`. Without that key, the `usual` layers are."""
         fields = self.fields
-        kinds = fields.optional("layer_types", list)
-        if kinds is None:
-            return [index in usual for index in range(self.depth)]
-        if len(kinds) != self.depth:
-            fields.fail("layer_types", f"has {len(kinds)} entries, and needs one for each of the {self.depth} layers")
+        kinds = self.per_layer(
+            "layer_types", [kind if index in usual else "full_attention" for index in range(self.depth)]
+        )
         for each in kinds:
             if each not in ("full_attention", kind):
                 fields.fail("layer_types", f"holds {each!r}, which is not implemented", UnsupportedError)
@@ -133,8 +172,8 @@ class Family:
         attention = self.attention()
         return [replace(attention, window=window) if slides else attention for slides in sliding]
 
-    def source(self, name: str) -> Source | None:
-        """The stored tensors of the decoder's parameter `name`, if it is not simply stored under that name."""
+    def source(self, name: str, is_stored: Callable[[str], bool]) -> Source | None:
+        """The tensors that the decoder's parameter `name` is made from, if it is not simply stored."""
         return None
 
     @staticmethod

@@ -2,70 +2,82 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Protocol, cast
 
 from torch import Tensor
 
 from dflash2.backends.base import Ops
-from dflash2.models.experts import SparseMoe
-from dflash2.models.gated_delta import GatedDeltaNet
+from dflash2.backends.kv_cache import KVCache
+from dflash2.models.experts import Mlp, SideExperts, SparseMoe
+from dflash2.models.gated_delta import GatedDeltaNet, Mamba2
 from dflash2.models.modules import Linear, Module, norm_for, unloaded
-from dflash2.models.spec import AttentionSpec, ExpertsSpec, GatedDeltaSpec, MlpSpec, ModelConfig
+from dflash2.models.spec import AttentionSpec, ExpertsSpec, GatedDeltaSpec, ModelConfig
 
 
 class Attend(Protocol):
     """Attention, with its own KV cache and mask. Inputs and output are [..., heads, head_dim]."""
 
-    def __call__(self, layer: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor: ...
+    def __call__(self, layer: int, queries: Tensor, keys: Tensor, values: Tensor, sinks: Tensor | None) -> Tensor: ...
 
 
 class Attention(Module):
     def __init__(self, ops: Ops, config: ModelConfig, spec: AttentionSpec, index: int) -> None:
         super().__init__(ops)
         self.index = index
-        self.head_dim = spec.head_dim
+        self._spec = spec
         self._rope = config.ropes.index(spec.rope) if spec.rope else None
         self._query_scale = spec.scale / spec.head_dim**-0.5  # the kernels apply the usual scale
         hidden = config.hidden_size
         q_size = spec.num_heads * spec.head_dim
         kv_size = spec.num_kv_heads * spec.head_dim
+        has_keys = not spec.shares_kv
+        has_values = has_keys and not spec.values_from_keys
         self.q_proj = Linear(ops, hidden, q_size, bias=spec.qkv_bias)
-        self.k_proj = Linear(ops, hidden, kv_size, bias=spec.qkv_bias)
-        self.v_proj = Linear(ops, hidden, kv_size, bias=spec.qkv_bias)
-        self.gate_proj = Linear(ops, hidden, q_size, bias=spec.gate_bias) if spec.gated else None
+        self.k_proj = Linear(ops, hidden, kv_size, bias=spec.qkv_bias) if has_keys else None
+        self.v_proj = Linear(ops, hidden, kv_size, bias=spec.qkv_bias) if has_values else None
+        gates = spec.num_heads if spec.gate_per_head else q_size
+        self.gate_proj = Linear(ops, hidden, gates, bias=spec.gate_bias) if spec.gate else None
         self.o_proj = Linear(ops, q_size, hidden, bias=spec.output_bias)
         self.q_norm = norm_for(ops, spec.q_norm, spec.head_dim) if spec.q_norm else None
-        self.k_norm = norm_for(ops, spec.k_norm, spec.head_dim) if spec.k_norm else None
+        self.k_norm = norm_for(ops, spec.k_norm, spec.head_dim) if spec.k_norm and has_keys else None
+        self.v_norm = norm_for(ops, spec.v_norm, spec.head_dim) if spec.v_norm and has_keys else None
+        self.sinks = unloaded(spec.num_heads) if spec.sinks else None
+
+    def convert(self, name: str, stored: Tensor) -> Tensor:
+        return stored.float().to(self.ops.device)
 
     def forward(self, x: Tensor, residual: Tensor | None, rotations: Sequence[Tensor], attend: Attend) -> Tensor:
-        queries, keys, values, *gates = self._heads(x, self.q_proj, self.k_proj, self.v_proj, self.gate_proj)
-        queries, keys = self.ops.norm_and_rotate((queries, keys), (self.q_norm, self.k_norm), self._own(rotations))
+        spec = self._spec
+        outputs = self.ops.linear(x, *filter(None, (self.q_proj, self.k_proj, self.v_proj, self.gate_proj)))
+        gates = outputs.pop() if spec.gate else None
+        heads = list(map(self._by_head, outputs))
+        queries, *keys = self.ops.norm_and_rotate(
+            heads[:2], (self.q_norm, self.k_norm)[: len(heads)], self._own(rotations)
+        )
         if self._query_scale != 1:
             queries = self.ops.soft_cap(queries, self._query_scale, 0)
-        out = attend(self.index, queries, keys, values).flatten(-2)
-        return self.o_proj(self.ops.gate(out, gates[0].flatten(-2)) if gates else out, residual)
+        if keys:
+            out = attend(self.index, queries, keys[0], self._values(heads[-1]), self.sinks)
+        else:
+            out = cast(KVCache, attend).attend(self.index, queries, self.sinks)
+        if spec.gate and gates is not None:
+            out = self.ops.gate(out, gates.unflatten(-1, (spec.num_heads, -1)), spec.gate)
+        return self.o_proj(out.flatten(-2), residual)
 
     def keys_and_values(self, x: Tensor, rotations: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
         """For tokens that need KV cache entries and no queries: a drafter's context."""
-        keys, values = self._heads(x, self.k_proj, self.v_proj)
-        return self.ops.norm_and_rotate([keys], [self.k_norm], self._own(rotations))[0], values
+        heads = list(map(self._by_head, self.ops.linear(x, *filter(None, (self.k_proj, self.v_proj)))))
+        return self.ops.norm_and_rotate(heads[:1], [self.k_norm], self._own(rotations))[0], self._values(heads[-1])
+
+    def _values(self, projected: Tensor) -> Tensor:
+        values = self.v_norm(projected) if self.v_norm else projected
+        return values if self._spec.value_scale == 1 else self.ops.soft_cap(values, self._spec.value_scale, 0)
 
     def _own(self, rotations: Sequence[Tensor]) -> Tensor | None:
         return None if self._rope is None else rotations[self._rope]
 
-    def _heads(self, x: Tensor, *projections: Linear | None) -> list[Tensor]:
-        return [out.unflatten(-1, (-1, self.head_dim)) for out in self.ops.linear(x, *filter(None, projections))]
-
-
-class Mlp(Module):
-    def __init__(self, ops: Ops, hidden_size: int, spec: MlpSpec) -> None:
-        super().__init__(ops)
-        self.gate_proj = Linear(ops, hidden_size, spec.size, bias=spec.bias)
-        self.up_proj = Linear(ops, hidden_size, spec.size, bias=spec.bias)
-        self.down_proj = Linear(ops, spec.size, hidden_size, bias=spec.bias)
-
-    def forward(self, x: Tensor, residual: Tensor | None) -> Tensor:
-        return self.down_proj(self.ops.swiglu(x, self.gate_proj, self.up_proj), residual)
+    def _by_head(self, x: Tensor) -> Tensor:
+        return x.unflatten(-1, (-1, self._spec.head_dim))
 
 
 @dataclass(frozen=True)
@@ -95,11 +107,12 @@ class Layer(Module):
         self._spec = spec = config.layers[index]
         hidden = config.hidden_size
         if mixer := spec.mixer:
-            # Each kind of mixer has its own cache, and is numbered among its own kind.
-            number = sum(type(earlier.mixer) is type(mixer) for earlier in config.layers[:index])
+            number = config.cache_index(index)
             self.input_layernorm = norm_for(ops, spec.norm, hidden)
             self.attention_conv = Convolution(ops, hidden, convolution) if convolution else None
-            self.linear_attn = GatedDeltaNet(ops, hidden, mixer, number) if isinstance(mixer, GatedDeltaSpec) else None
+            self.linear_attn = None
+            if isinstance(mixer, GatedDeltaSpec):
+                self.linear_attn = (Mamba2 if mixer.mamba else GatedDeltaNet)(ops, hidden, mixer, number)
             self.self_attn = Attention(ops, config, mixer, number) if isinstance(mixer, AttentionSpec) else None
         # In Llama's names this is the MLP's input norm. In a layer with post-norms it norms the mixer's output.
         if spec.mixer if spec.post_norm else spec.feed_forward:
@@ -110,9 +123,30 @@ class Layer(Module):
             if spec.post_norm:
                 self.pre_feedforward_layernorm = norm_for(ops, spec.norm, hidden)
                 self.post_feedforward_layernorm = norm_for(ops, spec.post_norm, hidden)
+        self.side = SideExperts(ops, hidden, spec.side_experts, spec.norm) if spec.side_experts else None
+        if size := config.layer_input_size:
+            self.per_layer_input_gate = Linear(ops, hidden, size)
+            self.per_layer_projection = Linear(ops, size, hidden)
+            self.post_per_layer_input_norm = norm_for(ops, spec.norm, hidden)
+        self.layer_scalar = unloaded(1) if spec.scaled else None
+        self._scale = 1.0
 
-    def forward(self, x: Tensor, rotations: Sequence[Tensor], attend: Attend) -> Tensor:
-        """`x` is [tokens, hidden], or in a drafter [requests, block_size, hidden]."""
+    def convert(self, name: str, stored: Tensor) -> Tensor:
+        """Kernels take the layer's scale as a number."""
+        self._scale = float(stored)
+        return stored
+
+    def forward(
+        self, x: Tensor, rotations: Sequence[Tensor], attend: Attend, own_input: Tensor | None = None
+    ) -> Tensor:
+        """`x` is [tokens, hidden], or in a drafter [requests, block_size, hidden]. `LayerInputs` gives `own_input`."""
+        x = self._sublayers(x, rotations, attend)
+        if own_input is not None:
+            gated = self.ops.gate(own_input, self.per_layer_input_gate(x), "gelu")
+            x = self.post_per_layer_input_norm(self.per_layer_projection(gated), x)
+        return x if self._scale == 1 else self.ops.soft_cap(x, self._scale, 0)
+
+    def _sublayers(self, x: Tensor, rotations: Sequence[Tensor], attend: Attend) -> Tensor:
         spec = self._spec
         if spec.mixer:
             mixer = self.self_attn or self.linear_attn
@@ -124,7 +158,8 @@ class Layer(Module):
         if not spec.feed_forward:
             return x
         if spec.post_norm:
-            return self.post_feedforward_layernorm(self.mlp(self.pre_feedforward_layernorm(x), None), x)
+            out = self.mlp(self.pre_feedforward_layernorm(x), None)
+            return self.post_feedforward_layernorm(self.side.added_to(out, x) if self.side else out, x)
         return (self.mlp_conv or _directly)(self.mlp, self.post_attention_layernorm(x), x)
 
 

@@ -101,9 +101,9 @@ class Linear(Module):
 
 
 class RmsNorm(Module):
-    def __init__(self, ops: Ops, width: int, eps: float) -> None:
+    def __init__(self, ops: Ops, width: int | tuple[int, ...], eps: float) -> None:
         super().__init__(ops)
-        self.weight: Tensor = unloaded(width)
+        self.weight: Tensor = unloaded(*width) if isinstance(width, tuple) else unloaded(width)
         self.eps = eps
 
     def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
@@ -136,7 +136,8 @@ class ConstantRmsNorm(Float32RmsNorm):
         self.weight = torch.full([width], factor, dtype=torch.float32, device=ops.device)
 
 
-def norm_for(ops: Ops, spec: NormSpec, width: int) -> RmsNorm:
+def norm_for(ops: Ops, spec: NormSpec, *shape: int) -> RmsNorm:
+    """`shape` is the width, after the number of groups if each has weights of its own."""
     if not isinstance(spec.weight, str):
-        return ConstantRmsNorm(ops, width, spec.eps, spec.weight)
-    return {"stored": RmsNorm, "float32": Float32RmsNorm, "centred": CentredRmsNorm}[spec.weight](ops, width, spec.eps)
+        return ConstantRmsNorm(ops, shape[-1], spec.eps, spec.weight)
+    return {"stored": RmsNorm, "float32": Float32RmsNorm, "centred": CentredRmsNorm}[spec.weight](ops, shape, spec.eps)

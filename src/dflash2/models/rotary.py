@@ -42,20 +42,24 @@ class RopeSpec:
     divisors: tuple[float, ...] | None = None  # one for each frequency: GGUF's form of Llama 3 and linear scaling
 
     @classmethod
-    def parse(cls, fields: Fields, head_dim: int, default_theta: float = 10_000, *, partial: bool = False) -> Self:
-        """With `partial`, the family heeds `partial_rotary_factor`."""
+    def parse(cls, fields: Fields, head_dim: int, default_theta: float = 10_000, *, partial: float = 0) -> Self:
+        """With `partial`, the family heeds `partial_rotary_factor`, and has that default for it."""
         positions = fields.positive("max_position_embeddings", int)
         if partial and "partial_rotary_factor" in fields.section("rope_parameters").values:
             # transformers also saves its default at the top level, and does not use that
             fields = Fields(fields.values | {"partial_rotary_factor": None}, fields.source)
         fields = fields.with_section("rope_scaling").with_section("rope_parameters")
-        share = fields.positive("partial_rotary_factor", float, 0.25 if partial else 1)
+        share = fields.positive("partial_rotary_factor", float, partial or 1)
+        kind = fields.get("rope_type", str, fields.get("type", str, "default"))
+        theta = fields.positive("rope_theta", float, default_theta)
+        if kind in ("linear", "proportional") and share <= 1 and (share == 1 or kind == "proportional"):
+            # A share of the whole head's frequencies rotates. The others stand still.
+            rotating = [fields.positive("factor", float, 1)] * int(share * head_dim // 2)
+            return cls(head_dim, theta, None, (*rotating, *[1e30] * (head_dim // 2 - len(rotating))))
         if share > 1 or (share < 1 and not partial):
             fields.fail("partial_rotary_factor", "is not implemented", UnsupportedError)
         if (channels := int(head_dim * share)) % 2 or channels < 2:
             fields.fail("partial_rotary_factor", "must leave an even number of channels for RoPE", UnsupportedError)
-        theta = fields.positive("rope_theta", float, default_theta)
-        kind = fields.get("rope_type", str, fields.get("type", str, "default"))
         divisors = fields.optional("frequency_divisors", list)
         if divisors and (kind != "default" or not all(is_kind(each, float) and each > 0 for each in divisors)):
             fields.fail("frequency_divisors", "must be numbers above zero, with no other RoPE scaling")
@@ -65,7 +69,9 @@ class RopeSpec:
             return cls(channels, theta, None, tuple(divisors) if divisors else None)
         if kind not in ("llama3", "yarn"):
             fields.fail(
-                "rope_type", f"is {quoted(kind)}; only default, llama3 and yarn are implemented", UnsupportedError
+                "rope_type",
+                f"is {quoted(kind)}; only default, linear, llama3 and yarn are implemented",
+                UnsupportedError,
             )
         original = fields.positive("original_max_position_embeddings", int, positions)
         factor = fields.positive("factor", float, positions / original)

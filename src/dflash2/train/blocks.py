@@ -89,7 +89,7 @@ def run_blocks(drafter: Drafter, embedding: LinearMap, blocks: DraftBlocks, feat
     def masks(visibility: Visibility) -> list[Tensor]:
         return [_mask(visibility, *pair) for pair in zip(blocks.context_positions, blocks.positions, strict=True)]
 
-    def attend(layer: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+    def attend(layer: int, queries: Tensor, keys: Tensor, values: Tensor, sinks: Tensor | None) -> Tensor:
         context_kv = (each.to(values.dtype).split(context_sizes) for each in context[layer])
         block_qkv = (each.to(values.dtype).split(block_counts) for each in (queries, keys, values))
         sequences = zip(*block_qkv, *context_kv, masks(drafter.config.backbone.attention_layers[layer]), strict=True)

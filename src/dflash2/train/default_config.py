@@ -15,6 +15,8 @@ from dflash2.util.fields import Fields
 
 def default_config(loaded: LoadedModel, sizes: DrafterSizes, initial: DrafterFiles | None = None) -> dict[str, Any]:
     """The config.json to train. An `initial` drafter keeps its config, except that DFlash is upgraded to DFlash 2."""
+    if initial:
+        initial.require_trainable("trained further", "Leave out --init.")
     if initial and initial.config.head.outputs and initial.reduced_vocabulary:
         title = initial.config.head_type.title
         raise UnsupportedError(f"A {title} with a `draft_vocab_size` cannot be trained further. Leave out --init.")

@@ -168,7 +168,8 @@ class Objective:
                 head_rows = linear(head_rows, projection.weight.T)
             else:
                 states = projection(hidden)
-        logits = head.corrected(self._logits(states, head_rows, sampled), tokens[:, :-1], sampled.tokens, linear)
+        logits = self._logits(states, head_rows, sampled)
+        logits = head.corrected(logits, hidden, tokens[:, :-1], sampled.tokens, linear)
         true_entries = torch.searchsorted(sampled.tokens, tokens)
         candidates = logits.detach().topk(head.config.candidates, sorted=False).indices
         wanted = true_entries[:, 1:, None], entries, candidates

@@ -40,8 +40,9 @@ _ANCHORS = 24
 
 
 def check_portable(config: DrafterConfig) -> None:
-    if config.architecture == "dspark":
-        raise UnsupportedError("--portable makes DFlash and DFlash 2 drafters. Leave it out for a DSpark.")
+    if config.architecture not in ("dflash", "dflash2"):
+        title = config.head_type.title
+        raise UnsupportedError(f"--portable makes DFlash and DFlash 2 drafters. Leave it out for a {title}.")
     if config.carried and not (can_widen(config) and config.target_width > config.backbone.hidden_size):
         raise UnsupportedError(
             f"--portable needs a model that is wider than the drafter's {config.backbone.hidden_size} channels, by "
@@ -138,6 +139,7 @@ def _final_states(student: Student, samples: Sequence[Sample]) -> tuple[Tensor, 
     """[rows, hidden] after the drafter's last norm, on some of the `samples`, and the usual RMS before it."""
     model = student.model
     sizes = []
+    assert model.norm
     hook = model.norm.register_forward_pre_hook(lambda _, given: sizes.append(given[0][:, 1:].square().mean(-1).sqrt()))
     hidden = []
     for anchored in draw_anchors(samples, _SEQUENCES, _ANCHORS, random.Random(0)):

@@ -11,8 +11,10 @@ from torch import Tensor
 from dflash2.errors import DFlash2Error
 from dflash2.weights.matrix import Weight
 
-# Tensors beside the language model: an MTP head, or a vision tower.
-OTHER_PARTS = re.compile(r"(model\.)?(mtp|visual|vision_\w+)\.")
+# Tensors beside the language model: an MTP head, or what reads images or sound.
+OTHER_PARTS = re.compile(
+    r"((language_)?model\.)*(mtp|visual|vision_\w+|audio_tower|embed_vision|embed_audio|multi_modal_projector)\."
+)
 
 
 class StoredWeights(ABC):

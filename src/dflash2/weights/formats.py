@@ -8,7 +8,7 @@ where `scale` and `offset` belong to the block. A one-level format has no group 
 
 | In a file | Format |
 |---|---|
-| GGUF types | The constant of the same name |
+| GGUF types, MXFP4 | The constant of the same name |
 | compressed-tensors int4 and int8 | `symmetric`, or `zero_point` if there is a `weight_zero_point` |
 | AWQ, GPTQ | `zero_point`. For a shuffled `g_idx`, see `QuantisedMatrix.input_order` |
 | MLX affine | `affine` |
@@ -20,6 +20,7 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 import torch
+from torch import Tensor
 
 from dflash2.errors import UnsupportedError
 
@@ -106,6 +107,17 @@ def nvfp4(inputs: int) -> WeightFormat:
     )
 
 
+def mxfp4_scales(exponents: Tensor) -> Tensor:
+    """From E8M0 bytes. The two smallest are denormal."""
+    bits = exponents.short()
+    return torch.where(bits < 2, 0x20 << bits, bits - 1 << 7).view(torch.bfloat16)
+
+
+def _mirrored(*levels: float) -> tuple[float, ...]:
+    """The second half of the codes has these levels. Flipping all bits of a code changes its level's sign."""
+    return *(-level for level in reversed(levels)), *levels
+
+
 def _check_bits(bits: int, supported: tuple[int, ...]) -> None:
     if bits not in supported:
         choices = ", ".join(map(str, supported))
@@ -130,6 +142,13 @@ Q6_K = WeightFormat("q6_k", 6, 256, group_size=16, zero=32)
 IQ4_XS = WeightFormat("iq4_xs", 4, 256, group_size=32, table=_IQ4_LEVELS)
 # A reader looks up the file's codebook, and gives each signed odd number n as the code (n + 15) / 2.
 IQ3_S = WeightFormat("iq3_s", 4, 256, group_size=32, table=tuple(range(-15, 16, 2)))
+
+# The other codebook types become tables too, which takes more memory than their files. Group scales are 1 + 2s.
+IQ3_XXS = WeightFormat("iq3_xxs", 4, 256, group_size=32, table=_mirrored(1, 3, 5, 7, 9, 11, 13, 15.5))
+IQ2 = WeightFormat("iq2", 3, 256, group_size=16, table=_mirrored(1, 25 / 8, 43 / 8, 0))  # IQ2_XXS, IQ2_XS and IQ2_S
+IQ1 = WeightFormat("iq1", 3, 256, group_size=16, table=_mirrored(1 / 8, 7 / 8, 9 / 8, 0))  # IQ1_S and IQ1_M
+# Its levels are twice E2M1's, and `mxfp4_scales` gives half of each block's power of two.
+MXFP4 = WeightFormat("mxfp4", 4, 32, torch.bfloat16, table=tuple(2 * level for level in _E2M1_LEVELS))
 
 # What `--weights int8` rounds to: Q8_0's values, multiplied faster with a scale for 32 activations in place of 16.
 INT8 = replace(Q8_0, kernel="int8")

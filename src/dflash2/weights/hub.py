@@ -19,7 +19,7 @@ from dflash2.util.terminal import progress
 
 # Data only: no pickles and no code.
 SMALL_FILES = ("*.json", "*.jinja", "*.model", "merges.txt", "vocab.txt")
-MODEL_FILES = (*SMALL_FILES, "*.safetensors")
+MODEL_FILES = (*SMALL_FILES, "*.safetensors", "mask_embedding.pt")  # the last is a drafter's, and is never unpickled
 ADAPTER_CONFIG = "adapter_config.json"
 GGUF_PART = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)
 

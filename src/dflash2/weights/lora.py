@@ -1,4 +1,4 @@
-"""A PEFT LoRA adapter, merged into its base model's weights as they are read."""
+"""A LoRA adapter from PEFT or mlx-lm, merged into its base model's weights as they are read."""
 
 import math
 import re
@@ -17,6 +17,8 @@ from dflash2.weights.matrix import Weight
 from dflash2.weights.safetensors import WeightFiles
 
 _MERGE_WITH_PEFT = "Merge it with PEFT's merge_and_unload(), and load the saved result"
+_FUSE_WITH_MLX = "Merge it with `mlx_lm.fuse`, and load the saved result"
+_MLX_PARTS = {"lora_a": "lora_A.weight", "lora_b": "lora_B.weight", "m": "lora_magnitude_vector"}
 
 _HEAD = "lm_head.weight"
 _EMBEDDING = "embed_tokens.weight"
@@ -45,7 +47,9 @@ class Adapter:
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self.config = config = Fields.read(folder / ADAPTER_CONFIG)
+        config = Fields.read(folder / ADAPTER_CONFIG)
+        self._is_mlx = "lora_parameters" in config.values
+        self.config = config = _from_mlx(config) if self._is_mlx else config
         if (kind := config.get("peft_type", str, "LORA")) != "LORA":
             config.fail(
                 "peft_type", f"is {quoted(kind)}, and only LORA is merged. {_MERGE_WITH_PEFT}", UnsupportedError
@@ -54,7 +58,7 @@ class Adapter:
             unknown = value and key not in (*_MERGED_KEYS, *_HARMLESS_KEYS)
             if unknown or (key == "init_lora_weights" and value not in _PLAIN_INITIALISATIONS):
                 config.fail(key, f"is {quoted(value)}, which is not implemented. {_MERGE_WITH_PEFT}", UnsupportedError)
-        weights = folder / "adapter_model.safetensors"
+        weights = folder / ("adapters.safetensors" if self._is_mlx else "adapter_model.safetensors")
         if not weights.exists():
             raise DFlash2Error(
                 f"{folder} has no {weights.name}. An adapter_model.bin is a pickle, and is never loaded: "
@@ -66,6 +70,8 @@ class Adapter:
         for stored in self.files.names:
             name = _WRAPPER.sub("", stored.removeprefix("base_model.model."))
             role = "whole"
+            if self._is_mlx:
+                name = _mlx_name(name, self.files.shape(stored), folder)
             if part := _PART.match(name):
                 role = part[2]
                 name = part[1] + (".bias" if role == "lora_B.bias" else ".weight")
@@ -105,6 +111,8 @@ class Adapter:
         """The base's tensor with the adapter's change, in float32."""
         stored = self._parts[_key(name)]
         parts = {role: self.files.read_floats(each).float() for role, each in stored.items()}
+        if self._is_mlx:
+            parts = {role: part.t() for role, part in parts.items()}
         try:
             return self._merge(self._modules.get(_key(name), ""), parts.pop("whole", base.float()), parts)
         except (RuntimeError, LookupError, TypeError, re.error) as error:
@@ -205,6 +213,30 @@ class MergedWeights(StoredWeights):
 
     def _mismatch(self, faults: str) -> str:
         return f"With the adapter in {self._adapter.folder}: {self._base._mismatch(faults)}"
+
+
+def _from_mlx(config: Fields) -> Fields:
+    """As PEFT's config. mlx-lm states the scale itself, whatever the rank."""
+    if (kind := config.get("fine_tune_type", str, "lora")) not in ("lora", "dora"):
+        config.fail("fine_tune_type", f"is {quoted(kind)}. {_FUSE_WITH_MLX}", UnsupportedError)
+    scale = config.section("lora_parameters").get("scale", float)
+    values = {
+        "base_model_name_or_path": config.get("model", str),
+        "use_dora": kind == "dora",
+        "r": 1,
+        "lora_alpha": scale,
+    }
+    return Fields(values, config.source)
+
+
+def _mlx_name(name: str, shape: tuple[int, ...], folder: Path) -> str:
+    """PEFT's name for a tensor of an MLX adapter, which stores its factors transposed."""
+    module, _, part = name.rpartition(".")
+    if part not in _MLX_PARTS or len(shape) > 2 or "embed" in module:
+        raise UnsupportedError(
+            f"The MLX adapter in {folder} changes {name}, which is not implemented. {_FUSE_WITH_MLX}."
+        )
+    return f"{module}.{_MLX_PARTS[part]}"
 
 
 def _key(name: str) -> str:

@@ -1,6 +1,7 @@
 """A folder's safetensors files, read one tensor at a time."""
 
 import hashlib
+import re
 from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any, Self
@@ -15,6 +16,7 @@ from dflash2.weights.base import StoredWeights
 from dflash2.weights.matrix import Weight
 
 _FLOATS = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
+_SHARD = re.compile(r"(.+)-(\d+)-of-(\d+)\.safetensors")
 _LFS_POINTER = b"version https://git-lfs"
 
 
@@ -35,15 +37,19 @@ class WeightFiles(StoredWeights):
         if whole.exists():
             return cls([whole])
         if not index.exists():
+            if shards := _whole_set(folder):
+                return cls(shards)
             raise DFlash2Error(
                 f"{folder} has no {whole.name}, no {index.name} and no GGUF file. Other formats, pickles among them, "
                 "are never loaded: save the weights as safetensors."
             )
         fields = Fields.read(index)
-        shards = list(fields.get("weight_map", dict).values())
-        if not shards or not all(isinstance(shard, str) and shard == Path(shard).name for shard in shards):
+        names = list(fields.get("weight_map", dict).values())
+        if not names or not all(isinstance(name, str) and name == Path(name).name for name in names):
             fields.fail("weight_map", "must name files in the same folder")
-        return cls([folder / shard for shard in sorted(set(shards))])
+        shards = [folder / name for name in sorted(set(names))]
+        # A converter may have copied the index of the model that it read.
+        return cls(shards if any(map(Path.exists, shards)) else _whole_set(folder) or shards)
 
     @property
     def names(self) -> Collection[str]:
@@ -83,6 +89,15 @@ class WeightFiles(StoredWeights):
         for name in sorted(rows):
             digest.update(rows[name])
         return digest.hexdigest()[:16]
+
+
+def _whole_set(folder: Path) -> list[Path]:
+    """The numbered shards in a folder, if they are all of one set and none is missing."""
+    paths = sorted(path for path in folder.glob("*.safetensors") if _SHARD.fullmatch(path.name))
+    found = [(match[1], int(match[2]), int(match[3])) for path in paths if (match := _SHARD.fullmatch(path.name))]
+    starts = (0, 1) if found else ()
+    whole = ([(found[0][0], number, found[0][2]) for number in range(first, found[0][2] + 1)] for first in starts)
+    return paths if found in whole else []
 
 
 def _open(path: Path, backend: str) -> Any:

@@ -41,7 +41,7 @@ class KVShape:
 
 class DeltaSizes:
     def __init__(
-        self, layers: int, key_heads: int, value_heads: int, key_dim: int, value_dim: int, taps: int, /
+        self, layers: int, key_heads: int, value_heads: int, key_dim: int, value_dim: int, taps: int, mamba: bool, /
     ) -> None: ...
 
 class Plan:

@@ -43,9 +43,8 @@ class NativeKVCache(KVCache):
             "store", keys.shape[:-2], self._plan.address, address(keys), address(values), layer, self._kernel_shape
         )
 
-    def __call__(self, layer: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+    def attend(self, layer: int, queries: Tensor, sinks: Tensor | None = None) -> Tensor:
         self._check_heads(self.shape.num_heads, queries)
-        self.store(layer, keys, values)
         out = self._launch.empty(*queries.shape)
         visibility = self.layers[layer]
         arguments = (
@@ -57,7 +56,15 @@ class NativeKVCache(KVCache):
             self.shape.num_heads,
         )
         for stage in _STAGES:
-            self._launch("attend", queries.shape[:-2], *arguments, visibility.window or 0, visibility.causal, stage)
+            self._launch(
+                "attend",
+                queries.shape[:-2],
+                *arguments,
+                visibility.window or 0,
+                visibility.causal,
+                stage,
+                address(sinks),
+            )
         return out
 
     def _block(self, block: int) -> Tensor:

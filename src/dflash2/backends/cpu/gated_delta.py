@@ -24,6 +24,7 @@ class NativeStates(RecurrentStates):
             shape.key_dim,
             shape.value_dim,
             shape.kernel_size,
+            shape.mamba,
         )
         # The journal moves when it grows, and a captured graph keeps its pointers. So kernels find it through this.
         self._journal_pointer = torch.zeros((), dtype=torch.int64)
@@ -35,8 +36,10 @@ class NativeStates(RecurrentStates):
             raise ValueError(f"x {list(x.shape)}, dt {list(dt.shape)} and beta {list(beta.shape)} do not fit {shape}.")
         out = self._launch.empty(rows, shape.value_heads, shape.value_dim)
         journal = address(self._journal_pointer, torch.int64)
-        tensors = map(address, (x, dt, beta, *weights, out))
-        self._launch("recur", [rows], self._plan.address, journal, *tensors, layer, self._sizes)
+        tensors = map(address, (x, dt, beta, *weights[:3], out))
+        self._launch(
+            "recur", [rows], self._plan.address, journal, *tensors, layer, self._sizes, *map(address, weights[3:])
+        )
         return out
 
     def _set_batch(self, segments: Sequence[Segment]) -> None:

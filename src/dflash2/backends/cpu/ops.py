@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from dflash2.backends.base import Capabilities, Experts, Function, LinearMap, Ops
+from dflash2.backends.base import ACTIVATIONS, Activation, Capabilities, Experts, Function, LinearMap, Ops, Routing
 from dflash2.backends.cpu import _kernels
 from dflash2.backends.cpu.arena import Arena
 from dflash2.backends.cpu.attention import NativeKVCache
@@ -74,36 +74,54 @@ class NativeOps(Ops):
         self._launch("linear", x.shape[:-1], matmuls)
         return outputs
 
-    def swiglu(self, x: Tensor, gate: LinearMap, up: LinearMap) -> Tensor:
+    def swiglu(self, x: Tensor, gate: LinearMap, up: LinearMap, activation: Activation = "silu") -> Tensor:
         out = self._launch.empty(*x.shape[:-1], gate.out_features)
         gate_input, up_input = self._matmul_inputs(x, (gate, up))
-        self._launch("swiglu", x.shape[:-1], _matmul(gate, gate_input, out), _matmul(up, up_input, out))
+        self._launch(
+            "swiglu",
+            x.shape[:-1],
+            _matmul(gate, gate_input, out),
+            _matmul(up, up_input, out),
+            ACTIVATIONS.index(activation),
+        )
         return out
 
     def experts(
-        self, x: Tensor, logits: Tensor, experts: Experts, k: int, *, normalise: bool, residual: Tensor | None = None
+        self, x: Tensor, logits: Tensor, experts: Experts, routing: Routing, residual: Tensor | None = None
     ) -> Tensor:
         *rows, hidden = x.shape
         count = experts.down_proj.out_features // hidden
+        k = routing.k
+        if not 0 < k <= count:
+            raise ValueError(f"There are no top {k} of {count} experts")
         _check_shape(logits, (*rows, count))
         _check_shape(residual, x.shape)
+        for of_experts in (routing.bias, routing.scales):
+            _check_shape(of_experts, (count,))
         # `routes` holds only addresses, so these buffers must stay referenced until the last launch.
-        choices = self.top_k(logits, k)[1]
-        tables = [self._launch.empty(*rows, size, dtype=torch.int64) for size in (k, 3 * k, 1)]
-        routes = _kernels.Routes(count, k, *(address(each, torch.int64) for each in (choices, *tables)))
+        tables = [self._launch.empty(*rows, size, dtype=torch.int64) for size in (k, k, 3 * k, 1)]
+        routes = _kernels.Routes(count, k, *(address(each, torch.int64) for each in tables))
+        weights = self._launch.empty(*rows, k)
+        tensors = (
+            *map(address, (logits, routing.bias, routing.scales)),
+            address(tables[0], torch.int64),
+            address(weights),
+        )
+        self._launch("route", rows, *tensors, count, k, routing.sigmoid, routing.normalise)
         self._launch("sort_choices", rows, routes)
 
-        gate_and_up = experts.gate_proj, experts.up_proj
-        forms = self._matmul_inputs(x, gate_and_up)
+        first = [experts.gate_proj, experts.up_proj] if experts.gate_proj else [experts.up_proj]
+        forms = self._matmul_inputs(x, first)
         in_order = {form: self._dispatch(form, routes, k) for form in set(forms)}
-        inner = self._expert_matmul([in_order[form] for form in forms], gate_and_up, routes, count)
+        inner = self._expert_matmul([in_order[form] for form in forms], first, routes, count, experts.activation)
+        if not experts.gate_proj:
+            inner = self.gate(inner, inner, experts.activation)
         down = (experts.down_proj,)
-        outputs = self._expert_matmul(self._matmul_inputs(inner, down), down, routes, count)
+        outputs = self._expert_matmul(self._matmul_inputs(inner, down), down, routes, count, experts.activation)
 
         out = self._launch.empty(*x.shape)
         _check_shape(outputs, (*rows, k, hidden))
-        tensors = address(logits), address(outputs), address(residual), address(out)
-        self._launch("combine", rows, routes, *tensors, hidden, normalise)
+        self._launch("combine", rows, routes, *map(address, (weights, outputs, residual, out)), hidden)
         return out
 
     def take_rows(self, table: LinearMap, ids: Tensor) -> Tensor:
@@ -113,11 +131,11 @@ class NativeOps(Ops):
         return self._gather(out, matrix.inverse_order)
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float, residual: Tensor | None = None) -> Tensor:
-        _check_shape(weight, x.shape[-1:])
+        _check_shape(weight, x.shape[-weight.ndim :])
         _check_shape(residual, x.shape)
         out = self._launch.empty(*x.shape)
         tensors = address(x), address(weight), address(out)
-        self._launch("rms_norm", x.shape[:-1], *tensors, x.shape[-1], eps, address(residual))
+        self._launch("rms_norm", x.shape[:-1], *tensors, x.shape[-1], eps, address(residual), weight.shape[:-1].numel())
         return out
 
     def soft_cap(self, x: Tensor, scale: float, cap: float) -> Tensor:
@@ -125,11 +143,17 @@ class NativeOps(Ops):
         self._launch("soft_cap", x.shape[:-1], address(x), address(out), x.shape[-1], scale, cap)
         return out
 
-    def gate(self, x: Tensor, gates: Tensor, *, silu: bool = False) -> Tensor:
+    def gate(self, x: Tensor, gates: Tensor, activation: Activation) -> Tensor:
+        """A 2D `x` may be some columns of a wider tensor."""
+        *rows, width = x.shape
         per_row = gates.shape[-1] == 1
-        _check_shape(gates, (*x.shape[:-1], 1) if per_row else x.shape)
+        _check_shape(gates, (*rows, 1) if per_row else x.shape)
         out = self._launch.empty(*x.shape)
-        self._launch("gate", x.shape[:-1], address(x), address(gates), address(out), x.shape[-1], silu, per_row)
+        strided = x.ndim == 2 and x.stride(1) == 1 and x.dtype == torch.float32
+        start, stride = (x.data_ptr(), x.stride(0)) if strided else (address(x), width)
+        self._launch(
+            "gate", rows, start, address(gates), address(out), width, stride, ACTIVATIONS.index(activation), per_row
+        )
         return out
 
     def rotation(self, positions: Tensor, frequencies: Tensor, scale: float) -> Tensor:
@@ -197,12 +221,17 @@ class NativeOps(Ops):
         return out
 
     def _expert_matmul(
-        self, inputs: Sequence[Tensor], maps: Sequence[LinearMap], routes: _kernels.Routes, count: int
+        self,
+        inputs: Sequence[Tensor],
+        maps: Sequence[LinearMap],
+        routes: _kernels.Routes,
+        count: int,
+        activation: Activation,
     ) -> Tensor:
         """Each sorted row through its own expert of one map, or through the SwiGLU of two."""
         out = self._launch.empty(*inputs[0].shape[:-1], maps[0].out_features // count)
         matmuls = [_matmul(each, x, out, experts=count) for each, x in zip(maps, inputs, strict=True)]
-        self._launch("expert_matmul", out.shape[:-2], routes, matmuls)
+        self._launch("expert_matmul", out.shape[:-2], routes, matmuls, ACTIVATIONS.index(activation))
         return out
 
     def _gather(self, x: Tensor, order: Tensor | None) -> Tensor:

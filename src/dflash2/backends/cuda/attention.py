@@ -51,7 +51,9 @@ class TritonKVCache(KVCache):
         self._addresses = np.empty(0, np.int64)
         self._width = shape.num_kv_heads * shape.head_dim
         self._group = shape.num_heads // shape.num_kv_heads
-        self._shrink = 1 if card().shared_bytes > 1 << 16 else 2  # for Turing and AMD
+        self._shrink = (
+            2 if card().shared_bytes <= 1 << 16 or shape.head_dim > 256 else 1
+        )  # of tiles, to fit shared memory
         self._tile_rows = max(1, _QUERY_BYTES // self._shrink**2 // query_dtype.itemsize // self._group)
         # A short batch splits its contexts until each processor has two programs.
         self._programs = min(_MAX_SPLITS, tiles(2 * card().processors, shape.num_kv_heads))
@@ -82,10 +84,9 @@ class TritonKVCache(KVCache):
             num_warps=warps(self._width),
         )
 
-    def __call__(self, layer: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+    def attend(self, layer: int, queries: Tensor, sinks: Tensor | None = None) -> Tensor:
         shape = self.shape
         rows = check_rows(queries, self._rows, (shape.num_heads, shape.head_dim))
-        self.store(layer, keys, values)
         out = queries.new_empty(queries.shape)
         tile_rows = min(rows, self._tile_rows)
         log_sums = queries.new_empty(self._programs * tile_rows * shape.num_heads, dtype=torch.float32)
@@ -97,6 +98,7 @@ class TritonKVCache(KVCache):
         launch(kernels.attend, max(rows, self._programs), shape.num_kv_heads)(
             self.batch.data,
             queries.contiguous(),
+            sinks,
             out,
             partials,
             log_sums,

@@ -54,6 +54,7 @@ class DeltaSizes:
     deltas_at: int  # in an entry of the journal
     log_decays_at: int
     entry: int
+    mamba: bool
 
 
 class TritonStates(RecurrentStates):
@@ -78,6 +79,7 @@ class TritonStates(RecurrentStates):
             deltas_at=channels + keys,
             log_decays_at=channels + keys + values,
             entry=sum(self._entry_sizes),
+            mamba=shape.mamba,
         )
 
     def new_journal(self, rows: int) -> Tensor:
@@ -95,7 +97,8 @@ class TritonStates(RecurrentStates):
         out = x.new_empty(rows, shape.value_heads, shape.value_dim)
         launch(kernels.convolve, tiles(rows, _CONV_ROWS), 2 * shape.key_heads + shape.value_heads)(
             self.batch.data,
-            *(each.contiguous() for each in (x, dt, *weights)),
+            *(each.contiguous() for each in (x, dt, *weights[:3])),
+            weights.conv_bias,
             qkv,
             out,
             layer,
@@ -109,6 +112,8 @@ class TritonStates(RecurrentStates):
             self.batch.data,
             qkv,
             beta.contiguous(),
+            weights.A,
+            weights.D,
             out,
             layer,
             self._sizes,

@@ -177,6 +177,7 @@ def grouped_linear(x: Tensor, stacked: LinearMap, order: Tensor, bounds: Tensor)
     launch(kernels.grouped_matmul, tiles(outputs, TILE_OUTPUTS) + bool(outputs % TILE_OUTPUTS), count)(
         _in_stored_order(x, operand.input_order),
         operand.data,
+        stacked.bias,
         order,
         bounds,
         out,

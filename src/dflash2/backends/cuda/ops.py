@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from dflash2.backends.base import Capabilities, Experts, Function, LinearMap, Norm, Ops
+from dflash2.backends.base import Activation, Capabilities, Experts, Function, LinearMap, Norm, Ops, Routing
 from dflash2.backends.cuda.attention import TritonKVCache
 from dflash2.backends.cuda.batch import check_rows
 from dflash2.backends.cuda.card import launch
@@ -76,21 +76,21 @@ class TritonOps(Ops):
         ]
         return outputs if residual is None else [out.add_(residual) for out in outputs]
 
-    def swiglu(self, x: Tensor, gate: LinearMap, up: LinearMap) -> Tensor:
-        if _has_few_rows(x):
+    def swiglu(self, x: Tensor, gate: LinearMap, up: LinearMap, activation: Activation = "silu") -> Tensor:
+        if _has_few_rows(x) and activation == "silu":
             return self._matmul.swiglu(x, gate, up)
         gates, ups = self.linear(x, gate, up)
-        return self.gate(ups, gates, silu=True)
+        return self.gate(ups, gates, activation)
 
     def experts(
-        self, x: Tensor, logits: Tensor, experts: Experts, k: int, *, normalise: bool, residual: Tensor | None = None
+        self, x: Tensor, logits: Tensor, experts: Experts, routing: Routing, residual: Tensor | None = None
     ) -> Tensor:
-        weights, chosen = route(logits, k, normalise=normalise)
+        weights, chosen = route(logits, routing)
         in_order, order = chosen.flatten().sort(stable=True)
         bounds = torch.searchsorted(in_order, torch.arange(logits.shape[-1] + 1, device=x.device))
-        gates = grouped_linear(x, experts.gate_proj, order, bounds)
         ups = grouped_linear(x, experts.up_proj, order, bounds)
-        outputs = grouped_linear(self.gate(ups, gates, silu=True), experts.down_proj, order, bounds)
+        gates = grouped_linear(x, experts.gate_proj, order, bounds) if experts.gate_proj else ups
+        outputs = grouped_linear(self.gate(ups, gates, experts.activation), experts.down_proj, order, bounds)
         return combine(outputs.view(*chosen.shape, -1), weights, residual)
 
     def take_rows(self, table: LinearMap, ids: Tensor) -> Tensor:
@@ -107,10 +107,10 @@ class TritonOps(Ops):
     def norm_and_gate(self, x: Tensor, norm: Norm, gates: Tensor) -> Tensor:
         return _rms_norm(x, norm.weight, norm.eps, None, gates.view_as(x)).flatten(-2)
 
-    def gate(self, x: Tensor, gates: Tensor, *, silu: bool = False) -> Tensor:
+    def gate(self, x: Tensor, gates: Tensor, activation: Activation) -> Tensor:
         out = x.new_empty(x.shape)
         launch(kernels.gate, tiles(x.numel(), _ELEMENTS))(
-            x.contiguous(), gates.expand_as(x).contiguous(), out, x.numel(), silu, _ELEMENTS
+            x.contiguous(), gates.expand_as(x).contiguous(), out, x.numel(), activation, _ELEMENTS
         )
         return out
 
@@ -165,7 +165,7 @@ def _has_few_rows(x: Tensor) -> bool:
 
 
 def _rms_norm(x: Tensor, weight: Tensor, eps: float, residual: Tensor | None, gates: Tensor | None) -> Tensor:
-    width = len(weight)
+    width = weight.shape[-1]
     rows = check_rows(x, 0, [width])
     if residual is not None:
         check_rows(residual, rows, [width])
@@ -173,6 +173,6 @@ def _rms_norm(x: Tensor, weight: Tensor, eps: float, residual: Tensor | None, ga
     step = rows_per_program(width)
     tensors = (None if each is None else each.contiguous() for each in (x, weight, residual, gates))
     launch(kernels.rms_norm, tiles(rows, step))(
-        *tensors, out, rows, eps, width, step, padded(width), num_warps=warps(width)
+        *tensors, out, rows, eps, width, weight.shape[:-1].numel(), step, padded(width), num_warps=warps(width)
     )
     return out

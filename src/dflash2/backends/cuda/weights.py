@@ -61,17 +61,20 @@ class TritonMatrix(DequantisingMatrix):
         outputs, inputs = weight.shape
         # A block that reaches into several tiles has its scale in each.
         self._block_size = TILE_INPUTS if format.block_size >= inputs else math.gcd(format.block_size, TILE_INPUTS)
-        self.traits, sizes = _layout(format, self._block_size)
+        self.traits, self._sizes = _layout(format, self._block_size)
         shape = tiles(outputs, TILE_OUTPUTS), tiles(inputs, TILE_INPUTS), self.traits.words
         self.words = torch.zeros(shape, dtype=torch.int32, device=device)
-        parts = self.words.view(torch.uint8).split([TILE_OUTPUTS * size for size in sizes], -1)
-        # Each is [tiles of outputs, TILE_OUTPUTS, tiles of inputs, bytes].
-        self._parts = [part.unflatten(2, (TILE_OUTPUTS, -1)).transpose(1, 2) for part in parts if part.numel()]
         self._write(0, weight)
 
     @property
     def nbytes(self) -> int:
         return self.words.nbytes
+
+    @property
+    def _parts(self) -> list[Tensor]:
+        """Views of `words`, each [tiles of outputs, TILE_OUTPUTS, tiles of inputs, bytes]."""
+        parts = self.words.view(torch.uint8).split([TILE_OUTPUTS * size for size in self._sizes if size], -1)
+        return [part.unflatten(2, (TILE_OUTPUTS, -1)).transpose(1, 2) for part in parts]
 
     def _write(self, first: int, rows: Weight) -> None:
         assert isinstance(rows, QuantisedMatrix)
@@ -152,8 +155,8 @@ def _layout(format: WeightFormat, block_size: int) -> tuple[Traits, list[int]]:
 
 
 def _byte_tables(table: tuple[float, ...]) -> tuple[float, int, int]:
-    step = math.copysign(0.5 if any(level % 1 for level in table) else 1, table[-1])
     half = len(table) // 2
+    step = math.copysign(1 / max(float(level).as_integer_ratio()[1] for level in table), table[half + 1])
     sizes = [int(level / step) * (-1 if code < half else 1) for code, level in enumerate(table)]
     assert all(0 <= size < 128 for size in sizes)
     shifted = [size << code % 8 * 8 for code, size in enumerate(sizes)]

@@ -36,8 +36,7 @@ class EagerKVCache(KVCache):
             both.clamp_(torch.finfo(self.dtype).min, torch.finfo(self.dtype).max)
         self._tokens[layer].index_copy_(1, self._slot_mapping, both)
 
-    def __call__(self, layer: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-        self.store(layer, keys, values)
+    def attend(self, layer: int, queries: Tensor, sinks: Tensor | None = None) -> Tensor:
         visibility = self.layers[layer]
         results = []
         for index, rows in enumerate(queries.flatten(0, -3).split([segment.rows for segment in self._segments])):
@@ -46,7 +45,7 @@ class EagerKVCache(KVCache):
             blocks = self._storage[layer].index_select(1, self._tables[index][first // KV_BLOCK_SIZE :]).flatten(1, 2)
             cached = blocks[:, first % KV_BLOCK_SIZE :][:, : segment.start + segment.rows - first].to(rows.dtype)
             cached_keys, cached_values = cached.transpose(1, 2)
-            results += _attend(rows, cached_keys, cached_values, self._mask(index, visibility))
+            results += _attend(rows, cached_keys, cached_values, self._mask(index, visibility), sinks)
         return torch.cat(results).reshape(queries.shape)
 
     @property
@@ -94,7 +93,7 @@ class EagerKVCache(KVCache):
         return self._masks.get((index, visibility))
 
 
-def _attend(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None) -> list[Tensor]:
+def _attend(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, sinks: Tensor | None) -> list[Tensor]:
     """Attention of [rows, heads, head_dim] queries to [kv_heads, tokens, head_dim], in pieces along the rows.
 
     The heads that share a KV head are folded into its rows. Given `enable_gqa` and a mask, torch would copy the KV
@@ -103,10 +102,16 @@ def _attend(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None) 
     rows, heads, _ = queries.shape
     group = heads // len(keys)
     step = max(1, _MAX_SCORES // (heads * keys.shape[1]))
+    if sinks is not None:  # one more key of zeros, whose score comes from the mask
+        keys, values = (F.pad(each, (0, 0, 0, 1)) for each in (keys, values))
     pieces = []
     for first in range(0, rows, step):
         folded = queries[first : first + step].unflatten(1, (-1, group)).transpose(0, 1).flatten(1, 2)
         visible = None if mask is None else mask[first : first + step, None].expand(-1, group, -1).flatten(0, 1)
+        if sinks is not None:
+            added = folded.new_zeros(*folded.shape[:2], keys.shape[1])
+            added[..., -1] = sinks.view(-1, group).repeat(1, folded.shape[1] // group)
+            visible = (added if visible is None else added.masked_fill_(F.pad(~visible, (0, 1)), -torch.inf))[None]
         out = F.scaled_dot_product_attention(folded[None], keys[None], values[None], visible)
         pieces.append(out[0].unflatten(1, (-1, group)).transpose(0, 1).flatten(1, 2))
     return pieces

@@ -56,27 +56,34 @@ class EagerStates(RecurrentStates):
         shape = self.shape
         mask = ancestry.tree_mask
         conv_state, recurrent_state = self._unpack_state(state)
-        qkv = F.silu((torch.cat([conv_state, x.float()])[ancestry.conv_inputs] * weights.conv).sum(1))
+        qkv = (torch.cat([conv_state, x.float()])[ancestry.conv_inputs] * weights.conv).sum(1)
+        qkv = F.silu(qkv if weights.conv_bias is None else qkv + weights.conv_bias)
         qk, values = qkv.tensor_split([2 * shape.key_heads * shape.key_dim], 1)
         qk = qk.unflatten(1, (2, shape.key_heads, -1))
-        qk = qk * (qk.square().sum(-1, keepdim=True) + 1e-6).rsqrt()
-        log_decay = weights.A * F.softplus(dt.float() + weights.dt_bias)
+        if not shape.mamba:
+            qk = qk * (qk.square().sum(-1, keepdim=True) + 1e-6).rsqrt()
+        step = F.softplus(dt.float() + weights.dt_bias)
+        log_decay = weights.A * step
 
         # From here on, shapes are [value_heads, rows, ...].
         queries, keys = qk.repeat_interleave(shape.value_heads // shape.key_heads, 2).permute(1, 2, 0, 3)
         values = values.unflatten(1, (shape.value_heads, -1)).transpose(0, 1)
-        beta = beta.float().sigmoid().T[..., None]
         # Entry (i, j) sums row i's path from row j on. A difference of two sums from the root would lose precision.
         path_log_decay = (log_decay.T[:, None] * mask).flip(-1).cumsum(-1).flip(-1)
         decay_from_state = path_log_decay[..., :1].exp()
         decay_from_ancestor = F.pad(path_log_decay[..., 1:], (0, 1)).exp() * mask
-        errors = values - decay_from_state * (keys @ recurrent_state)
-        system = beta * decay_from_ancestor * (keys @ keys.mT)
-        deltas = torch.linalg.solve_triangular(system, beta * errors, upper=False, unitriangular=True)
+        if shape.mamba:
+            deltas = step.T[..., None] * values
+        else:
+            beta = beta.float().sigmoid().T[..., None]
+            errors = values - decay_from_state * (keys @ recurrent_state)
+            system = beta * decay_from_ancestor * (keys @ keys.mT)
+            deltas = torch.linalg.solve_triangular(system, beta * errors, upper=False, unitriangular=True)
         out = decay_from_state * (queries @ recurrent_state) + (decay_from_ancestor * (queries @ keys.mT)) @ deltas
 
         journal.copy_(torch.cat([x.float(), qk[:, 1].flatten(1), deltas.transpose(0, 1).flatten(1), log_decay], 1))
-        return (out * shape.key_dim**-0.5).transpose(0, 1).to(x.dtype)
+        out = out * shape.key_dim**-0.5 if weights.D is None else out + weights.D[:, None, None] * values
+        return out.transpose(0, 1).to(x.dtype)
 
     def _set_batch(self, segments: Sequence[Segment]) -> None:
         trees = [segment.parents or range(-1, segment.rows - 1) for segment in segments]

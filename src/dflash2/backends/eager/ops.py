@@ -1,12 +1,13 @@
 """Every primitive in plain torch. It runs on any device and under autograd, and defines the native ones."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from dflash2.backends.base import Capabilities, Experts, Function, LinearMap, Ops
+from dflash2.backends.base import Activation, Capabilities, Experts, Function, LinearMap, Ops, Routing
 from dflash2.backends.bit_packed import BitPackedMatrix, DequantisingMatrix
 from dflash2.backends.eager import sampling
 from dflash2.backends.eager.attention import EagerKVCache
@@ -16,6 +17,15 @@ from dflash2.backends.recurrent import GatedDeltaShape
 from dflash2.backends.transfer import indexed
 from dflash2.weights.matrix import QuantisedMatrix, Weight
 from dflash2.weights.packed import PackedMatrix
+
+_ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
+    "silu": F.silu,
+    "sigmoid": torch.sigmoid,
+    "gelu": partial(F.gelu, approximate="tanh"),
+    "relu": F.relu,
+    "softplus": F.softplus,
+    "clamped silu": lambda gates: F.silu(1.702 * gates.clamp(max=7)) / 1.702,
+}
 
 
 class EagerOps(Ops):
@@ -51,22 +61,22 @@ class EagerOps(Ops):
         outputs = [_matmul(x, each.weight, each.bias) for each in maps]
         return outputs if residual is None else [out + residual for out in outputs]
 
-    def swiglu(self, x: Tensor, gate: LinearMap, up: LinearMap) -> Tensor:
+    def swiglu(self, x: Tensor, gate: LinearMap, up: LinearMap, activation: Activation = "silu") -> Tensor:
         gates, ups = self.linear(x, gate, up)
-        return F.silu(gates) * ups
+        return self.gate(ups, gates, activation)
 
     def experts(
-        self, x: Tensor, logits: Tensor, experts: Experts, k: int, *, normalise: bool, residual: Tensor | None = None
+        self, x: Tensor, logits: Tensor, experts: Experts, routing: Routing, residual: Tensor | None = None
     ) -> Tensor:
-        weights, chosen = route(logits, k, normalise=normalise)
+        weights, chosen = route(logits, routing)
         count = logits.shape[-1]
         outputs = x.new_empty(*chosen.shape, x.shape[-1])
         for expert in chosen.unique().tolist():
             users = (chosen == expert).nonzero(as_tuple=True)
             rows = x[users[:-1]]
-            gates = _expert_matmul(rows, experts.gate_proj, expert, count)
             ups = _expert_matmul(rows, experts.up_proj, expert, count)
-            outputs[users] = _expert_matmul(F.silu(gates) * ups, experts.down_proj, expert, count)
+            gates = _expert_matmul(rows, experts.gate_proj, expert, count) if experts.gate_proj else ups
+            outputs[users] = _expert_matmul(self.gate(ups, gates, experts.activation), experts.down_proj, expert, count)
         return combine(outputs, weights, residual)
 
     def take_rows(self, table: LinearMap, ids: Tensor) -> Tensor:
@@ -81,15 +91,15 @@ class EagerOps(Ops):
             table.weight.data[first : first + len(rows)] = rows
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float, residual: Tensor | None = None) -> Tensor:
-        out = weight * F.rms_norm(x.float(), weight.shape, eps=eps).to(x.dtype)
+        out = weight * F.rms_norm(x.float(), weight.shape[-1:], eps=eps).to(x.dtype)
         return out if residual is None else out.to(x.dtype) + residual
 
     @staticmethod
     def soft_cap(x: Tensor, scale: float, cap: float) -> Tensor:
         return torch.tanh(x * (scale / cap)) * cap if cap else x * scale
 
-    def gate(self, x: Tensor, gates: Tensor, *, silu: bool = False) -> Tensor:
-        return x * (F.silu(gates) if silu else gates.sigmoid())
+    def gate(self, x: Tensor, gates: Tensor, activation: Activation) -> Tensor:
+        return _ACTIVATIONS[activation](gates) * (x.clamp(-7, 7) + 1 if activation == "clamped silu" else x)
 
     def rotation(self, positions: Tensor, frequencies: Tensor, scale: float) -> Tensor:
         return rotation_table(positions, frequencies, scale).to(self.dtype)
@@ -127,10 +137,14 @@ def rotation_table(positions: Tensor, frequencies: Tensor, scale: float) -> Tens
     return torch.cat([angles.cos(), angles.sin()], -1) * scale
 
 
-def route(logits: Tensor, k: int, *, normalise: bool) -> tuple[Tensor, Tensor]:
+def route(logits: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
     """The float32 weights and the ids of each row's experts, both [..., k]."""
-    top, chosen = logits.float().topk(k)
-    return top.softmax(-1) if normalise else logits.float().softmax(-1).gather(-1, chosen), chosen
+    scores = logits.float().sigmoid() if routing.sigmoid else logits.float().softmax(-1)
+    chosen = (logits.float() if routing.bias is None else scores + routing.bias).topk(routing.k).indices
+    weights = scores.gather(-1, chosen)
+    if routing.normalise:
+        weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)
+    return weights if routing.scales is None else weights * routing.scales[chosen], chosen
 
 
 def combine(outputs: Tensor, weights: Tensor, residual: Tensor | None) -> Tensor:
@@ -143,9 +157,10 @@ def _expert_matmul(x: Tensor, stacked: LinearMap, expert: int, count: int) -> Te
     size = stacked.out_features // count
     outputs = range(expert * size, (expert + 1) * size)
     weight = _loaded(stacked.weight)
+    bias = None if stacked.bias is None else stacked.bias[outputs.start : outputs.stop]
     if isinstance(weight, Tensor):
-        return F.linear(x, weight[outputs.start : outputs.stop])
-    return weight.linear(x, None, outputs)
+        return F.linear(x, weight[outputs.start : outputs.stop], bias)
+    return weight.linear(x, bias, outputs)
 
 
 def _loaded(weight: Tensor | PackedMatrix) -> Tensor | DequantisingMatrix:

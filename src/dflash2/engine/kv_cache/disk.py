@@ -51,7 +51,8 @@ class DiskCache:
         self.folder = folder / "kv"
         self.limit = limit
         self._identity = hashlib.sha256(f"{_VERSION} {identity}".encode(errors="surrogatepass")).digest()
-        self._state_bytes = target.state_bytes(1)
+        self._target = target
+        self._has_states = target.state_bytes(1) > 0
         self._warned = False
         try:
             self._make_folder()
@@ -65,8 +66,8 @@ class DiskCache:
 
     def restore(self, pool: BlockPool, prefix: Prefix, limit: int) -> Snapshot | None:
         """Extend a new prefix to at most `limit` tokens. Returns a hybrid's snapshot at the new length."""
-        snapshots = self._stored_snapshots(prefix, limit) if self._state_bytes else []
-        if self._state_bytes:
+        snapshots = self._stored_snapshots(prefix, limit) if self._has_states else []
+        if self._has_states:
             limit = snapshots[0].length if snapshots else 0
         loaded = prefix.length
         for file in self._blocks(prefix, prefix.length, limit):
@@ -74,26 +75,27 @@ class DiskCache:
                 break
             pool.write(_last_block(prefix, file.length), data)
             loaded = file.length
-        if not self._state_bytes:
+        if not self._has_states:
             prefix.length = loaded
         for name, length, _ in snapshots:
             if length // KV_BLOCK_SIZE > loaded // KV_BLOCK_SIZE:
                 continue
-            if (data := self._read(name, self._state_bytes + pool.block_bytes)) is not None:
-                pool.write(_last_block(prefix, length), data[self._state_bytes :])
+            size = self._target.state_bytes(length)
+            if (data := self._read(name, size + pool.block_bytes)) is not None:
+                pool.write(_last_block(prefix, length), data[size:])
                 prefix.length = length
-                return Snapshot(length, data[: self._state_bytes].view(torch.float32).clone(), pinned=True)
+                return Snapshot(length, self._target.state_from_bytes(length, data[:size]), pinned=True)
         return None
 
     def save(self, pool: BlockPool, prefix: Prefix) -> None:
         """Store as much of the prefix's start as the limit allows. A hybrid stores only its prompt's snapshots."""
         snapshots = [each for each in prefix.snapshots if each.length <= min(prefix.length, prefix.prompt_length)]
-        length = max((each.length for each in snapshots), default=0) if self._state_bytes else prefix.length
+        length = max((each.length for each in snapshots), default=0) if self._has_states else prefix.length
         files = [*self._blocks(prefix, 0, length), *(self._snapshot(prefix, each.length, each) for each in snapshots)]
         sizes = {}
         free = self.limit
         for file in sorted(files, key=lambda file: file.length):
-            size = _HEADER.size + pool.block_bytes + (self._state_bytes if file.snapshot else 0)
+            size = _HEADER.size + pool.block_bytes + (self._target.state_bytes(file.length) if file.snapshot else 0)
             if (free := free - size) >= 0:
                 sizes[file] = size
         listed = {file for file in sizes if self._sizes.pop(file.name, None) == sizes[file]}
@@ -103,7 +105,7 @@ class DiskCache:
             try:
                 if file not in listed or not (self.folder / file.name).exists():
                     self._make_folder()  # a user may have deleted it, to clear the cache
-                    state = [file.snapshot.state.cpu().flatten().view(torch.uint8)] if file.snapshot else []
+                    state = self._target.state_to_bytes(file.snapshot.state) if file.snapshot else []
                     self._write(file.name, state + pool.read(_last_block(prefix, file.length)))
                 os.utime(self.folder / file.name, ns=(time.time_ns(),) * 2)
             except OSError as error:

@@ -15,7 +15,6 @@ from dflash2.engine.contracts import Target, common_length
 from dflash2.loader.drafter import LoadedDrafter
 from dflash2.measure.bench.teacher_forcing import hidden_states
 from dflash2.speculation.acceptance import Transcript, acceptance_length, simulate_chain
-from dflash2.speculation.proposers.dflash import embed_blocks
 from dflash2.speculation.proposers.network import NetworkProposer
 
 # Ways to choose among a position's candidates: the likeliest, the selector's, and the target's token if it is there.
@@ -105,10 +104,10 @@ def block_shares(drafter: LoadedDrafter, transcript: Transcript) -> Tensor:
         indicator_cache.plan(segments)
         return real_cache.plan(segments)
 
-    def attend(layer: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-        in_block = indicator_cache(layer, queries, keys, torch.ones_like(values))
+    def attend(layer: int, queries: Tensor, keys: Tensor, values: Tensor, sinks: Tensor | None) -> Tensor:
+        in_block = indicator_cache(layer, queries, keys, torch.ones_like(values), sinks)
         shares[layer] += in_block[0, config.head.first_row :, :, 0].mean(0)
-        return real_cache(layer, queries, keys, values)
+        return real_cache(layer, queries, keys, values, sinks)
 
     for layer, (keys, values) in enumerate(model.context(ops.cast(transcript.features), plan(0, context_rows))):
         real_cache.store(layer, keys, values)
@@ -117,6 +116,6 @@ def block_shares(drafter: LoadedDrafter, transcript: Transcript) -> Tensor:
     # The last anchor comes first, since a block overwrites the KV cache from its anchor on.
     anchors = range(context_rows - 1, transcript.reply_start - 1, -max(1, transcript.anchors // _ANCHORS_PER_REPLY))
     for anchor in anchors:
-        block = embed_blocks(model, drafter.embedding, [int(transcript.tokens[anchor])])
-        model(block, plan(anchor, config.block_size)[None], attend)
+        block, tokens = model.blocks(drafter.embedding, [int(transcript.tokens[anchor])])
+        model(block, plan(anchor, config.block_size)[None], attend, tokens)
     return shares.cpu() / len(anchors)

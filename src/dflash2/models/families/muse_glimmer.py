@@ -56,7 +56,7 @@ class MuseGlimmer(Family):
         norms = NormSpec(self.eps, self.fields.positive("qk_scale_factor", float, 3.87)), NormSpec(self.eps, 1.0)
         if self.fields.get("qk_norm_weights", bool, False):
             norms = (NormSpec(self.eps, "float32"),) * 2
-        return replace(super().attention(), q_norm=norms[0], k_norm=norms[1], gated=True)
+        return replace(super().attention(), q_norm=norms[0], k_norm=norms[1], gate="sigmoid")
 
     @staticmethod
     def drafter_config(fields: Fields) -> dict[str, Any]:

@@ -59,7 +59,7 @@ def qwen_experts(family: Family, shared: MlpSpec | None = None) -> ExpertsSpec |
         fields.fail("num_experts_per_tok", f"is {active}, more than the {count} experts")
     renormalised = fields.get("norm_topk_prob", bool, False)
     expert = family.mlp("moe_intermediate_size")
-    return ExpertsSpec(expert, count, active, "softmax of the top k" if renormalised else "softmax", shared)
+    return ExpertsSpec(expert, count, active, renormalised, shared=shared, shared_gate=bool(shared))
 
 
 class Qwen3Gguf(GgufLayout):

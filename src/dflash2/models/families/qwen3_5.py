@@ -1,7 +1,7 @@
 """Qwen3.5, Qwen3.6 and Qwen3.8, dense and with experts: hybrids of Gated DeltaNet and gated attention."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, ClassVar
 
@@ -23,7 +23,8 @@ class Qwen35(Family):
     model_type = "qwen3_5"
     defaults: ClassVar[Mapping[str, Any]] = {"head_dim": 256, "num_key_value_heads": 4}
     fixed: ClassVar = {"mlp_bias": False, "norm_topk_prob": True}
-    multimodal = partial_rope = centred_norms = True
+    multimodal = centred_norms = True
+    partial_rope = 0.25
     published: ClassVar[Sequence[Published]] = (
         Published("Qwen/Qwen3.8-27B", "z-lab/Qwen3.8-27B-DFlash2", 5120, gguf="z-lab/Qwen3.8-27B-DFlash2-GGUF:Q4_K_M"),
         Published("Qwen/Qwen3.6-27B", "z-lab/Qwen3.6-27B-DFlash"),
@@ -48,9 +49,9 @@ class Qwen35(Family):
     def attention(self) -> AttentionSpec:
         attention = super().attention()
         norm = NormSpec(self.eps, "centred")
-        return replace(attention, q_norm=norm, k_norm=norm, gated=True, gate_bias=attention.qkv_bias)
+        return replace(attention, q_norm=norm, k_norm=norm, gate="sigmoid", gate_bias=attention.qkv_bias)
 
-    def source(self, name: str) -> Source | None:
+    def source(self, name: str, is_stored: Callable[[str], bool]) -> Source | None:
         """`q_proj` holds each head's query rows followed by its gate rows."""
         if not (match := _QUERIES_OR_GATES.fullmatch(name)):
             return None
@@ -91,6 +92,7 @@ class Qwen35Moe(Qwen35):
     }
     falls_back_on_unexpected_tensors = True
     published = (
+        Published("Qwen/Qwen3.6-35B-A3B", "incoai/Qwen3.6-35B-A3B-DFlash2"),
         Published("Qwen/Qwen3.6-35B-A3B", "z-lab/Qwen3.6-35B-A3B-DFlash"),
         Published("Qwen/Qwen3.5-35B-A3B", "z-lab/Qwen3.5-35B-A3B-DFlash"),
         Published("Qwen/Qwen3.5-122B-A10B", "z-lab/Qwen3.5-122B-A10B-DFlash"),
@@ -118,6 +120,7 @@ class Qwen35Gguf(GgufLayout):
         "ssm_conv1d": "linear_attn.conv1d",
         "ssm_a": "linear_attn.A_log",
         "ssm_dt.bias": "linear_attn.dt_bias",
+        "ssm_dt": "linear_attn.dt_bias",  # in Ollama's files
         "ssm_norm": "linear_attn.norm",
         "ssm_out": "linear_attn.out_proj",
     }
@@ -134,6 +137,14 @@ class Qwen35Gguf(GgufLayout):
         value_heads = self.size("ssm.time_step_rank", MAX_HEADS)
         interval = self.size("full_attention_interval", MAX_LAYERS, 4)
         recurrent = self.optional("attention.recurrent_layers", list) or [(i + 1) % interval for i in range(self.depth)]
+        if 0 in (kv_heads := self.sizes("attention.head_count_kv", MAX_HEADS)):  # as Ollama writes it
+            recurrent = [not heads for heads in kv_heads]
+            if value_heads > key_heads and not self.optional("ssm.v_head_reordered", bool):
+                self.files.metadata.fail(
+                    f"{self.architecture}.ssm.v_head_reordered",
+                    "is not true, so the order of the value heads is unknown",
+                    UnsupportedError,
+                )
         return super().config() | {
             "layer_types": layer_types(recurrent[: self.depth], "linear_attention"),
             "linear_num_key_heads": key_heads,

@@ -8,6 +8,7 @@ import torch
 
 from dflash2.errors import UnsupportedError
 from dflash2.models.spec import AttentionSpec, ExpertsSpec, LayerSpec, ModelConfig
+from dflash2.util.fields import is_kind
 from dflash2.weights.base import as_floats
 from dflash2.weights.gguf.files import GgufFiles, read_tensor
 from dflash2.weights.matrix import Weight
@@ -52,6 +53,7 @@ class GgufLayout:
     architecture: ClassVar[str]  # `general.architecture`
     model_type: ClassVar[str]
     implements: ClassVar[Collection[str]] = ()  # of the `_UNSUPPORTED_KEYS`
+    always_sparse = True  # if it implements experts: whether every file has them
     interleaves_rope = False  # in each query and key head, the converter interleaves the two halves that RoPE pairs
     rope_base_keys: ClassVar[Sequence[str]] = ("rope.freq_base",)  # the first that is stated counts
     model_names: ClassVar[Mapping[str, str]] = {}  # for a `general.name` that is only the folder it was converted from
@@ -84,6 +86,8 @@ class GgufLayout:
         "ffn_gate_shexp": "mlp.shared_expert.gate_proj",
         "ffn_up_shexp": "mlp.shared_expert.up_proj",
         "ffn_down_shexp": "mlp.shared_expert.down_proj",
+        "exp_probs_b.bias": "mlp.choice_bias",
+        "attn_sinks.weight": "self_attn.sinks",
     }
     mtp_names: ClassVar[dict[str, str]] = {}  # of an MTP head, which is stored as a layer after the model's last
 
@@ -96,7 +100,7 @@ class GgufLayout:
             foreign = own in _UNSUPPORTED_KEYS and own not in self.implements and value not in _UNSUPPORTED_KEYS[own]
             if foreign or key.startswith("prism.hadamard."):
                 metadata.fail(key, "is not implemented for GGUF files", UnsupportedError)
-        stored = self.size("block_count", MAX_LAYERS)
+        self.stored_depth = stored = self.size("block_count", MAX_LAYERS)
         mtp_layers = self.optional("nextn_predict_layers", int) or 0
         if not 0 <= mtp_layers < stored:
             metadata.fail(f"{self._prefix}nextn_predict_layers", f"must be from 0 to {stored - 1}, not {mtp_layers}")
@@ -130,7 +134,7 @@ class GgufLayout:
         if name == "attn_qkv" and isinstance(mixer := layer.mixer, AttentionSpec):  # with --fuse-qkv
             keys = mixer.num_kv_heads * mixer.head_dim
             return {"attn_q": mixer.num_heads * mixer.head_dim, "attn_k": keys, "attn_v": keys}
-        if name == GATE_UP and isinstance(experts := layer.feed_forward, ExpertsSpec):  # with --fuse-gate-up-exps
+        if name == GATE_UP and isinstance(experts := layer.side_experts or layer.feed_forward, ExpertsSpec):
             return dict.fromkeys(("ffn_gate_exps", "ffn_up_exps"), experts.count * experts.expert.size)
         return {}
 
@@ -146,27 +150,42 @@ class GgufLayout:
         return self._metadata.optional(self._prefix + key, kind)
 
     def size(self, key: str, limit: int, default: int | None = None) -> int:
-        value = self._metadata.get(self._prefix + key, int, default)
+        """Of a list with a size for each layer, it is the largest."""
+        listed = isinstance(self._metadata.values.get(self._prefix + key), list)
+        value = max(self.sizes(key, limit)) if listed else self._metadata.get(self._prefix + key, int, default)
         if not 1 <= value <= limit:
             self._metadata.fail(self._prefix + key, f"must be from 1 to {limit:,}, not {value:,}")
         return value
 
+    def sizes(self, key: str, limit: int) -> list[int]:
+        """One for each layer, which is 0 for a layer that lacks the part."""
+        stated = self._metadata.values.get(self._prefix + key)
+        if not isinstance(stated, list):
+            return [self.size(key, limit)] * self.depth
+        if len(stated) < self.depth or not all(is_kind(each, int) and 0 <= each <= limit for each in stated):
+            self._metadata.fail(self._prefix + key, f"must give each of {self.depth} layers a size up to {limit:,}")
+        return stated[: self.depth]
+
     def positive(self, key: str) -> float:
         return self._metadata.positive(self._prefix + key, float)
 
-    def pattern(self, key: str, usual_period: int) -> list[bool]:
-        """A flag for each layer. A file has either that list, or a period: every such layer's flag is false."""
+    def pattern(self, key: str, usual_period: int, *, first: bool = False) -> list[bool]:
+        """A flag for each layer. A file has that list, or a period, whose last or `first` layer's flag is false."""
         stated = self._metadata.values.get(self._prefix + key)
         if not isinstance(stated, list):
             period = self.size(key, MAX_LAYERS, usual_period)
-            return [(layer + 1) % period > 0 for layer in range(self.depth)]
+            return [(layer + (not first)) % period > 0 for layer in range(self.depth)]
         if len(stated) != self.depth:
             self._metadata.fail(self._prefix + key, f"has {len(stated):,} entries for {self.depth} layers")
         return [bool(each) for each in stated]
 
+    def plain_rope(self, base_key: str, usual: float) -> dict[str, Any]:
+        """For sliding layers, to which no scaling applies."""
+        return {"rope_type": "default", "rope_theta": self.optional(base_key, float) or usual}
+
     def _feed_forward(self) -> dict[str, Any]:
         """The converter does not record `norm_topk_prob`. llama.cpp takes it as true, which it is in Qwen's models."""
-        if "expert_count" not in self.implements:
+        if "expert_count" not in self.implements or not (self.always_sparse or self.optional("expert_count", int)):
             return {"intermediate_size": self.size("feed_forward_length", MAX_CHANNELS)}
         count = self.size("expert_count", MAX_EXPERTS)
         return {

@@ -21,6 +21,7 @@ from dflash2.weights.gguf.header import TensorInfo, damaged
 from dflash2.weights.gguf.types import TYPES, FloatType
 from dflash2.weights.matrix import Weight
 
+_VECTOR = re.compile(r"(_exps\.bias|\.ssm_[ad]|\.ssm_norm\.weight)$")
 _IN_LAYER = re.compile(r"blk\.([0-9]{1,4})\.(.+)")
 
 
@@ -33,7 +34,7 @@ class GgufWeights(StoredWeights):
         self._tensors: dict[str, TensorInfo] = {}
         self._gate_up: dict[str, TensorInfo] = {}  # for each half of the experts' joined tensor, the whole of it
         unknown = []
-        for stored in (_as_matrix(each, config.experts) for each in files.tensors.values()):
+        for stored in (_as_matrix(each, config.experts) for each in files.tensors.values() if _is_read(each, layout)):
             for tensor in _unjoined(stored, layout, config):
                 if name := self._our_name(tensor.name):
                     if GATE_UP in stored.name:
@@ -98,17 +99,24 @@ class GgufWeights(StoredWeights):
         return f"{prefix}.{layer}.{name}" if name else None
 
 
+def _is_read(tensor: TensorInfo, layout: GgufLayout) -> bool:
+    """Not a vision or an audio tower's, nor that of an MTP head that we do not run."""
+    if match := _IN_LAYER.fullmatch(tensor.name):
+        return bool(layout.mtp_names) or not layout.depth <= int(match[1]) < layout.stored_depth
+    return not tensor.name.startswith(("v.", "mm.", "a.", "mtp."))
+
+
 def _renamed(name: str, table: dict[str, str]) -> str | None:
     stem, _, suffix = name.rpartition(".")
-    return f"{table[stem]}.{suffix}" if stem in table and suffix in ("weight", "bias") else table.get(name)
+    return table.get(name) or (f"{table[stem]}.{suffix}" if stem in table and suffix in ("weight", "bias") else None)
 
 
 def _as_matrix(tensor: TensorInfo, experts: ExpertsSpec | None) -> TensorInfo:
-    """The experts' tensors, and the shared expert's gate, which may be a vector. Any other comes back as it is."""
+    """The experts' tensors, and the shared expert's gate, which may be a vector. Some vectors lose their other axes."""
     stacked = experts and tensor.name.endswith("_exps.weight") and tensor.shape[0] == experts.count
     if stacked or tensor.name.endswith(".ffn_gate_inp_shexp.weight"):
         return replace(tensor, shape=(math.prod(tensor.shape[:-1]), tensor.shape[-1]))
-    return tensor
+    return replace(tensor, shape=(math.prod(tensor.shape),)) if _VECTOR.search(tensor.name) else tensor
 
 
 def _unjoined(tensor: TensorInfo, layout: GgufLayout, config: ModelConfig) -> list[TensorInfo]:

@@ -5,6 +5,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from torch import Tensor
+
 from dflash2.backends.base import DENSE
 from dflash2.backends.kv_cache import BlockAllocator
 from dflash2.backends.segments import Segment, State, blocks_for
@@ -33,7 +35,7 @@ class PagedTarget(ABC):
 
     def attach(self, blocks: Sequence[int], length: int, state: State | None) -> int:
         slot = next(self._slot_ids)
-        self._start(slot, state)
+        self._start(slot, length, state)
         self.slots[slot] = Slot(blocks, length)
         return slot
 
@@ -47,9 +49,15 @@ class PagedTarget(ABC):
         if (closed := self.slots.pop(slot)).owns_blocks:
             self.allocator.free(closed.blocks)
 
+    def state_to_bytes(self, state: State) -> list[Tensor]:
+        raise NotImplementedError("This target's states are not portable")
+
+    def state_from_bytes(self, length: int, data: Tensor) -> State:
+        raise NotImplementedError("This target's states are not portable")
+
     @abstractmethod
-    def _start(self, slot: int, state: State | None) -> None:
-        """Give a new slot a copy of `state`, or the state before any token."""
+    def _start(self, slot: int, length: int, state: State | None) -> None:
+        """Give a new slot a copy of `state`, which follows `length` tokens, or the state before any token."""
 
     @abstractmethod
     def _keep(self, segment: Segment, rows: Sequence[int]) -> None: ...

@@ -4,13 +4,13 @@ import copy
 import math
 from collections.abc import Sequence
 from functools import partial
-from typing import Self
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
 
 from dflash2.backends.base import Function, LinearMap, Ops, Sparsity
-from dflash2.backends.kv_cache import KVCache
+from dflash2.backends.kv_groups import KVGroups, Window
 from dflash2.backends.recurrent import RecurrentStates
 from dflash2.backends.segments import Segment, TargetOutput
 from dflash2.backends.transfer import upload
@@ -22,15 +22,15 @@ from dflash2.util.fields import Fields
 from dflash2.weights.base import StoredWeights, as_floats
 
 
-class _HybridCache:
-    """What a hybrid's layers call: its attention layers call it, and its Gated DeltaNet layers call `recur`."""
+class _Caches(KVGroups):
+    """What the layers call: attention layers call it, and recurrent layers call its `recur`."""
 
-    def __init__(self, attention: KVCache, states: RecurrentStates) -> None:
-        self._attention = attention
-        self.recur = states
+    recur: RecurrentStates
 
-    def __call__(self, layer: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-        return self._attention(layer, queries, keys, values)
+
+class _Snapshot(NamedTuple):
+    recurrent: Tensor | None
+    windows: list[Window]
 
 
 class BuiltinTarget(PagedTarget):
@@ -60,7 +60,7 @@ class BuiltinTarget(PagedTarget):
         return self.model.model.embed_tokens, self.model.head
 
     def state_bytes(self, length: int) -> int:
-        return self._states.state_bytes if self._states else 0
+        return self.storage.window_bytes(length) + (self._states.state_bytes if self._states else 0)
 
     def pass_bytes(self, prefill_rows: int, decode_rows: int) -> int:
         return self._config.pass_bytes(prefill_rows, decode_rows, self.dtype.itemsize)
@@ -83,11 +83,22 @@ class BuiltinTarget(PagedTarget):
             logits = _split(self.model.logits(torch.cat(scored)), [len(rows) for rows in scored])
         return [TargetOutput(*pair) for pair in zip(logits, features, strict=True)]
 
-    def snapshot(self, slot: int) -> Tensor | None:
-        return self._states.slots[slot].clone() if self._states else None
+    def snapshot(self, slot: int) -> _Snapshot:
+        recurrent = self._states.slots[slot].clone() if self._states else None
+        return _Snapshot(recurrent, self.storage.snapshot(slot, self.slots[slot].length))
+
+    def state_to_bytes(self, state: _Snapshot) -> list[Tensor]:
+        recurrent = [] if state.recurrent is None else [state.recurrent.cpu().flatten().view(torch.uint8)]
+        return recurrent + self.storage.read_windows(state.windows)
+
+    def state_from_bytes(self, length: int, data: Tensor) -> _Snapshot:
+        size = self._states.state_bytes if self._states else 0
+        recurrent = data[:size].view(torch.float32).clone() if size else None
+        return _Snapshot(recurrent, self.storage.write_windows(length, data[size:]))
 
     def close(self, slot: int) -> None:
         super().close(slot)
+        self.storage.close(slot)
         if self._states:
             del self._states.slots[slot]
 
@@ -100,13 +111,16 @@ class BuiltinTarget(PagedTarget):
         self.dtype = ops.dtype
         self.kv_dtype = ops.kv_dtype
         self.capabilities = ops.capabilities
-        self.storage = ops.cache(self._config.attention_layers)
+        self.storage = _Caches(self._config.attention_layers, ops.cache)
         self._states = ops.states(recurrent) if (recurrent := self._config.recurrent_layers) else None
+        if self._states:
+            self.storage.recur = self._states
         self._graphs: dict[tuple[tuple[int, ...], bool], Function] = {}
 
-    def _start(self, slot: int, state: Tensor | None) -> None:
+    def _start(self, slot: int, length: int, state: _Snapshot | None) -> None:
+        self.storage.open(slot, length, state.windows if state else None)
         if self._states:
-            self._states.open(slot, state)
+            self._states.open(slot, state.recurrent if state else None)
 
     def _plan(self, segments: Sequence[Segment]) -> Tensor:
         if self._states:
@@ -119,8 +133,7 @@ class BuiltinTarget(PagedTarget):
             self._states.commit(segment.slot, rows)
 
     def _pass(self, taps: tuple[int, ...], with_head: bool, tokens: Tensor, positions: Tensor) -> list[Tensor]:
-        cache = _HybridCache(self.storage, self._states) if self._states else self.storage
-        hidden, *tapped = self.model.model(tokens, positions, cache, taps)
+        hidden, *tapped = self.model.model(tokens, positions, self.storage, taps)
         return [self.model.logits(hidden) if with_head else hidden, *tapped]
 
 
@@ -128,6 +141,7 @@ def _sparsity(model: LanguageModel, experts: ExpertsSpec) -> Sparsity:
     sizes = {name: math.prod(shape) for name, shape in model.shapes().items()}
     routed = sum(size for name, size in sizes.items() if ".experts." in name)
     looked_up = sizes["model.embed_tokens.weight"] if model.lm_head else 0
+    looked_up += sizes.get("model.layer_inputs.table.weight", 0)
     active = routed * experts.active / experts.count
     return Sparsity(experts.count, experts.active, share=active / (active + sum(sizes.values()) - routed - looked_up))
 

@@ -177,7 +177,7 @@ class TransformersTarget(PagedTarget):
         super().close(slot)
         del self._states[slot]
 
-    def _start(self, slot: int, state: _State | None) -> None:
+    def _start(self, slot: int, length: int, state: _State | None) -> None:
         cache = transformers.DynamicCache(config=self.model.config) if self._caching and not state else None
         self._states[slot] = copy.deepcopy(state) or _State(cache)
 

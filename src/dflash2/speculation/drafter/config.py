@@ -8,15 +8,31 @@ from dflash2.config.training import ARCHITECTURES
 from dflash2.errors import UnsupportedError
 from dflash2.models.families.qwen3 import Qwen3
 from dflash2.models.layer import ConvolutionConfig
-from dflash2.models.spec import AttentionSpec, MlpSpec, ModelConfig
+from dflash2.models.spec import AttentionSpec, LayerSpec, MlpSpec, ModelConfig
 from dflash2.speculation.heads.base import Head, HeadConfig
+from dflash2.speculation.heads.domino import DominoHead
+from dflash2.speculation.heads.dspine import DSpineHead
 from dflash2.speculation.heads.markov import MarkovHead
 from dflash2.speculation.heads.selector import Selector
 from dflash2.util.fields import Fields, is_kind
 
-HEADS: dict[str, type[Head]] = {"dflash2": Selector, "dflash": Head, "dspark": MarkovHead}  # by architecture
+HEADS: dict[str, type[Head]] = {  # by architecture
+    "dflash2": Selector,
+    "dflash": Head,
+    "dspark": MarkovHead,
+    "domino": DominoHead,
+    "dspine": DSpineHead,
+}
 
-_BY_CLASS = {name: architecture for architecture, name in ARCHITECTURES.items()} | {"Qwen3DSparkModel": "dspark"}
+MASK_EMBEDDING_KEY = "has_mask_embedding"  # no published config has it, so the loader sets it from the files
+
+_LAGUNA = "DFlashLagunaForCausalLM"
+_BY_CLASS = {name: architecture for architecture, name in ARCHITECTURES.items()} | {
+    "Qwen3DSparkModel": "dspark",
+    "DSpineDraftModel": "dspine",
+    _LAGUNA: "dflash",
+}
+_CAUSAL_KEYS = ("is_causal", "causal", "causal_head", "draft_block_causal")  # each project has its own
 
 
 @dataclass(frozen=True)
@@ -32,6 +48,23 @@ class DrafterConfig:
     embedding_scale: float
     # Of a drafter that was carried over from another model, and so sees its target's tables through projections.
     target_hidden_size: int | None
+    normed_taps: bool  # each tap has a norm, and each layer's input norm applies to the context too
+    own_embeddings: bool
+    own_mask_embedding: bool
+
+    @property
+    def untrainable_part(self) -> str | None:
+        """A part that only decoding implements, if it has one."""
+        attention = self.attention
+        parts = {
+            "DSpine's messages between layers": self.head_type.between_layers,
+            "a norm for each tap": self.normed_taps,
+            "its own embeddings": self.own_embeddings or self.own_mask_embedding,
+            "attention sinks": attention.sinks,
+            "scaled or gated attention": attention.gate or attention.value_scale != 1,
+            "partial RoPE": attention.rope and attention.rope.channels != attention.head_dim,
+        }
+        return next((name for name, present in parts.items() if present), None)
 
     @property
     def head_type(self) -> type[Head]:
@@ -69,16 +102,11 @@ class DrafterConfig:
     @classmethod
     def parse(cls, fields: Fields) -> Self:
         fields = fields.with_section("dflash_config")
-        names = fields.get("architectures", list, [])
-        architecture = next((each for name, each in _BY_CLASS.items() if names == [name]), None)
-        head_type = HEADS[architecture] if architecture else Head
-        for key, harmless in head_type.unsupported_keys.items():
-            if key in fields.values and fields.values[key] not in harmless:
-                fields.fail(key, "is not implemented; use a drafter without it", UnsupportedError)
-        if not architecture:
-            fields.fail("architectures", f"is {names}; a drafter is one of {', '.join(_BY_CLASS)}")
-
-        backbone = _backbone(fields)
+        architecture = _architecture(fields)
+        head_type = HEADS[architecture]
+        if architecture == "dspine":
+            fields = Fields({"draft_block_causal": True} | fields.values, fields.source)
+        backbone = _Backbone(fields).config()
         hidden, vocab_size = backbone.hidden_size, backbone.vocab_size
         block_size = fields.get("block_size", int, 16)
         mask_token = fields.get("mask_token_id", int)
@@ -101,16 +129,63 @@ class DrafterConfig:
             target_layers,
             fields.positive("input_embedding_scale", float, 1),
             width,
+            normed_taps=fields.values["architectures"] == [_LAGUNA],
+            own_embeddings=fields.get("has_embed_tokens", bool, False),
+            own_mask_embedding=fields.get(MASK_EMBEDDING_KEY, bool, False),
         )
 
 
-def _backbone(fields: Fields) -> ModelConfig:
-    """The layers are Qwen3's, whatever the target's family. By default, only the sliding ones are causal."""
-    config = Qwen3(fields).config()
-    mixers = [
-        replace(each, causal=fields.get("is_causal", bool, bool(each.window))) for each in config.attention_layers
-    ]
-    return replace(config, layers=tuple(replace(config.layers[0], mixer=mixer) for mixer in mixers))
+def _architecture(fields: Fields) -> str:
+    """Some Domino and DSpine checkpoints name DFlash's class, and show what they are by their keys."""
+    names = fields.get("architectures", list, [])
+    architecture = next((each for name, each in _BY_CLASS.items() if names == [name]), None)
+    if architecture == "dflash" and fields.values.get("projector_type") == "domino":
+        architecture = "domino"
+    elif architecture == "dflash" and "selected_prefix_code_bridge" in fields.values:
+        architecture = "dspine"
+    whole_vocabulary = {"draft_vocab_size": (fields.values.get("vocab_size"),)}
+    for key, harmless in HEADS[architecture or "dflash"].unsupported_keys.items():
+        if key in fields.values and fields.values[key] not in harmless + whole_vocabulary.get(key, ()):
+            fields.fail(key, "is not implemented; use a drafter without it", UnsupportedError)
+    if not architecture:
+        fields.fail("architectures", f"is {names}; a drafter is one of {', '.join(_BY_CLASS)}")
+    return architecture
+
+
+class _Backbone(Qwen3):
+    """The layers are Qwen3's, whatever the target's family."""
+
+    partial_rope = 1
+
+    def switched_window(self) -> int | None:
+        """Only Qwen3's own configs have `use_sliding_window`."""
+        fields = self.fields
+        if fields.get("use_sliding_window", bool, "sliding_attention" in fields.get("layer_types", list, [])):
+            return fields.optional("swa_window_size", int) or fields.optional("sliding_window", int)
+        return None
+
+    def attention(self) -> AttentionSpec:
+        fields = self.fields
+        attention = replace(
+            super().attention(),
+            sinks=fields.get("attention_sink_bias", bool, fields.get("add_swa_attention_sink_bias", bool, False)),
+            value_scale=fields.positive("attention_value_scale", float, 1),
+        )
+        self.require(gating=[False, True, "per-head", "per-element"], v_head_dim=[attention.head_dim])
+        if gating := fields.values.get("gating", fields.values.get("architectures") == [_LAGUNA]):
+            return replace(attention, gate="softplus", gate_per_head=gating != "per-element")
+        return attention
+
+    def layers(self) -> list[LayerSpec]:
+        """By default only the sliding layers are causal. `use_swa` gives all a window, and leaves that as it is."""
+        fields = self.fields
+        stated = next((fields.get(key, bool) for key in _CAUSAL_KEYS if key in fields.values), None)
+        mixers = self.windowed(self.switched_window(), range(fields.get("max_window_layers", int, 28), self.depth))
+        mixers = [replace(each, causal=bool(each.window) if stated is None else stated) for each in mixers]
+        if fields.get("use_swa", bool, False) and not any(each.window for each in mixers):
+            window = fields.positive("swa_window_size", int, fields.optional("sliding_window", int))
+            mixers = [replace(each, window=window) for each in mixers]
+        return list(map(self.layer, mixers))
 
 
 def _convolution(fields: Fields, hidden_size: int) -> ConvolutionConfig:

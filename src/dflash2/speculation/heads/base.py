@@ -40,16 +40,17 @@ class Head(Module):
     tensor_prefix = "plain_head"  # in a checkpoint
     convolution = False  # whether its drafter's layers have DFlash 2's convolution
     token_tables: ClassVar[tuple[str, ...]] = ()  # the endings of its tensors that have a row for each token
+    stored_names: ClassVar[dict[str, str]] = {}  # of its tensors that a checkpoint has under other names
+    unread_tensors: ClassVar[str | None] = None  # a pattern, for those of a checkpoint that drafting does not need
     prunable = True  # whether it can draft from a pruned LM head
+    reads_embeddings = False  # whether it needs `build`'s `embed` in every layout
+    between_layers = False  # whether it acts after each layer, and so has the drafter's final norm as its own
     candidates_type: ClassVar[type[Candidates]] = PairwiseCandidates
     # Keys with which other drafters change the maths, each with the values that change nothing.
     unsupported_keys: ClassVar[dict[str, tuple[Any, ...]]] = {
-        "add_swa_attention_sink_bias": (False,),
         "attention_mode": ("gqa",),
-        "attention_sink_bias": (False,),
-        "attention_value_scale": (1,),
-        "causal": (),
         "draft_vocab_size": (),
+        "has_lm_head": (False,),
         "has_own_lm_head": (False,),
         "is_neox_style": (True,),
         "logit_scale": (1,),
@@ -57,12 +58,10 @@ class Head(Module):
         "rope_is_neox_style": (True,),
         "sample_from_anchor": (False,),
         "shift_label": (False,),
-        "swa_window_size": (),
         "target_hidden_size": (),
         "use_aux_hidden_state": (True,),
         "use_gemma_norm": (False,),
         "use_hc": (False,),
-        "use_swa": (False,),
     }
 
     def __init__(self, ops: Ops, config: HeadConfig) -> None:
@@ -92,6 +91,10 @@ class Head(Module):
         return torch.tanh(logits / config.logit_cap) * config.logit_cap if config.logit_cap else logits
 
     # Decoding
+
+    def after_layer(self, layer: int, x: Tensor, anchors: Tensor) -> Tensor:
+        """For a head that acts `between_layers`: the next one's input, from a layer's [blocks, rows, hidden] output."""
+        return x
 
     def scorer(self, lm_head: LinearMap, tokens: Tensor | None = None, *, rejection: bool = False) -> Scorer:
         """It scores every row of `lm_head`. In a reduced vocabulary, `tokens` has each row's token."""
@@ -130,7 +133,9 @@ class Head(Module):
         """The start of one of its own parameters, such that the head changes nothing at first. None takes the usual."""
         return None
 
-    def corrected(self, logits: Tensor, before: Tensor, vocabulary: Tensor, linear: Callable[..., Tensor]) -> Tensor:
+    def corrected(
+        self, logits: Tensor, hidden: Tensor, before: Tensor, vocabulary: Tensor, linear: Callable[..., Tensor]
+    ) -> Tensor:
         """The [anchors, drafts, vocabulary] logits, given the [anchors, drafts] tokens `before` their positions."""
         return logits
 

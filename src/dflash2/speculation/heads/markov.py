@@ -76,5 +76,7 @@ class MarkovHead(Head):
     def initial_value(self, name: str, shape: Shape, generator: torch.Generator, embedding_std: float) -> Tensor:
         return torch.randn(shape, generator=generator) if "markov_w1" in name else torch.zeros(shape)
 
-    def corrected(self, logits: Tensor, before: Tensor, vocabulary: Tensor, linear: Callable[..., Tensor]) -> Tensor:
+    def corrected(
+        self, logits: Tensor, hidden: Tensor, before: Tensor, vocabulary: Tensor, linear: Callable[..., Tensor]
+    ) -> Tensor:
         return logits + linear(self.markov_w1.rows(before), self.markov_w2.rows(vocabulary))

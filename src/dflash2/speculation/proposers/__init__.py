@@ -1,1 +1,1 @@
-"""Drafting with a network: DFlash, DFlash 2, DSpark, or a model's MTP head."""
+"""Drafting with a network: a block drafter such as DFlash 2, or a model's MTP head."""

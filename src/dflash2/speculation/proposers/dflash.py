@@ -1,25 +1,15 @@
-"""Draft a whole block in one pass of a DFlash, DFlash 2 or DSpark drafter."""
+"""Draft a whole block in one pass of a drafter."""
 
 from collections.abc import Sequence
 
 from torch import Tensor
 
 from dflash2.backends.base import LinearMap
-from dflash2.backends.transfer import upload
 from dflash2.engine.contracts import Request
 from dflash2.speculation.drafter.network import Drafter
 from dflash2.speculation.heads.base import Scorer
 from dflash2.speculation.heads.walk import Lattice
 from dflash2.speculation.proposers.network import NetworkProposer, joined_rows
-
-
-def embed_blocks(drafter: Drafter, embedding: LinearMap, anchors: Sequence[int]) -> Tensor:
-    """[blocks, block_size, hidden]: each anchor, and then mask tokens."""
-    config = drafter.config
-    masks = [config.mask_token] * (config.block_size - 1)
-    tokens = upload([[anchor, *masks] for anchor in anchors], drafter.ops.device)
-    rows = drafter.ops.cast(embedding.rows(tokens))
-    return rows if config.embedding_scale == 1 else rows * config.embedding_scale
 
 
 class DFlashProposer(NetworkProposer):
@@ -38,16 +28,16 @@ class DFlashProposer(NetworkProposer):
         self._drafter = drafter
         self._embedding = embedding
         self._scorer = scorer
-        self._run_blocks = drafter.ops.capture(lambda x, positions: [drafter(x, positions, cache)])
+        self._run_blocks = drafter.capture(lambda x, positions, *anchors: [drafter(x, positions, cache, *anchors)])
         self._run_context = drafter.ops.capture(self._store_context)
 
     def lattice(self, requests: Sequence[Request]) -> Lattice:
         """Run one block for each request, anchored at its newest token. The blocks are never committed."""
         config = self._drafter.config
         self._flush(requests)
-        x = embed_blocks(self._drafter, self._embedding, [request.tokens[-1] for request in requests])
+        x, anchors = self._drafter.blocks(self._embedding, [request.tokens[-1] for request in requests])
         positions = self.storage.plan([self._segment(request, config.block_size) for request in requests])
-        (hidden,) = self._run_blocks(x, positions.view(len(requests), -1))
+        (hidden,) = self._run_blocks(x, positions.view(len(requests), -1), *[anchors] * config.head_type.between_layers)
         return self._scorer(requests, hidden[:, config.head.first_row :])
 
     def _prefill(self, states: dict[Request, Tensor]) -> None:

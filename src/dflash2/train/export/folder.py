@@ -95,6 +95,7 @@ def _exportable_drafter(files: ModelFiles) -> DrafterFiles:
             f"The drafter is a {drafter.config.head_type.title}, and only DFlash drafters are exported. "
             "Use its folder as it is."
         )
+    drafter.require_trainable("exported", "Use its folder as it is.")
     if drafter.reduced_vocabulary:
         raise UnsupportedError(
             f"The drafter has a `draft_vocab_size` of {drafter.reduced_vocabulary}, which the authors' layout cannot "

@@ -252,9 +252,9 @@ def _learnable_drafter(loaded: LoadedModel) -> LoadedDrafter:
     drafter = loaded.drafter
     if not drafter:
         raise DFlash2Error(
-            "--learn needs a DFlash, DFlash 2 or DSpark drafter, and a strategy that runs it. Name one with --draft; "
-            "`dflash2 train` makes one."
+            "--learn needs a drafter, and a strategy that runs it. Name one with --draft; `dflash2 train` makes one."
         )
+    drafter.files.require_trainable("trained further", "Leave out --learn.")
     if drafter.files.checkpoint.is_gguf or drafter.files.reduced_vocabulary:
         raise DFlash2Error(
             "--learn cannot update a drafter from a GGUF file, or one with a `draft_vocab_size`. Name its safetensors "

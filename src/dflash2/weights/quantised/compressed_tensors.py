@@ -1,4 +1,4 @@
-"""compressed-tensors, which llm-compressor writes: packed or plain integers, FP8 and NVFP4.
+"""compressed-tensors, which llm-compressor writes: packed or plain integers, FP8, NVFP4 and MXFP4.
 
 A layer's format is told from its tensors. So the config's `targets`, which are patterns over the module names of
 whichever class loaded the model, need no matching; the config gives only the bit widths and tiles that may occur.
@@ -13,7 +13,7 @@ from dflash2.errors import UnsupportedError
 from dflash2.util.fields import Fields
 from dflash2.weights import formats
 from dflash2.weights.matrix import QuantisedMatrix, QuantisedRows
-from dflash2.weights.quantised.floats import fp8_matrix, has_coded_weight, nvfp4_matrix, read_tile
+from dflash2.weights.quantised.floats import fp8_matrix, has_coded_weight, mxfp4_matrix, nvfp4_matrix, read_tile
 from dflash2.weights.quantised.layer import (
     ANOTHER_COPY,
     FLOATS,
@@ -35,6 +35,7 @@ _FORMATS = (
     "float-quantized",
     "naive-quantized",
     "nvfp4-pack-quantized",
+    "mxfp4-pack-quantized",
     "mixed-precision",
 )
 _INTEGERS = ("I32", "I64")
@@ -51,6 +52,8 @@ def compressed_tensors_reader(settings: Fields) -> Reader:
     all_asymmetric = not any(each.get("symmetric", bool, True) for each in integer_weights)
 
     def read(layer: StoredLayer) -> StoredMatrix | None:
+        if layer.stored_type("weight_packed") == layer.stored_type("weight_scale") == "U8":
+            return mxfp4_matrix(layer, "weight_packed", "weight_scale")
         if layer.stored_type("weight_packed") == "U8":
             return nvfp4_matrix(layer, "weight_packed", "weight_global_scale", divides=True)
         packed = "weight_packed" in layer.parts

@@ -1,4 +1,4 @@
-"""FP8 and NVFP4 layers, and the two quantisers that store nothing else: `fp8` and NVIDIA's ModelOpt."""
+"""FP8, NVFP4 and MXFP4 layers, and the quantisers that store nothing else: `fp8`, `mxfp4` and NVIDIA's ModelOpt."""
 
 import math
 from collections.abc import Iterable
@@ -64,6 +64,11 @@ def modelopt_reader(settings: Fields) -> Reader:
     return read
 
 
+def mxfp4_reader(_: Fields) -> Reader:
+    """`quant_method: mxfp4`, in which gpt-oss is published."""
+    return lambda layer: mxfp4_matrix(layer, "blocks", "scales") if "blocks" in layer.parts else None
+
+
 def has_coded_weight(layer: StoredLayer) -> bool:
     return layer.stored_type("weight") not in (None, *FLOATS)
 
@@ -120,6 +125,30 @@ def nvfp4_matrix(layer: StoredLayer, codes_part: str, global_part: str, *, divid
         return QuantisedMatrix(format, (outputs, inputs), read)
 
     return StoredMatrix("NVFP4", format, (outputs, inputs), load)
+
+
+def mxfp4_matrix(layer: StoredLayer, codes_part: str, scales_part: str) -> StoredMatrix:
+    """Two E2M1 codes to a byte, and a power of two for each 32. Experts have a leading axis."""
+    *rows, blocks = layer.expect(scales_part, ["U8"])
+    outputs, inputs = math.prod(rows), blocks * formats.MXFP4.block_size
+    codes_to_an_item = 8 if layer.stored_type(codes_part) == "U32" else 2
+    if math.prod(layer.expect(codes_part, ["U8", "U32"])) * codes_to_an_item != outputs * inputs:
+        layer.damaged(f"has a {codes_part} that does not match its {scales_part}")
+
+    def load() -> QuantisedMatrix:
+        packed = layer.read(codes_part).view(torch.uint8).view(outputs, -1)
+        exponents = layer.read(scales_part).view(outputs, blocks)
+        if exponents.max() == 255:
+            layer.damaged(f"has NaN in its {scales_part}")
+
+        def read(start: int, stop: int) -> QuantisedRows:
+            return QuantisedRows(
+                unpack_bits(packed[start:stop], 4, inputs), formats.mxfp4_scales(exponents[start:stop])
+            )
+
+        return QuantisedMatrix(formats.MXFP4, (outputs, inputs), read)
+
+    return StoredMatrix("MXFP4", formats.MXFP4, (outputs, inputs), load)
 
 
 def _refuse_nan(layer: StoredLayer, part: str, e4m3: Tensor) -> None:

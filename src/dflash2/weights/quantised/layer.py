@@ -1,7 +1,7 @@
 """The stored tensors of one quantised linear layer, and the steps that all of their readers share."""
 
 import math
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import NamedTuple, NoReturn
 
 import torch
@@ -31,16 +31,16 @@ class StoredMatrix(NamedTuple):
 
 
 class StoredLayer:
-    """The tensors named `{path}.{part}`. A reader declares each part that it uses with `expect`."""
+    """The tensors of a layer's `parts`, by full name. A reader declares each part that it uses with `expect`."""
 
-    def __init__(self, files: WeightFiles, path: str, parts: Collection[str]) -> None:
+    def __init__(self, files: WeightFiles, path: str, parts: Mapping[str, str]) -> None:
         self.path = path
         self.parts = parts
         self.used: set[str] = set()
         self._files = files
 
     def stored_type(self, part: str) -> str | None:
-        return self._files.stored_type(f"{self.path}.{part}") if part in self.parts else None
+        return self._files.stored_type(self.parts[part]) if part in self.parts else None
 
     def expect(self, part: str, types: Collection[str], shape: tuple[int, ...] | None = None) -> tuple[int, ...]:
         """Check that a part is there, with one of these types and with `shape` if given. Returns its shape."""
@@ -48,7 +48,7 @@ class StoredLayer:
             self.damaged(f"has no {part}")
         if self.stored_type(part) not in types:
             self.unsupported(f"has a {part} of type {self.stored_type(part)}, and not {' or '.join(types)}")
-        found = self._files.shape(f"{self.path}.{part}")
+        found = self._files.shape(self.parts[part])
         if 0 in found:
             self.damaged(f"has an empty {part}")
         if shape not in (None, found):
@@ -64,12 +64,12 @@ class StoredLayer:
 
     def float_type(self, part: str) -> torch.dtype:
         """The type of a part that was expected to be one of `FLOATS`."""
-        dtype = self._files.dtype(f"{self.path}.{part}")
+        dtype = self._files.dtype(self.parts[part])
         assert dtype is not None
         return dtype
 
     def read(self, part: str) -> Tensor:
-        stored = self._files.read(f"{self.path}.{part}")
+        stored = self._files.read(self.parts[part])
         assert isinstance(stored, Tensor)
         return stored
 

@@ -12,6 +12,7 @@ from dflash2.util.fields import Fields
 from dflash2.weights import formats
 from dflash2.weights.base import StoredWeights
 from dflash2.weights.matrix import QuantisedMatrix, QuantisedRows, Weight
+from dflash2.weights.quantised.floats import mxfp4_matrix
 from dflash2.weights.quantised.layer import (
     ANOTHER_COPY,
     FLOATS,
@@ -33,7 +34,10 @@ def mlx_reader(settings: Fields) -> Reader:
         if "scales" not in layer.parts:
             return None
         overridden = isinstance(settings.values.get(layer.path), dict)
-        return _affine_matrix(layer, settings.section(layer.path) if overridden else settings)
+        own = settings.section(layer.path) if overridden else settings
+        return (
+            mxfp4_matrix(layer, "weight", "scales") if own.values.get("mode") == "mxfp4" else _affine_matrix(layer, own)
+        )
 
     return read
 
@@ -41,7 +45,9 @@ def mlx_reader(settings: Fields) -> Reader:
 def _affine_matrix(layer: StoredLayer, settings: Fields) -> StoredMatrix:
     """`weight` is [outputs, words]. An embedding is stored in the same way, and experts with a leading axis."""
     if (mode := settings.get("mode", str, "affine")) != "affine":
-        settings.fail("mode", f"is {mode!r}, and of MLX's only affine is implemented. {ANOTHER_COPY}", UnsupportedError)
+        settings.fail(
+            "mode", f"is {mode!r}, and only affine and mxfp4 are implemented. {ANOTHER_COPY}", UnsupportedError
+        )
     bits = settings.positive("bits", int, _DEFAULT_BITS)
     group_size = settings.positive("group_size", int, _DEFAULT_GROUP_SIZE)
     stacked = ".switch_mlp." in layer.path
@@ -78,6 +84,7 @@ class MlxWeights(StoredWeights):
         self._stored = {_transformers_name(name): name for name in weights.names if "mtp." not in name}
         convolutions = [weights.shape(name) for name in self._stored.values() if name.endswith(_CONV)]
         self._converted = bool(convolutions) and all(shape[2:] == (1,) for shape in convolutions)
+        self._is_qwen = any(".linear_attn." in name for name in self._stored)
         self.quantisation = weights.quantisation
         self.size = self.size_of(self.names)
 
@@ -87,6 +94,8 @@ class MlxWeights(StoredWeights):
 
     def shape(self, name: str) -> tuple[int, ...]:
         shape = self._weights.shape(self._stored[name])
+        if ".switch_mlp." in self._stored[name] and len(shape) == 3:
+            return shape[0] * shape[1], shape[2]
         return (shape[0], 1, shape[1]) if self._converted and name.endswith(_CONV) else shape
 
     def dtype(self, name: str) -> torch.dtype | None:
@@ -97,15 +106,25 @@ class MlxWeights(StoredWeights):
 
     def read(self, name: str) -> Weight:
         stored = self._weights.read(self._stored[name])
+        if isinstance(stored, Tensor) and ".switch_mlp." in self._stored[name]:
+            return stored.view(self.shape(name))
         if self._converted and isinstance(stored, Tensor):
             if name.endswith(_CONV):
                 return stored.mT
-            if _SHIFTED_NORM.fullmatch(name):
+            if self._is_qwen and _SHIFTED_NORM.fullmatch(name):
                 return stored.float() - 1  # exact in float32, so the norm gets the stored value back
         return stored
 
     def _mismatch(self, faults: str) -> str:
         return self._weights._mismatch(faults)
+
+
+def is_mlx_layout(weights: StoredWeights) -> bool:
+    """Whether mlx-lm changed more in an unquantised model than its prefix. A kernel of one tap would be ambiguous."""
+    convolutions = (weights.shape(name) for name in weights.names if name.endswith(_CONV))
+    return any(shape[1:2] > shape[2:] for shape in convolutions) or any(
+        ".switch_mlp." in name for name in weights.names
+    )
 
 
 def _transformers_name(name: str) -> str:

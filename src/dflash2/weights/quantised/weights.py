@@ -11,7 +11,7 @@ from dflash2.util.fields import Fields
 from dflash2.weights.base import OTHER_PARTS, StoredWeights
 from dflash2.weights.matrix import Weight
 from dflash2.weights.quantised.compressed_tensors import compressed_tensors_reader
-from dflash2.weights.quantised.floats import fp8_reader, modelopt_reader
+from dflash2.weights.quantised.floats import fp8_reader, modelopt_reader, mxfp4_reader
 from dflash2.weights.quantised.gptq_awq import awq_reader, gptq_reader
 from dflash2.weights.quantised.layer import ANOTHER_COPY, Reader, StoredLayer, StoredMatrix
 from dflash2.weights.quantised.mlx import MlxWeights, mlx_reader
@@ -25,6 +25,7 @@ _READERS: dict[str, Callable[[Fields], Reader]] = {
     "gptq": gptq_reader,
     "mlx": mlx_reader,
     "modelopt": modelopt_reader,
+    "mxfp4": mxfp4_reader,
 }
 
 # These say how to round activations or the KV cache, which we keep at a higher precision. No weight depends on them.
@@ -59,7 +60,7 @@ class QuantisedWeights(StoredWeights):
         for layer in _layers(files, stored):
             if matrix := _read_layer(reader, layer):
                 self._matrices[f"{layer.path}.weight"] = matrix
-                replaced.update(f"{layer.path}.{part}" for part in layer.used)
+                replaced.update(layer.parts[part] for part in layer.used)
         others = [name for name in stored if name not in replaced]
         self._names = dict.fromkeys([*others, *self._matrices])
 
@@ -102,10 +103,10 @@ class QuantisedWeights(StoredWeights):
 
 
 def _layers(files: WeightFiles, names: Iterable[str]) -> list[StoredLayer]:
-    parts = defaultdict(list)
+    parts: defaultdict[str, dict[str, str]] = defaultdict(dict)
     for name in names:
-        path, _, part = name.rpartition(".")
-        parts[path].append(part)
+        path, _, part = name.rpartition("_" if name.endswith(("_proj_blocks", "_proj_scales")) else ".")
+        parts[path][part] = name
     return [StoredLayer(files, path, its_parts) for path, its_parts in parts.items()]
 
 

@@ -52,6 +52,7 @@ def move_rows(moves, count, KV: tl.constexpr, WIDTH: tl.constexpr, BLOCK_D: tl.c
 def attend(
     batch,
     queries,
+    sinks,
     out,
     partials,
     log_sums,
@@ -102,6 +103,10 @@ def attend(
     width: tl.constexpr = KV_HEADS * DIM
     largest = tl.full([BLOCK_M], _NO_SCORE, tl.float32)
     total = tl.full([BLOCK_M], 0, tl.float32)
+    if sinks is not None:  # noqa: SIM102 (the first is decided by the compiler)
+        if split == 0:
+            largest = tl.load(sinks + tl.program_id(1) * GROUP + query % GROUP)
+            total += 1
     result = tl.full([BLOCK_M, BLOCK_D], 0, tl.float32)
     for start in range(first, stop, BLOCK_N):
         key = start + tl.arange(0, BLOCK_N)

@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 
 from dflash2.backends.cuda.kernels.card import wait_for_inputs
+from dflash2.backends.cuda.kernels.rowwise import softplus
 
 ROWS, PATH_COUNT, JOURNAL, STATES, CONV_INPUTS, PATHS, STEPS = map(tl.constexpr, range(7))
 
@@ -19,6 +20,7 @@ def convolve(
     conv,
     A,
     dt_bias,
+    conv_bias,
     qkv,
     out,
     layer,
@@ -49,18 +51,18 @@ def convolve(
         value = tl.load(x + source * SIZES.channels + channel, inside & (source >= 0), 0).to(tl.float32)
         value += tl.load(state_end + source * SIZES.channels, inside & (source < 0), 0)
         total += value * tl.load(conv + tap * SIZES.channels + channel, in_head, 0)
+    if conv_bias is not None:
+        total += tl.load(conv_bias + channel, in_head, 0)
     total *= tl.sigmoid(total)
 
     tl.store(entry + channel, value, inside)  # the last tap reads the row's own input
     if value_head < 0:
-        total *= tl.rsqrt(tl.sum(total * total, 1)[:, None] + 1e-6)
+        if not SIZES.mamba:
+            total *= tl.rsqrt(tl.sum(total * total, 1)[:, None] + 1e-6)
         tl.store(entry + SIZES.channels - SIZES.keys + channel, total, inside & (head >= SIZES.key_heads))
     else:
         step = tl.load(dt + row * SIZES.value_heads + value_head, planned, 0).to(tl.float32)
-        step += tl.load(dt_bias + value_head)
-        # Softplus. For a small exponential, 1 + small would round its digits away.
-        small = tl.exp(-tl.abs(step))
-        step = tl.maximum(step, 0) + tl.where(small < 1e-3, small - small * small / 2, tl.log(1 + small))
+        step = softplus(step + tl.load(dt_bias + value_head))
         tl.store(entry + SIZES.log_decays_at + value_head, tl.load(A + value_head) * step, planned)
         tl.store(out + row * SIZES.values + channel - 2 * SIZES.keys, 0, ~planned & (row < rows) & in_head)
     tl.store(qkv + row * SIZES.channels + channel, total, inside)
@@ -92,7 +94,9 @@ def _row_inputs(qkv, raw_beta, journal, row, layout, SIZES: tl.constexpr):
 
 
 @triton.jit(do_not_specialize=["layer"])
-def delta_rule(batch, qkv, raw_beta, out, layer, SIZES: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_V: tl.constexpr):
+def delta_rule(
+    batch, qkv, raw_beta, A, D, out, layer, SIZES: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_V: tl.constexpr
+):
     """Grid: (blocks of value channels, value heads, any). Writes the outputs, and the journal's deltas.
 
     Each path from a root to a leaf starts from the slot's state. Paths that share a row write the same values for it.
@@ -114,12 +118,15 @@ def delta_rule(batch, qkv, raw_beta, out, layer, SIZES: tl.constexpr, BLOCK_K: t
             query, key, target, beta, log_decay = inputs
             inputs = _row_inputs(qkv, raw_beta, journal, next_row, layout, SIZES)  # they arrive while this row runs
             state *= tl.exp(log_decay)
-            delta = tl.sigmoid(beta.to(tl.float32)) * (target - tl.sum(state * key, 0)[None, :])
+            if SIZES.mamba:
+                delta = log_decay / tl.load(A + tl.program_id(1)) * target
+            else:
+                delta = tl.sigmoid(beta.to(tl.float32)) * (target - tl.sum(state * key, 0)[None, :])
             state += key * delta
+            result = tl.sum(state * query, 0)[None, :]
+            result = result + tl.load(D + tl.program_id(1)) * target if SIZES.mamba else result * SIZES.key_dim**-0.5
             tl.store(journal + row * (SIZES.layers * SIZES.entry) + SIZES.deltas_at + value, delta, is_value)
-            tl.store(
-                out + row * SIZES.values + value, tl.sum(state * query, 0)[None, :] * SIZES.key_dim**-0.5, is_value
-            )
+            tl.store(out + row * SIZES.values + value, result, is_value)
             row = next_row
             next_row = tl.load(steps + step + 2)
 

@@ -204,7 +204,7 @@ def _prefetch(matrix, inputs, outputs, tile, first, TRAITS: tl.constexpr, TILING
 
 @triton.jit(do_not_specialize=["rows", "choices"])
 def grouped_matmul(
-    x, matrix, order, bounds, out, inputs, outputs, rows, choices, TRAITS: tl.constexpr, TILING: tl.constexpr
+    x, matrix, bias, order, bounds, out, inputs, outputs, rows, choices, TRAITS: tl.constexpr, TILING: tl.constexpr
 ):
     """Grid: (tiles that an expert's `outputs` touch, experts). Those of an expert that no row chose end at once."""
     wait_for_inputs()
@@ -220,5 +220,7 @@ def grouped_matmul(
         stacked = outputs * tl.num_programs(1)
         total = _product(x, matrix, inputs, stacked, choice // choices, rows, tile, 0, steps, TRAITS, TILING)
         inside = (position[None, :] < end) & (output >= 0) & (output < outputs)
+        if bias is not None:
+            total += tl.load(bias + expert * outputs + output, (output >= 0) & (output < outputs), 0)
         tl.store(out + choice[None, :] * outputs + output, total, inside)
         first += TILING.rows

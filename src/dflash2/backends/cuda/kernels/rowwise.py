@@ -8,12 +8,22 @@ from dflash2.backends.cuda.kernels.card import dot, wait_for_inputs
 
 @triton.jit(do_not_specialize=["rows"])
 def rms_norm(
-    x, weight, residual, gates, out, rows, eps, WIDTH: tl.constexpr, BLOCK_R: tl.constexpr, BLOCK_D: tl.constexpr
+    x,
+    weight,
+    residual,
+    gates,
+    out,
+    rows,
+    eps,
+    WIDTH: tl.constexpr,
+    GROUPS: tl.constexpr,
+    BLOCK_R: tl.constexpr,
+    BLOCK_D: tl.constexpr,
 ):
     row = tl.program_id(0).to(tl.int64) * BLOCK_R + tl.arange(0, BLOCK_R)[:, None]
     channel = tl.arange(0, BLOCK_D)[None, :]
     inside = (row < rows) & (channel < WIDTH)
-    weights = tl.load(weight + channel, channel < WIDTH).to(tl.float32)
+    weights = tl.load(weight + channel + (row % GROUPS * WIDTH if GROUPS > 1 else 0), channel < WIDTH).to(tl.float32)
     wait_for_inputs()
     values = tl.load(x + row * WIDTH + channel, inside, 0).to(tl.float32)
     if gates is not None:
@@ -63,14 +73,31 @@ def norm_and_rotate(
 
 
 @triton.jit
-def gate(x, gates, out, size, SILU: tl.constexpr, BLOCK: tl.constexpr):
+def softplus(x):
+    small = tl.exp(-tl.abs(x))  # if it is very small, 1 + small would round its digits away
+    return tl.maximum(x, 0) + tl.where(small < 1e-3, small - small * small / 2, tl.log(1 + small))
+
+
+@triton.jit
+def gate(x, gates, out, size, ACTIVATION: tl.constexpr, BLOCK: tl.constexpr):
     wait_for_inputs()
     index = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     raw = tl.load(gates + index, index < size, 0).to(tl.float32)
-    result = tl.load(x + index, index < size, 0).to(tl.float32) * tl.sigmoid(raw)
-    if SILU:
-        result *= raw
-    tl.store(out + index, result, index < size)
+    values = tl.load(x + index, index < size, 0).to(tl.float32)
+    if ACTIVATION == "silu":
+        opened = raw * tl.sigmoid(raw)
+    elif ACTIVATION == "sigmoid":
+        opened = tl.sigmoid(raw)
+    elif ACTIVATION == "gelu":  # (1 + tanh(y)) / 2 is sigmoid(2 y)
+        opened = raw * tl.sigmoid(1.5957691216 * (raw + 0.044715 * raw * raw * raw))
+    elif ACTIVATION == "relu":
+        opened = tl.maximum(raw, 0)
+    elif ACTIVATION == "softplus":
+        opened = softplus(raw)
+    else:
+        opened = tl.minimum(raw, 7) * tl.sigmoid(1.702 * tl.minimum(raw, 7))
+        values = tl.minimum(tl.maximum(values, -7), 7) + 1
+    tl.store(out + index, opened * values, index < size)
 
 
 @triton.jit(do_not_specialize=["side"])
