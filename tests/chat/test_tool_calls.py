@@ -62,8 +62,11 @@ REAL = {
     "gemma4_v10": Real(_GEMMA, *_GEMMA[2:4], "<|tool_response>", [], "<|channel>thought\nHm.\n<channel|>", ""),
     "glm4moe": Real(_GLM, *_TAGGED, "<|assistant|>", [], "\n<think>Hm.</think>\n"),
     "glm5_3": Real(_GLM, *_TAGGED, "<|assistant|>", [], "Hm.</think>", ""),
+    "laguna_v4": Real(_QWEN, *_TAGGED, "</assistant>", [], "Hm.</think>", ""),
+    "nemotron_3_5_lightning": Real(_QWEN, *_TAGGED, "<|im_end|>", _XML, "Hm.</think>\n"),
 }
 BARE = ["qwen3_8", "qwen3_coder", "muse_glimmer", "glm4moe", "glm5_3"]  # arguments are text between tags
+BARE += ["laguna_v4", "nemotron_3_5_lightning"]
 
 
 def tool(name, *, optional=(), strict=False, **properties):

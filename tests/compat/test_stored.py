@@ -104,7 +104,9 @@ def test_the_study_keeps_stored_drafters_and_its_keys(in_release):
     assert all(path.read_bytes() == content for path, content in drafters.items())
     assert current["format_version"] == 1
     assert not missing(outline(released), outline(current))
-    for now, then in zip(current["drafters"], released["drafters"], strict=True):
+    by_name = {each["name"]: each for each in current["drafters"]}
+    for then in released["drafters"]:
+        now = by_name[then["name"]]
         assert [now[key] for key in ("name", "anchors", "parameters")] == [
             then[key] for key in ("name", "anchors", "parameters")
         ]

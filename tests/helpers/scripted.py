@@ -106,6 +106,12 @@ class FunctionTarget(PagedTarget):
     def snapshot(self, slot):
         return torch.tensor([float(self._sums[slot])])
 
+    def state_to_bytes(self, state):
+        return [state.view(torch.uint8)]
+
+    def state_from_bytes(self, length, data):
+        return data.clone().view(torch.float32)
+
     def _start(self, slot, length, state):
         self._sums[slot] = 0 if state is None else int(state)
 

@@ -201,7 +201,8 @@ def drafter_config(*, second=True, own=None, **overrides):
 def save_drafter(folder, config=None):
     """A random drafter in the authors' layout."""
     config = config or drafter_config()
-    shapes = Drafter(EagerOps(), DrafterConfig.parse(Fields(config, "test"))).shapes()
+    drafter = Drafter(EagerOps(), DrafterConfig.parse(Fields(config, "test")))
+    shapes = {drafter.head.stored_names.get(name, name): shape for name, shape in drafter.shapes().items()}
     generator = torch.Generator().manual_seed(1)
     tensors = {
         name: (torch.randn(shape, generator=generator) * 0.2 + (len(shape) == 1)).bfloat16()

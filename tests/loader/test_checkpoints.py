@@ -46,8 +46,8 @@ def parse(config):
         ({"use_hc": True}, {}, "use_hc.* not implemented"),
         ({}, {"draft_vocab_size": 100}, "draft_vocab_size.* not implemented"),
         ({}, {"architectures": ["Eagle3DraftModel"]}, "architectures.*Eagle3DraftModel"),
-        ({}, {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
-        ({}, {"layer_types": ["sliding_attention"] * 2, "sliding_window": 8}, "use_sliding_window"),
+        ({}, {"partial_rotary_factor": 1.5}, "partial_rotary_factor"),
+        ({}, {"layer_types": ["sliding_attention"] * 2, "use_sliding_window": False}, "use_sliding_window"),
         ({}, {"quantization_config": {"bits": 4}}, "quantization_config"),
         ({}, {"num_target_layers": 9}, "another model.*num_target_layers.* 9, not 4"),
         ({}, {"vocab_size": 300}, "another model.*vocab_size.* 300, not 260"),
@@ -175,7 +175,8 @@ def test_hub_names_are_downloaded_as_data_only(model_folder, drafter_folder, mon
 
     monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
     assert len(LLM("me/model", "me/drafter", strategy="chain").generate("Hi", SamplingParams(4)).token_ids) == 4
-    assert not [pattern for pattern in asked if pattern.endswith((".py", ".bin", ".pt", "*"))]
+    unsafe = {pattern for pattern in asked if pattern.endswith((".py", ".bin", ".pt", "*"))}
+    assert unsafe == {"mask_embedding.pt"}  # which test_other_drafters.py shows is never unpickled
 
 
 def test_a_float16_target_gets_a_wider_drafter(drafter_folder, monkeypatch):

@@ -105,8 +105,12 @@ def wide(tmp_path_factory):
     folders = {}
     for family, overrides in sizes.items():
         model = tiny.random_model(family, **overrides)
-        for parameter in model.parameters():
-            parameter.mul_(0.3 if parameter.ndim == 2 else 1)  # or rounding errors would grow from layer to layer
+        # Rounding errors would grow from layer to layer, above all where a norm follows a sublayer.
+        for name, parameter in model.named_parameters():
+            if parameter.ndim == 2:
+                parameter.mul_(0.03 if "linear_attn.out_proj" in name else 1 if "embed" in name else 0.3)
+            elif family == "muse" and ".post_" in name:
+                parameter.mul_(0.3).sub_(0.7)
         folders[family] = tiny.save_model(tmp_path_factory.mktemp(family), model)
     gguf_files.add_mtp(folders["hybrid"])
     gguf_files.add_mtp(folders["hybrid-experts"])

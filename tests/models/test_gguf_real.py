@@ -37,6 +37,7 @@ pytestmark = pytest.mark.real
 
 LLAMA_CPP = Path(os.environ.get("LLAMA_CPP", ""))
 QUANTIZE = LLAMA_CPP / "build/bin/llama-quantize"
+_SEPARATOR = "\n__ggml_vocab_test__\n"
 with_llama_cpp = pytest.mark.skipif("LLAMA_CPP" not in os.environ, reason="LLAMA_CPP does not name its source code")
 PROMPT = [{"role": "user", "content": "Write a Python function that returns the largest number in a list."}]
 
@@ -95,11 +96,11 @@ def tokenizer_parts(path):
 
 
 @with_llama_cpp
-@pytest.mark.parametrize("name", ["gpt-2", "llama-bpe", "llama-spm", "qwen2", "qwen35"])
+@pytest.mark.parametrize("name", ["gpt-2", "llama-bpe", "llama-spm", "qwen2", "qwen35", "gemma-4"])
 def test_the_tokenizers_match_the_test_vectors_of_llama_cpp(name):
     path = LLAMA_CPP / "models" / f"ggml-vocab-{name}.gguf"
     tokenizer = Tokenizer(tokenizer_parts(path))
-    texts = Path(f"{path}.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
+    texts = Path(f"{path}.inp").read_bytes().decode().removesuffix(_SEPARATOR).split(_SEPARATOR)
     for text, line in zip(texts, Path(f"{path}.out").read_text().splitlines(), strict=True):
         expected = list(map(int, line.split()))
         if name.startswith("qwen") and not unicodedata.is_normalized("NFC", text):
@@ -121,7 +122,10 @@ def convert(folder, *options):
 def save_for_converter(folder, family, **sizes):
     # The converter takes only tokenizers that it knows, and transformers gives these two Qwen's splitting rules.
     qwens_tokenizer = family in ("qwen2", "qwen3.5-experts")
-    model = tiny.random_model(family, vocab_size=151936 if qwens_tokenizer else 49152, **sizes)
+    gemmas_tokenizer = family.startswith("gemma4")
+    vocab_size = 151936 if qwens_tokenizer else 262144 if gemmas_tokenizer else 49152
+    per_layer = {"vocab_size_per_layer_input": vocab_size} if family == "gemma4-e" else {}
+    model = tiny.random_model(family, vocab_size=vocab_size, **per_layer, **sizes)
     # In a wide model, rounding errors would grow from layer to layer. A random DeltaNet layer doubles them.
     for name, parameter in model.named_parameters() if sizes else ():
         if parameter.ndim > 1:
@@ -130,6 +134,9 @@ def save_for_converter(folder, family, **sizes):
     if qwens_tokenizer:
         tokenizer_parts(LLAMA_CPP / "models/ggml-vocab-qwen2.gguf").backend.save(str(folder / "tokenizer.json"))
         (folder / "tokenizer_config.json").write_text('{"eos_token": "<|endoftext|>", "chat_template": "Hi"}')
+    elif gemmas_tokenizer:
+        tokenizer_parts(LLAMA_CPP / "models/ggml-vocab-gemma-4.gguf").backend.save(str(folder / "tokenizer.json"))
+        (folder / "tokenizer_config.json").write_text('{"eos_token": "<eos>", "chat_template": "Hi"}')
     else:
         for name in ("tokenizer.json", "tokenizer_config.json"):
             shutil.copy(locate(DEFAULT_MODEL) / name, folder)
@@ -156,6 +163,18 @@ def test_the_real_converters_file_gives_the_logits_of_transformers(load, tmp_pat
     ours = gguf_files.of_model(folder).fused() if fused else gguf_files.of_model(folder)
     written = {tensor.name: read_tensor(tensor).numpy() for tensor in read_header(path).tensors}
     assert_close(ours.tensors, written, rtol=0, atol=1e-6)
+
+
+@with_llama_cpp
+@pytest.mark.parametrize("family", tiny.NAMED_FAMILIES)
+def test_the_real_converters_file_of_a_named_family_gives_the_logits_of_transformers(load, tmp_path, family):
+    sizes = {"mamba_head_dim": 32} if "nemotron" in family else {}  # the converter wants a multiple of 64 channels
+    if family == "gemma3":  # it does not record which layers slide, so they must be as published
+        sizes = {"num_hidden_layers": 6, "layer_types": None}
+    model = save_for_converter(tmp_path / "model", family, **sizes)
+    if family == "gemma4-unified":
+        tiny.edit_json(tmp_path / "model" / "config.json", architectures=["Gemma4UnifiedForConditionalGeneration"])
+    check_every_rejection(load(convert(tmp_path / "model")), model)
 
 
 def take_weights(model, weights):

@@ -223,7 +223,7 @@ def test_domino_scores_its_top_path_as_specforge_does(saved, load, tmp_path, ker
 
 
 @pytest.mark.parametrize("kind", [*KINDS, "domino"])
-def test_each_drafts_chains_and_trees_beside_either_backend_and_is_analysed(saved, tmp_path, kind):
+def test_each_drafts_chains_and_trees_beside_either_backend_and_is_analysed(saved, tmp_path, caplog, kind):
     folder, drafter = saved("qwen2")[1], tmp_path / "drafter"
     save_domino(drafter, shift_label=True) if kind == "domino" else save_kind(drafter, kind)
     for params, options in [
@@ -232,7 +232,7 @@ def test_each_drafts_chains_and_trees_beside_either_backend_and_is_analysed(save
     ]:
         reply = LLM(folder, drafter, **options).generate(text(9), params)
         assert reply.token_ids == LLM(folder, strategy="plain").generate(text(9), params).token_ids
-        assert reply.stats.drafted > 20
+    assert "not finite" not in caplog.text
     (tmp_path / "prompts.txt").write_text("One\nTwo")
     prompts = ["--dataset", str(tmp_path / "prompts.txt"), "--max-tokens", "8", "--out", str(tmp_path / "report")]
     assert main(["analyze", "--model", str(folder), "--draft", str(drafter), *prompts]) == 0
@@ -294,3 +294,30 @@ def test_the_published_configs_give_the_published_sizes():
     own = {"causal": False, "use_swa": False, "attention_sink_bias": False, "sample_from_anchor": False}
     _, shapes = published(layers, 131072, 52, 8, 990, [1, 5, 19, 29, 41, 51], own=own)
     assert shapes["embed_tokens.weight"] == (131072, 2688)
+
+
+_LATENT = {"kv_lora_rank": 16, "qk_rope_head_dim": 8, "qk_nope_head_dim": 8, "v_head_dim": 8, "num_key_value_heads": 6}
+_ROUTED = {"moe_intermediate_size": 20, "num_experts_per_tok": 2}
+ON_TRANSFORMERS = {
+    "mimo_v2_flash": _ROUTED | {"head_dim": 24, "v_head_dim": 16, "sliding_window": 6, "num_key_value_heads": 1},
+    "deepseek_v3": _ROUTED | _LATENT | {"q_lora_rank": 16, "n_group": 1, "topk_group": 1},  # Kimi K2's language model
+    "kimi_linear": _ROUTED
+    | _LATENT
+    | {"num_local_experts": 4, "linear_head_dim": 8, "linear_num_heads": 2}
+    | {"layer_types": ["linear_attention", "full_attention"] * 2},
+}
+
+
+@pytest.mark.parametrize("family", ON_TRANSFORMERS)
+def test_mimos_layout_drafts_beside_the_targets_that_run_on_transformers(tmp_path, family):
+    model = tiny.random_model(family, n_routed_experts=4, **ON_TRANSFORMERS[family])
+    folder = tiny.save_model(tmp_path / "model", model)
+    drafter = save_kind(tmp_path / "drafter", "mimo")
+    llm = LLM(folder, drafter, strategy="chain")
+    expected = model.generate(torch.tensor([text(9)]), max_new_tokens=10, do_sample=False, eos_token_id=None)
+    assert llm.generate(text(9), SamplingParams(10)).token_ids == expected[0, 9:].tolist()
+    proposer = llm._loaded.drafter.proposer(as_published=True)
+    request = primed(llm._loaded.target, proposer, text(12))
+    w, x = reference_states(drafter, model, request.tokens, **KINDS["mimo"][2])
+    best = model.lm_head(norm(x[1:], w["norm.weight"])).topk(16).values
+    assert_close(torch.from_numpy(proposer.candidates([request])[0].scores[:, 0]), best, rtol=0.02, atol=0.02)

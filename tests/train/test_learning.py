@@ -254,7 +254,7 @@ def test_a_kill_while_saving_leaves_the_drafter_and_a_restart_goes_on_from_it(st
 
 def test_refusals(start, drafter_folder, tmp_path):
     folder = tmp_path / "learned"
-    with pytest.raises(DFlash2Error, match="needs a DFlash"):
+    with pytest.raises(DFlash2Error, match="needs a drafter"):
         start(Speculation("lookup"), None)
     start()
     with pytest.raises(DFlash2Error, match="Another server"):

@@ -202,7 +202,7 @@ def test_a_gguf_file_finds_the_drafter_of_its_original(hub, contents, drafter_fo
         ("muse", "muse-glimmer-30B-kquant-17gb.gguf", None, "z-lab/Muse-Glimmer-30B-DFlash2"),
         ("muse", "model.gguf", "Muse Glimmer Hf", "z-lab/Muse-Glimmer-30B-DFlash2"),
         ("qwen3-moe", "Qwen_Qwen3-30B-A3B-Q4_K_M.gguf", None, "RedHatAI/Qwen3-30B-A3B-speculator.dflash"),
-        ("hybrid-experts", "Qwen3.6-35B-A3B-UD-Q4_K_XL.gguf", None, "z-lab/Qwen3.6-35B-A3B-DFlash"),
+        ("hybrid-experts", "Qwen3.6-35B-A3B-UD-Q4_K_XL.gguf", None, "incoai/Qwen3.6-35B-A3B-DFlash2"),
     ],
 )
 def test_the_files_of_larger_families_find_their_drafters(
@@ -249,7 +249,7 @@ def test_another_type_is_refused_by_name_with_a_file_to_take(contents, tmp_path)
         ({"llama.block_count": 2**40}, "block_count` must be from 1 to 1,024"),
         ({"llama.attention.key_length": 2**30}, "key_length` must be from 1 to 4,096"),
         ({"llama.block_count": None}, "block_count` is missing. Fetch or convert"),
-        ({"llama.attention.head_count": [6] * 9999}, r"must be a whole number, not \[6, 6, 6, 6, 6, 6, ...\]"),
+        ({"llama.attention.head_count": [6, 6]}, "must give each of 4 layers a size"),
         ({"llama.block_count": 5}, "do not match its metadata. Tensors missing: model.layers.4"),
         ({"llama.feed_forward_length": 64}, r"up_proj.weight is \[72, 48\], not \[64, 48\]"),
         ({"tokenizer.ggml.pre": "\x1b[2Jnew"}, r"pre` is '\\x1b\[2Jnew', so the text would not be split"),

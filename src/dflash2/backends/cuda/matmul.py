@@ -1,6 +1,5 @@
 """Launch the matmul for few rows, and dequantise for cuBLAS when there are many."""
 
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -8,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from dflash2.backends.base import LinearMap
+from dflash2.backends.base import ROW_TILES, LinearMap
 from dflash2.backends.cuda.batch import check_rows
 from dflash2.backends.cuda.card import card, launch, launch_options
 from dflash2.backends.cuda.kernels import matmul as kernels
@@ -22,18 +21,9 @@ DEQUANTISED_WEIGHTS = 1 << 25  # at once, for cuBLAS
 _EXPERT_ROWS = 16  # at once
 _MATRICES = 4  # in one launch
 _MAX_TILES = 1 << 16
-KNOBS = dict(
-    rows=(8, 16, 32),
-    gather=True,
-    prefetch=256,
-    stages=3,
-    occupancy=8,
-    aligned=0.0,
-    step_bytes=256,
-    min_steps=2,
-    maxnreg=None,
-    warps=4,
-)
+_STAGES = 3
+_FLOAT_STEP = 128  # inputs
+_FEWEST_STEPS = 2  # for one program
 
 
 @dataclass(frozen=True)
@@ -45,29 +35,19 @@ class Tiling:
     even: bool  # whether the inputs are a whole number of steps
     paired: bool  # whether weights are dequantised two at a time
     parts: int  # the partial sums that are loaded at once
-    prefetch: int  # lines
+    # Pairs of weights come out in another order than the inputs. `x` is permuted to match, in runs of `run` inputs:
+    # as it is loaded with `gather`, and otherwise in registers, as Hopper's wide products need.
     gather: bool
     run: int
 
     @classmethod
     def of(cls, x: Tensor, rows: int, traits: Traits | None) -> "Tiling":
-        size = next((size for size in KNOBS["rows"] if size >= rows), KNOBS["rows"][-1])
+        size = next((size for size in ROW_TILES if size >= rows), ROW_TILES[-1])
         paired = x.itemsize == 2 and card().capability >= 80
-        step = (TILE_INPUTS if traits else KNOBS["step_bytes"] // 2) if paired else card().step(x.dtype)
-        return cls(
-            size,
-            step,
-            x.shape[-1] % step == 0,
-            paired,
-            max(1, 64 // size),
-            KNOBS["prefetch"],
-            KNOBS["gather"],
-            2
-            if card().capability == 90 and size > 8 and KNOBS["warps"] == 4 and not os.environ.get("DISABLE_MMA_V3")
-            else 8
-            if traits and traits.groups
-            else 4,
-        )
+        step = (TILE_INPUTS if traits else _FLOAT_STEP) if paired else card().step(x.dtype)
+        wide = card().capability == 90 and size > 8
+        run = 2 if wide else 8 if traits and traits.groups else 4
+        return cls(size, step, x.shape[-1] % step == 0, paired, max(1, 64 // size), not wide, run)
 
 
 class _Operand(NamedTuple):
@@ -147,19 +127,15 @@ class FusedMatmul:
             "epilogue": epilogue,
             "TRAITS": first.traits,
             "TILING": tiling,
-            "num_stages": KNOBS["stages"],
-            **({"maxnreg": KNOBS["maxnreg"]} if KNOBS["maxnreg"] else {}),
-            "num_warps": KNOBS["warps"],
+            "num_stages": _STAGES,
         }
         if (key := (first.traits, x.dtype, tiling)) not in self._resident:
             kernel = kernels.matmul.warmup(
                 grid=[1], partials=x.new_empty(0, dtype=torch.float32), **arguments, **launch_options()
             )
             self._resident[key] = card().resident_programs(kernel)
-        resident = min(self._resident[key], KNOBS["occupancy"] * card().processors)
-        programs = max(1, min(resident // blocks, count * tiles(x.shape[-1], tiling.inputs) // KNOBS["min_steps"]))
-        if KNOBS["aligned"] and programs // count * count >= KNOBS["aligned"] * programs:
-            programs = programs // count * count
+        steps = count * tiles(x.shape[-1], tiling.inputs)
+        programs = max(1, min(self._resident[key] // blocks, steps // _FEWEST_STEPS))
         partials = x.new_empty(blocks * (count + programs) * TILE_OUTPUTS * tiling.rows, dtype=torch.float32)
         launch(kernels.matmul, programs, blocks)(partials=partials, **arguments)
 
@@ -187,7 +163,7 @@ def grouped_linear(x: Tensor, stacked: LinearMap, order: Tensor, bounds: Tensor)
         len(order) // rows,
         operand.traits,
         Tiling.of(x, _EXPERT_ROWS, operand.traits),
-        num_stages=KNOBS["stages"],
+        num_stages=_STAGES,
     )
     return out
 

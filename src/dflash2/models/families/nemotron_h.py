@@ -130,7 +130,7 @@ class NemotronH(Family):
 
 
 class NemotronHGguf(GgufLayout):
-    """A layer's kind shows in its number of KV heads and its MLP's size. The converter stores -exp(A_log)."""
+    """The converter stores -exp(A_log). It may label a dense model as one with experts, so we go by the tensors."""
 
     architecture = model_type = "nemotron_h"
     layer_names: ClassVar = GgufLayout.layer_names | {
@@ -148,9 +148,14 @@ class NemotronHGguf(GgufLayout):
     def config(self) -> dict[str, Any]:
         config = super().config()
         heads = self.size("ssm.time_step_rank", MAX_HEADS)
-        sizes = self.sizes("attention.head_count_kv", MAX_HEADS), self.sizes("feed_forward_length", MAX_CHANNELS)
-        feed_forward = "E" if "num_experts" in config else "-"
-        letters = ("*" if kv_heads else feed_forward if mlp else "M" for kv_heads, mlp in zip(*sizes, strict=True))
+        kinds = {"ssm_in": "M", "attn_output": "*", "ffn_gate_inp": "E"}
+        tensors = self.files.tensors
+        letters = [
+            next((letter for name, letter in kinds.items() if f"blk.{layer}.{name}.weight" in tensors), "-")
+            for layer in range(self.depth)
+        ]
+        if "-" in letters and (up := tensors.get(f"blk.{letters.index('-')}.ffn_up.weight")):
+            config["intermediate_size"] = up.shape[0]
         return config | {
             "hybrid_override_pattern": "".join(letters),
             "layer_norm_epsilon": config["rms_norm_eps"] or self.optional("attention.layer_norm_epsilon", float),

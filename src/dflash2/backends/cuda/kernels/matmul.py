@@ -12,6 +12,7 @@ from dflash2.backends.cuda.kernels.formats import INPUTS, OUTPUTS, dequantise_ti
 
 # Epilogues. With SWIGLU two matrices give one output. RESIDUAL adds `other`, and GATED multiplies by its SiLU.
 PLAIN, SWIGLU, RESIDUAL, GATED = map(tl.constexpr, range(4))
+_PREFETCHED_LINES = tl.constexpr(256)  # of 128 bytes
 
 
 @triton.jit(do_not_specialize=["first", "count"], do_not_specialize_on_alignment=["ids"])
@@ -145,9 +146,8 @@ def matmul(
     at = tl.program_id(0) * work // tl.num_programs(0)
     end = (tl.program_id(0) + 1) * work // tl.num_programs(0)
     swiglu = epilogue == SWIGLU
-    if TILING.prefetch:
-        which, own = _locate(at // steps, widths, swiglu)
-        _prefetch(_item(matrices, which), inputs, _item(widths, which), own, at % steps, TRAITS, TILING)
+    earliest, its_tile = _locate(at // steps, widths, swiglu)
+    _prefetch(_item(matrices, earliest), inputs, _item(widths, earliest), its_tile, at % steps, TRAITS, TILING)
     wait_for_inputs()
 
     row = tl.program_id(1) * TILING.rows + tl.arange(0, TILING.rows)
@@ -188,7 +188,7 @@ def matmul(
 @triton.jit
 def _prefetch(matrix, inputs, outputs, tile, first, TRAITS: tl.constexpr, TILING: tl.constexpr):
     """Some lines of 128 bytes, from the step `first` of a tile on."""
-    line = tl.arange(0, TILING.prefetch)
+    line = tl.arange(0, _PREFETCHED_LINES)
     if TRAITS is None:
         output = tl.minimum(tile * OUTPUTS + line % OUTPUTS, outputs - 1).to(tl.int64)
         column = first * TILING.inputs + line // OUTPUTS * (1024 // matrix.dtype.element_ty.primitive_bitwidth)
