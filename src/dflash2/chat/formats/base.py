@@ -48,8 +48,6 @@ class ToolFormat(ABC):
         self.reasoning_start, self.reasoning_end = known[0] if known else own
         if self.reasoning_start == "[THINK]":
             self.after_reasoning = ""
-        elif "<think></think>\n<tool_call>\n<function" in rendered:  # Nemotron
-            self.after_reasoning = "\n"
 
     @property
     def reply_markers(self) -> tuple[str, ...]:

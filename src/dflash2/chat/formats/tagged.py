@@ -12,7 +12,7 @@ from dflash2.chat.tools import Tool, dump_json
 
 
 class QwenXmlFormat(ToolFormat):
-    """Qwen3.5, Qwen3.8 and Qwen3-Coder."""
+    """Qwen3.5, Qwen3.8, Qwen3-Coder and Nemotron 3."""
 
     name = "Qwen's <function=...> tags"
     signs = ("<tool_call>", "<function=")
@@ -25,6 +25,11 @@ class QwenXmlFormat(ToolFormat):
         ends=("</function>", "</tool_call>"),
         padding="\n",
     )
+
+    def __init__(self, rendered: str, template: str, tokens: Collection[str]) -> None:
+        super().__init__(rendered, template, tokens)
+        if "<think></think>" in template:  # Nemotron's
+            self.after_reasoning = "\n"
 
     def write_call(self, name: str, arguments: Mapping[str, Any]) -> str:
         lines = "".join(f"<parameter={key}>\n{_bare(value)}\n</parameter>\n" for key, value in arguments.items())
