@@ -29,7 +29,7 @@ def test_a_whole_set_of_shards_loads_with_a_stale_index_or_none_and_a_partial_se
         (tmp_path / "model.safetensors.index.json").write_text(json.dumps(index))
     check_every_rejection(load(tmp_path), model)
     (tmp_path / "model-00002-of-00003.safetensors").unlink()
-    refused("safetensors", tmp_path)
+    refused("is missing" if stale else "2 shards.* not one whole set", tmp_path)
 
 
 @pytest.mark.parametrize("prefix", ["", "language_model.model.", "model.language_model.language_model."])

@@ -108,9 +108,7 @@ def wide(tmp_path_factory):
         # Rounding errors would grow from layer to layer, above all where a norm follows a sublayer.
         for name, parameter in model.named_parameters():
             if parameter.ndim == 2:
-                parameter.mul_(
-                    0.03 if "linear_attn.out_proj" in name else 0.1 if family == "hybrid" and "o_proj" in name else 0.3
-                )
+                parameter.mul_(0.01 if "linear_attn.out_proj" in name else 0.3)
             elif family == "muse" and ".post_" in name:
                 parameter.mul_(0.3).sub_(0.7)
         folders[family] = tiny.save_model(tmp_path_factory.mktemp(family), model)

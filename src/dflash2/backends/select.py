@@ -31,7 +31,11 @@ def choose_device(name: str, *, native: bool = True) -> torch.device:
         name = next(kind for kind, available in present.items() if available)
     device = torch.device(name)
     if not present[device.type]:
-        raise DFlash2Error(f"torch {torch.__version__} finds no {device.type} device here. Use device cpu or auto.")
+        cpu_build = device.type == "cuda" and not torch.backends.cuda.is_built()
+        other = ", or replace this CPU-only torch with a build for CUDA or ROCm" if cpu_build else ""
+        raise DFlash2Error(
+            f"torch {torch.__version__} finds no {device.type} device here. Use device cpu or auto{other}."
+        )
     if device.type == "cuda":
         if device.index and device.index >= (count := torch.cuda.device_count()):
             raise DFlash2Error(f"There is no {name}: torch finds cuda:0 to cuda:{count - 1}. Name one of those.")

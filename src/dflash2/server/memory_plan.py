@@ -128,8 +128,8 @@ class MemoryPlan:
             f"{self.blocks * self.block_bytes / 1e9:.3g} GB of KV cache "
             f"({self.blocks * KV_BLOCK_SIZE:,} tokens of {self.block_bytes / KV_BLOCK_SIZE / 1e3:.3g} KB)",
             self.states
-            and f"{self.states * self.state_bytes / 1e9:.3g} GB of recurrent states "
-            f"({self.states} of {self.state_bytes / 1e6:.3g} MB)",
+            and f"{self.states * self.state_bytes / 1e9:.3g} GB of recurrent states or sliding windows "
+            f"({self.states}, each {self.state_bytes / 1e6:.3g} MB)",
             f"{self.working_bytes / 1e9:.3g} GB of working memory",
             *(f"{size / 1e9:.3g} GB for {purpose}" for purpose, size in self.other_bytes.items()),
         ]

@@ -39,6 +39,11 @@ class WeightFiles(StoredWeights):
         if not index.exists():
             if shards := _whole_set(folder):
                 return cls(shards)
+            if some := sorted(path.name for path in folder.iterdir() if _SHARD.fullmatch(path.name)):
+                raise DFlash2Error(
+                    f"{folder} has no {index.name}, and its {len(some)} shards, from {some[0]} on, are not one whole "
+                    "set. Fetch the missing ones, or remove those of another model."
+                )
             raise DFlash2Error(
                 f"{folder} has no {whole.name}, no {index.name} and no GGUF file. Other formats, pickles among them, "
                 "are never loaded: save the weights as safetensors."

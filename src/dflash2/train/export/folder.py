@@ -93,7 +93,7 @@ def _exportable_drafter(files: ModelFiles) -> DrafterFiles:
     if drafter.config.architecture not in ("dflash", "dflash2"):
         raise UnsupportedError(
             f"The drafter is a {drafter.config.head_type.title}, and only DFlash drafters are exported. "
-            "Use its folder as it is."
+            "Its folder is in its authors' layout already: give that to an engine that runs such drafters."
         )
     drafter.require_trainable("exported", "Use its folder as it is.")
     if drafter.reduced_vocabulary:

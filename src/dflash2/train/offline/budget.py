@@ -40,6 +40,8 @@ class Budget:
         done = min(1, elapsed / self.seconds if self._tokens is None else self.progress(elapsed))
         if not done and self._tokens:
             return f"{self.phase}, {self._tokens:,} tokens left", 0
+        if self._tokens == 0:
+            return self.phase, done
         left = max(0, self.seconds - elapsed) if self._tokens is None else elapsed * (1 / done - 1)
         return f"{self.phase}, {left / 60:.1f} minutes left", done
 

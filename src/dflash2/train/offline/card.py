@@ -72,6 +72,8 @@ def write_card(folder: Path, settings: TrainSettings, outcome: Outcome, results:
     recipe = {key: getattr(settings, key) for key in _RECIPE_SETTINGS}
     thinking = _WITHOUT_THINKING if settings.reasoning_effort == "none" else ""
     replies = "the data's replies, or else the target's" if settings.existing_replies else "the target's replies"
+    exportable = config.architecture in ("dflash", "dflash2")
+    export = "`dflash2 export` converts it for other engines, such as vLLM. " if exportable else ""
     card = f"""\
 # A {config.head_type.title} drafter
 
@@ -79,7 +81,7 @@ A draft model for speculative decoding, trained with dflash2. It changes its tar
 
 {_block(usage(settings, outcome))}
 
-`dflash2 export` converts it for other engines, such as vLLM. DFlash and DFlash 2 are the work of Z Lab and Inco AI.
+{export}DFlash and DFlash 2 are the work of Z Lab and Inco AI.
 
 ## Results
 
