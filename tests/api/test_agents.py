@@ -6,6 +6,7 @@ import json
 import logging
 import re
 import shutil
+import socket
 import subprocess
 import threading
 
@@ -16,6 +17,7 @@ from transformers.utils.chat_template_utils import render_jinja_template
 
 from dflash2 import DFlash2Error
 from dflash2.api.base import note_ignored
+from dflash2.api.openai_chat import read_chat
 from dflash2.api.prompt_files.prompts import read_logged_body
 from dflash2.cli import main
 from dflash2.server import handler, worker
@@ -476,9 +478,28 @@ def test_a_printed_command_hands_its_agent_the_url_as_text(agent, tmp_path, caps
     assert "secret" not in command
 
 
-def test_commands_without_a_context_come_with_a_note(caplog):
-    assert main(["agents"]) == 0
-    assert "Add --context" in caplog.text
+def test_commands_get_their_context_from_the_server_or_come_with_a_note(server, capsys, caplog):
+    client = server("Hi")
+    assert main(["agents", "claude", "--url", client.url]) == 0
+    assert f"CONTEXT_TOKENS={client.service.plan.context}" in capsys.readouterr().out
+    with socket.socket() as closed:  # ours, and not listening
+        closed.bind(("127.0.0.1", 0))
+        assert main(["agents", "--url", f"http://127.0.0.1:{closed.getsockname()[1]}"]) == 0
+    assert "add --context" in caplog.text
+
+
+def test_options_of_other_engines_pass_only_at_values_that_change_nothing(server):
+    client = server("Hi")
+    idle = {"mirostat": 0, "mirostat_tau": 5, "typical_p": 1.0, "stop_token_ids": [], "thinking_token_budget": -1}
+    assert client.send(CHAT, {"messages": HI} | idle)[0] == 200
+    assert client.send(CHAT, {"messages": HI} | idle | {"mirostat": 2})[0] == 400
+
+
+@pytest.mark.parametrize("name", ["thinking_token_budget", "thinking_budget_tokens"])
+def test_a_thinking_budget_limits_the_reasoning_or_turns_it_off(name):
+    assert read_chat(HI, **{name: 9}).reasoning == (name, True, None, 9)
+    assert read_chat(HI, **{name: 0}).reasoning == (name, False, None, None)
+    assert not read_chat(HI, reasoning_effort="none", **{name: 9}).reasoning.enabled
 
 
 def test_an_option_of_another_engine_is_refused_with_its_equivalent(server):

@@ -102,7 +102,7 @@ def test_chat_keeps_history_colours_drafts_and_survives_a_long_message(folder, c
     printed = capsys.readouterr()
     assert "\x1b[32m" in printed.out
     assert re.sub(r"\x1b\[(32|0)m", "", printed.out).startswith(asked[2][2]["content"] + "\n")
-    assert "Shorten the prompt. Or type /clear." in printed.err
+    assert "Shorten the prompt. Or type /trim or /clear." in printed.err
 
 
 @pytest.mark.parametrize(

@@ -34,11 +34,12 @@ from dflash2.measure.bench.answers import Answer, Difference, explain_difference
 from dflash2.measure.bench.benchmark import Benchmark, speculations
 from dflash2.measure.bench.clients import Strategy
 from dflash2.measure.bench.kl_divergence import kl_divergence, load_reference
-from dflash2.measure.bench.remote import KEY_VARIABLE, Server
+from dflash2.measure.bench.remote import Server
 from dflash2.measure.bench.summary import summarise
 from dflash2.measure.bench.trials import Trial, run_trials
 from dflash2.measure.datasets import load_datasets
 from dflash2.models.targets.builtin import BuiltinTarget
+from dflash2.util.chat_client import KEY_VARIABLE
 
 HI = user_turns("Hi")
 

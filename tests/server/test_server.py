@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import http.client
 import json
 import random
 import re
@@ -19,7 +20,7 @@ from helpers.serving import CHAT, HI, Actor, Client, serving, wait_until
 
 from dflash2 import LLM, SamplingParams
 from dflash2.api.completions import CompletionBody
-from dflash2.cli import main
+from dflash2.cli import main, parse
 from dflash2.runner.generation import Generation
 from dflash2.server import handler
 from dflash2.server.guard import MAX_BODY
@@ -245,6 +246,23 @@ def test_only_known_hosts_origins_and_keys_pass(plain):
         assert [client.send(path)[0] for path in ("/health", "/", "/metrics")] == [200, 200, 401]
         with pytest.raises(openai.AuthenticationError):
             client.openai.with_options(api_key="other").models.list()
+
+
+def test_an_allowed_origin_gets_cors_headers_and_still_needs_the_key(plain):
+    origin = parse(["serve", "--allow-origin", "HTTP://App.test:80/chat"]).allowed_origins
+    with serving(plain, api_keys=["key"], allowed_origins=origin) as client:
+
+        def send(method, **headers):
+            with contextlib.closing(http.client.HTTPConnection(client.url.removeprefix("http://"))) as connection:
+                connection.request(method, "/v1/models", headers=headers)
+                response = connection.getresponse()
+                return response.status, response.getheader("Access-Control-Allow-Origin")
+
+        own = "http://app.test"
+        assert send("OPTIONS", Origin=own, **{"Access-Control-Request-Method": "POST"}) == (200, own)
+        assert send("GET", Origin=own) == (401, own)
+        assert send("GET", Origin=own, Authorization="Bearer key") == (200, own)
+        assert send("GET", Origin="http://app.test.other.test", Authorization="Bearer key") == (403, None)
 
 
 @pytest.mark.parametrize("stream", [False, True])

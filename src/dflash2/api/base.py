@@ -26,6 +26,24 @@ from dflash2.runner.runner import Input, Runner
 
 MAX_CHOICES = 16
 _LEAST_TOP_P = 1e-9  # keeps the likeliest token alone, which is what clients mean by 0
+# Options of llama.cpp and vLLM that we lack, each with the value that turns it off. Clients send them unasked.
+_SWITCHED_OFF = {
+    **dict.fromkeys(["mirostat", "dry_multiplier", "xtc_probability", "dynatemp_range", "n_probs", "top_a"], 0),
+    **dict.fromkeys(["typical_p", "tfs_z", "length_penalty", "best_of"], 1),
+    **dict.fromkeys(["use_beam_search", "include_stop_str_in_output"], False),
+    "top_n_sigma": -1,
+    "grammar": "",
+}
+# These only tune one of those, which is refused unless it is off.
+_IDLE_SETTINGS = (
+    "mirostat_tau",
+    "mirostat_eta",
+    "dry_base",
+    "dry_allowed_length",
+    "dry_penalty_last_n",
+    "xtc_threshold",
+    "dynatemp_exponent",
+)
 
 Count = Annotated[int, Field(ge=1)]
 Choices = Annotated[int, Field(ge=1, le=MAX_CHOICES)]
@@ -111,7 +129,11 @@ class Body(ApiObject, ABC):
         for option in (*cls.hints, *ignored):
             if _drop(given, option):
                 note_ignored(option)
-        return cls.validated({key: value for key, value in given.items() if key in cls.model_fields or value != []})
+        return cls.validated({key: value for key, value in given.items() if not cls._changes_nothing(key, value)})
+
+    @classmethod
+    def _changes_nothing(cls, option: str, value: object) -> bool:
+        return option not in cls.model_fields and (option in _IDLE_SETTINGS or value in ([], _SWITCHED_OFF.get(option)))
 
     @abstractmethod
     def request(self, served: ServedModel) -> GenerationRequest: ...

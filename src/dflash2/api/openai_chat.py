@@ -120,6 +120,8 @@ class ChatConversation(ApiConversation):
     tool_choice: Literal["auto", "none", "required"] | NamedChoice = "auto"
     parallel_tool_calls: bool = True
     reasoning_effort: Effort | None = None
+    thinking_token_budget: int = -1  # vLLM's name
+    thinking_budget_tokens: int = -1  # llama.cpp's
     chat_template_kwargs: Json = Field(default_factory=dict)
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
@@ -131,10 +133,20 @@ class ChatConversation(ApiConversation):
             [message.message() for message in self.messages],
             **self._choice(),
             parallel_calls=self.parallel_tool_calls,
-            reasoning=Reasoning.at(self.reasoning_effort, "reasoning_effort"),
+            reasoning=self._reasoning(),
             template_variables=self.chat_template_kwargs,
             ending=self._ending(),
         )
+
+    def _reasoning(self) -> Reasoning | None:
+        """A budget of 0 turns reasoning off, and -1 is no limit."""
+        asked = Reasoning.at(self.reasoning_effort, "reasoning_effort")
+        name = "thinking_token_budget" if self.thinking_token_budget >= 0 else "thinking_budget_tokens"
+        budget = getattr(self, name)
+        switched_off = (asked and not asked.enabled) or self.chat_template_kwargs.get("enable_thinking") is False
+        if budget < 0 or switched_off:
+            return asked
+        return Reasoning(name, budget > 0, self.reasoning_effort if budget else None, budget or None)
 
     def _choice(self) -> dict[str, Any]:
         choice = self.tool_choice

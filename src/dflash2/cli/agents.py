@@ -9,7 +9,8 @@ from urllib.parse import urlsplit
 
 from dflash2.config.flags import count
 from dflash2.config.serving import KEY_VARIABLE, ServeSettings
-from dflash2.errors import notices
+from dflash2.errors import DFlash2Error, notices
+from dflash2.util.chat_client import ChatClient
 
 _KEY = f'"${{{KEY_VARIABLE}:-none}}"'  # the shell fills it in, so it is never printed
 # The server answers to any name. Agents send plain tools to a model that they do not know, which suits ours.
@@ -80,17 +81,25 @@ def add_arguments(parser: ArgumentParser) -> None:
         "--context",
         type=count,
         metavar="N",
-        help="the context that the server states at start-up, so that agents compact their history in time",
+        help="the server's context, so that agents compact their history in time (default: the server is asked)",
     )
 
 
 def run(options: Namespace) -> int:
     chosen = [_AGENTS[options.agent]] if options.agent else _AGENTS.values()
-    commands = (f"# {title}\n" + " \\\n  ".join(lines(options.url, options.context)) for title, lines in chosen)
-    print("\n\n".join(commands))
-    if not options.context:
-        notices.warning("Add --context with the one that the server states, or agents compact their history too late.")
+    context = options.context or _served_context(options.url)
+    print("\n\n".join(f"# {title}\n" + " \\\n  ".join(lines(options.url, context)) for title, lines in chosen))
     return 0
+
+
+def _served_context(url: str) -> int | None:
+    client = ChatClient(f"{url}/v1", key_variable=KEY_VARIABLE)
+    try:
+        with client.explaining_errors(f"Set {KEY_VARIABLE}."):
+            return int(client.first_model()["max_model_len"])
+    except DFlash2Error as error:
+        notices.warning("%s Or add --context, since without it agents compact their history too late.", error)
+        return None
 
 
 def _server_url(text: str) -> str:

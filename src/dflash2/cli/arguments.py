@@ -61,8 +61,10 @@ def from_flags(kind: type[_Settings], options: Namespace, **others: Any) -> _Set
     return kind(**{name: tuple(v) if isinstance(v, list) else v for name, v in given.items() if v is not None})
 
 
-def add_model_arguments(parser: ArgumentParser) -> None:
+def add_model_arguments(parser: ArgumentParser, *, positional: bool = False) -> None:
     """For the commands that answer prompts."""
+    if positional:
+        parser.add_argument("named_model", nargs="?", metavar="MODEL", help="the same as --model MODEL")
     group = parser.add_argument_group("model")
     add_flags(group, ModelOptions)
     add_flags(group, Speculation)

@@ -20,6 +20,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         "prompt", nargs=1, help='the user\'s message, or - for standard input; "TEXT" - joins both, in that order'
     )
+    parser.add_argument("--system", metavar="TEXT", help="a system message")
     parser.add_argument("--raw", action="store_true", help="continue the text as it is, without the chat template")
     parser.add_argument(
         "--json",
@@ -38,19 +39,24 @@ def run(options: Namespace) -> int:
         notices.warning("The prompt does not include standard input. To add what is piped in, put - after the prompt.")
     if not text:
         raise DFlash2Error("The prompt is empty. Write a message between the quotes.")
-    if options.raw and options.reasoning_effort:
-        raise DFlash2Error("--reasoning-effort works through the chat template, which --raw skips. Leave one out.")
+    for flag, value in (("--reasoning-effort", options.reasoning_effort), ("--system", options.system)):
+        if options.raw and value:
+            raise DFlash2Error(f"{flag} works through the chat template, which --raw skips. Leave one out.")
 
     llm = load_llm(options)
     templated = llm.tokenizer.template is not None
     if not templated and not options.raw:
         notices.warning("This model has no chat template, so it continues the prompt as raw text.")
-    prompt: PromptLike = [{"role": "user", "content": text}] if templated and not options.raw else text
+    messages = [{"role": "system", "content": options.system}] if options.system else []
+    messages.append({"role": "user", "content": text})
+    prompt: PromptLike = (
+        messages if templated and not options.raw else "\n\n".join(each["content"] for each in messages)
+    )
     if options.json:
         *_, last = stream_with_progress(llm, prompt, params)
         assert last.reply
         fields = asdict(last.reply)
         print(json.dumps({key: fields[key] for key in _JSON_KEYS}))
     else:
-        print_reply(stream_with_progress(llm, prompt, params), color=options.color)
+        print_reply(llm, stream_with_progress(llm, prompt, params), color=options.color)
     return 0

@@ -12,7 +12,7 @@ from dflash2.errors import DFlash2Error, notices
 
 def add_arguments(parser: ArgumentParser) -> None:
     add_flags(parser, ServeSettings)
-    add_model_arguments(parser)
+    add_model_arguments(parser, positional=True)
     add_sampling_arguments(parser, ServeSettings().sampling.max_tokens, title="sampling, where a request does not say")
 
 

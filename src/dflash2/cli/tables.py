@@ -80,6 +80,22 @@ def print_results(results: Results) -> None:
         printer.table(["Prompt tokens", "Prefill", "Tokens/s", "Added memory"], map(_prefill_cells, rows))
     _print_memory(printer, results["memory"])
     _print_differences(printer, results)
+    if results["summary"]:
+        printer.line(_verdict(results["summary"]), bold=True, wrap=True)
+
+
+def _verdict(summary: list[Results]) -> str:
+    """By the rows for all sets together, which come last."""
+    overall = [row for row in summary if row["dataset"] == summary[-1]["dataset"] and row["total_speedup"]]
+    best = max(
+        (row for row in overall if row["contender"] != "plain"), key=lambda row: row["total_speedup"], default=None
+    )
+    if not best:
+        return "Only plain decoding was measured."
+    return (
+        f"With prefill counted, {best['contender']} ran at {best['total_speedup']:.2f}x the speed of plain decoding, "
+        f"and {best['equal']} of its {best['requests']} replies were the same."
+    )
 
 
 def count_faults(results: Results) -> int:

@@ -1,5 +1,6 @@
 """What a user chooses for a server."""
 
+import re
 from argparse import ArgumentTypeError
 from collections.abc import Collection
 from dataclasses import dataclass, field
@@ -23,6 +24,13 @@ def _history(text: str) -> int:
     return tokens
 
 
+def _origin(text: str) -> str:
+    """As a browser sends it: in lower case, without a path or a default port."""
+    if not (match := re.fullmatch(r"([a-z][a-z0-9+.-]*://[\w.:\[\]-]+)(/.*)?", text.lower())):
+        raise ArgumentTypeError(f"must name one site, as in http://localhost:3000, not {text!r}")
+    return match[1].removesuffix(":443" if match[1].startswith("https:") else ":80")
+
+
 @dataclass(frozen=True)
 class ServeSettings:
     host: str = flag("127.0.0.1", "the address to listen on (default: %(default)s, this machine only)")
@@ -41,6 +49,14 @@ class ServeSettings:
         "a name besides localhost by which clients may call the server; may be repeated",
         "NAME",
         name="allow-host",
+        action="append",
+    )
+    allowed_origins: Collection[str] = flag(
+        (),
+        "let pages from this origin, such as http://localhost:3000, call the server; may be repeated",
+        "URL",
+        name="allow-origin",
+        type=_origin,
         action="append",
     )
     context: int | None = flag(None, "the most tokens of prompt and reply (default: all that fit)", "N", type=count)

@@ -13,6 +13,7 @@ from fastapi import FastAPI, Request
 from fastapi.responses import HTMLResponse, JSONResponse, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
 
 from dflash2.api import tokenize
 from dflash2.api.anthropic import MessagesBody
@@ -46,6 +47,8 @@ _TOKEN_ROUTES = {
 def build_app(service: Service) -> FastAPI:
     app = FastAPI(openapi_url=None, redirect_slashes=False, exception_handlers={HTTPException: _no_route})
     app.add_middleware(Guard, service.settings, service.metrics)
+    if origins := list(service.settings.allowed_origins):  # outside the guard, since a preflight has no key
+        app.add_middleware(CORSMiddleware, allow_origins=origins, allow_methods=["*"], allow_headers=["*"])
     for path, kind in _APIS.items():
         app.post(path)(_endpoint(service, kind))
     for path, answer in _TOKEN_ROUTES.items():

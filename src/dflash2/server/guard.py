@@ -33,6 +33,7 @@ class Guard:
         self._app = app
         self._keys = settings.api_keys
         self._metrics = metrics
+        self._origins = settings.allowed_origins
         allowed = (re.sub("^https?://|/.*", "", name.lower()) for name in settings.allowed_hosts)  # a URL will do
         self._hosts = {"localhost", settings.host.lower(), *map(_name_of, allowed)}
 
@@ -63,8 +64,9 @@ class Guard:
         if (origin := headers.get("origin")) is not None and origin.lower() not in (
             f"http://{host}",
             f"https://{host}",
+            *self._origins,
         ):
-            raise ApiError(403, f"Pages from {origin!r:.80} may not call this server. Call it from outside a browser.")
+            raise ApiError(403, f"Pages from {origin!r:.80} may not call this server, unless it has --allow-origin.")
 
 
 class AdmissionLimit:

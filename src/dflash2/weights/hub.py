@@ -8,6 +8,7 @@ import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from difflib import get_close_matches
 from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import Any, BinaryIO, NamedTuple, cast
@@ -16,6 +17,7 @@ from urllib.parse import quote
 from dflash2.errors import DFlash2Error, first_line
 from dflash2.util.files import expanded
 from dflash2.util.terminal import progress
+from dflash2.weights.stores import OLLAMA, hub_models, ollama_models
 
 # Data only: no pickles and no code.
 SMALL_FILES = ("*.json", "*.jinja", "*.model", "merges.txt", "vocab.txt")
@@ -51,6 +53,11 @@ def locate(
     if not isinstance(name, str | os.PathLike) or not str(name):
         raise DFlash2Error(f"Name a model by its folder, its GGUF file or its hub name, not {name!r}.")
     _check_revision(revision)
+    if str(name).startswith(OLLAMA):
+        stored = ollama_models()
+        if not (blob := stored.get(str(name)) or stored.get(f"{name}:latest")):
+            raise DFlash2Error(f"Ollama has no {name} on this machine. `dflash2 models` lists those that it has.")
+        name = blob
     try:
         source, tag = _split_tag(name)
         if expanded(source).exists():
@@ -85,7 +92,7 @@ def locate(
 
 
 def is_local(name: str | os.PathLike[str]) -> bool:
-    return expanded(_split_tag(name)[0]).exists()
+    return str(name).startswith(OLLAMA) or expanded(_split_tag(name)[0]).exists()
 
 
 def cached_name(path: Path) -> str | None:
@@ -358,4 +365,7 @@ def _hub_errors(name: str, kind: str, revision: str | None, otherwise: str) -> I
             f"Cannot get {wanted} from the Hugging Face hub ({cause}), "
             "and no whole copy is cached. Check the name and the connection"
         )
-    raise DFlash2Error(f"{problem}, or {otherwise}.") from None
+    cached = hub_models() if kind == "model" else {}
+    meant = [] if name in cached else get_close_matches(name, cached, 1, 0.8)
+    suggestion = f" Did you mean {meant[0]}, which is cached?" if meant else ""
+    raise DFlash2Error(f"{problem}, or {otherwise}.{suggestion}") from None

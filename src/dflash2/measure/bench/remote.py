@@ -1,13 +1,8 @@
 """The client for an OpenAI-compatible server, such as vLLM, llama.cpp's or our own."""
 
-import http.client
-import json
-import os
 import time
-import urllib.error
-import urllib.request
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -17,12 +12,10 @@ from dflash2.chat.tools import dump_json, parse_json
 from dflash2.config.options import Effort, SamplingParams
 from dflash2.config.serving import BENCHMARK_HEADER
 from dflash2.engine.contracts import common_length
-from dflash2.errors import DFlash2Error, first_line
+from dflash2.errors import DFlash2Error
 from dflash2.measure.bench.answers import Answer, Difference
 from dflash2.replies import assistant_message
-
-KEY_VARIABLE = "DFLASH2_URL_KEY"
-_TIMEOUT = 600  # seconds without a byte
+from dflash2.util.chat_client import ChatClient
 
 
 class Server:
@@ -31,30 +24,20 @@ class Server:
     def __init__(
         self, url: str, model: str, encode: Callable[[str], list[int]], reasoning_effort: Effort | None = None
     ) -> None:
-        if not url.startswith(("http://", "https://")):
-            raise DFlash2Error(f"{url} is not a URL. Write it as http://127.0.0.1:8080/v1.")
-        base = url.rstrip("/").removesuffix("/chat/completions")
-        self.name = base.partition("//")[2].partition("/")[0]
-        self._url = (base if base.count("/") > 2 else f"{base}/v1") + "/chat/completions"
+        self._client = ChatClient(url, {BENCHMARK_HEADER: "1"})
+        self.name = self._client.host
         self._model = model
         self._encode = encode
         self._reasoning_effort = reasoning_effort
 
     def answer(self, conversation: Conversation, params: SamplingParams) -> Answer:
         stream = _Stream()
-        try:
-            for event in self._events(self._request_body(conversation, params)):
+        with self._client.explaining_errors("Check --url and --url-model."):
+            for event in self._client.events(self._request_body(conversation, params)):
                 stream.add(event)
             answer = stream.answer(self._encode)
-        except urllib.error.HTTPError as error:
-            body = " ".join(error.read(300).decode(errors="replace").split())
-            raise DFlash2Error(f"{self._url} answered {error.code}: {body}. Check --url and --url-model.") from None
-        except (OSError, ValueError, TypeError, AttributeError, OverflowError, http.client.HTTPException) as error:
-            raise DFlash2Error(
-                f"{self._url} gave no reply ({first_line(error)}). Check that the server is up."
-            ) from None
         if answer is None:
-            raise DFlash2Error(f"{self._url} streamed no reply. Give the URL of an OpenAI-compatible server.")
+            raise DFlash2Error(f"{self._client.url} streamed no reply. Give the URL of an OpenAI-compatible server.")
         return answer
 
     def answer_all(
@@ -91,19 +74,6 @@ class Server:
             body |= {"top_k": params.top_k, "min_p": params.min_p}
         body |= dict.fromkeys(["repetition_penalty", "repeat_penalty"], params.repetition_penalty)  # vLLM, llama.cpp
         return body
-
-    def _events(self, body: dict[str, Any]) -> Iterator[dict[str, Any]]:
-        headers = {"Content-Type": "application/json", BENCHMARK_HEADER: "1"}
-        request = urllib.request.Request(self._url, json.dumps(body).encode(), headers)
-        if key := os.environ.get(KEY_VARIABLE):
-            request.add_unredirected_header("Authorization", f"Bearer {key}")
-        with urllib.request.urlopen(request, timeout=_TIMEOUT) as response:
-            for line in response:
-                if line.startswith(b"data:") and (data := line[5:].strip()) != b"[DONE]":
-                    event = json.loads(data)
-                    if event.get("error"):
-                        raise ValueError(event["error"])
-                    yield event
 
 
 class _Stream:
