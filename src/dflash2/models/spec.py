@@ -11,6 +11,10 @@ from dflash2.backends.recurrent import GatedDeltaShape
 from dflash2.backends.segments import KV_BLOCK_SIZE
 from dflash2.models.rotary import RopeSpec
 
+# In a config's `layer_types`:
+SLIDING = "sliding_attention"
+FULL = "full_attention"
+
 
 @dataclass(frozen=True)
 class NormSpec:

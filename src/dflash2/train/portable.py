@@ -40,7 +40,7 @@ _ANCHORS = 24
 
 
 def check_portable(config: DrafterConfig) -> None:
-    if config.architecture not in ("dflash", "dflash2"):
+    if not config.is_dflash:
         title = config.head_type.title
         raise UnsupportedError(f"--portable makes DFlash and DFlash 2 drafters. Leave it out for a {title}.")
     if config.carried and not (can_widen(config) and config.target_width > config.backbone.hidden_size):

@@ -7,12 +7,9 @@ from typing import Any, ClassVar
 from dflash2.errors import UnsupportedError
 from dflash2.models.family import Family, Published
 from dflash2.models.gguf.layout import MAX_CHANNELS, MAX_HEADS, GgufLayout, layer_types
-from dflash2.models.spec import AttentionSpec, ExpertsSpec, LayerSpec, ModelConfig, NormSpec
+from dflash2.models.spec import FULL, SLIDING, AttentionSpec, ExpertsSpec, LayerSpec, ModelConfig, NormSpec
 from dflash2.weights.base import as_floats
 from dflash2.weights.matrix import Weight
-
-SLIDING = "sliding_attention"
-FULL = "full_attention"
 
 
 class Gemma3(Family):

@@ -5,10 +5,7 @@ from typing import Any, ClassVar
 
 from dflash2.models.family import Family, Published
 from dflash2.models.gguf.layout import MAX_CHANNELS, MAX_HEADS, GgufLayout, layer_types
-from dflash2.models.spec import AttentionSpec, ExpertsSpec, LayerSpec, NormSpec
-
-SLIDING = "sliding_attention"
-FULL = "full_attention"
+from dflash2.models.spec import FULL, SLIDING, AttentionSpec, ExpertsSpec, LayerSpec, NormSpec
 
 
 class Laguna(Family):

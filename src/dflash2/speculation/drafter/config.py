@@ -53,6 +53,11 @@ class DrafterConfig:
     own_mask_embedding: bool
 
     @property
+    def is_dflash(self) -> bool:
+        """Whether it is a DFlash or a DFlash 2, and not one of the other methods."""
+        return self.architecture in ("dflash", "dflash2")
+
+    @property
     def untrainable_part(self) -> str | None:
         """A part that only decoding implements, if it has one."""
         attention = self.attention

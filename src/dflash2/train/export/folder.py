@@ -90,7 +90,7 @@ def _exportable_drafter(files: ModelFiles) -> DrafterFiles:
             f"The drafter {files.draft_name} is a GGUF or is quantised, and an export holds float weights. "
             "Use it as it is, or give --draft the drafter that it was made from."
         )
-    if drafter.config.architecture not in ("dflash", "dflash2"):
+    if not drafter.config.is_dflash:
         raise UnsupportedError(
             f"The drafter is a {drafter.config.head_type.title}, and only DFlash drafters are exported. "
             "Its folder is in its authors' layout already: give that to an engine that runs such drafters."

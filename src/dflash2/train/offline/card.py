@@ -72,8 +72,7 @@ def write_card(folder: Path, settings: TrainSettings, outcome: Outcome, results:
     recipe = {key: getattr(settings, key) for key in _RECIPE_SETTINGS}
     thinking = _WITHOUT_THINKING if settings.reasoning_effort == "none" else ""
     replies = "the data's replies, or else the target's" if settings.existing_replies else "the target's replies"
-    exportable = config.architecture in ("dflash", "dflash2")
-    export = "`dflash2 export` converts it for other engines, such as vLLM. " if exportable else ""
+    export = "`dflash2 export` converts it for other engines, such as vLLM. " if config.is_dflash else ""
     card = f"""\
 # A {config.head_type.title} drafter
 
