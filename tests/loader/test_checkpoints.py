@@ -46,6 +46,8 @@ def parse(config):
         ({"use_hc": True}, {}, "use_hc.* not implemented"),
         ({}, {"draft_vocab_size": 100}, "draft_vocab_size.* not implemented"),
         ({}, {"architectures": ["Eagle3DraftModel"]}, "architectures.*Eagle3DraftModel"),
+        ({}, {"layer_types": ["sliding_attention"] * 2, "sliding_window": -8}, "sliding_window` must"),
+        ({"use_swa": True, "swa_window_size": 0}, {}, "swa_window_size` must"),
         ({}, {"partial_rotary_factor": 1.5}, "partial_rotary_factor"),
         ({}, {"layer_types": ["sliding_attention"] * 2, "use_sliding_window": False}, "use_sliding_window"),
         ({}, {"quantization_config": {"bits": 4}}, "quantization_config"),

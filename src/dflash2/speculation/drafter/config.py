@@ -8,7 +8,7 @@ from dflash2.config.training import ARCHITECTURES
 from dflash2.errors import UnsupportedError
 from dflash2.models.families.qwen3 import Qwen3
 from dflash2.models.layer import ConvolutionConfig
-from dflash2.models.spec import AttentionSpec, LayerSpec, MlpSpec, ModelConfig
+from dflash2.models.spec import SLIDING, AttentionSpec, LayerSpec, MlpSpec, ModelConfig
 from dflash2.speculation.heads.base import Head, HeadConfig
 from dflash2.speculation.heads.domino import DominoHead
 from dflash2.speculation.heads.dspine import DSpineHead
@@ -165,9 +165,13 @@ class _Backbone(Qwen3):
     def switched_window(self) -> int | None:
         """Only Qwen3's own configs have `use_sliding_window`."""
         fields = self.fields
-        if fields.get("use_sliding_window", bool, "sliding_attention" in fields.get("layer_types", list, [])):
-            return fields.optional("swa_window_size", int) or fields.optional("sliding_window", int)
-        return None
+        used = fields.get("use_sliding_window", bool, SLIDING in fields.get("layer_types", list, []))
+        return self._window() if used and fields.values.keys() & {"swa_window_size", "sliding_window"} else None
+
+    def _window(self) -> int:
+        return self.fields.positive(
+            "swa_window_size" if "swa_window_size" in self.fields.values else "sliding_window", int
+        )
 
     def attention(self) -> AttentionSpec:
         fields = self.fields
@@ -188,8 +192,7 @@ class _Backbone(Qwen3):
         mixers = self.windowed(self.switched_window(), range(fields.get("max_window_layers", int, 28), self.depth))
         mixers = [replace(each, causal=bool(each.window) if stated is None else stated) for each in mixers]
         if fields.get("use_swa", bool, False) and not any(each.window for each in mixers):
-            window = fields.positive("swa_window_size", int, fields.optional("sliding_window", int))
-            mixers = [replace(each, window=window) for each in mixers]
+            mixers = [replace(each, window=self._window()) for each in mixers]
         return list(map(self.layer, mixers))
 
 
