@@ -105,6 +105,12 @@ def test_a_useless_drafter_costs_little():
     assert World(novel(1000), lambda *_: 0).speedup() > 0.97
 
 
+def test_a_useless_drafter_is_dropped_within_a_few_passes():
+    world = World(novel(128), lambda *_: 0)
+    world.speedup()
+    assert len(world.asked) <= 8
+
+
 def test_a_drafter_that_becomes_perfect_is_taken_up_again():
     world = World(novel(1200), lambda _, position: position > 600)
     world.speedup()
@@ -195,6 +201,23 @@ def test_under_load_the_drafts_shrink_and_the_drafter_is_skipped():
     assert batch.speedup() > 0.97
     assert statistics.median(rows for _, rows in batch.log) == 16
     assert not batch.asked
+
+
+def test_a_batch_runs_the_drafter_for_all_its_requests_or_for_none():
+    world = World(novel(400, 6), lambda slot, _: 0.6 + 0.05 * slot, lambda rows: 4 + rows / 8)
+    run_drafter = world.candidates = Mock(wraps=world.candidates)
+    propose = world.proposer.propose
+
+    def checked(requests):
+        run_drafter.reset_mock()
+        drafts = propose(requests)
+        if len(requests) >= 4 and run_drafter.called:
+            assert run_drafter.call_args.args == (requests,)
+        return drafts
+
+    world.proposer.propose = checked
+    assert world.speedup() > 1
+    assert 6 in world.batches_drafted
 
 
 def test_a_large_batch_is_drafted_where_rows_turn_out_to_be_cheap():

@@ -22,12 +22,14 @@ PROBE_COST = 0.02  # the share of a pass that is charged for trying another widt
 # these two bounds a batch stays as it is, because the drafter is worse for a while after it has missed hidden states.
 COMPUTE_BOUND_ABOVE = 0.6
 MEMORY_BOUND_BELOW = 0.3
-MIN_COMPUTE_BOUND_BATCH = 4  # requests; a smaller batch never counts as compute-bound
 SHORT_PREFILL = 512  # tokens; a request with no more left to prefill counts as part of the batch
-REST_PASSES = 7  # after a compute-bound pass without drafts, so many follow in which none is looked for
-# A compute-bound batch verifies drafts only for this gain. A smaller one is lost again, since the few requests that
-# run ahead leave a smaller batch behind.
-MIN_COMPUTE_BOUND_SPEEDUP = 1.06
+
+# Batches. A request that runs ahead of the others leaves a smaller and less efficient batch behind, so part of its
+# gain is lost again.
+BATCH_MARGIN = 0.2  # the share of a plain pass by which the drafter must beat it in a large batch; half in a pair
+MIN_BATCH = 4  # requests; a smaller batch is never compute-bound, shares no account, and knows neither rule below
+MIN_LOOKUP_SPEEDUP = 1.15  # a batch that runs no drafter verifies lookup's drafts only for this gain
+REST_PASSES = 7  # after a pass without drafts, so many follow in which none is looked for
 
 # The cost table. Its errors are in log seconds, so 0.1 is about 10%.
 
@@ -48,5 +50,7 @@ OUTCOME_WEIGHT = 0.5  # one run's outcome is noisy, so it counts for less than t
 INITIAL_BALANCE = 3  # of an account, in multiples of the work's cost
 MAX_BALANCE = 16  # likewise. With a cap, work that stops paying is dropped within a few runs
 TRUST_RATE = 0.01  # of the moving average of whether the drafter ran, which scales a new request's initial balance
+CREDIBLE_SHORTFALL = 2  # a drafter is doubted once its first token is accepted this many times less often than expected
+CREDIBILITY_DECAY = 0.95  # of both those counts, with each run
 RECENT_TIMINGS = 8  # the usual time of a piece of work is the mean of so many
 LONGEST_USUAL = 2  # times the least of them. A longer timing counts as this

@@ -32,3 +32,24 @@ class TimeAccount:
         """Book the difference between a run's outcome and what was expected. Misses overdraw by one run at most."""
         if self._seconds is not None:
             self._seconds = max(self._seconds + tuning.OUTCOME_WEIGHT * saved, min(self._seconds, -self._cost))
+
+
+class Credibility:
+    """Compares how often the drafter's first token is accepted with how often it was expected to be.
+
+    The acceptance model takes several requests to learn that a drafter is useless. This takes a few passes.
+    """
+
+    def __init__(self) -> None:
+        self._accepted = self._expected = 0.0
+
+    @property
+    def value(self) -> float:
+        """The share of the drafter's expected tokens to count on."""
+        return min(1.0, (tuning.CREDIBLE_SHORTFALL * self._accepted + 1) / (self._expected + 1))
+
+    def learn(self, error: float) -> None:
+        """`error` is one outcome, 0 or 1, minus its predicted probability."""
+        accepted = error > 0
+        self._accepted = tuning.CREDIBILITY_DECAY * self._accepted + accepted
+        self._expected = tuning.CREDIBILITY_DECAY * self._expected + accepted - error

@@ -1,7 +1,7 @@
 """Choose, for each pass, which sources make the trees. `RowChooser` then says how much of them is verified."""
 
 import time
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Sequence
 
 from torch import Tensor
@@ -9,7 +9,7 @@ from torch import Tensor
 from dflash2.backends.base import DENSE, Sparsity
 from dflash2.engine.contracts import MAX_DRAFT_NODES, Draft, Request
 from dflash2.speculation import tuning
-from dflash2.speculation.policy.account import TimeAccount
+from dflash2.speculation.policy.account import Credibility, TimeAccount
 from dflash2.speculation.policy.cost_model import CostTable
 from dflash2.speculation.policy.rows import Ranking, RowChooser
 from dflash2.speculation.tree.proposer import Sources, TreeProposer, TreeState
@@ -44,15 +44,20 @@ class AutoProposer(TreeProposer):
         self._recent_seconds: defaultdict[str, deque[float]] = defaultdict(lambda: deque(maxlen=tuning.RECENT_TIMINGS))
         # By slot, and by whether that request is copying earlier text, to which the drafter adds much less.
         self._drafter_accounts: dict[int, dict[bool, TimeAccount]] = {}
+        # The requests of a batch share these instead, by the bit length of its size and by copying.
+        self._batch_accounts: dict[tuple[int, bool], TimeAccount] = {}
+        self._payers: _Accounts = {}  # of the drafter's latest run
         self._lookup_accounts: defaultdict[int, TimeAccount] = defaultdict(TimeAccount)  # by the length of the match
         self._tree_accounts: defaultdict[bool, TimeAccount] = defaultdict(TimeAccount)  # by whether any is copying
         # A new request spends less on trying a drafter that has not been paying. With experts, it is less likely to.
         self._drafter_trust = 0.0 if sparsity.share else 1.0
+        self._credibility = Credibility()
         # About the latest pass:
         self._rows = 0
         self._ended_at: float | None = None  # on a GPU
         self._compute_bound = False
         self._resting = 0  # the passes for which no draft is looked for
+        self._rested = 0  # how many of them have gone by
 
     def open(self, request: Request) -> None:
         super().open(request)
@@ -66,7 +71,7 @@ class AutoProposer(TreeProposer):
             super().observe(request, features)
 
     def propose(self, requests: Sequence[Request]) -> list[Draft]:
-        if self._resting and len(requests) >= tuning.MIN_COMPUTE_BOUND_BATCH:
+        if self._resting and len(requests) >= tuning.MIN_BATCH:
             return self._rest(requests)
         started = self._clock()
         batch = [self._update(request) for request in requests]
@@ -75,7 +80,8 @@ class AutoProposer(TreeProposer):
             self._compute_bound = self._is_compute_bound(batch)
             drafts = self._fastest_drafts(batch, *self._host_seconds(started))
         self._rows = sum(1 + len(draft.tokens) for draft in drafts)
-        self._resting = tuning.REST_PASSES if self._compute_bound and self._rows == len(drafts) else 0
+        idle = self._rows == len(drafts) >= tuning.MIN_BATCH and not self._payers
+        self._resting = tuning.REST_PASSES if idle else 0
         self._choose_taps()
         return drafts
 
@@ -93,6 +99,7 @@ class AutoProposer(TreeProposer):
     def _rest(self, requests: Sequence[Request]) -> list[Draft]:
         """Even looking for drafts costs a percent of a small model's pass, so a batch that had none is left alone."""
         self._resting -= 1
+        self._rested += 1
         self._rows = len(requests)
         if self._prefilling:
             for request in requests:
@@ -105,14 +112,20 @@ class AutoProposer(TreeProposer):
         """A compute-bound batch runs no drafter, so only a prompt's hidden states are captured then."""
         self.taps = self._drafter.taps if self._drafter and (self._prefilling or not self._compute_bound) else ()
 
-    def _drafter_account(self, state: TreeState) -> TimeAccount:
-        return self._drafter_accounts[state.request.slot][state.copying]
+    def _drafter_account(self, state: TreeState, batch_size: int) -> TimeAccount:
+        """A batch runs the drafter for all its requests or none: a few that ran ahead would save it no pass."""
+        if batch_size < tuning.MIN_BATCH:
+            return self._drafter_accounts[state.request.slot][state.copying]
+        key = batch_size.bit_length(), state.copying
+        return self._batch_accounts.setdefault(key, TimeAccount(self._drafter_trust))
 
     def _update(self, request: Request) -> TreeState:
         state = self._states[request.slot]
         self._prefilling.discard(request.slot)
-        if (unexpected_tokens := self._learn(state)) is not None:
-            self._drafter_account(state).correct(unexpected_tokens / self._chooser.throughput)
+        if unexpected_tokens := self._learn(state):
+            self._credibility.learn(unexpected_tokens)
+            account = self._payers.get(state) or self._drafter_account(state, 1)
+            account.correct(unexpected_tokens / self._chooser.throughput)
         self._extend(state)
         return state
 
@@ -120,7 +133,7 @@ class AutoProposer(TreeProposer):
         prefilling = [self._states[slot].request for slot in self._prefilling]
         joining = [request for request in prefilling if len(request.tokens) - request.computed <= tuning.SHORT_PREFILL]
         size = min(len(batch) + len(joining), tuning.MAX_ROWS // 2)
-        if size < tuning.MIN_COMPUTE_BOUND_BATCH:
+        if size < tuning.MIN_BATCH:
             return False
         slots = {state.request.slot for state in batch}
         if (break_even := self._chooser.break_even(size)) > tuning.COMPUTE_BOUND_ABOVE:
@@ -138,7 +151,9 @@ class AutoProposer(TreeProposer):
 
     def _fastest_drafts(self, batch: list[TreeState], host_seconds: float, learning_seconds: float) -> list[Draft]:
         plain_seconds = self._costs.seconds(len(batch)) + host_seconds
-        drafted, looked_up = self._choose_sources(batch, plain_seconds / len(batch))
+        passes, self._rested = 1 + self._rested, 0
+        drafted, looked_up = self._choose_sources(batch, passes * plain_seconds / len(batch))
+        self._payers = drafted
         trees = self._tree_accounts[any(state.copying for state in drafted)] if self._on_gpu and drafted else None
         if trees and not trees.allows(plain_seconds):
             trees = None
@@ -151,14 +166,16 @@ class AutoProposer(TreeProposer):
 
         ranking = Ranking([state.probabilities for state in batch])
         overhead = host_seconds + drafter_cost * len(drafted) + lookup_cost * len(looked_up)
-        least = tuning.MIN_COMPUTE_BOUND_SPEEDUP * len(batch) / plain_seconds if self._compute_bound else 0
+        lookup_only = len(batch) >= tuning.MIN_BATCH and not drafted
+        least = tuning.MIN_LOOKUP_SPEEDUP * len(batch) / plain_seconds if lookup_only else 0
         count = self._chooser.fastest(ranking, overhead, least)
         nodes = dict(zip(batch, ranking.split(count), strict=True))
 
         if trees and self._costs.is_measured:
             cost = self._usual("merging", (merging_seconds + learning_seconds) / len(drafted)) * len(drafted)
             trees.settle(self._gain_over_chains(batch, ranking.tokens(count), overhead - cost) + cost, cost)
-        self._settle(drafted, nodes, drafter_cost)
+        margin = tuning.BATCH_MARGIN * (1 - 1 / len(batch)) * plain_seconds / len(batch)
+        self._settle(drafted, nodes, drafter_cost + margin, self._credibility.value)
         self._settle(looked_up, nodes, lookup_cost)
         for state in (*drafted, *looked_up):
             state.max_nodes = min(max(tuning.MIN_TREE_SIZE, 2 * nodes[state]), MAX_DRAFT_NODES)
@@ -172,13 +189,15 @@ class AutoProposer(TreeProposer):
         """The requests that run the drafter, and those that use lookup alone. Each has `seconds` of the pass."""
         drafted = {}
         looked_up = {}
-        shortest_match = tuning.LONG_MATCH if self._compute_bound else 1
+        shortest_match = tuning.LONG_MATCH if len(batch) >= tuning.MIN_BATCH else 1
         # Before the first timing no account can be charged, so a drafter that is not trusted waits for one.
         may_draft = self._drafter and not self._compute_bound and (self._costs.is_measured or self._drafter_trust)
+        accounts = {state: self._drafter_account(state, len(batch)) for state in batch} if may_draft else {}
+        in_credit = {each for each, users in Counter(accounts.values()).items() if each.allows(users * seconds)}
         for state in batch:
             match_length = state.index.match_length
-            if may_draft and (account := self._drafter_account(state)).allows(seconds):
-                drafted[state] = account
+            if accounts.get(state) in in_credit:
+                drafted[state] = accounts[state]
             elif match_length >= shortest_match and self._lookup_accounts[match_length].allows(seconds):
                 looked_up[state] = self._lookup_accounts[match_length]
             if not (self._compute_bound or state.copying):
@@ -219,17 +238,30 @@ class AutoProposer(TreeProposer):
         _, throughput = chains.fastest(self._costs, max(overhead, 0))
         return tokens / throughput - tokens / self._chooser.throughput
 
-    def _settle(self, accounts: _Accounts, nodes: dict[TreeState, int], cost: float) -> None:
+    def _settle(self, accounts: _Accounts, nodes: dict[TreeState, int], cost: float, credibility: float = 1) -> None:
         """Credit one source of draft tokens with the time that the nodes which it added are expected to save."""
         if not accounts or not self._costs.is_measured:
             return
-        added = {state: state.tree.added_by_source(nodes[state]) if state.tree else [] for state in accounts}
+        added = {state: _added(state, nodes[state], len(nodes)) for state in accounts}
         rows = len(nodes) + sum(nodes.values())
         added_rows = sum(map(len, added.values()))
         row_seconds = (self._costs.seconds(rows) - self._costs.seconds(rows - added_rows)) / max(added_rows, 1)
+        saved: defaultdict[TimeAccount, list[float]] = defaultdict(list)
         for state, probabilities in added.items():
-            saved = sum(probabilities) / self._chooser.throughput - len(probabilities) * row_seconds
-            accounts[state].settle(saved, cost)
+            gain = credibility * sum(probabilities) / self._chooser.throughput
+            saved[accounts[state]].append(gain - len(probabilities) * row_seconds)
+        for account, savings in saved.items():
+            account.settle(sum(savings), cost * len(savings))
+
+
+def _added(state: TreeState, nodes: int, batch_size: int) -> list[float]:
+    """The probabilities of the nodes that would be missing without the tree's source.
+
+    Without the drafter, a batch would not verify a short match's drafts either.
+    """
+    if state.tree and (state.copying or batch_size < tuning.MIN_BATCH):
+        return state.tree.added_by_source(nodes)
+    return state.probabilities[:nodes]
 
 
 def _probing_drafts(batch: list[TreeState], ranking: Ranking, nodes: int) -> list[Draft]:
