@@ -1,4 +1,4 @@
-"""The figures of scripts/check-gpu, on random weights at a published pair's size. docs/gpu.md explains each."""
+"""The figures of scripts/check-gpu, on random weights at a published pair's size."""
 
 import argparse
 import os

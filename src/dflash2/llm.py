@@ -64,6 +64,7 @@ class LLM:
         revision: A hub branch, tag or commit of the model.
         reasoning_effort: The default for the chats that give none. By default, the chat template decides.
         kv_cache_dtype: "auto" keeps the KV cache in 16 bits. "float32" rounds nothing, at twice the size.
+        context: The most tokens of a prompt and its reply. By default, as many as the model takes.
         chat_template: A Jinja file, to use in place of the model's chat template.
         threads: The CPU threads, which torch's own ops then use too. By default, the physical cores that the container
             and the model can use. No bit of a reply depends on it.
@@ -85,6 +86,7 @@ class LLM:
         kv_cache_dtype: str = "auto",
         chat_template: Location | None = None,
         threads: int | None = None,
+        context: int | None = None,
     ) -> None:
         self._speculation = speculation = Speculation(strategy, verification, width)
         options = ModelOptions(
@@ -98,6 +100,7 @@ class LLM:
             kv_cache_dtype=kv_cache_dtype,
             reasoning_effort=reasoning_effort,
             threads=threads,
+            context=context,
         )
         loaded = load_model(options, speculation)
         self._open_model: LoadedModel | None = loaded

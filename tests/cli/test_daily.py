@@ -160,3 +160,19 @@ def test_bench_ends_with_its_verdict(folder, tmp_path, capsys):
     assert main(["bench", "--model", folder, "--strategy", "lookup", "--max-tokens", "9", *files]) == 0
     speedup = json.loads((tmp_path / "out.json").read_text())["summary"][-1]["total_speedup"]
     assert f"lookup ran at {speedup:.2f}x the speed of plain decoding, and 2 of its 2 " in capsys.readouterr().out
+
+
+def test_context_limits_the_prompt_and_the_reply(folder, capsys):
+    command = ["generate", "--raw", "abc", "--model", folder, "--ignore-eos", "--json", "--context"]
+    assert main([*command, "10"]) == 0
+    assert len(json.loads(capsys.readouterr().out)["token_ids"]) == 7
+    for context, message in (("3", "context holds 3"), ("99999999", "and the model takes")):
+        assert main([*command, context]) == 1
+        assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "command", ["chat", "serve", "bench", "analyze", "train", "agents", "export --out x", "batch x --out y"]
+)
+def test_every_command_takes_a_context(command):
+    assert parse([*command.split(), "--context", "99"]).context == 99

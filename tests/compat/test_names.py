@@ -56,7 +56,7 @@ def test_model_options_are_arguments_of_llm():
     assert set(first_column("Option")) == inspect.signature(dflash2.LLM).parameters.keys()
 
 
-@pytest.mark.parametrize("page", ["usage", "serving", "kv-cache", "learning", "training", "analysis", "tools"])
+@pytest.mark.parametrize("page", ["usage", "serving", "training", "tools", "formats", "models", "speed", "gpu"])
 def test_every_flag_in_the_text_belongs_to_a_command(page):
     (commands,) = (action for action in build_parser()._actions if isinstance(action, argparse._SubParsersAction))
     flags = {flag for command in commands.choices.values() for flag in command._option_string_actions}

@@ -5,6 +5,7 @@ import copy
 import http.client
 import importlib.util
 import json
+import shutil
 import threading
 import time
 from dataclasses import replace
@@ -26,6 +27,7 @@ from helpers import tiny
 from helpers.chat_formats import FAMILIES
 from helpers.scripted import FunctionTarget, Scripted
 
+BROWSER = shutil.which("chromium") or shutil.which("chromium-browser")
 HI = [{"role": "user", "content": "Hi"}]
 CHAT = "/v1/chat/completions"
 REAL_TEMPLATES = Path(importlib.util.find_spec("trl").origin).with_name("chat_templates")

@@ -13,8 +13,10 @@ import torch
 from helpers import authors, gguf_files, tiny
 from helpers.chat_formats import FAMILIES
 from helpers.disk import full_disk
+from helpers.serving import BROWSER
 from helpers.training import train
 from matplotlib.figure import Figure
+from playwright.sync_api import sync_playwright
 
 from dflash2 import SamplingParams
 from dflash2.api.prompt_files.prompts import user_turns
@@ -132,6 +134,7 @@ def made_up(contexts, chain=None, temperature=0, auto=1):
         "matched": True,
         "trained_without_thinking": False,
         **dict.fromkeys(["prompt_files", "field", "revision", "reasoning_effort"]),
+        "prompts_in_files": 1000,
         "sampling": {"temperature": temperature},
         "controls": [{"shift": 0, "acceptance": 2, "new_text_recall": 0.4}],
         "overall": figures(mean),
@@ -178,6 +181,7 @@ def test_figures_lead_to_their_cause(results, expected):
             made_up({0: 0.1}) | {"prompt_files": ["it's.csv", "$b"], "field": "q", "revision": "v2"},
             {"model": "my model", "data": ["it's.csv", "$b"], "field": "q", "revision": "v2"},
         ),
+        (made_up({0: 0.4}) | {"prompt_files": ["two.txt"], "prompts_in_files": 2}, {"data": ["prompts.jsonl"]}),
         (made_up({4096: 0.1}) | {"reasoning_effort": "low"}, {"max_length": 8448, "reasoning_effort": "low"}),
         (made_up({0: 0.4}) | {"draft": "mtp"}, {"init": None}),
         (made_up({0: 0.4}, {"speedup": 0.8, "drafting": 1.4}), {"init": "none", "layers": 2}),
@@ -206,6 +210,7 @@ def test_the_report_stands_alone_keeps_text_as_text_and_overwrites_nothing(train
     assert all(words in printed for words in ("Recall@16", "<script>alert(1)</script> [red]", "Diagnosis:", "Next:"))
     assert "\x1b" not in printed
     assert json.loads((tmp_path / "a.json").read_text())["prompt_files"] == [str(prompts)]
+    assert "put at least 200 prompts" in " ".join(printed.split())
 
     tags = []
     parser = HTMLParser()
@@ -213,6 +218,14 @@ def test_the_report_stands_alone_keeps_text_as_text_and_overwrites_nothing(train
     parser.feed((tmp_path / "a.html").read_text())
     assert not {tag for tag, _ in tags} & {"script", "b", "link"}
     assert [own["src"][:10] for _, own in tags if "src" in own] == ["data:image"] * 5
+
+    if BROWSER:
+        with sync_playwright() as playwright:
+            page = playwright.chromium.launch(executable_path=BROWSER).new_page(viewport={"width": 360, "height": 640})
+            page.goto((tmp_path / "a.html").as_uri())
+            assert not page.eval_on_selector_all(".scroll", "all => all.some(it => it.scrollWidth > it.clientWidth)")
+            shown = page.locator("th:visible").all_text_contents()
+            assert {"Selector", "Tokens a pass", "Speedup"} <= set(shown)
 
     assert main([*command, "--out", str(tmp_path / "a")]) == 1
     assert "exists already" in capsys.readouterr().err

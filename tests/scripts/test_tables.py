@@ -28,7 +28,7 @@ def test_every_marked_table_is_written_from_real_results(model_folder, drafter_f
         *tmp_path.glob("*.txt"),
     ]
     with serving(LLM(model_folder, strategy="plain")) as client:
-        every = ["--strategy", "lookup", "chain", "tree", "auto", "--url", client.url]
+        every = ["--strategy", "auto", "--url", client.url]
         assert main(list(map(str, [*bench, *every, "--out", tmp_path / "ordinary.json"]))) == 0
     assert main(list(map(str, [*bench, "--concurrency", 1, 2, "--out", tmp_path / "concurrency.json"]))) == 0
 
@@ -50,5 +50,5 @@ def test_every_marked_table_is_written_from_real_results(model_folder, drafter_f
     auto = [
         row for row in json.loads((tmp_path / "ordinary.json").read_text())["summary"] if row["contender"] == "auto"
     ][-1]
-    assert re.search(rf"\| Tiny \|.*\*\*{auto['speedup']:.2f}x\*\*.* 4 of 4 \|", after)
-    assert "Tiny: tokens a second" in (tmp_path / script["CHART"]).read_text()
+    assert re.search(rf"\| Tiny \|.*\*\*{auto['total_speedup']:.2f}x\*\*.* 4 of 4 \|", after)
+    assert ">Tiny<" in (tmp_path / script["CHART"]).read_text()

@@ -1,13 +1,16 @@
 """The page at /, in a real browser."""
 
+import re
 import shutil
 import threading
+import time
 
 import pytest
-from helpers.serving import Actor, serving, wait_until
+from helpers.serving import BROWSER, Actor, real_actor, serving, wait_until
 from playwright.sync_api import expect, sync_playwright
 
-BROWSER = shutil.which("chromium") or shutil.which("chromium-browser")
+from dflash2 import LLM
+
 MARKUP = "<img src=x onerror=\"document.title='ran'\"><b>bold</b>"
 
 pytestmark = pytest.mark.skipif(not BROWSER, reason="needs Chromium on the PATH")
@@ -84,7 +87,8 @@ def test_it_chats_colours_compares_and_keeps_text_as_text(page, actor):
         page.get_by_label("Compare with plain decoding").check()
         send(page, MARKUP)
 
-        expect(page.locator(".verdict")).to_contain_text("The same text. Speculation ran at")
+        expect(page.locator(".verdict")).to_contain_text("The same text.")
+        expect(page.locator(".winner")).to_have_text(re.compile("(Speculation|Plain decoding) wins: |A tie"))
         expect(page.get_by_role("alert")).to_be_hidden()
         expect(page.locator("#model")).to_have_text(client.service.model.name)
         expect(page.locator(".asked")).to_have_text(MARKUP)
@@ -145,7 +149,7 @@ def test_a_server_that_goes_down_loses_neither_the_half_reply_nor_the_next_quest
 def test_code_is_shown_as_code_a_reload_keeps_it_and_clear_asks(page, actor):
     code = "def f():\n    return `x`\n```\n"
     actor.says = f"Call `f()`:\n````python\n{code}````\nDone."
-    pasted = "    if a:\n\t\tb()\n"
+    pasted = "```\n    if `a`:\n\t\tb()\n```\n"
     with serving(actor) as client:
         page.goto(client.url)
         send(page, pasted)
@@ -186,3 +190,63 @@ def test_the_view_follows_the_streaming_lane_and_keeps_its_speed_in_sight(page, 
             expect(page.locator(".verdict").nth(lane // 2)).to_contain_text("The same text.")
             expect(page.locator(".verdict").last).to_be_in_viewport()
         assert page.evaluate("document.documentElement.scrollWidth") == width
+
+
+def test_a_reload_marks_the_reply_that_it_cut_and_keeps_the_settings(page, actor):
+    with serving(actor) as client:
+        page.goto(client.url)
+        page.get_by_label("Compare with plain decoding").check()
+        page.get_by_label("Temperature").fill("0.01")
+        page.get_by_label("Max tokens").fill("77")
+        with Pause(client, 3):
+            send(page, "One")
+            expect(page.locator(".text").first).to_have_text("Hello")
+            page.reload()
+        expect(page.locator(".verdict")).to_have_text("Cut off by a reload.")
+        expect(page.get_by_label("Compare with plain decoding")).to_be_checked()
+        expect(page.get_by_label("Temperature")).to_have_value("0.01")
+        expect(page.get_by_label("Max tokens")).to_have_value("77")
+
+
+def test_a_stop_or_a_reload_before_the_first_token_returns_the_message(page, actor):
+    with serving(actor) as client:
+        page.goto(client.url)
+        with Pause(client, 1):
+            for interrupt in (page.get_by_role("button", name="Stop").click, page.reload):
+                send(page, "Wait")
+                expect(page.locator(".asked")).to_have_text("Wait")
+                interrupt()
+                expect(page.get_by_label("Message")).to_have_value("Wait")
+                assert not page.locator("article").count()
+
+
+def test_the_race_names_the_faster_lane_and_claims_nothing_without_speculation(page, actor, saved):
+    actor.says = "a" * 40
+    actor.before_pass = lambda: time.sleep(0.01)
+    with serving(actor) as client:
+        page.goto(client.url)
+        page.get_by_label("Compare with plain decoding").check()
+        send(page, "One")
+        expect(page.locator(".winner")).to_contain_text("Speculation wins")
+        actor.right = 0
+        send(page, "Two")
+        expect(page.locator(".verdict").last).to_have_text(re.compile("^The same text. No draft token was accepted"))
+    with serving(LLM(saved("llama")[1], strategy="plain")) as client:
+        page.goto(client.url)
+        expect(page.locator(".legend")).to_contain_text("runs no speculation")
+        expect(page.get_by_label("Compare with plain decoding")).to_be_hidden()
+        page.get_by_label("Max tokens").fill("4")
+        send(page, "Hi")
+        expect(page.locator(".name")).to_have_text("Plain")
+
+
+def test_reasoning_shows_apart_and_folds(page, saved, tmp_path):
+    actor = real_actor(shutil.copytree(saved("llama")[1], tmp_path / "model"), "qwen3")
+    actor.says = "<think>\nLet me see.\n</think>\n\nYes."
+    with serving(actor) as client:
+        page.goto(client.url)
+        send(page, "Well?")
+        expect(page.locator(".text")).to_have_text("Yes.")
+        expect(page.locator(".thoughts")).to_have_text("Let me see.")
+        page.locator("summary").click()
+        expect(page.locator(".thoughts")).to_be_hidden()

@@ -119,6 +119,7 @@ class Body(ApiObject, ABC):
     frequency_penalty: float | None = None
     min_tokens: int | None = None
     ignore_eos: bool | None = None
+    stop_token_ids: list[int] | None = None
 
     @classmethod
     def parse(cls, raw: bytes, ignored: Collection[str]) -> Self:

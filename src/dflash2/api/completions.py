@@ -26,7 +26,7 @@ class CompletionBody(ListBody):
     max_tokens: Annotated[int, Field(ge=0)] | None = None  # 0 only scores the prompt
     echo: bool = False
     best_of: Literal[1] = 1
-    suffix: Literal[""] = ""
+    suffix: str = ""
 
     @property
     def prompts(self) -> list[str | list[int]]:
@@ -43,7 +43,12 @@ class CompletionBody(ListBody):
             logprobs=self.logprobs,
             prompt_logprobs=self.logprobs if self.echo else None,
         )
-        return GenerationRequest(self.prompts, params, self.n)
+        if not self.suffix:
+            return GenerationRequest(self.prompts, params, self.n)
+        if self.echo or len(self.prompts) > 1 or not isinstance(prefix := self.prompts[0], str):
+            raise ApiError(400, "`suffix` needs one prompt, as text, and no `echo`.", param="suffix")
+        infill = served.runner.prompts.infill
+        return GenerationRequest([infill.tokens(prefix, self.suffix)], infill.stopping(params), self.n)
 
     def writer(self, served: ServedModel, choices: Sequence[Choice]) -> "CompletionWriter":
         if self.echo and self.logprobs is not None:

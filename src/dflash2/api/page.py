@@ -31,14 +31,15 @@ class PageWriter(ResponseWriter[PageBody]):
 
     def events(self, delta: Delta) -> Iterable[str]:
         for output in delta.outputs:
-            pieces = output.pieces
+            drafted = [piece for piece in output.pieces if piece.drafted]
+            sampled = output.pieces[len(drafted) :]
             yield event(
                 {
                     "time": output.time,
-                    "tokens": len(pieces),
-                    "drafted": "".join(piece.text for piece in pieces if piece.drafted),
-                    "sampled": "".join(piece.text for piece in pieces if not piece.drafted),
-                    "answer": "".join(piece.content for piece in pieces),
+                    "tokens": len(output.pieces),
+                    "reasoning": ["".join(piece.reasoning for piece in pieces) for pieces in (drafted, sampled)],
+                    "drafted": "".join(piece.content for piece in drafted),
+                    "sampled": "".join(piece.content for piece in sampled),
                 }
             )
 

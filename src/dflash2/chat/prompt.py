@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from typing import Any, NamedTuple
 
 from dflash2.chat.controls import unescaped
 from dflash2.chat.formats.base import ToolFormat
 from dflash2.chat.grammar import Grammar, Matcher, Vocabulary, check_schema
+from dflash2.chat.infill import Infill
 from dflash2.chat.output_parser import OutputParser
 from dflash2.chat.reasoning import EFFORT_VARIABLES, Reasoning, nearest_effort
 from dflash2.chat.renderer import ChatRenderer
@@ -78,6 +79,10 @@ class PromptBuilder:
 
     def tokens(self, request: ChatRequest) -> list[int]:
         return self._encode(self._with_default_reasoning(request))[0]
+
+    @cached_property
+    def infill(self) -> Infill:
+        return Infill(self._tokenizer, self._context_length)
 
     @property
     def can_reason(self) -> bool:

@@ -35,9 +35,11 @@ def run(options: Namespace) -> int:
     results_path = new_file(expanded(f"{stem}.json"))
     report_path = new_file(expanded(f"{stem}.html"))
 
+    from dflash2.api.prompt_files.prompts import read_prompts
     from dflash2.measure.datasets import load_datasets
 
     datasets = load_datasets(options.dataset, options.prompts, folder=options.data_dir, field=options.field)
+    files = [path for path in map(expanded, options.dataset) if path.is_file()]
 
     from dflash2.cli.tables import print_analysis
     from dflash2.measure.analysis.control import EVERYDAY
@@ -55,7 +57,8 @@ def run(options: Namespace) -> int:
                 datasets or {"everyday": EVERYDAY[: options.prompts]},
                 params,
                 show,
-                prompt_files=[str(path) for path in map(expanded, options.dataset) if path.is_file()],
+                prompt_files=list(map(str, files)),
+                prompts_in_files=sum(1 for path in files for _ in read_prompts(path, options.field, skip_bad=True)),
                 field=options.field,
             )
         print_and_save(lambda: print(json.dumps(results)) if options.json else print_analysis(results), save_both)

@@ -39,7 +39,7 @@ class _Printer:
 def print_analysis(results: Results) -> None:
     printer = _Printer()
     _print_heading(printer, results)
-    for key, title, note, headings, rows, labels in sections(results):
+    for key, title, note, headings, rows, labels, _ in sections(results):
         shown = rows[:_SHOWN_PROMPTS] if key == "by_prompt" else rows
         printer.line(f"\n{title}", bold=True)
         printer.line(note + (f" The report has all {len(rows)}." if shown != rows else ""), wrap=True)

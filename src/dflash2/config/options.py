@@ -82,6 +82,12 @@ class ModelOptions:
         "slightly",
         choices=("auto", "int8"),
     )
+    context: int | None = flag(
+        None,
+        "the most tokens of a prompt and its reply (default: the model's; in a server, all that fit)",
+        "N",
+        type=count,
+    )
     kv_cache_dtype: str = flag(
         "auto",
         "auto is 16 bits; float32 takes twice the memory, and rounds nothing",
@@ -102,6 +108,8 @@ class ModelOptions:
 
     def __post_init__(self) -> None:
         _check_choices(self)
+        if self.context is not None and not (is_kind(self.context, int) and self.context > 1):
+            raise DFlash2Error(f"context must be a whole number, 2 or more, not {self.context!r}.")
         if self.threads is not None and not (is_kind(self.threads, int) and 1 <= self.threads <= MAX_THREADS):
             raise DFlash2Error(f"threads must be a whole number from 1 to {MAX_THREADS}, not {self.threads!r}.")
 
@@ -168,6 +176,7 @@ class SamplingParams:
         min_tokens: Neither an end token nor a stop string ends the reply within its first so many tokens.
         ignore_eos: Go on after an end token, up to `max_tokens`. A schema or a forced tool call still ends the reply.
         prompt_logprobs: Like `logprobs`, for each token of the prompt but the first. The prefix cache is not used.
+        stop_token_ids: Tokens that end the reply as an end token does, even with `ignore_eos`.
     """
 
     max_tokens: int | None = None
@@ -186,6 +195,7 @@ class SamplingParams:
     min_tokens: int = 0
     ignore_eos: bool = False
     prompt_logprobs: int | None = None
+    stop_token_ids: Sequence[int] = ()
 
     def __post_init__(self) -> None:
         self._check("max_tokens", int, lambda n: n >= 1, "a whole number, 1 or more")
@@ -210,6 +220,7 @@ class SamplingParams:
         for name in ("logprobs", "prompt_logprobs"):
             self._check(name, int, lambda n: 0 <= n <= MAX_LOGPROBS, f"a whole number from 0 to {MAX_LOGPROBS}")
         self._check("logit_bias", Mapping, _are_biases, "a mapping from token ids to numbers from -1000 to 1000")
+        self._check("stop_token_ids", Sequence, _are_stop_tokens, f"a list of at most {MAX_STOPS} token ids")
         if not isinstance(self.stop, str | Sequence | None) or not all(
             isinstance(stop, str) and 0 < len(stop) <= MAX_STOP_LENGTH for stop in self.stop_strings
         ):
@@ -237,3 +248,7 @@ class SamplingParams:
 
 def _are_biases(biases: Mapping[Any, Any]) -> bool:
     return all(is_kind(token, int) and is_kind(bias, float) and abs(bias) <= 1000 for token, bias in biases.items())
+
+
+def _are_stop_tokens(tokens: Sequence[Any]) -> bool:
+    return len(tokens) <= MAX_STOPS and all(is_kind(token, int) for token in tokens)

@@ -100,6 +100,10 @@ class Engine:
         return self._cache.context_length
 
     @property
+    def speculates(self) -> bool:
+        return self._proposer is not None
+
+    @property
     def preemptions(self) -> int:
         return self._scheduler.preemptions
 
@@ -128,6 +132,7 @@ class Engine:
             )
         check_tokens(prompt, self._target.vocab_size, "The prompt")
         check_tokens(params.logit_bias or (), self._target.vocab_size, "logit_bias")
+        check_tokens(params.stop_token_ids, self._target.vocab_size, "stop_token_ids")
 
     def submit(
         self,

@@ -125,8 +125,9 @@ def _allowed(job: Job, vocab_size: int, end_tokens: Collection[int]) -> NDArray[
     """Ban what the grammar forbids, and the end tokens before `min_tokens`, unless the grammar allows nothing else."""
     allowed = job.constraint.allowed() if job.constraint else None
     if job.generated < job.sampler.params.min_tokens:
+        ending = *end_tokens, *job.sampler.params.stop_token_ids
         continuing = np.ones(vocab_size, bool) if allowed is None else allowed.copy()
-        continuing[[token for token in end_tokens if token < vocab_size]] = False
+        continuing[[token for token in ending if token < vocab_size]] = False
         allowed = continuing if continuing.any() else allowed
     return allowed
 
@@ -137,7 +138,7 @@ def _append(job: Job, token: int, end_tokens: Collection[int]) -> FinishReason |
     # An end token completes a grammar, so nothing could follow it even with `ignore_eos`.
     if token in end_tokens and (job.constraint or not job.sampler.params.ignore_eos):
         return "stop"
-    if job.stops_at and job.stops_at(token):
+    if token in job.sampler.params.stop_token_ids or (job.stops_at and job.stops_at(token)):
         return "stop"
     if job.constraint:
         job.constraint.advance(token)

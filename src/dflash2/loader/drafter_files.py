@@ -1,4 +1,4 @@
-"""A drafter's folder or GGUF file, in any of the layouts that we read (docs/drafters.md)."""
+"""A drafter's folder or GGUF file, in any of the layouts that we read (docs/formats.md)."""
 
 import json
 import re

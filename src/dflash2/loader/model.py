@@ -2,13 +2,15 @@
 
 import logging
 import math
+from dataclasses import replace
 from typing import Any
 
 from dflash2.config.flags import command_line
 from dflash2.config.options import ModelOptions, Speculation
 from dflash2.config.training import DEFAULT_MINUTES, TrainSettings
 from dflash2.engine.contracts import Proposer
-from dflash2.errors import notices
+from dflash2.engine.kv_cache.prefix_cache import KVLimits
+from dflash2.errors import DFlash2Error, notices
 from dflash2.loader.drafter import LoadedDrafter, LoadedMtp, build_proposer
 from dflash2.loader.plan import Plan, resolve
 from dflash2.loader.target import load_target
@@ -43,10 +45,19 @@ class LoadedModel:
             drafter_size=plan.drafter_bytes,
             kv_cache_dtype=options.kv_cache_dtype,
         )
+        if self.context_length > self.target.context_length:
+            raise DFlash2Error(
+                f"--context is {options.context:,}, and the model takes {self.target.context_length:,} tokens. "
+                "Lower it."
+            )
         trim_heap()
         self.drafter = LoadedDrafter(files.drafter_files, self.target) if files.drafter_files else None
         self.drafter_or_mtp = self.drafter or (LoadedMtp(plan.mtp, self.target) if plan.mtp else None)
         self._noted_thinking = False
+
+    @property
+    def context_length(self) -> int:
+        return self.options.context or self.target.context_length
 
     @explaining_memory_errors()
     def runner(self, speculation: Speculation, proposer: Proposer | None = None, **options: Any) -> Runner:
@@ -54,6 +65,8 @@ class LoadedModel:
         proposer = proposer or build_proposer(speculation, self.target, self.drafter_or_mtp)
         trim_heap()
         options.setdefault("reasoning_effort", self.options.reasoning_effort)
+        limits = options.get("limits") or KVLimits()
+        options["limits"] = replace(limits, context=limits.context or self.options.context)
         on_reasoning = self._note_thinking if speculation.drafting else None
         return Runner(self.target, self.tokenizer, self.end_tokens, proposer, on_reasoning=on_reasoning, **options)
 
@@ -67,9 +80,9 @@ class LoadedModel:
             )
 
 
-def load_model(options: ModelOptions, speculation: Speculation, context: int | None = None) -> LoadedModel:
-    """A model, with its drafter if `speculation` runs one. `context` is one that it must have room for."""
-    loaded = LoadedModel(resolve(options, drafting=speculation.drafting, context=context))
+def load_model(options: ModelOptions, speculation: Speculation) -> LoadedModel:
+    """A model, with its drafter if `speculation` runs one."""
+    loaded = LoadedModel(resolve(options, drafting=speculation.drafting))
     if speculation.strategy == "auto" and not loaded.drafter_or_mtp:
         given = {"--model": options.model, "--revision": options.revision, "--chat-template": options.chat_template}
         notices.warning(

@@ -1,4 +1,4 @@
-"""A compact drafter's optional table of the n-grams in its training replies (docs/drafters.md)."""
+"""A compact drafter's optional table of the n-grams in its training replies (docs/formats.md)."""
 
 from pathlib import Path
 

@@ -48,9 +48,9 @@ class Plan:
         )
 
 
-def resolve(options: ModelOptions, *, drafting: bool, context: int | None = None) -> Plan:
+def resolve(options: ModelOptions, *, drafting: bool) -> Plan:
     """It downloads what is missing. Without `drafting`, no drafter is looked for."""
-    check_before_download(options, choose_device(options.device), context, drafting=drafting)
+    check_before_download(options, choose_device(options.device), drafting=drafting)
     files = ModelFiles(
         options.model, options.draft, drafting=drafting, revision=options.revision, quantised_drafter=True
     )
@@ -62,7 +62,7 @@ def resolve(options: ModelOptions, *, drafting: bool, context: int | None = None
     device = choose_device(options.device, native=builtin)
     if builtin and device.type == "cuda":
         Needs.of(files.checkpoint.config, files.checkpoint.weights.text_size(), files.drafter_files, options).check(
-            device, context
+            device, options.context
         )
     return Plan(options, files, mtp, builtin, device, sampling)
 

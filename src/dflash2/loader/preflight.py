@@ -18,7 +18,7 @@ from dflash2.weights.hub import HubGguf, announced_folder, announced_ggufs
 _HEADERS_TRIED = 4  # of a repository's other files. Each takes a few seconds
 
 
-def check_before_download(options: ModelOptions, device: torch.device, context: int | None, *, drafting: bool) -> None:
+def check_before_download(options: ModelOptions, device: torch.device, *, drafting: bool) -> None:
     """Whatever else is wrong, such as the network, is left for the download to report."""
     others: list[HubGguf] = []
     if ggufs := announced_ggufs(options.model, options.revision):
@@ -26,7 +26,7 @@ def check_before_download(options: ModelOptions, device: torch.device, context: 
         try:
             checkpoint = GgufCheckpoint(wanted.path)
         except UnreadTypeError as error:
-            other = _first_usable(others, options, device, context, None)
+            other = _first_usable(others, options, device, None)
             raise UnreadTypeError(error.problem, other) if other else error from None
         except DFlash2Error:
             return
@@ -41,10 +41,10 @@ def check_before_download(options: ModelOptions, device: torch.device, context: 
         drafter = _expected_drafter(options, config, quantised=quantised)
     needs = Needs.of(config, size, drafter, options)
     try:
-        needs.check(device, context)
+        needs.check(device, options.context)
     except FitError as error:
-        smaller = [each for each in others if replace(needs, weights=each.size).fits(device, context)]
-        other = _first_usable(smaller, options, device, context, drafter)
+        smaller = [each for each in others if replace(needs, weights=each.size).fits(device, options.context)]
+        other = _first_usable(smaller, options, device, drafter)
         raise FitError(f"{error} {other} fits as it is.") if other else error from None
 
 
@@ -57,11 +57,13 @@ def _expected_drafter(options: ModelOptions, config: Fields, *, quantised: bool)
 
 
 def _first_usable(
-    files: list[HubGguf], options: ModelOptions, device: torch.device, context: int | None, drafter: DrafterFiles | None
+    files: list[HubGguf], options: ModelOptions, device: torch.device, drafter: DrafterFiles | None
 ) -> str | None:
     for each in files[:_HEADERS_TRIED]:
         with suppress(DFlash2Error):
             checkpoint = GgufCheckpoint(each.path)
-            if Needs.of(checkpoint.config, checkpoint.weights.text_size(), drafter, options).fits(device, context):
+            if Needs.of(checkpoint.config, checkpoint.weights.text_size(), drafter, options).fits(
+                device, options.context
+            ):
                 return each.name
     return None

@@ -20,6 +20,7 @@ from dflash2.api.anthropic import MessagesBody
 from dflash2.api.base import Body, ServedModel
 from dflash2.api.completions import CompletionBody
 from dflash2.api.errors import ApiError
+from dflash2.api.infill import InfillBody
 from dflash2.api.objects import Json
 from dflash2.api.openai_chat import ChatBody
 from dflash2.api.page import PageBody
@@ -34,6 +35,7 @@ _APIS: dict[str, type[Body]] = {
     "/v1/completions": CompletionBody,
     "/v1/responses": ResponsesBody,
     "/v1/messages": MessagesBody,
+    "/infill": InfillBody,
     "/page/chat": PageBody,
 }
 _TOKEN_ROUTES = {
@@ -54,7 +56,9 @@ def build_app(service: Service) -> FastAPI:
     for path, answer in _TOKEN_ROUTES.items():
         app.post(path)(_token_endpoint(service, answer))
     templates = jinja2.Environment(loader=jinja2.PackageLoader("dflash2.server", "page"))
-    page = templates.get_template("index.html").render(sampling=service.model.sampling)
+    page = templates.get_template("index.html").render(
+        sampling=service.model.sampling, speculates=service.runner.engine.speculates
+    )
     page_headers = {"Content-Security-Policy": _policy(page), "X-Content-Type-Options": "nosniff"}
 
     @app.get("/v1/responses")

@@ -14,7 +14,7 @@ from dflash2.engine.kv_cache.manager import draft_rows, storages_of
 from dflash2.engine.kv_cache.prefix import MAX_SNAPSHOTS
 from dflash2.engine.kv_cache.prefix_cache import KVLimits
 from dflash2.engine.scheduler import ROWS_PER_REQUEST, affordable_rows, pass_sizes
-from dflash2.errors import DFlash2Error, FitError, notices
+from dflash2.errors import FitError, notices
 from dflash2.loader.fit import CARD_RESERVE, FEWEST_STATES
 from dflash2.util.system import memory_limit, resident_bytes
 
@@ -49,10 +49,6 @@ class MemoryPlan:
         other_bytes: Mapping[str, int] = {},
         observers: Sequence[Observer] = (),
     ) -> Self:
-        if settings.context and settings.context > target.context_length:
-            raise DFlash2Error(
-                f"--context is {settings.context:,}, and the model takes {target.context_length:,} tokens. Lower it."
-            )
         wanted = settings.context or target.context_length
         block_bytes = sum(storage.block_bytes for storage in storages_of(target, proposer)) or 1
 

@@ -91,7 +91,7 @@ def serve(
     with bind(settings.host, settings.port) as listener:  # before loading, which may take minutes
         if not settings.api_keys and not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
             notices.warning("Anyone who can reach %s can use this server. Set --api-key.", settings.host)
-        loaded = load_model(options, speculation, settings.context)
+        loaded = load_model(options, speculation)
         service = Service(loaded, speculation, settings, learning(loaded, speculation, settings) if learning else None)
         with suppress(DFlash2Error):  # built on first use, it would hold the GIL and stall every stream
             service.runner.vocabulary()

@@ -1,4 +1,4 @@
-"""Every tuned constant of strategy `auto`. None can change the output. docs/auto.md has the formulas."""
+"""Every tuned constant of strategy `auto`. None can change the output. docs/architecture.md has the outline."""
 
 # Making trees
 

@@ -17,13 +17,13 @@ from urllib.parse import quote
 from dflash2.errors import DFlash2Error, first_line
 from dflash2.util.files import expanded
 from dflash2.util.terminal import progress
+from dflash2.weights.gguf.names import COMPANION_FILE, DRAFTER_FILE, GGUF_PART
 from dflash2.weights.stores import OLLAMA, hub_models, ollama_models
 
 # Data only: no pickles and no code.
 SMALL_FILES = ("*.json", "*.jinja", "*.model", "merges.txt", "vocab.txt")
 MODEL_FILES = (*SMALL_FILES, "*.safetensors", "mask_embedding.pt")  # the last is a drafter's, and is never unpickled
 ADAPTER_CONFIG = "adapter_config.json"
-GGUF_PART = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)
 
 _INDEX = "model.safetensors.index.json"
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
@@ -32,9 +32,6 @@ _TAGGED = re.compile(r"(.{2,}):([\w.-]+)")
 _REVISION = re.compile(r"(?!.*\.\.)\w[^\s\\~^:?*\[\x00-\x1f]*")  # git's rules; it becomes a path in the hub cache
 _RANGE_BYTES = 4 << 20
 _DEFAULT_TAGS = ("Q4_K_M", "Q8_0")  # as in llama.cpp
-# GGUF files that are published beside a model and are not the model.
-_DRAFTER_FILE = re.compile(r"(^|[-_.])(dflash2?|dspark|draft)[-_.]", re.IGNORECASE)
-_COMPANION_FILE = re.compile(r"mmproj|^(mtp|eagle3)-|(^|[-_.])imatrix(_\w+)?\.gguf$", re.IGNORECASE)
 
 
 def locate(
@@ -276,8 +273,8 @@ def _by_model(names: Iterable[str]) -> dict[str, list[str]]:
 
 
 def _of_kind(names: Iterable[str], *, drafter: bool) -> list[str]:
-    models = [name for name in names if not _COMPANION_FILE.search(PurePosixPath(name).name)]
-    return [name for name in models if bool(_DRAFTER_FILE.search(PurePosixPath(name).name)) == drafter] or models
+    models = [name for name in names if not COMPANION_FILE.search(PurePosixPath(name).name)]
+    return [name for name in models if bool(DRAFTER_FILE.search(PurePosixPath(name).name)) == drafter] or models
 
 
 def _choose_gguf(

@@ -7,9 +7,10 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
+from dflash2.weights.gguf.names import COMPANION_FILE, GGUF_PART
+
 OLLAMA = "ollama://"
 _OLLAMA_DEFAULTS = re.compile(r"^registry\.ollama\.ai/(library/)?")
-_NOT_A_MODEL = re.compile(r"mmproj|-(?!00001)\d{5}-of-\d{5}\.gguf$")
 
 
 def stored_models() -> dict[str, Path]:
@@ -37,7 +38,7 @@ def hub_models() -> dict[str, Path]:
         name = repository.name.removeprefix("models--").replace("--", "/")
         for path in _models_under(repository / "snapshots" / reference.read_text().strip()):
             if path.suffix == ".gguf":
-                found[f"{name}:{re.sub(r'-00001-of-[0-9]+$', '', path.stem)}"] = path
+                found[f"{name}:{GGUF_PART.sub('', path.name).removesuffix('.gguf')}"] = path
             elif path.parent.name == "snapshots":
                 found[name] = path
     return found
@@ -61,4 +62,7 @@ def ollama_models() -> dict[str, Path]:
 
 def _models_under(folder: Path) -> Iterator[Path]:
     yield from (path.parent for path in sorted(folder.rglob("config.json")) if any(path.parent.glob("*.safetensors")))
-    yield from (path for path in sorted(folder.rglob("*.gguf")) if not _NOT_A_MODEL.search(path.name))
+    for path in sorted(folder.rglob("*.gguf")):
+        part = GGUF_PART.search(path.name)
+        if not COMPANION_FILE.search(path.name) and (not part or int(part[1]) == 1):
+            yield path

@@ -54,7 +54,7 @@ class _TimedStrategy:
 @without_acceptance_notices()
 def cycles(loaded: LoadedModel, conversations: Sequence[Conversation], params: SamplingParams) -> list[Cycle]:
     """The strategies take turns on each conversation. Nothing ends a reply early, so that each has steps to time."""
-    params = replace(params, max_tokens=_REPLY_TOKENS, min_tokens=0, ignore_eos=True, stop=())
+    params = replace(params, max_tokens=_REPLY_TOKENS, min_tokens=0, ignore_eos=True, stop=(), stop_token_ids=())
     strategies = {name: _TimedStrategy(loaded, name) for name in _STRATEGIES}
     for strategy in strategies.values():
         strategy.time_reply(WARM_UP, params)

@@ -18,6 +18,7 @@ _MIN_NEW_TOKENS = 30  # for that recall to mean anything
 _LONG_CONTEXT = 1024
 _HIGH_TEMPERATURE = 0.5
 _LOW_SPEEDUP = 1.2
+_MIN_TRAINING_PROMPTS = 200  # on fewer, a drafter learns their replies by heart
 
 
 class Finding(NamedTuple):
@@ -153,7 +154,7 @@ def _cost_findings(results: Results) -> Iterator[Finding]:
 def _train(results: Results, *more: str, anew: bool = False) -> str:
     """A command to paste. It ends its sentence, with no full stop that could be copied along."""
     init = None if anew or results["draft"] == MTP else results["draft"]
-    files = results["prompt_files"]
+    files = results["prompt_files"] if results["prompts_in_files"] >= _MIN_TRAINING_PROMPTS else []
     options = {
         "--model": results["model"],
         "--revision": results["revision"],
@@ -164,7 +165,8 @@ def _train(results: Results, *more: str, anew: bool = False) -> str:
     }
     given = [word for flag, value in options.items() if value for word in (flag, value)]
     command = shlex.join(["dflash2", "train", *given, *more, "--data", *(files or ["prompts.jsonl"])])
-    return f"`{command}`" if files else f"put your prompts in prompts.jsonl, and run `{command}`"
+    gather = "" if files else f"put at least {_MIN_TRAINING_PROMPTS} prompts in prompts.jsonl, and run "
+    return f"{gather}`{command}`"
 
 
 def _pooled_recall(rows: Sequence[Results]) -> float | None:

@@ -1,4 +1,4 @@
-"""A whole analysis, gathered in the form that is saved (docs/analysis.md)."""
+"""A whole analysis, gathered in the form that is saved (docs/formats.md)."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict
@@ -37,11 +37,12 @@ def analyse(
     progress: Callable[[str], None],
     *,
     prompt_files: Sequence[str] = (),
+    prompts_in_files: int = 0,
     field: str | None = None,
 ) -> dict[str, Any]:
     """Only one reply's hidden states are held at a time.
 
-    `prompt_files` and their `field` go into the command that the diagnosis advises.
+    `prompt_files` and their `field` go into the command that the diagnosis advises, if they hold enough prompts.
     """
     loaded = load_model(options, Speculation("chain"))
     params = seeded(params)
@@ -79,6 +80,7 @@ def analyse(
         "format_version": FORMAT_VERSION,
         **describe_run(loaded, params),
         "prompt_files": list(prompt_files),
+        "prompts_in_files": prompts_in_files,
         "field": field,
         "matched": loaded.files.matched,
         "trained_without_thinking": loaded.files.drafter_trained_without_thinking,

@@ -1,6 +1,6 @@
 """An analysis's tables, the same for the terminal and for the report."""
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from statistics import fmean
 from typing import NamedTuple
 
@@ -17,6 +17,7 @@ class Section(NamedTuple):
     headings: list[str]
     rows: list[list[str]]
     labels: int = 1  # the leading columns that hold text
+    minor: Container[int] = ()  # the columns that a narrow screen leaves out
 
 
 def sections(results: Results) -> Iterator[Section]:
@@ -33,6 +34,7 @@ def sections(results: Results) -> Iterator[Section]:
             [row["dataset"], str(row["requests"]), *(f"{row[rule]:.2f}" for rule in RULES), _new_text(row)]
             for row in (sets if len(sets) == 1 else [*sets, results["overall"] | {"dataset": "all"}])
         ],
+        minor=(1, 2),
     )
     yield Section(
         "by_position",
@@ -53,6 +55,7 @@ def sections(results: Results) -> Iterator[Section]:
                 for layer, heads in enumerate(shares, 1)
             ],
             labels=2,
+            minor=(1,),
         )
     yield Section(
         "by_context",
@@ -81,6 +84,7 @@ def sections(results: Results) -> Iterator[Section]:
             for row in sorted(results["by_prompt"], key=lambda row: row["selector"])
         ],
         labels=2,
+        minor=(1, 2, 4),
     )
     yield Section(
         "controls",
@@ -123,6 +127,7 @@ def sections(results: Results) -> Iterator[Section]:
             ]
             for row in results["cycles"]
         ],
+        minor=(1, 2, 3, 4),
     )
 
 

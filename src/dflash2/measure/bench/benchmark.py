@@ -78,7 +78,7 @@ class Benchmark:
 
     def run_agent_session(self, tokens: int) -> Iterator[Trial]:
         """An agent's session. Plain decoding prefills each turn whole, and the others may use a prefix cache."""
-        context_length = self._loaded.target.context_length
+        context_length = self._loaded.context_length
         if tokens >= context_length:
             raise DFlash2Error(f"The model's context holds {context_length:,} tokens. Give --replay fewer.")
         others = [client.with_prefix_cache() if isinstance(client, Strategy) else client for client in self._others]
@@ -104,7 +104,7 @@ class Benchmark:
             self._kl_divergence = kl_divergence(reference, self._loaded.target, texts)
 
     def results(self) -> dict[str, Any]:
-        """Everything measured so far, as JSON data. docs/benchmarks.md describes it."""
+        """Everything measured so far, as JSON data. docs/formats.md describes it."""
         return {
             "format_version": FORMAT_VERSION,
             **describe_run(self._loaded, self._params),

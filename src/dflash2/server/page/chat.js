@@ -1,6 +1,7 @@
 // The conversation, and the controls that change it.
 
 const STORAGE_KEY = "dflash2-conversation-v1";
+const TIE = 1.05;  // two timings that differ by less than this factor prove nothing
 let turns = [];
 let running = null;  // the AbortController of the turn under way
 
@@ -11,7 +12,7 @@ async function ask(question) {
     temperature: $("temperature").valueAsNumber,
     max_tokens: $("limit").valueAsNumber,
   };
-  const turn = new Turn({question, lanes: $("compare").checked ? [[], []] : [[]]});
+  const turn = new Turn({question, lanes: SPECULATES && $("compare").checked ? [[], []] : [[]]});
   turns.push(turn);
   let following = true;
   try {
@@ -23,27 +24,38 @@ async function ask(question) {
         if (following) lane.follow();
       }
     }
-    turn.verdict.append(verdict(turn.lanes, request.max_tokens));
+    turn.conclude(remarks(turn.lanes, request.max_tokens), winner(turn.lanes));
   } catch (error) {
     const stopped = running.signal.aborted;
-    turn.verdict.append(stopped ? "Stopped." : "Interrupted.");
+    turn.conclude(stopped ? "Stopped." : "Interrupted.");
     if (!stopped) showProblem(error.message);
-    if (!stopped && !turn.lanes[0].text) {  // unanswered, so it goes back in the box
-      turns.pop().root.remove();
-      $("prompt").value = [question, $("prompt").value].filter(Boolean).join("\n");
-    }
+    takeBackUnanswered();
   }
   if (following) turn.verdict.scrollIntoView({block: "nearest"});
 }
 
-function verdict([reply, plain], maxTokens) {
+function takeBackUnanswered() {
+  if (!turns.length || turns.at(-1).answered) return;
+  const turn = turns.pop();
+  turn.root.remove();
+  $("prompt").value = [turn.question, $("prompt").value].filter(Boolean).join("\n");
+}
+
+function winner([reply, plain]) {
+  if (!plain?.rate || !reply.ranAhead) return "";
+  const ratio = reply.rate / plain.rate;
+  if (ratio >= TIE) return `Speculation wins: ${ratio.toFixed(2)}× as fast.`;
+  return 1 / ratio >= TIE ? `Plain decoding wins: ${(1 / ratio).toFixed(2)}× as fast.` : "A tie.";
+}
+
+function remarks([reply, plain], maxTokens) {
   const sentences = [];
   if (reply.finish === "length") {
     const full = reply.tokens < maxTokens;
     sentences.push(full ? "The model's context is full. Press Clear to start anew." : "Cut off: raise Max tokens for more.");
   }
-  if (plain) sentences.push(plain.text === reply.text ? "The same text." : "The texts differ.");
-  if (plain?.rate) sentences.push(`Speculation ran at ${(reply.rate / plain.rate).toFixed(2)}× the plain speed.`);
+  if (plain) sentences.push(plain.answer === reply.answer && plain.reasoning === reply.reasoning ? "The same text." : "The texts differ.");
+  if (plain && !reply.ranAhead) sentences.push("No draft token was accepted, so the race has no result.");
   return sentences.join(" ");
 }
 
@@ -72,7 +84,8 @@ async function showModel() {
 // False if the browser's storage is full or switched off.
 function save() {
   try {
-    sessionStorage.setItem(STORAGE_KEY, JSON.stringify({turns, draft: $("prompt").value}));
+    const settings = {compare: $("compare").checked, temperature: $("temperature").value, limit: $("limit").value};
+    sessionStorage.setItem(STORAGE_KEY, JSON.stringify({turns, settings, draft: $("prompt").value}));
     return true;
   } catch {
     return false;
@@ -84,6 +97,12 @@ function restore() {
   if (!saved) return;
   turns = saved.turns.map(turn => new Turn(turn));
   $("prompt").value = saved.draft;
+  takeBackUnanswered();
+  if (saved.settings) {
+    $("compare").checked = saved.settings.compare;
+    $("temperature").value = saved.settings.temperature;
+    $("limit").value = saved.settings.limit;
+  }
   turns.at(-1)?.verdict.scrollIntoView();
 }
 

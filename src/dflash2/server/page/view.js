@@ -67,13 +67,15 @@ class Prose {
 // One reply, with its speed. It is built from the server's events alone, so saved ones restore it.
 class Lane {
   events = [];
-  text = "";
-  answer = "";  // the text without its reasoning
+  reasoning = "";
+  answer = "";
   tokens = 0;
   rate = 0;
   finish = null;
   #colouredRuns = 0;
   #prose = new Prose("text");
+  #thoughts = new Prose("thoughts");
+  #fold = element("details", "reasoning", element("summary", "", "Reasoning"), this.#thoughts.root);
   #speed = element("b", "", "–");
   #acceptance = element("b", "", "–");
   #tail = element("div", "tail");
@@ -86,16 +88,27 @@ class Lane {
       element("span", "", this.#speed, " tokens/s"),
       element("span", "", this.#acceptance, " tokens/pass"),
     );
-    this.root = element("section", "lane", figures, this.#prose.root, this.#tail);
+    this.root = element("section", "lane", figures, this.#fold, this.#prose.root, this.#tail);
+    this.#fold.open = this.#fold.hidden = true;
+  }
+
+  // Whether any pass gave more than one token.
+  get ranAhead() {
+    return this.events.some(event => event.tokens > 1);
   }
 
   add(event) {
     this.events.push(event);
     if (event.finish) return void (this.finish = event.finish);
-    if (event.drafted) this.#prose.append(event.drafted, this.#colouredRuns++ % 2 ? "odd" : "even");
+    const [draftedThought = "", sampledThought = ""] = event.reasoning ?? [];
+    const colour = (draftedThought || event.drafted) && (this.#colouredRuns++ % 2 ? "odd" : "even");
+    this.#thoughts.append(draftedThought, colour);
+    this.#thoughts.append(sampledThought);
+    this.#prose.append(event.drafted, colour);
     this.#prose.append(event.sampled);
-    this.text += event.drafted + event.sampled;
-    this.answer += event.answer;
+    this.reasoning += draftedThought + sampledThought;
+    this.answer += event.drafted + event.sampled;
+    this.#fold.hidden = !this.reasoning;
     this.tokens += event.tokens;
     const passes = this.events.length - 1;  // the first token comes from prefill
     if (!passes) return;
@@ -118,28 +131,39 @@ class Lane {
 
 // A question, and its reply by speculation and perhaps by plain decoding too.
 class Turn {
-  verdict = element("p", "verdict");
+  #winner = element("strong", "winner");
+  #remarks = new Text();
+  verdict = element("p", "verdict", this.#winner, this.#remarks);
 
-  constructor({question, lanes, verdict = ""}) {
+  constructor({question, lanes, winner = "", verdict = ""}) {
     this.question = question;
     this.lanes = lanes.map((events, index) => {
-      const lane = new Lane(index === 0);
+      const lane = new Lane(SPECULATES && index === 0);
       for (const event of events) lane.add(event);
       return lane;
     });
-    this.verdict.append(verdict);
-    const asked = new Prose(/^[ \t]+\S/m.test(question) ? "asked indented" : "asked");
-    asked.append(question);
+    this.conclude(verdict, winner);
+    const asked = element("div", /^[ \t]+\S/m.test(question) ? "asked indented" : "asked", question);
     const columns = element("div", "lanes", ...this.lanes.map(lane => lane.root));
-    this.root = $("log").appendChild(element("article", "", asked.root, columns, this.verdict));
+    this.root = $("log").appendChild(element("article", "", asked, columns, this.verdict));
+  }
+
+  conclude(remarks, winner = "") {
+    this.#remarks.data = remarks;
+    this.#winner.textContent = winner;
+  }
+
+  get answered() {
+    return Boolean(this.lanes[0].answer || this.lanes[0].reasoning || this.lanes[0].finish);
   }
 
   get messages() {
     return [{role: "user", content: this.question}, {role: "assistant", content: this.lanes[0].answer}];
   }
 
-  // What the constructor takes.
+  // What the constructor takes. A turn that is read back while it was under way has been cut by a reload.
   toJSON() {
-    return {question: this.question, lanes: this.lanes.map(lane => lane.events), verdict: this.verdict.textContent};
+    const verdict = this.#remarks.data || (this.lanes.every(lane => lane.finish) ? "" : "Cut off by a reload.");
+    return {question: this.question, lanes: this.lanes.map(lane => lane.events), winner: this.#winner.textContent, verdict};
   }
 }

@@ -1,6 +1,6 @@
 """What each serving engine needs of a drafter, and the command that starts it.
 
-From the engines' sources, at the versions that docs/export.md gives.
+From the engines' sources, at vLLM 0.32.0, SGLang 1.0.1, llama.cpp f5e6915c2, TensorRT-LLM 00458fc23 and oMLX 000b8b5d6.
 """
 
 import json
@@ -32,6 +32,10 @@ class Launch:
     context_length: int  # the target's
     quantisation: str | None  # of the target: "gguf", or the `quant_method` of a quantised folder
     target_gguf: Path = Path(TARGET_GGUF)
+    context: int | None = None  # to serve with
+
+    def context_arguments(self, flag: str) -> list[object]:
+        return [flag, self.context] if self.context else []
 
     @property
     def revision_arguments(self) -> list[str]:
@@ -173,7 +177,8 @@ def tensor_parallel_warning(config: DrafterConfig) -> str | None:
 
 def _vllm(launch: Launch) -> list[object]:
     settings = {"method": "dflash", "model": str(launch.folder), "num_speculative_tokens": launch.config.block_size - 1}
-    return ["vllm", "serve", launch.target, *launch.revision_arguments, "--speculative-config", json.dumps(settings)]
+    target = launch.target, *launch.revision_arguments, *launch.context_arguments("--max-model-len")
+    return ["vllm", "serve", *target, "--speculative-config", json.dumps(settings)]
 
 
 def _sglang(launch: Launch) -> list[object]:
@@ -181,13 +186,13 @@ def _sglang(launch: Launch) -> list[object]:
     return [
         *("python", "-m", "sglang.launch_server", "--model-path", launch.target, *launch.revision_arguments),
         *("--speculative-algorithm", "DFLASH", "--speculative-draft-model-path", launch.folder),
-        *("--speculative-num-draft-tokens", launch.config.block_size),
+        *("--speculative-num-draft-tokens", launch.config.block_size, *launch.context_arguments("--context-length")),
     ]
 
 
 def _llama_cpp(launch: Launch) -> list[object]:
     return [
-        *("llama-server", "-m", launch.target_gguf, "-md", launch.folder / GGUF_NAME),
+        *("llama-server", "-m", launch.target_gguf, "-md", launch.folder / GGUF_NAME, *launch.context_arguments("-c")),
         *("--spec-type", "draft-dflash2" if launch.config.architecture == "dflash2" else "draft-dflash"),
         *("--spec-draft-n-max", launch.config.block_size - 1, "-fa", "on", "--jinja"),
     ]
@@ -203,7 +208,7 @@ def _tensorrt_llm_config(launch: Launch) -> str:
     return f"""\
 # The drafter's KV cache is allocated whole, for max_batch_size requests of max_seq_len tokens.
 max_batch_size: 8
-max_seq_len: {min(launch.context_length, 32_768)}
+max_seq_len: {launch.context or min(launch.context_length, 32_768)}
 speculative_config:
   decoding_type: DFlash
   speculative_model: {json.dumps(str(launch.folder.absolute()), ensure_ascii=False)}

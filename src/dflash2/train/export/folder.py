@@ -27,6 +27,7 @@ def export(
     required: Collection[str] = (),
     llama_cpp: Path | None = None,
     revision: str | None = None,
+    context: int | None = None,
 ) -> dict[str, list[str]]:
     """Returns the commands for each engine: the `required` ones, or else all that can run the drafter."""
     with _writing(out):
@@ -41,7 +42,7 @@ def export(
     source = _exportable_drafter(files)
     if draft is None and source.path.name == COMPACT_FOLDER:  # that run's portable drafter suits every engine
         source = DrafterFiles(source.path.parent, files.config)
-    launch = _launch(files, source, out)
+    launch = _launch(files, source, out, context)
     obstacles = _obstacles(launch)
     engines = _choose_engines(obstacles, required, converting=bool(converter))
     split = any(ENGINES[name].tensor_parallel for name in engines)
@@ -104,7 +105,7 @@ def _exportable_drafter(files: ModelFiles) -> DrafterFiles:
     return drafter
 
 
-def _launch(files: ModelFiles, drafter: DrafterFiles, out: Path) -> Launch:
+def _launch(files: ModelFiles, drafter: DrafterFiles, out: Path, context: int | None) -> Launch:
     checkpoint = files.checkpoint
     if checkpoint.adapter:
         raise UnsupportedError(
@@ -121,6 +122,7 @@ def _launch(files: ModelFiles, drafter: DrafterFiles, out: Path) -> Launch:
             "max_position_embeddings", int, drafter.config.backbone.max_positions
         ),
         quantisation=checkpoint.quant_method,
+        context=context,
     )
 
 

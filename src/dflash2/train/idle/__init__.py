@@ -1,1 +1,1 @@
-"""`serve --learn`: training the drafter on served traffic while the server is idle (docs/learning.md)."""
+"""`serve --learn`: training the drafter on served traffic while the server is idle (docs/serving.md)."""

@@ -117,7 +117,7 @@ class Trainer:
             recipe = replace(recipe, **{name: folder.stored(name) or value for name, value in asdict(recipe).items()})
         chosen = {name: value for name in ("learning_rate", "reuse") if (value := getattr(settings, name))}
         self._recipe = recipe = replace(recipe, **chosen | overrides)
-        max_length = settings.max_length or folder.stored("max_length") or loaded.target.context_length
+        max_length = settings.max_length or folder.stored("max_length") or loaded.context_length
         self._settings = settings = replace(settings, max_length=max_length)
         self._rollouts = rollouts_class(loaded, parsed.taps, settings, recipe.batch_requests, parsed.window)
         self._prompts: Prompts | Openings

@@ -36,7 +36,7 @@ class Rollouts:
     ) -> None:
         target = loaded.target
         self._settings = settings
-        self._max_length = min(settings.max_length or target.context_length, target.context_length)
+        self._max_length = min(settings.max_length or loaded.context_length, loaded.context_length)
         # The transformers backend runs one request after another, so a batch would only leave more replies unfinished.
         self._batch_requests = batch_requests if loaded.plan.builtin else _UNBATCHED_REQUESTS
         self._most_tokens = batch_requests * _TOKENS_PER_REQUEST

@@ -150,7 +150,7 @@ def _upgraded_settings(record: Fields) -> dict[str, Any]:
         settings.pop("data fingerprint", None)  # it hashed messages and tools as the file spelled them
         unset = dict.fromkeys(["init_model", "revision", "reasoning_effort", "chat_template"])
         settings = unset | {"existing_replies": False, "kv_cache_dtype": "auto"} | settings
-    return {"portable": False, "threads": None} | settings
+    return {"portable": False, "threads": None, "context": None} | settings
 
 
 def _checksum(progress: str, tensors: Mapping[str, Tensor]) -> str:

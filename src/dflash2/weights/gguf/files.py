@@ -9,8 +9,8 @@ from torch import Tensor
 
 from dflash2.errors import DFlash2Error, UnreadTypeError
 from dflash2.weights.gguf.header import Header, TensorInfo, damaged, file_version, read_header
+from dflash2.weights.gguf.names import GGUF_PART
 from dflash2.weights.gguf.types import OTHER_TYPES, TYPES, BlockType, FloatType
-from dflash2.weights.hub import GGUF_PART
 from dflash2.weights.matrix import QuantisedMatrix, Weight
 
 
