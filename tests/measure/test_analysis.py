@@ -176,7 +176,7 @@ def test_figures_lead_to_their_cause(results, expected):
 @pytest.mark.parametrize(
     ("results", "expected"),
     [
-        (made_up({0: 0.4}), {"init": "runs/d", "out": Path("d-tuned"), "data": ["prompts.jsonl"]}),
+        (made_up({0: 0.4}), {"init": "runs/d", "out": None, "data": ["prompts.jsonl"]}),
         (
             made_up({0: 0.1}) | {"prompt_files": ["it's.csv", "$b"], "field": "q", "revision": "v2"},
             {"model": "my model", "data": ["it's.csv", "$b"], "field": "q", "revision": "v2"},

@@ -247,7 +247,7 @@ def test_without_a_choice_an_engine_that_cannot_run_it_gets_a_note_and_no_comman
 
 def test_a_drafter_that_no_engine_can_run_is_refused(export):
     status, _, errors = export(tiny.drafter_config(own={"target_layer_ids": [3]}))
-    assert (status, errors.count("the last layer, 3")) == (1, 5)
+    assert (status, errors.count("the last layer, 3")) == (1, 4)
 
 
 @pytest.mark.parametrize("family", ["qwen3.5", "muse"])

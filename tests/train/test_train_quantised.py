@@ -90,7 +90,7 @@ def test_a_drafter_learns_from_a_gguf_and_is_exported_for_it(original, quantised
     reply = LLM(path, tmp_path / "exported/drafter.gguf", strategy="chain").chat(messages, SamplingParams(20))
     assert reply.stats.acceptance_length > 2
     assert server[:3] == ["llama-server", "-m", str(path)]
-    assert errors.count("target in GGUF format (give --model") == 4
+    assert errors.count("target in GGUF format (give --model") == 3
 
 
 @pytest.mark.parametrize(("name", "quantised_tables"), [("awq", False), ("mlx4", True)])
@@ -116,6 +116,12 @@ def test_a_drafter_learns_from_quantised_safetensors_and_is_exported_for_them(
     assert_codebooks_come_from(table, out, tmp_path / "exported")
     assert ("vllm serve" in printed) == (name == "awq")
     assert "# target.gguf stands for" in printed
+
+
+def test_a_gguf_that_llama_cpp_cannot_draft_for_is_exported_for_its_original(quantised, compact, export, monkeypatch):
+    monkeypatch.setattr("dflash2.train.export.engines.can_widen", lambda config: False)
+    status, printed, _ = export("--model", quantised[0], "--draft", compact, "--context", "99")
+    assert (status, "vllm serve ORIGINAL_MODEL --max-model-len 99" in printed) == (0, True)
 
 
 def test_a_gguf_on_the_hub_is_named_without_this_machines_paths(quantised, compact, tmp_path, export, monkeypatch):

@@ -26,8 +26,8 @@ class Infill:
         added = tokenizer.added_tokens
         if not (markers := next((each for each in _MARKERS if added.keys() >= set(each)), None)):
             raise DFlash2Error(
-                "This model has no fill-in-the-middle tokens, so it cannot take a suffix. Leave that out, or serve a "
-                "code model such as Qwen2.5-Coder."
+                "This model has no fill-in-the-middle tokens, which /infill and `suffix` need. Serve a code "
+                "model such as Qwen2.5-Coder."
             )
         self._tokenizer = tokenizer
         self._context_length = context_length

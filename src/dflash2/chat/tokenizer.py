@@ -73,7 +73,7 @@ class Tokenizer:
             len(text) > _most_characters(context) or self._exceeds(text, size, context + _MOST_EXCESS_TOKENS)
         ):
             raise ContextLengthError(
-                f"The prompt has {len(text):,} characters, and the model's context holds {context:,} tokens. "
+                f"The prompt has {len(text):,} characters, and the context holds {context:,} tokens. "
                 "Shorten the prompt."
             )
         tokens = self._encode(text, add_special_tokens=add_special_tokens)

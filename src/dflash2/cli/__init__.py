@@ -51,7 +51,7 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     if "prompt" in options and len(extra) == 1 and _is_text_and_stdin(*options.prompt, *extra):
         options.prompt.append(extra.pop())  # argparse takes no optional second word after a flag
     if extra:
-        hint = "name a model with --model, and put text of several words in quotes"
+        hint = "name a model with --model" + ", and put text of several words in quotes" * ("prompt" in options)
         if extra[0].startswith("-"):
             meant = get_close_matches(extra[0].partition("=")[0], options.command._option_string_actions, 1, 0.7)
             hint = f"did you mean {meant[0]}?" if meant else "see the command's --help"

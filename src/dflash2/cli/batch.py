@@ -5,7 +5,7 @@ from argparse import ArgumentParser, Namespace
 from dflash2.cli.arguments import add_model_arguments, add_sampling_arguments, from_flags, sampling_params
 from dflash2.cli.terminal import exit_on_sigterm
 from dflash2.config.options import ModelOptions, Speculation
-from dflash2.errors import DFlash2Error
+from dflash2.errors import DFlash2Error, notices
 from dflash2.util.files import expanded
 
 
@@ -43,6 +43,8 @@ def run(options: Namespace) -> int:
         if replies.written < len(conversations):
             loaded = load_model(model, speculation)
             replies.fill(loaded.runner(speculation), params.with_defaults(loaded.plan.sampling))
+        else:
+            notices.warning("%s has a reply to every prompt already.", options.out)
     if replies.failed:
         raise DFlash2Error(f"{replies.failed} prompts got no reply. Their lines in {options.out} have an `error`.")
     return 0

@@ -127,8 +127,8 @@ class Engine:
             raise DFlash2Error("The prompt is empty. Give at least one token.")
         if len(prompt) >= self.context_length:
             raise ContextLengthError(
-                f"The prompt has {len(prompt):,} tokens, and the model's context holds {self.context_length:,} "
-                "with the reply. Shorten the prompt."
+                f"The prompt has {len(prompt):,} tokens, and the context holds {self.context_length:,} with the reply. "
+                f"Shorten the prompt{', or raise --context' * (self.context_length < self._target.context_length)}."
             )
         check_tokens(prompt, self._target.vocab_size, "The prompt")
         check_tokens(params.logit_bias or (), self._target.vocab_size, "logit_bias")

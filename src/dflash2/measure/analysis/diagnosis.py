@@ -2,7 +2,6 @@
 
 import shlex
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from dflash2.loader.model_files import MTP
@@ -47,7 +46,7 @@ def diagnose(results: Results) -> list[Finding]:
         f"would yield {overall['perfect']:.2f}. Strategy auto, the default, ran at {auto['speedup']:.2f}x plain "
         f"decoding, and chain at {chain['speedup']:.2f}x."
     )
-    return [Finding("nothing wrong", evidence, f"For more, train it on prompts like these: {_train(results)}")]
+    return [Finding("nothing wrong", evidence, f"To gain more, train it on prompts like these: {_train(results)}")]
 
 
 def _drafter_findings(results: Results) -> Iterator[Finding]:
@@ -160,7 +159,6 @@ def _train(results: Results, *more: str, anew: bool = False) -> str:
         "--revision": results["revision"],
         "--reasoning-effort": results["reasoning_effort"],
         "--init": "none" if anew else init,
-        "--out": f"{Path(init).name}-tuned" if init else "new-drafter",
         "--field": results["field"],
     }
     given = [word for flag, value in options.items() if value for word in (flag, value)]

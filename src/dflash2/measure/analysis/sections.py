@@ -71,7 +71,7 @@ def sections(results: Results) -> Iterator[Section]:
         "by_prompt",
         "Acceptance by prompt",
         "The lowest first. A reply that loops is easy to draft.",
-        ["Prompt", "Reply", "Tokens", "Tokens a pass", "Recall on new text", "Loops"],
+        ["Prompt", "Reply", "Their tokens", "Tokens a pass", "Recall on new text", "Loops"],
         [
             [
                 _one_line(f"{row['dataset']}: {row['opening']}" if len(sets) > 1 else row["opening"]),

@@ -80,7 +80,7 @@ class Benchmark:
         """An agent's session. Plain decoding prefills each turn whole, and the others may use a prefix cache."""
         context_length = self._loaded.context_length
         if tokens >= context_length:
-            raise DFlash2Error(f"The model's context holds {context_length:,} tokens. Give --replay fewer.")
+            raise DFlash2Error(f"The context holds {context_length:,} tokens. Give --replay fewer.")
         others = [client.with_prefix_cache() if isinstance(client, Strategy) else client for client in self._others]
         conversation = session(self._loaded.tokenizer, tokens, self._params.seed)
         for trial in run_trials(self._plain, others, {AGENT_SET: [conversation]}, self._params):

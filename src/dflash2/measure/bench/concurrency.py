@@ -45,7 +45,9 @@ def measure_throughput(
     if not requests:
         return
     if len(requests) < max(levels):
-        notices.warning("Only %d prompts can run at once, since there are no more. Raise --prompts.", len(requests))
+        notices.warning(
+            "Only %d prompts can run at once, since there are no more. Give more, or raise --prompts.", len(requests)
+        )
     warm_up(clients, params)
     expected = None
     order = deque(clients)

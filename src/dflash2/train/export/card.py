@@ -92,7 +92,7 @@ def card(
     if without_thinking:
         sections.append("It was trained with thinking off, so fewer draft tokens are accepted while the model reasons.")
     if has_source_card:
-        sections.append(f"The [card of the drafter that was exported]({SOURCE_CARD}) says where it comes from.")
+        sections.append(f"[{SOURCE_CARD}]({SOURCE_CARD}) describes the drafter and its files before the export.")
     if launch.family not in _CONFIRMED_FAMILIES:
         sections.append("Engines support DFlash family by family. Check that yours has it for this model's.")
     for name, engine in ENGINES.items():

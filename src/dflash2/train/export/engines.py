@@ -146,10 +146,11 @@ def _tensorrt_llm_obstacles(launch: Launch) -> Iterator[str]:
 
 def _omlx_obstacles(launch: Launch) -> Iterator[str]:
     config = launch.config
-    yield from _obstacles_outside_vllm(launch)
-    yield from _target_format(launch, "gguf")
     if not launch.family.startswith(_OMLX_FAMILIES):
         yield f"it has no DFlash for a target whose `model_type` is {launch.family}"
+        return
+    yield from _obstacles_outside_vllm(launch)
+    yield from _target_format(launch, "gguf")
     if launch.family.startswith("qwen3_5"):  # for these it takes mlx-vlm's drafter in place of dflash-mlx's
         if config.attention.qkv_bias:
             yield "its drafter for Qwen3.5 has no `attention_bias`"

@@ -4,6 +4,7 @@ import shutil
 import tempfile
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 from safetensors import SafetensorError
@@ -43,6 +44,8 @@ def export(
     if draft is None and source.path.name == COMPACT_FOLDER:  # that run's portable drafter suits every engine
         source = DrafterFiles(source.path.parent, files.config)
     launch = _launch(files, source, out, context)
+    if launch.quantisation == "gguf" and not (required or converter) and "llama.cpp" in _obstacles(launch):
+        launch = _for_original(launch, files, source)
     obstacles = _obstacles(launch)
     engines = _choose_engines(obstacles, required, converting=bool(converter))
     split = any(ENGINES[name].tensor_parallel for name in engines)
@@ -124,6 +127,14 @@ def _launch(files: ModelFiles, drafter: DrafterFiles, out: Path, context: int | 
         quantisation=checkpoint.quant_method,
         context=context,
     )
+
+
+def _for_original(launch: Launch, files: ModelFiles, drafter: DrafterFiles) -> Launch:
+    """Only llama.cpp takes a GGUF target. The drafter suits the model that it was converted from just as well."""
+    known = files.matched and files.draft_name == "bundled" and drafter.trained_for
+    name = known.name if known else "ORIGINAL_MODEL"
+    notices.warning("No engine runs this drafter beside a GGUF. The commands name its safetensors original, %s.", name)
+    return replace(launch, target=name, revision=None, quantisation=None)
 
 
 def _choose_engines(obstacles: Mapping[str, str], required: Collection[str], *, converting: bool) -> list[str]:
