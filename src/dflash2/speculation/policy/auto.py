@@ -91,6 +91,8 @@ class AutoProposer(TreeProposer):
             self._ended_at = self._clock() if self._on_gpu else None
 
     def close(self, request: Request) -> None:
+        if state := self._states.get(request.slot):
+            self._payers.pop(state, None)
         super().close(request)
         self._prefilling.discard(request.slot)
         self._compute_bound_slots.discard(request.slot)
@@ -113,7 +115,10 @@ class AutoProposer(TreeProposer):
         self.taps = self._drafter.taps if self._drafter and (self._prefilling or not self._compute_bound) else ()
 
     def _drafter_account(self, state: TreeState, batch_size: int) -> TimeAccount:
-        """A batch runs the drafter for all its requests or none: a few that ran ahead would save it no pass."""
+        """In a batch, requests are drafted together or not at all: a few that ran ahead would save it no pass.
+
+        Those that are copying decide apart from the rest, since lookup carries them without the drafter.
+        """
         if batch_size < tuning.MIN_BATCH:
             return self._drafter_accounts[state.request.slot][state.copying]
         key = batch_size.bit_length(), state.copying
