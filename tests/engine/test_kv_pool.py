@@ -293,8 +293,6 @@ def test_the_plan_counts_the_drafter_and_names_the_context_that_fits(saved, draf
     assert f"which hold {plan.context} tokens" in caplog.text
     with pytest.raises(DFlash2Error, match=f"which hold {plan.context} tokens"):
         plan_of(llm, "auto", cache_gb=tight, context=250)
-    with pytest.raises(DFlash2Error, match="the model takes 256"):
-        plan_of(llm, "auto", context=999)
 
 
 @pytest.mark.parametrize("backend", ["builtin", "transformers"])

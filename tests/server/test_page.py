@@ -3,7 +3,6 @@
 import re
 import shutil
 import threading
-import time
 
 import pytest
 from helpers.serving import BROWSER, Actor, real_actor, serving, wait_until
@@ -221,13 +220,15 @@ def test_a_stop_or_a_reload_before_the_first_token_returns_the_message(page, act
 
 
 def test_the_race_names_the_faster_lane_and_claims_nothing_without_speculation(page, actor, saved):
-    actor.says = "a" * 40
-    actor.before_pass = lambda: time.sleep(0.01)
     with serving(actor) as client:
         page.goto(client.url)
         page.get_by_label("Compare with plain decoding").check()
-        send(page, "One")
-        expect(page.locator(".winner")).to_contain_text("Speculation wins")
+        named = page.evaluate("[20, 10.2, 8].map(rate => winner([{rate, ranAhead: true}, {rate: 10}]))")
+        assert [text.partition("\u00d7")[0] for text in named] == [
+            "Speculation wins: 2.00",
+            "A tie.",
+            "Plain decoding wins: 1.25",
+        ]
         actor.right = 0
         send(page, "Two")
         expect(page.locator(".verdict").last).to_have_text(re.compile("^The same text. No draft token was accepted"))
