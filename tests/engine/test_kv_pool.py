@@ -292,7 +292,7 @@ def test_the_plan_counts_the_drafter_and_names_the_context_that_fits(saved, draf
     assert plan.context == int(tight * 1e9 / plan.block_bytes * KV_BLOCK_SIZE) - 63
     assert f"which hold {plan.context} tokens" in caplog.text
     with pytest.raises(DFlash2Error, match=f"which hold {plan.context} tokens"):
-        plan_of(llm, "auto", cache_gb=tight, context=250)
+        plan_of(LLM(saved("qwen3-yarn")[1], drafter_folder, context=250), "auto", cache_gb=tight)
 
 
 @pytest.mark.parametrize("backend", ["builtin", "transformers"])

@@ -53,7 +53,7 @@ def test_a_24_gb_card_serves_a_long_context(loaded, monkeypatch):
     for free, context in {"unsloth": [(24.9e9, 65536), (23.9e9, 49152)], "ggml_org": [(23.9e9, 16384)]}[name]:
         with_free(monkeypatch, free, held)
         needs.check(CARD, context)
-        plan = MemoryPlan.make(target, proposer, ServeSettings(context=context))
+        plan = MemoryPlan.make(target, proposer, ServeSettings(), context)
         assert plan.context == context
         assert held + plan.total_bytes < free - 0.29e9
         by_default = MemoryPlan.make(target, proposer, ServeSettings())
@@ -68,12 +68,12 @@ def test_the_context_that_a_refusal_names_is_served(loaded, monkeypatch, free):
     served = []
     for refuse in (
         lambda: needs.check(CARD, 250000),
-        lambda: MemoryPlan.make(target, proposer, ServeSettings(context=250000)),
+        lambda: MemoryPlan.make(target, proposer, ServeSettings(), 250000),
     ):
         with pytest.raises(FitError) as refusal:
             refuse()
         context = int(re.search(r"Use --context (\d+)", str(refusal.value))[1])
-        served.append(MemoryPlan.make(target, proposer, ServeSettings(context=context)).context)
+        served.append(MemoryPlan.make(target, proposer, ServeSettings(), context).context)
     assert 0 <= served[1] - served[0] < 3000
 
 

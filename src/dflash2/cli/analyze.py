@@ -35,11 +35,10 @@ def run(options: Namespace) -> int:
     results_path = new_file(expanded(f"{stem}.json"))
     report_path = new_file(expanded(f"{stem}.html"))
 
-    from dflash2.api.prompt_files.prompts import read_prompts
-    from dflash2.measure.datasets import load_datasets
+    from dflash2.measure.datasets import KNOWN, load_datasets
 
-    datasets = load_datasets(options.dataset, options.prompts, folder=options.data_dir, field=options.field)
-    files = [path for path in map(expanded, options.dataset) if path.is_file()]
+    datasets = load_datasets(options.dataset, None, folder=options.data_dir, field=options.field)
+    files = [expanded(name) for name in options.dataset if name not in KNOWN and expanded(name).exists()]
 
     from dflash2.cli.tables import print_analysis
     from dflash2.measure.analysis.control import EVERYDAY
@@ -54,11 +53,11 @@ def run(options: Namespace) -> int:
         with progress(log=True) as show:
             results = analyse(
                 from_flags(ModelOptions, options),
-                datasets or {"everyday": EVERYDAY[: options.prompts]},
+                {name: prompts[: options.prompts] for name, prompts in (datasets or {"everyday": EVERYDAY}).items()},
                 params,
                 show,
                 prompt_files=list(map(str, files)),
-                prompts_in_files=sum(1 for path in files for _ in read_prompts(path, options.field, skip_bad=True)),
+                prompts_in_files=sum(len(prompts) for name, prompts in datasets.items() if name not in KNOWN),
                 field=options.field,
             )
         print_and_save(lambda: print(json.dumps(results)) if options.json else print_analysis(results), save_both)

@@ -59,7 +59,6 @@ class ServeSettings:
         type=_origin,
         action="append",
     )
-    context: int | None = None  # as in `ModelOptions`
     cache_gb: float | None = flag(
         None, "the memory for the KV cache (default: a share of what is free)", "X", type=gigabytes
     )

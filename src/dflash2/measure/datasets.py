@@ -35,9 +35,9 @@ KNOWN = {
 
 
 def load_datasets(
-    names: Sequence[str], count: int, *, folder: Path | None = None, field: str | None = None
+    names: Sequence[str], count: int | None, *, folder: Path | None = None, field: str | None = None
 ) -> dict[str, list[Conversation]]:
-    """`count` conversations of each set, shuffled as the authors do. Known sets come from `folder` or the hub."""
+    """`count` or all conversations of each set, shuffled as the authors do. Known sets are in `folder` or the hub."""
     datasets = {}
     for name in names:
         path = expanded(name)

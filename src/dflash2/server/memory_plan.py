@@ -46,10 +46,11 @@ class MemoryPlan:
         target: Target,
         proposer: Proposer | None,
         settings: ServeSettings,
+        asked_context: int | None = None,
         other_bytes: Mapping[str, int] = {},
         observers: Sequence[Observer] = (),
     ) -> Self:
-        wanted = settings.context or target.context_length
+        wanted = asked_context or target.context_length
         block_bytes = sum(storage.block_bytes for storage in storages_of(target, proposer)) or 1
 
         on_card = target.device.type == "cuda"
@@ -82,9 +83,9 @@ class MemoryPlan:
             memory = _host_memory(target.device, working_bytes(wanted) + sum(other_bytes.values()))
         states = int(min(max(FEWEST_STATES, memory / 4 // (target.state_bytes(wanted) or 1)), _ENOUGH_STATES))
         # A context that was asked for comes before spare states, and on a card before a margin and large passes.
-        if settings.context and needed(wanted) > memory:
+        if asked_context and needed(wanted) > memory:
             states = FEWEST_STATES
-        if settings.context and needed(wanted) > memory and on_card and not settings.cache_gb:
+        if asked_context and needed(wanted) > memory and on_card and not settings.cache_gb:
             smaller = [rows for rows in pass_sizes(usual_rows - decode_rows, settings.max_requests) if rows < pass_rows]
             while smaller and needed(wanted) > unclaimed():
                 pass_rows = smaller.pop(0)
@@ -96,7 +97,7 @@ class MemoryPlan:
                 f"A context of {wanted:,} tokens needs {needed(wanted) / 1e9:.3g} GB of KV cache, "
                 f"and there are {memory / 1e9:.3g} GB, which hold {context:,} tokens."
             )
-            if settings.context or context < _SHORTEST_CONTEXT:
+            if asked_context or context < _SHORTEST_CONTEXT:
                 shorter = f"Use --context {context}" if context >= _SHORTEST_CONTEXT else "Use a smaller model"
                 raise FitError(
                     f"{problem} {shorter}{'' if on_card and not settings.cache_gb else ', or raise --cache-gb'}."

@@ -52,7 +52,7 @@ class Service:
         observers = [learning.recorder] if learning else []
         if learning:
             other_bytes["learning (--learn-gb limits its samples)"] = learning.peak_bytes()
-        self.plan = MemoryPlan.make(loaded.target, proposer, settings, other_bytes, observers)
+        self.plan = MemoryPlan.make(loaded.target, proposer, settings, loaded.options.context, other_bytes, observers)
         disk = None
         if settings.cache_dir:
             limit = int(settings.cache_dir_gb * 1e9)
