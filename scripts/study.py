@@ -12,6 +12,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from functools import partial
+from itertools import product
 from statistics import median
 from typing import Any, NamedTuple
 
@@ -47,6 +48,7 @@ from dflash2.util.terminal import printable
 
 TEMPERATURES = (0, 1)
 RESAMPLES = 10_000
+BATCH = 24  # replies that a drafter is evaluated on at once
 
 
 class Variant(NamedTuple):
@@ -180,18 +182,19 @@ def measure(options: Namespace) -> list[dict[str, Any]]:
     proposers = {name: drafter.proposer(as_published=True) for name, drafter in drafters.items()}
 
     records: dict[tuple[str, int], Records] = defaultdict(lambda: defaultdict(list))
-    longest = None
-    for temperature in TEMPERATURES:
+    longest: list[Transcript] = []
+    for temperature, (dataset, conversations) in product(TEMPERATURES, datasets.items()):
+        print(f"Temperature {temperature}, {printable(dataset)}", file=sys.stderr)
         params = SamplingParams(options.max_tokens, temperature, seed=0)
-        for trial in run_trials(Strategy(loaded, speculation), [], datasets, params):
-            print(f"Temperature {temperature}, {printable(trial.dataset)}: prompt {trial.prompt + 1}", file=sys.stderr)
-            if len(reply := trial.answers["lookup"].token_ids) > 1:
-                transcript = transcribe(target, trial.prompt_ids, reply, proposers["DFlash"].taps)
-                longest = transcript if not longest or transcript.anchors > longest.anchors else longest
-                for name, proposer in proposers.items():
-                    records[name, temperature][trial.dataset].append(Record.of(proposer, transcript, params))
-    assert longest
-    seconds = draft_seconds(drafters, longest)
+        transcripts = [
+            transcribe(target, trial.prompt_ids, reply, proposers["DFlash"].taps)
+            for trial in run_trials(Strategy(loaded, speculation), [], {dataset: conversations}, params, warmed_up=True)
+            if len(reply := trial.answers["lookup"].token_ids) > 1
+        ]
+        for (name, proposer), start in product(proposers.items(), range(0, len(transcripts), BATCH)):
+            records[name, temperature][dataset] += Record.of(proposer, transcripts[start : start + BATCH], params)
+        longest = sorted([*longest, *transcripts], key=lambda each: each.anchors)[-1:]
+    seconds = draft_seconds(drafters, *longest)
 
     rows = []
     for name, drafter in drafters.items():

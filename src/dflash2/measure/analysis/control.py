@@ -51,7 +51,7 @@ def controls(runner: Runner, proposer: NetworkProposer) -> list[Control]:
             states = dict(zip(layers, transcript.features.chunk(len(layers), 1), strict=True))
             for shift in shifts:
                 shifted = replace(transcript, features=torch.cat([states[tap + shift] for tap in taps], 1))
-                records[shift].append(Record.of(proposer, shifted, _GREEDY))
+                records[shift] += Record.of(proposer, [shifted], _GREEDY)
     return [
         Control(shift, acceptance(records[shift]), fmean(new_text_hits(records[shift]) or [0]))
         for shift in shifts

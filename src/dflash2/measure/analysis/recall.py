@@ -35,18 +35,17 @@ class Record:
     new: list[bool]  # whether the bigram that starts at the anchor is new in the text, so that it cannot be copied
 
     @classmethod
-    def of(cls, proposer: NetworkProposer, transcript: Transcript, params: SamplingParams) -> Self:
-        accepted: dict[str, list[int]] = {rule: [] for rule in RULES}
-        for _, candidates, truth, selected in simulate_chain(proposer, [transcript], params, every_anchor=True):
+    def of(cls, proposer: NetworkProposer, transcripts: Sequence[Transcript], params: SamplingParams) -> list[Self]:
+        """The replies run as one batch."""
+        records = [cls(each.reply_start, {rule: [] for rule in RULES}, _new_bigrams(each)) for each in transcripts]
+        for index, candidates, truth, selected in simulate_chain(proposer, transcripts, params, every_anchor=True):
             rows = candidates.tokens.tolist() if candidates else []
             is_candidate = (token in row for token, row in zip(truth, rows, strict=False))
+            accepted = records[index].accepted
             accepted["top"].append(common_length([row[0] for row in rows], truth))
             accepted["selector"].append(selected)
             accepted["perfect"].append(sum(takewhile(bool, is_candidate)))
-        first_seen: dict[tuple[int, int], int] = {}
-        bigrams = pairwise(transcript.tokens.tolist())
-        new = [first_seen.setdefault(bigram, position) == position for position, bigram in enumerate(bigrams)]
-        return cls(transcript.reply_start, accepted, new[transcript.reply_start :])
+        return records
 
     def passes(self, rule: str = "selector") -> Iterator[tuple[int, int]]:
         """For each pass that `chain` would run, its context length and the number of tokens that it generates."""
@@ -56,6 +55,13 @@ class Record:
             tokens = min(1 + self.accepted[rule][anchor], anchors - anchor)
             yield self.start + anchor, tokens
             anchor += tokens
+
+
+def _new_bigrams(transcript: Transcript) -> list[bool]:
+    first_seen: dict[tuple[int, int], int] = {}
+    bigrams = pairwise(transcript.tokens.tolist())
+    new = [first_seen.setdefault(bigram, position) == position for position, bigram in enumerate(bigrams)]
+    return new[transcript.reply_start :]
 
 
 def acceptance(records: Sequence[Record], rule: str = "selector") -> float:

@@ -60,7 +60,7 @@ def analyse(
             continue
         transcript = transcribe(loaded.target, trial.prompt_ids, _answer(trial).token_ids, proposer.taps)
         trials.append(trial)
-        records.append(Record.of(proposer, transcript, params))
+        records += Record.of(proposer, [transcript], params)
         if loaded.drafter:
             shares.append(block_shares(loaded.drafter, transcript))
     if not records:
