@@ -1,4 +1,5 @@
 import functools
+import gc
 import os
 import shutil
 import uuid
@@ -12,6 +13,10 @@ from dflash2.loader.target import load_target
 
 if not torch.cuda.is_available():  # Triton reads this when it is first imported
     os.environ.setdefault("TRITON_INTERPRET", "1")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection would spend half a second on the objects of torch and transformers
 
 
 @pytest.fixture(autouse=True)

@@ -212,6 +212,7 @@ def test_only_one_openmp_runtime_is_loaded():
     assert len([path for path in mapped if Path(path).name.startswith(("libgomp", "libomp", "libiomp"))]) == 1
 
 
+@pytest.mark.interpreted
 @pytest.mark.skipif(
     not (shutil.which("aarch64-linux-gnu-g++") and shutil.which("qemu-aarch64")),
     reason="needs g++-aarch64-linux-gnu and qemu-user",

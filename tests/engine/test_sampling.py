@@ -49,7 +49,7 @@ def misfit(params, proposer):
     # The first token comes from prefill, and the last two are there to leave room for drafts.
     target = FunctionTarget(lambda text: LOGITS[text[-1]] if len(text) > 1 else torch.eye(VOCAB)[0] * 99, VOCAB)
     requests = [([0], replace(params, max_tokens=5, seed=seed)) for seed in range(SAMPLES)]
-    results = run_all(Engine(target, proposer, max_requests=SAMPLES, prefill_rows=SAMPLES), requests)
+    results = run_all(Engine(target, proposer, max_requests=100, prefill_rows=100), requests)
     assert sum(update.accepted for updates in results for update in updates) > SAMPLES / 20
     counts = Counter(tuple(tokens_of(updates)[1:4]) for updates in results)
 

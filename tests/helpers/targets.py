@@ -1,5 +1,7 @@
 """Checks of a target against transformers."""
 
+from functools import lru_cache
+
 import torch
 from torch.testing import assert_close
 
@@ -25,9 +27,14 @@ def prefill(target, tokens, taps=()):
     return slot, output
 
 
+@lru_cache(128)  # a test asks for the same texts with each set of kernels
+def _reference(model, text):
+    return model(torch.tensor([text]), output_hidden_states=True, use_cache=False)
+
+
 def assert_matches(model, text, output, rows):
     """`rows` of a pass's output equal what `model` gives, without a KV cache, for the last tokens of `text`."""
-    fresh = model(torch.tensor([text]), output_hidden_states=True, use_cache=False)
+    fresh = _reference(model, tuple(text))
     assert_close(output.logits[rows], fresh.logits[0, -len(rows) :], **ROUNDING)
     features = torch.cat([fresh.hidden_states[tap + 1][0, -len(rows) :] for tap in TAPS], 1)
     assert_close(output.features[rows], features, rtol=1e-4, atol=1e-5 * features.abs().max().item())

@@ -288,7 +288,8 @@ def test_a_gguf_model_and_drafter_are_analysed_as_their_originals_are(trained, t
 
 
 @pytest.mark.real
-def test_shifted_taps_and_another_language_are_named_for_the_real_model(tmp_path):
+def test_shifted_taps_and_another_language_are_named_for_the_real_model(tmp_path, monkeypatch):
+    monkeypatch.setattr("dflash2.measure.analysis.cycle._REPLY_TOKENS", 4)  # no timing is asserted
     asked = ("请介绍一下中国的四大发明。", "Расскажи, почему небо голубое.", "日本の四季について説明してください。")
     options = {"datasets": {"own": list(map(user_turns, asked))}, "progress": len}
     params = SamplingParams(80, repetition_penalty=1.1)
