@@ -54,7 +54,7 @@ def test_without_the_extension_torch_ops_run_and_say_so(folder):
     reply = json.loads(process.stdout.splitlines()[0])
     assert reply["stats"]["kernels"] == "torch"
     assert reply["token_ids"] == LLM(folder).chat([{"role": "user", "content": "Hi"}], SamplingParams(9)).token_ids
-    assert "native kernels are not installed" in process.stderr
+    assert process.stderr.count("native kernels are not installed") == 1
 
 
 def test_an_unreachable_hub_gives_one_message(tmp_path):

@@ -24,7 +24,7 @@ def choose_device(name: str, *, native: bool = True) -> torch.device:
     present = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
     if name == "auto":
         if present["cuda"] and (problem := _undriven(torch.cuda.current_device())):
-            _pass_over(problem)
+            _warn_once(f"{problem} Until then the CPU runs the model.")
             del present["cuda"]
         if present["mps"] and native and _has_native_kernels():
             del present["mps"]
@@ -69,9 +69,9 @@ def _undriven(index: int) -> str | None:
     )
 
 
-@cache  # so that it is said once
-def _pass_over(problem: str) -> None:
-    notices.warning("%s Until then the CPU runs the model.", problem)
+@cache
+def _warn_once(message: str) -> None:
+    notices.warning("%s", message)
 
 
 def has_bfloat16(device: torch.device) -> bool:
@@ -123,10 +123,9 @@ def choose_ops(
     try:
         from dflash2.backends.cpu.ops import NativeOps, instruction_sets
     except ImportError as error:
-        notices.warning(
-            "The native kernels are not installed (%s), so this runs on slower torch ops. "
-            "To get them, install a C++ compiler and reinstall dflash2.",
-            first_line(error).partition(" (")[0],
+        _warn_once(
+            f"The native kernels are not installed ({first_line(error).partition(' (')[0]}), so this runs on slower "
+            "torch ops. To get them, install a C++ compiler and reinstall dflash2."
         )
         return EagerOps(device, dtype, kv_dtype)
     names = list(instruction_sets())
