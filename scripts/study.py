@@ -182,7 +182,7 @@ def measure(options: Namespace) -> list[dict[str, Any]]:
     proposers = {name: drafter.proposer(as_published=True) for name, drafter in drafters.items()}
 
     records: dict[tuple[str, int], Records] = defaultdict(lambda: defaultdict(list))
-    longest: list[Transcript] = []
+    longest: Transcript | None = None
     for temperature, (dataset, conversations) in product(TEMPERATURES, datasets.items()):
         print(f"Temperature {temperature}, {printable(dataset)}", file=sys.stderr)
         params = SamplingParams(options.max_tokens, temperature, seed=0)
@@ -193,8 +193,10 @@ def measure(options: Namespace) -> list[dict[str, Any]]:
         ]
         for (name, proposer), start in product(proposers.items(), range(0, len(transcripts), BATCH)):
             records[name, temperature][dataset] += Record.of(proposer, transcripts[start : start + BATCH], params)
-        longest = sorted([*longest, *transcripts], key=lambda each: each.anchors)[-1:]
-    seconds = draft_seconds(drafters, *longest)
+        longest = max(filter(None, [longest, *transcripts]), key=lambda each: each.anchors, default=None)
+    if longest is None:
+        raise DFlash2Error("Every reply ended at its first token. Raise --max-tokens, or use other prompts.")
+    seconds = draft_seconds(drafters, longest)
 
     rows = []
     for name, drafter in drafters.items():

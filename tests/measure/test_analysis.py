@@ -18,7 +18,7 @@ from helpers.training import train
 from matplotlib.figure import Figure
 from playwright.sync_api import sync_playwright
 
-from dflash2 import SamplingParams
+from dflash2 import LLM, SamplingParams
 from dflash2.api.prompt_files.prompts import user_turns
 from dflash2.cli import main
 from dflash2.cli.tables import print_analysis
@@ -77,6 +77,28 @@ def test_recall_counts_a_position_only_after_right_ones_and_within_the_reply():
     assert [recall([record], "selector", position) for position in (1, 2, 3, 4)] == [4 / 5, 2 / 3, 0, None]
     assert list(record.passes()) == [(10, 3), (13, 2)]
     assert (new_text_hits([record]), new_text_hits([record], range(12, 13))) == ([True, False, True], [False])
+
+
+def test_replies_in_a_batch_are_recorded_as_each_is_alone(trained, load):
+    llm = LLM(trained[0], strategy="plain")
+    target = load(Path(trained[0]))
+    proposer = LoadedDrafter(DrafterFiles(Path(trained[1])), target).proposer(as_published=True)
+    transcripts = []
+    for prompt, length in [([5, 6, 7], 25), (list(range(40, 110)), 4), ([9], 12)]:
+        reply = llm.generate(prompt, SamplingParams(length, ignore_eos=True)).token_ids
+        transcripts.append(transcribe(target, prompt, reply, proposer.taps))
+    together = Record.of(proposer, transcripts, SamplingParams())
+    assert together == [Record.of(proposer, [each], SamplingParams())[0] for each in transcripts]
+    assert max(together[0].accepted["selector"]) > 0
+
+
+def test_a_folder_of_prompts_is_named_and_counted_beyond_those_that_run(trained, tmp_path):
+    (folder := tmp_path / "prompts").mkdir()
+    shutil.copy(trained[2], folder)
+    options = ["--dataset", str(folder), "--prompts", "1", "--max-tokens", "4", "--out", str(tmp_path / "a")]
+    assert main(["analyze", "--model", trained[0], "--draft", trained[1], *options]) == 0
+    results = json.loads((tmp_path / "a.json").read_text())
+    assert (results["prompt_files"], results["prompts_in_files"], len(results["by_prompt"])) == ([str(folder)], 80, 1)
 
 
 def test_the_share_inside_the_block_is_that_of_the_authors_attention_weights(saved, load, drafter_folder, monkeypatch):
