@@ -405,7 +405,19 @@ def test_two_processes_train_one_drafter(settings, tmp_path):
         free.bind(("127.0.0.1", 0))
         address = ["--master-addr", "127.0.0.1", "--master-port", str(free.getsockname()[1])]
     launch = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2", *address, "-m", "dflash2"]
-    options = ["--tokens", 3800, "--reply-tokens", 20, "--reuse", 12, "--device", "cpu", *FAST_LEARNING]
+    options = [
+        "--tokens",
+        1900,
+        "--reply-tokens",
+        20,
+        "--reuse",
+        12,
+        "--block-size",
+        4,
+        "--device",
+        "cpu",
+        *FAST_LEARNING,
+    ]
     loopback = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
     subprocess.run(
         [*launch, *command(settings, tmp_path / "out", *options)], check=True, timeout=200, env=os.environ | loopback
