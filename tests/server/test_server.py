@@ -92,6 +92,13 @@ def test_each_option_changes_the_reply_as_it_does_in_plain_decoding(client, plai
     assert text_of(client, **usual | option) == expected != text_of(client, **usual)
 
 
+def test_repeat_penalty_is_a_second_name_for_repetition_penalty_and_yields_to_it(client):
+    usual = {"max_tokens": 60, "temperature": 1.0, "seed": 1}
+    penalised = text_of(client, **usual, repetition_penalty=3.0)
+    assert text_of(client, **usual, repeat_penalty=3.0) == penalised != text_of(client, **usual)
+    assert text_of(client, **usual, repeat_penalty=1.0, repetition_penalty=3.0) == penalised
+
+
 @pytest.mark.filterwarnings("ignore:deprecated")
 def test_several_choices_of_several_prompts(client, plain):
     options = {"model": "any", "prompt": ["one", "three"], "n": 2, "max_tokens": 9, "temperature": 1, "seed": 5}
